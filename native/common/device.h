@@ -1,0 +1,74 @@
+// What a backend gives the binding.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "common/heap.h"
+#include "common/kernels.h"
+
+namespace ft {
+
+// Runs kernels in the order that they are given. A GPU's `run` only queues the work.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+#define FT_DECLARE_RUN(type) virtual void run(const type&) = 0;
+  FT_KERNELS(FT_DECLARE_RUN)
+#undef FT_DECLARE_RUN
+};
+
+// The memory that one of a program's buffers has for one run.
+struct Binding {
+  enum Access : int32_t { Read, Overwrite, Update };
+
+  char* data;
+  size_t bytes;
+  Access access;
+};
+
+// A fixed list of launches, to be issued over the given buffers.
+using Program = std::function<void(Executor&, const std::vector<Binding>&)>;
+
+// Runs a program, in the fastest way that the device has for repeating work.
+using Replay = std::function<void(const std::vector<Binding>&)>;
+
+struct DeviceInfo {
+  std::string name;
+  std::string architecture;  // The instruction set in use: "avx2", "sm_90".
+  int32_t processors;        // Threads or multiprocessors.
+  size_t memory_bytes;
+};
+
+// One processor, as one JavaScript thread sees it. Workers share no Device, and only the function
+// that `read_later` returns is called from another thread.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual DeviceInfo info() = 0;
+  virtual Heap& heap() = 0;
+
+  // Calls `work` with the executor for launches that run once.
+  virtual void execute(const std::function<void(Executor&)>& work) = 0;
+  virtual Replay prepare(Program program) = 0;
+
+  // Each of these is ordered after the work so far. The last three raise any fault that it left.
+  virtual void write(void* destination, const void* host, size_t bytes) = 0;
+  virtual void read(void* host, const void* source, size_t bytes) = 0;
+  virtual std::function<void(void* host)> read_later(const void* source, size_t bytes) = 0;
+  virtual void synchronize() = 0;
+
+  // Notes when the work so far ends. `take_marks` waits, and gives milliseconds since the first.
+  virtual void mark() = 0;
+  virtual std::vector<double> take_marks() = 0;
+};
+
+// Each addon defines these two. `count_devices` throws to say why there is none.
+int count_devices();
+std::unique_ptr<Device> open_device(int ordinal);
+
+}  // namespace ft

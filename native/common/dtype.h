@@ -1,0 +1,28 @@
+#pragma once
+
+#include "common/portable.h"
+
+namespace ft {
+
+// The order is that of `DTYPES` in lib/backend/view.ts. A Bool is one byte, 0 or 1.
+enum class DType : int32_t { Float32, Float16, BFloat16, Int32, Bool };
+inline constexpr int kDTypeCount = 5;
+
+FT_INLINE constexpr int size_of(DType dtype) {
+  return dtype == DType::Bool ? 1 : dtype == DType::Float16 || dtype == DType::BFloat16 ? 2 : 4;
+}
+
+FT_INLINE constexpr bool is_floating(DType dtype) { return dtype <= DType::BFloat16; }
+
+// Drops the fraction, saturates, and sends NaN to 0, as GPUs do.
+FT_INLINE int32_t truncate_to_int(float x) {
+  return x >= 2147483648.f ? INT32_MAX : x <= -2147483648.f ? INT32_MIN : x == x ? int32_t(x) : 0;
+}
+
+// Dense elements whose type is known at run time. Null `data` stands for an argument left out.
+struct Array {
+  void* data;
+  DType dtype;
+};
+
+}  // namespace ft

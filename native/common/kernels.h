@@ -1,0 +1,234 @@
+// The kernels that every backend implements, each as the struct of its checked parameters.
+//
+// Arithmetic is in float, whatever the dtype, unless a kernel says otherwise. Any count may be 0
+// unless it says otherwise. Outputs arrive uninitialised, and every element must be written. Strides
+// count elements and are never negative. Pointers are aligned to their element and no further.
+#pragma once
+
+#include <vector>
+
+#include "common/adam.h"
+#include "common/attention.h"
+#include "common/dtype.h"
+#include "common/philox.h"
+#include "common/scalar.h"
+
+namespace ft {
+
+inline constexpr int kMaxRank = 8;
+
+template <int kRank>
+struct Strided : Array {
+  int64_t strides[kRank];
+};
+
+// out = function(inputs...), each tensor in any dtype. The dims are sorted by the output's strides
+// and merged where they can be, so the last is the innermost; the rank is at least 1. An input may
+// be the output itself, but overlaps it in no other way.
+struct Pointwise {
+  ScalarFunction function;
+  bool exact;  // Compute in int32. The inputs are then Int32 or Bool.
+  int32_t rank;
+  int64_t sizes[kMaxRank];
+  Strided<kMaxRank> out, inputs[3];
+  double constants[3];  // Stands for an input that has no data. Fits int32 when `exact`.
+
+  FT_INLINE int64_t count() const {
+    int64_t product = 1;
+    for (int dim = 0; dim < rank; ++dim) product *= sizes[dim];
+    return product;
+  }
+};
+
+// out[i] = start + i * step, computed in double.
+struct Arange {
+  Array out;
+  int64_t count;
+  double start, step;
+};
+
+// A tensor seen as [outer, length, inner], for work along its middle dim.
+struct Lines {
+  Strided<3> x;
+  int64_t outer, length, inner;
+};
+
+// Fills the dense `out` [outer, inner]. Int32 and Bool inputs are reduced in int32. Only a Sum may
+// have `length` 0. NaN wins Max, Min and ArgMax; among equals ArgMax takes the first.
+struct Reduce : Lines {
+  enum Kind : int32_t { Sum, Max, Min, ArgMax };
+
+  Kind kind;
+  Array out;
+  float scale;  // Multiplies a floating Sum.
+};
+
+// Running sums into the dense `out` [outer, length, inner]; in int32 for Int32 and Bool inputs.
+struct Cumsum : Lines {
+  Array out;
+  bool reverse;
+};
+
+// The `k` largest of each line, largest first, ranked as by ArgMax. The outputs are dense
+// [outer, k, inner], and `values` has the input's dtype.
+struct TopK : Lines {
+  Array values;
+  int32_t* indices;
+  int64_t k;
+};
+
+// out[batch, m, n] = a[batch, m, k] * b[batch, k, n] + bias[n], all of one floating dtype. `a` and `b`
+// have any strides; `out` is dense.
+struct Matmul {
+  Strided<3> a, b;
+  Array bias, out;
+  int64_t batch, m, n, k;
+};
+
+// A dense floating [rows, columns] input, for work along each row.
+struct Rows {
+  Array x;
+  int64_t rows, columns;
+};
+
+struct Softmax : Rows {
+  Array out;
+  bool log;
+};
+
+// Layer norm, or RMS norm where `mean` is null. `weight` and `bias` are optional, [columns].
+struct Norm : Rows {
+  Array weight, bias, out;
+  float *mean, *rstd;  // Outputs, [rows].
+  float epsilon;
+};
+
+// `d_weight` and `d_bias` are optional outputs.
+struct NormBackward : Rows {
+  Array d_out, weight, dx, d_weight, d_bias;
+  const float *mean, *rstd;
+};
+
+// losses[row] = lse[row] - x[row, targets[row]], or 0 where the target is `ignore_index`. Any other
+// target outside [0, columns) is a Fault::Target.
+struct CrossEntropy : Rows {
+  const int32_t* targets;
+  float *losses, *lse;
+  int32_t ignore_index;
+};
+
+// dx[row] = d_losses[row] * (softmax(x[row]) - onehot(targets[row])), or 0 where the target is
+// ignored or out of range.
+struct CrossEntropyBackward : Rows {
+  const int32_t* targets;
+  const float *d_losses, *lse;
+  Array dx;
+  int32_t ignore_index;
+};
+
+// Pairs row i of the dense `rows` [count, width] with row (indices[0][i], indices[1][i], ...) of the
+// dense `table` [sizes..., width]. Both have one dtype. An index out of range is a Fault::Index.
+struct Lookup {
+  Array table, rows;
+  int32_t depth;
+  const int32_t* indices[kMaxRank];
+  int64_t sizes[kMaxRank];
+  int64_t count, width;
+
+  FT_INLINE int64_t table_rows() const {
+    int64_t product = 1;
+    for (int level = 0; level < depth; ++level) product *= sizes[level];
+    return product;
+  }
+};
+
+// Fills `rows` from `table`, in any dtype.
+struct Gather : Lookup {};
+
+// Fills each row of the floating `table` with the sum of its `rows`, the same bits on each run.
+struct ScatterSum : Lookup {};
+
+// Copies `generator` to `state`, then advances `generator`.
+struct NextRandomState {
+  RandomState *generator, *state;
+};
+
+// Element i draws from lane i % 4 of philox(*state, i / 4).
+struct Random {
+  enum Kind : int32_t { Uniform, Normal, Integer };
+
+  Kind kind;
+  Array out;  // Int32 for Integer, else floating.
+  int64_t count;
+  const RandomState* state;
+  int32_t uniform_bits;
+  int32_t low;
+  uint64_t range;
+};
+
+// out[i] = x[i] * scale where element i's word, drawn as by Random, is at least `threshold`, else 0.
+struct Dropout {
+  Array x, out;
+  int64_t count;
+  const RandomState* state;
+  uint32_t threshold;
+  float scale;
+};
+
+struct Flat : Array {
+  int64_t count;
+};
+
+// *out = the sum of the squares of all the floating `tensors`, the same bits on each run.
+struct SumSquares {
+  std::vector<Flat> tensors;
+  float* out;
+};
+
+// Multiplies each of the floating `tensors` by *factor, in place.
+struct ScaleAll {
+  std::vector<Flat> tensors;
+  const float* factor;
+};
+
+struct AdamTensor {
+  Flat weight;
+  Array grad;
+  float *mean, *square;
+  // Optional float copy of a 16-bit weight. An element that does not round to the weight is out of
+  // date (the weight was loaded or edited since) and is taken from the weight again.
+  float* master;
+  int32_t* step;  // Raised by one before it is used.
+};
+
+struct Adam {
+  std::vector<AdamTensor> tensors;
+  const float* rate;
+  AdamSettings settings;
+};
+
+// X(type). lib/ops asks for these by name.
+#define FT_KERNELS(X)     \
+  X(Pointwise)            \
+  X(Arange)               \
+  X(Reduce)               \
+  X(Cumsum)               \
+  X(TopK)                 \
+  X(Matmul)               \
+  X(Softmax)              \
+  X(Norm)                 \
+  X(NormBackward)         \
+  X(CrossEntropy)         \
+  X(CrossEntropyBackward) \
+  X(Gather)               \
+  X(ScatterSum)           \
+  X(NextRandomState)      \
+  X(Random)               \
+  X(Dropout)              \
+  X(SumSquares)           \
+  X(ScaleAll)             \
+  X(Adam)                 \
+  X(AttentionForward)     \
+  X(AttentionBackward)
+
+}  // namespace ft

@@ -1,0 +1,53 @@
+// What lets one header serve the host compiler, nvcc and hipcc.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__CUDACC__) || defined(__HIPCC__)
+#define FT_INLINE __host__ __device__ __forceinline__
+#define FT_DEVICE __device__ __forceinline__
+#else
+#define FT_INLINE inline __attribute__((always_inline))
+#endif
+
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
+#define FT_ON_GPU 1
+#else
+#define FT_ON_GPU 0
+#endif
+
+namespace ft {
+
+inline constexpr float kInfinity = __builtin_huge_valf();
+inline constexpr float kLog2E = 1.4426950408889634f;
+inline constexpr float kLn2 = 0.6931471805599453f;
+
+template <class T>
+FT_INLINE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+FT_INLINE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T, class U>
+FT_INLINE constexpr T ceil_div(T count, U step) {
+  return (count + T(step) - 1) / T(step);
+}
+
+template <class T, class U>
+FT_INLINE constexpr T round_up(T count, U step) {
+  return ceil_div(count, step) * T(step);
+}
+
+template <class To, class From>
+FT_INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From), "a cast of bits keeps the size");
+  To to;
+  __builtin_memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+}  // namespace ft

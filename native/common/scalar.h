@@ -1,0 +1,180 @@
+// The pointwise functions, once for all backends. Each computes in float, and those marked exact
+// also in int32, where arithmetic wraps and a division by zero gives zero.
+#pragma once
+
+#include "common/elementary.h"
+
+namespace ft {
+
+// X(name, inputs, exact). lib/ops/pointwise.ts asks for these by name.
+#define FT_SCALAR_FUNCTIONS(X) \
+  X(copy, 1, true)             \
+  X(neg, 1, true)              \
+  X(abs, 1, true)              \
+  X(sign, 1, true)             \
+  X(exp, 1, false)             \
+  X(log, 1, false)             \
+  X(sqrt, 1, false)            \
+  X(rsqrt, 1, false)           \
+  X(tanh, 1, false)            \
+  X(sigmoid, 1, false)         \
+  X(sin, 1, false)             \
+  X(cos, 1, false)             \
+  X(gelu, 1, false)            \
+  X(geluTanh, 1, false)        \
+  X(silu, 1, false)            \
+  X(geluBackward, 2, false)    \
+  X(geluTanhBackward, 2, false) \
+  X(siluBackward, 2, false)    \
+  X(add, 2, true)              \
+  X(sub, 2, true)              \
+  X(mul, 2, true)              \
+  X(div, 2, false)             \
+  X(pow, 2, true)              \
+  X(floorDiv, 2, true)         \
+  X(remainder, 2, true)        \
+  X(minimum, 2, true)          \
+  X(maximum, 2, true)          \
+  X(eq, 2, true)               \
+  X(ne, 2, true)               \
+  X(lt, 2, true)               \
+  X(le, 2, true)               \
+  X(gt, 2, true)               \
+  X(ge, 2, true)               \
+  X(logicalAnd, 2, true)       \
+  X(logicalOr, 2, true)        \
+  X(where, 3, true)            \
+  X(clamp, 3, true)
+
+namespace scalar {
+
+// clang-format off
+template <class T> FT_INLINE T copy(T x) { return x; }
+template <class T> FT_INLINE T sign(T x) { return T(x > 0) - T(x < 0); }
+template <class T> FT_INLINE T minimum(T x, T y) { return x < y || x != x ? x : y; }
+template <class T> FT_INLINE T maximum(T x, T y) { return x > y || x != x ? x : y; }
+template <class T> FT_INLINE T eq(T x, T y) { return x == y; }
+template <class T> FT_INLINE T ne(T x, T y) { return x != y; }
+template <class T> FT_INLINE T lt(T x, T y) { return x < y; }
+template <class T> FT_INLINE T le(T x, T y) { return x <= y; }
+template <class T> FT_INLINE T gt(T x, T y) { return x > y; }
+template <class T> FT_INLINE T ge(T x, T y) { return x >= y; }
+template <class T> FT_INLINE T logicalAnd(T x, T y) { return (x != 0) & (y != 0); }
+template <class T> FT_INLINE T logicalOr(T x, T y) { return (x != 0) | (y != 0); }
+template <class T> FT_INLINE T where(T condition, T x, T y) { return condition != 0 ? x : y; }
+template <class T> FT_INLINE T clamp(T x, T low, T high) { return minimum(maximum(x, low), high); }
+// clang-format on
+
+FT_INLINE int32_t add(int32_t x, int32_t y) { return int32_t(uint32_t(x) + uint32_t(y)); }
+FT_INLINE int32_t sub(int32_t x, int32_t y) { return int32_t(uint32_t(x) - uint32_t(y)); }
+FT_INLINE int32_t mul(int32_t x, int32_t y) { return int32_t(uint32_t(x) * uint32_t(y)); }
+FT_INLINE int32_t neg(int32_t x) { return sub(0, x); }
+FT_INLINE int32_t abs(int32_t x) { return x < 0 ? neg(x) : x; }
+
+FT_INLINE int32_t floorDiv(int32_t x, int32_t y) {
+  if (y == 0 || y == -1) return mul(x, y);  // The two divisors that can trap.
+  return x / y - (x % y != 0 && (x < 0) != (y < 0));
+}
+
+FT_INLINE int32_t remainder(int32_t x, int32_t y) { return y ? sub(x, mul(floorDiv(x, y), y)) : 0; }
+
+FT_INLINE int32_t pow(int32_t base, int32_t exponent) {
+  if (exponent < 0 && base != 1 && base != -1) return 0;
+  int32_t result = 1;
+  for (uint32_t bits = uint32_t(exponent); bits; bits >>= 1, base = mul(base, base)) {
+    if (bits & 1) result = mul(result, base);
+  }
+  return result;
+}
+
+FT_INLINE float add(float x, float y) { return x + y; }
+FT_INLINE float sub(float x, float y) { return x - y; }
+FT_INLINE float mul(float x, float y) { return x * y; }
+FT_INLINE float div(float x, float y) { return x / y; }
+FT_INLINE float neg(float x) { return -x; }
+FT_INLINE float abs(float x) { return fabsf(x); }
+FT_INLINE float exp(float x) { return elementary::exp(x); }
+FT_INLINE float log(float x) { return logf(x); }
+FT_INLINE float sqrt(float x) { return sqrtf(x); }
+FT_INLINE float rsqrt(float x) { return 1.f / sqrtf(x); }
+FT_INLINE float tanh(float x) { return elementary::tanh(x); }
+FT_INLINE float sigmoid(float x) { return 1.f / (1.f + exp(-x)); }
+FT_INLINE float sin(float x) { return sinf(x); }
+FT_INLINE float cos(float x) { return cosf(x); }
+FT_INLINE float pow(float x, float y) { return y == 2.f ? x * x : powf(x, y); }
+
+FT_INLINE float remainder(float x, float y) {
+  const float rest = fmodf(x, y);
+  return rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest;
+}
+
+// floor(x / y) would be wrong where the quotient rounds up to a whole number, as 1 / 0.1f does.
+FT_INLINE float floorDiv(float x, float y) {
+  if (y == 0) return x / y;
+  const float rest = fmodf(x, y);
+  return rintf((x - rest) / y) - (rest != 0 && (rest < 0) != (y < 0));
+}
+
+FT_INLINE float silu(float x) { return x * sigmoid(x); }
+
+FT_INLINE float siluBackward(float grad, float x) {
+  const float gate = sigmoid(x);
+  return grad * gate * (1.f + x * (1.f - gate));
+}
+
+FT_INLINE float normal_cdf(float x) { return 0.5f + 0.5f * elementary::erf(x * 0.7071067811865476f); }
+FT_INLINE float normal_pdf(float x) { return 0.3989422804014327f * exp(-0.5f * x * x); }
+FT_INLINE float gelu(float x) { return x * normal_cdf(x); }
+FT_INLINE float geluBackward(float grad, float x) { return grad * (normal_cdf(x) + x * normal_pdf(x)); }
+
+// (1 + tanh u) / 2 is sigmoid(2u), and here 2u = x (kGeluLinear + kGeluCubic x^2).
+inline constexpr float kGeluLinear = 1.5957691216057308f, kGeluCubic = 0.044715f * kGeluLinear;
+FT_INLINE float gelu_gate(float x) { return sigmoid(x * (kGeluLinear + kGeluCubic * x * x)); }
+FT_INLINE float geluTanh(float x) { return x * gelu_gate(x); }
+
+FT_INLINE float geluTanhBackward(float grad, float x) {
+  const float gate = gelu_gate(x);
+  return grad * gate * (1.f + x * (1.f - gate) * (kGeluLinear + 3.f * kGeluCubic * x * x));
+}
+
+}  // namespace scalar
+
+enum class ScalarFunction : int32_t {
+#define FT_ENUMERATE(name, inputs, exact) name,
+  FT_SCALAR_FUNCTIONS(FT_ENUMERATE)
+#undef FT_ENUMERATE
+};
+
+// A function as a type: `Functor<f>::apply(a, b, c)` ignores the operands past its `kInputs`.
+template <ScalarFunction>
+struct Functor;
+
+#define FT_OPERANDS_1 a
+#define FT_OPERANDS_2 a, b
+#define FT_OPERANDS_3 a, b, c
+#define FT_DEFINE_FUNCTOR(name, inputs, exact)                                 \
+  template <>                                                                  \
+  struct Functor<ScalarFunction::name> {                                       \
+    static constexpr int kInputs = inputs;                                     \
+    static constexpr bool kExact = exact;                                      \
+    template <class T>                                                         \
+    static FT_INLINE T apply(T a, [[maybe_unused]] T b, [[maybe_unused]] T c) { \
+      return scalar::name(FT_OPERANDS_##inputs);                               \
+    }                                                                          \
+  };
+FT_SCALAR_FUNCTIONS(FT_DEFINE_FUNCTOR)
+#undef FT_DEFINE_FUNCTOR
+
+// Calls `visit(Functor<function>{})`.
+template <class Visitor>
+inline void with_functor(ScalarFunction function, Visitor&& visit) {
+  switch (function) {
+#define FT_VISIT(name, inputs, exact) \
+  case ScalarFunction::name:          \
+    return visit(Functor<ScalarFunction::name>{});
+    FT_SCALAR_FUNCTIONS(FT_VISIT)
+#undef FT_VISIT
+  }
+}
+
+}  // namespace ft
