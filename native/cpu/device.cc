@@ -1,0 +1,85 @@
+// The CPU as a device. Every kernel has finished when its `run` returns, so nothing is ever queued.
+#include "common/device.h"
+
+#include <chrono>
+#include <cstring>
+
+#include "cpu/allocator.h"
+#include "cpu/host.h"
+#include "cpu/instruction_set.h"
+#include "cpu/thread_pool.h"
+
+namespace ft::cpu {
+namespace {
+
+// An empty host buffer may be null, which memcpy does not allow.
+void copy_bytes(void* destination, const void* source, size_t bytes) {
+  if (bytes) std::memcpy(destination, source, bytes);
+}
+
+class CpuDevice final : public Device, private Executor {
+ public:
+  DeviceInfo info() override {
+    return {processor_name(), instruction_set_.name, pool_.threads(), allocator_.capacity_bytes()};
+  }
+
+  Heap& heap() override { return heap_; }
+
+  void execute(const std::function<void(Executor&)>& work) override { work(*this); }
+
+  Replay prepare(Program program) override {
+    return [this, program = std::move(program)](const std::vector<Binding>& buffers) {
+      program(*this, buffers);
+    };
+  }
+
+  void write(void* destination, const void* host, size_t bytes) override {
+    copy_bytes(destination, host, bytes);
+  }
+
+  void read(void* host, const void* source, size_t bytes) override {
+    copy_bytes(host, source, bytes);
+  }
+
+  std::function<void(void*)> read_later(const void* source, size_t bytes) override {
+    return [source, bytes](void* host) { copy_bytes(host, source, bytes); };
+  }
+
+  void synchronize() override {}
+
+  void mark() override { marks_.push_back(Clock::now()); }
+
+  std::vector<double> take_marks() override {
+    std::vector<double> times;
+    for (const Clock::time_point time : marks_) {
+      times.push_back(std::chrono::duration<double, std::milli>(time - marks_.front()).count());
+    }
+    marks_.clear();
+    return times;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+#define FT_DEFINE_RUN(type) \
+  void run(const type& kernel) override { instruction_set_.kernels->run##type(context_, kernel); }
+  FT_KERNELS(FT_DEFINE_RUN)
+#undef FT_DEFINE_RUN
+
+  const InstructionSet instruction_set_ = choose_instruction_set();
+  HostAllocator allocator_;
+  Heap heap_{allocator_};
+  ThreadPool pool_{choose_thread_count()};
+  Context context_{heap_, pool_};
+  std::vector<Clock::time_point> marks_;
+};
+
+}  // namespace
+}  // namespace ft::cpu
+
+int ft::count_devices() { return 1; }
+
+std::unique_ptr<ft::Device> ft::open_device(int ordinal) {
+  require(ordinal == 0, "the CPU's ordinal to be 0");
+  return std::make_unique<cpu::CpuDevice>();
+}

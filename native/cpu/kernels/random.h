@@ -1,0 +1,69 @@
+// Random draws and dropout.
+#pragma once
+
+#include "cpu/kernels/team.h"
+#include "cpu/simd/staging.h"
+
+namespace ft::cpu::FT_ISA {
+
+inline constexpr int64_t kDrawPiece = 1024;
+
+// The words of elements [begin, begin + count), in whole groups of four. `begin` starts a group.
+__attribute__((noinline)) inline void draw_words(uint32_t* words, RandomState state, int64_t begin,
+                                                 int64_t count) {
+  FT_INDEPENDENT
+  for (int64_t group = 0; group < ceil_div(count, 4); ++group) {
+    const RandomWords drawn = philox(state, uint64_t(begin / 4 + group));
+    for (int lane = 0; lane < 4; ++lane) words[4 * group + lane] = drawn.word[lane];
+  }
+}
+
+inline void run(Context&, const NextRandomState& next) {
+  *next.state = *next.generator;
+  next.generator->advance();
+}
+
+inline void run(Context& context, const Random& random) {
+  const int64_t cycles = random.kind == Random::Normal ? 32 : 3;
+  for_each_piece(context, random.count, kDrawPiece, cycles, [&](int64_t begin, int64_t count) {
+    alignas(64) uint32_t words[kDrawPiece];
+    draw_words(words, *random.state, begin, count);
+    if (random.kind == Random::Integer) {
+      int32_t* const out = static_cast<int32_t*>(random.out.data) + begin;
+      for (int64_t i = 0; i < count; ++i) out[i] = integer(words[i], random.low, random.range);
+      return;
+    }
+    alignas(64) float values[kDrawPiece];
+    if (random.kind == Random::Uniform) {
+      for (int64_t i = 0; i < count; ++i) values[i] = uniform(words[i], random.uniform_bits);
+    } else {
+      for (int64_t i = 0; i < count; i += 4) {
+        const RandomWords group{{words[i], words[i + 1], words[i + 2], words[i + 3]}};
+        FT_UNROLL
+        for (int lane = 0; lane < 4; ++lane) values[i + lane] = normal(group, lane);
+      }
+    }
+    commit(random.out, begin, count, values);
+  });
+}
+
+inline void run(Context& context, const Dropout& dropout) {
+  for_each_piece(context, dropout.count, kDrawPiece, 3, [&](int64_t begin, int64_t count) {
+    alignas(64) uint32_t words[kDrawPiece];
+    alignas(64) float buffer[kDrawPiece];
+    draw_words(words, *dropout.state, begin, count);
+    const float* const x = stage(dropout.x, begin, count, buffer);
+    float* const out = destination(dropout.out, begin, buffer);
+    const uint32_t threshold = dropout.threshold;
+    const float scale = dropout.scale;
+    FT_INDEPENDENT
+    for (int64_t i = 0; i < count; ++i) {
+      // A mask, since a choice invites a branch that no predictor can learn.
+      const uint32_t keep = -uint32_t(words[i] >= threshold);
+      out[i] = bit_cast<float>(bit_cast<uint32_t>(x[i] * scale) & keep);
+    }
+    commit(dropout.out, begin, count, out);
+  });
+}
+
+}  // namespace ft::cpu::FT_ISA
