@@ -1,7 +1,7 @@
 // The elementary functions that training spends its time in.
 //
 // A call into libm stops a loop from vectorising, so the host has its own, which only compute and
-// select. Each is within 2 ulp for every float. The polynomials are minimax fits.
+// select. Each is good to 2 ulp. The polynomials are minimax fits.
 #pragma once
 
 #include <math.h>

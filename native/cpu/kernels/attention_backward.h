@@ -48,6 +48,8 @@ struct Turn {
 // One thread's buffers, and the work on one block.
 class BackwardBlock {
  public:
+  static constexpr int32_t kMaxPanels = 4;  // As many as stay in a 512 KiB L2, at 64 dims.
+
   BackwardBlock(const AttentionBackward& problem, int32_t panels, Carver& carver)
       : problem_(problem),
         tile_(problem, carver),
@@ -159,14 +161,15 @@ class BackwardBlock {
   const AttentionBackward& problem_;
   KeyTile tile_;
   Tile<float> weights_, d_scores_, spare_;
-  Panel panels_[kBlockPanels];
+  Panel panels_[kMaxPanels];
 };
 
 inline void run(Context& context, const AttentionBackward& problem) {
   const int64_t kv_heads = int64_t(problem.batch) * problem.kv_heads;
   if (kv_heads == 0) return;
   const int32_t queries = problem.band.queries, group = problem.group_size();
-  const int32_t panels = greater(1, lesser(kBlockPanels, ceil_div(queries, kPanelQueries)));
+  const int32_t panels =
+      greater(1, lesser(BackwardBlock::kMaxPanels, ceil_div(queries, kPanelQueries)));
   const int32_t block_queries = panels * kPanelQueries;
   // A step is one block of one query head.
   const int64_t steps = int64_t(ceil_div(queries, block_queries)) * group;

@@ -8,6 +8,8 @@ namespace ft::cpu::FT_ISA {
 // One thread's buffers, and the work on one block.
 class ForwardBlock {
  public:
+  static constexpr int32_t kMaxPanels = 8;  // As many as stay in a 512 KiB L2, at 64 dims.
+
   ForwardBlock(const AttentionForward& problem, int32_t panels, Carver& carver)
       : problem_(problem),
         tile_(problem, carver),
@@ -117,7 +119,7 @@ class ForwardBlock {
   const AttentionForward& problem_;
   KeyTile tile_;
   Tile<float> scores_, spare_;
-  Panel panels_[kBlockPanels];
+  Panel panels_[kMaxPanels];
 };
 
 inline void run(Context& context, const AttentionForward& problem) {
@@ -126,7 +128,7 @@ inline void run(Context& context, const AttentionForward& problem) {
   if (heads == 0 || queries == 0) return;
 
   // Blocks shrink until every thread has several. No query's result depends on their size.
-  int32_t panels = lesser(kBlockPanels, ceil_div(queries, kPanelQueries));
+  int32_t panels = lesser(ForwardBlock::kMaxPanels, ceil_div(queries, kPanelQueries));
   while (panels > 1 && heads * ceil_div(queries, panels * kPanelQueries) < 4 * context.threads()) {
     panels /= 2;
   }

@@ -10,9 +10,9 @@
 
 namespace ft::cpu::FT_ISA {
 
-// A tile of scores is kTileKeys by one panel of queries, which is 16 KiB, half of a small L1. A
-// block of panels shares each copy of a tile's keys and values.
-inline constexpr int32_t kTileKeys = 64, kPanelQueries = 64, kBlockPanels = 4;
+// A tile of scores is kTileKeys by one panel of queries: 16 KiB, half of a small L1. The panels of
+// a block share each copy of a tile's keys and values.
+inline constexpr int32_t kTileKeys = 64, kPanelQueries = 64;
 
 // Hands out the parts of one thread's scratch. With no memory it only measures them.
 class Carver {

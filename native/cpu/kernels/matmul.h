@@ -14,6 +14,8 @@ class BlockedMatmul {
         rows_(even_share(matmul.m, kMaxRows, kPatchRows)),
         columns_(even_share(matmul.n, kMaxColumns, kPatchColumns)),
         depth_(even_share(greater<int64_t>(matmul.k, 1), kMaxDepth, kLanes)) {
+    // With few rows the time goes in reading a transposed b, whose rows are best taken end to end.
+    if (matmul.m <= kMinRows && matmul.b.strides[1] == 1) columns_ = kPatchColumns;
     // Square blocks copy the least, so the longer side is the one to cut.
     while (threads > 1 && blocks() < kBlocksPerThread * threads && block_cycles() > kSmallBlock) {
       if (columns_ > kPatchColumns && columns_ >= rows_) {
@@ -35,7 +37,7 @@ class BlockedMatmul {
   }
 
   int64_t scratch_floats() const {
-    return panel_floats() + columns_ + rows_ * columns_ + left_floats();
+    return panel_floats() + columns_ + rows_ * columns_ + rows_ * skewed(depth_);
   }
 
   void compute(int64_t block, float* scratch) const {
@@ -63,7 +65,7 @@ class BlockedMatmul {
     int64_t step = 0;
     do {  // Once even when k is 0, to write the bias or zeros.
       const int64_t depth = lesser(depth_, matmul_.k - step);
-      const Scalars left = pack_left(a.from(0, step), rows, depth, spare_left);
+      const Scalars left = as_is(pack_left(a.from(0, step), rows, depth, spare_left));
       for (int64_t first = 0; first < columns; first += kPatchColumns) {
         const int64_t width = lesser<int64_t>(kPatchColumns, columns - first);
         const Tile<float> right = pack_right(b.from(step, first), rows, depth, width, panel);
@@ -78,7 +80,7 @@ class BlockedMatmul {
 
  private:
   // One packed panel of b stays near L1, while a block of a and the sums stay in L2.
-  static constexpr int64_t kMaxRows = 264, kMaxColumns = 512, kMaxDepth = 256;
+  static constexpr int64_t kMaxRows = 264, kMaxColumns = 256, kMaxDepth = 256;
   static constexpr int64_t kMinRows = 8 * kPatchRows;
   static constexpr int64_t kBlocksPerThread = 2, kSmallBlock = 16384;
 
@@ -98,17 +100,12 @@ class BlockedMatmul {
   // An odd number of cache lines, so that a walk down a column uses every set of the cache.
   static int64_t skewed(int64_t length) { return round_up(length, 16) | 16; }
 
-  // Copies along whichever dim is dense, since the register kernel reads either layout.
-  static Scalars pack_left(const Matrix& a, int64_t rows, int64_t depth, float* buffer) {
-    if (a.origin.dtype == DType::Float32 && a.column_stride == 1) return as_is(floats_of(a));
-    if (a.row_stride == 1 && rows > 1) {
-      const Tile<float> packed{buffer, skewed(rows)};
-      read_block(packed, a.transposed(), depth, rows);
-      return transposed(packed);
-    }
+  // Dense rows of floats stream through the cache well enough as they are.
+  static Tile<float> pack_left(const Matrix& a, int64_t rows, int64_t depth, float* buffer) {
+    if (a.origin.dtype == DType::Float32 && a.column_stride == 1) return floats_of(a);
     const Tile<float> packed{buffer, skewed(depth)};
     read_block(packed, a, rows, depth);
-    return as_is(packed);
+    return packed;
   }
 
   static Tile<float> pack_right(const Matrix& b, int64_t rows, int64_t depth, int64_t width,
@@ -124,7 +121,6 @@ class BlockedMatmul {
   int64_t row_blocks() const { return ceil_div(matmul_.m, rows_); }
   int64_t column_blocks() const { return ceil_div(matmul_.n, columns_); }
   int64_t panel_floats() const { return depth_ * kPatchColumns; }
-  int64_t left_floats() const { return greater(rows_ * skewed(depth_), depth_ * skewed(rows_)); }
 
   const Matmul& matmul_;
   int64_t rows_, columns_, depth_;  // Of a block.

@@ -30,7 +30,7 @@ class BlockedPointwise {
       if constexpr (kIsFloating<T> || Function::kExact) loop_ = apply_to_line<Function, T>;
     });
     const int transposed_dim = find_transposed_dim();
-    row_dim_ = transposed_dim >= 0 ? transposed_dim : column_dim_ - 1;
+    row_dim_ = transposed_dim >= 0 ? transposed_dim : find_long_dim();
     columns_ = lesser(pointwise.sizes[column_dim_], transposed_dim >= 0 ? kSquareSide : kBlock);
     rows_ = lesser(height(), kBlock / columns_);
     for (int dim = 0; dim < pointwise.rank; ++dim) {
@@ -83,6 +83,17 @@ class BlockedPointwise {
       }
     }
     return -1;
+  }
+
+  // The innermost dim that gives a block enough rows to repay its setup, or else the longest.
+  int find_long_dim() const {
+    const int64_t* const sizes = pointwise_.sizes;
+    int longest = column_dim_ - 1;
+    for (int dim = longest; dim >= 0; --dim) {
+      if (sizes[dim] * sizes[column_dim_] >= kBlock / 4) return dim;
+      if (sizes[dim] > sizes[longest]) longest = dim;
+    }
+    return longest;
   }
 
   int64_t height() const { return row_dim_ < 0 ? 1 : pointwise_.sizes[row_dim_]; }

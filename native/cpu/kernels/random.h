@@ -2,19 +2,17 @@
 #pragma once
 
 #include "cpu/kernels/team.h"
+#include "cpu/simd/philox.h"
 #include "cpu/simd/staging.h"
 
 namespace ft::cpu::FT_ISA {
 
 inline constexpr int64_t kDrawPiece = 1024;
 
-// The words of elements [begin, begin + count), in whole groups of four. `begin` starts a group.
-__attribute__((noinline)) inline void draw_words(uint32_t* words, RandomState state, int64_t begin,
-                                                 int64_t count) {
-  FT_INDEPENDENT
-  for (int64_t group = 0; group < ceil_div(count, 4); ++group) {
-    const RandomWords drawn = philox(state, uint64_t(begin / 4 + group));
-    for (int lane = 0; lane < 4; ++lane) words[4 * group + lane] = drawn.word[lane];
+// The words of the piece that starts at `begin`: `count` of them, and more to end a vector.
+inline void draw_words(uint32_t* words, RandomState state, int64_t begin, int64_t count) {
+  for (int64_t i = 0; i < count; i += 4 * kGroupsAtOnce) {
+    philox_groups(words + i, state, uint64_t(begin + i) / 4);
   }
 }
 
@@ -24,7 +22,7 @@ inline void run(Context&, const NextRandomState& next) {
 }
 
 inline void run(Context& context, const Random& random) {
-  const int64_t cycles = random.kind == Random::Normal ? 32 : 3;
+  const int64_t cycles = random.kind == Random::Normal ? 32 : 2;
   for_each_piece(context, random.count, kDrawPiece, cycles, [&](int64_t begin, int64_t count) {
     alignas(64) uint32_t words[kDrawPiece];
     draw_words(words, *random.state, begin, count);
@@ -48,7 +46,7 @@ inline void run(Context& context, const Random& random) {
 }
 
 inline void run(Context& context, const Dropout& dropout) {
-  for_each_piece(context, dropout.count, kDrawPiece, 3, [&](int64_t begin, int64_t count) {
+  for_each_piece(context, dropout.count, kDrawPiece, 2, [&](int64_t begin, int64_t count) {
     alignas(64) uint32_t words[kDrawPiece];
     alignas(64) float buffer[kDrawPiece];
     draw_words(words, *dropout.state, begin, count);

@@ -60,6 +60,9 @@ inline Matrix slab_of(const Lines& lines, int64_t outer) {
   return {advance(lines.x, outer * lines.x.strides[0]), lines.x.strides[1], lines.x.strides[2]};
 }
 
+// Below this length, merging a vector's lanes costs more than filling them saves.
+inline constexpr int64_t kShortLine = 64;
+
 template <class Reducer>
 class Reduction {
   using T = typename Reducer::Element;
@@ -68,7 +71,7 @@ class Reduction {
  public:
   explicit Reduction(const Reduce& reduce)
       : reduce_(reduce),
-        lengthwise_(reduce.inner == 1 || (reduce.x.strides[1] == 1 && reduce.length >= kSpread)),
+        lengthwise_(reduce.length >= kShortLine && (reduce.inner == 1 || reduce.x.strides[1] == 1)),
         width_(lengthwise_ ? 1 : lesser(reduce.inner, kStrip)),
         strips_(ceil_div(reduce.inner, width_)),
         segment_(greater(kSegmentElements / width_, kShortestSegment)),
@@ -182,8 +185,19 @@ void reduce_in(Context& context, const Reduce& reduce) {
   }
 }
 
-inline void run(Context& context, const Reduce& reduce) {
-  if (reduce.outer == 0 || reduce.inner == 0) return;
+// Short lines go faster side by side, which leaves the output's layout as it is.
+inline Reduce with_short_lines_abreast(Reduce reduce) {
+  if (reduce.inner == 1 && reduce.length < kShortLine) {
+    reduce.inner = reduce.outer;
+    reduce.outer = 1;
+    reduce.x.strides[2] = reduce.x.strides[0];
+  }
+  return reduce;
+}
+
+inline void run(Context& context, const Reduce& given) {
+  if (given.outer == 0 || given.inner == 0) return;
+  const Reduce reduce = with_short_lines_abreast(given);
   is_floating(reduce.x.dtype) ? reduce_in<float>(context, reduce)
                               : reduce_in<int32_t>(context, reduce);
 }

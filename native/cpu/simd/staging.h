@@ -44,6 +44,17 @@ struct Tile {
   Matrix matrix() const { return {{data, kDTypeOf<T>}, stride, 1}; }
 };
 
+// The processor's own prefetcher gives up on short rows that lie pages apart, as a head's do.
+inline constexpr int64_t kRowsAhead = 8;
+
+template <class T>
+FT_INLINE void prefetch_start(const T* row, int64_t count) {
+  const int64_t bytes = lesser<int64_t>(count * sizeof(T), 512);
+  for (int64_t at = 0; at < bytes; at += 64) {
+    __builtin_prefetch(reinterpret_cast<const char*>(row) + at, 0, 2);
+  }
+}
+
 // For a source whose columns are dense. Both sizes are at least kLanes, so that the last squares
 // can step back to end with the block.
 template <class From>
@@ -79,6 +90,7 @@ __attribute__((noinline)) void read_block(Tile<T> to, const Matrix& from, int64_
       for (int64_t row = 0; row < rows; ++row) {
         const auto* line = elements + row * row_stride;
         if (column_stride == 1) {
+          if (row + kRowsAhead < rows) prefetch_start(line + kRowsAhead * row_stride, columns);
           convert_line(to[row], line, columns);
         } else if (column_stride == 0 && columns > 0) {
           fill(to[row], columns, convert<T>(*line));

@@ -5,8 +5,10 @@
 
 #include "common/portable.h"
 
-#ifdef __AVX2__
+#if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 // Precedes a loop whose arrays are each the same or apart, to vectorise it without overlap checks.
