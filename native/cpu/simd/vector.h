@@ -14,6 +14,7 @@
 // Precedes a loop whose arrays are each the same or apart, to vectorise it without overlap checks.
 #ifdef __clang__
 #define FT_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#pragma clang diagnostic ignored "-Wpass-failed"  // Loops that call libm are meant to stay scalar.
 #else
 #define FT_INDEPENDENT _Pragma("GCC ivdep")
 #endif
