@@ -27,7 +27,8 @@ class AdamUpdate {
     grad += pull_ * weight;
     mean += settings_.mean_gain * (grad - mean);
     square += settings_.square_gain * (grad * grad - square);
-    weight = weight * shrink_ - step_size_ * mean / (sqrtf(square) * square_scale_ + settings_.epsilon);
+    weight =
+        weight * shrink_ - step_size_ * mean / (sqrtf(square) * square_scale_ + settings_.epsilon);
   }
 
  private:

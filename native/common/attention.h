@@ -30,6 +30,11 @@ struct AttentionProblem {
   float* lse;  // [batch, heads, queries], natural log.
 
   FT_INLINE int32_t group_size() const { return heads / kv_heads; }
+
+  // A query's place in `lse`.
+  FT_INLINE int64_t row_index(int64_t entry, int64_t head, int64_t query) const {
+    return (entry * heads + head) * band.queries + query;
+  }
 };
 
 // Fills `out` and `lse`. A query that sees no key gets 0 and -infinity.

@@ -33,7 +33,8 @@ struct Band {
 
   // The queries that see any of `columns`.
   FT_INLINE Span queries_of(Span columns) const {
-    return {greater(columns.begin - highest, 0), lesser(lesser(columns.end, keys) - lowest, queries)};
+    return {greater(columns.begin - highest, 0),
+            lesser(lesser(columns.end, keys) - lowest, queries)};
   }
 
   // Whether all of `columns` exist and all of `rows` see them, so that the tile needs no mask.

@@ -10,7 +10,8 @@ namespace ft {
 class Error : public std::runtime_error {
  public:
   template <class... Parts>
-  Error(const char* code, const Parts&... parts) : std::runtime_error(join(parts...)), code_(code) {}
+  Error(const char* code, const Parts&... parts)
+      : std::runtime_error(join(parts...)), code_(code) {}
 
   const char* code() const { return code_; }
 

@@ -7,7 +7,7 @@ namespace ft {
 
 // An index that lives in device memory is checked by the kernel that uses it. The kernel skips the
 // access and leaves this record, which the host turns into an error.
-struct Fault {
+struct alignas(16) Fault {
   enum Kind : int32_t { None, Index, Target };
 
   Kind kind;

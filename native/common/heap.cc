@@ -39,9 +39,11 @@ Block Heap::allocate(size_t bytes) {
     }
   }
   if (!data) {
-    throw Error("OUT_OF_MEMORY", "out of memory: ", bytes >> 20, " MiB were asked for, while live tensors hold ",
-                allocated_ >> 20, " MiB of the device's ", allocator_.capacity_bytes() >> 20,
-                " MiB. Use a smaller batch or model, or dispose of tensors that are no longer needed");
+    throw Error(
+        "OUT_OF_MEMORY", "out of memory: ", bytes >> 20,
+        " MiB were asked for, while live tensors hold ", allocated_ >> 20, " MiB of the device's ",
+        allocator_.capacity_bytes() >> 20,
+        " MiB. Use a smaller batch or model, or dispose of tensors that are no longer needed");
   }
   blocks_ += 1;
   allocated_ += bytes;

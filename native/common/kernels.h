@@ -1,8 +1,9 @@
 // The kernels that every backend implements, each as the struct of its checked parameters.
 //
 // Arithmetic is in float, whatever the dtype, unless a kernel says otherwise. Any count may be 0
-// unless it says otherwise. Outputs arrive uninitialised, and every element must be written. Strides
-// count elements and are never negative. Pointers are aligned to their element and no further.
+// unless it says otherwise. Outputs arrive uninitialised, and every element must be written.
+// Strides count elements and are never negative. Pointers are aligned to their element and no
+// further.
 #pragma once
 
 #include <vector>
@@ -77,8 +78,8 @@ struct TopK : Lines {
   int64_t k;
 };
 
-// out[batch, m, n] = a[batch, m, k] * b[batch, k, n] + bias[n], all of one floating dtype. `a` and `b`
-// have any strides; `out` is dense.
+// out[batch, m, n] = a[batch, m, k] * b[batch, k, n] + bias[n], all of one floating dtype. `a` and
+// `b` have any strides; `out` is dense.
 struct Matmul {
   Strided<3> a, b;
   Array bias, out;
@@ -126,8 +127,9 @@ struct CrossEntropyBackward : Rows {
   int32_t ignore_index;
 };
 
-// Pairs row i of the dense `rows` [count, width] with row (indices[0][i], indices[1][i], ...) of the
-// dense `table` [sizes..., width]. Both have one dtype. An index out of range is a Fault::Index.
+// Pairs row i of the dense `rows` [count, width] with row (indices[0][i], indices[1][i], ...) of
+// the dense `table` [sizes..., width]. Both have one dtype. An index out of range is a
+// Fault::Index.
 struct Lookup {
   Array table, rows;
   int32_t depth;
@@ -166,7 +168,8 @@ struct Random {
   uint64_t range;
 };
 
-// out[i] = x[i] * scale where element i's word, drawn as by Random, is at least `threshold`, else 0.
+// out[i] = x[i] * scale where element i's word, drawn as by Random, is at least `threshold`, else
+// 0.
 struct Dropout {
   Array x, out;
   int64_t count;

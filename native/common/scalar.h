@@ -7,43 +7,43 @@
 namespace ft {
 
 // X(name, inputs, exact). lib/ops/pointwise.ts asks for these by name.
-#define FT_SCALAR_FUNCTIONS(X) \
-  X(copy, 1, true)             \
-  X(neg, 1, true)              \
-  X(abs, 1, true)              \
-  X(sign, 1, true)             \
-  X(exp, 1, false)             \
-  X(log, 1, false)             \
-  X(sqrt, 1, false)            \
-  X(rsqrt, 1, false)           \
-  X(tanh, 1, false)            \
-  X(sigmoid, 1, false)         \
-  X(sin, 1, false)             \
-  X(cos, 1, false)             \
-  X(gelu, 1, false)            \
-  X(geluTanh, 1, false)        \
-  X(silu, 1, false)            \
-  X(geluBackward, 2, false)    \
+#define FT_SCALAR_FUNCTIONS(X)  \
+  X(copy, 1, true)              \
+  X(neg, 1, true)               \
+  X(abs, 1, true)               \
+  X(sign, 1, true)              \
+  X(exp, 1, false)              \
+  X(log, 1, false)              \
+  X(sqrt, 1, false)             \
+  X(rsqrt, 1, false)            \
+  X(tanh, 1, false)             \
+  X(sigmoid, 1, false)          \
+  X(sin, 1, false)              \
+  X(cos, 1, false)              \
+  X(gelu, 1, false)             \
+  X(geluTanh, 1, false)         \
+  X(silu, 1, false)             \
+  X(geluBackward, 2, false)     \
   X(geluTanhBackward, 2, false) \
-  X(siluBackward, 2, false)    \
-  X(add, 2, true)              \
-  X(sub, 2, true)              \
-  X(mul, 2, true)              \
-  X(div, 2, false)             \
-  X(pow, 2, true)              \
-  X(floorDiv, 2, true)         \
-  X(remainder, 2, true)        \
-  X(minimum, 2, true)          \
-  X(maximum, 2, true)          \
-  X(eq, 2, true)               \
-  X(ne, 2, true)               \
-  X(lt, 2, true)               \
-  X(le, 2, true)               \
-  X(gt, 2, true)               \
-  X(ge, 2, true)               \
-  X(logicalAnd, 2, true)       \
-  X(logicalOr, 2, true)        \
-  X(where, 3, true)            \
+  X(siluBackward, 2, false)     \
+  X(add, 2, true)               \
+  X(sub, 2, true)               \
+  X(mul, 2, true)               \
+  X(div, 2, false)              \
+  X(pow, 2, true)               \
+  X(floorDiv, 2, true)          \
+  X(remainder, 2, true)         \
+  X(minimum, 2, true)           \
+  X(maximum, 2, true)           \
+  X(eq, 2, true)                \
+  X(ne, 2, true)                \
+  X(lt, 2, true)                \
+  X(le, 2, true)                \
+  X(gt, 2, true)                \
+  X(ge, 2, true)                \
+  X(logicalAnd, 2, true)        \
+  X(logicalOr, 2, true)         \
+  X(where, 3, true)             \
   X(clamp, 3, true)
 
 namespace scalar {
@@ -51,8 +51,8 @@ namespace scalar {
 // clang-format off
 template <class T> FT_INLINE T copy(T x) { return x; }
 template <class T> FT_INLINE T sign(T x) { return T(x > 0) - T(x < 0); }
-template <class T> FT_INLINE T minimum(T x, T y) { return x < y || x != x ? x : y; }
-template <class T> FT_INLINE T maximum(T x, T y) { return x > y || x != x ? x : y; }
+template <class T> FT_INLINE T minimum(T x, T y) { return (x < y) | (x != x) ? x : y; }
+template <class T> FT_INLINE T maximum(T x, T y) { return (x > y) | (x != x) ? x : y; }
 template <class T> FT_INLINE T eq(T x, T y) { return x == y; }
 template <class T> FT_INLINE T ne(T x, T y) { return x != y; }
 template <class T> FT_INLINE T lt(T x, T y) { return x < y; }
@@ -122,10 +122,14 @@ FT_INLINE float siluBackward(float grad, float x) {
   return grad * gate * (1.f + x * (1.f - gate));
 }
 
-FT_INLINE float normal_cdf(float x) { return 0.5f + 0.5f * elementary::erf(x * 0.7071067811865476f); }
+FT_INLINE float normal_cdf(float x) {
+  return 0.5f + 0.5f * elementary::erf(x * 0.7071067811865476f);
+}
 FT_INLINE float normal_pdf(float x) { return 0.3989422804014327f * exp(-0.5f * x * x); }
 FT_INLINE float gelu(float x) { return x * normal_cdf(x); }
-FT_INLINE float geluBackward(float grad, float x) { return grad * (normal_cdf(x) + x * normal_pdf(x)); }
+FT_INLINE float geluBackward(float grad, float x) {
+  return grad * (normal_cdf(x) + x * normal_pdf(x));
+}
 
 // (1 + tanh u) / 2 is sigmoid(2u), and here 2u = x (kGeluLinear + kGeluCubic x^2).
 inline constexpr float kGeluLinear = 1.5957691216057308f, kGeluCubic = 0.044715f * kGeluLinear;
@@ -152,15 +156,15 @@ struct Functor;
 #define FT_OPERANDS_1 a
 #define FT_OPERANDS_2 a, b
 #define FT_OPERANDS_3 a, b, c
-#define FT_DEFINE_FUNCTOR(name, inputs, exact)                                 \
-  template <>                                                                  \
-  struct Functor<ScalarFunction::name> {                                       \
-    static constexpr int kInputs = inputs;                                     \
-    static constexpr bool kExact = exact;                                      \
-    template <class T>                                                         \
+#define FT_DEFINE_FUNCTOR(name, inputs, exact)                                  \
+  template <>                                                                   \
+  struct Functor<ScalarFunction::name> {                                        \
+    static constexpr int kInputs = inputs;                                      \
+    static constexpr bool kExact = exact;                                       \
+    template <class T>                                                          \
     static FT_INLINE T apply(T a, [[maybe_unused]] T b, [[maybe_unused]] T c) { \
-      return scalar::name(FT_OPERANDS_##inputs);                               \
-    }                                                                          \
+      return scalar::name(FT_OPERANDS_##inputs);                                \
+    }                                                                           \
   };
 FT_SCALAR_FUNCTIONS(FT_DEFINE_FUNCTOR)
 #undef FT_DEFINE_FUNCTOR

@@ -1,0 +1,29 @@
+import js from '@eslint/js';
+import globals from 'globals';
+import tseslint from 'typescript-eslint';
+
+// A folder of lib/ imports only from those before it.
+const LAYERS = ['backend', 'core', 'ops', 'compile', 'attention', 'nn', 'optim', 'cli'];
+
+export default tseslint.config(
+  { ignores: ['build*/', 'dist/', '.*/'] },
+  js.configs.recommended,
+  { languageOptions: { globals: globals.node } },
+  { files: ['test/**'], languageOptions: { globals: globals.mocha } },
+  {
+    files: ['lib/**/*.{ts,mts}'],
+    extends: [tseslint.configs.recommendedTypeChecked],
+    languageOptions: {
+      parserOptions: { projectService: true, tsconfigRootDir: import.meta.dirname },
+    },
+  },
+  LAYERS.slice(0, -1).map((layer, i) => ({
+    files: [`lib/${layer}/**`],
+    rules: {
+      'no-restricted-imports': [
+        'error',
+        { patterns: LAYERS.slice(i + 1).map((later) => `../${later}/*`) },
+      ],
+    },
+  })),
+);

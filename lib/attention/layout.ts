@@ -1,0 +1,37 @@
+// The kernels see every tensor as [batch, position, head, dim], whatever the caller's layout.
+import { viewOf, type Shape, type View } from '../backend/view';
+import type { Spec } from '../core/registry';
+import { denseStrides } from '../core/shape';
+
+export type AttentionLayout = 'bshd' | 'bhsd';
+
+export const AXIS_NAMES: Record<AttentionLayout, string> = {
+  bshd: '[batch, length, heads, headDim]',
+  bhsd: '[batch, heads, length, headDim]',
+};
+
+/** A shape or strides in the kernels' order. */
+export function inKernelOrder(values: Shape, layout: AttentionLayout): Shape {
+  return layout === 'bhsd' ? [values[0], values[2], values[1], values[3]] : values;
+}
+
+export function kernelView(view: View, layout: AttentionLayout): View {
+  return viewOf(view, {
+    shape: inKernelOrder(view.shape, layout),
+    strides: inKernelOrder(view.strides, layout),
+  });
+}
+
+/**
+ * A dense output whose heads and positions lie in memory as `model`'s do. So where q is a transposed
+ * projection, transposing the result back needs no copy.
+ */
+export function laidOutLike(model: View, dims = model.shape[3]): Spec {
+  const shape = model.shape.with(3, dims);
+  const swapped = model.strides[1] > 0 && model.strides[1] < model.strides[2];
+  return {
+    shape,
+    dtype: model.dtype,
+    strides: denseStrides(shape, swapped ? [0, 2, 1, 3] : undefined),
+  };
+}

@@ -1,0 +1,134 @@
+import { existsSync } from 'node:fs';
+import { createRequire } from 'node:module';
+import { join } from 'node:path';
+import { setFlagsFromString } from 'node:v8';
+import { runInNewContext } from 'node:vm';
+import { FlashtraceError, type ErrorCode } from './errors';
+
+export type BackendName = 'cpu' | 'cuda' | 'hip';
+
+export interface DeviceInfo {
+  readonly name: string;
+  /** The instruction set in use, such as `avx2` or `sm_90`. */
+  readonly architecture: string;
+  /** Threads or multiprocessors. */
+  readonly processors: number;
+  readonly memoryBytes: number;
+}
+
+export interface MemoryStats {
+  /** Held by tensors, including unreachable ones that have not been collected yet. */
+  readonly allocatedBytes: number;
+  readonly peakBytes: number;
+  /** Allocated or cached. */
+  readonly reservedBytes: number;
+}
+
+/**
+ * What native/binding/addon.cc exports. Storages and programs are numbers. Each lives until it is
+ * released or its `owner` is collected.
+ */
+export interface Addon {
+  readonly kernels: readonly string[];
+  readonly scalarFunctions: readonly string[];
+  setCollector(collect: (full: boolean) => void): void;
+  deviceCount(): number;
+  deviceInfo(device: number): DeviceInfo;
+  memoryStats(device: number): MemoryStats;
+  resetPeak(device: number): void;
+  allocate(device: number, owner: object, bytes: number): number;
+  release(storage: number): void;
+  write(device: number, storage: number, byteOffset: number, from: Uint8Array): void;
+  read(device: number, storage: number, byteOffset: number, into: Uint8Array): void;
+  readLater(device: number, storage: number): Promise<ArrayBuffer>;
+  synchronize(device: number): void;
+  mark(device: number): void;
+  takeMarks(device: number): number[];
+  launch(device: number, launches: Float64Array, storages: Float64Array): void;
+  /** `buffers` holds (bytes, access) for each. */
+  createProgram(
+    device: number,
+    owner: object,
+    launches: Float64Array,
+    buffers: Float64Array,
+  ): number;
+  /** `places` holds (storage, byte offset) for each buffer. A storage of 0 is allocated for the next owner. */
+  runProgram(device: number, program: number, places: Float64Array, owners: object[]): number[];
+  releaseProgram(program: number): void;
+}
+
+const ROOT = join(__dirname, '..', '..');
+const load = createRequire(__filename);
+
+const LOADERS: Record<BackendName, () => unknown> = {
+  cpu: () => (load('node-gyp-build') as (root: string) => unknown)(ROOT),
+  cuda() {
+    const file = join(ROOT, 'build-cuda', 'Release', 'flashtrace_cuda.node');
+    if (!existsSync(file)) throw new Error('it has not been built');
+    return load(file) as unknown;
+  },
+  hip() {
+    throw new FlashtraceError(
+      'NOT_SUPPORTED',
+      "the 'hip' backend is not built yet: use 'cuda' or 'cpu'",
+    );
+  },
+};
+
+const REMEDIES: Partial<Record<BackendName, string>> = {
+  cpu: `With a C++ compiler installed, run "npm run build" in ${ROOT}`,
+  cuda: `With the CUDA toolkit and CMake installed, run "npm run build -- --cuda" in ${ROOT}`,
+};
+
+type Collector = (options?: { type: 'minor' }) => void;
+let collector: Collector | undefined;
+
+function collect(full: boolean): void {
+  if (!collector) {
+    setFlagsFromString('--expose-gc');
+    collector = runInNewContext('gc') as Collector;
+  }
+  if (full) collector();
+  else collector({ type: 'minor' });
+}
+
+/** The addons throw plain errors with a `code`. */
+export function translated(error: unknown): unknown {
+  if (error instanceof FlashtraceError || !(error instanceof Error && 'code' in error))
+    return error;
+  return new FlashtraceError(error.code as ErrorCode, error.message);
+}
+
+function translating(native: object): Addon {
+  const entries = Object.entries(native).map(([name, member]: [string, unknown]) => {
+    if (typeof member !== 'function') return [name, member];
+    const method = member as (...args: unknown[]) => unknown;
+    const call = (...args: unknown[]): unknown => {
+      try {
+        return method(...args);
+      } catch (error) {
+        throw translated(error);
+      }
+    };
+    return [name, call];
+  });
+  return Object.fromEntries(entries) as Addon;
+}
+
+const loaded = new Map<BackendName, Addon>();
+
+export function addonFor(backend: BackendName): Addon {
+  let addon = loaded.get(backend);
+  if (addon) return addon;
+  try {
+    addon = translating(LOADERS[backend]() as object);
+  } catch (cause) {
+    if (cause instanceof FlashtraceError) throw cause;
+    const reason = (cause as Error).message.trim().split('\n')[0];
+    const message = `the ${backend} addon did not load: ${reason}. ${REMEDIES[backend]}`;
+    throw new FlashtraceError('MISSING_ADDON', message, { cause });
+  }
+  addon.setCollector(collect);
+  loaded.set(backend, addon);
+  return addon;
+}

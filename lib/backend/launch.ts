@@ -1,0 +1,97 @@
+// Kernel launches, in the wire format that native/binding/launch.h describes.
+import type { Addon } from './addon';
+import { runtimeOf, type Device } from './device';
+import type { Storage } from './storage';
+import { BYTES, DTYPES, type View } from './view';
+
+/** A kernel of native/common/kernels.h, with its arguments in the order of native/binding/decode.cc. */
+export interface Launch {
+  readonly kernel: string;
+  readonly tensors: readonly (View | undefined)[];
+  /** A string names a scalar function. */
+  readonly numbers?: readonly (number | boolean | string)[];
+}
+
+/** A byte of a storage. */
+export interface Place {
+  readonly storage: Storage;
+  readonly byteOffset: number;
+}
+
+/** Where a storage starts within the buffers of a call. */
+export type Locator = (storage: Storage) => { buffer: number; byteOffset: number };
+
+function encode(addon: Addon, launches: readonly Launch[], locate: Locator): Float64Array {
+  const words: number[] = [];
+  for (const { kernel, tensors, numbers = [] } of launches) {
+    words.push(addon.kernels.indexOf(kernel), tensors.length, numbers.length);
+    for (const view of tensors) {
+      if (!view) {
+        words.push(-1);
+        continue;
+      }
+      const { buffer, byteOffset } = locate(view.storage);
+      const offset = byteOffset / BYTES[view.dtype] + view.offset;
+      words.push(buffer, DTYPES.indexOf(view.dtype), offset, view.shape.length);
+      for (const size of view.shape) words.push(size);
+      for (const stride of view.strides) words.push(stride);
+    }
+    for (const value of numbers) {
+      words.push(typeof value === 'string' ? addon.scalarFunctions.indexOf(value) : Number(value));
+    }
+  }
+  return new Float64Array(words);
+}
+
+export function launch(device: Device, launches: readonly Launch[]): void {
+  const { addon, ordinal } = runtimeOf(device);
+  const ids: number[] = [];
+  const words = encode(addon, launches, ({ id }) => ({ buffer: ids.push(id) - 1, byteOffset: 0 }));
+  addon.launch(ordinal, words, new Float64Array(ids));
+}
+
+/** In the order of `Binding::Access` in native/common/device.h. */
+const ACCESSES = ['read', 'overwrite', 'update'] as const;
+
+export interface ProgramBuffer {
+  readonly bytes: number;
+  readonly access: (typeof ACCESSES)[number];
+}
+
+/** Launches that are handed to the addon once, and replayed by one call: on a GPU, as a graph. */
+export class Program {
+  private readonly id: number;
+
+  constructor(
+    private readonly device: Device,
+    launches: readonly Launch[],
+    buffers: readonly ProgramBuffer[],
+    locate: Locator,
+  ) {
+    const { addon, ordinal } = runtimeOf(device);
+    const table = buffers.flatMap(({ bytes, access }) => [bytes, ACCESSES.indexOf(access)]);
+    this.id = addon.createProgram(
+      ordinal,
+      this,
+      encode(addon, launches, locate),
+      new Float64Array(table),
+    );
+  }
+
+  /** The same call allocates each storage that has no memory yet. */
+  run(places: readonly Place[]): void {
+    const { addon, ordinal } = runtimeOf(this.device);
+    const table = new Float64Array(2 * places.length);
+    const fresh: Storage[] = [];
+    places.forEach(({ storage, byteOffset }, index) => {
+      table[2 * index] = storage.id;
+      table[2 * index + 1] = byteOffset;
+      if (storage.id === 0) fresh.push(storage);
+    });
+    addon.runProgram(ordinal, this.id, table, fresh).forEach((id, index) => (fresh[index].id = id));
+  }
+
+  dispose(): void {
+    runtimeOf(this.device).addon.releaseProgram(this.id);
+  }
+}

@@ -1,0 +1,79 @@
+import { translated } from './addon';
+import { runtimeOf, type Device } from './device';
+
+/** Where a storage that exists only in a trace came from. */
+export interface Fake {
+  readonly trace: object;
+  /** Holds the stack of the call that made it. */
+  readonly site: { stack?: string };
+}
+
+let serials = 0;
+
+/**
+ * A run of device memory. Its last `release` frees it at once. Failing that, the addon holds this
+ * object weakly and frees the memory when it wants room and finds the object collected.
+ */
+export class Storage {
+  /** The addon's number for it; 0 while it has no memory. */
+  id = 0;
+  /** Equal for two storages that may share memory. */
+  serial = ++serials;
+  holders = 0;
+  /** Raised by every mutation. */
+  version = 0;
+  /** Raised by every mutation that autograd records. */
+  epoch = 0;
+  /** Whether a leaf that requires a gradient lives here. */
+  hasLeaf = false;
+
+  constructor(
+    readonly device: Device,
+    readonly bytes: number,
+    readonly fake?: Fake,
+  ) {}
+
+  /** Gives it memory, unless it has some or is on the meta device. */
+  allocate(): this {
+    if (this.id === 0 && this.device !== 'meta') {
+      const { addon, ordinal } = runtimeOf(this.device);
+      this.id = addon.allocate(ordinal, this, this.bytes);
+    }
+    return this;
+  }
+
+  retain(): this {
+    this.holders += 1;
+    return this;
+  }
+
+  release(): void {
+    if (--this.holders > 0 || this.id === 0) return;
+    runtimeOf(this.device).addon.release(this.id);
+    this.id = 0;
+  }
+
+  write(byteOffset: number, from: ArrayBufferView): void {
+    const { addon, ordinal } = runtimeOf(this.device);
+    addon.write(ordinal, this.id, byteOffset, bytesOf(from));
+  }
+
+  read(byteOffset: number, into: ArrayBufferView): void {
+    const { addon, ordinal } = runtimeOf(this.device);
+    addon.read(ordinal, this.id, byteOffset, bytesOf(into));
+  }
+
+  /** All of it, once the work so far is done. It may be released meanwhile, but not written. */
+  async readLater(): Promise<ArrayBuffer> {
+    const { addon, ordinal } = runtimeOf(this.device);
+    try {
+      return await addon.readLater(ordinal, this.id);
+    } catch (error) {
+      throw translated(error);
+    }
+  }
+}
+
+function bytesOf(view: ArrayBufferView): Uint8Array {
+  return new Uint8Array(view.buffer, view.byteOffset, view.byteLength);
+}

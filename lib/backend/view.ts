@@ -1,0 +1,36 @@
+import type { Storage } from './storage';
+
+/** In the order of `DType` in native/common/dtype.h. */
+export const DTYPES = ['float32', 'float16', 'bfloat16', 'int32', 'bool'] as const;
+export type DType = (typeof DTYPES)[number];
+
+export const BYTES: Readonly<Record<DType, number>> = {
+  float32: 4,
+  float16: 2,
+  bfloat16: 2,
+  int32: 4,
+  bool: 1,
+};
+
+export const MAX_RANK = 8;
+
+export type Shape = readonly number[];
+
+/** Offsets and strides count elements. */
+export interface Layout {
+  readonly offset: number;
+  readonly shape: Shape;
+  readonly strides: Shape;
+}
+
+/** What a kernel needs to know of a tensor. */
+export interface View extends Layout {
+  readonly storage: Storage;
+  readonly dtype: DType;
+}
+
+/** The same memory seen another way; with no `layout`, a plain copy of the view. */
+export function viewOf(view: View, layout: Partial<Layout> = {}): View {
+  const { offset = view.offset, shape = view.shape, strides = view.strides } = layout;
+  return { storage: view.storage, dtype: view.dtype, offset, shape, strides };
+}

@@ -1,0 +1,21 @@
+#!/usr/bin/env node
+import { FlashtraceError } from '..';
+import { USAGE, UsageError } from './flags';
+import { trainCommand } from './train';
+
+async function main([command, ...args]: string[]): Promise<void> {
+  if (command === 'train') return trainCommand(args);
+  if (command === '--help' || command === '-h') return console.log(USAGE);
+  throw new UsageError(
+    command === undefined
+      ? 'a command is needed: train'
+      : `the only command is train, but got ${command}`,
+  );
+}
+
+main(process.argv.slice(2)).catch((error: unknown) => {
+  if (!(error instanceof FlashtraceError)) throw error;
+  const misused = error instanceof UsageError;
+  console.error(`flashtrace: ${error.message}${misused ? '\nSee flashtrace train --help.' : ''}`);
+  process.exitCode = misused ? 2 : 1;
+});

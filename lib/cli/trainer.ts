@@ -1,0 +1,116 @@
+// The training loop of `flashtrace train`, and the example of one.
+import * as ft from '..';
+import type { Gpt } from './gpt';
+
+export interface TrainingConfig {
+  readonly batch: number;
+  readonly steps: number;
+  readonly lr: number;
+  readonly dtype: 'float32' | 'bfloat16';
+}
+
+/** A short warm-up, then half a cosine down to a tenth. */
+function learningRate(step: number, { lr, steps }: TrainingConfig): number {
+  const warmth = Math.min((step + 1) / Math.min(100, steps / 10), 1);
+  return lr * warmth * (0.55 + 0.45 * Math.cos((Math.PI * step) / steps));
+}
+
+/** The loss of predicting each next token in the windows of `text` that begin at `starts`. */
+function windowLoss(
+  model: Gpt,
+  text: ft.Tensor,
+  starts: ft.Tensor,
+  length: number,
+  dtype: TrainingConfig['dtype'],
+): ft.Tensor {
+  const places = starts.add(ft.arange(length, { device: text.device }));
+  return ft.autocast(dtype, () =>
+    ft.crossEntropy(model.forward(text.at(places)), text.at(places.add(1))),
+  );
+}
+
+/** Trains on `text`, a tensor of ids, and hands each step's loss to `report`. */
+export async function train(
+  model: Gpt,
+  text: ft.Tensor,
+  config: TrainingConfig,
+  report: (loss: ft.Tensor) => Promise<void>,
+): Promise<ft.CompileStats> {
+  const { context } = model.config;
+  const optimizer = new ft.optim.AdamW(model.parameters(), {
+    betas: [0.9, 0.99],
+    weightDecay: 0.1,
+  });
+
+  // All of this is one graph, the choice of the batch included.
+  const step = ft.compile(
+    () => {
+      const starts = ft.randint(0, text.shape[0] - context, [config.batch, 1], {
+        device: text.device,
+      });
+      optimizer.zeroGrad();
+      const loss = windowLoss(model, text, starts, context, config.dtype);
+      loss.backward();
+      ft.optim.clipGradNorm(model.parameters(), 1);
+      optimizer.step();
+      return loss;
+    },
+    { fullgraph: true },
+  );
+
+  model.train();
+  for (let done = 0; done < config.steps; done++) {
+    optimizer.lr = learningRate(done, config);
+    await report(step());
+  }
+  return step.stats;
+}
+
+const MAX_VALIDATION_TOKENS = 1 << 20;
+
+/** The mean loss over windows laid end to end: all of them, or evenly spread ones of a long text. */
+export async function validate(
+  model: Gpt,
+  text: ft.Tensor,
+  { batch, dtype }: TrainingConfig,
+): Promise<number> {
+  const length = Math.min(model.config.context, text.shape[0] - 1);
+  const available = Math.floor((text.shape[0] - 1) / length);
+  const windows = Math.min(available, Math.ceil(MAX_VALIDATION_TOKENS / length));
+  const spacing = Math.floor(available / windows) * length;
+  model.eval();
+  let total = 0;
+  for (let first = 0; first < windows; first += batch) {
+    const count = Math.min(batch, windows - first);
+    const [loss] = await ft.scope(() => {
+      const starts = ft
+        .arange(first, first + count, { device: text.device })
+        .mul(spacing)
+        .unsqueeze(1);
+      return ft.noGrad(() => windowLoss(model, text, starts, length, dtype)).data();
+    });
+    total += loss * count;
+  }
+  return total / windows;
+}
+
+/** Continues `prompt` by `count` tokens. */
+export async function sample(
+  model: Gpt,
+  prompt: readonly number[],
+  count: number,
+  { dtype }: TrainingConfig,
+): Promise<number[]> {
+  const ids = [...prompt];
+  const { device } = model.tokens.weight;
+  model.eval();
+  while (ids.length < prompt.length + count) {
+    const [next] = await ft.scope(() => {
+      const recent = ft.tensor([ids.slice(-model.config.context)], { dtype: 'int32', device });
+      const logits = ft.noGrad(() => ft.autocast(dtype, () => model.forward(recent)));
+      return logits.select(1, -1).to('float32').div(0.8).softmax().multinomial(1).data();
+    });
+    ids.push(next);
+  }
+  return ids;
+}

@@ -1,0 +1,71 @@
+// A graph is the ops of a trace, in order, over storages. Views are only layouts on those storages,
+// and a mutation is an op that writes one, so order alone keeps the meaning of both.
+import { createHash } from 'node:crypto';
+import type { Device } from '../backend/device';
+import { Storage } from '../backend/storage';
+import type { View } from '../backend/view';
+import type { Arguments, Op } from '../core/registry';
+
+export interface GraphNode {
+  readonly op: Op;
+  readonly device: Device;
+  /** With views in place of tensors. */
+  readonly args: Arguments;
+  readonly out: View | readonly View[];
+  /** Every storage that it touches, and those of them that it writes. */
+  readonly uses: readonly Storage[];
+  readonly writes: readonly Storage[];
+}
+
+function isView(value: unknown): value is View {
+  return (value as Partial<View> | undefined)?.storage instanceof Storage;
+}
+
+/** Replaces the views in an argument or a result, which may be an array of them. */
+export function mapViews(value: unknown, replace: (view: View) => unknown): unknown {
+  if (Array.isArray(value)) return value.map((item) => mapViews(item, replace));
+  return isView(value) ? replace(value) : value;
+}
+
+export function mapArguments(args: Arguments, replace: (view: View) => unknown): Arguments {
+  return Object.fromEntries(
+    Object.entries(args).map(([name, value]) => [name, mapViews(value, replace)]),
+  );
+}
+
+export function storagesIn(values: readonly unknown[]): Storage[] {
+  return values.flat().flatMap((value) => (isView(value) ? [value.storage] : []));
+}
+
+/** Keeps the nodes that lead to a write that `isObserved` after the run. */
+export function withoutDeadNodes(
+  nodes: readonly GraphNode[],
+  isObserved: (storage: Storage) => boolean,
+): GraphNode[] {
+  const needed = new Set<Storage>();
+  const alive = nodes.toReversed().filter(({ writes, uses }) => {
+    if (!writes.some((storage) => needed.has(storage) || isObserved(storage))) return false;
+    for (const storage of uses) needed.add(storage);
+    return true;
+  });
+  return alive.reverse();
+}
+
+/** Equal for graphs that differ only in sizes and numbers. */
+export function structureOf(nodes: readonly GraphNode[]): string {
+  const numbers = new Map<Storage, number>();
+  const name = ({ storage, dtype, shape }: View): string => {
+    if (!numbers.has(storage)) numbers.set(storage, numbers.size);
+    return `%${numbers.get(storage)}:${dtype}:${shape.length}`;
+  };
+  const outline = nodes.map(({ op, device, args, out }) => [
+    op.name,
+    device,
+    mapArguments(args, name),
+    mapViews(out, name),
+  ]);
+  const text = JSON.stringify(outline, (_, value: unknown) =>
+    typeof value === 'number' ? 0 : value,
+  );
+  return createHash('sha256').update(text).digest('base64');
+}

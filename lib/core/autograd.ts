@@ -1,0 +1,206 @@
+// Reverse mode. Derivatives are ordinary ops, so under a trace the backward pass is traced too.
+import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
+import { BYTES } from '../backend/view';
+import { check, expect, expectShape, expectTensor, KINDS, readOptions } from './checks';
+import { listOf } from './dispatch';
+import { reachableFrom, type Input, type Node, type Source } from './history';
+import { withMode } from './mode';
+import { expectCurrentHistory } from './record';
+import { temporaries } from './scope';
+import { broadcastsTo, sameShape } from './shape';
+import { defineMethods, Tensor } from './tensor';
+
+export interface Root {
+  readonly source: Source;
+  readonly grad: Tensor;
+}
+
+/** Undoes broadcasting and casts. The result is a new handle. */
+function conform(node: Node, grad: Tensor, { shape, dtype }: Input): Tensor {
+  if (!broadcastsTo(shape, grad.shape)) {
+    throw badArgument(
+      `${node.name}'s backward`,
+      'a gradient',
+      `of shape ${formatShape(shape)}`,
+      grad,
+      'SHAPE_MISMATCH',
+    );
+  }
+  if (sameShape(shape, grad.shape)) return grad.to(dtype);
+  const added = grad.ndim - shape.length;
+  const dims = [...grad.shape.keys()].filter(
+    (dim) => dim < added || shape[dim - added] !== grad.shape[dim],
+  );
+  return grad.sum(dims, { dtype }).view(shape);
+}
+
+/**
+ * Carries gradients back from `roots`, through the nodes that lead to a wanted source, and gives what
+ * reaches each of those. Call it inside `temporaries`, which frees the rest.
+ */
+export function propagate(
+  roots: readonly Root[],
+  isWanted: (source: Source) => boolean,
+  retainGraph: boolean,
+): Map<Source, Tensor> {
+  const nodes = reachableFrom(roots.map(({ source }) => source));
+  const useful = new Set<Node>();
+  const isNeeded = ({ source }: Input): boolean =>
+    isWanted(source) || ('node' in source && useful.has(source.node));
+  for (const node of nodes.toReversed()) if (node.inputs.some(isNeeded)) useful.add(node);
+  for (const node of useful) node.expectIntact();
+
+  const pending = new Map<Source, Tensor>();
+  const deliver = (source: Source, grad: Tensor): void => {
+    const earlier = pending.get(source);
+    pending.set(source, earlier ? earlier.add(grad) : grad);
+    if (earlier) for (const term of [earlier, grad]) term.dispose();
+  };
+
+  withMode({ grad: false, autocast: undefined }, () => {
+    for (const { source, grad } of roots) deliver(source, grad.detach());
+    for (const node of nodes) {
+      if (!useful.has(node)) continue;
+      const grads = node.outputs.map((origin) => pending.get(origin) ?? null);
+      if (grads.some(Boolean)) {
+        const needed = node.inputs.map(isNeeded);
+        const results = temporaries(() =>
+          node
+            .derivative(grads, needed)
+            .map((grad, i) => grad && needed[i] && conform(node, grad, node.inputs[i])),
+        );
+        results.forEach((grad, i) => grad && deliver(node.inputs[i].source, grad));
+      }
+      for (const origin of node.outputs) {
+        if (isWanted(origin)) continue;
+        pending.get(origin)?.dispose();
+        pending.delete(origin);
+      }
+      if (!retainGraph) node.spend();
+    }
+  });
+  return pending;
+}
+
+function rootOf(where: string, output: Tensor, grad: Tensor | null | undefined): Root {
+  expectCurrentHistory(where, 'the output', output);
+  if (!output.requiresGrad) {
+    throw new FlashtraceError(
+      'AUTOGRAD',
+      `${where}: the output depends on nothing that has requiresGrad, or was computed under noGrad`,
+    );
+  }
+  if (!grad && output.numel() !== 1) {
+    throw badArgument(
+      where,
+      'an output that is given no gradient',
+      'a single number (use sum() or mean())',
+      output,
+      'SHAPE_MISMATCH',
+    );
+  }
+  if (grad) {
+    expectShape(where, 'the gradient', grad, output.shape, 'like the output');
+    if (grad.device !== output.device)
+      throw badArgument(where, 'the gradient', `on ${output.device}`, grad, 'DEVICE_MISMATCH');
+  }
+  const seed = withMode(
+    { grad: false },
+    () => grad?.to(output.dtype) ?? output.newFull(output.shape, 1),
+  );
+  return { source: output.source(), grad: seed };
+}
+
+/** A leaf's gradient is dense and shares its memory with nothing, so that it can be updated in place. */
+function accumulate(leaf: Tensor, grad: Tensor): void {
+  const earlier = leaf.peekGrad();
+  if (earlier) return void earlier.add_(grad);
+  const { storage } = grad;
+  const isOwn =
+    storage.holders === 1 &&
+    grad.isContiguous() &&
+    grad.numel() * BYTES[grad.dtype] === storage.bytes;
+  leaf.replaceGrad(isOwn ? grad : grad.clone());
+  if (!isOwn) grad.dispose();
+}
+
+export interface GradOptions {
+  /** The gradient of each output. One that is a single number needs none. */
+  gradOutputs?: Tensor | readonly (Tensor | null)[];
+  /** Keeps what the ops saved, for another backward pass. */
+  retainGraph?: boolean;
+}
+
+const GRAD_OUTPUTS = check<Tensor | readonly (Tensor | null)[]>(
+  'a tensor, or an array of tensors and nulls',
+  (value) => listOf(value).every((item) => item === null || item instanceof Tensor),
+);
+
+/** The gradients of `outputs` with respect to each of `inputs`. It leaves every `grad` as it is. */
+export function grad(
+  outputs: Tensor | readonly Tensor[],
+  inputs: Tensor | readonly Tensor[],
+  options?: GradOptions,
+): Tensor[] {
+  const { gradOutputs, retainGraph = false } = readOptions('grad', options, {
+    gradOutputs: GRAD_OUTPUTS,
+    retainGraph: KINDS.boolean,
+  });
+  const results = expect('grad', 'outputs', listOf(outputs), KINDS.tensors);
+  const seeds = listOf(gradOutputs ?? results.map(() => null));
+  if (seeds.length !== results.length)
+    throw badArgument(
+      'grad',
+      'gradOutputs',
+      `one for each of the ${results.length} outputs`,
+      gradOutputs,
+    );
+  const sources = listOf(inputs).map((input, i) => {
+    if (expectTensor('grad', `inputs[${i}]`, input).requiresGrad) return input.source();
+    throw badArgument('grad', `inputs[${i}]`, 'a tensor that has requiresGrad', input, 'AUTOGRAD');
+  });
+  return temporaries(() => {
+    const roots = results.map((output, i) =>
+      rootOf('grad', expectTensor('grad', `outputs[${i}]`, output), seeds[i]),
+    );
+    const wanted = new Set(sources);
+    const found = propagate(roots, (source) => wanted.has(source), retainGraph);
+    return sources.map((source, i) => {
+      const gradient = found.get(source);
+      if (gradient) return gradient.detach();
+      throw new FlashtraceError(
+        'AUTOGRAD',
+        `grad: the outputs do not depend on inputs[${i}]. Leave it out`,
+      );
+    });
+  });
+}
+
+declare module './tensor' {
+  interface Tensor {
+    /** Adds this tensor's gradient to the `grad` of each leaf that it depends on. */
+    backward(gradient?: Tensor | null, options?: { retainGraph?: boolean }): void;
+  }
+}
+
+defineMethods({
+  backward(gradient, options) {
+    const { retainGraph = false } = readOptions('backward', options, {
+      retainGraph: KINDS.boolean,
+    });
+    this.expectUsable('backward', 'the output');
+    if (gradient !== undefined && gradient !== null) expectTensor('backward', 'gradient', gradient);
+    temporaries(() => {
+      const found = propagate(
+        [rootOf('backward', this, gradient)],
+        (source) => source instanceof Tensor,
+        retainGraph,
+      );
+      withMode({ grad: false }, () => {
+        for (const [leaf, grad] of found) {
+          if (leaf instanceof Tensor && !leaf.disposed && leaf.requiresGrad) accumulate(leaf, grad);
+        }
+      });
+    });
+  },
+});

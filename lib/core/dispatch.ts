@@ -1,0 +1,168 @@
+// The path of every op: check, prepare, meta, allocate, run or trace, record for autograd.
+import { backendOf, canonical, type Device } from '../backend/device';
+import { badArgument, FlashtraceError } from '../backend/errors';
+import { launch, type Launch } from '../backend/launch';
+import { Storage } from '../backend/storage';
+import { BYTES, type View } from '../backend/view';
+import { expect, expectRepresentable, isPlainObject, KINDS, type Check } from './checks';
+import { mode, withMode } from './mode';
+import { recordHistory, type NamedTensor } from './record';
+import {
+  ops,
+  type Arguments,
+  type ArgumentsOf,
+  type Each,
+  type Op,
+  type OpDefinition,
+  type OpFunction,
+  type Schema,
+  type Spec,
+} from './registry';
+import { temporaries } from './scope';
+import { denseStrides, spanOf } from './shape';
+import { Tensor } from './tensor';
+
+export function register<const S extends Schema, M extends Spec | readonly Spec[]>(
+  definition: OpDefinition<S, M>,
+): OpFunction<ArgumentsOf<S>, Each<M, Tensor>> {
+  const { name, schema } = definition;
+  if (name in ops) throw badArgument('defineOp', 'name', 'one that no op has yet', name);
+  const parameters = Object.entries(schema).map(([parameter, kind]) => {
+    if (typeof kind !== 'string') return { name: parameter, kind, optional: false };
+    const known: Record<string, Check<unknown>> = KINDS;
+    return { name: parameter, kind: known[kind.replace(/\?$/, '')], optional: kind.endsWith('?') };
+  });
+  const op = { ...definition, parameters } as unknown as Op;
+  const call = (...given: unknown[]): unknown =>
+    dispatch(
+      op,
+      isPlainObject(given[0])
+        ? given[0]
+        : Object.fromEntries(parameters.map((p, i) => [p.name, given[i]])),
+    );
+  Object.defineProperties(call, { name: { value: name }, schema: { value: schema } });
+  Object.defineProperty(ops, name, { value: call, enumerable: true });
+  return call as OpFunction<ArgumentsOf<S>, Each<M, Tensor>>;
+}
+
+function dispatch(op: Op, given: Arguments): Tensor | Tensor[] {
+  const args = checked(op, given);
+  const { prepare } = op;
+  return prepare
+    ? temporaries(() => execute(op, { ...args, ...prepare(args) }))
+    : execute(op, args);
+}
+
+/** A copy, since graphs and histories keep it. */
+function checked(op: Op, given: Arguments): Arguments {
+  const args: Record<string, unknown> = {};
+  for (const { name, kind, optional } of op.parameters) {
+    const value = given[name];
+    if (optional && (value === undefined || value === null)) continue;
+    expect(op.name, name, value, kind);
+    args[name] = Array.isArray(value) ? [...(value as unknown[])] : value;
+    if (kind === KINDS.tensors)
+      (value as Tensor[]).forEach((item, index) => item.expectUsable(op.name, `${name}[${index}]`));
+  }
+  for (const name in given) {
+    if (given[name] === undefined || name in op.schema) continue;
+    throw badArgument(
+      op.name,
+      'each argument',
+      `one of ${Object.keys(op.schema).join(', ')}`,
+      name,
+    );
+  }
+  return args;
+}
+
+function tensorsOf(args: Arguments): NamedTensor[] {
+  const found: NamedTensor[] = [];
+  for (const name in args) {
+    const value = args[name];
+    if (value instanceof Tensor) found.push({ name, tensor: value });
+    else if (Array.isArray(value) && value[0] instanceof Tensor) {
+      (value as Tensor[]).forEach((tensor, index) => found.push({ name, index, tensor }));
+    }
+  }
+  return found;
+}
+
+function commonDevice(op: Op, args: Arguments, inputs: readonly NamedTensor[]): Device {
+  if (inputs.length === 0) return canonical(KINDS.device.test(args.device) ? args.device : 'cpu');
+  const [first] = inputs;
+  const { device } = first.tensor;
+  for (const { name, tensor } of inputs) {
+    if (tensor.device === device) continue;
+    throw badArgument(
+      op.name,
+      name,
+      `on ${device}, like ${first.name} (use to('${device}'))`,
+      tensor,
+      'DEVICE_MISMATCH',
+    );
+  }
+  return device;
+}
+
+function makeOutput(op: Op, args: Arguments, spec: Spec, device: Device): Tensor {
+  const { shape, dtype, strides = denseStrides(shape), offset = 0 } = spec;
+  expectRepresentable(op.name, shape);
+  if (op.aliases) {
+    const base = args[op.aliases] as Tensor;
+    const view = new Tensor({ storage: base.storage, offset, shape, strides, dtype });
+    if (base.epoch === undefined) view.epoch = undefined;
+    return view;
+  }
+  const bytes = spanOf(shape, strides) * BYTES[dtype];
+  const home = spec.device ?? device;
+  const storage = mode.tracer?.allocate(home, bytes) ?? new Storage(home, bytes).allocate();
+  return new Tensor({ storage, offset: 0, shape, strides, dtype });
+}
+
+export function listOf<T>(value: T | readonly T[]): readonly T[] {
+  return Array.isArray(value) ? (value as readonly T[]) : [value as T];
+}
+
+function execute(op: Op, args: Arguments): Tensor | Tensor[] {
+  const inputs = tensorsOf(args);
+  const device = commonDevice(op, args, inputs);
+  const specs = op.meta(args);
+  const outputs: Tensor[] = [];
+  try {
+    for (const spec of listOf(specs)) outputs.push(makeOutput(op, args, spec, device));
+    const result = Array.isArray(specs) ? outputs : outputs[0];
+    if (!op.aliases && device !== 'meta') {
+      if (mode.tracer) mode.tracer.record(op, args, result, device);
+      else if (op.launches) launch(device, launchesOf(op, args, result));
+      else runTypeScriptKernel(op, args, result, device);
+    }
+    for (const { name, tensor } of inputs)
+      if (op.mutates?.includes(name)) tensor.storage.version += 1;
+    if (mode.grad) recordHistory(op, args, inputs, result);
+    return result;
+  } catch (error) {
+    for (const output of outputs) output.dispose();
+    throw error;
+  }
+}
+
+export function launchesOf(
+  op: Op,
+  args: Arguments,
+  out: View | readonly View[],
+): readonly Launch[] {
+  return listOf(op.launches?.(args, out) ?? []);
+}
+
+export function runTypeScriptKernel(
+  op: Op,
+  args: Arguments,
+  out: Tensor | readonly Tensor[],
+  device: Device,
+): void {
+  const backend = backendOf(device);
+  const kernel = backend === 'meta' ? undefined : op.kernels?.[backend];
+  if (!kernel) throw new FlashtraceError('NOT_SUPPORTED', `${op.name} has no kernel for ${device}`);
+  withMode({ grad: false, autocast: undefined }, () => temporaries(() => void kernel(args, out)));
+}

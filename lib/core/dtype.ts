@@ -1,0 +1,38 @@
+import type { DType } from '../backend/view';
+
+export function isFloating(dtype: DType): boolean {
+  return dtype !== 'int32' && dtype !== 'bool';
+}
+
+export function fitsInt32(value: number): boolean {
+  return (value | 0) === value;
+}
+
+/** Bool, then int32, then the floats. */
+export function category(dtype: DType): number {
+  return dtype === 'bool' ? 0 : dtype === 'int32' ? 1 : 2;
+}
+
+export function promote(a: DType, b: DType): DType {
+  if (category(a) !== category(b)) return category(a) > category(b) ? a : b;
+  return a === b ? a : 'float32';
+}
+
+const HALF_FORMATS: Partial<
+  Record<DType, { bits: number; leastExponent: number; largest: number }>
+> = {
+  float16: { bits: 10, leastExponent: -14, largest: 65504 },
+  bfloat16: { bits: 7, leastExponent: -126, largest: 2 ** 128 - 2 ** 120 },
+};
+
+/** The number that storing `value` in a tensor of a floating dtype would leave. */
+export function roundTo(dtype: DType, value: number): number {
+  const single = Math.fround(value);
+  const format = HALF_FORMATS[dtype];
+  if (!format || !Number.isFinite(single)) return single;
+  const exponent = Math.max(Math.floor(Math.log2(Math.abs(single))), format.leastExponent);
+  // Adding this pushes the unwanted bits off a double's end, which rounds to even.
+  const pusher = 1.5 * 2 ** (exponent - format.bits + 52);
+  const rounded = single + pusher - pusher;
+  return Math.abs(rounded) > format.largest ? rounded * Infinity : rounded;
+}

@@ -1,0 +1,109 @@
+// An op is declared once: its schema, meta function, derivative, effects and kernels.
+import type { BackendName } from '../backend/addon';
+import type { Device } from '../backend/device';
+import type { Launch } from '../backend/launch';
+import type { DType, Shape, View } from '../backend/view';
+import type { Check, KINDS } from './checks';
+import type { Tensor } from './tensor';
+
+type Kind = keyof typeof KINDS;
+type TypeOf<K> = K extends `${infer Base}?`
+  ? TypeOf<Base> | undefined
+  : K extends Kind
+    ? TypeOf<(typeof KINDS)[K]>
+    : K extends Check<infer T>
+      ? T
+      : never;
+
+/** Each argument's kind, by name. A trailing `?` makes it optional. */
+export type Schema = Readonly<Record<string, Kind | `${Kind}?` | Check<unknown>>>;
+
+export type ArgumentsOf<S extends Schema> = {
+  readonly [Name in keyof S as undefined extends TypeOf<S[Name]> ? never : Name]: TypeOf<S[Name]>;
+} & {
+  readonly [Name in keyof S as undefined extends TypeOf<S[Name]> ? Name : never]?: TypeOf<S[Name]>;
+};
+
+type AsView<T> = T extends Tensor ? View : T extends readonly Tensor[] ? readonly View[] : T;
+/** Arguments as a graph keeps them: with views in place of tensors. */
+export type ViewsOf<A> = { readonly [Name in keyof A]: AsView<A[Name]> };
+
+/** What a meta function says of one output. Without `strides` it is contiguous. */
+export interface Spec {
+  readonly shape: Shape;
+  readonly dtype: DType;
+  readonly strides?: Shape;
+  /** For a view: where it starts in the storage of the argument that the op `aliases`. */
+  readonly offset?: number;
+  /** Where it differs from the arguments'. */
+  readonly device?: Device;
+}
+
+/** One `T` for an op with one output, else an array. */
+export type Each<M, T> = M extends readonly Spec[] ? T[] : T;
+
+export type Needs<S> = { readonly [Name in keyof S]?: boolean };
+
+/** An argument, all the outputs, or one of them. */
+type Savable<S> = (keyof S & string) | 'out' | `out[${number}]`;
+
+type Gradient = Tensor | false | null | undefined;
+
+export interface OpDefinition<S extends Schema, M extends Spec | readonly Spec[]> {
+  readonly name: string;
+  readonly schema: S;
+  /** Replaces arguments by what the kernel can take (a cast, a dense copy), using ordinary ops. */
+  prepare?(args: ArgumentsOf<S>): Partial<ArgumentsOf<S>>;
+  /** Checks the arguments and describes the outputs. Eager mode allocates from this too. */
+  meta(args: ArgumentsOf<S>): M;
+  /** The native kernels that fill the outputs, the same on every backend. */
+  launches?(args: ViewsOf<ArgumentsOf<S>>, out: Each<M, View>): Launch | readonly Launch[];
+  /** Or TypeScript that fills them. */
+  readonly kernels?: {
+    readonly [Backend in BackendName]?: (args: ArgumentsOf<S>, out: Each<M, Tensor>) => void;
+  };
+  /** For a view: the argument whose memory the outputs show. */
+  readonly aliases?: keyof S & string;
+  readonly mutates?: readonly (keyof S & string)[];
+  /** The tensors whose values `backward` reads. Of the others it may read only shape and dtype. */
+  readonly saves?:
+    readonly Savable<S>[] | ((needs: Needs<S>) => readonly (Savable<S> | false | undefined)[]);
+  /**
+   * The gradients by argument name. Each is summed to its argument's shape and cast to its dtype. With
+   * several outputs `grad` is an array, with null for those that got none.
+   */
+  backward?(
+    grad: Each<M, M extends readonly Spec[] ? Tensor | null : Tensor>,
+    args: ArgumentsOf<S> & { readonly out: Each<M, Tensor> },
+    needs: Needs<S>,
+  ): { readonly [Name in keyof S]?: Gradient | readonly Gradient[] };
+}
+
+export type Arguments = Readonly<Record<string, unknown>>;
+
+/** A definition with its types erased, as the dispatcher and the compiler handle it. */
+export interface Op {
+  readonly name: string;
+  readonly schema: Schema;
+  readonly parameters: readonly { name: string; kind: Check<unknown>; optional: boolean }[];
+  readonly prepare?: (args: Arguments) => Arguments;
+  readonly meta: (args: Arguments) => Spec | readonly Spec[];
+  readonly launches?: (args: Arguments, out: View | readonly View[]) => Launch | readonly Launch[];
+  readonly kernels?: {
+    readonly [Backend in BackendName]?: (args: Arguments, out: Tensor | readonly Tensor[]) => void;
+  };
+  readonly aliases?: string;
+  readonly mutates?: readonly string[];
+  readonly saves?: readonly string[] | ((needs: Record<string, boolean>) => readonly unknown[]);
+  readonly backward?: (grad: unknown, args: Arguments, needs: Record<string, boolean>) => Arguments;
+}
+
+/** Takes its arguments as one object by name, or in the schema's order. */
+export interface OpFunction<Args = Arguments, Result = Tensor | Tensor[]> {
+  (args: Args): Result;
+  (first: Tensor | readonly Tensor[] | Shape | number, ...rest: unknown[]): Result;
+  readonly schema: Schema;
+}
+
+/** Every op, by name. */
+export const ops = Object.create(null) as Readonly<Record<string, OpFunction>>;

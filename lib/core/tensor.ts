@@ -1,0 +1,221 @@
+import type { Device } from '../backend/device';
+import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
+import { Storage } from '../backend/storage';
+import type { DType, Shape, View } from '../backend/view';
+import { isFloating } from './dtype';
+import type { Origin, Source } from './history';
+import { currentScope, moveTo, type Scope } from './lifetime';
+import { mode } from './mode';
+import { countOf, isContiguous, sameShape } from './shape';
+import { userLine } from './site';
+
+const OPERATORS =
+  "JavaScript's operators do not work on tensors. Use add, sub, mul, div, remainder, pow and neg for + - * / % ** and -x; lt, le, gt and ge for < <= > and >=; or item() for the number in it";
+
+/**
+ * A handle on strided elements of a storage. Make one with `tensor`, `zeros`, `randn` and the like.
+ * The files of lib/ops add the methods that compute.
+ */
+export class Tensor {
+  /** @internal */ storage!: Storage;
+  /** @internal */ offset!: number;
+  declare readonly shape: Shape;
+  /** In elements. */
+  declare readonly strides: Shape;
+  declare readonly dtype: DType;
+
+  /** @internal */ scope: Scope | undefined;
+  /** @internal */ disposed = false;
+  /** @internal The op that made it, if that was recorded. */
+  origin: Origin | undefined;
+  /** @internal The storage's epoch that `origin` accounts for; undefined once detached. */
+  epoch: number | undefined;
+  /** @internal */ isLeaf = false;
+  /** @internal */ storedGrad: Tensor | null = null;
+  /** @internal Whether users' code has held this gradient, so that it is not ours to free. */
+  exposed = false;
+
+  /** @internal */
+  constructor(view: View) {
+    if (!((view as Partial<View> | undefined)?.storage instanceof Storage)) {
+      throw new FlashtraceError(
+        'INVALID_ARGUMENT',
+        'Tensor is not to be constructed: use ft.tensor(data)',
+      );
+    }
+    this.point(view);
+    moveTo(this, currentScope());
+    mode.tracer?.adopt(this);
+  }
+
+  /** @internal Makes this handle show other memory, as `Module.to` needs. */
+  point(view: View): void {
+    const previous = this.storage as Storage | undefined;
+    const fields = this as { -readonly [Key in keyof View]: View[Key] };
+    fields.storage = view.storage.retain();
+    fields.offset = view.offset;
+    fields.shape = Object.freeze(view.shape);
+    fields.strides = Object.freeze(view.strides);
+    fields.dtype = view.dtype;
+    this.epoch = view.storage.epoch;
+    view.storage.hasLeaf ||= this.isLeaf;
+    previous?.release();
+  }
+
+  get device(): Device {
+    return this.storage.device;
+  }
+
+  get ndim(): number {
+    return this.shape.length;
+  }
+
+  numel(): number {
+    return countOf(this.shape);
+  }
+
+  isContiguous(): boolean {
+    return isContiguous(this);
+  }
+
+  get requiresGrad(): boolean {
+    mode.tracer?.observe(this);
+    return this.isLeaf || this.origin !== undefined;
+  }
+
+  set requiresGrad(required: boolean) {
+    this.expectUsable('requiresGrad', 'the tensor');
+    if (typeof required !== 'boolean')
+      throw badArgument('requiresGrad', 'the value', 'a boolean', required);
+    if (required === this.requiresGrad) return;
+    if (this.origin)
+      throw new FlashtraceError('AUTOGRAD', 'requiresGrad can be set only on a leaf: use detach()');
+    if (!isFloating(this.dtype))
+      throw badArgument('requiresGrad', 'the tensor', 'floating', this, 'DTYPE_MISMATCH');
+    if (mode.tracer?.observe(this)) {
+      throw new FlashtraceError(
+        'TRACING',
+        'a compiled function cannot set requiresGrad on a tensor from outside it. Set it before the call, or on a detach()',
+      );
+    }
+    this.isLeaf = required;
+    this.storage.hasLeaf ||= required;
+  }
+
+  /** What backward passes have added up for this leaf. */
+  get grad(): Tensor | null {
+    const grad = this.peekGrad();
+    if (grad) grad.exposed = true;
+    return grad;
+  }
+
+  set grad(grad: Tensor | null) {
+    if (grad !== null) {
+      if (!(
+        grad instanceof Tensor &&
+        grad.dtype === this.dtype &&
+        grad.device === this.device &&
+        sameShape(grad.shape, this.shape)
+      )) {
+        throw badArgument('grad', 'the value', `null or a ${this.summary()}`, grad);
+      }
+      grad.expectUsable('grad', 'the value');
+      grad.exposed = true;
+    }
+    this.replaceGrad(grad);
+  }
+
+  /** @internal */
+  peekGrad(): Tensor | null {
+    if (mode.tracer) return mode.tracer.gradOf(this);
+    return this.storedGrad?.disposed ? null : this.storedGrad;
+  }
+
+  /** @internal */
+  replaceGrad(grad: Tensor | null): void {
+    if (grad) moveTo(grad, undefined);
+    if (mode.tracer) mode.tracer.setGrad(this, grad);
+    else this.storeGrad(grad);
+  }
+
+  /** @internal */
+  storeGrad(grad: Tensor | null): void {
+    if (this.storedGrad && !this.storedGrad.exposed) this.storedGrad.dispose();
+    this.storedGrad = grad;
+  }
+
+  /** @internal Where its gradient goes. A trace treats what comes from outside as a leaf. */
+  source(): Source {
+    return mode.tracer?.observe(this) ? this : (this.origin ?? this);
+  }
+
+  /** @internal */
+  setOrigin(origin: Origin | undefined): void {
+    origin?.node.retain();
+    this.origin?.node.release();
+    this.origin = origin;
+  }
+
+  /** Another handle on the same memory, with no history. */
+  detach(): Tensor {
+    this.expectUsable('detach', 'the tensor');
+    const detached = new Tensor(this);
+    detached.epoch = undefined;
+    return detached;
+  }
+
+  /** Drops this handle. The memory goes once no view, saved tensor or pending read holds it. */
+  dispose(): void {
+    if (this.disposed) return;
+    moveTo(this, undefined);
+    // What comes from outside a trace is needed by every later call.
+    if (mode.tracer?.observe(this)) return;
+    this.disposed = true;
+    this.storage.release();
+    this.setOrigin(undefined);
+    this.storeGrad(null);
+  }
+
+  [Symbol.dispose](): void {
+    this.dispose();
+  }
+
+  /** @internal */
+  expectUsable(where: string, name: string): void {
+    const { fake } = this.storage;
+    if (fake && !mode.tracer?.accepts(this.storage)) {
+      throw new FlashtraceError(
+        'TRACING',
+        `${where}: ${name} escaped from a compiled function, and has no data. It was made at ${userLine(fake.site)}. Return it from that function instead`,
+      );
+    }
+    if (this.disposed) {
+      throw new FlashtraceError(
+        'DISPOSED',
+        `${where}: ${name} (a ${this.summary()}) has been disposed of. If a scope did that, return the tensor from it or pass it to keep()`,
+      );
+    }
+    mode.tracer?.observe(this);
+  }
+
+  /** @internal */
+  summary(): string {
+    return `${this.dtype} tensor ${formatShape(this.shape)} on ${this.device}`;
+  }
+
+  toString(): string {
+    return this.summary();
+  }
+
+  [Symbol.toPrimitive](hint: string): string {
+    if (hint === 'string') return this.summary();
+    throw new FlashtraceError('INVALID_ARGUMENT', OPERATORS);
+  }
+}
+
+/** Adds methods that are declared by merging into the `Tensor` interface. */
+export function defineMethods(methods: Partial<Tensor> & ThisType<Tensor>): void {
+  for (const [name, value] of Object.entries(methods)) {
+    Object.defineProperty(Tensor.prototype, name, { value, writable: true, configurable: true });
+  }
+}

@@ -1,0 +1,19 @@
+export type { DeviceInfo, MemoryStats } from './backend/addon';
+export type { Device } from './backend/device';
+export { FlashtraceError, type ErrorCode } from './backend/errors';
+export type { DType, Shape } from './backend/view';
+
+export { grad, type GradOptions } from './core/autograd';
+export { autocast, noGrad, setDeterministic } from './core/mode';
+export { ops } from './core/registry';
+export { keep, scope } from './core/scope';
+export { Tensor } from './core/tensor';
+
+export * from './ops';
+
+export { compile, type Compiled, type CompileOptions, type CompileStats } from './compile/compile';
+
+export { attention, attentionWithLse, type AttentionOptions } from './attention/attention';
+
+export * as nn from './nn';
+export * as optim from './optim';

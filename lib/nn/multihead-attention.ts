@@ -1,0 +1,92 @@
+import { attention } from '../attention/attention';
+import { badArgument } from '../backend/errors';
+import { expect, expectTensor, KINDS, readOptions } from '../core/checks';
+import { temporaries } from '../core/scope';
+import type { Tensor } from '../core/tensor';
+import { PLACEMENT, type Placement } from '../ops/copies';
+import { linear } from '../ops/matmul';
+import { xavierUniform_, zeros_ } from './init';
+import { Linear, makeParameter } from './layers';
+import { Module } from './module';
+import type { Parameter } from './parameter';
+
+export interface MultiheadAttentionOptions extends Placement {
+  bias?: boolean;
+  /** Inputs are `[batch, length, embedDim]`, and not `[length, batch, embedDim]`. */
+  batchFirst?: boolean;
+}
+
+const WHERE = 'MultiheadAttention';
+
+/** PyTorch's layer, with the same parameters. It returns the output alone: the weights are never stored. */
+export class MultiheadAttention extends Module {
+  readonly batchFirst: boolean;
+  /** The projections of queries, keys and values, stacked: `[3 * embedDim, embedDim]`. */
+  inProjWeight: Parameter;
+  inProjBias: Parameter | null;
+  outProj: Linear;
+
+  constructor(
+    readonly embedDim: number,
+    readonly numHeads: number,
+    options?: MultiheadAttentionOptions,
+  ) {
+    super();
+    const {
+      bias = true,
+      batchFirst = false,
+      ...placement
+    } = readOptions(
+      WHERE,
+      options,
+      { bias: KINDS.boolean, batchFirst: KINDS.boolean, ...PLACEMENT },
+      ['dropout'],
+    );
+    if (
+      expect(WHERE, 'embedDim', embedDim, KINDS.count) %
+        expect(WHERE, 'numHeads', numHeads, KINDS.count) !==
+      0
+    ) {
+      throw badArgument(WHERE, 'numHeads', `a divisor of embedDim, ${embedDim}`, numHeads);
+    }
+    this.batchFirst = batchFirst;
+    this.inProjWeight = makeParameter([3 * embedDim, embedDim], placement, xavierUniform_);
+    this.inProjBias = bias ? makeParameter([3 * embedDim], placement, zeros_) : null;
+    this.outProj = new Linear(embedDim, embedDim, { bias, ...placement });
+    if (this.outProj.bias) zeros_(this.outProj.bias);
+  }
+
+  forward(query: Tensor, key = query, value = key, options?: { isCausal?: boolean }): Tensor {
+    const { isCausal = false } = readOptions(WHERE, options, { isCausal: KINDS.boolean }, [
+      'attnMask',
+      'keyPaddingMask',
+    ]);
+    for (const [name, input] of Object.entries({ query, key, value })) {
+      if (expectTensor(WHERE, name, input).ndim === 3 && input.shape[2] === this.embedDim) continue;
+      throw badArgument(
+        WHERE,
+        name,
+        `[${this.batchFirst ? 'batch, length' : 'length, batch'}, ${this.embedDim}]`,
+        input,
+        'SHAPE_MISMATCH',
+      );
+    }
+    const batchMajor = (x: Tensor): Tensor => (this.batchFirst ? x : x.transpose(0, 1));
+    return temporaries(() => {
+      const [q, k, v] = this.project([query, key, value]).map((x) =>
+        batchMajor(x.view([...x.shape.slice(0, 2), this.numHeads, this.embedDim / this.numHeads])),
+      );
+      return this.outProj.forward(
+        batchMajor(attention(q, k, v, { causal: isCausal && 'top-left' })).flatten(2),
+      );
+    });
+  }
+
+  private project(inputs: readonly Tensor[]): Tensor[] {
+    const { inProjWeight: weight, inProjBias: bias, embedDim } = this;
+    if (inputs.every((input) => input === inputs[0]))
+      return linear(inputs[0], weight, bias).split(embedDim, -1);
+    const [weights, biases] = [weight.split(embedDim), bias?.split(embedDim)];
+    return inputs.map((input, i) => linear(input, weights[i], biases?.[i]));
+  }
+}

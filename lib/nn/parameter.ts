@@ -1,0 +1,37 @@
+import { expectTensor, KINDS, readOptions } from '../core/checks';
+import { isFloating } from '../core/dtype';
+import { refuseInTrace, untraced } from '../core/mode';
+import { keep } from '../core/scope';
+import { Tensor } from '../core/tensor';
+
+/** A tensor that is part of a module's state. It shares `data`'s memory if that is contiguous. */
+export abstract class ModuleTensor extends Tensor {
+  protected constructor(data: Tensor) {
+    refuseInTrace(`Making a ${new.target.name}`, 'Build the module outside');
+    const source = untraced(() => expectTensor(new.target.name, 'data', data).contiguous());
+    super(source);
+    source.dispose();
+    keep(this);
+  }
+}
+
+/** What a module learns. */
+export class Parameter extends ModuleTensor {
+  constructor(data: Tensor, options?: { requiresGrad?: boolean }) {
+    const { requiresGrad } = readOptions('Parameter', options, { requiresGrad: KINDS.boolean });
+    super(data);
+    this.requiresGrad = requiresGrad ?? isFloating(this.dtype);
+  }
+}
+
+/** State that moves with a module and is not learned. */
+export class Buffer extends ModuleTensor {
+  /** Whether `stateDict` lists it. */
+  readonly persistent: boolean;
+
+  constructor(data: Tensor, options?: { persistent?: boolean }) {
+    const { persistent = true } = readOptions('Buffer', options, { persistent: KINDS.boolean });
+    super(data);
+    this.persistent = persistent;
+  }
+}

@@ -1,0 +1,234 @@
+// Broadcasting ops of two and three operands.
+import { badArgument } from '../backend/errors';
+import type { DType, View } from '../backend/view';
+import { expectDtype } from '../core/checks';
+import { register } from '../core/dispatch';
+import { isFloating, roundTo } from '../core/dtype';
+import type { OpDefinition, Spec } from '../core/registry';
+import { defineMethods, type Tensor } from '../core/tensor';
+import {
+  commonDtype,
+  commonShape,
+  expectHeld,
+  floating,
+  pointwise,
+  type Operand,
+} from './elementwise';
+import { widened } from './precision';
+
+const SCHEMA = { x: 'tensor', y: 'operand' } as const;
+type Rules = Pick<OpDefinition<typeof SCHEMA, Spec>, 'saves' | 'backward'> & {
+  dtype?: (common: DType) => DType;
+};
+type Binary = (x: Tensor, y: Operand) => Tensor;
+
+function arithmetic(
+  name: string,
+  { dtype: resultDtype = (common) => common, ...derivative }: Rules,
+): Binary {
+  const op = register({
+    name,
+    schema: SCHEMA,
+    meta({ x, y }): Spec {
+      const dtype = resultDtype(commonDtype([x, y]));
+      expectHeld(name, 'y', y, dtype);
+      if (dtype === 'bool' && ['sub', 'pow', 'floorDiv', 'remainder'].includes(name)) {
+        throw badArgument(name, 'x', "a number tensor (use to('int32'))", x, 'DTYPE_MISMATCH');
+      }
+      if (dtype === 'int32' && typeof y === 'number') expectIntegerDomain(name, y);
+      return { shape: commonShape(name, [x, y]), dtype };
+    },
+    launches: ({ x, y }, out) => pointwise(name, out.dtype, out, [x, y]),
+    ...derivative,
+  });
+  return (x, y) => op({ x, y });
+}
+
+function expectIntegerDomain(name: string, y: number): void {
+  if (name === 'pow' && y < 0) throw badArgument(name, 'y', '0 or more for an int32 tensor', y);
+  if ((name === 'floorDiv' || name === 'remainder') && y === 0)
+    throw badArgument(name, 'y', 'other than 0 for an int32 tensor', y);
+}
+
+/** A number is compared as the tensor would hold it, so that 0.1 equals a stored 0.1. */
+function comparable(operand: View | number, dtype: DType): View | number {
+  return typeof operand === 'number' && isFloating(dtype) ? roundTo(dtype, operand) : operand;
+}
+
+function predicate(name: string, fn = name): Binary {
+  const op = register({
+    name,
+    schema: SCHEMA,
+    meta({ x, y }): Spec {
+      expectHeld(name, 'y', y, commonDtype([x, y]));
+      return { shape: commonShape(name, [x, y]), dtype: 'bool' };
+    },
+    launches({ x, y }, out) {
+      const dtype = commonDtype([x, y]);
+      return pointwise(fn, dtype, out, [x, comparable(y, dtype)]);
+    },
+  });
+  return (x, y) => op({ x, y });
+}
+
+/** Each operand gets the gradient where it won, and half of it in a tie. */
+function extremum(name: string, loses: 'gt' | 'lt'): Binary {
+  return arithmetic(name, {
+    saves: ['x', 'y'],
+    backward(grad, { x, y }, needs) {
+      const share = where(x[loses](y), 0, where(x.eq(y), grad.mul(0.5), grad));
+      return { x: share, y: needs.y && grad.sub(share) };
+    },
+  });
+}
+
+const FUNCTIONS = {
+  add: arithmetic('add', { backward: (grad) => ({ x: grad, y: grad }) }),
+  sub: arithmetic('sub', { backward: (grad, _, needs) => ({ x: grad, y: needs.y && grad.neg() }) }),
+  mul: arithmetic('mul', {
+    saves: (needs) => [needs.x && 'y', needs.y && 'x'],
+    backward: (grad, { x, y }, needs) => ({ x: needs.x && grad.mul(y), y: needs.y && grad.mul(x) }),
+  }),
+  div: arithmetic('div', {
+    dtype: floating,
+    saves: (needs) => ['y', needs.y && 'x'],
+    backward(grad, { x, y }, needs) {
+      const scaled = grad.div(y);
+      return { x: scaled, y: needs.y && scaled.mul(x.div(y)).neg() };
+    },
+  }),
+  pow: arithmetic('pow', {
+    dtype: widened,
+    saves: (needs) => ['x', 'y', needs.y && 'out'],
+    // The selections keep 0 * Infinity out of x^0 and 0^y.
+    backward: (grad, { x, y, out }, needs) => ({
+      x:
+        needs.x &&
+        (typeof y === 'number'
+          ? grad.mul(y === 0 ? 0 : x.pow(y - 1).mul(y))
+          : where(y.eq(0), 0, grad.mul(x.pow(y.sub(1)).mul(y)))),
+      y: needs.y && where(x.eq(0), 0, grad.mul(out).mul(x.log())),
+    }),
+  }),
+  floorDiv: arithmetic('floorDiv', {
+    backward(grad) {
+      const zero = grad.newFull(grad.shape, 0);
+      return { x: zero, y: zero };
+    },
+  }),
+  remainder: arithmetic('remainder', {
+    saves: (needs) => (needs.y ? ['x', 'y'] : []),
+    backward: (grad, { x, y }, needs) => ({ x: grad, y: needs.y && grad.mul(x.floorDiv(y)).neg() }),
+  }),
+  minimum: extremum('minimum', 'gt'),
+  maximum: extremum('maximum', 'lt'),
+  eq: predicate('eq'),
+  ne: predicate('ne'),
+  lt: predicate('lt'),
+  le: predicate('le'),
+  gt: predicate('gt'),
+  ge: predicate('ge'),
+  and: predicate('and', 'logicalAnd'),
+  or: predicate('or', 'logicalOr'),
+};
+
+const whereOp = register({
+  name: 'where',
+  schema: { condition: 'tensor', x: 'operand', y: 'operand' },
+  meta({ condition, x, y }) {
+    expectDtype('where', 'condition', condition, 'bool');
+    const dtype = commonDtype([x, y]);
+    expectHeld('where', 'x', x, dtype);
+    expectHeld('where', 'y', y, dtype);
+    return { shape: commonShape('where', [condition, x, y]), dtype };
+  },
+  launches: ({ condition, x, y }, out) => pointwise('where', out.dtype, out, [condition, x, y]),
+  saves: ['condition'],
+  backward: (grad, { condition }, needs) => ({
+    x: needs.x && where(condition, grad, 0),
+    y: needs.y && where(condition, 0, grad),
+  }),
+});
+
+/** `x` where `condition` holds, else `y`. */
+export function where(condition: Tensor, x: Operand, y: Operand): Tensor {
+  return whereOp({ condition, x, y });
+}
+
+function bounds<T>(dtype: DType, min: T | undefined, max: T | undefined): [T | number, T | number] {
+  const floats = isFloating(dtype);
+  return [min ?? (floats ? -Infinity : -(2 ** 31)), max ?? (floats ? Infinity : 2 ** 31 - 1)];
+}
+
+const clamp = register({
+  name: 'clamp',
+  schema: { x: 'tensor', min: 'operand?', max: 'operand?' },
+  meta({ x, min, max }) {
+    if (min === undefined && max === undefined)
+      throw badArgument('clamp', 'min or max', 'given', undefined);
+    const operands = [x, min ?? 0, max ?? 0];
+    const dtype = commonDtype(operands);
+    expectHeld('clamp', 'min', operands[1], dtype);
+    expectHeld('clamp', 'max', operands[2], dtype);
+    return { shape: commonShape('clamp', operands), dtype };
+  },
+  launches: ({ x, min, max }, out) =>
+    pointwise('clamp', out.dtype, out, [x, ...bounds(out.dtype, min, max)]),
+  saves: ['x', 'min', 'max'],
+  backward(grad, { x, min, max }, needs) {
+    const [low, high] = bounds(grad.dtype, min, max);
+    const value = x.to(grad.dtype);
+    const capped = value.maximum(low).gt(high);
+    const raised = value.lt(low);
+    return {
+      x: needs.x && where(capped.or(raised), 0, grad),
+      min: needs.min && where(raised.and(capped.not()), grad, 0),
+      max: needs.max && where(capped, grad, 0),
+    };
+  },
+});
+
+declare module '../core/tensor' {
+  interface Tensor {
+    add(y: Operand): Tensor;
+    sub(y: Operand): Tensor;
+    mul(y: Operand): Tensor;
+    /** Always gives a float. */
+    div(y: Operand): Tensor;
+    pow(y: Operand): Tensor;
+    /** Rounds down, as Python's `//` does. */
+    floorDiv(y: Operand): Tensor;
+    /** Takes the sign of `y`, as Python's `%` does. */
+    remainder(y: Operand): Tensor;
+    minimum(y: Operand): Tensor;
+    maximum(y: Operand): Tensor;
+    eq(y: Operand): Tensor;
+    ne(y: Operand): Tensor;
+    lt(y: Operand): Tensor;
+    le(y: Operand): Tensor;
+    gt(y: Operand): Tensor;
+    ge(y: Operand): Tensor;
+    and(y: Operand): Tensor;
+    or(y: Operand): Tensor;
+    not(): Tensor;
+    /** Either bound may be left out. */
+    clamp(min?: Operand | null, max?: Operand | null): Tensor;
+  }
+}
+
+for (const [name, apply] of Object.entries(FUNCTIONS)) {
+  defineMethods({
+    [name](this: Tensor, y: Operand) {
+      return apply(this, y);
+    },
+  });
+}
+
+defineMethods({
+  not() {
+    return this.eq(0);
+  },
+  clamp(min, max) {
+    return clamp({ x: this, min: min ?? undefined, max: max ?? undefined });
+  },
+});

@@ -1,0 +1,148 @@
+import { badArgument } from '../backend/errors';
+import type { DType, Shape } from '../backend/view';
+import { check, expect, expectTensor, KINDS, readOptions } from '../core/checks';
+import { register } from '../core/dispatch';
+import { fitsInt32 } from '../core/dtype';
+import { defineMethods, type Tensor } from '../core/tensor';
+import { PLACEMENT, type Placement } from './copies';
+import { copy, expectHeld } from './elementwise';
+
+export interface TensorOptions extends Placement {
+  requiresGrad?: boolean;
+}
+
+export const TENSOR_OPTIONS = { ...PLACEMENT, requiresGrad: KINDS.boolean };
+
+/** Reads a creation function's options, calls `make`, and sets `requiresGrad`. */
+export function create(
+  where: string,
+  options: unknown,
+  defaults: Placement,
+  make: (placement: Required<Placement>) => Tensor,
+): Tensor {
+  const {
+    dtype = defaults.dtype ?? 'float32',
+    device = defaults.device ?? 'cpu',
+    requiresGrad,
+  } = readOptions(where, options, TENSOR_OPTIONS);
+  const made = make({ dtype, device });
+  if (requiresGrad) made.requiresGrad = true;
+  return made;
+}
+
+export function shapeFor(where: string, shape: unknown): Shape {
+  return expect(where, 'shape', shape, KINDS.shape);
+}
+
+const emptyOp = register({
+  name: 'empty',
+  schema: { shape: 'shape', dtype: 'dtype', device: 'device' },
+  meta: ({ shape, dtype }) => ({ shape, dtype }),
+  launches: () => [],
+});
+
+const fullOp = register({
+  name: 'full',
+  schema: { shape: 'shape', value: 'number', dtype: 'dtype', device: 'device' },
+  meta({ shape, value, dtype }) {
+    expectHeld('full', 'value', value, dtype);
+    return { shape, dtype };
+  },
+  launches: ({ value }, out) => copy(out, value),
+});
+
+const arangeOp = register({
+  name: 'arange',
+  schema: { start: 'finite', end: 'finite', step: 'finite', dtype: 'dtype', device: 'device' },
+  meta({ start, end, step, dtype }) {
+    if (step === 0) throw badArgument('arange', 'step', 'other than 0', step);
+    if (dtype === 'bool')
+      throw badArgument('arange', 'dtype', 'a number type', dtype, 'DTYPE_MISMATCH');
+    const count = Math.max(Math.ceil((end - start) / step), 0);
+    if (
+      dtype === 'int32' &&
+      ![start, step, start + Math.max(count - 1, 0) * step].every(fitsInt32)
+    ) {
+      throw badArgument(
+        'arange',
+        '[start, end, step]',
+        "whole numbers that fit int32 (or pass { dtype: 'float32' })",
+        [start, end, step],
+      );
+    }
+    return { shape: [count], dtype };
+  },
+  launches: ({ start, step }, out) => ({
+    kernel: 'Arange',
+    tensors: [out],
+    numbers: [start, step],
+  }),
+});
+
+function filled(
+  where: string,
+  shape: Shape,
+  value: number,
+  options: unknown,
+  defaults: Placement = {},
+): Tensor {
+  return create(where, options, defaults, (placement) =>
+    fullOp({ shape: shapeFor(where, shape), value, ...placement }),
+  );
+}
+
+/** Uninitialised. */
+export function empty(shape: Shape, options?: TensorOptions): Tensor {
+  return create('empty', options, {}, (placement) => emptyOp({ shape, ...placement }));
+}
+
+const FILL_VALUE = check<number | boolean>('a number or a boolean', (value) =>
+  ['number', 'boolean'].includes(typeof value),
+);
+
+export function full(shape: Shape, value: number | boolean, options?: TensorOptions): Tensor {
+  const dtype: DType =
+    typeof expect('full', 'value', value, FILL_VALUE) === 'boolean' ? 'bool' : 'float32';
+  return filled('full', shape, Number(value), options, { dtype });
+}
+
+export function zeros(shape: Shape, options?: TensorOptions): Tensor {
+  return filled('zeros', shape, 0, options);
+}
+
+export function ones(shape: Shape, options?: TensorOptions): Tensor {
+  return filled('ones', shape, 1, options);
+}
+
+export function zerosLike(x: Tensor, options?: TensorOptions): Tensor {
+  return filled('zerosLike', expectTensor('zerosLike', 'x', x).shape, 0, options, x);
+}
+
+export function onesLike(x: Tensor, options?: TensorOptions): Tensor {
+  return filled('onesLike', expectTensor('onesLike', 'x', x).shape, 1, options, x);
+}
+
+/** From `start` (0) up to, but not including, `end`. int32 unless told otherwise. */
+export function arange(end: number, options?: TensorOptions): Tensor;
+export function arange(start: number, end: number, options?: TensorOptions): Tensor;
+export function arange(start: number, end: number, step: number, options?: TensorOptions): Tensor;
+export function arange(first: number, ...rest: unknown[]): Tensor {
+  const options = typeof rest.at(-1) === 'number' ? undefined : rest.pop();
+  const [start, end, step = 1] = (rest.length > 0 ? [first, ...rest] : [0, first]) as number[];
+  return create('arange', options, { dtype: 'int32' }, (placement) =>
+    arangeOp({ start, end, step, ...placement }),
+  );
+}
+
+declare module '../core/tensor' {
+  interface Tensor {
+    /** `full`, in this tensor's dtype and on its device. */
+    newFull(shape: Shape, value: number): Tensor;
+  }
+}
+
+defineMethods({
+  newFull(shape, value) {
+    return fullOp({ shape, value, dtype: this.dtype, device: this.device });
+  },
+});

@@ -1,0 +1,225 @@
+// Between tensors and JavaScript's own arrays and numbers.
+import { inspect, type InspectOptions } from 'node:util';
+import { badArgument, formatShape } from '../backend/errors';
+import { BYTES, MAX_RANK, type DType, type Shape } from '../backend/view';
+import { KINDS, readOptions } from '../core/checks';
+import { fitsInt32, isFloating } from '../core/dtype';
+import { mode, untraced, withMode } from '../core/mode';
+import { keep, temporaries } from '../core/scope';
+import { countOf } from '../core/shape';
+import { defineMethods, Tensor } from '../core/tensor';
+import { create, empty, TENSOR_OPTIONS, type TensorOptions } from './creation';
+
+export type NestedArray<T> = T | readonly NestedArray<T>[];
+export type TensorData = NestedArray<number | boolean | NodeJS.TypedArray>;
+export type HostArray = Float32Array | Int32Array | Uint8Array;
+
+/** 16-bit floats travel as float32. */
+function hostDtype(dtype: DType): 'float32' | 'int32' | 'bool' {
+  return dtype === 'int32' || dtype === 'bool' ? dtype : 'float32';
+}
+
+const HOST_ARRAYS = { float32: Float32Array, int32: Int32Array, bool: Uint8Array };
+
+function isTypedArray(value: unknown): value is NodeJS.TypedArray {
+  return ArrayBuffer.isView(value) && !(value instanceof DataView);
+}
+
+function isList(value: unknown): value is ArrayLike<unknown> {
+  return Array.isArray(value) || isTypedArray(value);
+}
+
+/** The shape and the default dtype, judged by the first element at each depth. */
+function survey(data: unknown): { shape: number[]; dtype: DType } {
+  const shape: number[] = [];
+  let first = data;
+  for (; isList(first); first = first[0]) {
+    if (shape.push(first.length) > MAX_RANK)
+      throw badArgument('tensor', 'data', `nested at most ${MAX_RANK} deep`, data);
+    if (isTypedArray(first))
+      return { shape, dtype: first[Symbol.toStringTag].startsWith('Float') ? 'float32' : 'int32' };
+  }
+  return { shape, dtype: typeof first === 'boolean' ? 'bool' : 'float32' };
+}
+
+function flatten(data: unknown, shape: Shape, dtype: DType, booleansOnly: boolean): HostArray {
+  const HostType = HOST_ARRAYS[hostDtype(dtype)];
+  if (data instanceof HostType && dtype !== 'bool') return data;
+  if (countOf(shape) >= 2 ** 32)
+    throw badArgument('tensor', 'data', 'fewer than 2^32 elements', shape);
+  const values = new HostType(countOf(shape));
+  const path: number[] = [];
+  const refuse = (expected: string, item: unknown): Error =>
+    badArgument('tensor', `data${path.map((i) => `[${i}]`).join('')}`, expected, item);
+  let next = 0;
+  const visit = (item: unknown, depth: number): void => {
+    if (depth < shape.length) {
+      if (!isList(item) || item.length !== shape[depth])
+        throw refuse(`an array of ${shape[depth]}, like the first at its depth`, item);
+      for (let i = 0; i < item.length; i++) {
+        path[depth] = i;
+        visit(item[i], depth + 1);
+      }
+      path.length = depth;
+      return;
+    }
+    if (
+      typeof item !== 'boolean' &&
+      (booleansOnly || (typeof item !== 'number' && typeof item !== 'bigint'))
+    ) {
+      throw refuse(
+        booleansOnly ? 'a boolean, like the first element' : 'a number or a boolean',
+        item,
+      );
+    }
+    const value = Number(item);
+    if (dtype === 'int32' && !fitsInt32(value))
+      throw refuse('a whole number that fits int32', item);
+    values[next++] = dtype === 'bool' ? Number(value !== 0) : value;
+  };
+  visit(data, 0);
+  return values;
+}
+
+/** Copies numbers, booleans, nested arrays of them or a typed array. `shape` reshapes the data. */
+export function tensor(data: TensorData, options?: TensorOptions & { shape?: Shape }): Tensor {
+  const { shape: wanted, ...rest } = readOptions('tensor', options, {
+    ...TENSOR_OPTIONS,
+    shape: KINDS.shape,
+  });
+  const found = survey(data);
+  const shape = wanted ?? found.shape;
+  if (countOf(shape) !== countOf(found.shape)) {
+    throw badArgument(
+      'tensor',
+      'shape',
+      `one for the data's ${countOf(found.shape)} elements`,
+      shape,
+      'SHAPE_MISMATCH',
+    );
+  }
+  return create('tensor', rest, found, ({ dtype, device }) => {
+    const values = flatten(data, found.shape, dtype, !rest.dtype && dtype === 'bool');
+    const upload = (): Tensor => {
+      const uploaded = empty(shape, { dtype: hostDtype(dtype), device });
+      if (device !== 'meta') uploaded.storage.write(0, values);
+      return uploaded;
+    };
+    // In a trace the data is a constant of the graph, and each call gets its own copy.
+    if (mode.tracer)
+      return temporaries(() =>
+        untraced(() => keep(upload()))
+          .to(dtype)
+          .clone(),
+      );
+    return dtype === hostDtype(dtype) ? upload() : temporaries(() => upload().to(dtype));
+  });
+}
+
+function expectReadable(where: string, x: Tensor): void {
+  x.expectUsable(where, 'the tensor');
+  mode.tracer?.hostRead(`${where}()`);
+  if (x.device === 'meta')
+    throw badArgument(where, 'the tensor', 'one that has data', x, 'DEVICE_MISMATCH');
+}
+
+/** Calls `read` with a contiguous tensor in the host's dtype: with `snapshot`, one that nothing else holds. */
+function staged<T>(x: Tensor, snapshot: boolean, read: (ready: Tensor) => T): T {
+  const dtype = hostDtype(x.dtype);
+  if (dtype === x.dtype && x.isContiguous() && !snapshot) return read(x);
+  const ready = withMode({ grad: false }, () => (dtype === x.dtype ? x.clone() : x.to(dtype)));
+  try {
+    return read(ready);
+  } finally {
+    ready.dispose();
+  }
+}
+
+function expectHostSized(where: string, x: Tensor): void {
+  if (x.numel() * BYTES[hostDtype(x.dtype)] > 2 ** 32)
+    throw badArgument(where, 'the tensor', 'at most 4 GiB (read it in parts)', x);
+}
+
+function readNow(where: string, x: Tensor): HostArray {
+  expectReadable(where, x);
+  expectHostSized(where, x);
+  const values = new HOST_ARRAYS[hostDtype(x.dtype)](x.numel());
+  staged(x, false, (ready) => ready.storage.read(ready.offset * BYTES[ready.dtype], values));
+  return values;
+}
+
+function nest(
+  values: ArrayLike<number>,
+  shape: Shape,
+  start: number,
+  booleans: boolean,
+): NestedArray<number | boolean> {
+  if (shape.length === 0) return booleans ? values[start] !== 0 : values[start];
+  const inner = shape.slice(1);
+  const step = countOf(inner);
+  return Array.from({ length: shape[0] }, (_, i) =>
+    nest(values, inner, start + i * step, booleans),
+  );
+}
+
+declare module '../core/tensor' {
+  interface Tensor {
+    /** The values as they are now, in row-major order, without blocking the event loop. */
+    data(): Promise<HostArray>;
+    dataSync(): HostArray;
+    /** Nested arrays of numbers, or of booleans for a bool tensor. */
+    toArray(): NestedArray<number | boolean>;
+    /** The only element. A bool gives 0 or 1. */
+    item(): number;
+  }
+}
+
+defineMethods({
+  data() {
+    // Thrown, not returned as a rejection, so that a trace cannot go on past it.
+    mode.tracer?.hostRead('data()');
+    const HostType = HOST_ARRAYS[hostDtype(this.dtype)];
+    return (async () => {
+      expectReadable('data', this);
+      expectHostSized('data', this);
+      return new HostType(await staged(this, true, (ready) => ready.storage.readLater()));
+    })();
+  },
+  dataSync() {
+    return readNow('dataSync', this);
+  },
+  toArray() {
+    return nest(readNow('toArray', this), this.shape, 0, this.dtype === 'bool');
+  },
+  item() {
+    if (this.numel() !== 1)
+      throw badArgument(
+        'item',
+        'the tensor',
+        'a single element (use toArray())',
+        this,
+        'SHAPE_MISMATCH',
+      );
+    return readNow('item', this)[0];
+  },
+});
+
+const PRINTED_ELEMENTS = 1000;
+
+/** For `console.log`. Printing never reads from inside a trace, and error messages (`brief`) never read. */
+function print(
+  this: Tensor,
+  _depth: number,
+  options: InspectOptions & { brief?: boolean },
+): string {
+  if (options.brief) return `a ${this.summary()}`;
+  const title = `Tensor(${this.dtype} ${formatShape(this.shape)} on ${this.device}${this.disposed ? ', disposed' : ''})`;
+  const readable = !this.disposed && !this.storage.fake && !mode.tracer && this.device !== 'meta';
+  if (!readable || this.numel() > PRINTED_ELEMENTS) return title;
+  const values = Float64Array.from(this.dataSync(), (value) =>
+    isFloating(this.dtype) ? Number(value.toPrecision(5)) : value,
+  );
+  return `${title} ${inspect(nest(values, this.shape, 0, this.dtype === 'bool'), { depth: MAX_RANK, colors: options.colors })}`;
+}
+
+Object.defineProperty(Tensor.prototype, inspect.custom, { value: print });

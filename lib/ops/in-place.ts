@@ -1,0 +1,136 @@
+import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
+import { expect, expectTensor, KINDS } from '../core/checks';
+import { register } from '../core/dispatch';
+import { category, isFloating } from '../core/dtype';
+import { mode, withMode } from '../core/mode';
+import { temporaries } from '../core/scope';
+import { broadcastsTo, repeatsElements, sameShape } from '../core/shape';
+import { defineMethods, Tensor } from '../core/tensor';
+import { commonDtype, copy, expectHeld, pointwise, type Operand } from './elementwise';
+
+type Update = 'copy' | 'add' | 'sub' | 'mul' | 'div';
+
+/** Whether writing `x` could change elements of `y` before they are read. */
+function clashes(x: Tensor, y: Tensor): boolean {
+  const identical =
+    x.storage === y.storage &&
+    x.offset === y.offset &&
+    sameShape(x.shape, y.shape) &&
+    sameShape(x.strides, y.strides);
+  return x.storage.serial === y.storage.serial && !identical;
+}
+
+function inPlace(fn: Update): (x: Tensor, y: Operand) => Tensor {
+  const name = `${fn}_`;
+  const validate = ({ x, y }: { x: Tensor; y: Operand }): void => {
+    if (repeatsElements(x))
+      throw badArgument(name, 'the target', 'a tensor that is not expanded (use clone())', x);
+    expectHeld(name, 'y', y, x.dtype);
+    if (y instanceof Tensor && !broadcastsTo(y.shape, x.shape)) {
+      throw badArgument(
+        name,
+        'y',
+        `a tensor that broadcasts to ${formatShape(x.shape)}`,
+        y,
+        'SHAPE_MISMATCH',
+      );
+    }
+    const result = fn === 'copy' ? x.dtype : fn === 'div' ? 'float32' : commonDtype([x, y]);
+    if (category(result) > category(x.dtype))
+      throw badArgument(name, 'the target', `able to hold ${result}`, x, 'DTYPE_MISMATCH');
+  };
+  const op = register({
+    name,
+    schema: { x: 'tensor', y: 'operand' },
+    mutates: ['x'],
+    prepare: ({ x, y }) => (y instanceof Tensor && clashes(x, y) ? { y: y.clone() } : {}),
+    meta: (args) => (validate(args), []),
+    launches: ({ x, y }) => (fn === 'copy' ? copy(x, y) : pointwise(fn, x.dtype, x, [x, y])),
+  });
+
+  return (x, y) => {
+    expectTensor(name, 'the target', x);
+    expect(name, 'y', y, KINDS.operand);
+    const differentiable =
+      mode.grad &&
+      isFloating(x.dtype) &&
+      (x.requiresGrad || (y instanceof Tensor && y.requiresGrad));
+    if (!differentiable) return (withMode({ grad: false }, () => op({ x, y })), x);
+    validate({ x, y });
+    return rewrite(name, x, () => {
+      // The operands are cloned because the derivative may need them as they were.
+      const right = y instanceof Tensor && x.storage.serial === y.storage.serial ? y.clone() : y;
+      if (fn !== 'copy') return x.clone()[fn](right);
+      return right instanceof Tensor ? right.expand(x.shape) : x.newFull(x.shape, right);
+    });
+  };
+}
+
+const assign = inPlace('copy');
+
+/** A change that autograd follows: computed out of place, then `x` takes over its values and history. */
+function rewrite(name: string, x: Tensor, compute: () => Tensor): Tensor {
+  if (x.storage.hasLeaf) {
+    throw new FlashtraceError(
+      'AUTOGRAD',
+      `${name}: the target is a leaf that has requiresGrad, or a view of one. Change it inside noGrad()`,
+    );
+  }
+  if (mode.tracer && !mode.tracer.made(x.storage)) {
+    throw new FlashtraceError(
+      'TRACING',
+      `${name}: gradients cannot follow a change to a tensor from outside a compiled function. Change a clone(), or use noGrad()`,
+    );
+  }
+  temporaries(() => {
+    const result = compute().to(x.dtype);
+    withMode({ grad: false }, () => assign(x, result));
+    x.setOrigin(result.origin);
+  });
+  x.epoch = ++x.storage.epoch;
+  return x;
+}
+
+const UPDATES = {
+  add_: inPlace('add'),
+  sub_: inPlace('sub'),
+  mul_: inPlace('mul'),
+  div_: inPlace('div'),
+};
+
+declare module '../core/tensor' {
+  interface Tensor {
+    /** Takes the values of `source`, which may be of any dtype, on any device. */
+    copy_(source: Tensor): this;
+    fill_(value: number | boolean): this;
+    zero_(): this;
+    add_(y: Operand): this;
+    sub_(y: Operand): this;
+    mul_(y: Operand): this;
+    div_(y: Operand): this;
+  }
+}
+
+for (const [name, apply] of Object.entries(UPDATES)) {
+  defineMethods({
+    [name](this: Tensor, y: Operand) {
+      return apply(this, y);
+    },
+  });
+}
+
+defineMethods({
+  copy_(source) {
+    if (expectTensor('copy_', 'source', source).device === this.device) return assign(this, source);
+    return temporaries(() => assign(this, source.to(this.device)));
+  },
+  fill_(value) {
+    return assign(
+      this,
+      typeof value === 'boolean' ? Number(value) : expect('fill_', 'value', value, KINDS.number),
+    );
+  },
+  zero_() {
+    return assign(this, 0);
+  },
+});

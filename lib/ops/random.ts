@@ -1,0 +1,158 @@
+import { badArgument } from '../backend/errors';
+import type { Shape } from '../backend/view';
+import {
+  expect,
+  expectFloating,
+  expectTensor,
+  KINDS,
+  numberThat,
+  readOptions,
+} from '../core/checks';
+import { register } from '../core/dispatch';
+import { fitsInt32, isFloating } from '../core/dtype';
+import { temporaries } from '../core/scope';
+import { defineMethods, type Tensor } from '../core/tensor';
+import { where } from './binary';
+import { dense, type Placement } from './copies';
+import { create, shapeFor, type TensorOptions } from './creation';
+import { drawState } from './generator';
+
+/** `kind` is that of `Random::Kind` in native/common/kernels.h. */
+function floatDraw(
+  name: string,
+  kind: number,
+): (caller: string, shape: Shape, options: unknown, defaults?: Placement) => Tensor {
+  const op = register({
+    name,
+    schema: { state: 'tensor', shape: 'shape', dtype: 'dtype' },
+    meta: ({ shape, dtype }) => ({ shape, dtype }),
+    launches: ({ state }, out) => ({ kernel: 'Random', tensors: [state, out], numbers: [kind] }),
+  });
+  return (caller, shape, options, defaults = {}) =>
+    create(caller, options, defaults, ({ dtype, device }) => {
+      if (!isFloating(dtype))
+        throw badArgument(caller, 'dtype', 'floating', dtype, 'DTYPE_MISMATCH');
+      return temporaries(() =>
+        op({ shape: shapeFor(caller, shape), dtype, state: drawState(device) }),
+      );
+    });
+}
+
+const uniform = floatDraw('rand', 0);
+const normal = floatDraw('randn', 1);
+
+/** Uniform in [0, 1). */
+export function rand(shape: Shape, options?: TensorOptions): Tensor {
+  return uniform('rand', shape, options);
+}
+
+export function randn(shape: Shape, options?: TensorOptions): Tensor {
+  return normal('randn', shape, options);
+}
+
+export function randnLike(x: Tensor, options?: TensorOptions): Tensor {
+  return normal('randnLike', expectTensor('randnLike', 'x', x).shape, options, x);
+}
+
+const randintOp = register({
+  name: 'randint',
+  schema: { state: 'tensor', low: 'int', high: 'int', shape: 'shape' },
+  meta: ({ shape }) => ({ shape, dtype: 'int32' }),
+  launches: ({ state, low, high }, out) => ({
+    kernel: 'Random',
+    tensors: [state, out],
+    numbers: [2, low, high],
+  }),
+});
+
+/** Whole numbers from `low` up to, but not including, `high`. */
+export function randint(low: number, high: number, shape: Shape, options?: TensorOptions): Tensor {
+  expect('randint', 'low', low, numberThat('a whole number that fits int32', fitsInt32));
+  expect(
+    'randint',
+    'high',
+    high,
+    numberThat(
+      `a whole number from ${low + 1} to 2^31`,
+      (value) => value > low && fitsInt32(value - 1),
+    ),
+  );
+  return create('randint', options, { dtype: 'int32' }, ({ dtype, device }) =>
+    temporaries(() =>
+      randintOp({ low, high, shape: shapeFor('randint', shape), state: drawState(device) }).to(
+        dtype,
+      ),
+    ),
+  );
+}
+
+// The mask is never stored: the backward pass draws it again from the same state.
+const dropoutOp = register({
+  name: 'dropout',
+  schema: { x: 'tensor', state: 'tensor', p: 'probability' },
+  prepare: ({ x }) => ({ x: dense(x) }),
+  meta({ x }) {
+    expectFloating('dropout', 'x', x);
+    return { shape: x.shape, dtype: x.dtype };
+  },
+  launches: ({ x, state, p }, out) => ({
+    kernel: 'Dropout',
+    tensors: [x, state, out],
+    numbers: [p],
+  }),
+  saves: ['state'],
+  backward: (grad, { state, p }): { x: Tensor } => ({ x: dropoutOp({ x: grad, state, p }) }),
+});
+
+export const DROPOUT_P = numberThat('a number from 0 to 1', (p) => p >= 0 && p <= 1);
+
+/** Zeroes each element with probability `p` (0.5), and scales the rest by 1 / (1 - p). */
+export function dropout(x: Tensor, options?: { p?: number; training?: boolean }): Tensor {
+  const { p = 0.5, training = true } = readOptions('dropout', options, {
+    p: DROPOUT_P,
+    training: KINDS.boolean,
+  });
+  expectFloating('dropout', 'x', expectTensor('dropout', 'x', x));
+  if (p === 0 || !training) return x.expand(x.shape);
+  return p === 1 ? x.mul(0) : temporaries(() => dropoutOp({ x, state: drawState(x.device), p }));
+}
+
+declare module '../core/tensor' {
+  interface Tensor {
+    /** Draws positions along the last dim, in proportion to these weights, which need not sum to 1. */
+    multinomial(numSamples: number, options?: { replacement?: boolean }): Tensor;
+  }
+}
+
+defineMethods({
+  multinomial(numSamples, options) {
+    const { replacement = false } = readOptions('multinomial', options, {
+      replacement: KINDS.boolean,
+    });
+    expectFloating('multinomial', 'the weights', expectTensor('multinomial', 'the weights', this));
+    const classes = this.shape.at(-1);
+    if (!classes)
+      throw badArgument('multinomial', 'the weights', '[..., classes]', this, 'SHAPE_MISMATCH');
+    if (expect('multinomial', 'numSamples', numSamples, KINDS.count) > classes && !replacement) {
+      throw badArgument(
+        'multinomial',
+        'numSamples',
+        `at most ${classes} without replacement`,
+        numSamples,
+      );
+    }
+    // Each class gets an exponential clock that runs at its weight; the first to ring is drawn.
+    const race = (weights: Tensor): Tensor => {
+      const clocks = rand(weights.shape, { device: this.device })
+        .clamp(2 ** -25)
+        .log()
+        .neg();
+      return where(weights.gt(0), weights.div(clocks), -1);
+    };
+    return temporaries(() => {
+      const weights = this.detach();
+      if (!replacement) return race(weights).topk(numSamples).indices;
+      return race(weights.unsqueeze(-2).expand(this.shape.toSpliced(-1, 0, numSamples))).argmax(-1);
+    });
+  },
+});

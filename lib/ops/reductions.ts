@@ -1,0 +1,227 @@
+// Work along one dim: sums, extremes, running sums and top-k.
+import { badArgument } from '../backend/errors';
+import { viewOf, type DType, type Layout, type Shape, type View } from '../backend/view';
+import { check, expect, expectFloating, KINDS, readOptions } from '../core/checks';
+import { listOf, register } from '../core/dispatch';
+import { isFloating } from '../core/dtype';
+import { temporaries } from '../core/scope';
+import { axis, countOf, viewStrides } from '../core/shape';
+import { defineMethods, type Tensor } from '../core/tensor';
+import { where } from './binary';
+import { arange } from './creation';
+import { scatterSum } from './lookup';
+import { widened } from './precision';
+
+/** [outer, length, inner] */
+function aroundDim({ shape }: Layout, given: number): Shape {
+  const dim = given < 0 ? given + shape.length : given;
+  return [countOf(shape.slice(0, dim)), shape[dim], countOf(shape.slice(dim + 1))];
+}
+
+function lines(x: View, dim: number): View {
+  const shape = aroundDim(x, dim);
+  return viewOf(x, { shape, strides: viewStrides(x, shape) });
+}
+
+function prepareLines(name: string): (args: { x: Tensor; dim: number }) => { x?: Tensor } {
+  return ({ x, dim }) =>
+    viewStrides(x, aroundDim(x, axis(name, 'dim', dim, x.ndim))) ? {} : { x: x.clone() };
+}
+
+/** In the order of `Reduce::Kind` in native/common/kernels.h. */
+const REDUCE_KINDS = ['sum', 'max', 'min', 'argmax'];
+
+function total(name: 'sum' | 'mean') {
+  const scaleFor = ({ shape }: Layout, dim: number): number =>
+    name === 'mean' ? 1 / (shape.at(dim) ?? 1) : 1;
+  return register({
+    name,
+    schema: { x: 'tensor', dim: 'int', dtype: 'dtype?' },
+    prepare: prepareLines(name),
+    meta({ x, dim, dtype }) {
+      if (name === 'mean' || (dtype && isFloating(dtype))) expectFloating(name, 'x', x);
+      const natural = isFloating(x.dtype) ? widened(x.dtype) : 'int32';
+      if (dtype && dtype !== natural && !isFloating(dtype))
+        throw badArgument(name, 'dtype', `floating or ${natural}`, dtype, 'DTYPE_MISMATCH');
+      return { shape: x.shape.toSpliced(dim, 1), dtype: dtype ?? natural };
+    },
+    launches: ({ x, dim }, out) => ({
+      kernel: 'Reduce',
+      tensors: [lines(x, dim), out],
+      numbers: [REDUCE_KINDS.indexOf('sum'), scaleFor(x, dim)],
+    }),
+    backward: (grad, { x, dim }) => ({
+      x: (name === 'mean' ? grad.mul(scaleFor(x, dim)) : grad)
+        .to(x.dtype)
+        .unsqueeze(dim)
+        .expand(x.shape),
+    }),
+  });
+}
+
+function extreme(name: 'max' | 'min' | 'argmax') {
+  return register({
+    name,
+    schema: { x: 'tensor', dim: 'int' },
+    prepare: prepareLines(name),
+    meta({ x, dim }) {
+      if (x.shape.at(dim) === 0)
+        throw badArgument(name, 'x', 'a tensor with something to choose from', x, 'SHAPE_MISMATCH');
+      return { shape: x.shape.toSpliced(dim, 1), dtype: name === 'argmax' ? 'int32' : x.dtype };
+    },
+    launches: ({ x, dim }, out) => ({
+      kernel: 'Reduce',
+      tensors: [lines(x, dim), out],
+      numbers: [REDUCE_KINDS.indexOf(name), 1],
+    }),
+    saves: ['x', 'out'],
+    // Equal winners share the gradient.
+    backward(grad, { x, dim, out }) {
+      const winners = x.eq(out.unsqueeze(dim));
+      return { x: where(winners, grad.div(winners.sum(dim)).unsqueeze(dim), 0) };
+    },
+  });
+}
+
+const [sum, mean] = [total('sum'), total('mean')];
+const [max, min, argmax] = [extreme('max'), extreme('min'), extreme('argmax')];
+
+const cumsum = register({
+  name: 'cumsum',
+  schema: { x: 'tensor', dim: 'int', reverse: 'boolean?' },
+  prepare: prepareLines('cumsum'),
+  meta: ({ x }) => ({ shape: x.shape, dtype: x.dtype === 'bool' ? 'int32' : x.dtype }),
+  launches: ({ x, dim, reverse = false }, out) => ({
+    kernel: 'Cumsum',
+    tensors: [lines(x, dim), out],
+    numbers: [reverse],
+  }),
+  backward: (grad, { dim, reverse }): { x: Tensor } => ({
+    x: cumsum({ x: grad, dim, reverse: !reverse }),
+  }),
+});
+
+const topk = register({
+  name: 'topk',
+  schema: { x: 'tensor', k: 'size', dim: 'int' },
+  prepare: prepareLines('topk'),
+  meta({ x, k, dim }) {
+    const [, length] = aroundDim(x, dim);
+    if (k > length) throw badArgument('topk', 'k', `at most the dim's size, ${length}`, k);
+    const shape = x.shape.with(dim, k);
+    return [
+      { shape, dtype: x.dtype },
+      { shape, dtype: 'int32' as const },
+    ];
+  },
+  launches: ({ x, k, dim }, out) => ({
+    kernel: 'TopK',
+    tensors: [lines(x, dim), ...out],
+    numbers: [k],
+  }),
+  saves: ['out'],
+  backward([grad], { x, k, dim, out: [, chosen] }) {
+    const [outer, length, inner] = aroundDim(x, dim);
+    const { device } = x;
+    const shape = [outer, k, inner];
+    const indices = [
+      arange(outer, { device }).view([outer, 1, 1]),
+      chosen.view(shape),
+      arange(inner, { device }),
+    ];
+    return {
+      x:
+        grad &&
+        scatterSum({ rows: grad.reshape(shape), indices, shape: [outer, length, inner] }).view(
+          x.shape,
+        ),
+    };
+  },
+});
+
+export type Dims = number | readonly number[] | null;
+
+export interface ReduceOptions {
+  keepdim?: boolean;
+}
+
+const DIMS = check<number | readonly number[]>('a dim or an array of dims', (value) =>
+  KINDS.ints.test(listOf(value)),
+);
+
+/** Merges the dims to be reduced into one, for an op that takes one. */
+function reduce(
+  name: string,
+  x: Tensor,
+  given: Dims | undefined,
+  keepdim: boolean | undefined,
+  apply: (x: Tensor, dim: number) => Tensor,
+): Tensor {
+  x.expectUsable(name, 'the tensor');
+  const all = [...x.shape.keys()];
+  const asked = listOf(expect(name, 'dim', given ?? all, DIMS)).map((dim) =>
+    axis(name, 'dim', dim, x.ndim),
+  );
+  const dims = all.filter((dim) => asked.includes(dim));
+  if (dims.length !== asked.length) throw badArgument(name, 'dim', 'distinct dims', given);
+  if (dims.length === 1 && !keepdim) return apply(x, dims[0]);
+  const others = all.filter((dim) => !dims.includes(dim));
+  const at = dims[0] ?? 0;
+  const kept = others.map((dim) => x.shape[dim]);
+  return temporaries(() => {
+    const merged = x
+      .permute(others.toSpliced(at, 0, ...dims))
+      .reshape(kept.toSpliced(at, 0, countOf(dims.map((dim) => x.shape[dim]))));
+    return apply(merged, at).view(
+      keepdim ? x.shape.map((size, dim) => (dims.includes(dim) ? 1 : size)) : kept,
+    );
+  });
+}
+
+declare module '../core/tensor' {
+  interface Tensor {
+    /** Over all dims unless told which. Floats are summed in float32, bools in int32. */
+    sum(dim?: Dims, options?: ReduceOptions & { dtype?: DType }): Tensor;
+    mean(dim?: Dims, options?: ReduceOptions & { dtype?: DType }): Tensor;
+    /** The values only. */
+    max(dim?: Dims, options?: ReduceOptions): Tensor;
+    min(dim?: Dims, options?: ReduceOptions): Tensor;
+    /** The first position of the maximum; with no `dim`, in the flattened tensor. */
+    argmax(dim?: number | null, options?: ReduceOptions): Tensor;
+    cumsum(dim: number): Tensor;
+    /** The `k` largest along `dim` (the last), largest first. */
+    topk(k: number, options?: { dim?: number }): { values: Tensor; indices: Tensor };
+  }
+}
+
+for (const [name, op] of Object.entries({ sum, mean })) {
+  defineMethods({
+    [name](this: Tensor, dims?: Dims, options?: unknown) {
+      const { keepdim, dtype } = readOptions(name, options, {
+        keepdim: KINDS.boolean,
+        dtype: KINDS.dtype,
+      });
+      return reduce(name, this, dims, keepdim, (x, dim) => op({ x, dim, dtype }));
+    },
+  });
+}
+
+for (const [name, op] of Object.entries({ max, min, argmax })) {
+  defineMethods({
+    [name](this: Tensor, dims?: Dims, options?: unknown) {
+      const { keepdim } = readOptions(name, options, { keepdim: KINDS.boolean });
+      return reduce(name, this, dims, keepdim, (x, dim) => op({ x, dim }));
+    },
+  });
+}
+
+defineMethods({
+  cumsum(dim) {
+    return cumsum({ x: this, dim });
+  },
+  topk(k, options) {
+    const { dim = -1 } = readOptions('topk', options, { dim: KINDS.int });
+    const [values, indices] = topk({ x: this, k, dim });
+    return { values, indices };
+  },
+});

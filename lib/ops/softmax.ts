@@ -1,0 +1,61 @@
+import { expectFloating } from '../core/checks';
+import { register } from '../core/dispatch';
+import { temporaries } from '../core/scope';
+import { axis } from '../core/shape';
+import { defineMethods, type Tensor } from '../core/tensor';
+import { dense } from './copies';
+import { widened } from './precision';
+
+/** The op works along the last dim; the function that this returns, along any. */
+function softmaxOp(
+  name: string,
+  log: boolean,
+  slope: (grad: Tensor, out: Tensor) => Tensor,
+): (x: Tensor, dim: number) => Tensor {
+  const op = register({
+    name,
+    schema: { x: 'tensor' },
+    prepare: ({ x }) => ({ x: dense(x) }),
+    meta({ x }) {
+      expectFloating(name, 'x', x);
+      axis(name, 'dim', -1, x.ndim);
+      return { shape: x.shape, dtype: widened(x.dtype) };
+    },
+    launches: ({ x }, out) => ({ kernel: 'Softmax', tensors: [x, out], numbers: [log] }),
+    saves: ['out'], // The gradient needs only the result, so x can be freed early.
+    backward: (grad, { out }) => ({ x: slope(grad.to('float32'), out.to('float32')) }),
+  });
+  return (x, dim) => {
+    if (axis(name, 'dim', dim, x.ndim) === x.ndim - 1) return op({ x });
+    return temporaries(() =>
+      op({ x: x.transpose(dim, -1) })
+        .transpose(dim, -1)
+        .contiguous(),
+    );
+  };
+}
+
+const KEEP = { keepdim: true };
+const softmax = softmaxOp('softmax', false, (grad, out) =>
+  out.mul(grad.sub(grad.mul(out).sum(-1, KEEP))),
+);
+const logSoftmax = softmaxOp('logSoftmax', true, (grad, out) =>
+  grad.sub(out.exp().mul(grad.sum(-1, KEEP))),
+);
+
+declare module '../core/tensor' {
+  interface Tensor {
+    /** Along the last dim unless told which. */
+    softmax(dim?: number): Tensor;
+    logSoftmax(dim?: number): Tensor;
+  }
+}
+
+defineMethods({
+  softmax(dim = -1) {
+    return softmax(this, dim);
+  },
+  logSoftmax(dim = -1) {
+    return logSoftmax(this, dim);
+  },
+});

@@ -1,0 +1,118 @@
+import { badArgument } from '../backend/errors';
+import type { DType } from '../backend/view';
+import { expectFloating, oneOf, readOptions } from '../core/checks';
+import { register } from '../core/dispatch';
+import { defineMethods, type Tensor } from '../core/tensor';
+import { where } from './binary';
+import { floating, pointwise } from './elementwise';
+import { widened } from './precision';
+
+type ResultDtype = (x: Tensor, name: string) => DType;
+
+const signed: ResultDtype = (x, name) => {
+  if (x.dtype === 'bool')
+    throw badArgument(name, 'x', 'a number tensor (use not() for bool)', x, 'DTYPE_MISMATCH');
+  return x.dtype;
+};
+const real: ResultDtype = (x) => floating(x.dtype);
+const wide: ResultDtype = (x) => widened(floating(x.dtype));
+
+/** `slope` gets the gradient and either the input or the output, whichever it `saves`. */
+function unary(
+  name: string,
+  dtype: ResultDtype,
+  saves: 'x' | 'out' | undefined,
+  slope: (grad: Tensor, saved: Tensor) => Tensor,
+): (x: Tensor) => Tensor {
+  const op = register({
+    name,
+    schema: { x: 'tensor' },
+    meta: ({ x }) => ({ shape: x.shape, dtype: dtype(x, name) }),
+    launches: ({ x }, out) => pointwise(name, out.dtype, out, [x]),
+    saves: saves && [saves],
+    backward: (grad, args) => ({ x: slope(grad, args[saves ?? 'x']) }),
+  });
+  return (x) => op({ x });
+}
+
+/** An activation, whose derivative is a kernel of its own. */
+function activation(name: string): (x: Tensor) => Tensor {
+  const backward = register({
+    name: `${name}Backward`,
+    schema: { grad: 'tensor', x: 'tensor' },
+    meta({ x }) {
+      expectFloating(name, 'x', x);
+      return { shape: x.shape, dtype: x.dtype };
+    },
+    launches: ({ grad, x }, out) => pointwise(`${name}Backward`, out.dtype, out, [grad, x]),
+  });
+  return unary(name, real, 'x', (grad, x) => backward({ grad, x }));
+}
+
+const FUNCTIONS = {
+  neg: unary('neg', signed, undefined, (grad) => grad.neg()),
+  abs: unary('abs', signed, 'x', (grad, x) => grad.mul(x.sign())),
+  sign: unary('sign', signed, undefined, (grad) => grad.newFull(grad.shape, 0)),
+  exp: unary('exp', wide, 'out', (grad, out) => grad.mul(out)),
+  log: unary('log', wide, 'x', (grad, x) => grad.div(x)),
+  sqrt: unary('sqrt', real, 'out', (grad, out) => grad.div(out.mul(2))),
+  rsqrt: unary('rsqrt', wide, 'out', (grad, out) => grad.mul(out.pow(3)).mul(-0.5)),
+  tanh: unary('tanh', real, 'out', (grad, out) => grad.mul(out.mul(out).neg().add(1))),
+  sigmoid: unary('sigmoid', real, 'out', (grad, out) => grad.mul(out).mul(out.neg().add(1))),
+  sin: unary('sin', real, 'x', (grad, x) => grad.mul(x.cos())),
+  cos: unary('cos', real, 'x', (grad, x) => grad.mul(x.sin()).neg()),
+};
+
+declare module '../core/tensor' {
+  interface Tensor {
+    neg(): Tensor;
+    abs(): Tensor;
+    sign(): Tensor;
+    exp(): Tensor;
+    log(): Tensor;
+    sqrt(): Tensor;
+    rsqrt(): Tensor;
+    tanh(): Tensor;
+    sigmoid(): Tensor;
+    sin(): Tensor;
+    cos(): Tensor;
+  }
+}
+
+for (const [name, apply] of Object.entries(FUNCTIONS)) {
+  defineMethods({
+    [name](this: Tensor) {
+      return apply(this);
+    },
+  });
+}
+
+const exactGelu = activation('gelu');
+const tanhGelu = activation('geluTanh');
+
+export interface GeluOptions {
+  approximate?: 'none' | 'tanh';
+}
+
+export const GELU_OPTIONS = { approximate: oneOf('none', 'tanh') };
+
+export function gelu(x: Tensor, options?: GeluOptions): Tensor {
+  return readOptions('gelu', options, GELU_OPTIONS).approximate === 'tanh'
+    ? tanhGelu(x)
+    : exactGelu(x);
+}
+
+export const silu = activation('silu');
+
+const reluOp = register({
+  name: 'relu',
+  schema: { x: 'tensor' },
+  meta: ({ x }) => ({ shape: x.shape, dtype: signed(x, 'relu') }),
+  launches: ({ x }, out) => pointwise('maximum', out.dtype, out, [x, 0]),
+  saves: ['out'],
+  backward: (grad, { out }) => ({ x: where(out.gt(0), grad, 0) }),
+});
+
+export function relu(x: Tensor): Tensor {
+  return reluOp({ x });
+}

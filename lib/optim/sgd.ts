@@ -1,0 +1,56 @@
+import { badArgument } from '../backend/errors';
+import { KINDS, readOptions } from '../core/checks';
+import { mode } from '../core/mode';
+import { temporaries } from '../core/scope';
+import type { Tensor } from '../core/tensor';
+import { where } from '../ops/binary';
+import { Optimizer, OPTIMIZER_OPTIONS, type OptimizerOptions, type Update } from './optimizer';
+
+export interface SgdOptions extends OptimizerOptions {
+  momentum?: number;
+  nesterov?: boolean;
+}
+
+export class SGD extends Optimizer {
+  readonly momentum: number;
+  readonly nesterov: boolean;
+  readonly weightDecay: number;
+
+  constructor(parameters: Iterable<Tensor>, options?: SgdOptions) {
+    const read = readOptions('SGD', options, {
+      ...OPTIMIZER_OPTIONS,
+      momentum: KINDS.nonNegative,
+      nesterov: KINDS.boolean,
+    });
+    if (read.nesterov && !read.momentum)
+      throw badArgument('SGD', 'momentum', 'above 0 with nesterov', read.momentum);
+    super(parameters, read);
+    this.momentum = read.momentum ?? 0;
+    this.nesterov = read.nesterov ?? false;
+    this.weightDecay = read.weightDecay ?? 0;
+  }
+
+  /** @internal */
+  protected describeState({ shape }: Tensor): ReturnType<Optimizer['describeState']> {
+    return this.momentum ? { momentumBuffer: { shape, dtype: 'float32' } } : {};
+  }
+
+  /** @internal */
+  protected update(updates: readonly Update[], lr: Tensor): void {
+    mode.tracer?.guard(() => `${this.momentum} ${this.nesterov} ${this.weightDecay}`);
+    for (const update of updates) temporaries(() => this.updateOne(update, lr));
+  }
+
+  private updateOne({ weight, grad, state }: Update, lr: Tensor): void {
+    const { masterWeight: master, momentumBuffer: velocity } = state as Partial<Update['state']>;
+    const current = master ? where(master.to(weight.dtype).eq(weight), master, weight) : weight;
+    let direction = grad.to('float32');
+    if (this.weightDecay) direction = direction.add(current.mul(this.weightDecay));
+    if (velocity) {
+      velocity.mul_(this.momentum).add_(direction);
+      direction = this.nesterov ? direction.add(velocity.mul(this.momentum)) : velocity;
+    }
+    current.sub_(direction.mul(lr));
+    if (master) weight.copy_(master.copy_(current));
+  }
+}

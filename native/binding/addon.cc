@@ -1,0 +1,340 @@
+// The N-API surface, the same for every backend. lib/backend/addon.ts types and documents it.
+#include <napi.h>
+
+#include <map>
+
+#include "binding/launch.h"
+#include "binding/owned.h"
+#include "common/error.h"
+
+namespace ft {
+namespace {
+
+using Call = Napi::CallbackInfo;
+
+struct Storage {
+  Block block;
+  size_t bytes;
+};
+
+struct Prepared {
+  std::vector<Binding> buffers;  // All but their addresses.
+  Replay replay;
+};
+
+double number(Napi::Value value) {
+  require(value.IsNumber(), "a number");
+  return value.As<Napi::Number>().DoubleValue();
+}
+
+size_t size(Napi::Value value) { return whole(number(value), 0, kMaxCount, "a count of bytes"); }
+
+Napi::Object object(Napi::Value value) {
+  require(value.IsObject(), "an object");
+  return value.As<Napi::Object>();
+}
+
+Napi::TypedArray typed_array(Napi::Value value, napi_typedarray_type type) {
+  require(value.IsTypedArray() && value.As<Napi::TypedArray>().TypedArrayType() == type,
+          "a typed array of the right type");
+  return value.As<Napi::TypedArray>();
+}
+
+Napi::Uint8Array bytes(Napi::Value value) {
+  return typed_array(value, napi_uint8_array).As<Napi::Uint8Array>();
+}
+
+std::vector<double> numbers(Napi::Value value) {
+  const auto array = typed_array(value, napi_float64_array).As<Napi::Float64Array>();
+  return {array.Data(), array.Data() + array.ElementLength()};
+}
+
+template <class T>
+Napi::Array to_array(Napi::Env env, const std::vector<T>& values) {
+  Napi::Array array = Napi::Array::New(env, values.size());
+  for (uint32_t i = 0; i < values.size(); ++i) array.Set(i, values[i]);
+  return array;
+}
+
+Napi::Error to_javascript(Napi::Env env, const std::exception& failure) {
+  const auto* ours = dynamic_cast<const Error*>(&failure);
+  const bool no_memory = dynamic_cast<const std::bad_alloc*>(&failure) ||
+                         dynamic_cast<const std::length_error*>(&failure);
+  Napi::Error error = Napi::Error::New(env, no_memory ? "out of host memory" : failure.what());
+  error.Set("code", ours ? ours->code() : no_memory ? "OUT_OF_MEMORY" : "DEVICE_ERROR");
+  return error;
+}
+
+// Copies a storage to the host on a pool thread, and holds all that the copy needs until then.
+class ReadTask : public Napi::AsyncWorker {
+ public:
+  ReadTask(Napi::Env env, std::shared_ptr<Device> device, Storage storage)
+      : AsyncWorker(env),
+        promise(env),
+        device_(std::move(device)),
+        storage_(std::move(storage)),
+        result_(Napi::Persistent(Napi::ArrayBuffer::New(env, storage_.bytes))),
+        host_(result_.Value().Data()),
+        finish_(device_->read_later(storage_.block.get(), storage_.bytes)) {}
+
+  Napi::Promise::Deferred promise;
+
+ private:
+  void Execute() override {
+    try {
+      finish_(host_);
+    } catch (...) {
+      failure_ = std::current_exception();
+    }
+  }
+
+  void OnOK() override {
+    try {
+      if (failure_) std::rethrow_exception(failure_);
+      promise.Resolve(result_.Value());
+    } catch (const Napi::Error&) {
+      throw;
+    } catch (const std::exception& failure) {
+      promise.Reject(to_javascript(Env(), failure).Value());
+    }
+  }
+
+  std::shared_ptr<Device> device_;
+  Storage storage_;
+  Napi::Reference<Napi::ArrayBuffer> result_;
+  void* host_;
+  std::function<void(void*)> finish_;
+  std::exception_ptr failure_;
+};
+
+// One for each JavaScript thread that loads the addon.
+class Addon {
+ public:
+  Napi::Value setCollector(const Call& call) {
+    require(call[0].IsFunction(), "a function");
+    collector_ = Napi::Persistent(call[0].As<Napi::Function>());
+    return {};
+  }
+
+  Napi::Value deviceCount(const Call& call) {
+    return Napi::Number::New(call.Env(), count_devices());
+  }
+
+  Napi::Value deviceInfo(const Call& call) {
+    const DeviceInfo info = device(call)->info();
+    Napi::Object result = Napi::Object::New(call.Env());
+    result.Set("name", info.name);
+    result.Set("architecture", info.architecture);
+    result.Set("processors", info.processors);
+    result.Set("memoryBytes", double(info.memory_bytes));
+    return result;
+  }
+
+  Napi::Value memoryStats(const Call& call) {
+    const Heap& heap = device(call)->heap();
+    sweep(call.Env());
+    Napi::Object result = Napi::Object::New(call.Env());
+    result.Set("allocatedBytes", double(heap.allocated_bytes()));
+    result.Set("peakBytes", double(heap.peak_bytes()));
+    result.Set("reservedBytes", double(heap.reserved_bytes()));
+    return result;
+  }
+
+  Napi::Value resetPeak(const Call& call) {
+    device(call)->heap().reset_peak();
+    return {};
+  }
+
+  Napi::Value allocate(const Call& call) {
+    Device& target = *device(call);
+    const size_t count = size(call[2]);
+    return Napi::Number::New(
+        call.Env(), storages_.add(object(call[1]), target, {target.heap().allocate(count), count}));
+  }
+
+  Napi::Value release(const Call& call) {
+    storages_.remove(number(call[0]));
+    return {};
+  }
+
+  Napi::Value write(const Call& call) {
+    Napi::Uint8Array host = bytes(call[3]);
+    device(call)->write(region(call, host.ByteLength()), host.Data(), host.ByteLength());
+    return {};
+  }
+
+  Napi::Value read(const Call& call) {
+    Napi::Uint8Array host = bytes(call[3]);
+    device(call)->read(host.Data(), region(call, host.ByteLength()), host.ByteLength());
+    return {};
+  }
+
+  Napi::Value readLater(const Call& call) {
+    const auto& source = device(call);
+    auto* task = new ReadTask(call.Env(), source, storages_.get(number(call[1]), *source));
+    task->Queue();
+    return task->promise.Promise();
+  }
+
+  Napi::Value synchronize(const Call& call) {
+    device(call)->synchronize();
+    return {};
+  }
+
+  Napi::Value mark(const Call& call) {
+    device(call)->mark();
+    return {};
+  }
+
+  Napi::Value takeMarks(const Call& call) {
+    return to_array(call.Env(), device(call)->take_marks());
+  }
+
+  Napi::Value launch(const Call& call) {
+    Device& target = *device(call);
+    const std::vector<double> words = numbers(call[1]);
+    std::vector<Block> held;
+    std::vector<Binding> bindings;
+    for (const double id : numbers(call[2])) {
+      const Storage storage = storages_.get(id, target);
+      held.push_back(storage.block);
+      bindings.push_back({storage.block.get(), storage.bytes, Binding::Update});
+    }
+    target.execute([&](Executor& executor) { issue(words, executor, bindings); });
+    return {};
+  }
+
+  Napi::Value createProgram(const Call& call) {
+    Device& target = *device(call);
+    auto program = std::make_shared<Prepared>();
+    const std::vector<double> buffers = numbers(call[3]);
+    for (size_t i = 0; i + 1 < buffers.size(); i += 2) {
+      program->buffers.push_back(
+          {nullptr, size_t(whole(buffers[i], 0, kMaxCount, "a count of bytes")),
+           Binding::Access(whole(buffers[i + 1], Binding::Read, Binding::Update, "an access"))});
+    }
+    program->replay = target.prepare(
+        [words = numbers(call[2])](Executor& executor, const std::vector<Binding>& bindings) {
+          issue(words, executor, bindings);
+        });
+    return Napi::Number::New(call.Env(), programs_.add(object(call[1]), target, program));
+  }
+
+  Napi::Value releaseProgram(const Call& call) {
+    programs_.remove(number(call[0]));
+    return {};
+  }
+
+  Napi::Value runProgram(const Call& call) {
+    Device& target = *device(call);
+    const std::shared_ptr<Prepared> program = programs_.get(number(call[1]), target);
+    const std::vector<double> places = numbers(call[2]);
+    const Napi::Object owners = object(call[3]);
+    std::vector<Binding> bindings = program->buffers;
+    require(places.size() == 2 * bindings.size(), "a place for each buffer");
+
+    std::vector<Storage> held(bindings.size());
+    std::vector<std::pair<size_t, Napi::Object>> fresh;
+    for (size_t i = 0; i < bindings.size(); ++i) {
+      if (places[2 * i] == 0) {
+        fresh.emplace_back(i, object(owners.Get(uint32_t(fresh.size()))));
+        continue;
+      }
+      held[i] = storages_.get(places[2 * i], target);
+      bindings[i].data = locate(held[i], places[2 * i + 1], bindings[i].bytes);
+    }
+    for (const auto& [i, owner] : fresh) {
+      held[i] = {target.heap().allocate(bindings[i].bytes), bindings[i].bytes};
+      bindings[i].data = held[i].block.get();
+    }
+    program->replay(bindings);
+
+    std::vector<double> ids;
+    for (const auto& [i, owner] : fresh) ids.push_back(storages_.add(owner, target, held[i]));
+    return to_array(call.Env(), ids);
+  }
+
+ private:
+  // The device that a call's first argument names, opened at first use.
+  const std::shared_ptr<Device>& device(const Call& call) {
+    const int ordinal = int(whole(number(call[0]), 0, INT32_MAX, "a device's number"));
+    if (const auto found = devices_.find(ordinal); found != devices_.end()) return found->second;
+    require(ordinal < count_devices(), "a device that exists");
+    std::shared_ptr<Device> opened = open_device(ordinal);
+    opened->heap().set_collector([this, env = call.Env()](Collection effort) {
+      if (effort != Collection::Sweep && collector_)
+        collector_.Call({Napi::Boolean::New(env, effort == Collection::Full)});
+      sweep(env);
+    });
+    return devices_[ordinal] = std::move(opened);
+  }
+
+  void sweep(Napi::Env env) {
+    programs_.sweep(env);
+    storages_.sweep(env);
+  }
+
+  static char* locate(const Storage& storage, double offset, size_t count) {
+    const size_t start = whole(offset, 0, storage.bytes, "an offset within its storage");
+    require(count <= storage.bytes - start, "a range within its storage");
+    return storage.block.get() + start;
+  }
+
+  // For the calls that begin (device, storage, offset).
+  char* region(const Call& call, size_t count) {
+    return locate(storages_.get(number(call[1]), *device(call)), number(call[2]), count);
+  }
+
+  // In this order, so that storages go before the devices that they came from.
+  std::map<int, std::shared_ptr<Device>> devices_;
+  Owned<Storage> storages_;
+  Owned<std::shared_ptr<Prepared>> programs_;
+  Napi::FunctionReference collector_;
+};
+
+template <auto kMethod>
+Napi::Value guarded(const Call& call) {
+  try {
+    return (call.Env().GetInstanceData<Addon>()->*kMethod)(call);
+  } catch (const Napi::Error&) {
+    throw;
+  } catch (const std::exception& failure) {
+    throw to_javascript(call.Env(), failure);
+  }
+}
+
+Napi::Object initialize(Napi::Env env, Napi::Object exports) {
+  env.SetInstanceData(new Addon);
+#define FT_EXPORT(method) \
+  exports.Set(#method, Napi::Function::New(env, guarded<&Addon::method>, #method))
+  FT_EXPORT(setCollector);
+  FT_EXPORT(deviceCount);
+  FT_EXPORT(deviceInfo);
+  FT_EXPORT(memoryStats);
+  FT_EXPORT(resetPeak);
+  FT_EXPORT(allocate);
+  FT_EXPORT(release);
+  FT_EXPORT(write);
+  FT_EXPORT(read);
+  FT_EXPORT(readLater);
+  FT_EXPORT(synchronize);
+  FT_EXPORT(mark);
+  FT_EXPORT(takeMarks);
+  FT_EXPORT(launch);
+  FT_EXPORT(createProgram);
+  FT_EXPORT(runProgram);
+  FT_EXPORT(releaseProgram);
+
+#define FT_KERNEL_NAME(type) #type,
+#define FT_FUNCTION_NAME(name, inputs, exact) #name,
+  exports.Set("kernels", to_array<const char*>(env, {FT_KERNELS(FT_KERNEL_NAME)}));
+  exports.Set("scalarFunctions",
+              to_array<const char*>(env, {FT_SCALAR_FUNCTIONS(FT_FUNCTION_NAME)}));
+  return exports;
+}
+
+}  // namespace
+
+NODE_API_MODULE(flashtrace, initialize)
+
+}  // namespace ft

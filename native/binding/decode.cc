@@ -1,0 +1,341 @@
+// From a launch's tensors and numbers to a kernel's parameters. Once these checks pass, a kernel
+// that keeps to common/kernels.h stays within its tensors.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "binding/launch.h"
+#include "common/error.h"
+
+namespace ft {
+namespace {
+
+constexpr DType kFloat = DType::Float32, kInt = DType::Int32;
+
+// Of any shape; a tensor that was left out stays null.
+Array dense(const TensorView& view, int64_t count) {
+  require(!view || (view.is_dense() && view.count() == count),
+          "a dense tensor of the matching size");
+  return view;
+}
+
+Array floating(const TensorView& view, int64_t count) {
+  require(is_floating(view.dtype), "a floating tensor");
+  return dense(view, count);
+}
+
+Array typed(const TensorView& view, DType dtype, int64_t count) {
+  require(!view || view.dtype == dtype, "a tensor of the matching dtype");
+  return dense(view, count);
+}
+
+float* floats(const TensorView& view, int64_t count) {
+  return static_cast<float*>(typed(view, kFloat, count).data);
+}
+int32_t* ints(const TensorView& view, int64_t count) {
+  return static_cast<int32_t*>(typed(view, kInt, count).data);
+}
+RandomState* random_state(const TensorView& view) {
+  return reinterpret_cast<RandomState*>(ints(view, 4));
+}
+Flat flat(const TensorView& view) { return {floating(view, view.count()), view.count()}; }
+
+Strided<3> strided3(const TensorView& view) {
+  require(view.rank == 3, "a tensor of rank 3");
+  return {view, {view.strides[0], view.strides[1], view.strides[2]}};
+}
+
+void decode_lines(Arguments& arguments, Lines& lines) {
+  const TensorView& x = arguments.tensor();
+  lines = {strided3(x), x.sizes[0], x.sizes[1], x.sizes[2]};
+}
+
+// Returns the count of elements.
+int64_t decode_rows(Arguments& arguments, Rows& rows) {
+  const TensorView& x = arguments.tensor();
+  require(x.rank >= 1, "a tensor with a last dim");
+  rows = {floating(x, x.count()),
+          std::accumulate(x.sizes, x.sizes + x.rank - 1, int64_t(1), std::multiplies<>()),
+          x.sizes[x.rank - 1]};
+  return x.count();
+}
+
+void decode_lookup(Arguments& arguments, Lookup& lookup) {
+  const TensorView &table = arguments.tensor(), &rows = arguments.tensor();
+  lookup.depth = int32_t(arguments.tensors_left());
+  require(lookup.depth >= 1 && lookup.depth <= table.rank, "an index for each leading dim");
+  lookup.width = std::accumulate(table.sizes + lookup.depth, table.sizes + table.rank, int64_t(1),
+                                 std::multiplies<>());
+  for (int level = 0; level < lookup.depth; ++level) {
+    const TensorView& index = arguments.tensor();
+    if (level == 0) lookup.count = index.count();
+    lookup.indices[level] = ints(index, lookup.count);
+    lookup.sizes[level] = table.sizes[level];
+  }
+  require(double(lookup.count) * double(lookup.width) == double(rows.count()),
+          "a row for each index");
+  lookup.table = dense(table, table.count());
+  lookup.rows = typed(rows, table.dtype, rows.count());
+}
+
+HeadTensor head_tensor(const TensorView& view, DType dtype, std::initializer_list<int64_t> shape,
+                       bool output = false) {
+  require(view.dtype == dtype && view.has_shape(shape), "attention tensors that agree");
+  require(!output || view.strides[3] == 1, "an output that is dense along its head dim");
+  return {view.data, view.strides[0], view.strides[1], view.strides[2], view.strides[3]};
+}
+
+int64_t row_count(const AttentionProblem& p) { return int64_t(p.batch) * p.heads * p.band.queries; }
+
+void decode_attention(Arguments& arguments, AttentionProblem& p, bool fills_out) {
+  const TensorView &q = arguments.tensor(), &k = arguments.tensor(), &v = arguments.tensor();
+  require(q.rank == 4 && k.rank == 4 && v.rank == 4 && is_floating(q.dtype),
+          "floating q, k and v of rank 4");
+  const auto size = [](int64_t value, int64_t low, int64_t high) {
+    require(low <= value && value <= high, "attention sizes within their limits");
+    return int32_t(value);
+  };
+  p.dtype = q.dtype;
+  p.batch = size(q.sizes[0], 0, INT32_MAX);
+  p.heads = size(q.sizes[2], 1, INT32_MAX);
+  p.kv_heads = size(k.sizes[2], 1, p.heads);
+  require(p.heads % p.kv_heads == 0, "whole groups of heads");
+  p.head_dim = size(q.sizes[3], 1, kMaxHeadDim);
+  p.value_dim = size(v.sizes[3], 1, kMaxHeadDim);
+  const int32_t queries = size(q.sizes[1], 0, kMaxSequence),
+                keys = size(k.sizes[1], 0, kMaxSequence);
+  p.band = {queries, keys, int32_t(arguments.integer(-queries, keys)),
+            int32_t(arguments.integer(-queries, keys))};
+  p.scale = float(arguments.number());
+  require(std::isfinite(p.scale), "a finite scale");
+  p.q = head_tensor(q, p.dtype, {p.batch, queries, p.heads, p.head_dim});
+  p.k = head_tensor(k, p.dtype, {p.batch, keys, p.kv_heads, p.head_dim});
+  p.v = head_tensor(v, p.dtype, {p.batch, keys, p.kv_heads, p.value_dim});
+  p.out =
+      head_tensor(arguments.tensor(), p.dtype, {p.batch, queries, p.heads, p.value_dim}, fills_out);
+  p.lse = floats(arguments.tensor(), row_count(p));
+}
+
+}  // namespace
+
+void decode(Arguments& arguments, Pointwise& kernel) {
+#define FT_COUNT(name, inputs, exact) +1
+  kernel.function = ScalarFunction(arguments.integer(0, -1 FT_SCALAR_FUNCTIONS(FT_COUNT)));
+#undef FT_COUNT
+  kernel.exact = arguments.flag();
+  int inputs = 0;
+  with_functor(kernel.function, [&](auto functor) {
+    inputs = functor.kInputs;
+    require(functor.kExact || !kernel.exact, "a function that has an integer form");
+  });
+
+  const TensorView& out = arguments.tensor();
+  TensorView views[4] = {out};
+  for (int i = 0; i < inputs; ++i) {
+    const TensorView& input = views[1 + i] = arguments.optional();
+    if (input) {
+      require(std::equal(out.sizes, out.sizes + out.rank, input.sizes, input.sizes + input.rank),
+              "operands of one shape");
+      require(!kernel.exact || !is_floating(input.dtype), "integer operands");
+    } else {
+      kernel.constants[i] =
+          kernel.exact ? double(arguments.integer(INT32_MIN, INT32_MAX)) : arguments.number();
+    }
+  }
+
+  Strided<kMaxRank>* operands[] = {&kernel.out, &kernel.inputs[0], &kernel.inputs[1],
+                                   &kernel.inputs[2]};
+  for (int i = 0; i < 4; ++i) *operands[i] = {views[i], {views[i] ? 1 : 0}};
+  int order[kMaxRank];
+  std::iota(order, order + out.rank, 0);
+  std::stable_sort(order, order + out.rank,
+                   [&](int a, int b) { return out.strides[a] > out.strides[b]; });
+  kernel.sizes[0] = std::min<int64_t>(out.count(), 1);
+  for (int place = 0; place < out.rank && out.count() > 0; ++place) {
+    const int dim = order[place];
+    if (out.sizes[dim] == 1) continue;
+    bool merges = kernel.rank > 0;
+    for (int i = 0; i < 4 && merges; ++i) {
+      merges = operands[i]->strides[kernel.rank - 1] == views[i].strides[dim] * out.sizes[dim];
+    }
+    if (!merges) kernel.sizes[kernel.rank++] = 1;
+    kernel.sizes[kernel.rank - 1] *= out.sizes[dim];
+    for (int i = 0; i < 4; ++i) operands[i]->strides[kernel.rank - 1] = views[i].strides[dim];
+  }
+  kernel.rank = std::max(kernel.rank, 1);
+}
+
+void decode(Arguments& arguments, Arange& kernel) {
+  const TensorView& out = arguments.tensor();
+  kernel = {dense(out, out.count()), out.count(), arguments.number(), arguments.number()};
+  const auto fits = [](double value) { return value >= INT32_MIN && value <= INT32_MAX; };
+  require(is_floating(out.dtype) ||
+              (out.dtype == kInt && fits(kernel.start) &&
+               fits(kernel.start + double(std::max<int64_t>(kernel.count - 1, 0)) * kernel.step)),
+          "a range that its dtype holds");
+}
+
+void decode(Arguments& arguments, Reduce& kernel) {
+  decode_lines(arguments, kernel);
+  kernel.kind = Reduce::Kind(arguments.integer(Reduce::Sum, Reduce::ArgMax));
+  kernel.scale = float(arguments.number());
+  require(kernel.length > 0 || kernel.kind == Reduce::Sum, "something to choose from");
+  require(kernel.length <= INT32_MAX || kernel.kind != Reduce::ArgMax, "positions that fit int32");
+  const TensorView& out = arguments.tensor();
+  const int64_t count = kernel.outer * kernel.inner;
+  kernel.out = kernel.kind == Reduce::ArgMax ? typed(out, kInt, count)
+               : kernel.kind != Reduce::Sum  ? typed(out, kernel.x.dtype, count)
+               : is_floating(kernel.x.dtype) ? floating(out, count)
+                                             : typed(out, kInt, count);
+}
+
+void decode(Arguments& arguments, Cumsum& kernel) {
+  decode_lines(arguments, kernel);
+  kernel.out = typed(arguments.tensor(), is_floating(kernel.x.dtype) ? kernel.x.dtype : kInt,
+                     kernel.outer * kernel.length * kernel.inner);
+  kernel.reverse = arguments.flag();
+}
+
+void decode(Arguments& arguments, TopK& kernel) {
+  decode_lines(arguments, kernel);
+  require(kernel.length <= INT32_MAX, "positions that fit int32");
+  kernel.k = arguments.integer(0, kernel.length);
+  const int64_t count = kernel.outer * kernel.k * kernel.inner;
+  kernel.values = typed(arguments.tensor(), kernel.x.dtype, count);
+  kernel.indices = ints(arguments.tensor(), count);
+}
+
+void decode(Arguments& arguments, Matmul& kernel) {
+  const TensorView &a = arguments.tensor(), &b = arguments.tensor(), &bias = arguments.optional(),
+                   &out = arguments.tensor();
+  kernel.a = strided3(a);
+  kernel.b = strided3(b);
+  kernel.batch = a.sizes[0], kernel.m = a.sizes[1], kernel.k = a.sizes[2], kernel.n = b.sizes[2];
+  require(is_floating(a.dtype) && b.dtype == a.dtype, "floating operands of one dtype");
+  require(b.has_shape({kernel.batch, kernel.k, kernel.n}) &&
+              out.has_shape({kernel.batch, kernel.m, kernel.n}),
+          "matrices that agree");
+  kernel.bias = typed(bias, a.dtype, kernel.n);
+  kernel.out = typed(out, a.dtype, out.count());
+}
+
+void decode(Arguments& arguments, Softmax& kernel) {
+  const int64_t count = decode_rows(arguments, kernel);
+  kernel.out = floating(arguments.tensor(), count);
+  kernel.log = arguments.flag();
+}
+
+void decode(Arguments& arguments, Norm& kernel) {
+  const int64_t count = decode_rows(arguments, kernel);
+  kernel.weight = floating(arguments.optional(), kernel.columns);
+  kernel.bias = floating(arguments.optional(), kernel.columns);
+  kernel.out = floating(arguments.tensor(), count);
+  kernel.rstd = floats(arguments.tensor(), kernel.rows);
+  kernel.mean = floats(arguments.optional(), kernel.rows);
+  kernel.epsilon = float(arguments.number());
+}
+
+void decode(Arguments& arguments, NormBackward& kernel) {
+  const int64_t count = decode_rows(arguments, kernel);
+  kernel.d_out = floating(arguments.tensor(), count);
+  kernel.weight = floating(arguments.optional(), kernel.columns);
+  kernel.rstd = floats(arguments.tensor(), kernel.rows);
+  kernel.mean = floats(arguments.optional(), kernel.rows);
+  kernel.dx = floating(arguments.tensor(), count);
+  kernel.d_weight = floating(arguments.optional(), kernel.columns);
+  kernel.d_bias = floating(arguments.optional(), kernel.columns);
+}
+
+void decode(Arguments& arguments, CrossEntropy& kernel) {
+  decode_rows(arguments, kernel);
+  kernel.targets = ints(arguments.tensor(), kernel.rows);
+  kernel.losses = floats(arguments.tensor(), kernel.rows);
+  kernel.lse = floats(arguments.tensor(), kernel.rows);
+  kernel.ignore_index = int32_t(arguments.integer(INT32_MIN, INT32_MAX));
+}
+
+void decode(Arguments& arguments, CrossEntropyBackward& kernel) {
+  const int64_t count = decode_rows(arguments, kernel);
+  kernel.targets = ints(arguments.tensor(), kernel.rows);
+  kernel.d_losses = floats(arguments.tensor(), kernel.rows);
+  kernel.lse = floats(arguments.tensor(), kernel.rows);
+  kernel.dx = floating(arguments.tensor(), count);
+  kernel.ignore_index = int32_t(arguments.integer(INT32_MIN, INT32_MAX));
+}
+
+void decode(Arguments& arguments, Gather& kernel) { decode_lookup(arguments, kernel); }
+
+void decode(Arguments& arguments, ScatterSum& kernel) {
+  decode_lookup(arguments, kernel);
+  require(is_floating(kernel.table.dtype), "a floating table");
+}
+
+void decode(Arguments& arguments, NextRandomState& kernel) {
+  kernel = {random_state(arguments.tensor()), random_state(arguments.tensor())};
+}
+
+void decode(Arguments& arguments, Random& kernel) {
+  kernel.state = random_state(arguments.tensor());
+  kernel.kind = Random::Kind(arguments.integer(Random::Uniform, Random::Integer));
+  const TensorView& out = arguments.tensor();
+  kernel.count = out.count();
+  kernel.out =
+      kernel.kind == Random::Integer ? typed(out, kInt, kernel.count) : floating(out, kernel.count);
+  kernel.uniform_bits = out.dtype == DType::BFloat16 ? 8 : out.dtype == DType::Float16 ? 11 : 24;
+  if (kernel.kind != Random::Integer) return;
+  kernel.low = int32_t(arguments.integer(INT32_MIN, INT32_MAX));
+  kernel.range = arguments.integer(int64_t(kernel.low) + 1, int64_t(INT32_MAX) + 1) - kernel.low;
+}
+
+void decode(Arguments& arguments, Dropout& kernel) {
+  const Flat x = flat(arguments.tensor());
+  kernel.x = x;
+  kernel.count = x.count;
+  kernel.state = random_state(arguments.tensor());
+  kernel.out = typed(arguments.tensor(), x.dtype, x.count);
+  const double p = arguments.number();
+  require(p >= 0 && p < 1, "a probability below 1");
+  kernel.threshold = uint32_t(std::ldexp(p, 32));
+  kernel.scale = float(1 / (1 - p));
+}
+
+void decode(Arguments& arguments, SumSquares& kernel) {
+  kernel.out = floats(arguments.tensor(), 1);
+  while (arguments.tensors_left()) kernel.tensors.push_back(flat(arguments.tensor()));
+}
+
+void decode(Arguments& arguments, ScaleAll& kernel) {
+  kernel.factor = floats(arguments.tensor(), 1);
+  while (arguments.tensors_left()) kernel.tensors.push_back(flat(arguments.tensor()));
+}
+
+void decode(Arguments& arguments, Adam& kernel) {
+  kernel.rate = floats(arguments.tensor(), 1);
+  kernel.settings = {float(1 - arguments.number()), float(1 - arguments.number()),
+                     float(arguments.number()), float(arguments.number()), arguments.flag()};
+  while (arguments.tensors_left()) {
+    const Flat weight = flat(arguments.tensor());
+    kernel.tensors.push_back(
+        {weight, floating(arguments.tensor(), weight.count),
+         floats(arguments.tensor(), weight.count), floats(arguments.tensor(), weight.count),
+         floats(arguments.optional(), weight.count), ints(arguments.tensor(), 1)});
+  }
+}
+
+void decode(Arguments& arguments, AttentionForward& kernel) {
+  decode_attention(arguments, kernel, true);
+}
+
+void decode(Arguments& arguments, AttentionBackward& p) {
+  decode_attention(arguments, p, false);
+  const int32_t queries = p.band.queries, keys = p.band.keys;
+  p.d_out = head_tensor(arguments.tensor(), p.dtype, {p.batch, queries, p.heads, p.value_dim});
+  p.d_lse = floats(arguments.optional(), row_count(p));
+  p.dq = head_tensor(arguments.tensor(), p.dtype, {p.batch, queries, p.heads, p.head_dim}, true);
+  p.dk = head_tensor(arguments.tensor(), p.dtype, {p.batch, keys, p.kv_heads, p.head_dim}, true);
+  p.dv = head_tensor(arguments.tensor(), p.dtype, {p.batch, keys, p.kv_heads, p.value_dim}, true);
+  p.softmax_d = floats(arguments.tensor(), row_count(p));
+  p.deterministic = arguments.flag();
+}
+
+}  // namespace ft

@@ -1,0 +1,55 @@
+// Native things that JavaScript holds by number.
+//
+// Finalizers wait for the event loop, which a training loop may never reach. So these have none:
+// each has a weak reference to its JavaScript owner, and the heap has them swept when it wants
+// room.
+#pragma once
+
+#include <napi.h>
+
+#include <unordered_map>
+
+#include "common/device.h"
+#include "common/error.h"
+
+namespace ft {
+
+template <class Thing>
+class Owned {
+ public:
+  double add(Napi::Object owner, const Device& device, Thing thing) {
+    entries_.emplace(next_id_, Entry{std::move(thing), &device, Napi::Weak(owner)});
+    return next_id_++;
+  }
+
+  void remove(double id) { entries_.erase(id); }
+
+  // A copy, which stays whole whatever is collected meanwhile.
+  Thing get(double id, const Device& device) const {
+    const auto found = entries_.find(id);
+    require(found != entries_.end() && found->second.device == &device,
+            "a live handle of this device");
+    return found->second.thing;
+  }
+
+  // Drops those whose owner has been collected.
+  void sweep(Napi::Env env) {
+    // Looking at an owner makes a handle, which must be gone before the next collection.
+    Napi::HandleScope handles(env);
+    for (auto entry = entries_.begin(); entry != entries_.end();) {
+      entry = entry->second.owner.Value().IsEmpty() ? entries_.erase(entry) : std::next(entry);
+    }
+  }
+
+ private:
+  struct Entry {
+    Thing thing;
+    const Device* device;
+    Napi::ObjectReference owner;
+  };
+
+  std::unordered_map<double, Entry> entries_;
+  double next_id_ = 1;  // Never reused, so a stale number finds nothing.
+};
+
+}  // namespace ft

@@ -1,0 +1,215 @@
+// Matrix products through cuBLASLt. It is column-major, so out = a b is computed as out' = b' a'.
+#include "cuda/blas.h"
+
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "gpu/library.h"
+
+namespace ft::gpu {
+namespace {
+
+constexpr size_t kWorkspaceLimit = 32 << 20, kPlanLimit = 4096;
+
+struct Api {
+  Library library{{"cuBLASLt",
+                   "FLASHTRACE_CUBLASLT",
+                   {"libcublasLt.so.13", "libcublasLt.so.12"},
+                   {"$CUDA_HOME/lib64", "/usr/local/cuda/lib64", "$CONDA_PREFIX/lib",
+                    "$CONDA_PREFIX/lib/python3*/site-packages/nvidia/*/lib",
+                    "$VIRTUAL_ENV/lib/python3*/site-packages/nvidia/*/lib",
+                    "$HOME/.local/lib/python3*/site-packages/nvidia/*/lib",
+                    "/usr/local/lib/python3*/*-packages/nvidia/*/lib"},
+                   "Matrix products on a GPU need it: install the CUDA toolkit, or run pip install "
+                   "nvidia-cublas"}};
+
+#define FT_IMPORT(name) \
+  decltype(cublasLt##name)* name = library.find<decltype(cublasLt##name)>("cublasLt" #name)
+  FT_IMPORT(Create);
+  FT_IMPORT(Destroy);
+  FT_IMPORT(GetStatusString);
+  FT_IMPORT(Matmul);
+  FT_IMPORT(MatmulAlgoGetHeuristic);
+  FT_IMPORT(MatmulDescInit_internal);
+  FT_IMPORT(MatmulDescSetAttribute);
+  FT_IMPORT(MatmulPreferenceInit_internal);
+  FT_IMPORT(MatmulPreferenceSetAttribute);
+  FT_IMPORT(MatrixLayoutInit_internal);
+  FT_IMPORT(MatrixLayoutSetAttribute);
+#undef FT_IMPORT
+
+  void check(cublasStatus_t status) const {
+    if (status == CUBLAS_STATUS_SUCCESS) return;
+    (void)cudaGetLastError();
+    throw Error(status == CUBLAS_STATUS_ALLOC_FAILED ? "OUT_OF_MEMORY" : "DEVICE_ERROR",
+                "cuBLASLt failed in a matrix product: ", GetStatusString(status));
+  }
+
+  template <class Setter, class Object, class Attribute, class Value>
+  void set(Setter setter, Object& object, Attribute attribute, Value value) const {
+    check(setter(&object, attribute, &value, sizeof(value)));
+  }
+};
+
+// A row-major [rows, columns] operand as cuBLASLt takes it.
+struct Operand {
+  const void* data;
+  bool transposed;
+  int64_t pitch, batch_stride;
+};
+
+// One that has no unit stride, or whose rows overlap, is copied first.
+Operand describe(const Context& context, const Strided<3>& x, int64_t batch, int64_t rows,
+                 int64_t columns) {
+  const int64_t batch_stride = batch > 1 ? x.strides[0] : 0, row_stride = x.strides[1],
+                column_stride = x.strides[2];
+  if ((columns == 1 || column_stride == 1) && (rows == 1 || row_stride >= columns)) {
+    return {x.data, false, rows == 1 ? columns : row_stride, batch_stride};
+  }
+  if ((rows == 1 || row_stride == 1) && (columns == 1 || column_stride >= rows)) {
+    return {x.data, true, columns == 1 ? rows : column_stride, batch_stride};
+  }
+  void* packed = context.scratch.take<char>(batch * rows * columns * size_of(x.dtype));
+  copy(context, {batch, rows, columns}, {{packed, x.dtype}, {rows * columns, columns, 1}}, x);
+  return {packed, false, columns, rows * columns};
+}
+
+// Capped at 16, the most that any kernel wants, so that the choice does not vary with the address.
+uint32_t alignment_of(const void* data) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data) | 16;
+  return uint32_t(address & -address);
+}
+
+struct Plan {
+  cublasLtMatmulDescOpaque_t operation;
+  cublasLtMatrixLayoutOpaque_t a, b, out;
+  cublasLtMatmulHeuristicResult_t choice;
+};
+
+}  // namespace
+
+struct Blas::State {
+  const Api api;
+  cublasLtHandle_t handle;
+  std::map<std::array<int64_t, 15>, Plan> plans;
+
+  State() { api.check(api.Create(&handle)); }
+  ~State() { api.Destroy(handle); }
+
+  Plan make_plan(const Matmul& kernel, const Operand& a, const Operand& b) const {
+    const DType dtype = kernel.out.dtype;
+    const cudaDataType type = dtype == DType::Float32   ? CUDA_R_32F
+                              : dtype == DType::Float16 ? CUDA_R_16F
+                                                        : CUDA_R_16BF;
+    const auto lay_out = [&](cublasLtMatrixLayoutOpaque_t& layout, const Operand& x, int64_t rows,
+                             int64_t columns) {
+      if (x.transposed) std::swap(rows, columns);
+      api.check(
+          api.MatrixLayoutInit_internal(&layout, sizeof(layout), type, columns, rows, x.pitch));
+      api.set(api.MatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+              int32_t(kernel.batch));
+      api.set(api.MatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+              x.batch_stride);
+    };
+    Plan plan;
+    lay_out(plan.a, a, kernel.m, kernel.k);
+    lay_out(plan.b, b, kernel.k, kernel.n);
+    lay_out(plan.out, {nullptr, false, kernel.n, kernel.batch > 1 ? kernel.m * kernel.n : 0},
+            kernel.m, kernel.n);
+
+    // True float32: no TF32.
+    api.check(api.MatmulDescInit_internal(&plan.operation, sizeof(plan.operation),
+                                          CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    api.set(api.MatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_TRANSA,
+            b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    api.set(api.MatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_TRANSB,
+            a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (kernel.bias.data) {
+      api.set(api.MatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_EPILOGUE,
+              CUBLASLT_EPILOGUE_BIAS);
+      api.set(api.MatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+              kernel.bias.data);
+    }
+
+    cublasLtMatmulPreferenceOpaque_t wishes;
+    api.check(api.MatmulPreferenceInit_internal(&wishes, sizeof(wishes)));
+    const auto wish = [&](auto attribute, auto value) {
+      api.set(api.MatmulPreferenceSetAttribute, wishes, attribute, value);
+    };
+    wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(kWorkspaceLimit));
+    // A split sum is combined in float, in a fixed order.
+    wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+         uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
+    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(b.data));
+    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(a.data));
+    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(kernel.out.data));
+    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(kernel.out.data));
+    int found = 0;
+    api.check(api.MatmulAlgoGetHeuristic(handle, &plan.operation, &plan.b, &plan.a, &plan.out,
+                                         &plan.out, &wishes, 1, &plan.choice, &found));
+    api.check(found ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED);
+    return plan;
+  }
+
+  Plan& plan_for(const Matmul& kernel, const Operand& a, const Operand& b) {
+    const std::array<int64_t, 15> key{int64_t(kernel.out.dtype),
+                                      kernel.batch,
+                                      kernel.m,
+                                      kernel.n,
+                                      kernel.k,
+                                      kernel.bias.data != nullptr,
+                                      a.transposed,
+                                      a.pitch,
+                                      a.batch_stride,
+                                      alignment_of(a.data),
+                                      b.transposed,
+                                      b.pitch,
+                                      b.batch_stride,
+                                      alignment_of(b.data),
+                                      alignment_of(kernel.out.data)};
+    if (const auto found = plans.find(key); found != plans.end()) return found->second;
+    if (plans.size() == kPlanLimit) plans.clear();
+    return plans.emplace(key, make_plan(kernel, a, b)).first->second;
+  }
+};
+
+Blas::Blas() = default;
+Blas::~Blas() = default;
+
+void Blas::multiply(const Context& context, const Matmul& kernel) {
+  if (!state_) state_ = std::make_unique<State>();
+  const Operand a = describe(context, kernel.a, kernel.batch, kernel.m, kernel.k);
+  const Operand b = describe(context, kernel.b, kernel.batch, kernel.k, kernel.n);
+  Plan& plan = state_->plan_for(kernel, a, b);
+  const size_t workspace_bytes = plan.choice.workspaceSize;
+  void* workspace = workspace_bytes ? context.scratch.take<char>(workspace_bytes) : nullptr;
+  if (context.rehearsal) return;
+
+  const Api& api = state_->api;
+  const float one = 1.f, zero = 0.f;
+  if (kernel.bias.data)
+    api.set(api.MatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+            kernel.bias.data);
+  api.check(api.Matmul(state_->handle, &plan.operation, &one, b.data, &plan.b, a.data, &plan.a,
+                       &zero, kernel.out.data, &plan.out, kernel.out.data, &plan.out,
+                       &plan.choice.algo, workspace, workspace_bytes, context.stream));
+}
+
+void run(const Context& context, const Matmul& given) {
+  Matmul kernel = given;
+  const int64_t rows = kernel.batch * kernel.m, n = kernel.n;
+  if (rows == 0 || n == 0) return;
+  if (kernel.k == 0)
+    return copy<2>(context, {rows, n}, {kernel.out, {n, 1}}, {kernel.bias, {0, 1}});
+  require(std::max({kernel.batch, kernel.m, n, kernel.k}) <= INT32_MAX, "matrix sizes below 2^31");
+  if (alignment_of(kernel.bias.data) < 16) {
+    kernel.bias.data = context.scratch.take<char>(n * size_of(kernel.bias.dtype));
+    copy<1>(context, {n}, {kernel.bias, {1}}, {given.bias, {1}});
+  }
+  context.blas->multiply(context, kernel);
+}
+
+}  // namespace ft::gpu

@@ -1,0 +1,134 @@
+// A block is one producer thread, which copies tiles in, and some consumer warpgroups, which
+// compute. Pipes hand the stages of a buffer back and forth between them.
+#pragma once
+
+#include "cuda/sm90/ptx.cuh"
+
+namespace ft::sm90 {
+
+inline constexpr size_t kSharedBytesLimit = 227 * 1024;
+
+template <int kStages>
+struct Pipe {
+  Barrier filled[kStages], drained[kStages];
+
+  FT_DEVICE void init(int writers, int reading_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      filled[stage].init(writers);
+      drained[stage].init(reading_warps);
+    }
+  }
+};
+
+// One side's place in a pipe: the stage that it is at, and the parity of its lap.
+template <int kStages>
+class PipeEnd {
+ public:
+  FT_DEVICE explicit PipeEnd(Pipe<kStages>& pipe) : pipe_(pipe) {}
+
+  FT_DEVICE int stage() const { return steps_ % kStages; }
+
+ protected:
+  FT_DEVICE uint32_t parity() const { return steps_ / kStages % 2; }
+
+  Pipe<kStages>& pipe_;
+  uint32_t steps_ = 0;
+};
+
+template <int kStages>
+struct Writer : PipeEnd<kStages> {
+  FT_DEVICE explicit Writer(Pipe<kStages>& pipe) : PipeEnd<kStages>(pipe) {}
+
+  // Waits for the next stage to be free. On the first lap each one is.
+  FT_DEVICE int acquire() {
+    this->pipe_.drained[this->stage()].wait(this->parity() ^ 1);
+    return this->stage();
+  }
+
+  // The stage counts as filled once `bytes` of copies have signalled the returned barrier.
+  FT_DEVICE Barrier& commit(uint32_t bytes) {
+    Barrier& filled = this->pipe_.filled[this->stage()];
+    filled.arrive_expecting(bytes);
+    ++this->steps_;
+    return filled;
+  }
+
+  // For a stage that whole warps filled with ordinary stores.
+  FT_DEVICE void commit_from_warp() {
+    __syncwarp();
+    if (elect_lane()) this->pipe_.filled[this->stage()].arrive();
+    ++this->steps_;
+  }
+
+  template <class Tile, class Corner>
+  FT_DEVICE void load(Tile (&stages)[kStages], const CUtensorMap& map, Corner corner) {
+    Tile& tile = stages[acquire()];
+    tile.load(map, corner, commit(sizeof(Tile)));
+  }
+};
+
+template <int kStages>
+struct Reader : PipeEnd<kStages> {
+  FT_DEVICE explicit Reader(Pipe<kStages>& pipe) : PipeEnd<kStages>(pipe) {}
+
+  FT_DEVICE int acquire() {
+    this->pipe_.filled[this->stage()].wait(this->parity());
+    return this->stage();
+  }
+
+  FT_DEVICE void release() {
+    if (elect_lane()) this->pipe_.drained[this->stage()].arrive();
+    ++this->steps_;
+  }
+};
+
+// Makes warpgroups take turns to issue products, so that one's softmax runs under another's wgmma.
+template <int kGroups>
+class Turns {
+ public:
+  FT_DEVICE explicit Turns(int group) : group_(group) {
+    if (group == kGroups - 1) pass();
+  }
+
+  FT_DEVICE void wait() const { barrier_sync(1 + group_, 2 * kWarpgroupThreads); }
+
+  FT_DEVICE void pass() const {
+    barrier_arrive(group_ == kGroups - 1 ? 1 : 2 + group_, 2 * kWarpgroupThreads);
+  }
+
+ private:
+  int group_;
+};
+
+// The block of any attention kernel. `Kernel` gives kConsumers, Params, Shared (with `init`), and
+// the two roles, `produce` and `consume`. The producer's warpgroup gives up its registers.
+template <class Kernel>
+inline constexpr int kBlockThreads = (1 + Kernel::kConsumers) * kWarpgroupThreads;
+
+template <class Kernel>
+__global__ void __launch_bounds__(kBlockThreads<Kernel>, 1)
+    specialised(const __grid_constant__ typename Kernel::Params params) {
+  using Shared = typename Kernel::Shared;
+  static_assert(sizeof(Shared) <= kSharedBytesLimit, "the tiles must fit one multiprocessor");
+  static_assert(Kernel::kConsumers == 2 || Kernel::kConsumers == 3,
+                "the register split is for these");
+  extern __shared__ __align__(1024) char shared_bytes[];
+  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+
+  if (threadIdx.x == 0) {
+    shared.init();
+    publish_to_async();
+  }
+  __syncthreads();
+
+  const int warpgroup = warpgroup_index();
+  if (warpgroup == 0) {
+    shrink_registers<Kernel::kConsumers == 2 ? 24 : 32>();
+    if (warp_uniform(warp_in_group()) == 0 && elect_lane()) Kernel::produce(params, shared);
+  } else {
+    grow_registers<Kernel::kConsumers == 2 ? 240 : 160>();
+    Kernel::consume(params, shared, warpgroup - 1);
+  }
+}
+
+}  // namespace ft::sm90

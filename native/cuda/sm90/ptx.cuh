@@ -1,0 +1,127 @@
+// Hopper's instructions for synchronising and for moving tiles, one thin wrapper each.
+#pragma once
+
+#include <cuda.h>
+
+#include "common/portable.h"
+#include "gpu/runtime.h"
+
+namespace ft::sm90 {
+
+inline constexpr int kWarpgroupThreads = 128;
+
+FT_DEVICE uint32_t shared_address(const void* pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// For a value that a warp's lanes already agree on: lets ptxas keep it, and what follows from it,
+// in uniform registers, which is where wgmma takes its descriptors from.
+FT_DEVICE int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+FT_DEVICE int lane_index() { return threadIdx.x % 32; }
+FT_DEVICE int warp_in_group() { return threadIdx.x / 32 % 4; }
+FT_DEVICE int warpgroup_index() { return warp_uniform(threadIdx.x / kWarpgroupThreads); }
+
+// True in one lane of the warp.
+FT_DEVICE bool elect_lane() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+template <int kCount>
+FT_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+FT_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+FT_DEVICE float exp2_approx(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// Named barriers. Number 0 belongs to __syncthreads.
+FT_DEVICE void barrier_sync(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+FT_DEVICE void barrier_arrive(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+// Makes this thread's ordinary writes to shared memory visible to wgmma and to the copy engine.
+FT_DEVICE void publish_to_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// An mbarrier. A phase ends when all arrivals, and all the bytes that they announced, are in.
+class Barrier {
+ public:
+  FT_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+
+  FT_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  FT_DEVICE void arrive_expecting(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  FT_DEVICE void wait(uint32_t parity) {
+    asm volatile(
+        "{.reg .pred done;\n"
+        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra retry;}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  FT_DEVICE uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+// Copies one box of a four-dimensional tensor map. What lies outside the tensor arrives as zeros.
+FT_DEVICE void load_box(void* shared, const CUtensorMap& map, int4 corner, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(done.address())
+      : "memory");
+}
+
+template <class T>
+FT_DEVICE void load_bulk(T& shared, const T& global, Barrier& done) {
+  static_assert(sizeof(T) % 16 == 0 && alignof(T) >= 16, "bulk copies move 16-byte units");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(&shared)),
+      "l"(&global), "n"(sizeof(T)), "r"(done.address())
+      : "memory");
+}
+
+// Adds four floats to global memory, each atomically, and does not wait.
+FT_DEVICE void add_atomically(float4& global, const float* values) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&global), "f"(values[0]),
+               "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+}
+
+// Stores four 8 x 8 matrices, each transposed. Lane l names row l % 8 of matrix l / 8.
+FT_DEVICE void store_matrices_transposed(uint32_t address, const uint32_t* matrices) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+      : "memory");
+}
+
+}  // namespace ft::sm90

@@ -1,0 +1,256 @@
+// Tiles in shared memory and in a warpgroup's registers, and the verbs that move between them.
+#pragma once
+
+#include <type_traits>
+
+#include "common/attention.h"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace ft::sm90 {
+
+// wgmma gives each warpgroup 64 rows.
+inline constexpr int kGroupRows = 64;
+
+// Tiles are stored as panels of 64 columns, whose 128-byte rows have their 16-byte chunks swizzled.
+inline constexpr int kPanelColumns = 64;
+inline constexpr int kPanelRowBytes = 128;
+
+// Part of a SharedTile as a wgmma operand of [kRows, kColumns], after any transposition.
+template <class T, int kRows, int kColumns, int kPanelBytes, bool kTransposed>
+struct SharedMatrix {
+  uint32_t address;
+
+  // Depth 16 * step onwards. Offsets are in 16-byte units: the panel pitch is the leading offset,
+  // eight rows are the stride offset, and bit 62 selects the 128-byte swizzle.
+  template <bool kAcross>
+  FT_DEVICE uint64_t descriptor(int step) const {
+    const int offset =
+        kAcross ? step * 16 * kPanelRowBytes : step / 4 * kPanelBytes + step % 4 * 32;
+    const uint32_t low = address / 16 + (offset / 16 + (kPanelBytes / 16 << 16));
+    return uint64_t(1) << 62 | uint64_t(8 * kPanelRowBytes / 16) << 32 | low;
+  }
+};
+
+template <class T, int kRows, int kColumns, int kPanelBytes>
+FT_DEVICE auto transposed(SharedMatrix<T, kRows, kColumns, kPanelBytes, false> matrix) {
+  return SharedMatrix<T, kColumns, kRows, kPanelBytes, true>{matrix.address};
+}
+
+// Where a tile starts in a [batch, position, head, dim] tensor.
+struct Corner {
+  int batch, head, position;
+};
+
+template <class T, int kRows, int kColumns>
+struct alignas(1024) SharedTile {
+  static_assert(kColumns % kPanelColumns == 0, "a tile is made of whole panels");
+  static_assert(kRows % 8 == 0 && kRows <= 256, "the swizzle spans 8 rows and a TMA box 256");
+  static constexpr int kPanelBytes = kRows * kPanelRowBytes;
+
+  uint4 panels[kColumns / kPanelColumns][kRows][kPanelRowBytes / 16];
+
+  // The eight elements from `column`, a multiple of 8.
+  FT_DEVICE uint4& chunk(int row, int column) {
+    return panels[column / kPanelColumns][row][(column / 8 ^ row) % 8];
+  }
+
+  template <int kCount>
+  FT_DEVICE auto rows(int first) const {
+    return SharedMatrix<T, kCount, kColumns, kPanelBytes, false>{shared_address(panels) +
+                                                                 first * kPanelRowBytes};
+  }
+
+  FT_DEVICE auto panel(int index) const {
+    return SharedMatrix<T, kRows, kPanelColumns, kPanelBytes, false>{shared_address(panels) +
+                                                                     index * kPanelBytes};
+  }
+
+  FT_DEVICE auto all() const { return rows<kRows>(0); }
+
+  FT_DEVICE void load(const CUtensorMap& map, Corner corner, Barrier& done) {
+#pragma unroll
+    for (int index = 0; index < kColumns / kPanelColumns; ++index) {
+      load_box(panels[index], map,
+               {index * kPanelColumns, corner.position, corner.head, corner.batch}, done);
+    }
+  }
+};
+
+// [64, kColumns] floats across a warpgroup. A thread holds two rows, 8 apart, and of each the same
+// two neighbours in every 8 columns; the four lanes of a quad share their rows.
+template <int kColumns>
+struct Accumulator {
+  static constexpr int kCount = kColumns / 2;
+  float values[kCount];
+
+  // Element i is at row `thread_row() + 8 * half_of(i)`, column `thread_column() + column_of(i)`.
+  static FT_DEVICE constexpr int half_of(int i) { return i / 2 % 2; }
+  static FT_DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+
+  // Calls visit(value, half, column) on each of the thread's elements.
+  template <class Visitor>
+  FT_DEVICE void each(Visitor visit) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) visit(values[i], half_of(i), column_of(i));
+  }
+
+  FT_DEVICE void clear() {
+    each([](float& value, int, int) { value = 0.f; });
+  }
+
+  // The compiler knows nothing of wgmma's delay. This keeps it from moving uses across this point.
+  FT_DEVICE void pin() {
+    each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
+  }
+};
+
+FT_DEVICE int thread_row() { return warp_in_group() * 16 + lane_index() / 4; }
+FT_DEVICE int thread_column() { return lane_index() % 4 * 2; }
+
+// One number for each of a thread's two rows.
+struct RowPair {
+  float half[2];
+};
+
+template <int kColumns>
+FT_DEVICE void scale_rows(Accumulator<kColumns>& tile, RowPair factors) {
+  tile.each([&](float& value, int half, int) { value *= factors.half[half]; });
+}
+
+template <class T>
+FT_DEVICE uint32_t pack(float low, float high) {
+  if constexpr (std::is_same_v<T, gpu::Float16>) {
+    return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+  } else {
+    return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+  }
+}
+
+template <class T>
+FT_DEVICE float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<T, gpu::Float16>) {
+    return __half22float2(bit_cast<__half2>(pair));
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  }
+}
+
+// An Accumulator's elements in 16 bits, which is also how wgmma wants a left operand in registers.
+template <class T, int kColumns>
+struct Fragments {
+  static_assert(kColumns % 16 == 0, "wgmma sums 16 columns at a time");
+  static constexpr int kCount = kColumns / 4;
+  uint32_t pairs[kCount];
+
+  FT_DEVICE void pin() {
+#pragma unroll
+    for (uint32_t& pair : pairs) asm volatile("" : "+r"(pair)::"memory");
+  }
+};
+
+template <class T, int kColumns>
+FT_DEVICE void narrow(Fragments<T, kColumns>& to, const Accumulator<kColumns>& from) {
+#pragma unroll
+  for (int i = 0; i < to.kCount; ++i)
+    to.pairs[i] = pack<T>(from.values[2 * i], from.values[2 * i + 1]);
+}
+
+enum Product { Overwrite, Accumulate };
+
+// Starts c = a * b or c += a * b. The tensor cores own all three until `finish` says otherwise.
+template <Product kProduct, class T, int kN, int kDepth, int kPitchA, bool kTransposedA,
+          int kPitchB, bool kTransposedB>
+FT_DEVICE void mma_async(Accumulator<kN>& c,
+                         SharedMatrix<T, kGroupRows, kDepth, kPitchA, kTransposedA> a,
+                         SharedMatrix<T, kDepth, kN, kPitchB, kTransposedB> b) {
+  if constexpr (kProduct == Accumulate) c.pin();
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kDepth / 16; ++step) {
+    Wgmma<T, kN>::template issue<kTransposedA, !kTransposedB>(
+        c.values, a.template descriptor<kTransposedA>(step),
+        b.template descriptor<!kTransposedB>(step), kProduct == Accumulate || step > 0);
+  }
+  wgmma_commit();
+}
+
+template <Product kProduct, class T, int kN, int kDepth, int kPitchB, bool kTransposedB>
+FT_DEVICE void mma_async(Accumulator<kN>& c, Fragments<T, kDepth>& a,
+                         SharedMatrix<T, kDepth, kN, kPitchB, kTransposedB> b) {
+  a.pin();
+  if constexpr (kProduct == Accumulate) c.pin();
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kDepth / 16; ++step) {
+    Wgmma<T, kN>::template issue<!kTransposedB>(c.values, a.pairs + 4 * step,
+                                                b.template descriptor<!kTransposedB>(step),
+                                                kProduct == Accumulate || step > 0);
+  }
+  wgmma_commit();
+}
+
+// Waits for the products into `results`. Products end in order; the last kStillRunning go on.
+template <int kStillRunning = 0, class... Results>
+FT_DEVICE void finish(Results&... results) {
+  wgmma_wait<kStillRunning>();
+  (results.pin(), ...);
+}
+
+// Writes the transpose of `from` into one panel of `to`, from row `first_row`.
+template <class T, int kRows, int kColumns, int kCount>
+FT_DEVICE void store_transposed(SharedTile<T, kRows, kColumns>& to, int first_row, int panel,
+                                const Fragments<T, kCount>& from) {
+  const int lane = lane_index();
+  const uint32_t address =
+      shared_address(&to.chunk(first_row + lane / 16 * 8 + lane % 8,
+                               panel * kPanelColumns + warp_in_group() * 16 + lane / 8 % 2 * 8));
+#pragma unroll
+  for (int step = 0; step < kCount / 16; ++step) {
+    store_matrices_transposed(address + step * 16 * kPanelRowBytes, from.pairs + 4 * step);
+  }
+}
+
+// Transposes the 4 x 4 words of a quad, so that each lane holds eight neighbouring columns.
+FT_DEVICE void transpose_quad(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int distance = 1; distance <= 2; distance *= 2) {
+    const bool upper = lane_index() & distance;
+#pragma unroll
+    for (int low = 0; low < 4; ++low) {
+      if (low & distance) continue;
+      uint32_t &first = words[low], &second = words[low + distance];
+      const uint32_t received = gpu::shuffle_xor(upper ? first : second, distance);
+      first = upper ? received : first;
+      second = upper ? second : received;
+    }
+  }
+}
+
+// Writes what lies within `positions` and `dims` straight from registers, 16 bytes to a lane. That
+// needs no shared memory and no barrier, so the next tile's loads run under it.
+template <class T, int kColumns>
+FT_DEVICE void store_rows(const HeadTensor& to, Corner corner, int positions, int dims,
+                          const Accumulator<kColumns>& from, RowPair factors) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int position = corner.position + thread_row() + 8 * half;
+    const int first_column = lane_index() % 4 * 8;
+    T* row =
+        static_cast<T*>(to.data) + to.offset(corner.batch, position, corner.head) + first_column;
+    const int limit = position < positions ? dims - first_column : 0;
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 32) {
+      uint32_t words[4];
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        const float* pair = from.values + column / 2 + 4 * word + 2 * half;
+        words[word] = pack<T>(pair[0] * factors.half[half], pair[1] * factors.half[half]);
+      }
+      transpose_quad(words);
+      if (column < limit)
+        *reinterpret_cast<uint4*>(row + column) = {words[0], words[1], words[2], words[3]};
+    }
+  }
+}
+
+}  // namespace ft::sm90

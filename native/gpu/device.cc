@@ -1,0 +1,158 @@
+#include "common/device.h"
+
+#include <mutex>
+#include <type_traits>
+#include <utility>
+
+#include "cuda/blas.h"
+#include "gpu/allocator.h"
+#include "gpu/executor.h"
+#include "gpu/graph.h"
+
+namespace ft::gpu {
+namespace {
+
+// One of the runtime's handles, destroyed with its last copy.
+template <class Handle>
+using Shared = std::shared_ptr<std::remove_pointer_t<Handle>>;
+
+Shared<Stream> make_stream() {
+  Stream stream;
+  check(GPU(StreamCreateWithFlags)(&stream, GPU(StreamNonBlocking)), "creating a stream");
+  return {stream, GPU(StreamDestroy)};
+}
+
+Shared<Event> record_event(Stream stream, unsigned flags) {
+  Event event;
+  check(GPU(EventCreateWithFlags)(&event, flags), "creating an event");
+  const Shared<Event> owned(event, GPU(EventDestroy));
+  check(GPU(EventRecord)(event, stream), "recording an event");
+  return owned;
+}
+
+Shared<Fault*> make_fault_record() {
+  void* record;
+  check(GPU(HostAlloc)(&record, sizeof(Fault), GPU(HostAllocMapped)), "allocating host memory");
+  return {new (record) Fault{}, GPU(FreeHost)};
+}
+
+Shared<uint32_t*> make_counter(Stream stream) {
+  void* counter;
+  check(GPU(Malloc)(&counter, sizeof(uint32_t)), "allocating memory");
+  const Shared<uint32_t*> owned(static_cast<uint32_t*>(counter), GPU(Free));
+  check(GPU(MemsetAsync)(counter, 0, sizeof(uint32_t), stream), "clearing memory");
+  return owned;
+}
+
+class GpuDevice final : public Device {
+ public:
+  GpuDevice(int ordinal, const GPU(DeviceProp) & properties)
+      : ordinal_(ordinal),
+        gpu_{stream_.get(),
+             properties.major * 10 + properties.minor,
+             properties.multiProcessorCount,
+             fault_.get(),
+             counter_.get(),
+             &blas_},
+        info_{properties.name, "sm_" + std::to_string(gpu_.capability), gpu_.multiprocessors,
+              properties.totalGlobalMem},
+        allocator_(stream_.get(), properties.totalGlobalMem) {}
+
+  ~GpuDevice() override { (void)GPU(StreamSynchronize)(gpu_.stream); }
+
+  DeviceInfo info() override { return info_; }
+  Heap& heap() override { return select(), heap_; }
+
+  void execute(const std::function<void(Executor&)>& work) override {
+    Scratch scratch(heap());
+    StreamExecutor executor({gpu_, scratch});
+    work(executor);
+  }
+
+  Replay prepare(Program program) override {
+    return [this, graph = std::make_shared<Graph>(gpu_, heap_, std::move(program))](
+               const auto& bindings) {
+      select();
+      graph->run(bindings);
+    };
+  }
+
+  // The runtime has taken its own copy of pageable memory by the time that this returns.
+  void write(void* destination, const void* host, size_t bytes) override {
+    select();
+    check(GPU(MemcpyAsync)(destination, host, bytes, GPU(MemcpyHostToDevice), gpu_.stream),
+          "writing a tensor");
+  }
+
+  void read(void* host, const void* source, size_t bytes) override {
+    read_on(gpu_.stream, host, source, bytes);
+  }
+
+  // On a stream of its own, so that it waits for the work so far and holds up none that follows.
+  std::function<void(void*)> read_later(const void* source, size_t bytes) override {
+    select();
+    return [this, source, bytes,
+            ready = record_event(gpu_.stream, GPU(EventDisableTiming) | GPU(EventBlockingSync))](
+               void* host) {
+      check(GPU(EventSynchronize)(ready.get()), "running kernels");
+      read_on(reading_stream_.get(), host, source, bytes);
+    };
+  }
+
+  void synchronize() override { wait_for(gpu_.stream); }
+
+  void mark() override {
+    select();
+    marks_.push_back(record_event(gpu_.stream, GPU(EventDefault)));
+  }
+
+  std::vector<double> take_marks() override {
+    const auto marks = std::exchange(marks_, {});
+    synchronize();
+    std::vector<double> times;
+    for (const auto& mark : marks) {
+      float elapsed;
+      check(GPU(EventElapsedTime)(&elapsed, marks.front().get(), mark.get()), "reading a timer");
+      times.push_back(elapsed);
+    }
+    return times;
+  }
+
+ private:
+  void select() const { check(GPU(SetDevice)(ordinal_), "selecting the device"); }
+
+  void read_on(Stream stream, void* host, const void* source, size_t bytes) {
+    select();
+    check(GPU(MemcpyAsync)(host, source, bytes, GPU(MemcpyDeviceToHost), stream),
+          "reading a tensor");
+    wait_for(stream);
+  }
+
+  void wait_for(Stream stream) {
+    check(GPU(StreamSynchronize)(stream), "running kernels");
+    const std::lock_guard lock(fault_mutex_);
+    if (fault_->kind != Fault::None) std::exchange(*fault_, {}).raise();
+  }
+
+  const int ordinal_;
+  const Shared<Stream> stream_ = make_stream(), reading_stream_ = make_stream();
+  const Shared<Fault*> fault_ = make_fault_record();
+  const Shared<uint32_t*> counter_ = make_counter(stream_.get());
+  std::mutex fault_mutex_;
+  Blas blas_;
+  const Gpu gpu_;
+  const DeviceInfo info_;
+  CachingAllocator allocator_;
+  Heap heap_{allocator_};
+  std::vector<Shared<Event>> marks_;
+};
+
+}  // namespace
+}  // namespace ft::gpu
+
+std::unique_ptr<ft::Device> ft::open_device(int ordinal) {
+  GPU(DeviceProp) properties;
+  gpu::check(GPU(SetDevice)(ordinal), "starting the device");
+  gpu::check(GPU(GetDeviceProperties)(&properties, ordinal), "describing the device");
+  return std::make_unique<gpu::GpuDevice>(ordinal, properties);
+}

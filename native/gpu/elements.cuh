@@ -1,0 +1,140 @@
+// Loads and stores of elements whose dtype is known at run time. These kernels wait on memory, so a
+// uniform branch on the dtype costs nothing, and spares an instantiation for each mix of dtypes.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "gpu/kernels.h"
+
+namespace ft::gpu {
+
+inline constexpr int kThreads = 256;
+// The elements that a thread moves at once where alignment allows.
+inline constexpr int kWide = 8;
+
+FT_DEVICE int64_t thread_index() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
+inline Grid thread_for_each(int64_t count) { return {ceil_div(count, kThreads), kThreads}; }
+
+// Calls `visit` with a value of the C++ type that stores `dtype`.
+template <class Visitor>
+FT_DEVICE void with_element(DType dtype, Visitor visit) {
+  switch (dtype) {
+    case DType::Float32:
+      return visit(float{});
+    case DType::Float16:
+      return visit(Float16{});
+    case DType::BFloat16:
+      return visit(BFloat16{});
+    case DType::Int32:
+      return visit(int32_t{});
+    case DType::Bool:
+      return visit(bool{});
+  }
+}
+
+template <class To, class From>
+FT_DEVICE To convert(From value) {
+  if constexpr (std::is_same_v<To, bool>) {
+    return value != From(0);
+  } else if constexpr (std::is_integral_v<To> && std::is_integral_v<From>) {
+    return To(value);
+  } else if constexpr (std::is_integral_v<To>) {
+    return truncate_to_int(float(value));
+  } else {
+    return To(float(value));
+  }
+}
+
+template <class T, int kWidth>
+struct alignas(sizeof(T) * kWidth < 16 ? sizeof(T) * kWidth : 16) Pack {
+  T values[kWidth];
+
+  FT_DEVICE T& operator[](int i) { return values[i]; }
+  FT_DEVICE const T& operator[](int i) const { return values[i]; }
+
+  static FT_DEVICE Pack of(T value) {
+    Pack pack;
+    for (T& slot : pack.values) slot = value;
+    return pack;
+  }
+};
+
+// Elements `index` onwards. For a width above 1 they must be aligned as `is_wide` requires.
+template <int kWidth = 1, class T = float>
+FT_DEVICE Pack<T, kWidth> load(const Array& array, int64_t index) {
+  Pack<T, kWidth> result;
+  with_element(array.dtype, [&](auto element) {
+    using Stored = decltype(element);
+    const auto stored = *reinterpret_cast<const Pack<Stored, kWidth>*>(
+        static_cast<const Stored*>(array.data) + index);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) result[i] = convert<T>(stored[i]);
+  });
+  return result;
+}
+
+template <int kWidth>
+FT_DEVICE Pack<float, kWidth> load_or(const Array& optional, int64_t index, float otherwise) {
+  return optional.data ? load<kWidth>(optional, index) : Pack<float, kWidth>::of(otherwise);
+}
+
+template <class T, int kWidth>
+FT_DEVICE void store(const Array& array, int64_t index, const Pack<T, kWidth>& pack) {
+  with_element(array.dtype, [&](auto element) {
+    using Stored = decltype(element);
+    Pack<Stored, kWidth> stored;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) stored[i] = convert<Stored>(pack[i]);
+    *reinterpret_cast<Pack<Stored, kWidth>*>(static_cast<Stored*>(array.data) + index) = stored;
+  });
+}
+
+template <class T>
+FT_DEVICE void store_one(const Array& array, int64_t index, T value) {
+  store(array, index, Pack<T, 1>{{value}});
+}
+
+// Whether runs of `length` elements from these addresses can move kWide at a time.
+template <class... Pointers>
+FT_INLINE bool is_wide(int64_t length, Pointers... pointers) {
+  return length % kWide == 0 && ((reinterpret_cast<uintptr_t>(pointers) % 16 == 0) && ...);
+}
+
+template <int kValue>
+using Int = std::integral_constant<int, kValue>;
+
+template <class Visitor>
+void with_width(bool wide, Visitor visit) {
+  wide ? visit(Int<kWide>{}) : visit(Int<1>{});
+}
+
+// Combines a value over a team, which is a warp or the block, in a fixed order. All get the result.
+template <int kTeam, class Combine>
+FT_DEVICE float across_team(float value, Combine combine) {
+  static_assert(kTeam == kWarpSize || kTeam == kThreads, "a team is a warp or a block");
+#pragma unroll
+  for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2)
+    value = combine(value, shuffle_xor(value, lanes));
+  if constexpr (kTeam > kWarpSize) {
+    __shared__ float of_warp[kThreads / kWarpSize];
+    __syncthreads();
+    if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = value;
+    __syncthreads();
+    value = of_warp[0];
+    for (int warp = 1; warp < kThreads / kWarpSize; ++warp) value = combine(value, of_warp[warp]);
+  }
+  return value;
+}
+
+template <int kTeam>
+FT_DEVICE float team_sum(float value) {
+  return across_team<kTeam>(value, [](float a, float b) { return a + b; });
+}
+
+// One store, so that the record is whole whichever thread writes last.
+FT_DEVICE void report(Fault* record, Fault fault) {
+  *reinterpret_cast<uint4*>(record) = bit_cast<uint4>(fault);
+}
+
+}  // namespace ft::gpu

@@ -1,0 +1,57 @@
+#include "gpu/library.h"
+
+#include <dlfcn.h>
+#include <glob.h>
+
+#include <cstdlib>
+
+#include "common/error.h"
+
+namespace ft::gpu {
+namespace {
+
+std::vector<std::string> matching_files(std::string pattern) {
+  if (pattern[0] == '$') {
+    const size_t slash = pattern.find('/');
+    const char* value = std::getenv(pattern.substr(1, slash - 1).c_str());
+    if (!value) return {};
+    pattern.replace(0, slash, value);
+  }
+  glob_t found{};
+  glob(pattern.c_str(), 0, nullptr, &found);
+  std::vector<std::string> files(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  globfree(&found);
+  return files;
+}
+
+std::vector<std::string> candidates(const Library::Search& search) {
+  if (const char* chosen = std::getenv(search.variable)) return {chosen};
+  std::vector<std::string> paths;
+  for (const std::string& file : search.files) {
+    paths.push_back(file);  // A bare name goes by the loader's own path.
+    for (const std::string& folder : search.folders) {
+      for (const std::string& match : matching_files(folder + "/" + file)) paths.push_back(match);
+    }
+  }
+  return paths;
+}
+
+}  // namespace
+
+Library::Library(const Search& search) : name_(search.name) {
+  std::string failures;
+  for (const std::string& path : candidates(search)) {
+    if ((handle_ = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL))) return;
+    failures += std::string("\n  ") + dlerror();
+  }
+  throw Error("MISSING_LIBRARY", name_, " could not be loaded. ", search.remedy, ", or set ",
+              search.variable, " to its file.", failures);
+}
+
+void* Library::address_of(const char* symbol) const {
+  if (void* address = dlsym(handle_, symbol)) return address;
+  throw Error("MISSING_LIBRARY", "the ", name_, " that was loaded has no ", symbol,
+              ". Install a newer one");
+}
+
+}  // namespace ft::gpu

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace ft::gpu {
+
+// A vendor's library, opened at first use so that the addon loads without it. It is never closed.
+class Library {
+ public:
+  struct Search {
+    const char* name;                // For messages.
+    const char* variable;            // If set, names the file, and nothing else is tried.
+    std::vector<std::string> files;  // Best first.
+    std::vector<std::string>
+        folders;  // Glob patterns. "$NAME/..." is skipped where NAME is not set.
+    const char* remedy;
+  };
+
+  // Throws MISSING_LIBRARY.
+  explicit Library(const Search& search);
+
+  template <class Function>
+  Function* find(const char* symbol) const {
+    return reinterpret_cast<Function*>(address_of(symbol));
+  }
+
+ private:
+  void* address_of(const char* symbol) const;
+
+  std::string name_;
+  void* handle_ = nullptr;
+};
+
+}  // namespace ft::gpu

@@ -1,0 +1,120 @@
+// Gathering a table's rows, and summing gradients back into them.
+#include "gpu/elements.cuh"
+
+namespace ft::gpu {
+namespace {
+
+// The table row that `row` is paired with, or -1 after a fault.
+FT_DEVICE int64_t table_row(const Lookup& lookup, int64_t row, Fault* fault) {
+  int64_t found = 0;
+  for (int level = 0; level < lookup.depth; ++level) {
+    const int32_t index = lookup.indices[level][row];
+    if (index < 0 || index >= lookup.sizes[level])
+      return report(fault, {Fault::Index, index, lookup.sizes[level]}), -1;
+    found = found * lookup.sizes[level] + index;
+  }
+  return found;
+}
+
+// A row is `words` words long.
+template <class Word>
+__global__ void gather(const FT_GRID_CONSTANT Gather kernel, int64_t words, Fault* fault) {
+  const int64_t index = thread_index();
+  if (index >= kernel.count * words) return;
+  const int64_t source = table_row(kernel, index / words, fault);
+  static_cast<Word*>(kernel.rows.data)[index] =
+      source < 0 ? Word{}
+                 : static_cast<const Word*>(kernel.table.data)[source * words + index % words];
+}
+
+template <class Word>
+bool try_gather(const Context& context, const Gather& kernel) {
+  const int64_t bytes = kernel.width * size_of(kernel.table.dtype), words = bytes / sizeof(Word);
+  if ((bytes | reinterpret_cast<uintptr_t>(kernel.table.data) |
+       reinterpret_cast<uintptr_t>(kernel.rows.data)) %
+      sizeof(Word))
+    return false;
+  launch(context, gather<Word>, thread_for_each(kernel.count * words), kernel, words,
+         context.fault);
+  return true;
+}
+
+// Atomics would add in a different order on each run. Instead the pairs are sorted in runs that fit
+// shared memory, and each table row finds its own in every run by bisection.
+constexpr int kRunBits = 11, kRun = 1 << kRunBits;
+using Pair = uint64_t;  // table row << kRunBits | place in the run
+
+__global__ void __launch_bounds__(kRun / 2)
+    sort_runs(const FT_GRID_CONSTANT ScatterSum kernel, Pair* runs, Fault* fault) {
+  __shared__ Pair pairs[kRun];
+  const int64_t first = int64_t(blockIdx.x) * kRun;
+  for (int place = threadIdx.x; place < kRun; place += kRun / 2) {
+    // Row -1 sorts last.
+    pairs[place] = Pair(first + place < kernel.count ? table_row(kernel, first + place, fault) : -1)
+                       << kRunBits |
+                   place;
+  }
+  for (int span = 2; span <= kRun; span *= 2) {  // Bitonic.
+    for (int gap = span / 2; gap > 0; gap /= 2) {
+      __syncthreads();
+      const int low = 2 * threadIdx.x - threadIdx.x % gap;
+      const Pair a = pairs[low], b = pairs[low + gap];
+      if ((a > b) == !(low & span)) pairs[low] = b, pairs[low + gap] = a;
+    }
+  }
+  __syncthreads();
+  for (int place = threadIdx.x; place < kRun; place += kRun / 2) runs[first + place] = pairs[place];
+}
+
+// How many of the run's pairs belong to table rows before `row`.
+FT_DEVICE int count_before(const Pair* run, int64_t row) {
+  const Pair bound = Pair(row) << kRunBits;
+  int count = 0;
+  for (int step = kRun / 2; step > 0; step /= 2) count += run[count + step - 1] < bound ? step : 0;
+  return count + (run[count] < bound);
+}
+
+template <int kWidth>
+__global__ void __launch_bounds__(kThreads)
+    sum_runs(const ScatterSum kernel, int64_t elements, const Pair* runs) {
+  const int64_t index = thread_index() * kWidth;
+  if (index >= elements) return;
+  const int64_t row = index / kernel.width, column = index % kernel.width;
+  Pack<float, kWidth> total{};
+  with_element(kernel.rows.dtype, [&](auto element) {
+    using Stored = decltype(element);
+    for (int64_t first = 0; first < kernel.count; first += kRun) {
+      const Stored* rows =
+          static_cast<const Stored*>(kernel.rows.data) + first * kernel.width + column;
+      const Pair* run = runs + first;
+      const int begin = count_before(run, row), end = count_before(run, row + 1);
+#pragma unroll 8
+      for (int place = begin; place < end; ++place) {
+        const auto pack =
+            *reinterpret_cast<const Pack<Stored, kWidth>*>(rows + run[place] % kRun * kernel.width);
+        for (int i = 0; i < kWidth; ++i) total[i] += convert<float>(pack[i]);
+      }
+    }
+  });
+  store(kernel.table, index, total);
+}
+
+}  // namespace
+
+void run(const Context& context, const Gather& kernel) {
+  (void)(try_gather<uint4>(context, kernel) || try_gather<uint32_t>(context, kernel) ||
+         try_gather<uint8_t>(context, kernel));
+}
+
+void run(const Context& context, const ScatterSum& kernel) {
+  const int64_t run_count = ceil_div(kernel.count, kRun),
+                elements = kernel.table_rows() * kernel.width;
+  Pair* runs = context.scratch.take<Pair>(run_count * kRun);
+  launch(context, sort_runs, {run_count, kRun / 2}, kernel, runs, context.fault);
+  with_width(is_wide(kernel.width, kernel.table.data, kernel.rows.data), [&](auto width) {
+    launch(context, sum_runs<decltype(width)::value>, thread_for_each(elements / width), kernel,
+           elements, runs);
+  });
+}
+
+}  // namespace ft::gpu

@@ -1,0 +1,156 @@
+// Kernels over all of a model's tensors at once, a batch of tensors to a launch.
+#include "gpu/elements.cuh"
+
+namespace ft::gpu {
+namespace {
+
+constexpr int kChunk = 2 * kThreads * kWide;  // The elements that one block takes.
+
+FT_INLINE int64_t count_of(const Flat& tensor) { return tensor.count; }
+FT_INLINE int64_t count_of(const AdamTensor& tensor) { return tensor.weight.count; }
+
+// Passed by value, so a graph holds it and nothing is uploaded.
+template <class Tensor>
+struct Batch {
+  static constexpr int kCapacity =
+      3840 / (sizeof(Tensor) + sizeof(int32_t));  // Parameters may take 4 KB.
+  Tensor tensors[kCapacity];
+  int32_t first_block[kCapacity + 1];
+  int32_t size;
+
+  FT_INLINE int32_t blocks() const { return first_block[size]; }
+
+  // This block's tensor.
+  FT_DEVICE int find() const {
+    int low = 0;
+    for (int high = size; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (first_block[middle] <= int(blockIdx.x) ? low : high) = middle;
+    }
+    return low;
+  }
+
+  // Calls visit(width, index) for each of this thread's packs of that tensor.
+  template <class Visitor>
+  FT_DEVICE void each(int slot, bool wide, Visitor visit) const {
+    const int64_t begin = int64_t(blockIdx.x - first_block[slot]) * kChunk;
+    const int64_t end = lesser(begin + kChunk, count_of(tensors[slot]));
+    if (wide) {
+      for (int64_t index = begin + threadIdx.x * kWide; index < end; index += kThreads * kWide)
+        visit(Int<kWide>{}, index);
+    } else {
+      for (int64_t index = begin + threadIdx.x; index < end; index += kThreads)
+        visit(Int<1>{}, index);
+    }
+  }
+};
+
+template <class Tensor>
+std::vector<Batch<Tensor>> batches_of(const std::vector<Tensor>& tensors) {
+  std::vector<Batch<Tensor>> batches;
+  for (const Tensor& tensor : tensors) {
+    if (batches.empty() || batches.back().size == Batch<Tensor>::kCapacity) batches.emplace_back();
+    Batch<Tensor>& batch = batches.back();
+    batch.tensors[batch.size] = tensor;
+    batch.first_block[batch.size + 1] =
+        batch.blocks() + int32_t(ceil_div(count_of(tensor), kChunk));
+    ++batch.size;
+  }
+  return batches;
+}
+
+__global__ void __launch_bounds__(kThreads)
+    sum_squares(const FT_GRID_CONSTANT Batch<Flat> batch, float* partial) {
+  const int slot = batch.find();
+  const Flat& x = batch.tensors[slot];
+  float sum = 0.f;
+  batch.each(slot, is_wide(x.count, x.data), [&](auto width, int64_t index) {
+    const auto pack = load<decltype(width)::value>(x, index);
+    for (const float value : pack.values) sum += value * value;
+  });
+  sum = team_sum<kThreads>(sum);
+  if (threadIdx.x == 0) partial[blockIdx.x] = sum;
+}
+
+__global__ void __launch_bounds__(kThreads)
+    scale_all(const FT_GRID_CONSTANT Batch<Flat> batch, const float* factor_address) {
+  const float factor = *factor_address;
+  if (factor == 1.f) return;  // Most steps clip nothing.
+  const int slot = batch.find();
+  const Flat& x = batch.tensors[slot];
+  batch.each(slot, is_wide(x.count, x.data), [&](auto width, int64_t index) {
+    auto pack = load<decltype(width)::value>(x, index);
+    for (float& value : pack.values) value *= factor;
+    store(x, index, pack);
+  });
+}
+
+__global__ void count_steps(const FT_GRID_CONSTANT Batch<AdamTensor> batch) {
+  *batch.tensors[threadIdx.x].step += 1;
+}
+
+FT_DEVICE float rounded(float value, DType dtype) {
+  with_element(dtype,
+               [&](auto element) { value = convert<float>(convert<decltype(element)>(value)); });
+  return value;
+}
+
+__global__ void __launch_bounds__(kThreads)
+    adam(const FT_GRID_CONSTANT Batch<AdamTensor> batch, AdamSettings settings, const float* rate) {
+  const int slot = batch.find();
+  const AdamTensor& t = batch.tensors[slot];
+  const Array means{t.mean, DType::Float32}, squares{t.square, DType::Float32},
+      masters{t.master, DType::Float32};
+  const AdamUpdate update(settings, *rate, *t.step);
+  const bool wide = is_wide(t.weight.count, t.weight.data, t.grad.data, t.mean, t.square, t.master);
+  batch.each(slot, wide, [&](auto width, int64_t index) {
+    constexpr int kWidth = decltype(width)::value;
+    auto mean = load<kWidth>(means, index), square = load<kWidth>(squares, index),
+         weight = load<kWidth>(t.weight, index);
+    const auto grad = load<kWidth>(t.grad, index);
+    if (t.master) {
+      const auto master = load<kWidth>(masters, index);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i)
+        weight[i] = rounded(master[i], t.weight.dtype) == weight[i] ? master[i] : weight[i];
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) update(weight[i], grad[i], mean[i], square[i]);
+    store(means, index, mean);
+    store(squares, index, square);
+    store(t.weight, index, weight);
+    if (t.master) store(masters, index, weight);
+  });
+}
+
+}  // namespace
+
+void run(const Context& context, const SumSquares& kernel) {
+  const auto batches = batches_of(kernel.tensors);
+  int64_t blocks = 0;
+  for (const auto& batch : batches) blocks += batch.blocks();
+  float* const partial = context.scratch.take<float>(blocks);
+  float* next = partial;
+  for (const auto& batch : batches) {
+    launch(context, sum_squares, {batch.blocks(), kThreads}, batch, next);
+    next += batch.blocks();
+  }
+  run(context, Reduce{{{{partial, DType::Float32}, {0, 1, 0}}, 1, blocks, 1},
+                      Reduce::Sum,
+                      {kernel.out, DType::Float32},
+                      1.f});
+}
+
+void run(const Context& context, const ScaleAll& kernel) {
+  for (const auto& batch : batches_of(kernel.tensors))
+    launch(context, scale_all, {batch.blocks(), kThreads}, batch, kernel.factor);
+}
+
+void run(const Context& context, const Adam& kernel) {
+  for (const auto& batch : batches_of(kernel.tensors)) {
+    launch(context, count_steps, {1, batch.size}, batch);
+    launch(context, adam, {batch.blocks(), kThreads}, batch, kernel.settings, kernel.rate);
+  }
+}
+
+}  // namespace ft::gpu

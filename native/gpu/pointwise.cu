@@ -1,0 +1,94 @@
+#include "gpu/elements.cuh"
+
+namespace ft::gpu {
+namespace {
+
+// Where element `index` of the iteration lies in the output and in each input.
+template <int kInputs>
+FT_DEVICE void locate(const Pointwise& kernel, int64_t index, int64_t (&offsets)[1 + kInputs]) {
+#pragma unroll 1
+  for (int dim = kernel.rank - 1; dim >= 0; --dim) {
+    // The compiler tests for operands that fit 32 bits, whose division is several times cheaper.
+    const int64_t rest = dim == 0 ? 0 : uint64_t(index) / uint64_t(kernel.sizes[dim]);
+    const int64_t place = index - rest * kernel.sizes[dim];
+    offsets[0] += place * kernel.out.strides[dim];
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i) offsets[1 + i] += place * kernel.inputs[i].strides[dim];
+    index = rest;
+  }
+}
+
+template <class Function, class T, int kWidth>
+__global__ void __launch_bounds__(kThreads)
+    pointwise(const FT_GRID_CONSTANT Pointwise kernel, int64_t count) {
+  const int64_t index = thread_index() * kWidth;
+  if (index >= count) return;
+  int64_t offsets[1 + Function::kInputs] = {};
+  locate<Function::kInputs>(kernel, index, offsets);
+
+  Pack<T, kWidth> operands[3] = {}, result;
+#pragma unroll
+  for (int i = 0; i < Function::kInputs; ++i) {
+    const auto& input = kernel.inputs[i];
+    if (!input.data) {
+      operands[i] = Pack<T, kWidth>::of(T(kernel.constants[i]));
+    } else if (kWidth > 1 && input.strides[kernel.rank - 1] == 0) {
+      operands[i] = Pack<T, kWidth>::of(load<1, T>(input, offsets[1 + i])[0]);
+    } else {
+      operands[i] = load<kWidth, T>(input, offsets[1 + i]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i)
+    result[i] = Function::apply(operands[0][i], operands[1][i], operands[2][i]);
+  store(kernel.out, offsets[0], result);
+}
+
+bool runs_wide(const Pointwise& kernel) {
+  const int inner = kernel.rank - 1;
+  const auto is_dense = [&](const Strided<kMaxRank>& operand) {
+    return operand.strides[inner] == 1 && is_wide(kernel.sizes[inner], operand.data) &&
+           std::all_of(operand.strides, operand.strides + inner,
+                       [](int64_t stride) { return stride % kWide == 0; });
+  };
+  return is_dense(kernel.out) &&
+         std::all_of(kernel.inputs, kernel.inputs + 3, [&](const auto& input) {
+           return !input.data || input.strides[inner] == 0 || is_dense(input);
+         });
+}
+
+__global__ void arange(const Arange kernel) {
+  const int64_t index = thread_index();
+  if (index >= kernel.count) return;
+  // Rounded apart, as on the CPU.
+  const double value = __dadd_rn(kernel.start, __dmul_rn(double(index), kernel.step));
+  is_floating(kernel.out.dtype) ? store_one(kernel.out, index, float(value))
+                                : store_one(kernel.out, index, int32_t(value));
+}
+
+template <class Function>
+void launch_pointwise(const Context& context, const Pointwise& kernel) {
+  const int64_t count = kernel.count();
+  if constexpr (Function::kExact) {
+    if (kernel.exact)
+      return launch(context, pointwise<Function, int32_t, 1>, thread_for_each(count), kernel,
+                    count);
+  }
+  if (runs_wide(kernel))
+    return launch(context, pointwise<Function, float, kWide>, thread_for_each(count / kWide),
+                  kernel, count);
+  launch(context, pointwise<Function, float, 1>, thread_for_each(count), kernel, count);
+}
+
+}  // namespace
+
+void run(const Context& context, const Pointwise& kernel) {
+  with_functor(kernel.function,
+               [&](auto function) { launch_pointwise<decltype(function)>(context, kernel); });
+}
+
+void run(const Context& context, const Arange& kernel) {
+  launch(context, arange, thread_for_each(kernel.count), kernel);
+}
+
+}  // namespace ft::gpu

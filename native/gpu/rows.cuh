@@ -1,0 +1,62 @@
+// Work along dense rows: a team of threads to each, passing over it as often as it needs. The
+// passes after the first come from cache.
+#pragma once
+
+#include "gpu/elements.cuh"
+
+namespace ft::gpu {
+
+template <int kTeamSize, int kPackWidth>
+struct RowTeam {
+  static constexpr int kTeam = kTeamSize, kWidth = kPackWidth;
+  int64_t row, columns;
+
+  FT_DEVICE explicit RowTeam(const Rows& rows)
+      : row(thread_index() / kTeam), columns(rows.columns) {}
+
+  FT_DEVICE bool leads() const { return threadIdx.x % kTeam == 0; }
+  FT_DEVICE float sum(float value) const { return team_sum<kTeam>(value); }
+
+  // Calls visit(column, index in the tensor) for each of this thread's packs.
+  template <class Visitor>
+  FT_DEVICE void each(Visitor visit) const {
+    for (int64_t column = threadIdx.x % kTeam * kWidth; column < columns;
+         column += kTeam * kWidth) {
+      visit(column, row * columns + column);
+    }
+  }
+
+  // Calls visit(value) for each of this thread's elements of `x`.
+  template <class Visitor>
+  FT_DEVICE void each_value(const Array& x, Visitor visit) const {
+    each([&](int64_t, int64_t index) {
+      const auto pack = load<kWidth>(x, index);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) visit(pack[i]);
+    });
+  }
+};
+
+template <class Team, class Body, class... Arguments>
+__global__ void __launch_bounds__(kThreads) over_rows(const Body body, Arguments... arguments) {
+  const Team team(body.kernel);
+  if (team.row < body.kernel.rows) body(team, arguments...);
+}
+
+// `Body` holds the parameters as `kernel`, and is called with each row's team.
+template <class Body, class... Arguments>
+void launch_over_rows(const Context& context, const Body& body, bool wide, Arguments... arguments) {
+  with_width(wide, [&](auto width) {
+    constexpr int kWidth = decltype(width)::value;
+    const int64_t rows = body.kernel.rows;
+    if (body.kernel.columns > 2048) {
+      launch(context, over_rows<RowTeam<kThreads, kWidth>, Body, Arguments...>, {rows, kThreads},
+             body, arguments...);
+    } else {
+      launch(context, over_rows<RowTeam<kWarpSize, kWidth>, Body, Arguments...>,
+             thread_for_each(rows * kWarpSize), body, arguments...);
+    }
+  });
+}
+
+}  // namespace ft::gpu

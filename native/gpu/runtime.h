@@ -1,0 +1,19 @@
+// The vendor's runtime, under the names that the shared GPU code uses.
+#pragma once
+
+#include "common/error.h"
+#include "cuda/shim.h"
+
+namespace ft::gpu {
+
+using Stream = GPU(Stream_t);
+using Event = GPU(Event_t);
+
+inline void check(GPU(Error_t) status, const char* doing) {
+  if (status == GPU(Success)) return;
+  (void)GPU(GetLastError)();  // Or the next launch would report it again.
+  const char* code = status == GPU(ErrorMemoryAllocation) ? "OUT_OF_MEMORY" : "DEVICE_ERROR";
+  throw Error(code, kVendor, " failed while ", doing, ": ", GPU(GetErrorString)(status));
+}
+
+}  // namespace ft::gpu

@@ -1,0 +1,91 @@
+// Softmax, and cross-entropy, which is its logarithm at one column.
+#include "gpu/rows.cuh"
+
+namespace ft::gpu {
+namespace {
+
+struct Exponentials {
+  float peak, sum;  // The sum of exp(x - peak).
+};
+
+template <class Team>
+FT_DEVICE Exponentials sum_exponentials(const Team& team, const Array& x) {
+  float peak = -kInfinity, sum = 0.f;
+  team.each_value(x, [&](float value) { peak = fmaxf(peak, value); });
+  peak = across_team<Team::kTeam>(peak, [](float a, float b) { return fmaxf(a, b); });
+  team.each_value(x, [&](float value) { sum += expf(value - peak); });
+  return {peak, team.sum(sum)};
+}
+
+struct SoftmaxBody {
+  Softmax kernel;
+
+  template <class Team>
+  FT_DEVICE void operator()(const Team& team) const {
+    const Exponentials row = sum_exponentials(team, kernel.x);
+    const float log_sum = logf(row.sum), normaliser = 1.f / row.sum;
+    team.each([&](int64_t, int64_t index) {
+      auto pack = load<Team::kWidth>(kernel.x, index);
+      for (float& value : pack.values)
+        value = kernel.log ? value - row.peak - log_sum : expf(value - row.peak) * normaliser;
+      store(kernel.out, index, pack);
+    });
+  }
+};
+
+struct CrossEntropyBody {
+  CrossEntropy kernel;
+
+  template <class Team>
+  FT_DEVICE void operator()(const Team& team, Fault* fault) const {
+    const Exponentials row = sum_exponentials(team, kernel.x);
+    if (!team.leads()) return;
+    const int32_t target = kernel.targets[team.row];
+    const bool counts = target != kernel.ignore_index,
+               in_range = target >= 0 && target < kernel.columns;
+    if (counts && !in_range) report(fault, {Fault::Target, target, kernel.columns});
+    const float log_sum = logf(row.sum);
+    kernel.lse[team.row] = row.peak + log_sum;
+    kernel.losses[team.row] =
+        counts && in_range
+            ? row.peak - load(kernel.x, team.row * kernel.columns + target)[0] + log_sum
+            : 0.f;
+  }
+};
+
+struct CrossEntropyBackwardBody {
+  CrossEntropyBackward kernel;
+
+  template <class Team>
+  FT_DEVICE void operator()(const Team& team) const {
+    const int32_t target = kernel.targets[team.row];
+    const bool counts = target != kernel.ignore_index && target >= 0 && target < kernel.columns;
+    const float lse = kernel.lse[team.row], grad = kernel.d_losses[team.row];
+    team.each([&](int64_t column, int64_t index) {
+      auto pack = load<Team::kWidth>(kernel.x, index);
+#pragma unroll
+      for (int i = 0; i < Team::kWidth; ++i)
+        pack[i] = counts ? grad * (expf(pack[i] - lse) - (column + i == target)) : 0.f;
+      store(kernel.dx, index, pack);
+    });
+  }
+};
+
+}  // namespace
+
+void run(const Context& context, const Softmax& kernel) {
+  launch_over_rows(context, SoftmaxBody{kernel},
+                   is_wide(kernel.columns, kernel.x.data, kernel.out.data));
+}
+
+void run(const Context& context, const CrossEntropy& kernel) {
+  launch_over_rows(context, CrossEntropyBody{kernel}, is_wide(kernel.columns, kernel.x.data),
+                   context.fault);
+}
+
+void run(const Context& context, const CrossEntropyBackward& kernel) {
+  launch_over_rows(context, CrossEntropyBackwardBody{kernel},
+                   is_wide(kernel.columns, kernel.x.data, kernel.dx.data));
+}
+
+}  // namespace ft::gpu

@@ -1,0 +1,141 @@
+// Brings a checkout up to date: dependencies, TypeScript, the CPU addon and, where there are a GPU and
+// nvcc, the CUDA addon. It runs before `npm install` has, so it imports only what Node has.
+//
+//   --cuda     build the CUDA addon even without a GPU, and fail if that fails
+//   --strict   also fail if ptxas spills or serialises wgmma in a Hopper kernel
+import { spawnSync } from 'node:child_process';
+import { createHash } from 'node:crypto';
+import {
+  existsSync,
+  mkdirSync,
+  readdirSync,
+  readFileSync,
+  rmSync,
+  statSync,
+  writeFileSync,
+} from 'node:fs';
+import { availableParallelism } from 'node:os';
+import { dirname, join } from 'node:path';
+import { fileURLToPath } from 'node:url';
+import { parseArgs } from 'node:util';
+
+process.chdir(fileURLToPath(new URL('..', import.meta.url)));
+const { values: flags } = parseArgs({
+  options: { cuda: { type: 'boolean' }, strict: { type: 'boolean' } },
+});
+const JOBS = String(availableParallelism());
+
+class BuildError extends Error {}
+
+/** Returns what the command printed, and shows it only if the command fails. */
+function run(command, args, remedy) {
+  const { status, error, stdout, stderr } = spawnSync(command, args, {
+    encoding: 'utf8',
+    maxBuffer: 1 << 28,
+  });
+  const log = error ? error.message : stdout + stderr;
+  if (status !== 0) throw new BuildError(`${log}\n${command} failed. ${remedy}`);
+  return log;
+}
+
+function fingerprint(paths) {
+  const hash = createHash('sha256');
+  for (const path of paths) {
+    const files = statSync(path).isDirectory()
+      ? readdirSync(path, { recursive: true }).map((name) => join(path, name))
+      : [path];
+    for (const file of files.sort())
+      if (statSync(file).isFile()) hash.update(file).update(readFileSync(file));
+  }
+  return hash.digest('hex');
+}
+
+/** Calls `make` unless the stamp in `folder` says that it last succeeded on these very sources. */
+function step(title, folder, sources, make) {
+  const stamp = join(folder, '.stamp');
+  const current = fingerprint(sources);
+  if (existsSync(stamp) && readFileSync(stamp, 'utf8') === current) return;
+  console.error(`${title}…`);
+  make();
+  mkdirSync(dirname(stamp), { recursive: true });
+  writeFileSync(stamp, current);
+}
+
+function findNvcc() {
+  const homes = [process.env.CUDA_HOME, '/usr/local/cuda'].filter(Boolean);
+  const candidates = [
+    process.env.CUDACXX,
+    'nvcc',
+    ...homes.map((home) => join(home, 'bin', 'nvcc')),
+  ];
+  return candidates.find((nvcc) => nvcc && spawnSync(nvcc, ['--version']).status === 0);
+}
+
+function buildCuda() {
+  const nvcc = findNvcc();
+  if (!nvcc)
+    throw new BuildError(
+      'nvcc was not found. Install the CUDA toolkit (12.5 or later), or set CUDA_HOME.',
+    );
+  process.env.CUDACXX = nvcc;
+  const log = run(
+    'node_modules/.bin/cmake-js',
+    ['build', '--out', 'build-cuda', '--parallel', JOBS],
+    'The CUDA addon needs CMake 3.20 and the CUDA toolkit 12.5, or later ones, with cublasLt.h.',
+  );
+  // ptxas gives a serialised wgmma only as information, though it halves a kernel's speed.
+  const losses = log
+    .split('\n')
+    .filter((line) => /Potential Performance Loss|Registers are spilled/.test(line));
+  if (losses.length === 0) return;
+  if (!flags.strict)
+    return console.error(
+      `This nvcc makes some kernels slower than they should be:\n${losses.join('\n')}`,
+    );
+  rmSync('build-cuda/CMakeFiles/sm90.dir', { recursive: true }); // So that the next build reports them again.
+  throw new BuildError(losses.join('\n'));
+}
+
+const SHARED = ['native/common', 'native/binding', 'native/sources.json'];
+
+try {
+  step('Installing dependencies', 'node_modules', ['package-lock.json'], () => {
+    run(
+      'npm',
+      ['ci', '--include=dev', '--ignore-scripts'],
+      'Check that the npm registry can be reached.',
+    );
+  });
+  step('Compiling TypeScript', 'dist', ['lib', 'tsconfig.json'], () => {
+    rmSync('dist', { recursive: true, force: true });
+    run('node_modules/.bin/tsc', [], 'Mend the errors above.');
+  });
+  step(
+    'Building the CPU addon (about a minute)',
+    'build',
+    [...SHARED, 'native/cpu', 'binding.gyp'],
+    () => {
+      const remedy = 'The CPU addon needs a C++17 compiler, make and Python 3.';
+      if (!existsSync('build/Makefile')) run('node_modules/.bin/node-gyp', ['configure'], remedy);
+      run('node_modules/.bin/node-gyp', ['build', '--jobs', JOBS], remedy);
+    },
+  );
+  if (flags.cuda || ['/dev/nvidiactl', '/dev/dxg'].some(existsSync)) {
+    try {
+      step(
+        'Building the CUDA addon (a few minutes)',
+        'build-cuda',
+        [...SHARED, 'native/gpu', 'native/cuda', 'CMakeLists.txt'],
+        buildCuda,
+      );
+    } catch (error) {
+      if (flags.cuda || !(error instanceof BuildError)) throw error;
+      rmSync('build-cuda/Release', { recursive: true, force: true }); // An older addon would not match.
+      console.error(`${error.message}\nGoing on without the GPU.`);
+    }
+  }
+} catch (error) {
+  if (!(error instanceof BuildError)) throw error;
+  console.error(error.message);
+  process.exitCode = 1;
+}
