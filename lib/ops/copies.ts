@@ -39,7 +39,7 @@ const transfer = register({
   name: 'transfer',
   schema: { x: 'tensor', device: 'device' },
   prepare: ({ x }) => ({ x: dense(x) }),
-  meta({ x, device }: { x: Tensor; device: Device }): Spec {
+  meta: ({ x, device }: { x: Tensor; device: Device }): Spec => {
     if (x.device === 'meta')
       throw badArgument('to', 'the tensor', 'one that has data', x, 'DEVICE_MISMATCH');
     return { shape: x.shape, dtype: x.dtype, device: canonical(device) };
