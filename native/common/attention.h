@@ -1,8 +1,12 @@
 // The parameters of the attention kernels, for every backend and path.
+//
+// A score goes through: scale, softcap, bias and ALiBi, the masks (band, segments, a bool bias),
+// softmax with the sink, dropout. common/score.h does that for one element, and is the definition.
 #pragma once
 
 #include "common/band.h"
 #include "common/dtype.h"
+#include "common/philox.h"
 
 namespace ft {
 
@@ -19,33 +23,160 @@ struct HeadTensor {
   }
 };
 
-// What the two passes share. Any of `batch`, `band.queries` and `band.keys` may be 0.
+// A tensor seen as [batch, head, query, key], with stride 0 where it broadcasts. Optional.
+struct ScoreTensor : Array {
+  int64_t batch_stride, head_stride, query_stride, key_stride;
+
+  FT_INLINE int64_t offset(int64_t batch, int64_t head, int64_t query, int64_t key) const {
+    return batch * batch_stride + head * head_stride + query * query_stride + key * key_stride;
+  }
+};
+
+// Causal masks and windows, before the lengths are known.
+struct Reach {
+  int32_t left,
+      right;      // Keys that a query sees on each side of its diagonal; kMaxSequence for all.
+  bool top_left;  // The diagonal starts at the first key. Otherwise it ends at the last.
+};
+
+// One attention problem of a batch. Masks, ALiBi and dropout count positions from its start.
+struct Sequence {
+  int32_t index;
+  int32_t entry;                   // Its batch index in the tensors: 0 where they are packed.
+  int32_t first_query, first_key;  // Where it starts in them.
+  Band band;                       // Its lengths, and what sees what.
+  int32_t diagonal;                // key - query on the diagonal.
+};
+
+// A cache in pages: k and v are [count, size, head, dim], and key j of sequence s lies in page
+// table[s * per_sequence + j / size]. A page outside [0, count) is a Fault::Page.
+struct Pages {
+  const int32_t* table;  // Optional.
+  int32_t count, size, per_sequence;
+};
+
+struct AttentionDropout {
+  const RandomState* state;            // Null for no dropout.
+  uint32_t threshold;                  // The probability, out of 2^32.
+  float scale;                         // 1 / (1 - probability)
+  int32_t first_sequence, first_head;  // Of a shard, in the whole.
+};
+
+// Which GPU kernels run. The order is that of `PATHS` in lib/attention/paths.ts.
+enum class AttentionPath : int32_t {
+  Cpu,
+  Sm90,
+  // The portable kernels, with the instructions and the shared memory of:
+  PortableSm80,  // 163 KB
+  PortableSm86,  // 99 KB
+  PortableSm75,  // 64 KB, no cp.async, no bfloat16 or TF32 products
+};
+
+// What the two passes share. Any of `batch`, `sequences`, `queries` and `keys` may be 0.
+//
+// Lengths, offsets and pages lie in device memory, and may hold anything. Kernels reach them only
+// through `sequence`, which clamps them into the tensors; `sequence_fault` says what to report.
+// Rows outside a sequence's lengths may hold NaN, and must not reach its results.
 struct AttentionProblem {
   DType dtype;  // Of every HeadTensor.
-  int32_t batch, heads, kv_heads;
+  AttentionPath path;
+  int32_t batch, queries,
+      keys;           // The tensors' sizes. Packed: 1 and the totals. Paged: all a table spans.
+  int32_t sequences;  // `batch`, unless packed.
+  int32_t heads, kv_heads;
   int32_t head_dim, value_dim;  // From 1 to kMaxHeadDim.
-  Band band;
-  float scale;  // Any finite number.
+  Reach reach;
+  float scale;    // Any finite number.
+  float softcap;  // Positive, or 0 for none.
   HeadTensor q, k, v, out;
-  float* lse;  // [batch, heads, queries], natural log.
+  float* lse;  // [batch, heads, queries], natural log, the sink included.
+
+  // Each of these is optional.
+  const int32_t *query_offsets, *key_offsets;  // [sequences + 1], both or neither: packed.
+  const int32_t* key_lengths;                  // [sequences]: only so many keys count.
+  const int32_t* key_starts;                   // [sequences]: and of those, not the first so many.
+  const int32_t *query_segments,
+      *key_segments;    // [batch, queries] and [batch, keys], both or neither.
+  const float* slopes;  // [sequences, heads], dense.
+  const float* sinks;   // [heads]
+  ScoreTensor bias;     // Floating or Bool. Indexed by the tensors' positions, as the segments are.
+  AttentionDropout dropout;
+  Pages pages;  // Forward only; never with offsets.
 
   FT_INLINE int32_t group_size() const { return heads / kv_heads; }
 
   // A query's place in `lse`.
   FT_INLINE int64_t row_index(int64_t entry, int64_t head, int64_t query) const {
-    return (entry * heads + head) * band.queries + query;
+    return (entry * heads + head) * queries + query;
+  }
+
+  // Whether sequences are shorter than the tensors, or elsewhere than at their start.
+  FT_INLINE bool is_ragged() const { return query_offsets || key_lengths || key_starts; }
+
+  // Whether a score is more than a scaled product.
+  FT_INLINE bool has_score_terms() const { return softcap != 0 || slopes || bias.data; }
+
+  // Whether it has no option but the band.
+  FT_INLINE bool is_plain() const {
+    return !is_ragged() && !has_score_terms() && !query_segments && !sinks && !dropout.state &&
+           !pages.table;
+  }
+
+  // A sequence that fills the given rows of the tensors.
+  FT_INLINE Sequence sequence_over(int32_t index, Span rows, Span columns) const {
+    const int32_t length = rows.size(), key_length = columns.size();
+    const int32_t diagonal = reach.top_left ? 0 : key_length - length;
+    const Band band{length, key_length, greater(diagonal - reach.left, -length),
+                    lesser(diagonal + reach.right, key_length)};
+    return {index, query_offsets ? 0 : index, rows.begin, columns.begin, band, diagonal};
+  }
+
+  // Sequence `index`. With bad offsets two of them may overlap, but none leaves the tensors.
+  FT_INLINE Sequence sequence(int32_t index) const {
+    Span rows{0, queries}, columns{0, keys};
+    if (query_offsets) {
+      rows = rows.part(query_offsets[index], query_offsets[index + 1]);
+      columns = columns.part(key_offsets[index], key_offsets[index + 1]);
+    }
+    columns =
+        columns.part(key_starts ? key_starts[index] : 0, key_lengths ? key_lengths[index] : keys);
+    return sequence_over(index, rows, columns);
   }
 };
 
-// Fills `out` and `lse`. A query that sees no key gets 0 and -infinity.
+// Fills `out` and `lse`. A query that sees no key gets 0, and -infinity or its sink. A packed row
+// that belongs to no sequence gets 0 and -infinity.
 struct AttentionForward : AttentionProblem {};
 
-// Reads `out` and `lse`, and fills `dq`, `dk`, `dv` and `softmax_d`.
+// Reads `out` and `lse`, and fills `dq`, `dk`, `dv` and `softmax_d`. Rows outside every sequence
+// get gradients of 0, and so a `softmax_d` of 0 too. Sinks play no part: `lse` has them.
 struct AttentionBackward : AttentionProblem {
   HeadTensor d_out, dq, dk, dv;
   const float* d_lse;  // Like `lse`, or null.
   float* softmax_d;    // Like `lse`: each row's sum of d_out * out, less its d_lse.
+  // Optional, Float32, and zero to begin with. Each score's gradient is added to it: atomically and
+  // in any order where it broadcasts, which it never does if `deterministic`.
+  ScoreTensor d_bias;
   bool deterministic;
+};
+
+// For tests: reads `lse`, and stores the probabilities before dropout, with the sign bit set where
+// dropped, as the dense [sequences, heads, rows, columns]. What lies past a sequence's lengths is
+// 0.
+struct AttentionWeights : AttentionProblem {
+  float* weights;
+  int32_t rows, columns;
+};
+
+// Copies `fresh` [batch, count, heads, dims] into `cache`, from position lengths[b] of each
+// sequence. Without pages the cache is [batch, capacity, heads, dims]. A row whose position is
+// outside [0, capacity) is a Fault::Length; it and a row on a bad page are not written.
+struct CacheAppend {
+  DType dtype;
+  HeadTensor fresh, cache;
+  int32_t batch, count, heads, dims, capacity;
+  const int32_t* lengths;
+  Pages pages;
 };
 
 }  // namespace ft

@@ -12,6 +12,12 @@ struct Span {
   FT_INLINE int32_t size() const { return empty() ? 0 : end - begin; }
   FT_INLINE bool contains(int32_t index) const { return begin <= index && index < end; }
 
+  // Its elements from the `from`th up to the `to`th, which are clamped into it.
+  FT_INLINE Span part(int32_t from, int32_t to) const {
+    const int32_t last = greater(lesser(to, size()), 0);
+    return {begin + greater(lesser(from, last), 0), begin + last};
+  }
+
   // The tiles of `length` positions that hold any of this range.
   FT_INLINE Span tiles(int32_t length) const {
     return empty() ? Span{0, 0} : Span{begin / length, ceil_div(end, length)};
@@ -24,7 +30,7 @@ inline constexpr int32_t kMaxSequence = (1 << 30) - 1024;
 // Causal masks and windows in one form: a query sees a key where lowest <= key - query <= highest.
 struct Band {
   int32_t queries, keys;    // The two lengths.
-  int32_t lowest, highest;  // Within [-queries, keys].
+  int32_t lowest, highest;  // Neither is further from 0 than the longer length.
 
   // The keys that any of `rows` sees.
   FT_INLINE Span keys_of(Span rows) const {

@@ -232,6 +232,8 @@ struct Adam {
   X(ScaleAll)             \
   X(Adam)                 \
   X(AttentionForward)     \
-  X(AttentionBackward)
+  X(AttentionBackward)    \
+  X(AttentionWeights)     \
+  X(CacheAppend)
 
 }  // namespace ft

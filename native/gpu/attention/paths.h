@@ -1,0 +1,24 @@
+// The families of attention kernels. dispatch.cu chooses one, and first sees to it that
+//
+//   - there is at least one sequence, one query and one key in the tensors;
+//   - `head_dim` and `value_dim` are multiples of 8, and every HeadTensor has a `dim_stride` of 1
+//     and rows that start on 16 bytes, with no stride of 0 along a dim of more than one;
+//   - bad offsets and lengths are reported, and the rows outside every sequence are filled.
+//
+// So a path writes exactly the rows within each sequence's lengths, and checks only pages.
+#pragma once
+
+#include "common/attention.h"
+#include "gpu/context.h"
+
+namespace ft::portable {
+
+// No pages. `problem.path` says whose instructions and shared memory to keep to.
+void forward(const gpu::Context& context, const AttentionForward& problem);
+void backward(const gpu::Context& context, const AttentionBackward& problem);
+
+// The forward pass for few queries against many keys, and for pages at any number of queries. It
+// has no bias, segments, dropout or offsets. On the Sm90 path it may use all that Hopper has.
+void decode(const gpu::Context& context, const AttentionForward& problem);
+
+}  // namespace ft::portable
