@@ -22,6 +22,15 @@ void Progress::await(int64_t wanted) const {
   spin_until([&] { return __atomic_load_n(&count, __ATOMIC_ACQUIRE) >= wanted; });
 }
 
+void SpinLock::acquire() {
+  spin_until([&] {
+    return !__atomic_load_n(&held, __ATOMIC_RELAXED) &&
+           !__atomic_exchange_n(&held, true, __ATOMIC_ACQUIRE);
+  });
+}
+
+void SpinLock::release() { __atomic_store_n(&held, false, __ATOMIC_RELEASE); }
+
 void raise_fault(Fault::Kind kind, int32_t value, int64_t limit) {
   Fault{kind, value, limit}.raise();
 }

@@ -52,6 +52,14 @@ struct alignas(64) Progress {
   void await(int64_t wanted) const;
 };
 
+// Guards a short stretch of work that the items of a job share. It starts zeroed.
+struct alignas(64) SpinLock {
+  bool held;
+
+  void acquire();
+  void release();
+};
+
 [[noreturn]] void raise_fault(Fault::Kind kind, int32_t value, int64_t limit);
 
 // One instruction set's kernels.

@@ -5,6 +5,8 @@
 // as a weak symbol whose name lacks the namespace.
 #include "cpu/kernels/attention_backward.h"
 #include "cpu/kernels/attention_forward.h"
+#include "cpu/kernels/attention_weights.h"
+#include "cpu/kernels/cache.h"
 #include "cpu/kernels/lookup.h"
 #include "cpu/kernels/matmul.h"
 #include "cpu/kernels/norm.h"

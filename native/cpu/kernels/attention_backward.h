@@ -6,27 +6,43 @@
 // one before. Both ways give the same bits, so `deterministic` costs nothing.
 #pragma once
 
-#include "cpu/kernels/attention_tiles.h"
+#include "cpu/kernels/attention_bias.h"
+#include "cpu/kernels/attention_scores.h"
 #include "cpu/simd/sums.h"
 
 namespace ft::cpu::FT_ISA {
 
-// One key head's dk and dv, [key, dim].
+// Zeroes some positions of one key head's dk and dv.
+inline void clear_key_gradients(const AttentionBackward& problem, int32_t entry, Span positions,
+                                int32_t head) {
+  clear_rows(problem.dk, problem.dtype, entry, positions, head, problem.head_dim);
+  clear_rows(problem.dv, problem.dtype, entry, positions, head, problem.value_dim);
+}
+
+// The sums of dk and dv, [key, dim].
 struct KeyGradients {
   Tile<float> dk, dv;
 
-  KeyGradients(const AttentionBackward& problem, Carver& carver)
-      : dk(carver.tile(problem.band.keys, problem.head_dim)),
-        dv(carver.tile(problem.band.keys, problem.value_dim)) {}
-
-  void clear(const AttentionBackward& problem) const {
-    fill(dk.data, problem.band.keys * dk.stride, 0.f);
-    fill(dv.data, problem.band.keys * dv.stride, 0.f);
+  static KeyGradients carve(const AttentionBackward& problem, int64_t keys, Carver& carver) {
+    return {carver.tile(keys, problem.head_dim), carver.tile(keys, problem.value_dim)};
   }
 
-  void write(const AttentionBackward& problem, Head kv_head) const {
-    write_block(kv_head.of(problem, problem.dk, 0), dk, problem.band.keys, problem.head_dim);
-    write_block(kv_head.of(problem, problem.dv, 0), dv, problem.band.keys, problem.value_dim);
+  KeyGradients from(int64_t key) const { return {dk.from(key, 0), dv.from(key, 0)}; }
+
+  void clear(int32_t keys) const {
+    fill(dk.data, keys * dk.stride, 0.f);
+    fill(dv.data, keys * dv.stride, 0.f);
+  }
+
+  // Also zeroes the gradients of the unused keys around the sequence.
+  void write(const AttentionBackward& problem, const Head& head) const {
+    const Sequence& sequence = head.sequence;
+    const int32_t keys = sequence.band.keys;
+    write_block(head.keys(problem.dk, 0), dk, keys, problem.head_dim);
+    write_block(head.keys(problem.dv, 0), dv, keys, problem.value_dim);
+    const Span room = key_room(problem, sequence.index);
+    clear_key_gradients(problem, sequence.entry, {room.begin, sequence.first_key}, head.index);
+    clear_key_gradients(problem, sequence.entry, {sequence.first_key + keys, room.end}, head.index);
   }
 };
 
@@ -50,15 +66,20 @@ class BackwardBlock {
  public:
   static constexpr int32_t kMaxPanels = 4;  // As many as stay in a 512 KiB L2, at 64 dims.
 
-  BackwardBlock(const AttentionBackward& problem, int32_t panels, Carver& carver)
+  BackwardBlock(const AttentionBackward& problem, int32_t panels, BiasGradient& d_bias,
+                Carver& carver)
       : problem_(problem),
+        d_bias_(d_bias),
         tile_(problem, carver),
+        scorer_(problem, carver),
+        dropout_(problem, carver),
         weights_(carver.tile(kTileKeys, kPanelQueries)),
         d_scores_(carver.tile(kTileKeys, kPanelQueries)),
-        spare_(carver.tile(kPanelQueries, greater(problem.head_dim, problem.value_dim))) {
+        spare_(carver.tile(kPanelQueries,
+                           greater(kTileKeys, greater(problem.head_dim, problem.value_dim)))) {
     for (int32_t index = 0; index < panels; ++index) {
       Panel& panel = panels_[index];
-      panel.scaled_queries = carver.tile(problem.head_dim, kPanelQueries);
+      panel.carve(problem, carver);
       panel.d_out = carver.tile(problem.value_dim, kPanelQueries);
       panel.dq = carver.tile(problem.head_dim, kPanelQueries);
       panel.scaled_query_rows = carver.tile(kPanelQueries, problem.head_dim);
@@ -68,70 +89,73 @@ class BackwardBlock {
     }
   }
 
-  void compute(Head head, Span block, const KeyGradients& gradients, Turn turn) {
-    const Head kv_head{head.batch, head.index / problem_.group_size()};
+  void compute(const Head& head, Span block, const KeyGradients& gradients, Turn turn) {
+    const Band& band = head.sequence.band;
     const int32_t panels = ceil_div(block.size(), kPanelQueries);
     for (int32_t index = 0; index < panels; ++index) {
       start(panels_[index], head, piece(block, block.begin, kPanelQueries, index));
     }
-    const Span visible = problem_.band.keys_of(block), tiles = visible.tiles(kTileKeys);
+    const Span visible = band.keys_of(block), tiles = visible.tiles(kTileKeys);
     for (int32_t tile = tiles.begin; tile < tiles.end; ++tile) {
-      tile_.read(problem_, kv_head, piece(visible, 0, kTileKeys, tile));
+      tile_.move_to(head, piece(visible, 0, kTileKeys, tile));
       turn.await(tile_.span.end);
-      for (int32_t index = 0; index < panels; ++index) attend(panels_[index], gradients);
+      for_each_viewer(tile_, head, panels_, panels,
+                      [&](const Panel& panel) { attend(panel, head, gradients); });
       turn.pass(tile_.span.end);
     }
-    turn.await(problem_.band.keys);
-    turn.pass(problem_.band.keys);
+    turn.await(band.keys);
+    turn.pass(band.keys);
     for (int32_t index = 0; index < panels; ++index) finish(panels_[index], head);
   }
 
  private:
-  struct Panel {
-    Span queries;
-    Tile<float> scaled_queries, d_out, dq;      // [dim, query]
+  struct Panel : QueryPanel {
+    Tile<float> d_out, dq;                      // [dim, query]
     Tile<float> scaled_query_rows, d_out_rows;  // [query, dim]
     float *lse, *softmax_d;
   };
 
-  void start(Panel& panel, Head head, Span queries) const {
+  void start(Panel& panel, const Head& head, Span queries) const {
     const int32_t count = queries.size();
     const int32_t head_dim = problem_.head_dim, value_dim = problem_.value_dim;
-    panel.queries = queries;
-    read_scaled_queries(panel.scaled_queries, problem_, head, queries);
+    panel.read(head, queries);
     read_padded(panel.scaled_query_rows, panel.scaled_queries.matrix().transposed(), count,
                 head_dim);
-    read_padded(panel.d_out_rows, head.of(problem_, problem_.d_out, queries.begin), count,
-                value_dim);
+    read_padded(panel.d_out_rows, head.queries(problem_.d_out, queries.begin), count, value_dim);
     read_padded(panel.d_out, panel.d_out_rows.matrix().transposed(), value_dim, count);
     fill(panel.dq.data, head_dim * kPanelQueries, 0.f);
 
-    // An lse of +infinity gives weights of 0, to spare lanes and to queries that see no key.
-    fill(panel.lse, kPanelQueries, kInfinity);
+    read_lse(panel.lse, head, queries);
     fill(panel.softmax_d, kPanelQueries, 0.f);
-    read_block(spare_, head.of(problem_, problem_.out, queries.begin), count, value_dim);
-    const int64_t first_row = problem_.row_index(head.batch, head.index, queries.begin);
+    read_block(spare_, head.queries(problem_.out, queries.begin), count, value_dim);
+    const int64_t first_row = head.row_index(queries.begin);
     for (int32_t i = 0; i < count; ++i) {
       const int64_t row = first_row + i;
       const float d_lse = problem_.d_lse ? problem_.d_lse[row] : 0.f;
       problem_.softmax_d[row] = float(dot(panel.d_out_rows[i], spare_[i], value_dim)) - d_lse;
-      if (problem_.lse[row] == -kInfinity) continue;
-      panel.lse[i] = problem_.lse[row];
-      panel.softmax_d[i] = problem_.softmax_d[row];
+      if (problem_.lse[row] != -kInfinity) panel.softmax_d[i] = problem_.softmax_d[row];
     }
   }
 
-  void attend(const Panel& panel, const KeyGradients& gradients) const {
-    const Span keys = overlap(tile_.span, problem_.band.keys_of(panel.queries));
-    if (keys.empty()) return;
+  void attend(const Panel& panel, const Head& head, const KeyGradients& gradients) const {
+    const Span keys = panel.keys_in(head, tile_);
     const int32_t queries = panel.queries.size();
     const int32_t head_dim = problem_.head_dim, value_dim = problem_.value_dim;
-    const Tile<float> dk = gradients.dk.from(keys.begin, 0), dv = gradients.dv.from(keys.begin, 0);
+    const auto [dk, dv] = gradients.from(keys.begin);
 
-    make_scores(weights_, problem_, panel.scaled_queries, panel.queries, tile_, keys);
+    scorer_.score(weights_, head, panel, tile_, keys);
     multiply({d_scores_, as_is(tile_.values_from(keys.begin)), panel.d_out, kNoAddend, keys.size(),
               queries, value_dim});
-    differentiate_softmax(panel, keys.size());
+    if (problem_.dropout.state) {
+      const Tile<float> factors = dropout_.draw(head, panel.queries, keys);
+      multiply_elements(d_scores_, factors, keys.size(), queries);
+      differentiate_softmax(panel, keys.size());
+      multiply_elements(weights_, factors, keys.size(), queries);
+    } else {
+      differentiate_softmax(panel, keys.size());
+    }
+    if (problem_.d_bias.data) d_bias_.add(head, panel.queries, keys, d_scores_, spare_);
+    scorer_.differentiate(d_scores_, panel.queries, keys);
     multiply({panel.dq, transposed(tile_.keys_from(keys.begin)), d_scores_, panel.dq, head_dim,
               queries, keys.size()});
     multiply({dk, as_is(d_scores_), panel.scaled_query_rows, dk, keys.size(), head_dim, queries});
@@ -151,63 +175,100 @@ class BackwardBlock {
     }
   }
 
-  void finish(const Panel& panel, Head head) const {
+  void finish(const Panel& panel, const Head& head) const {
     const Span queries = panel.queries;
     scale_tile(panel.dq, problem_.head_dim, queries.size(), problem_.scale);
-    write_transposed(head.of(problem_, problem_.dq, queries.begin), panel.dq, queries.size(),
+    write_transposed(head.queries(problem_.dq, queries.begin), panel.dq, queries.size(),
                      problem_.head_dim, spare_);
   }
 
   const AttentionBackward& problem_;
+  BiasGradient& d_bias_;
   KeyTile tile_;
+  Scorer scorer_;
+  DropoutTile dropout_;
   Tile<float> weights_, d_scores_, spare_;
   Panel panels_[kMaxPanels];
 };
 
+// Zeroes the gradients that no sequence answers for.
+inline void clear_strays(const AttentionBackward& problem) {
+  for_stray_queries(problem, [&](Span rows) {
+    for (int32_t head = 0; head < problem.heads; ++head) {
+      clear_rows(problem.dq, problem.dtype, 0, rows, head, problem.head_dim);
+      fill(problem.softmax_d + problem.row_index(0, head, rows.begin), rows.size(), 0.f);
+    }
+  });
+  if (!problem.key_offsets || problem.sequences > 0) return;
+  for (int32_t head = 0; head < problem.kv_heads; ++head) {
+    clear_key_gradients(problem, 0, {0, problem.keys}, head);
+  }
+}
+
+// Whole heads keep their sums in one core's cache, so they win unless they leave threads idle. A
+// short sequence's heads count for as much of a long one's as they cost.
+inline bool leaves_threads_idle(const AttentionBackward& problem, const Survey& survey,
+                                int threads) {
+  const int64_t heads = int64_t(problem.kv_heads * survey.cycles / survey.most_cycles + 0.5);
+  return 4 * (round_up(heads, threads) - heads) > heads;
+}
+
 inline void run(Context& context, const AttentionBackward& problem) {
-  const int64_t kv_heads = int64_t(problem.batch) * problem.kv_heads;
-  if (kv_heads == 0) return;
-  const int32_t queries = problem.band.queries, group = problem.group_size();
+  check_sequences(problem);
+  clear_strays(problem);
+  const int32_t kv_heads = problem.kv_heads;
+  if (problem.sequences == 0 || kv_heads == 0) return;
+  const Survey survey(problem);
+  const int32_t group = problem.group_size();
   const int32_t panels =
-      greater(1, lesser(BackwardBlock::kMaxPanels, ceil_div(queries, kPanelQueries)));
+      greater(1, lesser(BackwardBlock::kMaxPanels, ceil_div(survey.most_queries, kPanelQueries)));
   const int32_t block_queries = panels * kPanelQueries;
-  // A step is one block of one query head.
-  const int64_t steps = int64_t(ceil_div(queries, block_queries)) * group;
-  const int64_t step_cycles = block_cycles_per_dim(problem.band, block_queries) *
-                              (3 * problem.head_dim + 2 * problem.value_dim + 32);
+  // A step is one block of one query head, and a stage is the steps that one item takes.
+  const auto steps_of = [=](int32_t queries) {
+    return int64_t(ceil_div(queries, block_queries)) * group;
+  };
+  const bool pipelined =
+      steps_of(survey.most_queries) > 1 && leaves_threads_idle(problem, survey, context.threads());
+  const ItemList items(context, problem, [&](const Band& band) {
+    return kv_heads * (pipelined ? greater<int64_t>(steps_of(band.queries), 1) : 1);
+  });
+  const int64_t dims = int64_t(problem.heads) * (3 * problem.head_dim + 2 * problem.value_dim + 32);
+  const Team team(context, items.size(), survey.item_cycles(items.size(), dims));
 
-  // Whole heads keep their sums in one core's cache, so they win unless they leave threads idle.
-  const int64_t idle = round_up(kv_heads, context.threads()) - kv_heads;
-  const bool pipelined = steps > 1 && 4 * idle > kv_heads;
-  const int64_t stages = pipelined ? steps : 1, stage_steps = steps / stages;
-  const Team team(context, kv_heads * stages, stage_steps * step_cycles);
-
-  Carver block_size, gradients_size;
-  BackwardBlock{problem, panels, block_size};
-  KeyGradients{problem, gradients_size};
+  // In a pipeline every key has sums of its own. Otherwise a thread reuses one head's worth.
+  const int64_t summed_keys = pipelined ? int64_t(problem.batch) * problem.keys : survey.most_keys;
+  BiasGradient d_bias(problem.d_bias);
+  Carver block_size, sums_size;
+  BackwardBlock{problem, panels, d_bias, block_size};
+  KeyGradients::carve(problem, summed_keys, sums_size);
   const Scratch<float> buffers(context, block_size.used(), team.size());
-  const Scratch<float> sums(context, gradients_size.used(), pipelined ? kv_heads : team.size());
-  const int64_t turns = pipelined ? kv_heads * stages : 0;
+  const Scratch<float> sums(context, sums_size.used(), pipelined ? kv_heads : team.size());
+  const int64_t turns = pipelined ? items.size() : 0;
   const Scratch<Progress> progress(context, turns);
   for (int64_t turn = 0; turn < turns; ++turn) progress.get()[turn].count = 0;
 
   // Neighbouring items belong to different key heads, so that they seldom wait for each other.
-  team.for_each([&](int64_t item, int member) {
-    const int64_t owner = item % kv_heads, stage = item / kv_heads;
-    const Head kv_head{owner / problem.kv_heads, owner % problem.kv_heads};
-    Carver own_buffers(buffers.get(member)), own_sums(sums.get(pipelined ? owner : member));
-    BackwardBlock block(problem, panels, own_buffers);
-    const KeyGradients gradients(problem, own_sums);
-    const Turn turn{stage > 0 ? progress.get() + item - kv_heads : nullptr,
-                    pipelined ? progress.get() + item : nullptr};
+  team.for_each([&](int64_t number, int member) {
+    const auto [sequence, index, count] = items[number];
+    const Head key_head{problem, sequence, int32_t(index % kv_heads)};
+    const int64_t stage = index / kv_heads, stages = count / kv_heads;
+    const int64_t stage_steps = steps_of(sequence.band.queries) / stages;
+    Carver own_buffers(buffers.get(member)),
+        own_sums(sums.get(pipelined ? key_head.index : member));
+    BackwardBlock block(problem, panels, d_bias, own_buffers);
+    const KeyGradients gradients =
+        KeyGradients::carve(problem, summed_keys, own_sums)
+            .from(pipelined ? int64_t(sequence.entry) * problem.keys + sequence.first_key : 0);
+    const Turn turn{stage > 0 ? progress.get() + number - kv_heads : nullptr,
+                    pipelined ? progress.get() + number : nullptr};
 
-    if (stage == 0) gradients.clear(problem);
+    if (stage == 0) gradients.clear(sequence.band.keys);
     for (int64_t step = stage * stage_steps; step < (stage + 1) * stage_steps; ++step) {
-      const Head head{kv_head.batch, kv_head.index * group + step % group};
-      const Span rows = piece({0, queries}, 0, block_queries, int32_t(step / group));
+      const Head head{problem, sequence, key_head.index * group + int32_t(step % group)};
+      const Span rows = piece({0, sequence.band.queries}, 0, block_queries, int32_t(step / group));
       block.compute(head, rows, gradients, turn);
     }
-    if (stage == stages - 1) gradients.write(problem, kv_head);
+    if (stage == stages - 1) gradients.write(problem, key_head);
   });
 }
 

@@ -1,7 +1,7 @@
 // Attention's forward pass: each block of queries walks its visible keys with an online softmax.
 #pragma once
 
-#include "cpu/kernels/attention_tiles.h"
+#include "cpu/kernels/attention_scores.h"
 
 namespace ft::cpu::FT_ISA {
 
@@ -13,52 +13,56 @@ class ForwardBlock {
   ForwardBlock(const AttentionForward& problem, int32_t panels, Carver& carver)
       : problem_(problem),
         tile_(problem, carver),
+        scorer_(problem, carver),
+        dropout_(problem, carver),
         scores_(carver.tile(kTileKeys, kPanelQueries)),
         spare_(carver.tile(kPanelQueries, problem.value_dim)) {
     for (int32_t index = 0; index < panels; ++index) {
       Panel& panel = panels_[index];
-      panel.scaled_queries = carver.tile(problem.head_dim, kPanelQueries);
+      panel.carve(problem, carver);
       panel.output = carver.tile(problem.value_dim, kPanelQueries);
       panel.maximum = carver.line(kPanelQueries);
       panel.total = carver.line(kPanelQueries);
     }
   }
 
-  void compute(Head head, Span block) {
-    const Head kv_head{head.batch, head.index / problem_.group_size()};
+  void compute(const Head& head, Span block) {
     const int32_t panels = ceil_div(block.size(), kPanelQueries);
     for (int32_t index = 0; index < panels; ++index) {
       start(panels_[index], head, piece(block, block.begin, kPanelQueries, index));
     }
-    const Span visible = problem_.band.keys_of(block), tiles = visible.tiles(kTileKeys);
+    const Span visible = head.sequence.band.keys_of(block), tiles = visible.tiles(kTileKeys);
     for (int32_t tile = tiles.begin; tile < tiles.end; ++tile) {
-      tile_.read(problem_, kv_head, piece(visible, 0, kTileKeys, tile));
-      for (int32_t index = 0; index < panels; ++index) attend(panels_[index]);
+      tile_.move_to(head, piece(visible, 0, kTileKeys, tile));
+      for_each_viewer(tile_, head, panels_, panels,
+                      [&](const Panel& panel) { attend(panel, head); });
     }
     for (int32_t index = 0; index < panels; ++index) finish(panels_[index], head);
   }
 
  private:
-  struct Panel {
-    Span queries;
-    Tile<float> scaled_queries, output;  // [dim, query]
-    float *maximum, *total;              // Of each query's scores and weights so far.
+  struct Panel : QueryPanel {
+    Tile<float> output;      // [dim, query]
+    float *maximum, *total;  // Of each query's scores and weights so far.
   };
 
-  void start(Panel& panel, Head head, Span queries) const {
-    panel.queries = queries;
-    read_scaled_queries(panel.scaled_queries, problem_, head, queries);
+  // A sink is a first key whose value is 0.
+  void start(Panel& panel, const Head& head, Span queries) const {
+    panel.read(head, queries);
     fill(panel.output.data, problem_.value_dim * kPanelQueries, 0.f);
-    fill(panel.maximum, kPanelQueries, -kInfinity);
-    fill(panel.total, kPanelQueries, 0.f);
+    fill(panel.maximum, kPanelQueries, problem_.sinks ? problem_.sinks[head.index] : -kInfinity);
+    fill(panel.total, kPanelQueries, problem_.sinks ? 1.f : 0.f);
   }
 
-  void attend(const Panel& panel) const {
-    const Span keys = overlap(tile_.span, problem_.band.keys_of(panel.queries));
-    if (keys.empty()) return;
-    make_scores(scores_, problem_, panel.scaled_queries, panel.queries, tile_, keys);
+  void attend(const Panel& panel, const Head& head) const {
+    const Span keys = panel.keys_in(head, tile_);
+    scorer_.score(scores_, head, panel, tile_, keys);
     for (int32_t lane = 0; lane < panel.queries.size(); lane += kLanes) {
       absorb(panel, lane, keys.size());
+    }
+    if (problem_.dropout.state) {
+      multiply_elements(scores_, dropout_.draw(head, panel.queries, keys), keys.size(),
+                        panel.queries.size());
     }
     multiply({panel.output, transposed(tile_.values_from(keys.begin)), scores_, panel.output,
               problem_.value_dim, panel.queries.size(), keys.size()});
@@ -104,49 +108,63 @@ class ForwardBlock {
     }
   }
 
-  void finish(const Panel& panel, Head head) const {
+  void finish(const Panel& panel, const Head& head) const {
     const Span queries = panel.queries;
     for (int32_t lane = 0; lane < queries.size(); lane += kLanes) {
       const Floats total = load(panel.total + lane);
       scale_output(panel, lane, total == 0.f ? Floats{} : 1.f / total);
     }
-    write_transposed(head.of(problem_, problem_.out, queries.begin), panel.output, queries.size(),
+    write_transposed(head.queries(problem_.out, queries.begin), panel.output, queries.size(),
                      problem_.value_dim, spare_);
-    float* const lse = problem_.lse + problem_.row_index(head.batch, head.index, queries.begin);
+    float* const lse = problem_.lse + head.row_index(queries.begin);
     for (int32_t i = 0; i < queries.size(); ++i) lse[i] = panel.maximum[i] + logf(panel.total[i]);
   }
 
   const AttentionForward& problem_;
   KeyTile tile_;
+  Scorer scorer_;
+  DropoutTile dropout_;
   Tile<float> scores_, spare_;
   Panel panels_[kMaxPanels];
 };
 
 inline void run(Context& context, const AttentionForward& problem) {
-  const int32_t queries = problem.band.queries;
-  const int64_t heads = int64_t(problem.batch) * problem.heads;
-  if (heads == 0 || queries == 0) return;
+  check_sequences(problem);
+  for_stray_queries(problem, [&](Span rows) {
+    for (int32_t head = 0; head < problem.heads; ++head) {
+      clear_rows(problem.out, problem.dtype, 0, rows, head, problem.value_dim);
+      fill(problem.lse + problem.row_index(0, head, rows.begin), rows.size(), -kInfinity);
+    }
+  });
+  const Survey survey(problem);
+  if (problem.heads == 0 || survey.most_queries == 0) return;
 
   // Blocks shrink until every thread has several. No query's result depends on their size.
-  int32_t panels = lesser(ForwardBlock::kMaxPanels, ceil_div(queries, kPanelQueries));
-  while (panels > 1 && heads * ceil_div(queries, panels * kPanelQueries) < 4 * context.threads()) {
+  const int64_t heads = int64_t(problem.batch) * problem.heads;
+  int32_t panels = lesser(ForwardBlock::kMaxPanels, ceil_div(survey.most_queries, kPanelQueries));
+  while (panels > 1 &&
+         heads * ceil_div(problem.queries, panels * kPanelQueries) < 4 * context.threads()) {
     panels /= 2;
   }
-  const int32_t block_queries = panels * kPanelQueries, blocks = ceil_div(queries, block_queries);
-  const int64_t cycles = block_cycles_per_dim(problem.band, block_queries) *
-                         (problem.head_dim + problem.value_dim + 16);
+  const int32_t block_queries = panels * kPanelQueries;
+  const ItemList items(context, problem, [&](const Band& band) {
+    return int64_t(problem.heads) * ceil_div(band.queries, block_queries);
+  });
+  const int64_t dims = int64_t(problem.heads) * (problem.head_dim + problem.value_dim + 16);
 
   Carver measure;
   ForwardBlock{problem, panels, measure};
-  const Team team(context, heads * blocks, cycles);
+  const Team team(context, items.size(), survey.item_cycles(items.size(), dims));
   const Scratch<float> scratch(context, measure.used(), team.size());
-  team.for_each([&](int64_t item, int member) {
-    const Head head{item / blocks / problem.heads, item / blocks % problem.heads};
+  team.for_each([&](int64_t number, int member) {
+    const ItemList::Item item = items[number];
+    const int64_t blocks = item.count / problem.heads;
+    const Head head{problem, item.sequence, int32_t(item.index / blocks)};
     // Under a causal mask the last block is the longest, so it goes first.
-    const int32_t block = blocks - 1 - int32_t(item % blocks);
+    const int32_t block = int32_t(blocks - 1 - item.index % blocks);
     Carver carver(scratch.get(member));
     ForwardBlock(problem, panels, carver)
-        .compute(head, piece({0, queries}, 0, block_queries, block));
+        .compute(head, piece({0, item.sequence.band.queries}, 0, block_queries, block));
   });
 }
 

@@ -1,11 +1,11 @@
-// What the two passes of attention share: the tiling, and the making of a tile of scores.
+// What the two passes of attention share: the tiling, and the staging of queries and keys.
 //
 // A tile is held transposed, [key, query], so that each lane belongs to one query. The softmax then
 // needs no sums across lanes, and keys and values enter the products as broadcast scalars, which
 // suits any head dim and any number of keys without padding.
 #pragma once
 
-#include "cpu/kernels/team.h"
+#include "cpu/kernels/attention_sequences.h"
 #include "cpu/simd/product.h"
 
 namespace ft::cpu::FT_ISA {
@@ -34,49 +34,76 @@ class Carver {
   int64_t used_ = 0;
 };
 
-// One head of one sequence.
-struct Head {
-  int64_t batch, index;
+// The segment ids of a run of positions, and their extremes. Without segments, all are 0.
+struct Segments {
+  const int32_t* ids;
+  int32_t least, greatest;
 
-  // [position, dim], from `position` on.
-  Matrix of(const AttentionProblem& problem, const HeadTensor& tensor, int32_t position) const {
-    return {advance({tensor.data, problem.dtype}, tensor.offset(batch, position, index)),
-            tensor.position_stride, tensor.dim_stride};
+  static Segments of(const int32_t* all, int64_t first, int32_t count) {
+    if (!all || count == 0) return {};
+    Segments run{all + first, INT32_MAX, INT32_MIN};
+    for (int32_t i = 0; i < count; ++i) {
+      run.least = lesser(run.least, run.ids[i]);
+      run.greatest = greater(run.greatest, run.ids[i]);
+    }
+    return run;
+  }
+
+  bool may_match(const Segments& other) const {
+    return least <= other.greatest && other.least <= greatest;
+  }
+
+  bool all_match(const Segments& other) const {
+    return least == other.greatest && other.least == greatest;
   }
 };
 
-FT_INLINE Span overlap(Span a, Span b) { return {greater(a.begin, b.begin), lesser(a.end, b.end)}; }
-
-// The part of `whole` that lies in the `index`th run of `length` positions from `origin`.
-FT_INLINE Span piece(Span whole, int32_t origin, int32_t length, int32_t index) {
-  return overlap(whole, {origin + index * length, origin + (index + 1) * length});
-}
-
-// Roughly what one product over a block of queries and the keys that they see costs, per dim.
-inline int64_t block_cycles_per_dim(const Band& band, int32_t block_queries) {
-  const int64_t queries = round_up(lesser(block_queries, band.queries), kLanes);
-  const int64_t reach = int64_t(band.highest) - band.lowest + queries;
-  return queries * (greater<int64_t>(lesser<int64_t>(band.keys, reach), 0) + kLanes) / (2 * kLanes);
-}
-
 // Dense float copies of one tile's keys and values. Even floats are worth copying: a head's rows
 // tend to lie a large power of two apart, where they would fight over a few sets of the cache.
-struct KeyTile {
+class KeyTile {
+ public:
   Span span{};
-  Tile<float> keys, values;
+  Segments segments{};
 
   KeyTile(const AttentionProblem& problem, Carver& carver)
-      : keys(carver.tile(kTileKeys, problem.head_dim)),
-        values(carver.tile(kTileKeys, problem.value_dim)) {}
+      : keys_(carver.tile(kTileKeys, problem.head_dim)),
+        values_(carver.tile(kTileKeys, problem.value_dim)) {}
 
-  void read(const AttentionProblem& problem, Head kv_head, Span positions) {
+  // Reads no key yet, as the segments may show that none is wanted.
+  void move_to(const Head& head, Span positions) {
+    const int64_t origin =
+        int64_t(head.sequence.entry) * head.problem.keys + head.sequence.first_key;
     span = positions;
-    read_block(keys, kv_head.of(problem, problem.k, span.begin), span.size(), problem.head_dim);
-    read_block(values, kv_head.of(problem, problem.v, span.begin), span.size(), problem.value_dim);
+    segments = Segments::of(head.problem.key_segments, origin + span.begin, span.size());
   }
 
-  Tile<float> keys_from(int32_t key) const { return keys.from(key - span.begin, 0); }
-  Tile<float> values_from(int32_t key) const { return values.from(key - span.begin, 0); }
+  void read_keys(const Head& head) const {
+    read(keys_, head, head.problem.k, head.problem.head_dim);
+  }
+
+  void read_values(const Head& head) const {
+    read(values_, head, head.problem.v, head.problem.value_dim);
+  }
+
+  Tile<float> keys_from(int32_t key) const { return keys_.from(key - span.begin, 0); }
+  Tile<float> values_from(int32_t key) const { return values_.from(key - span.begin, 0); }
+
+ private:
+  void read(Tile<float> to, const Head& head, const HeadTensor& tensor, int32_t dims) const {
+    const Pages& pages = head.problem.pages;
+    if (!pages.table) return read_block(to, head.keys(tensor, span.begin), span.size(), dims);
+    for (int32_t done = 0; done < span.size();) {
+      const int32_t position = head.sequence.first_key + span.begin + done;
+      const int32_t page = page_of(pages, head.sequence.index, position),
+                    slot = position % pages.size;
+      const int32_t count = lesser(pages.size - slot, span.size() - done);
+      read_block(to.from(done, 0), rows_of(tensor, head.problem.dtype, page, slot, head.index),
+                 count, dims);
+      done += count;
+    }
+  }
+
+  Tile<float> keys_, values_;
 };
 
 inline void scale_tile(Tile<float> tile, int32_t rows, int32_t columns, float factor) {
@@ -86,13 +113,59 @@ inline void scale_tile(Tile<float> tile, int32_t rows, int32_t columns, float fa
   }
 }
 
-// Fills `to` [dim, query] with the queries times the scale. Both passes start from this, so the
-// backward pass meets the very scores that `lse` was made from.
-inline void read_scaled_queries(Tile<float> to, const AttentionProblem& problem, Head head,
-                                Span queries) {
-  const Matrix q = head.of(problem, problem.q, queries.begin);
-  read_padded(to, q.transposed(), problem.head_dim, queries.size());
-  scale_tile(to, problem.head_dim, queries.size(), problem.scale);
+// Up to kPanelQueries queries, times the scale. Both passes start from this, so the backward pass
+// meets the very scores that `lse` was made from.
+struct QueryPanel {
+  Span queries;
+  Segments segments;
+  Tile<float> scaled_queries;  // [dim, query]
+
+  void carve(const AttentionProblem& problem, Carver& carver) {
+    scaled_queries = carver.tile(problem.head_dim, kPanelQueries);
+  }
+
+  void read(const Head& head, Span positions) {
+    const AttentionProblem& problem = head.problem;
+    const int64_t origin =
+        int64_t(head.sequence.entry) * problem.queries + head.sequence.first_query;
+    queries = positions;
+    segments = Segments::of(problem.query_segments, origin + queries.begin, queries.size());
+    const Matrix q = head.queries(problem.q, queries.begin);
+    read_padded(scaled_queries, q.transposed(), problem.head_dim, queries.size());
+    scale_tile(scaled_queries, problem.head_dim, queries.size(), problem.scale);
+  }
+
+  Span keys_in(const Head& head, const KeyTile& tile) const {
+    return overlap(tile.span, head.sequence.band.keys_of(queries));
+  }
+
+  bool may_see(const Head& head, const KeyTile& tile) const {
+    return !keys_in(head, tile).empty() && segments.may_match(tile.segments);
+  }
+};
+
+// Calls `visit(panel)` for each panel that may see `tile`, which is read only if there is one.
+template <class Panel, class Visitor>
+FT_INLINE void for_each_viewer(const KeyTile& tile, const Head& head, const Panel* panels,
+                               int32_t count, const Visitor& visit) {
+  bool is_read = false;
+  for (int32_t index = 0; index < count; ++index) {
+    if (!panels[index].may_see(head, tile)) continue;
+    if (!is_read) {
+      tile.read_keys(head.key_head());
+      tile.read_values(head.key_head());
+      is_read = true;
+    }
+    visit(panels[index]);
+  }
+}
+
+// An lse of +infinity gives weights of 0, to spare lanes and to queries that see no key.
+inline void read_lse(float* to, const Head& head, Span queries) {
+  const float* const lse = head.problem.lse + head.row_index(queries.begin);
+  for (int32_t i = 0; i < kPanelQueries; ++i) {
+    to[i] = i < queries.size() && lse[i] != -kInfinity ? lse[i] : kInfinity;
+  }
 }
 
 // Stores `from` [dim, query] into `to` [query, dim], by way of `spare` if it needs narrowing.
@@ -103,25 +176,6 @@ inline void write_transposed(const Matrix& to, Tile<float> from, int32_t queries
                          direct ? to.row_stride : spare.stride};
   read_block(rows, from.matrix().transposed(), queries, dims);
   if (!direct) write_block(to, rows, queries, dims);
-}
-
-inline void mask_scores(Tile<float> scores, const Band& band, Span queries, Span keys) {
-  for (int32_t lane = 0; lane < queries.size(); lane += kLanes) {
-    Ints distance = keys.begin - (queries.begin + lane) - lane_numbers();
-    for (int32_t key = 0; key < keys.size(); ++key, distance += 1) {
-      float* const at = scores[key] + lane;
-      const Floats not_ahead = distance <= band.highest ? load(at) : splat(-kInfinity);
-      store(at, distance >= band.lowest ? not_ahead : splat(-kInfinity));
-    }
-  }
-}
-
-// Fills `scores` [key, query] with what enters the softmax: -infinity where a query sees no key.
-inline void make_scores(Tile<float> scores, const AttentionProblem& problem,
-                        Tile<float> scaled_queries, Span queries, const KeyTile& tile, Span keys) {
-  multiply({scores, as_is(tile.keys_from(keys.begin)), scaled_queries, kNoAddend, keys.size(),
-            queries.size(), problem.head_dim});
-  if (!problem.band.covers(queries, keys)) mask_scores(scores, problem.band, queries, keys);
 }
 
 // e^x for a score less its row's maximum or lse, within 3e-7 of the largest weight. Weights below

@@ -32,10 +32,19 @@ FT_INLINE Floats zip_pairs(Floats a, Floats b, std::integer_sequence<int, kLane.
   return shuffle<(kFirst + kLane / 4 * 2 + kLane % 2 + (kLane & 2 ? kLanes : 0))...>(a, b);
 }
 
-// Writes the four words of each of kGroupsAtOnce groups, from `first_group` on.
-FT_INLINE void philox_groups(uint32_t* words, const RandomState& state, uint64_t first_group) {
-  // Seen as wide lanes, the lane numbers have 0, 2, 4... in their low halves.
-  WideWords a = (WideWords(lane_numbers()) & kLowHalf) / 2 + first_group, b = a >> 32;
+// 0, 1, 2... Seen as wide lanes, the lane numbers have twice that in their low halves.
+FT_INLINE WideWords group_numbers() { return (WideWords(lane_numbers()) & kLowHalf) / 2; }
+
+FT_INLINE WideWords join_words(WideWords low, WideWords high) {
+  return (low & kLowHalf) | high << 32;
+}
+
+struct WideDraw {
+  WideWords word[4];
+};
+
+FT_INLINE WideDraw philox_lanes(const RandomState& state, WideWords groups) {
+  WideWords a = groups, b = groups >> 32;
   WideWords c = WideWords{} + state.offset[0], d = WideWords{} + state.offset[1];
   uint32_t low_key = state.seed[0], high_key = state.seed[1];
   FT_UNROLL
@@ -49,7 +58,14 @@ FT_INLINE void philox_groups(uint32_t* words, const RandomState& state, uint64_t
     low_key += 0x9E3779B9u;
     high_key += 0xBB67AE85u;
   }
-  const Floats front = Floats((a & kLowHalf) | b << 32), back = Floats((c & kLowHalf) | d << 32);
+  return {{a, b, c, d}};
+}
+
+// Writes the four words of each of kGroupsAtOnce groups, from `first_group` on.
+FT_INLINE void philox_groups(uint32_t* words, const RandomState& state, uint64_t first_group) {
+  const WideDraw draw = philox_lanes(state, group_numbers() + first_group);
+  const Floats front = Floats(join_words(draw.word[0], draw.word[1]));
+  const Floats back = Floats(join_words(draw.word[2], draw.word[3]));
   const Floats early = zip_pairs<0>(front, back, LaneIndices{});
   const Floats late = zip_pairs<kLanes / 2>(front, back, LaneIndices{});
   __builtin_memcpy(words, &early, sizeof(early));

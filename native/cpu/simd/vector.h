@@ -47,6 +47,12 @@ typedef float UnalignedFloats __attribute__((vector_size(4 * kLanes), aligned(4)
 FT_INLINE Floats load(const float* from) { return *reinterpret_cast<const UnalignedFloats*>(from); }
 FT_INLINE void store(float* to, Floats x) { *reinterpret_cast<UnalignedFloats*>(to) = x; }
 
+FT_INLINE Ints load(const int32_t* from) {
+  Ints x;
+  __builtin_memcpy(&x, from, sizeof(x));
+  return x;
+}
+
 // Subtracting zero keeps every value, even -0, so it compiles to nothing.
 FT_INLINE Floats splat(float x) { return x - Floats{}; }
 
