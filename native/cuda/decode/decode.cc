@@ -1,0 +1,10 @@
+#include "cuda/decode/chips.h"
+
+namespace ft::portable {
+
+void decode(const gpu::Context& context, const AttentionForward& problem) {
+  if (problem.path == AttentionPath::PortableSm75) return decoding::launch_turing(context, problem);
+  decoding::launch_ampere(context, problem);
+}
+
+}  // namespace ft::portable

@@ -1,0 +1,169 @@
+// A warp's rows: their scores, their online softmax, and what becomes of their sums.
+#pragma once
+
+#include <cfloat>
+
+#include "common/elementary.h"
+#include "gpu/attention/decode/partial.cuh"
+#include "gpu/attention/decode/task.cuh"
+
+namespace ft::portable::decoding {
+
+template <class Shape>
+class WarpRows {
+ public:
+  using Mma = typename Shape::Mma;
+  using Scores = Accumulator<Mma, kBlock, Shape::kWarpKeys>;
+  using Sums = Accumulator<Mma, kBlock, Shape::kDim>;
+  static constexpr int kLaneRows = Mma::kLaneRows;
+
+  // Where warps that shared out the keys meet. A lane reads only what the same lane wrote.
+  struct Exchange {
+    Mass<Mma> masses[Shape::kKeyWarps][kLaneRows][gpu::kWarpSize];
+    gpu::Pack<float, Mma::kLaneColumns> sums[Sums::kAlong][kLaneRows][gpu::kWarpSize];
+  };
+
+  Sums sums{};  // Of the values, weighted against each row's maximum so far.
+
+  FT_DEVICE WarpRows(const AttentionProblem& p, const Task<Shape>& task) : p_(p), task_(task) {
+    unrolled<kLaneRows>([&](int i) {
+      rows_[i] = task.row(Shape::first_warp_row() + Mma::row(i));
+      slopes_[i] =
+          p.slopes ? p.slopes[int64_t(task.sequence.index) * p.heads + rows_[i].head] : 0.f;
+      masses_[i] = Mass<Mma>::none();
+    });
+  }
+
+  // Turns the products with the keys from `first_key` on into `score_of` them.
+  FT_DEVICE void score(Scores& scores, int32_t first_key) const {
+    const Sequence& sequence = task_.sequence;
+    scores.scale(p_.scale);
+    if (p_.softcap != 0) {
+      const float inverse = fminf(1.f / p_.softcap, FLT_MAX);
+      scores.each(
+          [&](float& score, int) { score = p_.softcap * elementary::tanh(score * inverse); });
+    }
+    if (p_.slopes) {
+      each_score(scores, first_key, [&](float& score, int i, int32_t key) {
+        score -= slopes_[i] * fabsf(float(key - rows_[i].query - sequence.diagonal));
+      });
+    }
+    if (!sequence.band.covers(task_.queries, {first_key, first_key + Shape::kWarpKeys})) {
+      each_score(scores, first_key, [&](float& score, int i, int32_t key) {
+        if (!sequence.band.keys_of({rows_[i].query, rows_[i].query + 1}).contains(key))
+          score = -kInfinity;
+      });
+    }
+  }
+
+  // Turns scores into weights, and brings the sums to the new maxima. Totals stay split over the
+  // lanes of a row until `settle`.
+  FT_DEVICE void absorb(Scores& scores) {
+    RowVector<Mma, kBlock> maxima, decays;
+    unrolled<kLaneRows>([&](int i) { maxima.at[i] = masses_[i].maximum; });
+    scores.each([&](float score, int i) { maxima.at[i] = fmaxf(maxima.at[i], score); });
+    unrolled<kLaneRows>([&](int i) {
+      const float maximum =
+          Mma::across_row(maxima.at[i], [](float a, float b) { return fmaxf(a, b); });
+      decays.at[i] = weight_of<Mma>(masses_[i].maximum, maximum);
+      masses_[i] = {maximum, masses_[i].total * decays.at[i]};
+    });
+    scores.each([&](float& score, int i) {
+      score = weight_of<Mma>(score, masses_[i].maximum);
+      masses_[i].total += score;
+    });
+    sums.scale_rows(decays);
+  }
+
+  FT_DEVICE void settle() {
+    unrolled<kLaneRows>([&](int i) {
+      masses_[i].total = Mma::across_row(masses_[i].total, [](float a, float b) { return a + b; });
+    });
+  }
+
+  // Leaves the whole block's masses and sums with its last warp. The sums pass from warp to warp,
+  // since room for all at once would cost the smaller chips a resident block.
+  FT_DEVICE void merge_warps(Exchange& exchange) {
+    const int warp = warp_index(), lane = lane_index();
+    __syncthreads();  // The exchange lies over the tiles.
+    unrolled<kLaneRows>([&](int i) { exchange.masses[warp][i][lane] = masses_[i]; });
+    __syncthreads();
+    RowVector<Mma, kBlock> worths;
+    unrolled<kLaneRows>([&](int i) {
+      Mass<Mma> whole = exchange.masses[0][i][lane];
+      unrolled<Shape::kKeyWarps - 1>(
+          [&](int other) { whole = whole + exchange.masses[other + 1][i][lane]; });
+      worths.at[i] = masses_[i].worth_in(whole);
+      masses_[i] = whole;
+    });
+    sums.scale_rows(worths);
+#pragma unroll 1
+    for (int turn = 1; turn < Shape::kKeyWarps; ++turn) {
+      if (warp == turn - 1)
+        each_exchanged(exchange, [](float own, float& passed) { passed = own; });
+      __syncthreads();
+      if (warp == turn) each_exchanged(exchange, [](float& own, float passed) { own += passed; });
+    }
+  }
+
+  FT_DEVICE void write_partials(const Partials<Mma>& partials, int32_t splits) const {
+    each_row([&](int i, int64_t row) {
+      const int64_t at = row * splits + task_.split;
+      if (Mma::column(0) == 0) partials.masses[at] = masses_[i];
+      write_row(partials.sums + at * p_.value_dim, i, 1.f);
+    });
+  }
+
+  FT_DEVICE void write_results() const {
+    each_row([&](int i, int64_t row) {
+      const FinishedRow<Mma> finished(p_, rows_[i].head, masses_[i]);
+      if (Mma::column(0) == 0) p_.lse[row] = finished.lse;
+      const int64_t offset = p_.out.offset(task_.sequence.entry, rows_[i].query, rows_[i].head);
+      write_row(static_cast<typename Shape::T*>(p_.out.data) + offset, i, finished.factor);
+    });
+  }
+
+ private:
+  // visit(score, which of the lane's rows, key)
+  template <class Visitor>
+  static FT_DEVICE void each_score(Scores& scores, int32_t first_key, Visitor visit) {
+    scores.each_block([&](auto& block, int, int column) {
+      unrolled<kLaneRows, Mma::kLaneColumns>(
+          [&](int i, int j) { visit(block.at[i][j], i, first_key + column + Mma::column(j)); });
+    });
+  }
+
+  // visit(sum, its place in the exchange)
+  template <class Visitor>
+  FT_DEVICE void each_exchanged(Exchange& exchange, Visitor visit) {
+    unrolled<Sums::kAlong, kLaneRows>([&](int n, int i) {
+      auto& passed = exchange.sums[n][i][lane_index()];
+      unrolled<Mma::kLaneColumns>([&](int j) { visit(sums.blocks[0][n].at[i][j], passed[j]); });
+    });
+  }
+
+  // visit(which of the lane's rows, its place in `lse`), for those that exist.
+  template <class Visitor>
+  FT_DEVICE void each_row(Visitor visit) const {
+    unrolled<kLaneRows>([&](int i) {
+      if (rows_[i].exists)
+        visit(i, p_.row_index(task_.sequence.entry, rows_[i].head, rows_[i].query));
+    });
+  }
+
+  template <class To>
+  FT_DEVICE void write_row(To* to, int i, float factor) const {
+    unrolled<Sums::kAlong, Mma::kLaneColumns>([&](int n, int j) {
+      const int dim = n * kBlock + Mma::column(j);
+      if (dim < p_.value_dim) to[dim] = To(sums.blocks[0][n].at[i][j] * factor);
+    });
+  }
+
+  const AttentionProblem& p_;
+  const Task<Shape>& task_;
+  Row rows_[kLaneRows];
+  float slopes_[kLaneRows];
+  Mass<Mma> masses_[kLaneRows];
+};
+
+}  // namespace ft::portable::decoding

@@ -1,0 +1,43 @@
+// The sizes of a decoding block.
+#pragma once
+
+#include "gpu/attention/portable/tiles.cuh"
+
+namespace ft::portable::decoding {
+
+// Each warp has kBlock rows. Where those are all the rows there are, the warps share out a tile's
+// keys; where there are more, they share out the rows.
+enum class WarpsShare { Keys, Rows };
+
+// `Chip` has the `Mma` trait for each element type, the `kSharedBytes` that a block may take, and
+// `kMaxSlots`: how many tiles of keys or values are worth holding at once.
+template <class Chip, class Element, int kPaddedDim, WarpsShare kShare>
+struct Shape {
+  using T = Element;
+  using Mma = typename Chip::template Mma<T>;
+  static constexpr int kDim = kPaddedDim;
+  static constexpr bool kSharesKeys = kShare == WarpsShare::Keys;
+
+  // Shared memory, in rows of queries, keys or values.
+  static constexpr int kRoom = Chip::kSharedBytes / sizeof(SharedTile<Mma, 1, kDim>);
+  static constexpr int kMinSlots = lesser(Chip::kMaxSlots, 2);
+
+  // Four warps, unless wide rows leave no room for them.
+  static constexpr int kWarps =
+      kBlock * (kSharesKeys ? 1 + 4 * kMinSlots : 4 + kMinSlots) <= kRoom ? 4 : 2;
+  static constexpr int kThreads = kWarps * gpu::kWarpSize;
+  static constexpr int kKeyWarps = kSharesKeys ? kWarps : 1;
+  static constexpr int kRows = kWarps / kKeyWarps * kBlock;
+
+  // A warp that takes whole tiles gets 16 KiB of keys, and at most 64 scores to a row.
+  static constexpr int kWarpKeys =
+      kSharesKeys ? kBlock : lesser<int>(64, 16384 / (kDim * sizeof(T)));
+  static constexpr int kKeys = kKeyWarps * kWarpKeys;
+  static constexpr int kSlots = lesser(Chip::kMaxSlots, (kRoom - kRows) / kKeys);
+  static_assert(kSlots >= kMinSlots, "the queries and the least of rings fit in shared memory");
+
+  static FT_DEVICE int first_warp_row() { return kSharesKeys ? 0 : warp_index() * kBlock; }
+  static FT_DEVICE int first_warp_key() { return kSharesKeys ? warp_index() * kWarpKeys : 0; }
+};
+
+}  // namespace ft::portable::decoding

@@ -1,0 +1,69 @@
+// Which rows and which keys a decoding block takes.
+#pragma once
+
+#include "common/attention.h"
+
+namespace ft::portable::decoding {
+
+// A key head's rows are its group's queries, heads fastest, so that a tile spans few positions and
+// its band is narrow.
+FT_INLINE int64_t packed_rows(const AttentionProblem& p) {
+  return int64_t(p.queries) * p.group_size();
+}
+
+struct Division {
+  int32_t row_tiles, splits;
+};
+
+struct Row {
+  int32_t query, head;
+  bool exists;
+};
+
+template <class Shape>
+struct Task {
+  Sequence sequence;
+  int32_t kv_head, split;
+  Span queries, keys;
+
+  // Key heads run fastest, since theirs are neighbours in a cache's rows; then the row tiles that
+  // read the same keys, the longest under a causal mask first.
+  FT_DEVICE Task(const AttentionProblem& p, Division division) : group_(p.group_size()) {
+    uint32_t index = blockIdx.x;
+    const auto take = [&](uint32_t count) {
+      const int32_t digit = index % count;
+      index /= count;
+      return digit;
+    };
+    kv_head = take(p.kv_heads);
+    const int64_t first_row =
+        int64_t(division.row_tiles - 1 - take(division.row_tiles)) * Shape::kRows;
+    split = take(division.splits);
+    sequence = p.sequence(index);
+
+    queries.begin = int32_t(first_row / group_);
+    first_member_ = int32_t(first_row - int64_t(queries.begin) * group_);
+    queries.end = lesser(queries.begin + ceil_div(first_member_ + Shape::kRows, group_), p.queries);
+    keys = share_of(sequence.band.keys_of(queries), division.splits);
+  }
+
+  FT_DEVICE Row row(int index) const {
+    const uint32_t member = first_member_ + index;
+    const int32_t query = queries.begin + member / group_;
+    return {query, kv_head * group_ + int32_t(member % group_), query < queries.end};
+  }
+
+ private:
+  // Whole tiles, counted from the first visible key so that none before it is ever read.
+  FT_DEVICE Span share_of(Span visible, int32_t splits) const {
+    const int32_t tiles = ceil_div(visible.size(), Shape::kKeys);
+    const auto start = [&](int32_t of) {
+      return (tiles / splits * of + lesser(of, tiles % splits)) * Shape::kKeys;
+    };
+    return visible.part(start(split), start(split + 1));
+  }
+
+  int32_t group_, first_member_;
+};
+
+}  // namespace ft::portable::decoding
