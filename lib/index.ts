@@ -13,7 +13,7 @@ export * from './ops';
 
 export { compile, type Compiled, type CompileOptions, type CompileStats } from './compile/compile';
 
-export { attention, attentionWithLse, type AttentionOptions } from './attention/attention';
+export * from './attention';
 
 export * as nn from './nn';
 export * as optim from './optim';

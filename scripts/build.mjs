@@ -2,7 +2,7 @@
 // nvcc, the CUDA addon. It runs before `npm install` has, so it imports only what Node has.
 //
 //   --cuda     build the CUDA addon even without a GPU, and fail if that fails
-//   --strict   also fail if ptxas spills or serialises wgmma in a Hopper kernel
+//   --strict   also fail if ptxas serialises wgmma, or spills in a plain Hopper kernel
 import { spawnSync } from 'node:child_process';
 import { createHash } from 'node:crypto';
 import {
@@ -51,12 +51,12 @@ function fingerprint(paths) {
 }
 
 /** Calls `make` unless the stamp in `folder` says that it last succeeded on these very sources. */
-function step(title, folder, sources, make) {
+function step(title, folder, sources, make, setting = '') {
   const stamp = join(folder, '.stamp');
-  const current = fingerprint(sources);
+  const current = fingerprint(sources) + setting;
   if (existsSync(stamp) && readFileSync(stamp, 'utf8') === current) return;
   console.error(`${title}…`);
-  make();
+  make(setting);
   mkdirSync(dirname(stamp), { recursive: true });
   writeFileSync(stamp, current);
 }
@@ -71,18 +71,25 @@ function findNvcc() {
   return candidates.find((nvcc) => nvcc && spawnSync(nvcc, ['--version']).status === 0);
 }
 
-function buildCuda() {
+/** FLASHTRACE_CHIPS in CMakeLists.txt: the variable of that name, else this machine's GPUs, else all. */
+function wantedChips() {
+  if (process.env.FLASHTRACE_CHIPS) return process.env.FLASHTRACE_CHIPS.replaceAll(',', ';');
+  const { stdout } = spawnSync('nvidia-smi', ['--query-gpu=compute_cap', '--format=csv,noheader'], { encoding: 'utf8' });
+  const majors = stdout?.match(/^\d+(?=\.\d$)/gm) ?? [7, 8, 9, 10];
+  return [...new Set(majors.map((major) => ({ 7: 75, 8: 80, 9: 90 })[major] ?? 'ptx'))].join(';');
+}
+
+function buildCuda(chips) {
   const nvcc = findNvcc();
   if (!nvcc)
     throw new BuildError(
       'nvcc was not found. Install the CUDA toolkit (12.5 or later), or set CUDA_HOME.',
     );
   process.env.CUDACXX = nvcc;
-  const log = run(
-    'node_modules/.bin/cmake-js',
-    ['build', '--out', 'build-cuda', '--parallel', JOBS],
-    'The CUDA addon needs CMake 3.20 and the CUDA toolkit 12.5, or later ones, with cublasLt.h.',
-  );
+  const remedy = 'The CUDA addon needs CMake 3.20 and the CUDA toolkit 12.5, or later ones, with cublasLt.h.';
+  const cmakeJs = (...args) => run('node_modules/.bin/cmake-js', [...args, '--out', 'build-cuda'], remedy);
+  cmakeJs('configure', `--CDFLASHTRACE_CHIPS=${chips}`);
+  const log = cmakeJs('build', '--parallel', JOBS);
   // ptxas gives a serialised wgmma only as information, though it halves a kernel's speed.
   const losses = log
     .split('\n')
@@ -92,7 +99,7 @@ function buildCuda() {
     return console.error(
       `This nvcc makes some kernels slower than they should be:\n${losses.join('\n')}`,
     );
-  rmSync('build-cuda/CMakeFiles/sm90.dir', { recursive: true }); // So that the next build reports them again.
+  rmSync('build-cuda/CMakeFiles/flashtrace_cuda.dir/native/cuda/sm90', { recursive: true }); // So that the next build reports them again.
   throw new BuildError(losses.join('\n'));
 }
 
@@ -126,8 +133,7 @@ try {
         'Building the CUDA addon (a few minutes)',
         'build-cuda',
         [...SHARED, 'native/gpu', 'native/cuda', 'CMakeLists.txt'],
-        buildCuda,
-      );
+        buildCuda, wantedChips());
     } catch (error) {
       if (flags.cuda || !(error instanceof BuildError)) throw error;
       rmSync('build-cuda/Release', { recursive: true, force: true }); // An older addon would not match.

@@ -1,12 +1,19 @@
-import { FlashtraceError } from '../backend/errors';
-import { KINDS, readOptions } from '../core/checks';
+import { check, isPlainObject, KINDS, readOptions } from '../core/checks';
 import { temporaries } from '../core/scope';
-import type { Tensor } from '../core/tensor';
+import { Tensor } from '../core/tensor';
 import type { AttentionLayout } from './layout';
-import { attentionForward, SETTINGS } from './op';
+import { attentionForward } from './op';
+import { CAUSAL, LAYOUT, SOFTCAP, WINDOW } from './problem';
 
+/** One tensor for the queries and one for the keys. */
+export interface TensorPair {
+  readonly q: Tensor;
+  readonly kv: Tensor;
+}
+
+/** The order is: scale, softcap, bias and ALiBi, masks, softmax with sinks, dropout. */
 export interface AttentionOptions {
-  /** `'bshd'` by default. The result has the same layout. */
+  /** `'bshd'` by default; `'thd'` for packed sequences. The result has the same layout. */
   layout?: AttentionLayout;
   /** Any finite number; 1 / sqrt(q's head dim) by default. */
   scale?: number;
@@ -14,43 +21,58 @@ export interface AttentionOptions {
   causal?: boolean | 'bottom-right' | 'top-left';
   /** `[left, right]` of the diagonal, inclusive; -1 for no bound. */
   window?: readonly [number, number];
+  /** s ← softcap · tanh(s / softcap); 0 is off. */
+  softcap?: number;
+  /** `[H]` or `[B, H]`: subtracts slope · distance from the diagonal. */
+  alibiSlopes?: Tensor;
+  /** Broadcasts to `[B, H, Sq, Sk]`. A float one is added and has a gradient; a bool one keeps where true. */
+  bias?: Tensor;
+  /** `[H]`: one more logit in each row's denominator, with no value. It has a gradient. */
+  sinks?: Tensor;
+  /** int32 `[B, Sq]` and `[B, Sk]`: a query sees equal ids only. */
+  segmentIds?: TensorPair;
+  /** For `'thd'`. int32 `[B + 1]`: where each sequence starts, and where the last ends. */
+  cuSeqlens?: TensorPair;
+  /** int32 `[B]`: only so many of each sequence's keys count, and the diagonal ends there. */
+  kvLengths?: Tensor;
+  /** A probability in [0, 1). */
+  dropout?: number;
   /** The same bits on each run, gradients included. */
   deterministic?: boolean;
 }
 
-const OPTIONS = { ...SETTINGS, scale: KINDS.finite, deterministic: KINDS.boolean };
+export const PAIR = check<TensorPair>(
+  '{ q, kv }, two tensors',
+  (value) => isPlainObject(value) && value.q instanceof Tensor && value.kv instanceof Tensor && Object.keys(value).length === 2,
+);
 
-const PLANNED = [
-  'softcap',
-  'alibiSlopes',
-  'bias',
-  'sinks',
-  'segmentIds',
-  'cuSeqlens',
-  'kvLengths',
-  'dropout',
-  'scoreMod',
-  'maskMod',
-  'blockMask',
-  'descale',
-  'partitionSpec',
-];
+const OPTIONS = {
+  layout: LAYOUT,
+  scale: KINDS.finite,
+  causal: CAUSAL,
+  window: WINDOW,
+  softcap: SOFTCAP,
+  alibiSlopes: KINDS.tensor,
+  bias: KINDS.tensor,
+  sinks: KINDS.tensor,
+  segmentIds: PAIR,
+  cuSeqlens: PAIR,
+  kvLengths: KINDS.tensor,
+  dropout: KINDS.probability,
+  deterministic: KINDS.boolean,
+};
 
-/** Attention and each query's log-sum-exp (float32 `[B, H, Sq]`). Both are differentiable. */
-export function attentionWithLse(
-  q: Tensor,
-  k: Tensor,
-  v: Tensor,
-  options?: AttentionOptions,
-): { out: Tensor; lse: Tensor } {
-  if ((options?.layout as unknown) === 'thd')
-    throw new FlashtraceError('NOT_SUPPORTED', "attention: the layout 'thd' is not built yet");
-  const [out, lse] = attentionForward({
-    q,
-    k,
-    v,
-    ...readOptions('attention', options, OPTIONS, PLANNED),
+const PLANNED = ['scoreMod', 'maskMod', 'blockMask', 'descale', 'partitionSpec'];
+
+/** Attention and each query's log-sum-exp: float32 `[B, H, Sq]`, or `[H, T]` when packed. Both are differentiable. */
+export function attentionWithLse(q: Tensor, k: Tensor, v: Tensor, options?: AttentionOptions): { out: Tensor; lse: Tensor } {
+  const { segmentIds, cuSeqlens, ...rest } = readOptions('attention', options, OPTIONS, PLANNED);
+  const [out, lse, rngState] = attentionForward({
+    ...{ q, k, v, ...rest },
+    ...{ segmentIdsQ: segmentIds?.q, segmentIdsKv: segmentIds?.kv },
+    ...{ cuSeqlensQ: cuSeqlens?.q, cuSeqlensKv: cuSeqlens?.kv },
   });
+  rngState.dispose();
   return { out, lse };
 }
 

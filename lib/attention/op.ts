@@ -1,149 +1,128 @@
-// The one attention op, forward and backward. To the tracer each is one opaque node.
-import { badArgument } from '../backend/errors';
+// The one attention op, forward and backward. To the tracer each is one opaque node. Every front end
+// only translates its arguments into these.
+import { badArgument, FlashtraceError } from '../backend/errors';
 import type { Launch } from '../backend/launch';
-import { check, expectDtype, expectFloating, expectShape, KINDS, oneOf } from '../core/checks';
+import { expectDtype, expectShape } from '../core/checks';
 import { register } from '../core/dispatch';
+import { isFloating } from '../core/dtype';
 import { mode } from '../core/mode';
-import type { ArgumentsOf, Spec, ViewsOf } from '../core/registry';
+import type { Spec } from '../core/registry';
 import type { Tensor } from '../core/tensor';
-import type { View } from '../backend/view';
+import { where } from '../ops/binary';
 import { dense } from '../ops/copies';
+import { copy } from '../ops/elementwise';
+import { generatorOn } from '../ops/generator';
 import { lowered } from '../ops/precision';
-import { AXIS_NAMES, inKernelOrder, kernelView, laidOutLike } from './layout';
-import { expectKernelFor } from './paths';
+import { attentionLaunch, overScores } from './launches';
+import { kernelView, laidOutLike } from './layout';
+import { describeResults, OPTIONS_SCHEMA, prepareProblem, sizesOf, type Problem } from './problem';
 
-const MAX_HEAD_DIM = 256;
-const MAX_LENGTH = 2 ** 30 - 1024;
+const QKV = { q: 'tensor', k: 'tensor', v: 'tensor' } as const;
 
-export const SETTINGS = {
-  layout: oneOf(undefined, 'bshd', 'bhsd'),
-  scale: 'finite?',
-  causal: oneOf(undefined, false, true, 'bottom-right', 'top-left'),
-  window: check<readonly number[] | undefined>(
-    '[left, right], each a whole number, or -1 for no bound',
-    (value) =>
-      value === undefined ||
-      (KINDS.ints.test(value) && value.length === 2 && value.every((side) => side >= -1)),
-  ),
-  deterministic: 'boolean?',
-} as const;
-
-const SCHEMA = { q: 'tensor', k: 'tensor', v: 'tensor', ...SETTINGS } as const;
-type Problem = ArgumentsOf<typeof SCHEMA>;
-
-/** Checks q, k and v against each other, and describes `out` and `lse`. */
-function describeResults({ q, k, v, layout = 'bshd' }: Problem): Spec[] {
-  const axes = `${AXIS_NAMES[layout]} in layout '${layout}'`;
-  const mismatch = (name: string, expected: string, tensor: Tensor): Error =>
-    badArgument('attention', name, `${axes}${expected}`, tensor, 'SHAPE_MISMATCH');
-  for (const [name, tensor] of Object.entries({ q, k, v })) {
-    if (tensor.ndim !== 4) throw mismatch(name, '', tensor);
-    expectFloating('attention', name, tensor);
-    expectDtype('attention', name, tensor, q.dtype, 'q');
-    const [, length, heads, dims] = inKernelOrder(tensor.shape, layout);
-    if (dims < 1 || dims > MAX_HEAD_DIM)
-      throw mismatch(name, `, with a head dim from 1 to ${MAX_HEAD_DIM}`, tensor);
-    if (heads < 1 || length > MAX_LENGTH)
-      throw mismatch(name, `, with a head or more, and a length of at most ${MAX_LENGTH}`, tensor);
-  }
-  const [batch, queries, heads, dims] = inKernelOrder(q.shape, layout);
-  const [keyBatch, , kvHeads, keyDims] = inKernelOrder(k.shape, layout);
-  if (keyBatch !== batch || keyDims !== dims)
-    throw mismatch('k', `, with q's batch of ${batch} and head dim of ${dims}`, k);
-  if (heads % kvHeads !== 0)
-    throw mismatch('k', `, with a number of heads that divides q's ${heads}`, k);
-  expectShape('attention', 'v', v, k.shape.with(3, v.shape[3]), 'like k but for the head dim');
-  expectKernelFor(q, v);
-  return [laidOutLike(q, v.shape[3]), { shape: [batch, heads, queries], dtype: 'float32' }];
+function stateSpec({ dropout }: Problem): Spec {
+  return { shape: [dropout ? 4 : 0], dtype: 'int32' };
 }
 
-/** The bounds on key - query of native/common/band.h. */
-function band(
-  { causal, window = [-1, -1] }: ViewsOf<Problem>,
-  queries: number,
-  keys: number,
-): number[] {
-  const diagonal = causal === 'top-left' ? 0 : keys - queries;
-  const [left, right] = window.map((side) => (side < 0 ? Infinity : side));
-  return [diagonal - left, diagonal + (causal ? 0 : right)].map((bound) =>
-    Math.min(Math.max(bound, -queries), keys),
-  );
-}
-
-function launchOf(
-  kernel: string,
-  problem: ViewsOf<Problem>,
-  out: View,
-  lse: View,
-): Required<Launch> {
-  const { layout = 'bshd' } = problem;
-  const [q, k, v, result] = [problem.q, problem.k, problem.v, out].map((view) =>
-    kernelView(view, layout),
-  );
-  const scale = problem.scale ?? 1 / Math.sqrt(q.shape[3]);
-  return {
-    kernel,
-    tensors: [q, k, v, result, lse],
-    numbers: [...band(problem, q.shape[1], k.shape[1]), scale],
-  };
-}
-
-/** Gives `[dq, dk, dv, softmaxD]`. `softmaxD` is float32 `[B, H, Sq]`: each row's sum of `dOut * out`, less `dLse`. */
+/**
+ * Gives `[dq, dk, dv, softmaxD]`, and with `biasGrad` the bias's gradient in float32. `softmaxD` is
+ * shaped like `lse`: each row's sum of `dOut * out`, less `dLse`.
+ */
 export const attentionBackward = register({
   name: 'attentionBackward',
-  schema: {
-    dOut: 'tensor',
-    q: 'tensor',
-    k: 'tensor',
-    v: 'tensor',
-    out: 'tensor',
-    lse: 'tensor',
-    dLse: 'tensor?',
-    ...SETTINGS,
-  },
-  prepare: ({ lse, dLse, deterministic }) => ({
-    lse: dense(lse),
-    dLse: dense(dLse),
-    deterministic: deterministic || mode.deterministic,
+  schema: { dOut: 'tensor', ...QKV, out: 'tensor', lse: 'tensor', rngState: 'tensor?', dLse: 'tensor?', biasGrad: 'boolean?', ...OPTIONS_SCHEMA },
+  prepare: (args) => ({
+    ...prepareProblem(args),
+    lse: dense(args.lse),
+    dLse: dense(args.dLse),
+    rngState: dense(args.rngState),
+    deterministic: args.deterministic || mode.deterministic,
   }),
   meta(args): Spec[] {
     const [out, lse] = describeResults(args);
-    for (const [name, spec] of [
-      ['out', out],
-      ['dOut', out],
-      ['lse', lse],
-      ['dLse', lse],
-    ] as const) {
+    const expected = { out, dOut: out, lse, dLse: lse, rngState: stateSpec(args) };
+    for (const name of Object.keys(expected) as (keyof typeof expected)[]) {
       const tensor = args[name];
-      if (tensor) expectShape('attentionBackward', name, tensor, spec.shape);
-      if (tensor) expectDtype('attentionBackward', name, tensor, spec.dtype);
+      if (tensor) expectShape('attentionBackward', name, tensor, expected[name].shape);
+      if (tensor) expectDtype('attentionBackward', name, tensor, expected[name].dtype);
     }
-    return [laidOutLike(args.q), laidOutLike(args.k), laidOutLike(args.v), lse];
+    if (args.dropout && !args.rngState) throw badArgument('attentionBackward', 'rngState', "the forward pass's, with dropout", undefined);
+    const grads = [laidOutLike(args.q), laidOutLike(args.k), laidOutLike(args.v), lse];
+    if (!args.biasGrad) return grads;
+    if (!args.bias || !isFloating(args.bias.dtype)) throw badArgument('attentionBackward', 'bias', 'floating, for biasGrad', args.bias);
+    // Sums over what broadcasts would arrive in any order, so a repeatable one is left to the caller.
+    const { batch, heads, queries, keys } = sizesOf(args);
+    return [...grads, { shape: args.deterministic ? [batch, heads, queries, keys] : args.bias.shape, dtype: 'float32' }];
   },
-  launches(args, [dq, dk, dv, softmaxD]) {
-    const { kernel, tensors, numbers } = launchOf('AttentionBackward', args, args.out, args.lse);
-    const [dOut, ...grads] = [args.dOut, dq, dk, dv].map((view) =>
-      kernelView(view, args.layout ?? 'bshd'),
-    );
-    return {
-      kernel,
-      tensors: [...tensors, dOut, args.dLse, ...grads, softmaxD],
-      numbers: [...numbers, args.deterministic ?? false],
-    };
+  launches(args, [dq, dk, dv, softmaxD, ...dBias]) {
+    const [dOut, ...grads] = [args.dOut, dq, dk, dv].map((view) => kernelView(view, args.layout ?? 'bshd'));
+    const tensors = [dOut, args.dLse, ...grads, softmaxD, overScores(dBias.at(0), args)];
+    return [...dBias.map((sums) => copy(sums, 0)), attentionLaunch('AttentionBackward', args, args, { tensors, numbers: [args.deterministic ?? false] })];
   },
 });
 
-/** Gives `[out, lse]`. */
+/** A sink is a key with no value, so its score's gradient is its weight times -softmaxD. */
+function sinksGradient(sinks: Tensor, lse: Tensor, softmaxD: Tensor): Tensor {
+  const column = sinks.unsqueeze(1);
+  const terms = where(lse.eq(-Infinity), 0, column.sub(lse).exp().mul(softmaxD));
+  return terms.sum(lse.ndim === 3 ? [0, 2] : 1).neg();
+}
+
+/**
+ * Gives `[out, lse, rngState]`, and with `returnSDmask` the stored probabilities too. `rngState` is
+ * int32 `[4]` with dropout, and `[0]` without.
+ */
 export const attentionForward = register({
   name: 'attentionForward',
-  schema: SCHEMA,
-  prepare: ({ q, k, v }) => ({ q: lowered(q), k: lowered(k), v: lowered(v) }),
-  meta: describeResults,
-  launches: (args, [out, lse]) => launchOf('AttentionForward', args, out, lse),
-  saves: ['q', 'k', 'v', 'out'],
-  backward([grad, dLse], { out: [out, lse], ...problem }) {
-    const dOut = grad ?? out.newFull([], 0).expand(out.shape);
-    const [q, k, v] = attentionBackward({ ...problem, dOut, out, lse, dLse: dLse ?? undefined });
-    return { q, k, v };
+  schema: {
+    ...QKV,
+    ...OPTIONS_SCHEMA,
+    blockTable: 'tensor?',
+    returnSDmask: 'boolean?',
+    maxSeqlenQ: 'size?',
+    maxSeqlenK: 'size?',
+    /** The state that dropout takes its offset from: by default, the device's. */
+    generator: 'tensor?',
+  },
+  mutates: ['generator'],
+  prepare(args) {
+    const inputs = { q: lowered(args.q), k: lowered(args.k), v: lowered(args.v) };
+    const generator = args.dropout ? (args.generator ?? generatorOn(args.q.device)) : undefined;
+    return { ...inputs, ...prepareProblem({ ...args, ...inputs }), blockTable: dense(args.blockTable), generator };
+  },
+  meta(args): Spec[] {
+    const results = [...describeResults(args), stateSpec(args)];
+    if (!args.returnSDmask) return results;
+    const { sequences, heads, queries, keys } = sizesOf(args);
+    const [rows, columns] = args.layout === 'thd' ? [args.maxSeqlenQ, args.maxSeqlenK] : [queries, keys];
+    if (rows === undefined || columns === undefined) {
+      throw badArgument('attention', 'maxSeqlenQ and maxSeqlenK', 'given, for the probabilities of packed sequences', { maxSeqlenQ: rows, maxSeqlenK: columns });
+    }
+    return [...results, { shape: [sequences, heads, rows, columns], dtype: 'float32' }];
+  },
+  launches(args, [out, lse, rngState, ...sDmask]): Launch[] {
+    const results = { out, lse, rngState };
+    return [
+      ...(args.generator ? [{ kernel: 'NextRandomState', tensors: [args.generator, rngState] }] : []),
+      attentionLaunch('AttentionForward', args, results),
+      ...sDmask.map((weights) => attentionLaunch('AttentionWeights', args, results, { tensors: [weights] })),
+    ];
+  },
+  saves: [
+    ...(['q', 'k', 'v', 'alibiSlopes', 'bias', 'sinks', 'segmentIdsQ', 'segmentIdsKv'] as const),
+    ...(['cuSeqlensQ', 'cuSeqlensKv', 'kvLengths', 'kvStarts', 'out[0]', 'out[1]', 'out[2]'] as const),
+  ],
+  backward([grad, dLse, , dSDmask], args, needs) {
+    const lacking = args.blockTable ? 'a paged cache' : needs.alibiSlopes ? 'alibiSlopes (use bias)' : dSDmask && 'sDmask';
+    if (lacking) throw new FlashtraceError('AUTOGRAD', `attention has no gradient for ${lacking}: detach() it`);
+    const [out, lse, rngState] = args.out;
+    const options = Object.fromEntries(Object.keys(OPTIONS_SCHEMA).map((name) => [name, args[name as keyof typeof OPTIONS_SCHEMA]]));
+    const [q, k, v, softmaxD, bias] = attentionBackward({
+      ...options,
+      ...{ q: args.q, k: args.k, v: args.v, out, lse, rngState },
+      dOut: grad ?? out.newFull([], 0).expand(out.shape),
+      dLse: dLse ?? undefined,
+      biasGrad: needs.bias,
+    });
+    return { q, k, v, bias, sinks: needs.sinks && args.sinks && sinksGradient(args.sinks, lse, softmaxD) };
   },
 });

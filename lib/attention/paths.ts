@@ -1,34 +1,54 @@
-// What each device's attention kernels take. Nothing here falls back: the rest is refused by name.
-import { backendOf, runtimeOf } from '../backend/device';
-import { badArgument, FlashtraceError } from '../backend/errors';
-import type { Tensor } from '../core/tensor';
+// Which family of kernels runs attention on a device.
+import { backendOf, canonical, runtimeOf, type Device } from '../backend/device';
+import { FlashtraceError } from '../backend/errors';
+import { expect, KINDS, oneOf } from '../core/checks';
+import { mode, refuseInTrace } from '../core/mode';
 
-export function expectKernelFor(q: Tensor, v: Tensor): void {
-  if (['cpu', 'meta'].includes(backendOf(q.device))) return;
-  const { name, architecture } = runtimeOf(q.device).info;
-  if (architecture !== 'sm_90') {
-    throw new FlashtraceError(
-      'NOT_SUPPORTED',
-      `attention: kernels for the ${name} (${architecture}) are not built yet. Use a Hopper GPU (H100, H200), or the CPU`,
-    );
-  }
-  if (q.dtype === 'float32') {
-    throw badArgument(
-      'attention',
-      'q',
-      "float16 or bfloat16 on a GPU (use autocast or to('bfloat16'); float32 is not built yet)",
-      q,
-      'NOT_SUPPORTED',
-    );
-  }
-  for (const [label, tensor] of Object.entries({ q, v })) {
-    if (tensor.shape[3] % 8 === 0) continue;
-    throw badArgument(
-      'attention',
-      `${label}'s head dim`,
-      'a multiple of 8 on a GPU (others are not built yet)',
-      tensor.shape[3],
-      'NOT_SUPPORTED',
-    );
-  }
+/** In the order of `AttentionPath` in native/common/attention.h. */
+export const PATHS = ['cpu', 'sm90', 'portable-sm80', 'portable-sm86', 'portable-sm75'] as const;
+export type AttentionPath = (typeof PATHS)[number];
+
+const SETTING = oneOf('auto', 'sm90', 'portable', 'portable-sm80', 'portable-sm86', 'portable-sm75');
+export type PathSetting = 'auto' | 'portable' | Exclude<AttentionPath, 'cpu'>;
+
+let setting: PathSetting = 'auto';
+
+/** The paths that a device can run, fastest first. */
+export function attentionPaths(device: Device = 'cpu'): AttentionPath[] {
+  if (['cpu', 'meta'].includes(backendOf(expect('attentionPaths', 'device', device, KINDS.device)))) return ['cpu'];
+  const capability = Number(runtimeOf(canonical(device)).info.architecture.slice('sm_'.length));
+  const runs: Record<AttentionPath, boolean> = {
+    cpu: false,
+    sm90: capability === 90,
+    // These chips give a block 163 KB of shared memory or more; the others since Ampere, 99.
+    'portable-sm80': [80, 87, 90].includes(capability) || (capability >= 100 && capability < 120),
+    'portable-sm86': capability >= 80,
+    'portable-sm75': capability === 75 || capability === 90,
+  };
+  return PATHS.filter((path) => runs[path]);
+}
+
+/** Forces the kernels that GPUs use, for testing and measuring. `'portable'` is the fastest of those. */
+export function setAttentionPath(path: PathSetting): void {
+  refuseInTrace('setAttentionPath');
+  setting = expect('setAttentionPath', 'path', path, SETTING);
+  chosen.clear();
+}
+
+const chosen = new Map<Device, AttentionPath>();
+
+function choose(device: Device): AttentionPath {
+  const available = attentionPaths(device);
+  const path = available.find((name) => name === 'cpu' || setting === 'auto' || name.startsWith(setting));
+  if (path) return path;
+  const { name, architecture } = runtimeOf(device).info;
+  const reason = available.length > 0 ? `does not run the path '${setting}'. It runs ${available.join(', ')}` : 'is older than Turing (sm_75), which is the least';
+  throw new FlashtraceError('NOT_SUPPORTED', `attention: the ${name} (${architecture}) ${reason}`);
+}
+
+export function pathFor(device: Device): AttentionPath {
+  mode.tracer?.guard(() => setting);
+  const path = chosen.get(device) ?? choose(device);
+  chosen.set(device, path);
+  return path;
 }

@@ -73,6 +73,6 @@ export async function trainCommand(args: string[]): Promise<void> {
   console.log(`Training loss\n${lossCurve(progress.losses)}`);
   if (flags.sample > 0)
     console.log(
-      `\nSample\n${corpus.decode(await sample(model, [corpus.ids[0]], flags.sample, config))}`,
+      `\nSample\n${corpus.decode(await sample(model, corpus.ids[0], flags.sample, config))}`,
     );
 }

@@ -94,23 +94,24 @@ export async function validate(
   return total / windows;
 }
 
-/** Continues `prompt` by `count` tokens. */
-export async function sample(
-  model: Gpt,
-  prompt: readonly number[],
-  count: number,
-  { dtype }: TrainingConfig,
-): Promise<number[]> {
-  const ids = [...prompt];
-  const { device } = model.tokens.weight;
-  model.eval();
-  while (ids.length < prompt.length + count) {
-    const [next] = await ft.scope(() => {
-      const recent = ft.tensor([ids.slice(-model.config.context)], { dtype: 'int32', device });
-      const logits = ft.noGrad(() => ft.autocast(dtype, () => model.forward(recent)));
-      return logits.select(1, -1).to('float32').div(0.8).softmax().multinomial(1).data();
-    });
-    ids.push(next);
+/** Continues from the token `first` by `count` more, through a key-value cache. */
+export async function sample(model: Gpt, first: number, count: number, { dtype }: TrainingConfig): Promise<number[]> {
+  const { context } = model.config;
+  const cache = model.eval().makeCache(1, dtype);
+  const { device } = cache.slots;
+  const draw = ft.compile((unseen: ft.Tensor) => {
+    const logits = ft.noGrad(() => ft.autocast(dtype, () => model.forward(unseen, cache)));
+    return logits.select(1, -1).to('float32').div(0.8).softmax().multinomial(1);
+  });
+
+  const ids = [first];
+  for (let held = 0; ids.length <= count; ) {
+    // Positions are absolute, so a full cache starts again from the later half of its text.
+    const full = held === context;
+    if (full) cache.lengths.zero_();
+    const unseen = ids.slice(full ? -Math.ceil(context / 2) : -1);
+    held = (full ? 0 : held) + unseen.length;
+    ids.push(...(await ft.scope(() => draw(ft.tensor([unseen], { dtype: 'int32', device })).data())));
   }
   return ids;
 }

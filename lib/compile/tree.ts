@@ -53,7 +53,12 @@ export function identityOf(value: unknown): string {
   return `#${identities.get(value as object)}`;
 }
 
+/** An immutable object with this method is keyed by what that gives, and not by its identity. */
+export const VALUE_KEY = Symbol('value key');
+
 function leafKey(leaf: unknown): string {
+  const byValue = (leaf as { [VALUE_KEY]?: () => string } | undefined)?.[VALUE_KEY]?.();
+  if (byValue !== undefined) return byValue;
   // Their contents could change behind an unchanged identity, and a stale graph would run.
   if (ArrayBuffer.isView(leaf) || leaf instanceof Map || leaf instanceof Set) {
     throw badArgument(

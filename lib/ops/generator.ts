@@ -37,15 +37,20 @@ const nextRandomState = register({
   launches: ({ generator }, out) => ({ kernel: 'NextRandomState', tensors: [generator, out] }),
 });
 
-/** The state for one random op: int32 `[4]`, the seed and then the offset, low words first. */
-export function drawState(given: Device): Tensor {
+/** int32 `[4]`: the seed and then the offset, low words first. */
+export function generatorOn(given: Device): Tensor {
   const device = canonical(given);
   let generator = generators.get(device);
   if (!generator) {
     generator = untraced(() => reset(keep(empty([4], { dtype: 'int32', device }))));
     generators.set(device, generator);
   }
-  return nextRandomState({ generator });
+  return generator;
+}
+
+/** The state for one random op. */
+export function drawState(device: Device): Tensor {
+  return nextRandomState({ generator: generatorOn(device) });
 }
 
 export function getRngState(): RngState {

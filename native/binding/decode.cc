@@ -4,41 +4,10 @@
 #include <cmath>
 #include <numeric>
 
-#include "binding/launch.h"
-#include "common/error.h"
+#include "binding/operands.h"
 
 namespace ft {
 namespace {
-
-constexpr DType kFloat = DType::Float32, kInt = DType::Int32;
-
-// Of any shape; a tensor that was left out stays null.
-Array dense(const TensorView& view, int64_t count) {
-  require(!view || (view.is_dense() && view.count() == count),
-          "a dense tensor of the matching size");
-  return view;
-}
-
-Array floating(const TensorView& view, int64_t count) {
-  require(is_floating(view.dtype), "a floating tensor");
-  return dense(view, count);
-}
-
-Array typed(const TensorView& view, DType dtype, int64_t count) {
-  require(!view || view.dtype == dtype, "a tensor of the matching dtype");
-  return dense(view, count);
-}
-
-float* floats(const TensorView& view, int64_t count) {
-  return static_cast<float*>(typed(view, kFloat, count).data);
-}
-int32_t* ints(const TensorView& view, int64_t count) {
-  return static_cast<int32_t*>(typed(view, kInt, count).data);
-}
-RandomState* random_state(const TensorView& view) {
-  return reinterpret_cast<RandomState*>(ints(view, 4));
-}
-Flat flat(const TensorView& view) { return {floating(view, view.count()), view.count()}; }
 
 Strided<3> strided3(const TensorView& view) {
   require(view.rank == 3, "a tensor of rank 3");
@@ -76,44 +45,6 @@ void decode_lookup(Arguments& arguments, Lookup& lookup) {
           "a row for each index");
   lookup.table = dense(table, table.count());
   lookup.rows = typed(rows, table.dtype, rows.count());
-}
-
-HeadTensor head_tensor(const TensorView& view, DType dtype, std::initializer_list<int64_t> shape,
-                       bool output = false) {
-  require(view.dtype == dtype && view.has_shape(shape), "attention tensors that agree");
-  require(!output || view.strides[3] == 1, "an output that is dense along its head dim");
-  return {view.data, view.strides[0], view.strides[1], view.strides[2], view.strides[3]};
-}
-
-int64_t row_count(const AttentionProblem& p) { return int64_t(p.batch) * p.heads * p.band.queries; }
-
-void decode_attention(Arguments& arguments, AttentionProblem& p, bool fills_out) {
-  const TensorView &q = arguments.tensor(), &k = arguments.tensor(), &v = arguments.tensor();
-  require(q.rank == 4 && k.rank == 4 && v.rank == 4 && is_floating(q.dtype),
-          "floating q, k and v of rank 4");
-  const auto size = [](int64_t value, int64_t low, int64_t high) {
-    require(low <= value && value <= high, "attention sizes within their limits");
-    return int32_t(value);
-  };
-  p.dtype = q.dtype;
-  p.batch = size(q.sizes[0], 0, INT32_MAX);
-  p.heads = size(q.sizes[2], 1, INT32_MAX);
-  p.kv_heads = size(k.sizes[2], 1, p.heads);
-  require(p.heads % p.kv_heads == 0, "whole groups of heads");
-  p.head_dim = size(q.sizes[3], 1, kMaxHeadDim);
-  p.value_dim = size(v.sizes[3], 1, kMaxHeadDim);
-  const int32_t queries = size(q.sizes[1], 0, kMaxSequence),
-                keys = size(k.sizes[1], 0, kMaxSequence);
-  p.band = {queries, keys, int32_t(arguments.integer(-queries, keys)),
-            int32_t(arguments.integer(-queries, keys))};
-  p.scale = float(arguments.number());
-  require(std::isfinite(p.scale), "a finite scale");
-  p.q = head_tensor(q, p.dtype, {p.batch, queries, p.heads, p.head_dim});
-  p.k = head_tensor(k, p.dtype, {p.batch, keys, p.kv_heads, p.head_dim});
-  p.v = head_tensor(v, p.dtype, {p.batch, keys, p.kv_heads, p.value_dim});
-  p.out =
-      head_tensor(arguments.tensor(), p.dtype, {p.batch, queries, p.heads, p.value_dim}, fills_out);
-  p.lse = floats(arguments.tensor(), row_count(p));
 }
 
 }  // namespace
@@ -293,10 +224,7 @@ void decode(Arguments& arguments, Dropout& kernel) {
   kernel.count = x.count;
   kernel.state = random_state(arguments.tensor());
   kernel.out = typed(arguments.tensor(), x.dtype, x.count);
-  const double p = arguments.number();
-  require(p >= 0 && p < 1, "a probability below 1");
-  kernel.threshold = uint32_t(std::ldexp(p, 32));
-  kernel.scale = float(1 / (1 - p));
+  decode_probability(arguments, kernel.threshold, kernel.scale);
 }
 
 void decode(Arguments& arguments, SumSquares& kernel) {
@@ -320,22 +248,6 @@ void decode(Arguments& arguments, Adam& kernel) {
          floats(arguments.tensor(), weight.count), floats(arguments.tensor(), weight.count),
          floats(arguments.optional(), weight.count), ints(arguments.tensor(), 1)});
   }
-}
-
-void decode(Arguments& arguments, AttentionForward& kernel) {
-  decode_attention(arguments, kernel, true);
-}
-
-void decode(Arguments& arguments, AttentionBackward& p) {
-  decode_attention(arguments, p, false);
-  const int32_t queries = p.band.queries, keys = p.band.keys;
-  p.d_out = head_tensor(arguments.tensor(), p.dtype, {p.batch, queries, p.heads, p.value_dim});
-  p.d_lse = floats(arguments.optional(), row_count(p));
-  p.dq = head_tensor(arguments.tensor(), p.dtype, {p.batch, queries, p.heads, p.head_dim}, true);
-  p.dk = head_tensor(arguments.tensor(), p.dtype, {p.batch, keys, p.kv_heads, p.head_dim}, true);
-  p.dv = head_tensor(arguments.tensor(), p.dtype, {p.batch, keys, p.kv_heads, p.value_dim}, true);
-  p.softmax_d = floats(arguments.tensor(), row_count(p));
-  p.deterministic = arguments.flag();
 }
 
 }  // namespace ft

@@ -1,5 +1,4 @@
-// Attention on Hopper: float16 and bfloat16, head dims that are multiples of 8. There must be at
-// least one query and one key, and each tensor must be tileable (see tensor_map.h).
+// Attention on Hopper, in float16 and bfloat16, under the terms of gpu/attention/paths.h. No pages.
 #pragma once
 
 #include "common/attention.h"
@@ -7,7 +6,18 @@
 
 namespace ft::sm90 {
 
-void forward(const gpu::Context& context, const AttentionForward& problem);
-void backward(const gpu::Context& context, const AttentionBackward& problem);
+// Each is a source file of its own, so that they compile side by side.
+void plain_forward(const gpu::Context& context, const AttentionForward& problem);
+void plain_backward(const gpu::Context& context, const AttentionBackward& problem);
+void general_forward(const gpu::Context& context, const AttentionForward& problem);
+void general_backward(const gpu::Context& context, const AttentionBackward& problem);
+
+inline void forward(const gpu::Context& context, const AttentionForward& problem) {
+  (problem.is_plain() ? plain_forward : general_forward)(context, problem);
+}
+
+inline void backward(const gpu::Context& context, const AttentionBackward& problem) {
+  (problem.is_plain() ? plain_backward : general_backward)(context, problem);
+}
 
 }  // namespace ft::sm90

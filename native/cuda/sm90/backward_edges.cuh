@@ -7,22 +7,37 @@ namespace ft::sm90 {
 
 inline constexpr int kEdgeThreads = 2 * kWarpgroupThreads;
 
-// Blocks run over heads fastest, which in the usual layout is the order of memory.
+template <int kQueries, class Variant>
+struct EdgeParams {
+  AttentionBackward problem;
+  Variant variant;  // Its jobs are the query tiles.
+  QuerySlots<kQueries> slots;
+  RowStatistics<kQueries>* statistics;
+  void* dq_sums;  // Null where another kernel makes dQ.
+};
+
+// A block's query tile. Blocks run over heads fastest, which in the usual layout is memory's order.
 struct EdgeTile {
   Corner corner;
-  int index;  // As `BackwardOverKeys::Params::tile_index`.
+  int rows = 0;  // 0 for a spare block.
+  int slot;
 
-  FT_DEVICE EdgeTile(const AttentionProblem& problem, int queries_per_tile) {
-    const int tiles = ceil_div(problem.band.queries, queries_per_tile);
-    const int head = blockIdx.x % problem.heads, tile = blockIdx.x / problem.heads % tiles;
-    corner = {int(blockIdx.x / problem.heads / tiles), head, tile * queries_per_tile};
-    index = (corner.batch * problem.heads + head) * tiles + tile;
+  template <int kQueries, class Variant>
+  FT_DEVICE explicit EdgeTile(const EdgeParams<kQueries, Variant>& params) {
+    const Variant& variant = params.variant;
+    const int heads = params.problem.heads, index = blockIdx.x / heads;
+    const Ticket ticket{index / variant.tiles, int(blockIdx.x % heads), index % variant.tiles};
+    if (!variant.has_work(ticket)) return;
+    const typename Variant::Job job = variant.job(ticket);
+    const Sequence sequence = variant.sequence(job);
+    corner = {sequence.entry, job.head, sequence.first_query + job.position};
+    rows = min(kQueries, sequence.band.queries - job.position);
+    slot = params.slots.of(sequence, job.head, job.position / kQueries);
   }
 
   template <class T>
   FT_DEVICE uint4& chunk(const HeadTensor& tensor, int row, int column) const {
-    T* start = static_cast<T*>(tensor.data) +
-               tensor.offset(corner.batch, corner.position + row, corner.head);
+    T* start = static_cast<T*>(tensor.data) + tensor.offset(corner.batch, corner.position + row, corner.head);
     return *reinterpret_cast<uint4*>(start + column);
   }
 };
@@ -40,14 +55,15 @@ FT_DEVICE float dot(uint4 left, uint4 right) {
 }
 
 // Fills `softmax_d` and the tile's statistics, and clears its dQ sums if there are any.
-template <class T, int kDim, int kQueries>
+template <class T, int kDim, int kQueries, class Variant>
 __global__ void __launch_bounds__(kEdgeThreads)
-    prepare_backward(const __grid_constant__ AttentionBackward problem,
-                     RowStatistics<kQueries>* statistics, float4* dq_sums) {
+    prepare_backward(const __grid_constant__ EdgeParams<kQueries, Variant> params) {
   constexpr int kRowLanes = kDim / 8, kRowsAtOnce = kEdgeThreads / kRowLanes;
   constexpr int kRounds = (kQueries + kRowsAtOnce - 1) / kRowsAtOnce;
-  const EdgeTile tile(problem, kQueries);
-  const int rows = min(kQueries, problem.band.queries - tile.corner.position);
+  const AttentionBackward& problem = params.problem;
+  const EdgeTile tile(params);
+  if (tile.rows == 0) return;
+  
   const int first_row = threadIdx.x / kRowLanes, column = threadIdx.x % kRowLanes * 8;
   __shared__ float sums[kRounds * kRowsAtOnce];
 
@@ -55,14 +71,14 @@ __global__ void __launch_bounds__(kEdgeThreads)
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     const int row = first_row + round * kRowsAtOnce;
-    const bool inside = row < rows && column < problem.value_dim;
+    const bool inside = row < tile.rows && column < problem.value_dim;
     outs[round] = inside ? tile.chunk<T>(problem.out, row, column) : uint4{};
     d_outs[round] = inside ? tile.chunk<T>(problem.d_out, row, column) : uint4{};
   }
-  if (dq_sums) {
+  if (auto* dq_sums = static_cast<float4*>(params.dq_sums)) {
     constexpr int kQuads = kQueries * kDim / 4;
     for (int i = threadIdx.x; i < kQuads; i += kEdgeThreads)
-      dq_sums[int64_t(tile.index) * kQuads + i] = {};
+      dq_sums[int64_t(tile.slot) * kQuads + i] = {};
   }
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
@@ -76,42 +92,42 @@ __global__ void __launch_bounds__(kEdgeThreads)
   const int row = threadIdx.x;
   if (row >= kQueries) return;
   float lse = kInfinity, delta = 0.f;
-  if (row < rows) {
+  if (row < tile.rows) {
     const int64_t index =
         problem.row_index(tile.corner.batch, tile.corner.head, tile.corner.position + row);
     lse = lse_in_base_2(problem.lse[index]);
-    delta = problem.softmax_d[index] = sums[row] - (problem.d_lse ? problem.d_lse[index] : 0.f);
-    // Nothing flows back through a row that saw no key, not even a NaN.
-    if (lse == kInfinity) delta = 0.f;
+    problem.softmax_d[index] = sums[row] - (problem.d_lse ? problem.d_lse[index] : 0.f);
+    delta = delta_of_row(lse, problem.softmax_d[index]);
   }
-  statistics[tile.index].lse[row] = lse;
-  statistics[tile.index].delta[row] = delta;
+  params.statistics[tile.slot].lse[row] = lse;
+  params.statistics[tile.slot].delta[row] = delta;
 }
 
 // Scales the summed dQ, narrows it, and puts it back in rows.
-template <class T, int kDim, int kQueries>
+template <class T, int kDim, int kQueries, class Variant>
 __global__ void __launch_bounds__(kEdgeThreads)
-    finish_dq(const __grid_constant__ AttentionBackward problem,
-              const DqTile<kDim, kQueries>* dq_sums) {
+    finish_dq(const __grid_constant__ EdgeParams<kQueries, Variant> params) {
   using Dq = DqTile<kDim, kQueries>;
-  const EdgeTile tile(problem, kQueries);
+  const AttentionBackward& problem = params.problem;
+  const EdgeTile tile(params);
+  if (tile.rows == 0) return;
   const int group = threadIdx.x / kWarpgroupThreads;
   __shared__ SharedTile<T, kQueries, kDim> staging;
 
   Fragments<T, Dq::kShare> dq;
 #pragma unroll
   for (int quad = 0; quad < Dq::kShare / 8; ++quad) {
-    const float4 sums = dq_sums[tile.index].parts[group][warp_in_group()].quads[quad][lane_index()];
+    const float4 sums = static_cast<const Dq*>(params.dq_sums)[tile.slot].parts[group][warp_in_group()].quads[quad][lane_index()];
     dq.pairs[2 * quad] = pack<T>(sums.x * problem.scale, sums.y * problem.scale);
     dq.pairs[2 * quad + 1] = pack<T>(sums.z * problem.scale, sums.w * problem.scale);
   }
   store_transposed(staging, Dq::first_query(group), Dq::panel(group), dq);
   __syncthreads();
 
-  const int rows = min(kQueries, problem.band.queries - tile.corner.position);
+  
   const int column = threadIdx.x % (kDim / 8) * 8;
   if (column >= problem.head_dim) return;
-  for (int row = threadIdx.x / (kDim / 8); row < rows; row += kEdgeThreads / (kDim / 8)) {
+  for (int row = threadIdx.x / (kDim / 8); row < tile.rows; row += kEdgeThreads / (kDim / 8)) {
     tile.chunk<T>(problem.dq, row, column) = staging.chunk(row, column);
   }
 }

@@ -52,29 +52,34 @@ struct BackwardFused : BackwardOverKeys<T, Shape, Variant, DqExchange<T, Shape, 
     [[maybe_unused]] int buffer = 0;
 
     for (Work work(shared.work); work.next();) {
-      const Corner rows{work.corner.batch, work.corner.head,
-                        work.corner.position + group * kGroupRows};
+      const auto& job = work.job();
+      const int first_key = job.position + group * kGroupRows;
       const auto keys = shared.k[work.stage()].template rows<kGroupRows>(group * kGroupRows);
       const auto values = shared.v[work.stage()].template rows<kGroupRows>(group * kGroupRows);
       Accumulator<kDim> dk, dv;
       dk.clear();
       dv.clear();
 
-      Base::each_query_tile(params, work.corner, [&](int head, int tile) {
+      Base::each_query_tile(params, job, uniform<Variant>(Base::visited_tiles(params, job)), [&](int head, int tile) {
         const int stage = queries.acquire();
         const auto q = shared.q[stage].all(), d_out = shared.d_out[stage].all();
+        const Patch patch{head, first_key, tile * kQueries};
         Accumulator<kQueries> scores, d_weights;
-        Fragments<T, kQueries> weights, d_scores;
+        typename Base::TileWeights weights;
+        Fragments<T, kQueries> d_scores;
 
         mma_async<Overwrite>(scores, keys, transposed(q));
         mma_async<Overwrite>(d_weights, values, transposed(d_out));
         finish<1>(scores);
-        variant.template modify<KeysDown>(scores, {rows.batch, head, rows.position},
-                                          tile * kQueries);
-        recompute_weights(weights, scores, shared.statistics[stage], variant.exponent_scale);
-        mma_async<Accumulate>(dv, weights, d_out);
-        finish<1>(d_weights);
-        differentiate_softmax(d_scores, weights, d_weights, shared.statistics[stage]);
+        weights.recompute(scores, variant, job, patch, ByColumn{shared.statistics[stage].lse});
+        // dV runs under the work on dS, unless that still needs the weights that dropout takes.
+        if constexpr (!Variant::kGeneral) mma_async<Accumulate>(dv, weights.values, d_out);
+        finish<!Variant::kGeneral>(d_weights);
+        Base::differentiate(d_scores, d_weights, weights, params, job, patch, shared.statistics[stage]);
+        if constexpr (Variant::kGeneral) {
+          weights.apply_dropout();
+          mma_async<Accumulate>(dv, weights.values, d_out);
+        }
 
         if constexpr (kWithDq) {
           // dQ sums over all the block's keys, so the warpgroups pool their dS.
@@ -88,8 +93,8 @@ struct BackwardFused : BackwardOverKeys<T, Shape, Variant, DqExchange<T, Shape, 
               dq, transposed(shared.k[work.stage()].panel(Dq::panel(group))),
               transposed(pooled.template rows<Dq::kShare>(Dq::first_query(group))));
           mma_async<Accumulate>(dk, d_scores, q);
-          finish<1>(dq, dv, weights);
-          Dq& sums = static_cast<Dq*>(params.dq_sums)[params.tile_index(rows.batch, head, tile)];
+          finish<1>(dq, dv, weights.values);
+          Dq& sums = static_cast<Dq*>(params.dq_sums)[params.slots.of(variant.sequence(job), head, tile)];
           add_dq(sums.parts[group][warp_in_group()], dq);
         } else {
           mma_async<Accumulate>(dk, d_scores, q);
@@ -99,9 +104,9 @@ struct BackwardFused : BackwardOverKeys<T, Shape, Variant, DqExchange<T, Shape, 
       });
       work.release();
 
-      store_rows<T>(problem.dv, rows, problem.band.keys, problem.value_dim, dv, {{1.f, 1.f}});
-      store_rows<T>(problem.dk, rows, problem.band.keys, problem.head_dim, dk,
-                    {{problem.scale, problem.scale}});
+      const float kept = variant.keep_scale(), scale = problem.scale;
+      store_rows<T, Axis::Keys>(problem.dv, variant.sequence(job), job.head, first_key, problem.value_dim, dv, {{kept, kept}});
+      store_rows<T, Axis::Keys>(problem.dk, variant.sequence(job), job.head, first_key, problem.head_dim, dk, {{scale, scale}});
     }
   }
 

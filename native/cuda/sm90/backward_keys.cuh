@@ -5,65 +5,41 @@
 // dV = P' dO and dK = dS' Q. This file has the loads; the two kernels beside it do the arithmetic.
 #pragma once
 
-#include "cuda/sm90/schedule.cuh"
-#include "cuda/sm90/softmax.cuh"
-#include "cuda/sm90/variant.cuh"
+#include "cuda/sm90/weights.cuh"
 
 namespace ft::sm90 {
 
-// What the pass needs to know of each query of a tile. A padding row's `lse` is +infinity.
+// Numbers the query tiles, for the scratch memory that each has. A packed sequence starts a tile of
+// its own wherever it begins, so each sequence before it leaves one spare.
 template <int kQueries>
-struct alignas(16) RowStatistics {
-  float lse[kQueries];  // In base 2.
-  float delta[kQueries];
-};
+struct QuerySlots {
+  int heads, per_head, spare_per_sequence;
 
-// scores <- exp2(scores * scale - lse), then narrowed.
-template <class T, int kQueries>
-FT_DEVICE void recompute_weights(Fragments<T, kQueries>& weights, Accumulator<kQueries>& scores,
-                                 const RowStatistics<kQueries>& statistics, float scale) {
-  const float2* lse = reinterpret_cast<const float2*>(statistics.lse + thread_column());
-  scores.each([&](float& score, int, int column) {
-    const float2 pair = lse[column / 2];
-    score = exp2_approx(fmaf(score, scale, -(column % 2 ? pair.y : pair.x)));
-  });
-  narrow(weights, scores);
-}
+  explicit QuerySlots(const AttentionProblem& p)
+      : heads(p.heads), per_head(ceil_div(p.queries, kQueries) + (p.query_offsets ? p.sequences : 0)), spare_per_sequence(p.query_offsets != nullptr) {}
 
-// dS = P (dP - delta). Taking P from its 16-bit form frees the registers of its float form early.
-template <class T, int kQueries>
-FT_DEVICE void differentiate_softmax(Fragments<T, kQueries>& d_scores,
-                                     const Fragments<T, kQueries>& weights,
-                                     const Accumulator<kQueries>& d_weights,
-                                     const RowStatistics<kQueries>& statistics) {
-  const float2* deltas = reinterpret_cast<const float2*>(statistics.delta + thread_column());
-#pragma unroll
-  for (int i = 0; i < weights.kCount; ++i) {
-    const float2 weight = unpack<T>(weights.pairs[i]),
-                 delta = deltas[d_weights.column_of(2 * i) / 2];
-    d_scores.pairs[i] = pack<T>(weight.x * (d_weights.values[2 * i] - delta.x),
-                                weight.y * (d_weights.values[2 * i + 1] - delta.y));
+  FT_DEVICE int of(const Sequence& s, int head, int tile) const {
+    return (s.entry * heads + head) * per_head + s.first_query / kQueries + s.index * spare_per_sequence + tile;
   }
-}
+};
 
 // `Exchange` is the shared memory through which a kernel's two warpgroups work together.
 template <class T, class Shape, class Variant, class Exchange>
 struct BackwardOverKeys {
   static constexpr int kConsumers = 2, kDim = Shape::kDim;
   static constexpr int kQueries = Shape::kQueries, kKeys = Shape::kKeys;
+  using Job = typename Variant::Job;
+  using TileWeights = Weights<T, Axis::Keys, kQueries, Variant>;
 
   struct Params {
     CUtensorMap q, k, v, d_out;
     AttentionBackward problem;
     Variant variant;
     Schedule schedule;
-    int group_size, query_tiles;
-    const RowStatistics<kQueries>* statistics;  // By `tile_index`.
+    int group_size;
+    QuerySlots<kQueries> slots;
+    const RowStatistics<kQueries>* statistics;  // One for each slot.
     void* dq_sums;                              // Likewise, for the kernel that makes dQ.
-
-    FT_DEVICE int tile_index(int batch, int head, int tile) const {
-      return (batch * problem.heads + head) * query_tiles + tile;
-    }
   };
 
   struct Shared {
@@ -71,7 +47,7 @@ struct BackwardOverKeys {
     SharedTile<T, kQueries, kDim> q[Shape::kStages], d_out[Shape::kStages];
     Exchange exchange;
     RowStatistics<kQueries> statistics[Shape::kStages];
-    WorkPipe<Shape::kResidentStages> work;
+    WorkPipe<Job, Shape::kResidentStages> work;
     Pipe<Shape::kStages> queries;
 
     FT_DEVICE void init() {
@@ -81,34 +57,48 @@ struct BackwardOverKeys {
     }
   };
 
+  static FT_DEVICE Span visited_tiles(const Params& params, const Job& job) {
+    return params.variant.template visible<Axis::Keys, kKeys>(job).tiles(kQueries);
+  }
+
   // Calls visit(query head, query tile) in the order that producer and consumers both follow.
   template <class Visitor>
-  static FT_DEVICE void each_query_tile(const Params& params, Corner keys, Visitor visit) {
-    const Span tiles = params.variant.query_tiles(keys, kKeys, kQueries);
-    const int first_head = keys.head * params.group_size;
+  static FT_DEVICE void each_query_tile(const Params& params, const Job& job, Span tiles, Visitor visit) {
 #pragma unroll 1
-    for (int head = first_head; head < first_head + params.group_size; ++head) {
+    for (int member = 0; member < params.group_size; ++member) {
 #pragma unroll 1
-      for (int tile = tiles.begin; tile < tiles.end; ++tile) visit(head, tile);
+      for (int tile = tiles.begin; tile < tiles.end; ++tile) visit(job.head * params.group_size + member, tile);
     }
   }
 
   static FT_DEVICE void produce(const Params& params, Shared& shared) {
+    const Variant& variant = params.variant;
     Writer queries(shared.queries);
-    for (Postings work(params.schedule, shared.work); work.next();) {
-      const Corner keys = work.corner;
+    for (Postings work(params.schedule, variant, shared.work); work.next();) {
+      const Job& job = work.job();
+      const Box keys = variant.template box<Axis::Keys>(job, job.head, job.position);
       Barrier& ready = work.commit(2 * sizeof(shared.k[0]));
       shared.k[work.stage].load(params.k, keys, ready);
       shared.v[work.stage].load(params.v, keys, ready);
-      each_query_tile(params, keys, [&](int head, int tile) {
+      each_query_tile(params, job, visited_tiles(params, job), [&](int head, int tile) {
         const int stage = queries.acquire();
+        const Box box = variant.template box<Axis::Queries>(job, head, tile * kQueries);
         Barrier& filled = queries.commit(2 * sizeof(shared.q[0]) + sizeof(shared.statistics[0]));
-        shared.q[stage].load(params.q, {keys.batch, head, tile * kQueries}, filled);
-        shared.d_out[stage].load(params.d_out, {keys.batch, head, tile * kQueries}, filled);
-        load_bulk(shared.statistics[stage],
-                  params.statistics[params.tile_index(keys.batch, head, tile)], filled);
+        shared.q[stage].load(params.q, box, filled);
+        shared.d_out[stage].load(params.d_out, box, filled);
+        load_bulk(shared.statistics[stage], params.statistics[params.slots.of(variant.sequence(job), head, tile)], filled);
       });
     }
+  }
+
+  // From dP to the gradient of the products. The bias's gradient lies on the way.
+  static FT_DEVICE void differentiate(Fragments<T, kQueries>& d_scores, Accumulator<kQueries>& d_weights, const TileWeights& weights,
+                                      const Params& params, const Job& job, Patch patch, const RowStatistics<kQueries>& statistics) {
+    weights.differentiate(d_weights, params.variant, ByColumn{statistics.delta});
+    if constexpr (Variant::kGeneral) {
+      if (params.problem.d_bias.data) params.variant.add_bias_gradient(params.problem.d_bias, d_weights, job, opaque(patch));
+    }
+    weights.narrow_gradient(d_scores, d_weights, params.variant);
   }
 };
 

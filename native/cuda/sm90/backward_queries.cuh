@@ -2,9 +2,7 @@
 // in return sums dQ in registers: no atomics, no float buffer, and the same bits on each run.
 #pragma once
 
-#include "cuda/sm90/schedule.cuh"
-#include "cuda/sm90/softmax.cuh"
-#include "cuda/sm90/variant.cuh"
+#include "cuda/sm90/weights.cuh"
 
 namespace ft::sm90 {
 
@@ -12,6 +10,7 @@ template <class T, class Shape, class Variant>
 struct BackwardOverQueries {
   static constexpr int kConsumers = Shape::kConsumers, kDim = Shape::kDim;
   static constexpr int kQueries = kConsumers * kGroupRows, kKeys = Shape::kKeys;
+  using Job = typename Variant::Job;
 
   struct Params {
     CUtensorMap q, k, v, d_out;
@@ -24,7 +23,7 @@ struct BackwardOverQueries {
   struct Shared {
     SharedTile<T, kQueries, kDim> q[Shape::kResidentStages], d_out[Shape::kResidentStages];
     SharedTile<T, kKeys, kDim> k[Shape::kKeyStages], v[Shape::kValueStages];
-    WorkPipe<Shape::kResidentStages> work;
+    WorkPipe<Job, Shape::kResidentStages> work;
     Pipe<Shape::kKeyStages> keys;
     Pipe<Shape::kValueStages> values;
 
@@ -35,21 +34,26 @@ struct BackwardOverQueries {
     }
   };
 
+  static FT_DEVICE Span visited_tiles(const Params& params, const Job& job) {
+    return params.variant.template visible<Axis::Queries, kQueries>(job).tiles(kKeys);
+  }
+
   static FT_DEVICE void produce(const Params& params, Shared& shared) {
+    const Variant& variant = params.variant;
     Writer keys(shared.keys);
     Writer values(shared.values);
-    for (Postings work(params.schedule, shared.work); work.next();) {
-      const Corner queries = work.corner;
+    for (Postings work(params.schedule, variant, shared.work); work.next();) {
+      const Job& job = work.job();
+      const Box queries = variant.template box<Axis::Queries>(job, job.head, job.position);
       Barrier& filled = work.commit(2 * sizeof(shared.q[0]));
       shared.q[work.stage].load(params.q, queries, filled);
       shared.d_out[work.stage].load(params.d_out, queries, filled);
-      const Span tiles = params.variant.key_tiles(queries, kQueries, kKeys);
-      const int kv_head = queries.head / params.group_size;
+      const Span tiles = visited_tiles(params, job);
+      Box box = variant.template box<Axis::Keys>(job, job.head / params.group_size, tiles.begin * kKeys);
 #pragma unroll 1
-      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-        const Corner corner{queries.batch, kv_head, tile * kKeys};
-        keys.load(shared.k, params.k, corner);
-        values.load(shared.v, params.v, corner);
+      for (int left = tiles.size(); left > 0; --left, box.position += kKeys) {
+        keys.load(shared.k, params.k, box);
+        values.load(shared.v, params.v, box);
       }
     }
   }
@@ -61,19 +65,20 @@ struct BackwardOverQueries {
     Reader values(shared.values);
 
     for (Work work(shared.work); work.next();) {
-      const Span tiles = variant.key_tiles(work.corner, kQueries, kKeys);
-      const Corner rows{work.corner.batch, work.corner.head,
-                        work.corner.position + group * kGroupRows};
+      const auto& job = work.job();
+      const auto& sequence = variant.sequence(job);
+      const Span tiles = uniform<Variant>(visited_tiles(params, job));
+      const int first_query = job.position + group * kGroupRows;
       const auto q = shared.q[work.stage()].template rows<kGroupRows>(group * kGroupRows);
       const auto d_out = shared.d_out[work.stage()].template rows<kGroupRows>(group * kGroupRows);
-      RowPair lse, delta;
+      ByRow lse, delta;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         // A padding row is never stored, so any row's figures will do for it.
-        const int position = min(rows.position + thread_row() + 8 * half, problem.band.queries - 1);
-        const int64_t index = problem.row_index(rows.batch, rows.head, position);
+        const int position = min(first_query + thread_row() + 8 * half, sequence.band.queries - 1);
+        const int64_t index = problem.row_index(sequence.entry, job.head, sequence.first_query + position);
         lse.half[half] = lse_in_base_2(problem.lse[index]);
-        delta.half[half] = problem.softmax_d[index];
+        delta.half[half] = delta_of_row(lse.half[half], problem.softmax_d[index]);
       }
       Accumulator<kDim> dq;
       dq.clear();
@@ -81,31 +86,23 @@ struct BackwardOverQueries {
 #pragma unroll 1
       for (int tile = tiles.begin; tile < tiles.end; ++tile) {
         Accumulator<kKeys> scores, d_weights;
+        Weights<T, Axis::Queries, kKeys, Variant> weights;
         Fragments<T, kKeys> d_scores;
         const auto k = shared.k[keys.acquire()].all();
         mma_async<Overwrite>(scores, q, transposed(k));
         mma_async<Overwrite>(d_weights, d_out, transposed(shared.v[values.acquire()].all()));
-
         finish<1>(scores);
-        variant.template modify<QueriesDown>(scores, rows, tile * kKeys);
-        scores.each([&](float& score, int half, int) {
-          score = exp2_approx(fmaf(score, variant.exponent_scale, -lse.half[half]));
-        });
-
-        finish(d_weights, scores);
+        weights.recompute(scores, variant, job, {job.head, first_query, tile * kKeys}, lse);
+        finish(d_weights, weights.values);
         values.release();
-#pragma unroll
-        for (int i = 0; i < scores.kCount; ++i) {
-          scores.values[i] *= d_weights.values[i] - delta.half[scores.half_of(i)];
-        }
-        narrow(d_scores, scores);
+        weights.differentiate(d_weights, variant, delta);
+        weights.narrow_gradient(d_scores, d_weights, variant);
         mma_async<Accumulate>(dq, d_scores, k);
         finish(dq, d_scores);
         keys.release();
       }
       work.release();
-      store_rows<T>(problem.dq, rows, problem.band.queries, problem.head_dim, dq,
-                    {{problem.scale, problem.scale}});
+      store_rows<T, Axis::Queries>(problem.dq, sequence, job.head, first_query, problem.head_dim, dq, {{problem.scale, problem.scale}});
     }
   }
 };

@@ -7,40 +7,51 @@
 
 namespace ft::sm90 {
 
-// A thread's P goes to the thread in the same place of the other warpgroup, in register order.
-template <class T, int kQueries>
+// A thread's weights go to the thread in the same place of the other warpgroup, in register order.
+template <int kQueries, bool kWithSlopes>
 struct Handover {
-  static constexpr int kWords = Fragments<T, kQueries>::kCount / 4;
-  uint4 parcels[2][kWords][kWarpgroupThreads];
+  static constexpr int kWords = kQueries / 16;
+  using Parcel = uint4[kWords][kWarpgroupThreads];
+
+  Parcel parcels[2][1 + kWithSlopes];
   Pipe<2> pipe;
 
   FT_DEVICE void init() { pipe.init(4, 4); }
 
-  FT_DEVICE void send(Writer<2>& writer, const Fragments<T, kQueries>& weights) {
-    auto& parcel = parcels[writer.acquire()];
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      const uint32_t* pairs = weights.pairs + 4 * i;
-      parcel[i][threadIdx.x % kWarpgroupThreads] = {pairs[0], pairs[1], pairs[2], pairs[3]};
-    }
+  template <class TileWeights>
+  FT_DEVICE void send(Writer<2>& writer, const TileWeights& weights) {
+    const int stage = writer.acquire();
+    put(parcels[stage][0], weights.values.pairs);
+    if constexpr (kWithSlopes) put(parcels[stage][1], weights.slopes.pairs);
     writer.commit_from_warp();
   }
 
-  FT_DEVICE void receive(Reader<2>& reader, Fragments<T, kQueries>& weights) const {
-    const auto& parcel = parcels[reader.acquire()];
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      const uint4 word = parcel[i][threadIdx.x % kWarpgroupThreads];
-      uint32_t* pairs = weights.pairs + 4 * i;
-      pairs[0] = word.x, pairs[1] = word.y, pairs[2] = word.z, pairs[3] = word.w;
-    }
+  template <class TileWeights>
+  FT_DEVICE void receive(Reader<2>& reader, TileWeights& weights) const {
+    const int stage = reader.acquire();
+    get(weights.values.pairs, parcels[stage][0]);
+    if constexpr (kWithSlopes) get(weights.slopes.pairs, parcels[stage][1]);
     __syncwarp();
     reader.release();
+  }
+
+ private:
+  static FT_DEVICE void put(Parcel& parcel, const uint32_t* pairs) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i, pairs += 4) parcel[i][threadIdx.x % kWarpgroupThreads] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+
+  static FT_DEVICE void get(uint32_t* pairs, const Parcel& parcel) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i, pairs += 4) {
+      const uint4 word = parcel[i][threadIdx.x % kWarpgroupThreads];
+      pairs[0] = word.x, pairs[1] = word.y, pairs[2] = word.z, pairs[3] = word.w;
+    }
   }
 };
 
 template <class T, class Shape, class Variant>
-struct BackwardSplit : BackwardOverKeys<T, Shape, Variant, Handover<T, Shape::kQueries>> {
+struct BackwardSplit : BackwardOverKeys<T, Shape, Variant, Handover<Shape::kQueries, Variant::kGeneral>> {
   using Base = typename BackwardSplit::BackwardOverKeys;
   using Base::kDim, Base::kKeys, Base::kQueries;
   using typename Base::Params, typename Base::Shared;
@@ -55,27 +66,29 @@ struct BackwardSplit : BackwardOverKeys<T, Shape, Variant, Handover<T, Shape::kQ
     Writer outgoing(shared.exchange.pipe);
 
     for (Work work(shared.work); work.next();) {
-      const Corner rows = work.corner;
+      const auto& job = work.job();
       const auto resident = (makes_dv ? shared.k : shared.v)[work.stage()].all();
       Accumulator<kDim> gradient;
       gradient.clear();
 
-      Base::each_query_tile(params, rows, [&](int head, int tile) {
+      Base::each_query_tile(params, job, uniform<Variant>(Base::visited_tiles(params, job)), [&](int head, int tile) {
         const int stage = queries.acquire();
         const auto q = shared.q[stage].all(), d_out = shared.d_out[stage].all();
+        const Patch patch{head, job.position, tile * kQueries};
         Accumulator<kQueries> product;  // S or dP.
         Fragments<T, kQueries> factor;  // P or dS.
+        typename Base::TileWeights weights;
 
         mma_async<Overwrite>(product, resident, transposed(makes_dv ? q : d_out));
         finish(product);
         if (makes_dv) {
-          variant.template modify<KeysDown>(product, {rows.batch, head, rows.position},
-                                            tile * kQueries);
-          recompute_weights(factor, product, shared.statistics[stage], variant.exponent_scale);
-          shared.exchange.send(outgoing, factor);
+          weights.recompute(product, variant, job, patch, ByColumn{shared.statistics[stage].lse});
+          shared.exchange.send(outgoing, weights);
+          if constexpr (Variant::kGeneral) weights.apply_dropout();
+          factor = weights.values;
         } else {
-          shared.exchange.receive(incoming, factor);
-          differentiate_softmax(factor, factor, product, shared.statistics[stage]);
+          shared.exchange.receive(incoming, weights);
+          Base::differentiate(factor, product, weights, params, job, patch, shared.statistics[stage]);
         }
         mma_async<Accumulate>(gradient, factor, makes_dv ? d_out : q);
         finish(gradient, factor);
@@ -83,9 +96,9 @@ struct BackwardSplit : BackwardOverKeys<T, Shape, Variant, Handover<T, Shape::kQ
       });
       work.release();
 
-      const float scale = makes_dv ? 1.f : problem.scale;
-      store_rows<T>(makes_dv ? problem.dv : problem.dk, rows, problem.band.keys,
-                    makes_dv ? problem.value_dim : problem.head_dim, gradient, {{scale, scale}});
+      const float scale = makes_dv ? variant.keep_scale() : problem.scale;
+      store_rows<T, Axis::Keys>(makes_dv ? problem.dv : problem.dk, variant.sequence(job), job.head, job.position,
+                                makes_dv ? problem.value_dim : problem.head_dim, gradient, {{scale, scale}});
     }
   }
 };

@@ -1,7 +1,7 @@
 // The forward pass. A tile of queries stays resident while keys and values stream past it.
 #pragma once
 
-#include "cuda/sm90/schedule.cuh"
+
 #include "cuda/sm90/softmax.cuh"
 #include "cuda/sm90/variant.cuh"
 
@@ -11,6 +11,7 @@ template <class T, class Shape, class Variant>
 struct Forward {
   static constexpr int kConsumers = Shape::kConsumers, kDim = Shape::kDim;
   static constexpr int kQueries = kConsumers * kGroupRows, kKeys = Shape::kKeys;
+  using Job = typename Variant::Job;
 
   struct Params {
     CUtensorMap q, k, v;
@@ -23,7 +24,7 @@ struct Forward {
   struct Shared {
     SharedTile<T, kQueries, kDim> q[Shape::kResidentStages];
     SharedTile<T, kKeys, kDim> k[Shape::kStages], v[Shape::kStages];
-    WorkPipe<Shape::kResidentStages> work;
+    WorkPipe<Job, Shape::kResidentStages> work;
     Pipe<Shape::kStages> keys, values;
 
     FT_DEVICE void init() {
@@ -35,26 +36,28 @@ struct Forward {
 
   // Never empty: queries that see nothing take one fully masked tile, and need no path of their
   // own.
-  static FT_DEVICE Span visited_tiles(const Params& params, Corner queries) {
-    const Span tiles = params.variant.key_tiles(queries, kQueries, kKeys);
+  static FT_DEVICE Span visited_tiles(const Params& params, const Job& job) {
+    const Span tiles = params.variant.template visible<Axis::Queries, kQueries>(job).tiles(kKeys);
     return tiles.empty() ? Span{0, 1} : tiles;
   }
 
   static FT_DEVICE void produce(const Params& params, Shared& shared) {
+    const Variant& variant = params.variant;
     Writer keys(shared.keys), values(shared.values);
-    for (Postings work(params.schedule, shared.work); work.next();) {
-      const Corner queries = work.corner;
+    for (Postings work(params.schedule, variant, shared.work); work.next();) {
+      const Job& job = work.job();
+      const Box queries = variant.template box<Axis::Queries>(job, job.head, job.position);
       shared.q[work.stage].load(params.q, queries, work.commit(sizeof(shared.q[0])));
-      const Span tiles = visited_tiles(params, queries);
-      const int kv_head = queries.head / params.group_size;
-      const auto corner = [&](int tile) { return Corner{queries.batch, kv_head, tile * kKeys}; };
+      const Span tiles = visited_tiles(params, job);
+      Box box = variant.template box<Axis::Keys>(job, job.head / params.group_size, (tiles.end - 1) * kKeys);
       // Keys run one tile ahead of values, as the consumers use them.
-      keys.load(shared.k, params.k, corner(tiles.end - 1));
+      keys.load(shared.k, params.k, box);
 #pragma unroll 1
-      for (int tile = tiles.end - 1; tile >= tiles.begin; --tile) {
-        if (tile > tiles.begin) keys.load(shared.k, params.k, corner(tile - 1));
-        if (tile == tiles.begin) work.claim();
-        values.load(shared.v, params.v, corner(tile));
+      for (int left = tiles.size(); left > 0; --left) {
+        const Box trailing = box;
+        box.position -= kKeys;
+        left > 1 ? keys.load(shared.k, params.k, box) : work.claim();
+        values.load(shared.v, params.v, trailing);
       }
     }
   }
@@ -66,11 +69,11 @@ struct Forward {
     Turns<kConsumers> turns(group);
 
     for (Work work(shared.work); work.next();) {
-      const Span tiles = visited_tiles(params, work.corner);
-      const Corner rows{work.corner.batch, work.corner.head,
-                        work.corner.position + group * kGroupRows};
+      const auto& job = work.job();
+      const Span tiles = uniform<Variant>(visited_tiles(params, job));
+      const int first_query = job.position + group * kGroupRows;
       const auto queries = shared.q[work.stage()].template rows<kGroupRows>(group * kGroupRows);
-      OnlineSoftmax softmax;
+      OnlineSoftmax softmax(variant.sink(job.head));
       Accumulator<kDim> output;
       Fragments<T, kKeys> weights;
 
@@ -79,8 +82,12 @@ struct Forward {
       const auto weigh = [&](Accumulator<kKeys>& scores, int tile) {
         keys.release();
         if (tile == tiles.begin) work.release();
-        variant.template modify<QueriesDown>(scores, rows, tile * kKeys);
+        const Patch patch{job.head, first_query, tile * kKeys};
+        variant.template modify<Axis::Queries>(scores, job, patch);
         const RowPair decay = softmax.absorb(scores, variant.exponent_scale);
+        if constexpr (Variant::kGeneral) {
+          variant.template each_dropped<Axis::Queries>(scores, job, patch, [](float& weight) { weight = 0.f; });
+        }
         scores.pin();
         if (tile > tiles.begin) keys.acquire();
         return decay;
@@ -110,21 +117,19 @@ struct Forward {
       }
 
       mma_async<Accumulate>(output, weights, shared.v[values.acquire()].all());
-      const auto totals = softmax.totals();
-      store_lse(problem, rows, totals.lse);
+      const auto totals = softmax.totals(variant.keep_scale());
+      store_lse(problem, variant.sequence(job), job.head, first_query, totals.lse);
       finish(output);
       values.release();
-      store_rows<T>(problem.out, rows, problem.band.queries, problem.value_dim, output,
-                    totals.normaliser);
+      store_rows<T, Axis::Queries>(problem.out, variant.sequence(job), job.head, first_query, problem.value_dim, output, totals.normaliser);
     }
   }
 
   // Two lanes of each quad write one row each.
-  static FT_DEVICE void store_lse(const AttentionForward& problem, Corner rows, RowPair lse) {
-    const int half = lane_index() % 4, position = rows.position + thread_row() + 8 * half;
-    if (half >= 2 || position >= problem.band.queries) return;
-    problem.lse[problem.row_index(rows.batch, rows.head, position)] =
-        half ? lse.half[1] : lse.half[0];
+  static FT_DEVICE void store_lse(const AttentionForward& problem, const Sequence& sequence, int head, int first_query, RowPair lse) {
+    const int half = lane_index() % 4, position = first_query + thread_row() + 8 * half;
+    if (half >= 2 || position >= sequence.band.queries) return;
+    problem.lse[problem.row_index(sequence.entry, head, sequence.first_query + position)] = half ? lse.half[1] : lse.half[0];
   }
 };
 

@@ -60,10 +60,10 @@ struct Writer : PipeEnd<kStages> {
     ++this->steps_;
   }
 
-  template <class Tile, class Corner>
-  FT_DEVICE void load(Tile (&stages)[kStages], const CUtensorMap& map, Corner corner) {
+  template <class Tile>
+  FT_DEVICE void load(Tile (&stages)[kStages], const CUtensorMap& map, Box box) {
     Tile& tile = stages[acquire()];
-    tile.load(map, corner, commit(sizeof(Tile)));
+    tile.load(map, box, commit(sizeof(Tile)));
   }
 };
 

@@ -45,6 +45,19 @@ FT_DEVICE float exp2_approx(float x) {
   return result;
 }
 
+FT_DEVICE float tanh_approx(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// Fills each 16-bit half with its own sign bit.
+FT_DEVICE uint32_t spread_signs(uint32_t pair) {
+  uint32_t signs;
+  asm("prmt.b32 %0, %1, 0, 0xbb99;" : "=r"(signs) : "r"(pair));
+  return signs;
+}
+
 // Named barriers. Number 0 belongs to __syncthreads.
 FT_DEVICE void barrier_sync(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
@@ -90,12 +103,17 @@ class Barrier {
   uint64_t state_;
 };
 
-// Copies one box of a four-dimensional tensor map. What lies outside the tensor arrives as zeros.
-FT_DEVICE void load_box(void* shared, const CUtensorMap& map, int4 corner, Barrier& done) {
+// Where a tile starts in a tensor map; tensor_map.h explains `shift`.
+struct Box {
+  int position, head, batch, shift;
+};
+
+// What lies outside the map arrives as zeros.
+FT_DEVICE void load_box(void* shared, const CUtensorMap& map, int dim, Box box, Barrier& done) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(shared)),
-      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(done.address())
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(dim), "r"(box.position), "r"(box.head), "r"(box.batch), "r"(box.shift), "r"(done.address())
       : "memory");
 }
 
@@ -114,6 +132,10 @@ FT_DEVICE void add_atomically(float4& global, const float* values) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&global), "f"(values[0]),
                "f"(values[1]), "f"(values[2]), "f"(values[3])
                : "memory");
+}
+
+FT_DEVICE void add_atomically(float& global, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(&global), "f"(value) : "memory");
 }
 
 // Stores four 8 x 8 matrices, each transposed. Lane l names row l % 8 of matrix l / 8.

@@ -7,6 +7,11 @@
 
 namespace ft::sm90 {
 
+// A place in the schedule. The variant turns it into a job.
+struct Ticket {
+  int batch, head, tile;
+};
+
 // The order of work. Heads come in cohorts whose streamed tensors fit L2 together. Within a cohort
 // the longest tiles of all its heads go first, which leaves short ones to even out the end.
 struct Schedule {
@@ -14,13 +19,12 @@ struct Schedule {
   uint32_t total;                 // batch * heads * tiles
   uint32_t heads, tiles;          // Of one batch entry; of one head.
   uint32_t cohort, first_cohort;  // In heads. The odd one goes first, where it costs no balance.
-  int tile_length;
-  bool last_first;
+    bool last_first;
 
   // There is one claim for each tile, so the last claim of a launch wraps the counter back to 0.
   FT_DEVICE uint32_t claim() const { return gridDim.x + atomicInc(counter, total - 1); }
 
-  FT_DEVICE Corner locate(uint32_t index) const {
+  FT_DEVICE Ticket locate(uint32_t index) const {
     const uint32_t slot = index / tiles;
     const bool opening = slot < first_cohort;
     const uint32_t size = opening ? first_cohort : cohort;
@@ -28,41 +32,49 @@ struct Schedule {
     const uint32_t within = index - base * tiles;
     const uint32_t head = base + within % size, rank = within / size;
     return {int(head / heads), int(head % heads),
-            int(last_first ? tiles - 1 - rank : rank) * tile_length};
+            int(last_first ? tiles - 1 - rank : rank)};
   }
 };
 
-// The pipe for a tile's resident data, which also says which tile that is.
-template <int kStages>
+// The pipe for a job's resident data, which also says what the job is. Consumers go on reading a job
+// after they have released its stage, so there are more slots for jobs than stages.
+template <class Job, int kStages>
 struct WorkPipe : Pipe<kStages> {
-  Corner corners[kStages];
+  Job jobs[2 * kStages];
 };
 
-// The producer's walk over its share of the tiles.
-template <int kStages>
-class Postings {
+// The producer's walk over its share of the jobs.
+template <class Variant, int kStages>
+class Postings : Writer<kStages> {
  public:
-  Corner corner;
+  using Job = typename Variant::Job;
+  using Writer<kStages>::commit;
   int stage;
 
-  FT_DEVICE Postings(const Schedule& schedule, WorkPipe<kStages>& pipe)
-      : schedule_(schedule), pipe_(pipe), writer_(pipe) {}
+  FT_DEVICE Postings(const Schedule& schedule, const Variant& variant, WorkPipe<Job, kStages>& pipe)
+      : Writer<kStages>(pipe), schedule_(schedule), variant_(variant), jobs_(pipe.jobs) {}
 
-  // Tells the consumers of the next tile, or that there is none.
+  // Tells the consumers of the next job, or that there is none.
   FT_DEVICE bool next() {
-    claim();
+    Ticket ticket;
+    do {
+      claim();
+      has_claim_ = false;
+      ticket = schedule_.locate(claimed_);
+    } while (claimed_ < schedule_.total && !variant_.has_work(ticket));
+
     const bool more = claimed_ < schedule_.total;
-    corner = more ? schedule_.locate(claimed_) : Corner{-1, 0, 0};
-    has_claim_ = false;
-    stage = writer_.acquire();
-    pipe_.corners[stage] = corner;
-    if (!more) writer_.commit(0);
-    return more;
+    stage = this->acquire();
+    job_ = jobs_ + this->steps_ % (2 * kStages);
+    if (more) return *job_ = variant_.job(ticket), true;
+    job_->head = -1;
+    commit(0);
+    return false;
   }
 
-  FT_DEVICE Barrier& commit(uint32_t resident_bytes) { return writer_.commit(resident_bytes); }
+  FT_DEVICE const Job& job() const { return *job_; }
 
-  // Call this near a tile's end to hide the atomic's latency. Any sooner would cost balance.
+  // Call this near a job's end to hide the atomic's latency. Any sooner would cost balance.
   FT_DEVICE void claim() {
     if (!has_claim_) claimed_ = schedule_.claim();
     has_claim_ = true;
@@ -70,24 +82,30 @@ class Postings {
 
  private:
   const Schedule& schedule_;
-  WorkPipe<kStages>& pipe_;
-  Writer<kStages> writer_;
+  const Variant& variant_;
+  Job *jobs_, *job_;
   uint32_t claimed_ = blockIdx.x;
   bool has_claim_ = true;
 };
 
 // A consumer's view of the same walk.
-template <int kStages>
-struct Work : Reader<kStages> {
-  Corner corner;
-
-  FT_DEVICE explicit Work(WorkPipe<kStages>& pipe) : Reader<kStages>(pipe) {}
+template <class Job, int kStages>
+class Work : public Reader<kStages> {
+ public:
+  FT_DEVICE explicit Work(WorkPipe<Job, kStages>& pipe) : Reader<kStages>(pipe), jobs_(pipe.jobs) {}
 
   FT_DEVICE bool next() {
-    const Corner& posted = static_cast<WorkPipe<kStages>&>(this->pipe_).corners[this->acquire()];
-    corner = {warp_uniform(posted.batch), warp_uniform(posted.head), warp_uniform(posted.position)};
-    return corner.batch >= 0;
+    this->acquire();
+    return warp_uniform(posted().head) >= 0;
   }
+
+  // Call it before `release`.
+  FT_DEVICE decltype(auto) job() const { return posted().for_warp(); }
+
+ private:
+  FT_DEVICE const Job& posted() const { return jobs_[this->steps_ % (2 * kStages)]; }
+
+  const Job* jobs_;
 };
 
 }  // namespace ft::sm90

@@ -7,26 +7,29 @@
 
 namespace ft::sm90 {
 
-template <int kPaddedDim>
+// The general variant's options need registers of their own, so its tiles of scores are smaller.
+template <int kPaddedDim, bool kGeneral>
 struct Shapes;
 
-template <>
-struct Shapes<64> {
+template <bool kGeneral>
+struct Shapes<64, kGeneral> {
   // Softmax costs as much as the products here, so a third warpgroup helps to cover it.
   struct Forward {
-    static constexpr int kDim = 64, kConsumers = 3, kKeys = 128, kResidentStages = 2, kStages = 3;
+    static constexpr int kDim = 64, kConsumers = kGeneral ? 2 : 3, kKeys = 128;
+    static constexpr int kResidentStages = 2, kStages = 3;
   };
   struct OverKeys {
-    static constexpr int kDim = 64, kQueries = 128, kKeys = 128, kResidentStages = 2, kStages = 2;
+    static constexpr int kDim = 64, kQueries = kGeneral ? 64 : 128, kKeys = 128;
+    static constexpr int kResidentStages = 2, kStages = 2;
   };
   struct OverQueries {
-    static constexpr int kDim = 64, kConsumers = 3, kKeys = 64;
+    static constexpr int kDim = 64, kConsumers = kGeneral ? 2 : 3, kKeys = 64;
     static constexpr int kResidentStages = 2, kKeyStages = 4, kValueStages = 4;
   };
 };
 
-template <>
-struct Shapes<128> {
+template <bool kGeneral>
+struct Shapes<128, kGeneral> {
   struct Forward {
     static constexpr int kDim = 128, kConsumers = 2, kKeys = 128, kResidentStages = 2, kStages = 2;
   };
@@ -35,16 +38,17 @@ struct Shapes<128> {
     static constexpr int kDim = 128, kQueries = 64, kKeys = 128, kResidentStages = 1, kStages = 3;
   };
   struct OverQueries {
-    static constexpr int kDim = 128, kConsumers = 2, kKeys = 128;
+    static constexpr int kDim = 128, kConsumers = 2, kKeys = kGeneral ? 64 : 128;
     static constexpr int kResidentStages = 1, kKeyStages = 3, kValueStages = 2;
   };
 };
 
 // Shared memory sets all of these.
-template <>
-struct Shapes<256> {
+template <bool kGeneral>
+struct Shapes<256, kGeneral> {
   struct Forward {
-    static constexpr int kDim = 256, kConsumers = 2, kKeys = 80, kResidentStages = 1, kStages = 2;
+    static constexpr int kDim = 256, kConsumers = 2, kKeys = kGeneral ? 64 : 80;
+    static constexpr int kResidentStages = 1, kStages = 2;
   };
   struct OverKeys {
     static constexpr int kDim = 256, kQueries = 64, kKeys = 64, kResidentStages = 1, kStages = 2;

@@ -6,7 +6,11 @@ namespace ft::sm90 {
 
 // Softmax over rows that arrive a tile at a time, in base 2.
 class OnlineSoftmax {
- public:
+  public:
+  // `sink` is one more score in each row, or -infinity. A quad's lanes each hold a quarter of its weight.
+  FT_DEVICE explicit OnlineSoftmax(float sink) : maximum_{{sink, sink}} {}
+
+
   // Turns scores into weights, not yet normalised. Returns the factor that brings what was summed
   // under the earlier maximum up to date.
   template <int kColumns>
@@ -43,24 +47,27 @@ class OnlineSoftmax {
   };
 
   // Each lane has summed its own columns; the quad's sums meet only here.
-  FT_DEVICE Totals totals() const {
+  FT_DEVICE Totals totals(float gain) const {
     Totals totals;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float sum = sum_.half[half];
       sum += gpu::shuffle_xor(sum, 1);
       sum += gpu::shuffle_xor(sum, 2);
-      totals.normaliser.half[half] = sum == 0.f ? 0.f : __fdividef(1.f, sum);
+      totals.normaliser.half[half] = sum == 0.f ? 0.f : __fdividef(gain, sum);
       totals.lse.half[half] = (maximum_.half[half] + __log2f(sum)) * kLn2;
     }
     return totals;
   }
 
  private:
-  RowPair maximum_{{-kInfinity, -kInfinity}}, sum_{{0.f, 0.f}};
+  RowPair maximum_, sum_{{0.25f, 0.25f}};
 };
 
 // `lse` as the backward pass subtracts it. A row that saw no key gets weights of 0, not NaN.
 FT_DEVICE float lse_in_base_2(float lse) { return lse == -kInfinity ? kInfinity : lse * kLog2E; }
+
+// Nothing flows back through such a row, not even a NaN.
+FT_DEVICE float delta_of_row(float lse_base_2, float softmax_d) { return lse_base_2 == kInfinity ? 0.f : softmax_d; }
 
 }  // namespace ft::sm90

@@ -67,12 +67,9 @@ struct alignas(1024) SharedTile {
 
   FT_DEVICE auto all() const { return rows<kRows>(0); }
 
-  FT_DEVICE void load(const CUtensorMap& map, Corner corner, Barrier& done) {
+  FT_DEVICE void load(const CUtensorMap& map, Box box, Barrier& done) {
 #pragma unroll
-    for (int index = 0; index < kColumns / kPanelColumns; ++index) {
-      load_box(panels[index], map,
-               {index * kPanelColumns, corner.position, corner.head, corner.batch}, done);
-    }
+    for (int index = 0; index < kColumns / kPanelColumns; ++index) load_box(panels[index], map, index * kPanelColumns, box, done);
   }
 };
 
@@ -119,17 +116,19 @@ FT_DEVICE void scale_rows(Accumulator<kColumns>& tile, RowPair factors) {
 
 template <class T>
 FT_DEVICE uint32_t pack(float low, float high) {
+  uint32_t pair;
   if constexpr (std::is_same_v<T, gpu::Float16>) {
-    return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
-    return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
+  return pair;
 }
 
 template <class T>
 FT_DEVICE float2 unpack(uint32_t pair) {
   if constexpr (std::is_same_v<T, gpu::Float16>) {
-    return __half22float2(bit_cast<__half2>(pair));
+    return {__half2float(__ushort_as_half(pair)), __half2float(__ushort_as_half(pair >> 16))};
   } else {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
   }

@@ -1,63 +1,100 @@
-// A variant is what one kind of attention tells the kernels: which tiles to visit, and how to turn
-// a tile of raw products into scores. The kernels are templates over it and know no mask of their
-// own.
+// A variant is what one kind of attention tells the kernels: what the jobs are, which tiles each must
+// visit, and how to turn a tile of raw products into scores. The kernels are templates over it, and
+// know no mask of their own. This file has the plain variant and the terms that variants share.
 #pragma once
 
-#include "cuda/sm90/tiles.cuh"
+#include "cuda/sm90/schedule.cuh"
+#include "gpu/attention/plan.h"
 
 namespace ft::sm90 {
 
-// The backward pass over keys holds its scores transposed.
-enum Orientation { QueriesDown, KeysDown };
+using gpu::Axis;
 
-// Dense, causal and windowed attention.
-struct BandVariant {
+// A warpgroup's tile of scores. Its rows run along an Axis: the backward pass over keys is transposed.
+struct Patch {
+  int head, first_row, first_column;
+};
+
+// Hides what the band hides. An interior tile costs one uniform branch, unless `forced`.
+template <Axis kDown, int kColumns>
+FT_DEVICE void apply_band(Accumulator<kColumns>& scores, const Band& band, Patch patch, float factor, bool forced) {
+  const Span down{patch.first_row, patch.first_row + kGroupRows}, along{patch.first_column, patch.first_column + kColumns};
+  if ((kDown == Axis::Queries ? band.covers(down, along) : band.covers(along, down)) && !forced) return;
+
+  uint32_t begin[2], size[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = patch.first_row + thread_row() + 8 * half;
+    const Span visible = kDown == Axis::Queries ? band.keys_of({row, row + 1}) : row < band.keys ? band.queries_of({row, row + 1}) : Span{0, 0};
+    begin[half] = visible.begin - patch.first_column - thread_column();
+    size[half] = visible.size();
+  }
+  scores.each([&](float& score, int half, int column) { score = column - begin[half] < size[half] ? score * factor : -kInfinity; });
+}
+
+// Dense, causal and windowed attention over whole tensors.
+struct PlainVariant {
+  static constexpr bool kGeneral = false;
+
+  struct Job {
+    int entry, head, position;
+
+    FT_DEVICE Job for_warp() const { return {warp_uniform(entry), warp_uniform(head), warp_uniform(position)}; }
+  };
+
   Band band;
+  int batch, tiles, tile_length;
   // Scores in base 2 are `exponent_scale` times what `modify` leaves. It is positive, so that it
   // commutes with the row maximum and keeps -infinity. The scale's sign goes in apart.
   float exponent_scale, sign;
   bool positive;
 
-  explicit BandVariant(const AttentionProblem& problem)
-      : band(problem.band),
+  // For jobs that are tiles of `length` along `axis`.
+  PlainVariant(const gpu::Context&, const AttentionProblem& problem, Axis axis, int length)
+      : band(problem.sequence(0).band),
+        batch(problem.batch),
+        tiles(ceil_div(axis == Axis::Queries ? problem.queries : problem.keys, length)),
+        tile_length(length),
         exponent_scale(problem.scale == 0 ? 1.f : fabsf(problem.scale) * kLog2E),
         sign(float((problem.scale > 0) - (problem.scale < 0))),
         positive(problem.scale > 0) {}
 
-  // Whether tiles differ in the work that they bring.
+  // Whether jobs differ in the work that they bring.
   bool uneven() const { return band.highest < band.keys - 1 || band.lowest > 1 - band.queries; }
 
-  FT_DEVICE Span key_tiles(Corner queries, int rows, int tile_length) const {
-    return band.keys_of({queries.position, queries.position + rows}).tiles(tile_length);
+  FT_DEVICE bool has_work(Ticket) const { return true; }
+  FT_DEVICE Job job(Ticket ticket) const { return {ticket.batch, ticket.head, ticket.tile * tile_length}; }
+  FT_DEVICE Sequence sequence(const Job& job) const { return {0, job.entry, 0, 0, band, 0}; }
+
+  // What a job of kLength positions along kAxis sees on the other axis.
+  template <Axis kAxis, int kLength>
+  FT_DEVICE Span visible(const Job& job) const {
+    const Span own{job.position, job.position + kLength};
+    return kAxis == Axis::Queries ? band.keys_of(own) : band.queries_of(own);
   }
 
-  FT_DEVICE Span query_tiles(Corner keys, int rows, int tile_length) const {
-    return band.queries_of({keys.position, keys.position + rows}).tiles(tile_length);
-  }
+  template <Axis>
+  FT_DEVICE Box box(const Job& job, int head, int position) const { return {position, head, job.entry, 0}; }
 
-  // `rows` is the corner of the warpgroup's 64 rows. An interior tile costs one uniform branch.
-  template <Orientation kOrientation, int kColumns>
-  FT_DEVICE void modify(Accumulator<kColumns>& scores, Corner rows, int first_column) const {
-    const Span down{rows.position, rows.position + kGroupRows};
-    const Span along{first_column, first_column + kColumns};
-    const bool interior =
-        kOrientation == QueriesDown ? band.covers(down, along) : band.covers(along, down);
-    if (interior && positive) return;
+  FT_DEVICE float sink(int) const { return -kInfinity; }
+  FT_DEVICE float keep_scale() const { return 1.f; }
 
-    uint32_t begin[2], size[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = rows.position + thread_row() + 8 * half;
-      const Span visible = kOrientation == QueriesDown ? band.keys_of({row, row + 1})
-                           : row < band.keys           ? band.queries_of({row, row + 1})
-                                                       : Span{0, 0};
-      begin[half] = visible.begin - first_column - thread_column();
-      size[half] = visible.size();
-    }
-    scores.each([&](float& score, int half, int column) {
-      score = column - begin[half] < size[half] ? score * sign : -kInfinity;
-    });
-  }
+  template <Axis kDown, int kColumns>
+  FT_DEVICE void modify(Accumulator<kColumns>& scores, const Job&, Patch patch) const { apply_band<kDown>(scores, band, patch, sign, !positive); }
 };
+
+// For a consumer's loop bounds, which must be in uniform registers. A plain job's already are.
+template <class Variant>
+FT_DEVICE Span uniform(Span span) {
+  return Variant::kGeneral ? Span{warp_uniform(span.begin), warp_uniform(span.end)} : span;
+}
+
+// Writes a warpgroup's rows, which start at `position` of their sequence along kAxis.
+template <class T, Axis kAxis, int kColumns>
+FT_DEVICE void store_rows(const HeadTensor& to, const Sequence& sequence, int head, int position, int dims, const Accumulator<kColumns>& from, RowPair factors) {
+  const int first = kAxis == Axis::Queries ? sequence.first_query : sequence.first_key;
+  const int length = kAxis == Axis::Queries ? sequence.band.queries : sequence.band.keys;
+  store_rows<T>(to, {sequence.entry, head, first + position}, first + length, dims, from, factors);
+}
 
 }  // namespace ft::sm90

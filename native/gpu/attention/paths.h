@@ -1,4 +1,4 @@
-// The families of attention kernels. dispatch.cu chooses one, and first sees to it that
+// The families of attention kernels. dispatch.cc chooses one, and first sees to it that
 //
 //   - there is at least one sequence, one query and one key in the tensors;
 //   - `head_dim` and `value_dim` are multiples of 8, and every HeadTensor has a `dim_stride` of 1

@@ -1,0 +1,92 @@
+"""Times PyTorch's attention for bench/attention.mjs. It answers each line of JSON on standard input,
+a workload and a peer's name, with a line of milliseconds. The method is bench/timing.mjs's."""
+
+import itertools
+import json
+import statistics
+import sys
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "fa2": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+torch.set_default_device("cuda")
+
+
+def median_milliseconds(fn, budget=80):
+    flush = torch.empty(64 << 20)
+
+    def time(runs):
+        marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]
+        for _ in range(4 * runs):
+            flush.zero_()
+        for start, end in marks:
+            flush.zero_()
+            start.record()
+            fn()
+            end.record()
+        torch.cuda.synchronize()
+        return statistics.median_high(start.elapsed_time(end) for start, end in marks)
+
+    return time(min(max(round(budget / time(3)), 5), 100))
+
+
+def packed(w):
+    offsets = torch.tensor([0, *itertools.accumulate(w["lengths"])], dtype=torch.int32)
+    longest = max(w["lengths"])
+    kernel = torch.ops.aten._flash_attention_forward
+    return lambda *qkv: kernel(*qkv, offsets, offsets, longest, longest, 0.0, w["causal"], False)[0]
+
+
+def flex(w):
+    segment, window, cap = torch.arange(w["length"]) // w["segmentLength"], w["window"], w["softcap"]
+
+    def visible(batch, head, query, key):
+        return (key <= query) & (query - key <= window) & (segment[query] == segment[key])
+
+    def capped(score, batch, head, query, key):
+        return cap * torch.tanh(score / cap)
+
+    mask = create_block_mask(visible, None, None, w["length"], w["keys"])
+    kernel = torch.compile(flex_attention, dynamic=False)
+    return lambda *qkv: kernel(*qkv, score_mod=capped, block_mask=mask, enable_gqa=True)
+
+
+def sdpa(w, peer):
+    options = dict(is_causal=w["causal"], dropout_p=w["dropout"], enable_gqa=w["kvHeads"] != w["heads"])
+
+    def attend(*qkv):
+        with sdpa_kernel(BACKENDS[peer]):
+            return F.scaled_dot_product_attention(*qkv, **options)
+
+    return attend
+
+
+def measure(w, peer):
+    sizes = [(w["length"], w["heads"])] + 2 * [(w["keys"], w["kvHeads"])]
+    inputs = [torch.randn(w["batch"], *size, w["dim"], dtype=getattr(torch, w["dtype"])) for size in sizes]
+    inputs = [x[0] if "lengths" in w else x.transpose(1, 2) for x in inputs]
+    attend = packed(w) if "lengths" in w else flex(w) if peer == "flex" else sdpa(w, peer)
+    if w.get("decode"):
+        # The better of the two layouts of the cache.
+        layouts = inputs, [x.contiguous() for x in inputs]
+        return {"forward": min(median_milliseconds(lambda: attend(*layout)) for layout in layouts)}
+    inputs = [x.requires_grad_() for x in inputs]
+    out = attend(*inputs)
+    grad = torch.randn_like(out)
+    return {
+        "forward": median_milliseconds(lambda: attend(*inputs)),
+        "backward": median_milliseconds(lambda: torch.autograd.grad(out, inputs, grad, retain_graph=True)),
+    }
+
+
+print(json.dumps({"torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}), flush=True)
+for line in sys.stdin:
+    request = json.loads(line)
+    print(json.dumps(measure(request["workload"], request["peer"])), flush=True)

@@ -1,0 +1,26 @@
+import * as ft from 'flashtrace';
+import { runtimeOf } from '../dist/backend/device.js';
+
+/** 256 MiB: several times any GPU's L2. */
+const FLUSH_ELEMENTS = 64 << 20;
+
+/** The median milliseconds of `fn` between two device events, over about `budget` milliseconds of runs. */
+export function medianMilliseconds(fn, device, budget = 80) {
+  const { addon, ordinal } = runtimeOf(device);
+  const time = (runs) =>
+    ft.scope(() => {
+      const flush = ft.empty([FLUSH_ELEMENTS], { device });
+      // A head start for the host, so that no run waits for its launches.
+      for (let i = 0; i < 4 * runs; i++) flush.zero_();
+      for (let run = 0; run < runs; run++) {
+        flush.zero_();
+        addon.mark(ordinal);
+        ft.scope(() => void fn());
+        addon.mark(ordinal);
+      }
+      const marks = addon.takeMarks(ordinal);
+      const spans = Array.from({ length: runs }, (_, run) => marks[2 * run + 1] - marks[2 * run]);
+      return spans.sort((a, b) => a - b)[runs >> 1];
+    });
+  return time(Math.min(Math.max(Math.round(budget / time(3)), 5), 100));
+}

@@ -1,0 +1,100 @@
+// Splash Attention: [batch, heads, length, headDim], a scale of 1, and masks aligned top-left.
+import { badArgument } from '../../backend/errors';
+import { VALUE_KEY } from '../../compile/tree';
+import { check, isPlainObject, KINDS, readOptions } from '../../core/checks';
+import { temporaries } from '../../core/scope';
+import { Tensor } from '../../core/tensor';
+import { PAIR, type TensorPair } from '../attention';
+import { attentionForward } from '../op';
+import { SOFTCAP } from '../problem';
+import { readQkv } from './shared';
+
+export interface SplashSettings {
+  /** Hints, which the kernels do not need: they choose their own tiles. */
+  readonly blockQ?: number;
+  readonly blockKv?: number;
+  /** A query sees the keys at most this far from it. */
+  readonly slideWindowSize?: number | null;
+}
+
+const SETTINGS = {
+  blockQ: KINDS.count,
+  blockKv: KINDS.count,
+  slideWindowSize: check<number | null>('null or a whole number, 0 or more', (value) => value === null || KINDS.size.test(value)),
+};
+
+/** A value: immutable, and equal ones share a compiled function's trace. */
+export class SplashAttentionConfig implements Required<SplashSettings> {
+  readonly blockQ: number;
+  readonly blockKv: number;
+  readonly slideWindowSize: number | null;
+
+  constructor(settings?: SplashSettings) {
+    const read = readOptions('SplashAttentionConfig', settings, SETTINGS, ['mesh', 'qkvPartitionSpec', 'segmentIdsPartitionSpec']);
+    this.blockQ = read.blockQ ?? 2048;
+    this.blockKv = read.blockKv ?? 2048;
+    this.slideWindowSize = read.slideWindowSize ?? null;
+    Object.freeze(this);
+  }
+
+  /** From what `toJSON` gave, or from its text. */
+  static fromJSON(json: SplashSettings | string): SplashAttentionConfig {
+    const parse = (text: string): unknown => {
+      try {
+        return JSON.parse(text);
+      } catch {
+        return undefined;
+      }
+    };
+    const settings = typeof json === 'string' ? parse(json) : json;
+    if (isPlainObject(settings)) return new SplashAttentionConfig(settings);
+    throw badArgument('SplashAttentionConfig.fromJSON', 'json', 'what toJSON() gave, or its text', json);
+  }
+
+  toJSON(): Required<SplashSettings> {
+    return { blockQ: this.blockQ, blockKv: this.blockKv, slideWindowSize: this.slideWindowSize };
+  }
+
+  equals(other: unknown): boolean {
+    return other instanceof SplashAttentionConfig && this[VALUE_KEY]() === other[VALUE_KEY]();
+  }
+
+  /** @internal */
+  [VALUE_KEY](): string {
+    return `SplashAttentionConfig ${JSON.stringify(this)}`;
+  }
+}
+
+export interface SplashOptions {
+  /** int32 `[batch, length]` for both queries and keys, or one for each. */
+  segmentIds?: Tensor | TensorPair | readonly [Tensor, Tensor];
+  /** True by default. */
+  causal?: boolean;
+  softcap?: number;
+}
+
+const WHERE = 'splashAttention';
+const OPTIONS = {
+  segmentIds: check<Required<SplashOptions>['segmentIds']>('a tensor, or a pair of them', (value) => value instanceof Tensor || PAIR.test(value) || (KINDS.tensors.test(value) && value.length === 2)),
+  causal: KINDS.boolean,
+  softcap: SOFTCAP,
+};
+
+function asPair(ids: Required<SplashOptions>['segmentIds']): TensorPair {
+  return ids instanceof Tensor ? { q: ids, kv: ids } : PAIR.test(ids) ? ids : { q: ids[0], kv: ids[1] };
+}
+
+/** The scores are not scaled: scale q beforehand. */
+export function splashAttention(q: Tensor, k: Tensor, v: Tensor, config: SplashAttentionConfig, options?: SplashOptions): Tensor {
+  const { segmentIds, causal = true, softcap } = readOptions(WHERE, options, OPTIONS);
+  if (!(config instanceof SplashAttentionConfig)) throw badArgument(WHERE, 'config', 'a SplashAttentionConfig', config);
+  return temporaries(() => {
+    const ready = readQkv(WHERE, { q, k, v }, 'bhsd');
+    const reach = config.slideWindowSize ?? -1;
+    const ids = segmentIds && asPair(segmentIds);
+    return attentionForward({
+      ...{ ...ready, layout: 'bhsd', scale: 1, softcap, causal, window: [reach, reach], topLeft: true },
+      ...{ segmentIdsQ: ids?.q, segmentIdsKv: ids?.kv },
+    })[0];
+  });
+}

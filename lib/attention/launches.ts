@@ -1,0 +1,41 @@
+// Attention's launches, in the order that native/binding/decode_attention.cc reads.
+import type { Launch } from '../backend/launch';
+import type { View } from '../backend/view';
+import type { ViewsOf } from '../core/registry';
+import { broadcastView } from '../core/shape';
+import { inKernelOrder, kernelView } from './layout';
+import { PATHS } from './paths';
+import { MAX_LENGTH, type Problem } from './problem';
+
+type Views = ViewsOf<Problem>;
+
+/** A bias or its gradient, spread over [batch, head, query, key]. */
+export function overScores(view: View | undefined, { q, k, layout = 'bshd' }: Views): View | undefined {
+  const [batch, queries, heads] = inKernelOrder(q.shape, layout);
+  return view && broadcastView(view, [batch, heads, queries, inKernelOrder(k.shape, layout)[1]]);
+}
+
+/** What every attention kernel takes, and then the `rest` of its own. */
+export function attentionLaunch(kernel: string, problem: Views, results: { out: View; lse: View; rngState?: View }, rest: Omit<Launch, 'kernel'> = { tensors: [] }): Launch {
+  const { layout = 'bshd', causal, window = [-1, -1], dropout = 0 } = problem;
+  const [q, k, v, out] = [problem.q, problem.k, problem.v, results.out].map((view) => kernelView(view, layout));
+  const [left, right] = window.map((side) => (side < 0 ? MAX_LENGTH : Math.min(side, MAX_LENGTH)));
+  return {
+    kernel,
+    tensors: [
+      ...[q, k, v, out, results.lse, problem.blockTable],
+      ...[problem.cuSeqlensQ, problem.cuSeqlensKv, problem.kvLengths, problem.kvStarts],
+      ...[problem.segmentIdsQ, problem.segmentIdsKv, problem.alibiSlopes, problem.sinks],
+      overScores(problem.bias, problem),
+      dropout > 0 ? results.rngState : undefined,
+      ...rest.tensors,
+    ],
+    numbers: [
+      PATHS.indexOf(problem.path ?? 'cpu'),
+      ...[left, causal ? 0 : right, problem.topLeft || causal === 'top-left'],
+      ...[problem.scale ?? 1 / Math.sqrt(q.shape[3]), problem.softcap ?? 0],
+      ...[dropout, problem.batchOffset ?? 0, problem.headOffset ?? 0],
+      ...(rest.numbers ?? []),
+    ],
+  };
+}

@@ -1,0 +1,49 @@
+// The checks that turn a launch's tensors into a kernel's pointers.
+#pragma once
+
+#include <cmath>
+
+#include "binding/launch.h"
+#include "common/error.h"
+
+namespace ft {
+
+inline constexpr DType kFloat = DType::Float32, kInt = DType::Int32;
+
+// Of any shape; a tensor that was left out stays null.
+inline Array dense(const TensorView& view, int64_t count) {
+  require(!view || (view.is_dense() && view.count() == count),
+          "a dense tensor of the matching size");
+  return view;
+}
+
+inline Array floating(const TensorView& view, int64_t count) {
+  require(is_floating(view.dtype), "a floating tensor");
+  return dense(view, count);
+}
+
+inline Array typed(const TensorView& view, DType dtype, int64_t count) {
+  require(!view || view.dtype == dtype, "a tensor of the matching dtype");
+  return dense(view, count);
+}
+
+inline float* floats(const TensorView& view, int64_t count) {
+  return static_cast<float*>(typed(view, kFloat, count).data);
+}
+inline int32_t* ints(const TensorView& view, int64_t count) {
+  return static_cast<int32_t*>(typed(view, kInt, count).data);
+}
+inline RandomState* random_state(const TensorView& view) {
+  return reinterpret_cast<RandomState*>(ints(view, 4));
+}
+inline Flat flat(const TensorView& view) { return {floating(view, view.count()), view.count()}; }
+
+// Dropout's probability, as a threshold for 32 random bits and the scale of what is kept.
+inline void decode_probability(Arguments& arguments, uint32_t& threshold, float& scale) {
+  const double p = arguments.number();
+  require(p >= 0 && p < 1, "a probability below 1");
+  threshold = uint32_t(std::ldexp(p, 32));
+  scale = float(1 / (1 - p));
+}
+
+}  // namespace ft

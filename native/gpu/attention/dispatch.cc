@@ -1,0 +1,139 @@
+// Chooses attention's kernels, and first brings their tensors into the form that paths.h promises.
+#include <vector>
+
+#include "cuda/sm90/attention.h"
+#include "gpu/attention/outside.h"
+#include "gpu/attention/paths.h"
+#include "gpu/kernels.h"
+
+namespace ft::gpu {
+namespace {
+
+constexpr int kDimStep = 8;
+
+// One of a problem's tensors, with its sizes as [batch, position, head, dim].
+struct Operand {
+  HeadTensor& tensor;
+  int64_t sizes[4];
+};
+
+Operand like_q(const AttentionProblem& p, HeadTensor& tensor, int dims) { return {tensor, {p.batch, p.queries, p.heads, dims}}; }
+
+Operand like_k(const AttentionProblem& p, HeadTensor& tensor, int dims) {
+  return {tensor, {p.pages.table ? p.pages.count : p.batch, p.pages.table ? p.pages.size : p.keys, p.kv_heads, dims}};
+}
+
+// Swaps each tensor that is misaligned, expanded, strided along its dim or of an odd width for a
+// padded copy in scratch memory.
+class Repacker {
+ public:
+  Repacker(const Context& context, DType dtype) : context_(context), dtype_(dtype) {}
+
+  void input(const Operand& operand) {
+    if (is_ready(operand)) return;
+    const Strided<4> given = strided(operand.tensor);
+    const int64_t elements = repack(operand);
+    if (operand.sizes[3] % kDimStep) copy<1>(context_, {elements}, {{operand.tensor.data, dtype_}, {1}}, {});
+    copy(context_, operand.sizes, strided(operand.tensor), given);
+  }
+
+  void output(const Operand& operand) {
+    if (is_ready(operand)) return;
+    returns_.push_back({operand, strided(operand.tensor)});
+    repack(operand);
+  }
+
+  void clear(const Operand& operand) const { copy(context_, operand.sizes, strided(operand.tensor), {}); }
+
+  void finish() const {
+    for (const auto& [operand, given] : returns_) copy(context_, operand.sizes, given, strided(operand.tensor));
+  }
+
+ private:
+  Strided<4> strided(const HeadTensor& t) const { return {{t.data, dtype_}, {t.batch_stride, t.position_stride, t.head_stride, t.dim_stride}}; }
+
+  bool is_ready(const Operand& operand) const {
+    const Strided<4> x = strided(operand.tensor);
+    for (int dim = 0; dim < 3; ++dim) {
+      if (operand.sizes[dim] > 1 && (x.strides[dim] == 0 || x.strides[dim] * size_of(dtype_) % 16)) return false;
+    }
+    return operand.sizes[3] % kDimStep == 0 && x.strides[3] == 1 && reinterpret_cast<uintptr_t>(x.data) % 16 == 0;
+  }
+
+  // Returns the copy's count of elements.
+  int64_t repack(const Operand& operand) const {
+    const int64_t head = round_up(operand.sizes[3], kDimStep), row = head * operand.sizes[2], entry = row * operand.sizes[1];
+    operand.tensor = {context_.scratch.take<char>(entry * operand.sizes[0] * size_of(dtype_)), entry, row, head, 1};
+    return entry * operand.sizes[0];
+  }
+
+  const Context& context_;
+  DType dtype_;
+  std::vector<std::pair<Operand, Strided<4>>> returns_;
+};
+
+// lib/attention/paths.ts words these refusals for users.
+void expect_path(const Context& context, const AttentionProblem& p) {
+  const int least = p.path == AttentionPath::PortableSm75 ? 75 : 80;
+  require(p.path == AttentionPath::Sm90 ? context.capability == 90 : p.path != AttentionPath::Cpu && context.capability >= least,
+          "an attention path that this GPU has");
+}
+
+void pad_dims(AttentionProblem& p) {
+  p.head_dim = round_up(p.head_dim, kDimStep);
+  p.value_dim = round_up(p.value_dim, kDimStep);
+}
+
+bool has_scores(const AttentionProblem& p) { return p.sequences > 0 && p.queries > 0 && p.keys > 0; }
+bool takes_wgmma(const AttentionProblem& p) { return p.path == AttentionPath::Sm90 && p.dtype != DType::Float32; }
+
+// A tile of queries would be mostly padding, and there are keys enough to share out.
+bool is_decoding(const AttentionProblem& p) {
+  const bool supported = !p.bias.data && !p.query_segments && !p.dropout.state && !p.query_offsets;
+  return p.pages.table || (supported && p.queries <= 16 && p.keys >= 256);
+}
+
+Array floats(const float* data) { return {const_cast<float*>(data), DType::Float32}; }
+
+}  // namespace
+
+void run(const Context& context, const AttentionForward& given) {
+  AttentionForward p = given;
+  expect_path(context, p);
+  Repacker repacker(context, p.dtype);
+  repacker.output(like_q(p, p.out, p.value_dim));
+  if (has_scores(p)) {
+    for (const Operand& input : {like_q(p, p.q, p.head_dim), like_k(p, p.k, p.head_dim), like_k(p, p.v, p.value_dim)}) repacker.input(input);
+  } else {
+    repacker.clear(like_q(p, p.out, p.value_dim));
+    copy<3>(context, {p.batch, p.heads, p.queries}, {floats(p.lse), {p.row_index(1, 0, 0), p.queries, 1}}, {floats(p.sinks), {0, 1, 0}}, -kInfinity);
+  }
+  pad_dims(p);
+  fill_outside(context, p);
+  if (has_scores(p)) (is_decoding(p) ? portable::decode : takes_wgmma(p) ? sm90::forward : portable::forward)(context, p);
+  repacker.finish();
+}
+
+void run(const Context& context, const AttentionBackward& given) {
+  AttentionBackward p = given;
+  expect_path(context, p);
+  Repacker repacker(context, p.dtype);
+  for (const Operand& output : {like_q(p, p.dq, p.head_dim), like_k(p, p.dk, p.head_dim), like_k(p, p.dv, p.value_dim)}) {
+    repacker.output(output);
+    if (!has_scores(p)) repacker.clear(output);
+  }
+  if (has_scores(p)) {
+    for (const Operand& input : {like_q(p, p.q, p.head_dim), like_k(p, p.k, p.head_dim), like_k(p, p.v, p.value_dim),
+                                 like_q(p, p.out, p.value_dim), like_q(p, p.d_out, p.value_dim)}) {
+      repacker.input(input);
+    }
+  } else {  // `out` is 0, which leaves softmax_d = 0 - d_lse.
+    run(context, Pointwise{ScalarFunction::sub, false, 1, {p.row_index(p.batch, 0, 0)}, {floats(p.softmax_d), {1}}, {{}, {floats(p.d_lse), {1}}}, {}});
+  }
+  pad_dims(p);
+  fill_outside(context, p);
+  if (has_scores(p)) (takes_wgmma(p) ? sm90::backward : portable::backward)(context, p);
+  repacker.finish();
+}
+
+}  // namespace ft::gpu
