@@ -9,6 +9,11 @@ namespace ft::portable::decoding {
 struct Turing {
   template <class T>
   using Mma = mma::Turing<T>;
+
+  struct CacheCopier : mma::DirectCopies {
+    FT_DEVICE explicit CacheCopier(bool) {}  // L2 takes no hints before sm_80.
+  };
+
   static constexpr int kSharedBytes = 64 * 1024, kMaxSlots = 1;
 };
 

@@ -1,10 +1,20 @@
 // The decoding kernel: a block takes one tile of a key head's rows over one split of their keys.
 #pragma once
 
+#include "gpu/attention/decode/combine.cuh"
 #include "gpu/attention/decode/loading.cuh"
 #include "gpu/attention/decode/rows.cuh"
 
 namespace ft::portable::decoding {
+
+template <class Mma>
+struct Plan {
+  int32_t row_tiles;
+  Partials<Mma> partials;  // With one split it has no memory, and blocks write the results.
+  LastBlocks last_blocks;
+  bool evict_first;
+  Fault* fault;
+};
 
 template <class Shape>
 union SharedMemory {
@@ -13,19 +23,23 @@ union SharedMemory {
     typename TileRing<Shape>::Slot slots[Shape::kSlots];
   } tiles;
   typename WarpRows<Shape>::Exchange exchange;
+  struct {
+    int32_t panel;
+    Combiner<typename Shape::Mma, Shape::kWarps> combiner;
+  } ending;
 };
 
 template <class Shape>
-__global__ void __launch_bounds__(Shape::kThreads)
-    attend_split(const FT_GRID_CONSTANT AttentionForward p, Division division,
-                 Partials<typename Shape::Mma> partials, Fault* fault) {
+__global__ void __launch_bounds__(Shape::kThreads, 1)
+    attend_split(const FT_GRID_CONSTANT AttentionForward p,
+                 const FT_GRID_CONSTANT Plan<typename Shape::Mma> plan) {
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<SharedMemory<Shape>*>(memory);
 
-  const Task<Shape> task(p, division);
+  const Task<Shape> task(p, plan.row_tiles, plan.partials.splits);
   // They arrive with the first keys. With none, nothing would wait for them.
   if (!task.keys.empty()) load_queries(shared.tiles.queries, p, task);
-  TileRing<Shape> ring(shared.tiles.slots, p, task, fault);
+  TileRing<Shape> ring(shared.tiles.slots, p, task, plan.evict_first);
   WarpRows<Shape> rows(p, task);
 
   const auto queries = shared.tiles.queries.view().from(Shape::first_warp_row(), 0);
@@ -38,12 +52,22 @@ __global__ void __launch_bounds__(Shape::kThreads)
     add_product(rows.sums, scores, ring.next().from(own_key, 0));
   }
 
+  ring.report_pages(plan.fault);
   rows.settle();
-  if constexpr (Shape::kSharesKeys) {
-    rows.merge_warps(shared.exchange);
-    if (warp_index() < Shape::kWarps - 1) return;
+  if constexpr (Shape::kSharesKeys) rows.merge_warps(shared.exchange);
+  if (!Shape::kSharesKeys || warp_index() == Shape::kWarps - 1) {
+    plan.partials.splits > 1 ? rows.write_partials(plan.partials) : rows.write_results();
   }
-  division.splits > 1 ? rows.write_partials(partials, division.splits) : rows.write_results();
+
+  if constexpr (Shape::kSharesKeys) {
+    if (plan.last_blocks.count == 0) return;
+    __threadfence();
+    __syncthreads();
+    if (threadIdx.x == 0) shared.ending.panel = plan.last_blocks.arrive();
+    __syncthreads();
+    if (shared.ending.panel >= 0)
+      shared.ending.combiner.finish(p, plan.partials, shared.ending.panel);
+  }
 }
 
 }  // namespace ft::portable::decoding

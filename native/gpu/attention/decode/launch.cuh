@@ -1,38 +1,40 @@
 // Chooses a decoding block's shape and the count of splits, and launches the kernels.
 #pragma once
 
-#include "gpu/attention/decode/combine.cuh"
 #include "gpu/attention/decode/kernel.cuh"
+#include "gpu/attention/decode/splits.h"
 
 namespace ft::portable::decoding {
 
-// As many splits as give each multiprocessor its fill of blocks in one wave, within what the
-// longest possible sequence is worth. Lengths play no part, so a captured graph serves them all.
-inline int32_t count_splits(const gpu::Context& context, const AttentionProblem& p,
-                            int64_t blocks) {
-  constexpr int kBlocksEach = 2, kLeastKeys = 128, kMostSplits = 256;
-  const int64_t visible =
-      lesser<int64_t>(p.keys, int64_t(p.reach.left) + p.reach.right + p.queries);
-  const int64_t wanted = kBlocksEach * context.multiprocessors / blocks;
-  return int32_t(std::clamp<int64_t>(lesser(wanted, visible / kLeastKeys), 1, kMostSplits));
+// Keys that only one block reads need not push out of L2 what other kernels left there, much of it
+// still to be written back. That saves a fixed time but costs a little bandwidth, so long reads
+// are better off without it.
+inline bool should_evict_first(const AttentionProblem& p, int32_t row_tiles) {
+  constexpr double kLongReadBytes = 256 << 20;
+  const double key_bytes = double(p.kv_heads) * (p.head_dim + p.value_dim) * size_of(p.dtype);
+  return row_tiles == 1 && key_bytes * p.sequences * most_visible(p) < kLongReadBytes;
 }
 
 template <class Shape>
-void launch_splits(const gpu::Context& context, const AttentionForward& p, Division division) {
+void launch_splits(const gpu::Context& context, const AttentionForward& p, int32_t row_tiles,
+                   int32_t splits) {
   using Mma = typename Shape::Mma;
-  const int64_t rows = p.row_index(p.batch, 0, 0), parts = rows * division.splits;
-  const int64_t blocks = int64_t(p.sequences) * p.kv_heads * division.row_tiles * division.splits;
-  Partials<Mma> partials{};
-  if (division.splits > 1) {
-    partials = {context.scratch.take<Mass<Mma>>(parts),
-                context.scratch.take<float>(parts * p.value_dim)};
+  const int64_t blocks = int64_t(p.sequences) * p.kv_heads * row_tiles * splits;
+  const int64_t parts = p.row_index(p.batch, 0, 0) * splits, panels = count_panels(p);
+  Plan<Mma> plan{
+      row_tiles, {splits, nullptr, nullptr}, {}, should_evict_first(p, row_tiles), context.fault};
+  if (splits > 1) {
+    plan.partials.masses = context.scratch.take<Mass<Mma>>(parts);
+    plan.partials.sums = context.scratch.take<float>(parts * p.value_dim);
+    if (Shape::kSharesKeys && panels <= lesser<int64_t>(blocks, context.multiprocessors / 2)) {
+      plan.last_blocks = {uint32_t(panels), context.work_counter};
+    }
   }
   gpu::launch(context, attend_split<Shape>, {blocks, Shape::kThreads, sizeof(SharedMemory<Shape>)},
-              p, division, partials, context.fault);
-  if (division.splits == 1) return;
-  gpu::launch(context, combine_splits<Mma>,
-              {rows * ceil_div(p.value_dim, kCombineDims), kCombineWarps * gpu::kWarpSize}, p,
-              partials, division.splits);
+              p, plan);
+  if (splits == 1 || plan.last_blocks.count > 0) return;
+  gpu::launch(context, combine_splits<Mma>, {panels, kCombineWarps * gpu::kWarpSize}, p,
+              plan.partials);
 }
 
 template <class Chip, class T, int kDim, WarpsShare kShare>
@@ -41,8 +43,9 @@ void launch_shape(const gpu::Context& context, const AttentionForward& p) {
   static_assert(sizeof(SharedMemory<Chosen>) <= Chip::kSharedBytes, "a block fits on its chip");
   const int64_t row_tiles = ceil_div(packed_rows(p), Chosen::kRows);
   require(row_tiles <= INT32_MAX, "fewer than 2^31 tiles of queries");
-  const int32_t splits = count_splits(context, p, row_tiles * p.sequences * p.kv_heads);
-  launch_splits<Chosen>(context, p, {int32_t(row_tiles), splits});
+  const int32_t splits =
+      count_splits(p, row_tiles * p.sequences * p.kv_heads, context.multiprocessors);
+  launch_splits<Chosen>(context, p, int32_t(row_tiles), splits);
 }
 
 template <class Chip, class T, int kDim>

@@ -6,45 +6,57 @@
 
 namespace ft::portable::decoding {
 
-// Starts to copy rows that lie anywhere. `find(row)` gives each, or null for one of zeros.
-template <int kThreads, class Mma, int kRows, int kDim, class Finder>
-FT_DEVICE void gather(SharedTile<Mma, kRows, kDim>& tile, int dims, Finder find) {
-  constexpr int kChunk = SharedTile<Mma, kRows, kDim>::kChunk;
-  // Finding a row is dear, so it is shared by only as many threads as cover a cache line.
-  constexpr int kAlong = 128 / kChunkBytes;
-#pragma unroll 2
-  for (int first = 0; first < kRows; first += kThreads / kAlong) {
-    const int row = first + threadIdx.x / kAlong;
-    if (row >= kRows) break;
-    const auto* const from = find(row);
-    unrolled<kDim / kChunk / kAlong>([&](int line) {
-      const int column = (line * kAlong + threadIdx.x % kAlong) * kChunk;
-      Mma::copy(tile.view().at(row, column), from + column, from && column < dims);
+// Copies a tile whose rows lie anywhere. Finding a row is dear, so only as many threads share one
+// as cover a cache line, and each thread has few passes to make.
+template <class Shape, int kRows>
+struct Gather {
+  using Tile = SharedTile<typename Shape::Mma, kRows, Shape::kDim>;
+  static constexpr int kAlong = 128 / kChunkBytes, kDown = Shape::kThreads / kAlong;
+  static constexpr int kPasses = kRows / kDown;
+  static_assert(kRows % kDown == 0, "the threads cover a tile in whole passes");
+
+  static FT_DEVICE int row(int pass) { return pass * kDown + threadIdx.x / kAlong; }
+
+  // A row that does not exist becomes 0, as do the columns past `dims`.
+  template <class Copier>
+  static FT_DEVICE void copy_row(const Copier& copier, Tile& tile, int pass,
+                                 const typename Shape::T* from, bool exists, int dims) {
+    unrolled<Shape::kDim / Tile::kChunk / kAlong>([&](int line) {
+      const int column = (line * kAlong + threadIdx.x % kAlong) * Tile::kChunk;
+      copier.copy(tile.view().at(row(pass), column), from + column, exists && column < dims);
     });
   }
-}
+};
 
 template <class Shape, class Tile>
 FT_DEVICE void load_queries(Tile& tile, const AttentionProblem& p, const Task<Shape>& task) {
-  const auto* const q = static_cast<const typename Shape::T*>(p.q.data);
-  gather<Shape::kThreads>(tile, p.head_dim, [&](int index) {
-    const Row row = task.row(index);
-    return row.exists ? q + p.q.offset(task.sequence.entry, row.query, row.head) : nullptr;
-  });
+  using Rows = Gather<Shape, Shape::kRows>;
+#pragma unroll 1
+  for (int pass = 0; pass < Rows::kPasses; ++pass) {
+    const Row row = task.row(Rows::row(pass));
+    const auto* const from = static_cast<const typename Shape::T*>(p.q.data) +
+                             p.q.offset(task.sequence.entry, row.query, row.head);
+    Rows::copy_row(typename Shape::Mma{}, tile, pass, from, row.exists, p.head_dim);
+  }
 }
 
 // Streams a task's tiles, keys and values in turn, through one ring of slots. All but the slot in
 // use are being filled, which keeps more bytes in flight than stages that pair the two would.
+//
+// A cache without pages is read as one with a page for each sequence.
 template <class Shape>
 class TileRing {
  public:
   using T = typename Shape::T;
   using Mma = typename Shape::Mma;
-  using Slot = SharedTile<Mma, Shape::kKeys, Shape::kDim>;
+  using Rows = Gather<Shape, Shape::kKeys>;
+  using Slot = typename Rows::Tile;
   static constexpr int kSlots = Shape::kSlots;
 
-  FT_DEVICE TileRing(Slot* slots, const AttentionProblem& p, const Task<Shape>& task, Fault* fault)
-      : slots_(slots), p_(p), task_(task), fault_(fault) {
+  FT_DEVICE TileRing(Slot* slots, const AttentionProblem& p, const Task<Shape>& task,
+                     bool evict_first)
+      : slots_(slots), p_(p), task_(task), copier_(evict_first), unfetched_(task.keys) {
+    look_up();
 #pragma unroll 1
     for (int slot = 1; slot < kSlots; ++slot) fetch();
   }
@@ -60,49 +72,77 @@ class TileRing {
       __syncthreads();
       fetch();
     }
-    return slots_[fetched_ % kSlots].view();
+    return slots_[free_slot_].view();
+  }
+
+  // Rows on bad pages were read as zeros.
+  FT_DEVICE void report_pages(Fault* fault) const {
+    if (has_bad_page_) gpu::report(fault, {Fault::Page, bad_page_, p_.pages.count});
   }
 
  private:
+  struct Place {
+    int32_t page, position;
+  };
+
   // Past the last tile it closes an empty group, so that the count to wait for never changes.
   FT_DEVICE void fetch() {
-    const bool is_values = fetched_ % 2;
-    const HeadTensor& tensor = is_values ? p_.v : p_.k;
-    const int dims = is_values ? p_.value_dim : p_.head_dim;
-    const Span keys{task_.keys.begin + int32_t(fetched_ / 2) * Shape::kKeys, task_.keys.end};
-    Slot& slot = slots_[fetched_++ % kSlots];
-    if (!keys.empty()) {
-      if (p_.pages.table) {
-        gather<Shape::kThreads>(slot, dims, [&](int row) {
-          return row < keys.size() ? find_on_page(tensor, keys.begin + row) : nullptr;
-        });
-      } else {
-        GlobalRows<T> rows = key_rows<T>(tensor, task_.sequence, task_.kv_head, dims);
-        rows.count = keys.end;
-        slot.template load<Shape::kThreads>(rows.from(keys.begin));
+    if (!unfetched_.empty()) {
+      copy(at_values_ ? p_.v : p_.k, at_values_ ? p_.value_dim : p_.head_dim);
+      if (at_values_) {
+        unfetched_.begin += Shape::kKeys;
+        look_up();
       }
     }
     Mma::commit_copies();
+    at_values_ = !at_values_;
+    free_slot_ = free_slot_ == kSlots - 1 ? 0 : free_slot_ + 1;
   }
 
-  FT_DEVICE const T* find_on_page(const HeadTensor& tensor, int32_t key) const {
+  // Runs a step ahead of the copies, so that a product hides the wait for the table.
+  FT_DEVICE void look_up() {
     const Pages& pages = p_.pages;
-    const uint32_t position = task_.sequence.first_key + key;
-    const int32_t page =
-        pages.table[int64_t(task_.sequence.index) * pages.per_sequence + position / pages.size];
-    if (page < 0 || page >= pages.count) {
-      gpu::report(fault_, {Fault::Page, page, pages.count});
-      return nullptr;
-    }
-    return static_cast<const T*>(tensor.data) +
-           tensor.offset(page, position % pages.size, task_.kv_head);
+    const Sequence& sequence = task_.sequence;
+    unrolled<Rows::kPasses>([&](int pass) {
+      places_[pass] = {sequence.entry, sequence.first_key + unfetched_.begin + Rows::row(pass)};
+    });
+    if (!pages.table) return;
+    const int32_t* const table = pages.table + int64_t(sequence.index) * pages.per_sequence;
+    unrolled<Rows::kPasses>([&](int pass) {
+      const uint32_t position = places_[pass].position;
+      places_[pass] = {exists(pass) ? table[position / pages.size] : 0,
+                       int32_t(position % pages.size)};
+    });
+  }
+
+  FT_DEVICE void copy(const HeadTensor& tensor, int dims) {
+    const uint32_t page_count = p_.pages.table ? p_.pages.count : p_.batch;
+    unrolled<Rows::kPasses>([&](int pass) {
+      const auto [page, position] = places_[pass];
+      const bool is_real = uint32_t(page) < page_count;
+      if (exists(pass) && !is_real) {
+        has_bad_page_ = true;
+        bad_page_ = page;
+      }
+      const T* const from =
+          static_cast<const T*>(tensor.data) + tensor.offset(page, position, task_.kv_head);
+      Rows::copy_row(copier_, slots_[free_slot_], pass, from, exists(pass) && is_real, dims);
+    });
+  }
+
+  FT_DEVICE bool exists(int pass) const {
+    return unfetched_.begin + Rows::row(pass) < unfetched_.end;
   }
 
   Slot* slots_;
   const AttentionProblem& p_;
   const Task<Shape>& task_;
-  Fault* fault_;
-  uint32_t fetched_ = 0;
+  typename Shape::CacheCopier copier_;
+  Span unfetched_;
+  Place places_[Rows::kPasses];  // Of this thread's rows in the first tile of `unfetched_`.
+  int free_slot_ = 0;
+  bool at_values_ = false, has_bad_page_ = false;
+  int32_t bad_page_ = 0;
 };
 
 }  // namespace ft::portable::decoding

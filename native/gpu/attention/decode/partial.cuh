@@ -44,6 +44,7 @@ struct FinishedRow {
 // What the splits leave in scratch memory. Rows are numbered as in `lse`.
 template <class Mma>
 struct Partials {
+  int32_t splits;
   Mass<Mma>* masses;  // [row, split]
   float* sums;        // [row, split, value_dim]
 };

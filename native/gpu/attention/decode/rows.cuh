@@ -106,9 +106,9 @@ class WarpRows {
     }
   }
 
-  FT_DEVICE void write_partials(const Partials<Mma>& partials, int32_t splits) const {
+  FT_DEVICE void write_partials(const Partials<Mma>& partials) const {
     each_row([&](int i, int64_t row) {
-      const int64_t at = row * splits + task_.split;
+      const int64_t at = row * partials.splits + task_.split;
       if (Mma::column(0) == 0) partials.masses[at] = masses_[i];
       write_row(partials.sums + at * p_.value_dim, i, 1.f);
     });

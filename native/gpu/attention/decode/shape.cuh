@@ -9,12 +9,14 @@ namespace ft::portable::decoding {
 // keys; where there are more, they share out the rows.
 enum class WarpsShare { Keys, Rows };
 
-// `Chip` has the `Mma` trait for each element type, the `kSharedBytes` that a block may take, and
-// `kMaxSlots`: how many tiles of keys or values are worth holding at once.
+// `Chip` has the `Mma` trait for each element type; a `CacheCopier`, which has the trait's `copy`
+// and is told whether L2 should give those bytes up first; the `kSharedBytes` that a block may
+// take; and `kMaxSlots`, how many tiles of keys or values are worth holding at once.
 template <class Chip, class Element, int kPaddedDim, WarpsShare kShare>
 struct Shape {
   using T = Element;
   using Mma = typename Chip::template Mma<T>;
+  using CacheCopier = typename Chip::CacheCopier;
   static constexpr int kDim = kPaddedDim;
   static constexpr bool kSharesKeys = kShare == WarpsShare::Keys;
 

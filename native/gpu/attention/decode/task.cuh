@@ -11,10 +11,6 @@ FT_INLINE int64_t packed_rows(const AttentionProblem& p) {
   return int64_t(p.queries) * p.group_size();
 }
 
-struct Division {
-  int32_t row_tiles, splits;
-};
-
 struct Row {
   int32_t query, head;
   bool exists;
@@ -28,7 +24,8 @@ struct Task {
 
   // Key heads run fastest, since theirs are neighbours in a cache's rows; then the row tiles that
   // read the same keys, the longest under a causal mask first.
-  FT_DEVICE Task(const AttentionProblem& p, Division division) : group_(p.group_size()) {
+  FT_DEVICE Task(const AttentionProblem& p, int32_t row_tiles, int32_t splits)
+      : group_(p.group_size()) {
     uint32_t index = blockIdx.x;
     const auto take = [&](uint32_t count) {
       const int32_t digit = index % count;
@@ -36,15 +33,14 @@ struct Task {
       return digit;
     };
     kv_head = take(p.kv_heads);
-    const int64_t first_row =
-        int64_t(division.row_tiles - 1 - take(division.row_tiles)) * Shape::kRows;
-    split = take(division.splits);
+    const int64_t first_row = int64_t(row_tiles - 1 - take(row_tiles)) * Shape::kRows;
+    split = take(splits);
     sequence = p.sequence(index);
 
     queries.begin = int32_t(first_row / group_);
     first_member_ = int32_t(first_row - int64_t(queries.begin) * group_);
     queries.end = lesser(queries.begin + ceil_div(first_member_ + Shape::kRows, group_), p.queries);
-    keys = share_of(sequence.band.keys_of(queries), division.splits);
+    keys = share_of(sequence.band.keys_of(queries), splits);
   }
 
   FT_DEVICE Row row(int index) const {
