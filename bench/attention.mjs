@@ -19,26 +19,40 @@ function fail(message) {
 
 async function startPeers() {
   const python = process.env.PYTHON ?? 'python3';
-  const stopped = () => fail(`${python} did not run the peers. Set PYTHON to one that has PyTorch with CUDA, or pass --no-peers.`);
-  const child = spawn(python, [fileURLToPath(new URL('peers.py', import.meta.url))], { stdio: ['pipe', 'pipe', 'inherit'] }).on('error', stopped);
+  const stopped = () =>
+    fail(
+      `${python} did not run the peers. Set PYTHON to one that has PyTorch with CUDA, or pass --no-peers.`,
+    );
+  const child = spawn(python, [fileURLToPath(new URL('peers.py', import.meta.url))], {
+    stdio: ['pipe', 'pipe', 'inherit'],
+  }).on('error', stopped);
   const lines = createInterface({ input: child.stdout })[Symbol.asyncIterator]();
   const answer = async () => JSON.parse((await lines.next()).value ?? stopped());
   return {
     versions: await answer(),
-    measure: (workload, peer) => (child.stdin.write(`${JSON.stringify({ workload, peer })}\n`), answer()),
+    measure: (workload, peer) => (
+      child.stdin.write(`${JSON.stringify({ workload, peer })}\n`),
+      answer()
+    ),
     stop: () => child.stdin.end(),
   };
 }
 
-const { values: flags, positionals: suites } = parseArgs({ allowPositionals: true, options: { json: { type: 'string' }, 'no-peers': { type: 'boolean' } } });
+const { values: flags, positionals: suites } = parseArgs({
+  allowPositionals: true,
+  options: { json: { type: 'string' }, 'no-peers': { type: 'boolean' } },
+});
 const known = [...new Set(WORKLOADS.map(({ suite }) => suite))];
-for (const suite of suites) if (!known.includes(suite)) fail(`The suites are ${known.join(', ')}, but got ${suite}.`);
+for (const suite of suites)
+  if (!known.includes(suite)) fail(`The suites are ${known.join(', ')}, but got ${suite}.`);
 const device = ft.bestDevice();
 if (device === 'cpu') fail('The benchmark needs a GPU, and none works here.');
 
 const peers = flags['no-peers'] ? undefined : await startPeers();
 const rows = [];
-for (const workload of WORKLOADS.filter(({ suite }) => suites.length === 0 || suites.includes(suite))) {
+for (const workload of WORKLOADS.filter(
+  ({ suite }) => suites.length === 0 || suites.includes(suite),
+)) {
   if (process.stderr.isTTY) console.error(`${workload.suite}: ${workload.name}`);
   const times = {};
   for (const variant of workload.ours) times[variant] = measure(workload, variant, device);

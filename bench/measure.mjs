@@ -3,9 +3,18 @@ import * as ft from 'flashtrace';
 import { medianMilliseconds } from './timing.mjs';
 
 function optionsOf(w, device) {
-  const options = { causal: w.causal, dropout: w.dropout, softcap: w.softcap, window: w.window && [w.window, 0] };
+  const options = {
+    causal: w.causal,
+    dropout: w.dropout,
+    softcap: w.softcap,
+    window: w.window && [w.window, 0],
+  };
   if (w.segmentLength) {
-    const ids = ft.arange(w.length, { device }).floorDiv(w.segmentLength).expand([w.batch, w.length]).contiguous();
+    const ids = ft
+      .arange(w.length, { device })
+      .floorDiv(w.segmentLength)
+      .expand([w.batch, w.length])
+      .contiguous();
     options.segmentIds = { q: ids, kv: ids };
   }
   if (w.lengths) {
@@ -17,7 +26,9 @@ function optionsOf(w, device) {
 
 /** Plain float32 attention over one sequence and one group of heads, with its gradients. */
 function plainSlice(w, [q, k, v, dOut]) {
-  const leaves = [q, k, v].map((x) => Object.assign(x.to('float32').detach(), { requiresGrad: true }));
+  const leaves = [q, k, v].map((x) =>
+    Object.assign(x.to('float32').detach(), { requiresGrad: true }),
+  );
   const [queries, keys, values] = leaves.map((x) => x.transpose(0, 1));
   let scores = queries.matmul(keys.transpose(1, 2)).mul(w.dim ** -0.5);
   if (w.softcap) scores = scores.div(w.softcap).tanh().mul(w.softcap);
@@ -25,7 +36,10 @@ function plainSlice(w, [q, k, v, dOut]) {
     const key = ft.arange(k.shape[0], { device: q.device });
     const query = key.unsqueeze(1);
     const [window, segment] = [w.window ?? w.length, w.segmentLength ?? w.length];
-    const visible = key.le(query).and(query.sub(key).le(window)).and(key.floorDiv(segment).eq(query.floorDiv(segment)));
+    const visible = key
+      .le(query)
+      .and(query.sub(key).le(window))
+      .and(key.floorDiv(segment).eq(query.floorDiv(segment)));
     scores = ft.where(visible, scores, -Infinity);
   }
   const out = scores.softmax().matmul(values).transpose(0, 1);
@@ -41,7 +55,10 @@ function check(w, tensors, results) {
   const norm = (x) => x.detach().pow(2).sum().sqrt().item();
   results.forEach((result, i) => {
     const error = norm(expected[i].sub(slice(result))) / norm(expected[i]);
-    if (!(error < (w.dtype === 'float32' ? 2e-5 : 6e-3))) throw new Error(`${w.name}: ${['out', 'dq', 'dk', 'dv'][i]} has a relative error of ${error}`);
+    if (!(error < (w.dtype === 'float32' ? 2e-5 : 6e-3)))
+      throw new Error(
+        `${w.name}: ${['out', 'dq', 'dk', 'dv'][i]} has a relative error of ${error}`,
+      );
   });
 }
 
@@ -49,8 +66,14 @@ function check(w, tensors, results) {
 export function measure(w, variant, device) {
   ft.setAttentionPath(variant === 'portable' ? 'portable' : 'auto');
   return ft.scope(() => {
-    const draw = (length, heads) => ft.randn([...(w.lengths ? [] : [w.batch]), length, heads, w.dim], { dtype: w.dtype, device });
-    const [q, dOut, k, v] = [draw(w.length, w.heads), draw(w.length, w.heads), draw(w.keys, w.kvHeads), draw(w.keys, w.kvHeads)];
+    const draw = (length, heads) =>
+      ft.randn([...(w.lengths ? [] : [w.batch]), length, heads, w.dim], { dtype: w.dtype, device });
+    const [q, dOut, k, v] = [
+      draw(w.length, w.heads),
+      draw(w.length, w.heads),
+      draw(w.keys, w.kvHeads),
+      draw(w.keys, w.kvHeads),
+    ];
     if (w.decode) {
       const cacheSeqlens = ft.full([w.batch], w.keys, { dtype: 'int32', device });
       const decode = () => ft.flashAttnWithKvcache(q, k, v, { cacheSeqlens });
@@ -66,6 +89,9 @@ export function measure(w, variant, device) {
       check(w, [q, k, v, dOut], [out, ...backward(out)]);
     });
     const out = forward();
-    return { forward: medianMilliseconds(forward, device), backward: medianMilliseconds(() => backward(out), device) };
+    return {
+      forward: medianMilliseconds(forward, device),
+      backward: medianMilliseconds(() => backward(out), device),
+    };
   });
 }

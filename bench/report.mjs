@@ -5,7 +5,9 @@ const PEERS = { cudnn: 'cuDNN', fa2: 'FA2', efficient: 'memory-efficient', flex:
 const TITLES = { ...OURS, ...PEERS };
 
 function table(header, rows) {
-  return [header, header.map(() => '---'), ...rows].map((cells) => `| ${cells.join(' | ')} |`).join('\n');
+  return [header, header.map(() => '---'), ...rows]
+    .map((cells) => `| ${cells.join(' | ')} |`)
+    .join('\n');
 }
 
 function eachPass(times, format) {
@@ -13,34 +15,57 @@ function eachPass(times, format) {
 }
 
 function figure({ flops, times }, column) {
-  const teraflops = (pass) => Math.round(((pass === 'backward' ? 2.5 : 1) * flops) / times[column][pass] / 1e9);
+  const teraflops = (pass) =>
+    Math.round(((pass === 'backward' ? 2.5 : 1) * flops) / times[column][pass] / 1e9);
   return eachPass(times[column], flops ? teraflops : (pass) => times[column][pass].toPrecision(3));
 }
 
 function speedups(rows, ours, peer, combine) {
-  return eachPass(rows[0].times[peer], (pass) => `${combine(rows.map(({ times }) => times[peer][pass] / times[ours][pass])).toFixed(2)}×`);
+  return eachPass(
+    rows[0].times[peer],
+    (pass) =>
+      `${combine(rows.map(({ times }) => times[peer][pass] / times[ours][pass])).toFixed(2)}×`,
+  );
 }
 
-const geometricMean = (ratios) => Math.exp(ratios.reduce((sum, ratio) => sum + Math.log(ratio), 0) / ratios.length);
+const geometricMean = (ratios) =>
+  Math.exp(ratios.reduce((sum, ratio) => sum + Math.log(ratio), 0) / ratios.length);
 const least = (ratios) => Math.min(...ratios);
 
 function section(suite, rows) {
-  const present = (names) => Object.keys(names).filter((name) => rows.some(({ times }) => times[name]));
+  const present = (names) =>
+    Object.keys(names).filter((name) => rows.some(({ times }) => times[name]));
   const [columns, peers] = [present(TITLES), present(PEERS)];
   const header = ['workload', ...columns.map((column) => TITLES[column])];
   const cells = (row) => [row.name, ...columns.map((column) => figure(row, column))];
   if (!rows[0].flops) {
-    const ratios = (row) => peers.filter((peer) => row.times[peer]).map((peer) => `${speedups([row], 'auto', peer, least)} ${PEERS[peer]}`).join('; ');
-    return `${suite}: milliseconds, forward / backward\n\n${table([...header, 'speed-up'], rows.map((row) => [...cells(row), ratios(row)]))}`;
+    const ratios = (row) =>
+      peers
+        .filter((peer) => row.times[peer])
+        .map((peer) => `${speedups([row], 'auto', peer, least)} ${PEERS[peer]}`)
+        .join('; ');
+    return `${suite}: milliseconds, forward / backward\n\n${table(
+      [...header, 'speed-up'],
+      rows.map((row) => [...cells(row), ratios(row)]),
+    )}`;
   }
   const summary = present(OURS).flatMap((ours) =>
-    peers.map((peer) => [`${OURS[ours]} over ${PEERS[peer]}`, speedups(rows, ours, peer, geometricMean), speedups(rows, ours, peer, least)]),
+    peers.map((peer) => [
+      `${OURS[ours]} over ${PEERS[peer]}`,
+      speedups(rows, ours, peer, geometricMean),
+      speedups(rows, ours, peer, least),
+    ]),
   );
   return `${suite}: TFLOP/s, forward / backward\n\n${table(header, rows.map(cells))}\n\n${table(['speed-up', 'geometric mean', 'worst row'], summary)}`;
 }
 
 export function report({ gpu, torch, cudnn, rows }) {
   const suites = [...new Set(rows.map(({ suite }) => suite))];
-  const sections = suites.map((suite) => section(suite, rows.filter((row) => row.suite === suite)));
+  const sections = suites.map((suite) =>
+    section(
+      suite,
+      rows.filter((row) => row.suite === suite),
+    ),
+  );
   return [torch ? `${gpu}, PyTorch ${torch}, cuDNN ${cudnn}` : gpu, ...sections].join('\n\n');
 }

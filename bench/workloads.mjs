@@ -12,10 +12,34 @@ const dense = [64, 128, 256].flatMap((dim) =>
   ),
 );
 
-const causal = (name, [batch, length, heads, dim], rest) => ({ name, batch, length, heads, dim, causal: true, peers: ['cudnn', 'fa2'], ...rest });
-const offTheTile = [[16, 1000, 16, 128], [4, 4100, 16, 128], [4, 4096, 16, 80], [4, 4096, 16, 96]];
+const causal = (name, [batch, length, heads, dim], rest) => ({
+  name,
+  batch,
+  length,
+  heads,
+  dim,
+  causal: true,
+  peers: ['cudnn', 'fa2'],
+  ...rest,
+});
+const offTheTile = [
+  [16, 1000, 16, 128],
+  [4, 4100, 16, 128],
+  [4, 4096, 16, 80],
+  [4, 4096, 16, 96],
+];
 
-const decode = (batch, keys) => ({ name: `batch ${batch}, ${keys} keys`, batch, length: 1, keys, heads: 32, kvHeads: 8, dim: 128, decode: true, peers: ['cudnn', 'fa2'] });
+const decode = (batch, keys) => ({
+  name: `batch ${batch}, ${keys} keys`,
+  batch,
+  length: 1,
+  keys,
+  heads: 32,
+  kvHeads: 8,
+  dim: 128,
+  decode: true,
+  peers: ['cudnn', 'fa2'],
+});
 
 const SUITES = {
   dense,
@@ -25,9 +49,26 @@ const SUITES = {
     ...offTheTile.map((shape) => causal(`off the tile [${shape.join(', ')}]`, shape)),
   ],
   options: [
-    { name: 'float32', batch: 4, length: 4096, heads: 16, dim: 128, dtype: 'float32', peers: ['efficient'] },
-    causal('local', [2, 8192, 32, 128], { kvHeads: 8, window: 1024, softcap: 50, segmentLength: 2731, peers: ['flex'] }),
-    causal('packed', [1, 0, 16, 128], { lengths: Array.from({ length: 32 }, (_, i) => 37 + ((613 * i) % 2011)), peers: ['fa2'] }),
+    {
+      name: 'float32',
+      batch: 4,
+      length: 4096,
+      heads: 16,
+      dim: 128,
+      dtype: 'float32',
+      peers: ['efficient'],
+    },
+    causal('local', [2, 8192, 32, 128], {
+      kvHeads: 8,
+      window: 1024,
+      softcap: 50,
+      segmentLength: 2731,
+      peers: ['flex'],
+    }),
+    causal('packed', [1, 0, 16, 128], {
+      lengths: Array.from({ length: 32 }, (_, i) => 37 + ((613 * i) % 2011)),
+      peers: ['fa2'],
+    }),
   ],
   decode: [decode(1, 32768), decode(32, 8192)],
 };
@@ -35,6 +76,16 @@ const SUITES = {
 export const WORKLOADS = Object.entries(SUITES).flatMap(([suite, workloads]) =>
   workloads.map((workload) => {
     const length = workload.lengths?.reduce((a, b) => a + b) ?? workload.length;
-    return { suite, dtype: 'bfloat16', keys: length, kvHeads: workload.heads, causal: false, dropout: 0, ours: ['auto'], ...workload, length };
+    return {
+      suite,
+      dtype: 'bfloat16',
+      keys: length,
+      kvHeads: workload.heads,
+      causal: false,
+      dropout: 0,
+      ours: ['auto'],
+      ...workload,
+      length,
+    };
   }),
 );

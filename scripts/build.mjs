@@ -74,7 +74,9 @@ function findNvcc() {
 /** FLASHTRACE_CHIPS in CMakeLists.txt: the variable of that name, else this machine's GPUs, else all. */
 function wantedChips() {
   if (process.env.FLASHTRACE_CHIPS) return process.env.FLASHTRACE_CHIPS.replaceAll(',', ';');
-  const { stdout } = spawnSync('nvidia-smi', ['--query-gpu=compute_cap', '--format=csv,noheader'], { encoding: 'utf8' });
+  const { stdout } = spawnSync('nvidia-smi', ['--query-gpu=compute_cap', '--format=csv,noheader'], {
+    encoding: 'utf8',
+  });
   const majors = stdout?.match(/^\d+(?=\.\d$)/gm) ?? [7, 8, 9, 10];
   return [...new Set(majors.map((major) => ({ 7: 75, 8: 80, 9: 90 })[major] ?? 'ptx'))].join(';');
 }
@@ -86,8 +88,10 @@ function buildCuda(chips) {
       'nvcc was not found. Install the CUDA toolkit (12.5 or later), or set CUDA_HOME.',
     );
   process.env.CUDACXX = nvcc;
-  const remedy = 'The CUDA addon needs CMake 3.20 and the CUDA toolkit 12.5, or later ones, with cublasLt.h.';
-  const cmakeJs = (...args) => run('node_modules/.bin/cmake-js', [...args, '--out', 'build-cuda'], remedy);
+  const remedy =
+    'The CUDA addon needs CMake 3.20 and the CUDA toolkit 12.5, or later ones, with cublasLt.h.';
+  const cmakeJs = (...args) =>
+    run('node_modules/.bin/cmake-js', [...args, '--out', 'build-cuda'], remedy);
   cmakeJs('configure', `--CDFLASHTRACE_CHIPS=${chips}`);
   const log = cmakeJs('build', '--parallel', JOBS);
   // ptxas gives a serialised wgmma only as information, though it halves a kernel's speed.
@@ -133,7 +137,9 @@ try {
         'Building the CUDA addon (a few minutes)',
         'build-cuda',
         [...SHARED, 'native/gpu', 'native/cuda', 'CMakeLists.txt'],
-        buildCuda, wantedChips());
+        buildCuda,
+        wantedChips(),
+      );
     } catch (error) {
       if (flags.cuda || !(error instanceof BuildError)) throw error;
       rmSync('build-cuda/Release', { recursive: true, force: true }); // An older addon would not match.

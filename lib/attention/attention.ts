@@ -43,7 +43,11 @@ export interface AttentionOptions {
 
 export const PAIR = check<TensorPair>(
   '{ q, kv }, two tensors',
-  (value) => isPlainObject(value) && value.q instanceof Tensor && value.kv instanceof Tensor && Object.keys(value).length === 2,
+  (value) =>
+    isPlainObject(value) &&
+    value.q instanceof Tensor &&
+    value.kv instanceof Tensor &&
+    Object.keys(value).length === 2,
 );
 
 const OPTIONS = {
@@ -65,7 +69,12 @@ const OPTIONS = {
 const PLANNED = ['scoreMod', 'maskMod', 'blockMask', 'descale', 'partitionSpec'];
 
 /** Attention and each query's log-sum-exp: float32 `[B, H, Sq]`, or `[H, T]` when packed. Both are differentiable. */
-export function attentionWithLse(q: Tensor, k: Tensor, v: Tensor, options?: AttentionOptions): { out: Tensor; lse: Tensor } {
+export function attentionWithLse(
+  q: Tensor,
+  k: Tensor,
+  v: Tensor,
+  options?: AttentionOptions,
+): { out: Tensor; lse: Tensor } {
   const { segmentIds, cuSeqlens, ...rest } = readOptions('attention', options, OPTIONS, PLANNED);
   const [out, lse, rngState] = attentionForward({
     ...{ q, k, v, ...rest },

@@ -4,10 +4,21 @@ export { attentionPaths, setAttentionPath, type AttentionPath, type PathSetting 
 
 export * as attnBias from './front-ends/attn-bias';
 export {
-  flashAttnFunc, flashAttnKvpackedFunc, flashAttnQkvpackedFunc, flashAttnVarlenFunc, flashAttnVarlenKvpackedFunc, flashAttnVarlenQkvpackedFunc,
-  type FlashAttnOptions, type FlashAttnVarlenOptions,
+  flashAttnFunc,
+  flashAttnKvpackedFunc,
+  flashAttnQkvpackedFunc,
+  flashAttnVarlenFunc,
+  flashAttnVarlenKvpackedFunc,
+  flashAttnVarlenQkvpackedFunc,
+  type FlashAttnOptions,
+  type FlashAttnVarlenOptions,
 } from './front-ends/flash-attn';
 export { flashAttnWithKvcache, type KvcacheOptions } from './front-ends/kv-cache';
 export { scaledDotProductAttention, type SdpaOptions } from './front-ends/sdpa';
-export { splashAttention, SplashAttentionConfig, type SplashOptions, type SplashSettings } from './front-ends/splash';
+export {
+  splashAttention,
+  SplashAttentionConfig,
+  type SplashOptions,
+  type SplashSettings,
+} from './front-ends/splash';
 export { memoryEfficientAttention, type MemoryEfficientOptions } from './front-ends/xformers';

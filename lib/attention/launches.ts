@@ -10,15 +10,25 @@ import { MAX_LENGTH, type Problem } from './problem';
 type Views = ViewsOf<Problem>;
 
 /** A bias or its gradient, spread over [batch, head, query, key]. */
-export function overScores(view: View | undefined, { q, k, layout = 'bshd' }: Views): View | undefined {
+export function overScores(
+  view: View | undefined,
+  { q, k, layout = 'bshd' }: Views,
+): View | undefined {
   const [batch, queries, heads] = inKernelOrder(q.shape, layout);
   return view && broadcastView(view, [batch, heads, queries, inKernelOrder(k.shape, layout)[1]]);
 }
 
 /** What every attention kernel takes, and then the `rest` of its own. */
-export function attentionLaunch(kernel: string, problem: Views, results: { out: View; lse: View; rngState?: View }, rest: Omit<Launch, 'kernel'> = { tensors: [] }): Launch {
+export function attentionLaunch(
+  kernel: string,
+  problem: Views,
+  results: { out: View; lse: View; rngState?: View },
+  rest: Omit<Launch, 'kernel'> = { tensors: [] },
+): Launch {
   const { layout = 'bshd', causal, window = [-1, -1], dropout = 0 } = problem;
-  const [q, k, v, out] = [problem.q, problem.k, problem.v, results.out].map((view) => kernelView(view, layout));
+  const [q, k, v, out] = [problem.q, problem.k, problem.v, results.out].map((view) =>
+    kernelView(view, layout),
+  );
   const [left, right] = window.map((side) => (side < 0 ? MAX_LENGTH : Math.min(side, MAX_LENGTH)));
   return {
     kernel,

@@ -18,7 +18,10 @@ export function inKernelOrder(values: Shape, layout: AttentionLayout): Shape {
 }
 
 export function kernelView(view: View, layout: AttentionLayout): View {
-  return viewOf(view, { shape: inKernelOrder(view.shape, layout), strides: inKernelOrder(view.strides, layout) });
+  return viewOf(view, {
+    shape: inKernelOrder(view.shape, layout),
+    strides: inKernelOrder(view.strides, layout),
+  });
 }
 
 /**
@@ -28,5 +31,9 @@ export function kernelView(view: View, layout: AttentionLayout): View {
 export function laidOutLike(model: View, dims = model.shape[model.shape.length - 1]): Spec {
   const shape = model.shape.with(-1, dims);
   const swapped = shape.length === 4 && model.strides[1] > 0 && model.strides[1] < model.strides[2];
-  return { shape, dtype: model.dtype, strides: denseStrides(shape, swapped ? [0, 2, 1, 3] : undefined) };
+  return {
+    shape,
+    dtype: model.dtype,
+    strides: denseStrides(shape, swapped ? [0, 2, 1, 3] : undefined),
+  };
 }

@@ -29,7 +29,16 @@ function stateSpec({ dropout }: Problem): Spec {
  */
 export const attentionBackward = register({
   name: 'attentionBackward',
-  schema: { dOut: 'tensor', ...QKV, out: 'tensor', lse: 'tensor', rngState: 'tensor?', dLse: 'tensor?', biasGrad: 'boolean?', ...OPTIONS_SCHEMA },
+  schema: {
+    dOut: 'tensor',
+    ...QKV,
+    out: 'tensor',
+    lse: 'tensor',
+    rngState: 'tensor?',
+    dLse: 'tensor?',
+    biasGrad: 'boolean?',
+    ...OPTIONS_SCHEMA,
+  },
   prepare: (args) => ({
     ...prepareProblem(args),
     lse: dense(args.lse),
@@ -45,18 +54,39 @@ export const attentionBackward = register({
       if (tensor) expectShape('attentionBackward', name, tensor, expected[name].shape);
       if (tensor) expectDtype('attentionBackward', name, tensor, expected[name].dtype);
     }
-    if (args.dropout && !args.rngState) throw badArgument('attentionBackward', 'rngState', "the forward pass's, with dropout", undefined);
+    if (args.dropout && !args.rngState)
+      throw badArgument(
+        'attentionBackward',
+        'rngState',
+        "the forward pass's, with dropout",
+        undefined,
+      );
     const grads = [laidOutLike(args.q), laidOutLike(args.k), laidOutLike(args.v), lse];
     if (!args.biasGrad) return grads;
-    if (!args.bias || !isFloating(args.bias.dtype)) throw badArgument('attentionBackward', 'bias', 'floating, for biasGrad', args.bias);
+    if (!args.bias || !isFloating(args.bias.dtype))
+      throw badArgument('attentionBackward', 'bias', 'floating, for biasGrad', args.bias);
     // Sums over what broadcasts would arrive in any order, so a repeatable one is left to the caller.
     const { batch, heads, queries, keys } = sizesOf(args);
-    return [...grads, { shape: args.deterministic ? [batch, heads, queries, keys] : args.bias.shape, dtype: 'float32' }];
+    return [
+      ...grads,
+      {
+        shape: args.deterministic ? [batch, heads, queries, keys] : args.bias.shape,
+        dtype: 'float32',
+      },
+    ];
   },
   launches(args, [dq, dk, dv, softmaxD, ...dBias]) {
-    const [dOut, ...grads] = [args.dOut, dq, dk, dv].map((view) => kernelView(view, args.layout ?? 'bshd'));
+    const [dOut, ...grads] = [args.dOut, dq, dk, dv].map((view) =>
+      kernelView(view, args.layout ?? 'bshd'),
+    );
     const tensors = [dOut, args.dLse, ...grads, softmaxD, overScores(dBias.at(0), args)];
-    return [...dBias.map((sums) => copy(sums, 0)), attentionLaunch('AttentionBackward', args, args, { tensors, numbers: [args.deterministic ?? false] })];
+    return [
+      ...dBias.map((sums) => copy(sums, 0)),
+      attentionLaunch('AttentionBackward', args, args, {
+        tensors,
+        numbers: [args.deterministic ?? false],
+      }),
+    ];
   },
 });
 
@@ -87,35 +117,68 @@ export const attentionForward = register({
   prepare(args) {
     const inputs = { q: lowered(args.q), k: lowered(args.k), v: lowered(args.v) };
     const generator = args.dropout ? (args.generator ?? generatorOn(args.q.device)) : undefined;
-    return { ...inputs, ...prepareProblem({ ...args, ...inputs }), blockTable: dense(args.blockTable), generator };
+    return {
+      ...inputs,
+      ...prepareProblem({ ...args, ...inputs }),
+      blockTable: dense(args.blockTable),
+      generator,
+    };
   },
   meta(args): Spec[] {
     const results = [...describeResults(args), stateSpec(args)];
     if (!args.returnSDmask) return results;
     const { sequences, heads, queries, keys } = sizesOf(args);
-    const [rows, columns] = args.layout === 'thd' ? [args.maxSeqlenQ, args.maxSeqlenK] : [queries, keys];
+    const [rows, columns] =
+      args.layout === 'thd' ? [args.maxSeqlenQ, args.maxSeqlenK] : [queries, keys];
     if (rows === undefined || columns === undefined) {
-      throw badArgument('attention', 'maxSeqlenQ and maxSeqlenK', 'given, for the probabilities of packed sequences', { maxSeqlenQ: rows, maxSeqlenK: columns });
+      throw badArgument(
+        'attention',
+        'maxSeqlenQ and maxSeqlenK',
+        'given, for the probabilities of packed sequences',
+        { maxSeqlenQ: rows, maxSeqlenK: columns },
+      );
     }
     return [...results, { shape: [sequences, heads, rows, columns], dtype: 'float32' }];
   },
   launches(args, [out, lse, rngState, ...sDmask]): Launch[] {
     const results = { out, lse, rngState };
     return [
-      ...(args.generator ? [{ kernel: 'NextRandomState', tensors: [args.generator, rngState] }] : []),
+      ...(args.generator
+        ? [{ kernel: 'NextRandomState', tensors: [args.generator, rngState] }]
+        : []),
       attentionLaunch('AttentionForward', args, results),
-      ...sDmask.map((weights) => attentionLaunch('AttentionWeights', args, results, { tensors: [weights] })),
+      ...sDmask.map((weights) =>
+        attentionLaunch('AttentionWeights', args, results, { tensors: [weights] }),
+      ),
     ];
   },
   saves: [
     ...(['q', 'k', 'v', 'alibiSlopes', 'bias', 'sinks', 'segmentIdsQ', 'segmentIdsKv'] as const),
-    ...(['cuSeqlensQ', 'cuSeqlensKv', 'kvLengths', 'kvStarts', 'out[0]', 'out[1]', 'out[2]'] as const),
+    ...([
+      'cuSeqlensQ',
+      'cuSeqlensKv',
+      'kvLengths',
+      'kvStarts',
+      'out[0]',
+      'out[1]',
+      'out[2]',
+    ] as const),
   ],
   backward([grad, dLse, , dSDmask], args, needs) {
-    const lacking = args.blockTable ? 'a paged cache' : needs.alibiSlopes ? 'alibiSlopes (use bias)' : dSDmask && 'sDmask';
-    if (lacking) throw new FlashtraceError('AUTOGRAD', `attention has no gradient for ${lacking}: detach() it`);
+    const lacking = args.blockTable
+      ? 'a paged cache'
+      : needs.alibiSlopes
+        ? 'alibiSlopes (use bias)'
+        : dSDmask && 'sDmask';
+    if (lacking)
+      throw new FlashtraceError(
+        'AUTOGRAD',
+        `attention has no gradient for ${lacking}: detach() it`,
+      );
     const [out, lse, rngState] = args.out;
-    const options = Object.fromEntries(Object.keys(OPTIONS_SCHEMA).map((name) => [name, args[name as keyof typeof OPTIONS_SCHEMA]]));
+    const options = Object.fromEntries(
+      Object.keys(OPTIONS_SCHEMA).map((name) => [name, args[name as keyof typeof OPTIONS_SCHEMA]]),
+    );
     const [q, k, v, softmaxD, bias] = attentionBackward({
       ...options,
       ...{ q: args.q, k: args.k, v: args.v, out, lse, rngState },
@@ -123,6 +186,12 @@ export const attentionForward = register({
       dLse: dLse ?? undefined,
       biasGrad: needs.bias,
     });
-    return { q, k, v, bias, sinks: needs.sinks && args.sinks && sinksGradient(args.sinks, lse, softmaxD) };
+    return {
+      q,
+      k,
+      v,
+      bias,
+      sinks: needs.sinks && args.sinks && sinksGradient(args.sinks, lse, softmaxD),
+    };
   },
 });

@@ -8,14 +8,22 @@ import { mode, refuseInTrace } from '../core/mode';
 export const PATHS = ['cpu', 'sm90', 'portable-sm80', 'portable-sm86', 'portable-sm75'] as const;
 export type AttentionPath = (typeof PATHS)[number];
 
-const SETTING = oneOf('auto', 'sm90', 'portable', 'portable-sm80', 'portable-sm86', 'portable-sm75');
+const SETTING = oneOf(
+  'auto',
+  'sm90',
+  'portable',
+  'portable-sm80',
+  'portable-sm86',
+  'portable-sm75',
+);
 export type PathSetting = 'auto' | 'portable' | Exclude<AttentionPath, 'cpu'>;
 
 let setting: PathSetting = 'auto';
 
 /** The paths that a device can run, fastest first. */
 export function attentionPaths(device: Device = 'cpu'): AttentionPath[] {
-  if (['cpu', 'meta'].includes(backendOf(expect('attentionPaths', 'device', device, KINDS.device)))) return ['cpu'];
+  if (['cpu', 'meta'].includes(backendOf(expect('attentionPaths', 'device', device, KINDS.device))))
+    return ['cpu'];
   const capability = Number(runtimeOf(canonical(device)).info.architecture.slice('sm_'.length));
   const runs: Record<AttentionPath, boolean> = {
     cpu: false,
@@ -39,10 +47,15 @@ const chosen = new Map<Device, AttentionPath>();
 
 function choose(device: Device): AttentionPath {
   const available = attentionPaths(device);
-  const path = available.find((name) => name === 'cpu' || setting === 'auto' || name.startsWith(setting));
+  const path = available.find(
+    (name) => name === 'cpu' || setting === 'auto' || name.startsWith(setting),
+  );
   if (path) return path;
   const { name, architecture } = runtimeOf(device).info;
-  const reason = available.length > 0 ? `does not run the path '${setting}'. It runs ${available.join(', ')}` : 'is older than Turing (sm_75), which is the least';
+  const reason =
+    available.length > 0
+      ? `does not run the path '${setting}'. It runs ${available.join(', ')}`
+      : 'is older than Turing (sm_75), which is the least';
   throw new FlashtraceError('NOT_SUPPORTED', `attention: the ${name} (${architecture}) ${reason}`);
 }
 

@@ -1,7 +1,15 @@
 // What the two attention ops share: their arguments, and the checks on them.
 import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
 import type { Shape } from '../backend/view';
-import { check, expectDtype, expectFloating, expectShape, KINDS, numberThat, oneOf } from '../core/checks';
+import {
+  check,
+  expectDtype,
+  expectFloating,
+  expectShape,
+  KINDS,
+  numberThat,
+  oneOf,
+} from '../core/checks';
 import type { ArgumentsOf, Spec } from '../core/registry';
 import { broadcastsTo, sameShape } from '../core/shape';
 import type { Tensor } from '../core/tensor';
@@ -16,9 +24,14 @@ export const LAYOUT = oneOf(undefined, 'bshd', 'bhsd', 'thd');
 export const CAUSAL = oneOf(undefined, false, true, 'bottom-right', 'top-left');
 export const WINDOW = check<readonly number[] | undefined>(
   '[left, right], each a whole number, or -1 for no bound',
-  (value) => value === undefined || (KINDS.ints.test(value) && value.length === 2 && value.every((side) => side >= -1)),
+  (value) =>
+    value === undefined ||
+    (KINDS.ints.test(value) && value.length === 2 && value.every((side) => side >= -1)),
 );
-export const SOFTCAP = numberThat('0 for none, or a number from 1e-6 to 1e30', (cap) => cap === 0 || (cap >= 1e-6 && cap <= 1e30));
+export const SOFTCAP = numberThat(
+  '0 for none, or a number from 1e-6 to 1e30',
+  (cap) => cap === 0 || (cap >= 1e-6 && cap <= 1e30),
+);
 
 /** The options of `attention`, with each pair of tensors as two. */
 export const OPTIONS_SCHEMA = {
@@ -66,23 +79,36 @@ export interface Sizes {
 }
 
 /** Why these shapes cannot be q, k and v in `layout`, if they cannot. */
-function disagreement(shapes: readonly Shape[], layout: AttentionLayout, paged: boolean): [name: 'q' | 'k' | 'v', expected: string] | undefined {
+function disagreement(
+  shapes: readonly Shape[],
+  layout: AttentionLayout,
+  paged: boolean,
+): [name: 'q' | 'k' | 'v', expected: string] | undefined {
   for (const [i, name] of (['q', 'k', 'v'] as const).entries()) {
     if (shapes[i].length !== layout.length) return [name, ''];
     const [, length, heads, dims] = inKernelOrder(shapes[i], layout);
-    if (dims < 1 || dims > MAX_HEAD_DIM) return [name, `, with a head dim from 1 to ${MAX_HEAD_DIM}`];
-    if (heads < 1 || length > MAX_LENGTH) return [name, `, with a head or more, and a length of at most ${MAX_LENGTH}`];
+    if (dims < 1 || dims > MAX_HEAD_DIM)
+      return [name, `, with a head dim from 1 to ${MAX_HEAD_DIM}`];
+    if (heads < 1 || length > MAX_LENGTH)
+      return [name, `, with a head or more, and a length of at most ${MAX_LENGTH}`];
   }
-  const [[batch, , heads, dims], [keyBatch, , kvHeads, keyDims]] = shapes.map((shape) => inKernelOrder(shape, layout));
+  const [[batch, , heads, dims], [keyBatch, , kvHeads, keyDims]] = shapes.map((shape) =>
+    inKernelOrder(shape, layout),
+  );
   if (keyDims !== dims) return ['k', `, with q's head dim of ${dims}`];
   if (keyBatch !== batch && !paged) return ['k', `, with q's batch of ${batch}`];
   if (heads % kvHeads !== 0) return ['k', `, with a number of heads that divides q's ${heads}`];
-  if (!sameShape(shapes[2].slice(0, -1), shapes[1].slice(0, -1))) return ['v', `, of k's shape ${formatShape(shapes[1])} but for the head dim`];
+  if (!sameShape(shapes[2].slice(0, -1), shapes[1].slice(0, -1)))
+    return ['v', `, of k's shape ${formatShape(shapes[1])} but for the head dim`];
   return undefined;
 }
 
 /** Checks q, k and v against each other. Where the other layout would fit them, the error says so. */
-export function expectQkv(where: string, tensors: Pick<Problem, 'q' | 'k' | 'v' | 'blockTable'>, layout: AttentionLayout): void {
+export function expectQkv(
+  where: string,
+  tensors: Pick<Problem, 'q' | 'k' | 'v' | 'blockTable'>,
+  layout: AttentionLayout,
+): void {
   const { q, k, v, blockTable } = tensors;
   const shapes = [q.shape, k.shape, v.shape];
   const problem = disagreement(shapes, layout, !!blockTable);
@@ -91,7 +117,10 @@ export function expectQkv(where: string, tensors: Pick<Problem, 'q' | 'k' | 'v' 
     const { message } = badArgument(where, name, AXIS_NAMES[layout] + expected, tensors[name]);
     const other = layout === 'bshd' ? 'bhsd' : 'bshd';
     const mixedUp = layout !== 'thd' && !disagreement(shapes, other, !!blockTable);
-    throw new FlashtraceError('SHAPE_MISMATCH', mixedUp ? `${message}. ${transposeAdvice(other)}` : message);
+    throw new FlashtraceError(
+      'SHAPE_MISMATCH',
+      mixedUp ? `${message}. ${transposeAdvice(other)}` : message,
+    );
   }
   expectFloating(where, 'q', q);
   expectDtype(where, 'k', k, q.dtype, 'q');
@@ -120,9 +149,16 @@ function expectPair(name: string, q: Tensor | undefined, kv: Tensor | undefined)
 
 function expectPacking({ layout, cuSeqlensQ, cuSeqlensKv }: Problem): void {
   expectPair('cuSeqlens', cuSeqlensQ, cuSeqlensKv);
-  if ((layout === 'thd') !== !!cuSeqlensQ) throw badArgument('attention', 'cuSeqlens', "given with layout 'thd', and only with it", cuSeqlensQ);
+  if ((layout === 'thd') !== !!cuSeqlensQ)
+    throw badArgument(
+      'attention',
+      'cuSeqlens',
+      "given with layout 'thd', and only with it",
+      cuSeqlensQ,
+    );
   if (!cuSeqlensQ) return;
-  if (cuSeqlensQ.ndim !== 1 || cuSeqlensQ.shape[0] === 0) throw badArgument('attention', 'cuSeqlens.q', '[sequences + 1]', cuSeqlensQ, 'SHAPE_MISMATCH');
+  if (cuSeqlensQ.ndim !== 1 || cuSeqlensQ.shape[0] === 0)
+    throw badArgument('attention', 'cuSeqlens.q', '[sequences + 1]', cuSeqlensQ, 'SHAPE_MISMATCH');
   expectDtype('attention', 'cuSeqlens.q', cuSeqlensQ, 'int32');
   expectInts('cuSeqlens.kv', cuSeqlensKv, cuSeqlensQ.shape, 'like cuSeqlens.q');
 }
@@ -138,16 +174,29 @@ function expectOptions(problem: Problem, { batch, sequences, heads, queries, key
   expectInts('segmentIds.kv', segmentIdsKv, [...leading, keys], 'one for each key');
   if (alibiSlopes) {
     expectFloating('attention', 'alibiSlopes', alibiSlopes);
-    expectShape('attention', 'alibiSlopes', alibiSlopes, alibiSlopes.ndim === 2 ? [sequences, heads] : [heads], '[heads] or [batch, heads]');
+    expectShape(
+      'attention',
+      'alibiSlopes',
+      alibiSlopes,
+      alibiSlopes.ndim === 2 ? [sequences, heads] : [heads],
+      '[heads] or [batch, heads]',
+    );
   }
   if (sinks) {
     expectFloating('attention', 'sinks', sinks);
     expectShape('attention', 'sinks', sinks, [heads], 'one for each head');
   }
-  if (bias?.dtype === 'int32') throw badArgument('attention', 'bias', 'floating or bool', bias, 'DTYPE_MISMATCH');
+  if (bias?.dtype === 'int32')
+    throw badArgument('attention', 'bias', 'floating or bool', bias, 'DTYPE_MISMATCH');
   if (bias && !broadcastsTo(bias.shape, [batch, heads, queries, keys])) {
     const scores = formatShape([batch, heads, queries, keys]);
-    throw badArgument('attention', 'bias', `a tensor that broadcasts to [batch, heads, queries, keys], ${scores}`, bias, 'SHAPE_MISMATCH');
+    throw badArgument(
+      'attention',
+      'bias',
+      `a tensor that broadcasts to [batch, heads, queries, keys], ${scores}`,
+      bias,
+      'SHAPE_MISMATCH',
+    );
   }
 }
 
@@ -158,11 +207,21 @@ export function prepareProblem(problem: Problem): Partial<Problem> {
   expectPacking(problem);
   const sizes = sizesOf(problem);
   expectOptions(problem, sizes);
-  const prepared: { -readonly [Name in keyof Problem]?: Problem[Name] } = { path: problem.path ?? pathFor(problem.q.device) };
-  for (const name of ['segmentIdsQ', 'segmentIdsKv', 'cuSeqlensQ', 'cuSeqlensKv', 'kvLengths', 'kvStarts'] as const) {
+  const prepared: { -readonly [Name in keyof Problem]?: Problem[Name] } = {
+    path: problem.path ?? pathFor(problem.q.device),
+  };
+  for (const name of [
+    'segmentIdsQ',
+    'segmentIdsKv',
+    'cuSeqlensQ',
+    'cuSeqlensKv',
+    'kvLengths',
+    'kvStarts',
+  ] as const) {
     if (problem[name]) prepared[name] = dense(problem[name]);
   }
-  if (alibiSlopes) prepared.alibiSlopes = dense(alibiSlopes.expand([sizes.sequences, sizes.heads]).to('float32'));
+  if (alibiSlopes)
+    prepared.alibiSlopes = dense(alibiSlopes.expand([sizes.sequences, sizes.heads]).to('float32'));
   if (sinks) prepared.sinks = dense(sinks.to('float32'));
   return prepared;
 }

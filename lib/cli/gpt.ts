@@ -25,7 +25,8 @@ const attendCausally: Attend = (q, k, v) => ft.attention(q, k, v, { causal: true
 
 function attendThrough({ slots, lengths }: Cache, layer: number): Attend {
   const [keys, values] = slots.select(0, layer).unbind(0);
-  return (q, k, v) => ft.flashAttnWithKvcache(q, keys, values, { k, v, cacheSeqlens: lengths, causal: true });
+  return (q, k, v) =>
+    ft.flashAttnWithKvcache(q, keys, values, { k, v, cacheSeqlens: lengths, causal: true });
 }
 
 class Block extends ft.nn.Module {
@@ -85,9 +86,12 @@ export class Gpt extends ft.nn.Module {
 
   /** From ids `[batch, length]` to logits `[batch, length, vocabulary]`. They follow what `cache` holds, and join it. */
   forward(ids: ft.Tensor, cache?: Cache): ft.Tensor {
-    const places = ft.arange(ids.shape[1], { device: ids.device }).add(cache?.lengths.unsqueeze(1) ?? 0);
+    const places = ft
+      .arange(ids.shape[1], { device: ids.device })
+      .add(cache?.lengths.unsqueeze(1) ?? 0);
     let x = this.drop.forward(this.tokens.forward(ids).add(this.positions.forward(places)));
-    for (const [layer, block] of this.blocks.entries()) x = block.forward(x, cache ? attendThrough(cache, layer) : attendCausally);
+    for (const [layer, block] of this.blocks.entries())
+      x = block.forward(x, cache ? attendThrough(cache, layer) : attendCausally);
     cache?.lengths.add_(ids.shape[1]);
     return ft.linear(this.norm.forward(x), this.tokens.weight);
   }

@@ -95,7 +95,12 @@ export async function validate(
 }
 
 /** Continues from the token `first` by `count` more, through a key-value cache. */
-export async function sample(model: Gpt, first: number, count: number, { dtype }: TrainingConfig): Promise<number[]> {
+export async function sample(
+  model: Gpt,
+  first: number,
+  count: number,
+  { dtype }: TrainingConfig,
+): Promise<number[]> {
   const { context } = model.config;
   const cache = model.eval().makeCache(1, dtype);
   const { device } = cache.slots;
@@ -105,13 +110,15 @@ export async function sample(model: Gpt, first: number, count: number, { dtype }
   });
 
   const ids = [first];
-  for (let held = 0; ids.length <= count; ) {
+  for (let held = 0; ids.length <= count;) {
     // Positions are absolute, so a full cache starts again from the later half of its text.
     const full = held === context;
     if (full) cache.lengths.zero_();
     const unseen = ids.slice(full ? -Math.ceil(context / 2) : -1);
     held = (full ? 0 : held) + unseen.length;
-    ids.push(...(await ft.scope(() => draw(ft.tensor([unseen], { dtype: 'int32', device })).data())));
+    ids.push(
+      ...(await ft.scope(() => draw(ft.tensor([unseen], { dtype: 'int32', device })).data())),
+    );
   }
   return ids;
 }

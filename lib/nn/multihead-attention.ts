@@ -48,13 +48,15 @@ export class MultiheadAttention extends Module {
     super();
     const {
       bias = true,
-      batchFirst = false, dropout = 0,
+      batchFirst = false,
+      dropout = 0,
       ...placement
-    } = readOptions(
-      WHERE,
-      options,
-      { bias: KINDS.boolean, batchFirst: KINDS.boolean, dropout: KINDS.probability, ...PLACEMENT },
-    );
+    } = readOptions(WHERE, options, {
+      bias: KINDS.boolean,
+      batchFirst: KINDS.boolean,
+      dropout: KINDS.probability,
+      ...PLACEMENT,
+    });
     if (
       expect(WHERE, 'embedDim', embedDim, KINDS.count) %
         expect(WHERE, 'numHeads', numHeads, KINDS.count) !==
@@ -96,18 +98,29 @@ export class MultiheadAttention extends Module {
     });
   }
 
-  private biasOf({ attnMask, keyPaddingMask }: MultiheadAttentionMasks, batch: number, queries: number, keys: number): Tensor | undefined {
+  private biasOf(
+    { attnMask, keyPaddingMask }: MultiheadAttentionMasks,
+    batch: number,
+    queries: number,
+    keys: number,
+  ): Tensor | undefined {
     const terms: Tensor[] = [];
     if (attnMask) {
       const perHead = attnMask.ndim === 3;
-      expectShape(WHERE, 'attnMask', attnMask, [...(perHead ? [batch * this.numHeads] : []), queries, keys]);
+      expectShape(WHERE, 'attnMask', attnMask, [
+        ...(perHead ? [batch * this.numHeads] : []),
+        queries,
+        keys,
+      ]);
       terms.push(perHead ? attnMask.view([batch, this.numHeads, queries, keys]) : attnMask);
     }
     if (keyPaddingMask) {
       expectShape(WHERE, 'keyPaddingMask', keyPaddingMask, [batch, keys]);
       terms.push(keyPaddingMask.view([batch, 1, 1, keys]));
     }
-    const [first, second] = terms.map((mask) => (mask.dtype === 'bool' ? where(mask, -Infinity, 0) : mask));
+    const [first, second] = terms.map((mask) =>
+      mask.dtype === 'bool' ? where(mask, -Infinity, 0) : mask,
+    );
     return terms.length === 2 ? first.add(second) : terms.length === 1 ? first : undefined;
   }
 

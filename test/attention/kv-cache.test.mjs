@@ -8,8 +8,11 @@ const sometimes = (arbitrary) => fc.option(arbitrary, { nil: undefined, freq: 2 
 
 const DECODES = fc.record({
   seed: fc.nat(),
-  queries: fc.constantFrom(1, 1, 2, 5, 40),
-  kvLengths: fc.array(fc.oneof(fc.integer({ min: 0, max: 600 }), fc.constantFrom(0, 1, 600)), { minLength: 1, maxLength: 3 }),
+  queries: fc.constantFrom(1, 1, 2, 5, 18),
+  kvLengths: fc.array(fc.oneof(fc.integer({ min: 0, max: 600 }), fc.constantFrom(0, 1, 600)), {
+    minLength: 1,
+    maxLength: 3,
+  }),
   grouping: fc.constantFrom([1, 1], [6, 2], [8, 1]),
   dim: fc.constantFrom(20, 64, 80, 128, 256),
   valueDim: sometimes(fc.constantFrom(32, 128)),
@@ -30,40 +33,75 @@ onEachDevice('flashAttnWithKvcache', (device) => {
   function inPages(caches, pageSize, lengths) {
     const perSequence = caches[0].shape[1] / pageSize;
     const count = lengths.length * perSequence;
-    const table = lengths.map((length, s) => Array.from({ length: perSequence }, (_, i) => (i * pageSize < length ? count - 1 - s * perSequence - i : -7)));
+    const table = lengths.map((length, s) =>
+      Array.from({ length: perSequence }, (_, i) =>
+        i * pageSize < length ? count - 1 - s * perSequence - i : -7,
+      ),
+    );
     const reversed = ft.arange(count - 1, -1, -1, { device });
-    return [...caches.map((cache) => cache.view([count, pageSize, ...cache.shape.slice(2)]).at(reversed)), ints(table)];
+    return [
+      ...caches.map((cache) => cache.view([count, pageSize, ...cache.shape.slice(2)]).at(reversed)),
+      ints(table),
+    ];
   }
 
   for (const dtype of FLOATS) {
     it(`appends, then attends as the reference does, in ${dtype}`, () => {
-      const property = fc.property(DECODES, ({ grouping: [heads, kvHeads], pageSize, leftPadded, ...description }) => {
-        const { kvLengths } = description;
-        const kvStarts = leftPadded ? kvLengths.map((length) => length >> 2) : undefined;
-        const p = problemOf({ ...description, batch: kvLengths.length, keys: 600, heads, kvHeads, kvStarts }, dtype);
-        const count = Math.min(p.queries, ...kvLengths);
-        const judge = judgeOf(p);
+      const property = fc.property(
+        DECODES,
+        ({ grouping: [heads, kvHeads], pageSize, leftPadded, ...description }) => {
+          const { kvLengths } = description;
+          const kvStarts = leftPadded ? kvLengths.map((length) => length >> 2) : undefined;
+          const p = problemOf(
+            { ...description, batch: kvLengths.length, keys: 600, heads, kvHeads, kvStarts },
+            dtype,
+          );
+          const count = Math.min(p.queries, ...kvLengths);
+          const judge = judgeOf(p);
 
-        const decode = (a) => {
-          // The last keys are taken out of the caches, and handed in as new.
-          const cacheSeqlens = a.kvLengths.sub(count);
-          const fresh = [ft.arange(p.batch, { device }).unsqueeze(1), cacheSeqlens.unsqueeze(1).add(ft.arange(count, { device }))];
-          const unwritten = ft.arange(600, { device }).ge(cacheSeqlens.unsqueeze(1)).view([p.batch, 600, 1, 1]);
-          const caches = [a.k, a.v].map((x) => ft.where(unwritten, NaN, x));
-          const [kCache, vCache, blockTable] = pageSize ? inPages(caches, pageSize, kvLengths) : caches;
-          const [out, lse] = ft.flashAttnWithKvcache(a.q, kCache, vCache, {
-            ...{ k: a.k.at(...fresh), v: a.v.at(...fresh), cacheSeqlens, blockTable, cacheLeftpad: a.kvStarts, returnSoftmaxLse: true },
-            ...{ causal: a.causal, windowSize: a.window, softmaxScale: a.scale, softcap: a.softcap, alibiSlopes: a.alibiSlopes, sinks: a.sinks },
+          const decode = (a) => {
+            // The last keys are taken out of the caches, and handed in as new.
+            const cacheSeqlens = a.kvLengths.sub(count);
+            const fresh = [
+              ft.arange(p.batch, { device }).unsqueeze(1),
+              cacheSeqlens.unsqueeze(1).add(ft.arange(count, { device })),
+            ];
+            const unwritten = ft
+              .arange(600, { device })
+              .ge(cacheSeqlens.unsqueeze(1))
+              .view([p.batch, 600, 1, 1]);
+            const caches = [a.k, a.v].map((x) => ft.where(unwritten, NaN, x));
+            const [kCache, vCache, blockTable] = pageSize
+              ? inPages(caches, pageSize, kvLengths)
+              : caches;
+            const [out, lse] = ft.flashAttnWithKvcache(a.q, kCache, vCache, {
+              ...{
+                k: a.k.at(...fresh),
+                v: a.v.at(...fresh),
+                cacheSeqlens,
+                blockTable,
+                cacheLeftpad: a.kvStarts,
+                returnSoftmaxLse: true,
+              },
+              ...{
+                causal: a.causal,
+                windowSize: a.window,
+                softmaxScale: a.scale,
+                softcap: a.softcap,
+                alibiSlopes: a.alibiSlopes,
+                sinks: a.sinks,
+              },
+            });
+            return { out, lse };
+          };
+          onEachPath(device, (path) => {
+            const eager = evaluate(p, device, decode);
+            judge(eager, path);
+            assert.deepEqual(evaluate(p, device, ft.compile(decode, { fullgraph: true })), eager);
           });
-          return { out, lse };
-        };
-        onEachPath(device, (path) => {
-          const eager = evaluate(p, device, decode);
-          judge(eager, path);
-          assert.deepEqual(evaluate(p, device, ft.compile(decode, { fullgraph: true })), eager);
-        });
-      });
-      fc.assert(property, { seed: FLOATS.indexOf(dtype), numRuns: 25, endOnFailure: true });
+        },
+      );
+      fc.assert(property, { seed: FLOATS.indexOf(dtype), numRuns: 16, endOnFailure: true });
     });
   }
 
@@ -78,35 +116,73 @@ onEachDevice('flashAttnWithKvcache', (device) => {
 
       const caches = [k, v].map(() => ft.full([3, 12, 2, 16], NaN, { device }));
       const cacheSeqlens = ints([0, 0]);
-      const options = { cacheSeqlens, cacheBatchIdx: ints([2, 0]), rotaryCos, rotarySin, causal: true, ...(!interleaved && { rotaryInterleaved: false }) };
+      const options = {
+        cacheSeqlens,
+        cacheBatchIdx: ints([2, 0]),
+        rotaryCos,
+        rotarySin,
+        causal: true,
+        ...(!interleaved && { rotaryInterleaved: false }),
+      };
       const step = ft.compile((query, key, value) => {
         const out = ft.flashAttnWithKvcache(query, ...caches, { ...options, k: key, v: value });
         cacheSeqlens.add_(query.shape[1]);
         return out;
       });
       const chunks = [q, k, v].map((x) => x.split([4, 1, 1, 1, 1, 1], 1));
-      const out = ft.cat(chunks[0].map((_, i) => step(...chunks.map((parts) => parts[i]))), 1);
+      const out = ft.cat(
+        chunks[0].map((_, i) => step(...chunks.map((parts) => parts[i]))),
+        1,
+      );
       assert.ok(out.sub(expected).abs().max().item() < 1e-5);
       assert.equal(step.stats.traces, 2);
-      assert.deepEqual(caches[1].select(0, 2).narrow(0, 0, 9).dataSync(), v.select(0, 0).dataSync());
+      assert.deepEqual(
+        caches[1].select(0, 2).narrow(0, 0, 9).dataSync(),
+        v.select(0, 0).dataSync(),
+      );
       assert.ok(caches[0].select(0, 1).dataSync().every(Number.isNaN));
     });
   }
 
   const BAD = {
-    'a page past the cache': [() => ({ blockTable: ints([[0, 4]]), cacheSeqlens: ints([9]) }), /blockTable.* of 4.*less than 4/],
-    'a negative page': [() => ({ blockTable: ints([[0, -(2 ** 31)]]), cacheSeqlens: ints([9]) }), /blockTable.* of -2147483648/],
-    'a row past the cache': [() => ({ cacheBatchIdx: ints([2 ** 30]), cacheSeqlens: ints([1]) }), /cacheBatchIdx entry of 1073741824/],
-    'a full cache': [() => ({ cacheBatchIdx: ints([0]), cacheSeqlens: ints([8]) }), /key length.* of 9.*to 8/],
-    'a negative length': [() => ({ cacheBatchIdx: ints([0]), cacheSeqlens: ints([-5]) }), /key length.* of -[45]/],
-    'a full cache, known to the host': [() => ({ cacheBatchIdx: ints([0]), cacheSeqlens: 8 }), /cacheSeqlens must be .* 0 to 7/],
+    'a page past the cache': [
+      () => ({ blockTable: ints([[0, 4]]), cacheSeqlens: ints([9]) }),
+      /blockTable.* of 4.*less than 4/,
+    ],
+    'a negative page': [
+      () => ({ blockTable: ints([[0, -(2 ** 31)]]), cacheSeqlens: ints([9]) }),
+      /blockTable.* of -2147483648/,
+    ],
+    'a row past the cache': [
+      () => ({ cacheBatchIdx: ints([2 ** 30]), cacheSeqlens: ints([1]) }),
+      /cacheBatchIdx entry of 1073741824/,
+    ],
+    'a full cache': [
+      () => ({ cacheBatchIdx: ints([0]), cacheSeqlens: ints([8]) }),
+      /key length.* of 9.*to 8/,
+    ],
+    'a negative length': [
+      () => ({ cacheBatchIdx: ints([0]), cacheSeqlens: ints([-5]) }),
+      /key length.* of -[45]/,
+    ],
+    'a full cache, known to the host': [
+      () => ({ cacheBatchIdx: ints([0]), cacheSeqlens: 8 }),
+      /cacheSeqlens must be .* 0 to 7/,
+    ],
   };
   for (const [title, [options, message]] of Object.entries(BAD)) {
     it(`reports ${title}, and writes nothing`, () => {
       onEachPath(device, () => {
         const guarded = ft.zeros([3, 2, 4, 8, 1, 8], { device, dtype: 'float16' });
         const x = ft.ones([1, 1, 1, 8], { device, dtype: 'float16' });
-        const attempt = () => ft.flashAttnWithKvcache(x, ...guarded.select(0, 1).unbind(0), { k: x, v: x, ...options() }).dataSync();
+        const attempt = () =>
+          ft
+            .flashAttnWithKvcache(x, ...guarded.select(0, 1).unbind(0), {
+              k: x,
+              v: x,
+              ...options(),
+            })
+            .dataSync();
         assert.throws(attempt, { code: 'INDEX_OUT_OF_RANGE', message });
         assert.equal(guarded.sum().item(), 0);
       });

@@ -1,7 +1,15 @@
 // Where attention's tensors lie, and what it must never touch.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { ARRANGEMENT_NAMES, evaluate, FLOATS, judgeOf, onEachPath, problemOf, verify } from '../support/attention-cases.mjs';
+import {
+  ARRANGEMENT_NAMES,
+  evaluate,
+  FLOATS,
+  judgeOf,
+  onEachPath,
+  problemOf,
+  verify,
+} from '../support/attention-cases.mjs';
 import { onEachDevice, onGpu } from '../support/devices.mjs';
 
 function passes(q, k, v, options) {
@@ -19,12 +27,23 @@ onEachDevice("attention's memory", (device) => {
   for (const dtype of FLOATS) {
     for (const arrangement of ARRANGEMENT_NAMES) {
       for (const layout of ['bshd', 'bhsd']) {
-        it(`takes ${arrangement} ${layout} inputs and gradients, in ${dtype}`, () => verify(problemOf({ arrangement, layout, queries: 70, causal: true }, dtype), device));
+        it(`takes ${arrangement} ${layout} inputs and gradients, in ${dtype}`, () =>
+          verify(problemOf({ arrangement, layout, queries: 70, causal: true }, dtype), device));
       }
     }
 
-    for (const [dim, valueDim] of [[1, 1], [20, 20], [59, 111], [80, 80], [111, 3], [64, 256], [160, 32], [255, 255]]) {
-      it(`takes head dims of ${dim} and ${valueDim}, in ${dtype}`, () => verify(problemOf({ dim, valueDim, batch: 1, queries: 70 }, dtype), device));
+    for (const [dim, valueDim] of [
+      [1, 1],
+      [20, 20],
+      [59, 111],
+      [80, 80],
+      [111, 3],
+      [64, 256],
+      [160, 32],
+      [255, 255],
+    ]) {
+      it(`takes head dims of ${dim} and ${valueDim}, in ${dtype}`, () =>
+        verify(problemOf({ dim, valueDim, batch: 1, queries: 70 }, dtype), device));
     }
 
     it(`takes expanded keys, and the expanded gradient of a sum, in ${dtype}`, () => {
@@ -43,21 +62,42 @@ onEachDevice("attention's memory", (device) => {
     // `problemOf` fills all such rows with NaN.
     it(`keeps NaN in unused keys and stray packed rows out of the results, in ${dtype}`, () => {
       for (const dim of [64, 128, 256]) {
-        verify(problemOf({ dim, queries: 20, keys: 140, kvLengths: [3, 131], kvStarts: [1, 70] }, dtype), device);
-        verify(problemOf({ dim, packed: [[5, 70], [70, 40]], kvLengths: [65, 1] }, dtype), device);
+        verify(
+          problemOf({ dim, queries: 20, keys: 140, kvLengths: [3, 131], kvStarts: [1, 70] }, dtype),
+          device,
+        );
+        verify(
+          problemOf(
+            {
+              dim,
+              packed: [
+                [5, 70],
+                [70, 40],
+              ],
+              kvLengths: [65, 1],
+            },
+            dtype,
+          ),
+          device,
+        );
       }
     });
   }
 
   it('takes more than 65,535 sequences and heads', () => {
     ft.manualSeed(0);
-    for (const shape of [[66000, 2, 1, 8], [1, 2, 66000, 8]]) {
+    for (const shape of [
+      [66000, 2, 1, 8],
+      [1, 2, 66000, 8],
+    ]) {
       const x = ft.randn(shape, { device, dtype: 'float16' });
       const tail = (y) => y.narrow(shape.indexOf(66000), 65990, 10);
       onEachPath(device, () => {
         for (const options of [{}, { softcap: 5 }]) {
           const expected = passes(tail(x), tail(x), tail(x), options);
-          passes(x, x, x, options).forEach((result, i) => assert.deepEqual(tail(result).dataSync(), expected[i].dataSync()));
+          passes(x, x, x, options).forEach((result, i) =>
+            assert.deepEqual(tail(result).dataSync(), expected[i].dataSync()),
+          );
         }
       });
     }
@@ -66,12 +106,16 @@ onEachDevice("attention's memory", (device) => {
   it('reaches rows more than 2^31 elements apart', function () {
     if (ft.deviceInfo(device).memoryBytes < 12 * 2 ** 30) this.skip();
     ft.scope(() => {
-      const rows = ft.empty([1, 34, 2 ** 20, 64], { device, dtype: 'bfloat16' }).narrow(2, 2 ** 20 - 2, 2);
+      const rows = ft
+        .empty([1, 34, 2 ** 20, 64], { device, dtype: 'bfloat16' })
+        .narrow(2, 2 ** 20 - 2, 2);
       const near = ft.randn(rows.shape, { device, dtype: 'bfloat16' });
       rows.copy_(near);
       onEachPath(device, () => {
         const expected = passes(near, near, near, { deterministic: true });
-        passes(rows, rows, rows, { deterministic: true }).forEach((result, i) => assert.deepEqual(result.dataSync(), expected[i].dataSync()));
+        passes(rows, rows, rows, { deterministic: true }).forEach((result, i) =>
+          assert.deepEqual(result.dataSync(), expected[i].dataSync()),
+        );
       });
     });
   });
@@ -89,25 +133,42 @@ onEachDevice("attention's memory", (device) => {
             return ft.memoryStats(device).peakBytes - before;
           }),
         );
-        assert.ok(short > 0 && long <= 4.1 * short, `${path}: ${short} bytes, and ${long} at four times the length`);
+        assert.ok(
+          short > 0 && long <= 4.1 * short,
+          `${path}: ${short} bytes, and ${long} at four times the length`,
+        );
       }
     });
   });
 
   const BAD_LENGTHS = {
     'offsets that decrease': [{ q: [0, 90, 40, 100] }, /cuSeqlens of 40/],
-    'offsets that overrun': [{ kv: [0, 50, 70, 2 ** 31 - 1] }, /cuSeqlens of 2147483647.*at most 100/],
+    'offsets that overrun': [
+      { kv: [0, 50, 70, 2 ** 31 - 1] },
+      /cuSeqlens of 2147483647.*at most 100/,
+    ],
     'a negative offset': [{ q: [-(2 ** 31), 50, 70, 100] }, /cuSeqlens of -2147483648/],
-    'offsets that overlap again and again': [{ q: [0, 100, 0, 100], kv: [0, 100, 0, 100] }, /cuSeqlens of 0/],
+    'offsets that overlap again and again': [
+      { q: [0, 100, 0, 100], kv: [0, 100, 0, 100] },
+      /cuSeqlens of 0/,
+    ],
     'a length past its room': [{ lengths: [50, 21, 30] }, /key length.* of 21.*to 20/],
     'a negative length': [{ lengths: [50, -1, 30] }, /key length.* of -1/],
   };
-  for (const [title, [{ q = [0, 50, 70, 100], kv = [0, 50, 70, 100], lengths }, message]] of Object.entries(BAD_LENGTHS)) {
+  for (const [
+    title,
+    [{ q = [0, 50, 70, 100], kv = [0, 50, 70, 100], lengths }, message],
+  ] of Object.entries(BAD_LENGTHS)) {
     it(`reports ${title}, and carries on`, () => {
       onEachPath(device, () => {
         const ints = (values) => values && ft.tensor(values, { dtype: 'int32', device });
         const x = ft.randn([100, 2, 64], { device, dtype: 'float16' });
-        const options = { layout: 'thd', causal: true, cuSeqlens: { q: ints(q), kv: ints(kv) }, kvLengths: ints(lengths) };
+        const options = {
+          layout: 'thd',
+          causal: true,
+          cuSeqlens: { q: ints(q), kv: ints(kv) },
+          kvLengths: ints(lengths),
+        };
         const attempt = () => (passes(x, x, x, options), ft.synchronize());
         assert.throws(attempt, { name: 'FlashtraceError', code: 'INDEX_OUT_OF_RANGE', message });
         const one = x.narrow(0, 0, 1).unsqueeze(0);
@@ -121,17 +182,32 @@ onGpu('attention with more tiles than multiprocessors', (device) => {
   for (const dim of [64, 128, 256]) {
     it(`agrees with float32 on the CPU, and repeats its bits, at head dim ${dim}`, () => {
       ft.manualSeed(dim);
-      const inputs = [12, 6, 6].map((heads) => ft.randn([6, 650, heads, dim], { dtype: 'float16' }));
+      const inputs = [12, 6, 6].map((heads) =>
+        ft.randn([6, 650, heads, dim], { dtype: 'float16' }),
+      );
       const kvLengths = ft.tensor([650, 1, 300, 513, 0, 640], { dtype: 'int32' });
-      for (const optionsOn of [() => ({ causal: true }), (where) => ({ kvLengths: kvLengths.to(where), softcap: 20, window: [400, 100] })]) {
-        const expected = passes(...inputs.map((x) => x.to('float32')), optionsOn('cpu')).map((x) => x.detach().to(device));
+      for (const optionsOn of [
+        () => ({ causal: true }),
+        (where) => ({ kvLengths: kvLengths.to(where), softcap: 20, window: [400, 100] }),
+      ]) {
+        const expected = passes(...inputs.map((x) => x.to('float32')), optionsOn('cpu')).map((x) =>
+          x.detach().to(device),
+        );
         onEachPath(device, (path) => {
-          const run = (deterministic) => passes(...inputs.map((x) => x.to(device)), { ...optionsOn(device), deterministic });
+          const run = (deterministic) =>
+            passes(...inputs.map((x) => x.to(device)), { ...optionsOn(device), deterministic });
           const [fast, first, second] = [false, true, true].map(run);
           expected.forEach((exact, i) => {
             // Four of float16's steps at the largest element.
-            assert.ok(distance(fast[i], exact) < 2 ** -8 && distance(first[i], exact) < 2 ** -8, `${path}: result ${i}`);
-            assert.equal(distance(first[i], second[i]), 0, `${path}: result ${i} changed between runs`);
+            assert.ok(
+              distance(fast[i], exact) < 2 ** -8 && distance(first[i], exact) < 2 ** -8,
+              `${path}: result ${i}`,
+            );
+            assert.equal(
+              distance(first[i], second[i]),
+              0,
+              `${path}: result ${i} changed between runs`,
+            );
           });
         });
       }

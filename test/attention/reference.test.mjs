@@ -12,7 +12,9 @@ describe("the tests' reference for attention", () => {
       const results = reference({ ...fixture.problem, ...options });
       for (const [name, values] of Object.entries(expected)) {
         assert.equal(results[name].length, values.length);
-        values.forEach((value, i) => assert.ok(Math.abs(results[name][i] - value) < 1e-11, `${name}[${i}]`));
+        values.forEach((value, i) =>
+          assert.ok(Math.abs(results[name][i] - value) < 1e-11, `${name}[${i}]`),
+        );
       }
     });
   }
@@ -21,13 +23,17 @@ describe("the tests' reference for attention", () => {
     it(`rounds as ${dtype} does`, () => {
       ft.manualSeed(0);
       const values = ft.randn([4000]).mul(ft.rand([4000]).mul(-20).exp());
-      assert.deepEqual(values.dataSync().map(rounder(dtype)).map(Math.abs), values.to(dtype).abs().dataSync());
+      assert.deepEqual(
+        values.dataSync().map(rounder(dtype)).map(Math.abs),
+        values.to(dtype).abs().dataSync(),
+      );
     });
 
     it(`sets a bound in ${dtype} that a mask off by one key breaks`, () => {
       const p = problemOf({ queries: 100, window: [40, 0] }, dtype);
       const wrong = reference({ ...p, window: [41, 0] });
-      for (const name of ['out', 'lse', 'dq', 'dk', 'dv']) assert.throws(() => judgeOf(p)({ [name]: wrong[name] }), /is off by/, name);
+      for (const name of ['out', 'lse', 'dq', 'dk', 'dv'])
+        assert.throws(() => judgeOf(p)({ [name]: wrong[name] }), /is off by/, name);
     });
   }
 });

@@ -1,7 +1,7 @@
 // Builds an attention problem from a short description, runs it, and holds it to the reference.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { reference, rounder, sDmaskShape, sequencesOf, ulp } from './attention-reference.mjs';
+import { reference, sDmaskShape, sequencesOf, ulp } from './attention-reference.mjs';
 
 export const FLOATS = ['float32', 'float16', 'bfloat16'];
 
@@ -27,42 +27,71 @@ function runningSums(lengths, start) {
  * Whatever no sequence owns holds NaN.
  */
 export function problemOf(description, dtype) {
-  const { packed, segments, alibi, sinks, bias, biasDtype = dtype, dLse, seed = 1, ...rest } = description;
+  const {
+    packed,
+    segments,
+    alibi,
+    sinks,
+    bias,
+    biasDtype = dtype,
+    dLse,
+    seed = 1,
+    ...rest
+  } = description;
   const p = { batch: 2, queries: 33, heads: 2, dim: 64, dtype, seed, ...rest };
-  Object.assign(p, { keys: p.keys ?? p.queries, kvHeads: p.kvHeads ?? p.heads, valueDim: p.valueDim ?? p.dim });
+  Object.assign(p, {
+    keys: p.keys ?? p.queries,
+    kvHeads: p.kvHeads ?? p.heads,
+    valueDim: p.valueDim ?? p.dim,
+  });
   if (packed) {
     p.offsets = { q: runningSums(packed[0], 2), kv: runningSums(packed[1], 1) };
     Object.assign(p, { batch: 1, queries: p.offsets.q.at(-1) + 3, keys: p.offsets.kv.at(-1) + 5 });
   }
   ft.manualSeed(seed);
-  const draw = (count, as = dtype) => Float64Array.from(ft.scope(() => ft.randn([count]).dataSync()), rounder(as));
+  const draw = (count, as = dtype) => ft.scope(() => ft.randn([count], { dtype: as }).dataSync());
   const sequences = sequencesOf(p);
   const owned = (length, first, count, width) => {
-    const [values, fresh] = [new Float64Array(p.batch * length * width).fill(NaN), draw(p.batch * length * width)];
+    const [values, fresh] = [
+      new Float32Array(p.batch * length * width).fill(NaN),
+      draw(p.batch * length * width),
+    ];
     for (const s of sequences) {
       const start = (s.entry * length + s[first]) * width;
       values.set(fresh.subarray(start, start + s[count] * width), start);
     }
     return values;
   };
-  [p.q, p.dOut] = [p.dim, p.valueDim].map((dims) => owned(p.queries, 'firstQuery', 'rows', p.heads * dims));
-  [p.k, p.v] = [p.dim, p.valueDim].map((dims) => owned(p.keys, 'firstKey', 'columns', p.kvHeads * dims));
+  [p.q, p.dOut] = [p.dim, p.valueDim].map((dims) =>
+    owned(p.queries, 'firstQuery', 'rows', p.heads * dims),
+  );
+  [p.k, p.v] = [p.dim, p.valueDim].map((dims) =>
+    owned(p.keys, 'firstKey', 'columns', p.kvHeads * dims),
+  );
 
   if (dLse) p.dLse = draw(p.batch * p.heads * p.queries, 'float32');
   if (sinks) p.sinks = draw(p.heads).map((x) => 2 * x);
-  if (alibi) p.slopes = draw(p.heads * (alibi === 'each' ? sequences.length : 1), 'float32').map((x) => Math.abs(x) / 8);
+  if (alibi)
+    p.slopes = draw(p.heads * (alibi === 'each' ? sequences.length : 1), 'float32').map(
+      (x) => Math.abs(x) / 8,
+    );
   if (segments) {
     const ids = (length) =>
       segments === 'mixed'
         ? Array.from(draw(p.batch * length), (x) => Math.round(x) | 0)
-        : Array.from({ length: p.batch * length }, (_, i) => Math.floor(((i % length) * segments + 7 * Math.floor(i / length)) / length));
+        : Array.from({ length: p.batch * length }, (_, i) =>
+            Math.floor(((i % length) * segments + 7 * Math.floor(i / length)) / length),
+          );
     p.segments = { q: ids(p.queries), kv: ids(p.keys) };
   }
   if (bias) {
     const full = [p.batch, p.heads, p.queries, p.keys].slice(4 - bias.length);
     p.biasShape = bias.map((size, dim) => (size < 0 ? full[dim] : size));
     const count = p.biasShape.reduce((a, b) => a * b, 1);
-    Object.assign(p, { biasDtype, bias: biasDtype === 'bool' ? draw(count).map((x) => x > -0.5) : draw(count, biasDtype) });
+    Object.assign(p, {
+      biasDtype,
+      bias: biasDtype === 'bool' ? draw(count).map((x) => x > -0.5) : draw(count, biasDtype),
+    });
   }
   return p;
 }
@@ -72,7 +101,8 @@ const ARRANGEMENTS = {
   dense: (x) => x,
   transposed: (x) => x.transpose(-2, -3).contiguous().transpose(-2, -3),
   sliced: (x) => ft.stack([x.mul(NaN), x, x.mul(NaN)], -3).select(-3, 1),
-  misaligned: (x) => ft.cat([x.newFull(x.shape.with(-1, 1), NaN), x], -1).narrow(-1, 1, x.shape.at(-1)),
+  misaligned: (x) =>
+    ft.cat([x.newFull(x.shape.with(-1, 1), NaN), x], -1).narrow(-1, 1, x.shape.at(-1)),
   dimStrided: (x) => ft.stack([x, x.mul(NaN)], -1).select(-1, 0),
 };
 export const ARRANGEMENT_NAMES = Object.keys(ARRANGEMENTS);
@@ -85,7 +115,9 @@ export function tensorsOf(p, device) {
   const leading = p.offsets ? [] : [p.batch];
   const heads = (values, ...shape) => {
     const x = make(values, [...leading, ...shape], p.dtype);
-    return ARRANGEMENTS[p.arrangement ?? 'dense'](layout === 'bhsd' ? x.transpose(1, 2).contiguous() : x);
+    return ARRANGEMENTS[p.arrangement ?? 'dense'](
+      layout === 'bhsd' ? x.transpose(1, 2).contiguous() : x,
+    );
   };
   const { causal, window, scale, softcap, dropout, deterministic } = p;
   return {
@@ -97,7 +129,11 @@ export function tensorsOf(p, device) {
     dLse: make(p.dLse, [...leading, p.heads, p.queries], 'float32'),
     bias: make(p.bias, p.biasShape, p.biasDtype),
     sinks: make(p.sinks, undefined, p.dtype),
-    alibiSlopes: make(p.slopes, p.slopes?.length === p.heads ? [p.heads] : [sequencesOf(p).length, p.heads], 'float32'),
+    alibiSlopes: make(
+      p.slopes,
+      p.slopes?.length === p.heads ? [p.heads] : [sequencesOf(p).length, p.heads],
+      'float32',
+    ),
     segmentIdsQ: ints(p.segments?.q, [...leading, p.queries]),
     segmentIdsKv: ints(p.segments?.kv, [...leading, p.keys]),
     cuSeqlensQ: ints(p.offsets?.q),
@@ -112,29 +148,57 @@ function bothPasses({ dOut, dLse, ...args }, [maxSeqlenQ, maxSeqlenK]) {
   const leaves = { q: 'dq', k: 'dk', v: 'dv', bias: 'dBias', sinks: 'dSinks' };
   const names = Object.keys(leaves).filter((name) => args[name] && args[name].dtype !== 'bool');
   for (const name of names) args[name] = Object.assign(args[name].detach(), { requiresGrad: true });
-  const [out, lse, rngState, sDmask] = ft.ops.attentionForward({ ...args, returnSDmask: true, maxSeqlenQ, maxSeqlenK });
-  const grads = ft.grad(dLse ? [out, lse] : [out], names.map((name) => args[name]), { gradOutputs: dLse ? [dOut, dLse] : [dOut] });
-  const [, , , softmaxD] = ft.noGrad(() => ft.ops.attentionBackward({ ...args, dOut, dLse, out, lse, rngState }));
-  const results = { out, lse, sDmask, softmaxD, ...Object.fromEntries(names.map((name, i) => [leaves[name], grads[i]])) };
-  if (args.layout === 'bhsd') for (const name of ['out', 'dq', 'dk', 'dv']) results[name] = results[name].transpose(1, 2);
-  return Object.fromEntries(Object.entries(results).map(([name, tensor]) => [name, tensor.detach()]));
+  const [out, lse, rngState, sDmask] = ft.ops.attentionForward({
+    ...args,
+    returnSDmask: true,
+    maxSeqlenQ,
+    maxSeqlenK,
+  });
+  const grads = ft.grad(
+    dLse ? [out, lse] : [out],
+    names.map((name) => args[name]),
+    { gradOutputs: dLse ? [dOut, dLse] : [dOut] },
+  );
+  const [, , , softmaxD] = ft.noGrad(() =>
+    ft.ops.attentionBackward({ ...args, dOut, dLse, out, lse, rngState }),
+  );
+  const results = {
+    out,
+    lse,
+    sDmask,
+    softmaxD,
+    ...Object.fromEntries(names.map((name, i) => [leaves[name], grads[i]])),
+  };
+  if (args.layout === 'bhsd')
+    for (const name of ['out', 'dq', 'dk', 'dv']) results[name] = results[name].transpose(1, 2);
+  return Object.fromEntries(
+    Object.entries(results).map(([name, tensor]) => [name, tensor.detach()]),
+  );
 }
 
 export function evaluate(p, device, fn = bothPasses) {
   return ft.scope(() => {
     const args = tensorsOf(p, device);
     ft.manualSeed(p.seed);
-    return Object.fromEntries(Object.entries(fn(args, sDmaskShape(p).slice(2))).map(([name, tensor]) => [name, tensor.dataSync()]));
+    return Object.fromEntries(
+      Object.entries(fn(args, sDmaskShape(p).slice(2))).map(([name, tensor]) => [
+        name,
+        tensor.dataSync(),
+      ]),
+    );
   });
 }
 
 export function droppedIn(sDmask) {
-  return Uint8Array.from(sDmask, (weight) => weight < 0 || Object.is(weight, -0));
+  return new Uint8Array(new Uint32Array(sDmask.buffer).map((bits) => bits >>> 31));
 }
 
 function largestError(actual, exact) {
   assert.equal(actual.length, exact.length);
-  return exact.reduce((most, value, i) => (actual[i] === value ? most : Math.max(most, Math.abs(actual[i] - value))), 0);
+  let most = 0;
+  for (let i = 0; i < exact.length; i++)
+    if (actual[i] !== exact[i]) most = Math.max(most, Math.abs(actual[i] - exact[i]));
+  return most;
 }
 
 /** The float64 results, and the check: twice plain attention's error, plus 2 ulp (16 in float32) of the terms. */
@@ -142,8 +206,16 @@ export function judgeOf(p, dropped) {
   const [exact, plain] = [reference(p, { dropped }), reference(p, { dropped, dtype: p.dtype })];
   return (results, label) => {
     for (const [name, values] of Object.entries(results)) {
-      const dtype = ['lse', 'sDmask'].includes(name) ? 'float32' : name === 'dBias' && p.dtype === 'float32' ? p.biasDtype : p.dtype;
-      const slack = Math.max(...[dtype, name === 'dBias' ? p.biasDtype : dtype].map((type) => (type === 'float32' ? 16 : 2) * ulp(type, exact.sizes[name])));
+      const dtype = ['lse', 'sDmask'].includes(name)
+        ? 'float32'
+        : name === 'dBias' && p.dtype === 'float32'
+          ? p.biasDtype
+          : p.dtype;
+      const slack = Math.max(
+        ...[dtype, name === 'dBias' ? p.biasDtype : dtype].map(
+          (type) => (type === 'float32' ? 16 : 2) * ulp(type, exact.sizes[name]),
+        ),
+      );
       const bound = 2 * largestError(plain[name], exact[name]) + slack;
       const error = largestError(name === 'sDmask' ? values.map(Math.abs) : values, exact[name]);
       assert.ok(error <= bound, `${label}: ${name} is off by ${error}, and the bound is ${bound}`);
@@ -161,7 +233,11 @@ function deterministically(fn) {
 }
 
 function assertSameBits(a, b, label) {
-  for (const name in a) assert.ok(Buffer.from(a[name].buffer).equals(Buffer.from(b[name].buffer)), `${label}: ${name} differs`);
+  for (const name in a)
+    assert.ok(
+      Buffer.from(a[name].buffer).equals(Buffer.from(b[name].buffer)),
+      `${label}: ${name} differs`,
+    );
 }
 
 /**
@@ -174,11 +250,20 @@ export function verify(p, device) {
   onEachPath(device, (path) => {
     const eager = evaluate(p, device);
     judge(eager, path);
-    if (dropped) assert.deepEqual(droppedIn(eager.sDmask), dropped, `${path}: the dropout mask differs from the CPU's`);
+    if (dropped)
+      assert.deepEqual(
+        droppedIn(eager.sDmask),
+        dropped,
+        `${path}: the dropout mask differs from the CPU's`,
+      );
     deterministically(() => {
       const repeatable = evaluate(p, device);
       judge(repeatable, `${path}, deterministic`);
-      assertSameBits(repeatable, evaluate(p, device, ft.compile(bothPasses, { fullgraph: true })), `${path}, compiled`);
+      assertSameBits(
+        repeatable,
+        evaluate(p, device, ft.compile(bothPasses, { fullgraph: true })),
+        `${path}, compiled`,
+      );
     });
   });
 }

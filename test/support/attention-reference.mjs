@@ -15,12 +15,14 @@ const singleBits = new Uint32Array(single.buffer);
 export function rounder(dtype) {
   if (dtype === 'float32') return Math.fround;
   const dropped = 24 - FORMATS[dtype][0];
+  const hasSubnormals = dtype === 'float16'; // Others than float32's.
   return (x) => {
     if (!Number.isFinite(x)) return x;
-    if (dtype === 'float16' && Math.abs(x) < 2 ** -14) return x + 0.75 * 2 ** 29 - 0.75 * 2 ** 29;
+    if (hasSubnormals && Math.abs(x) < 2 ** -14) return x + 0.75 * 2 ** 29 - 0.75 * 2 ** 29;
     single[0] = x;
     const bits = singleBits[0];
-    singleBits[0] = ((bits + (1 << (dropped - 1)) - 1 + ((bits >>> dropped) & 1)) >>> dropped) << dropped;
+    singleBits[0] =
+      ((bits + (1 << (dropped - 1)) - 1 + ((bits >>> dropped) & 1)) >>> dropped) << dropped;
     return single[0];
   };
 }
@@ -29,26 +31,74 @@ export function rounder(dtype) {
 export function sequencesOf({ batch, queries, keys, offsets, kvLengths, kvStarts }) {
   return Array.from({ length: offsets ? offsets.q.length - 1 : batch }, (_, s) => {
     const [firstQuery, firstKey] = offsets ? [offsets.q[s], offsets.kv[s]] : [0, 0];
-    const [rows, room] = offsets ? [offsets.q[s + 1] - firstQuery, offsets.kv[s + 1] - firstKey] : [queries, keys];
+    const [rows, room] = offsets
+      ? [offsets.q[s + 1] - firstQuery, offsets.kv[s + 1] - firstKey]
+      : [queries, keys];
     const skipped = kvStarts?.[s] ?? 0;
-    return { index: s, entry: offsets ? 0 : s, firstQuery, rows, firstKey: firstKey + skipped, columns: (kvLengths?.[s] ?? room) - skipped };
+    return {
+      index: s,
+      entry: offsets ? 0 : s,
+      firstQuery,
+      rows,
+      firstKey: firstKey + skipped,
+      columns: (kvLengths?.[s] ?? room) - skipped,
+    };
   });
 }
 
 export function sDmaskShape(p) {
   const sequences = sequencesOf(p);
   const longest = (side) => Math.max(0, ...sequences.map((s) => s[side]));
-  return [sequences.length, p.heads, ...(p.offsets ? [longest('rows'), longest('columns')] : [p.queries, p.keys])];
+  return [
+    sequences.length,
+    p.heads,
+    ...(p.offsets ? [longest('rows'), longest('columns')] : [p.queries, p.keys]),
+  ];
+}
+
+function dotInDouble(a, at, b, bt, length) {
+  let sum = 0;
+  for (let d = 0; d < length; d++) sum += a[at + d] * b[bt + d];
+  return sum;
+}
+
+function dotInFloat(a, at, b, bt, length) {
+  let sum = 0;
+  for (let d = 0; d < length; d++) sum = Math.fround(sum + a[at + d] * b[bt + d]);
+  return sum;
+}
+
+function addScaled(to, at, factor, from, fromAt, length) {
+  for (let d = 0; d < length; d++) to[at + d] += factor * from[fromAt + d];
+}
+
+function addMagnitudes(to, at, factor, from, fromAt, length) {
+  for (let d = 0; d < length; d++) to[at + d] += factor * Math.abs(from[fromAt + d]);
+}
+
+function largest(values) {
+  let most = 0;
+  for (let i = 0; i < values.length; i++) most = Math.max(most, values[i]);
+  return most;
 }
 
 function biasIndex({ biasShape }, position) {
-  return biasShape.reduce((index, size, dim) => index * size + (size === 1 ? 0 : position[4 - biasShape.length + dim]), 0);
+  return biasShape.reduce(
+    (index, size, dim) => index * size + (size === 1 ? 0 : position[4 - biasShape.length + dim]),
+    0,
+  );
 }
 
 function isVisible(p, s, i, j, apart) {
-  const [left, right] = p.window ?? [-1, -1];
-  if ((p.causal && apart > 0) || (left >= 0 && apart < -left) || (right >= 0 && apart > right)) return false;
-  return !p.segments || p.segments.q[s.entry * p.queries + s.firstQuery + i] === p.segments.kv[s.entry * p.keys + s.firstKey + j];
+  const left = p.window?.[0] ?? -1;
+  const right = p.window?.[1] ?? -1;
+  if ((p.causal && apart > 0) || (left >= 0 && apart < -left) || (right >= 0 && apart > right))
+    return false;
+  return (
+    !p.segments ||
+    p.segments.q[s.entry * p.queries + s.firstQuery + i] ===
+      p.segments.kv[s.entry * p.keys + s.firstKey + j]
+  );
 }
 
 /**
@@ -59,25 +109,34 @@ export function reference(p, { dtype, dropped } = {}) {
   const round = dtype ? rounder(dtype) : (x) => x;
   const inFloat = dtype ? Math.fround : round;
   const { q, k, v, dOut, heads, kvHeads, dim, valueDim, softcap } = p;
+  const keepScale = 1 / (1 - (p.dropout ?? 0));
   const scale = p.scale ?? 1 / Math.sqrt(dim);
   const [sequenceCount, , maskRows, maskColumns] = sDmaskShape(p);
   const rowCount = p.batch * heads * p.queries;
-  const counts = { out: rowCount * valueDim, lse: rowCount, softmaxD: rowCount, dq: q.length, dk: k.length, dv: v.length };
-  Object.assign(counts, { dBias: p.bias?.length ?? 0, dSinks: heads, sDmask: sequenceCount * heads * maskRows * maskColumns });
-  const zeros = () => Object.fromEntries(Object.entries(counts).map(([name, count]) => [name, new Float64Array(count)]));
+  const counts = {
+    out: rowCount * valueDim,
+    lse: rowCount,
+    softmaxD: rowCount,
+    dq: q.length,
+    dk: k.length,
+    dv: v.length,
+  };
+  Object.assign(counts, {
+    dBias: p.bias?.length ?? 0,
+    dSinks: heads,
+    sDmask: sequenceCount * heads * maskRows * maskColumns,
+  });
+  const zeros = () =>
+    Object.fromEntries(
+      Object.entries(counts).map(([name, count]) => [name, new Float64Array(count)]),
+    );
   const [results, terms] = [zeros(), zeros()];
   results.lse.fill(-Infinity);
 
-  const dot = (a, at, b, bt, length) => {
-    let sum = 0;
-    if (dtype === 'float32') for (let d = 0; d < length; d++) sum = Math.fround(sum + a[at + d] * b[bt + d]);
-    else for (let d = 0; d < length; d++) sum += a[at + d] * b[bt + d];
-    return sum;
-  };
+  const dot = dtype === 'float32' ? dotInFloat : dotInDouble;
   const addRow = (name, at, factor, size, from, fromAt, length) => {
-    const [values, sizes] = [results[name], terms[name]];
-    for (let d = 0; d < length; d++) values[at + d] += factor * from[fromAt + d];
-    if (!dtype) for (let d = 0; d < length; d++) sizes[at + d] += size * Math.abs(from[fromAt + d]);
+    addScaled(results[name], at, factor, from, fromAt, length);
+    if (!dtype) addMagnitudes(terms[name], at, size, from, fromAt, length);
   };
 
   const attendRow = (s, h, i) => {
@@ -95,9 +154,22 @@ export function reference(p, { dtype, dropped } = {}) {
       let score = round(round(dot(q, qAt, k, key * dim, dim)) * scale);
       const squashed = softcap ? round(Math.tanh(round(score / softcap))) : 0;
       if (softcap) score = round(squashed * softcap);
-      score = round(score + bias - (p.slopes?.[(s.index * heads + h) % p.slopes.length] ?? 0) * Math.abs(j - i - diagonal));
+      score = round(
+        score +
+          bias -
+          (p.slopes?.[(s.index * heads + h) % p.slopes.length] ?? 0) * Math.abs(j - i - diagonal),
+      );
       const maskAt = ((s.index * heads + h) * maskRows + i) * maskColumns + j;
-      seen.push({ key, score, biasAt, maskAt, slope: 1 - squashed ** 2, keep: dropped?.[maskAt] ? 0 : 1 / (1 - (p.dropout ?? 0)) });
+      seen.push({
+        key,
+        score,
+        biasAt,
+        maskAt,
+        slope: 1 - squashed ** 2,
+        keep: dropped?.[maskAt] ? 0 : keepScale,
+        weight: 0,
+        dWeight: 0,
+      });
     }
 
     const sink = p.sinks?.[h] ?? -Infinity;
@@ -105,7 +177,10 @@ export function reference(p, { dtype, dropped } = {}) {
     const dLse = p.dLse?.[row] ?? 0;
     results.softmaxD[row] = -dLse;
     if (peak === -Infinity) return;
-    const total = seen.reduce((sum, { score }) => sum + Math.exp(score - peak), Math.exp(sink - peak));
+    const total = seen.reduce(
+      (sum, { score }) => sum + Math.exp(score - peak),
+      Math.exp(sink - peak),
+    );
     results.lse[row] = inFloat(peak + Math.log(total));
     terms.lse[row] = Math.abs(peak) + Math.log(total) + 1;
 
@@ -116,25 +191,41 @@ export function reference(p, { dtype, dropped } = {}) {
       const kept = round(entry.weight * entry.keep);
       addRow('out', outAt, kept, kept, v, entry.key * valueDim, valueDim);
       addRow('dv', entry.key * valueDim, kept, kept, dOut, outAt, valueDim);
-      entry.dWeight = round(round(dot(dOut, outAt, v, entry.key * valueDim, valueDim)) * entry.keep);
+      entry.dWeight = round(
+        round(dot(dOut, outAt, v, entry.key * valueDim, valueDim)) * entry.keep,
+      );
       delta += entry.weight * entry.dWeight;
     }
-    for (let d = 0; d < valueDim; d++) deltaSize += Math.abs(dOut[outAt + d] * results.out[outAt + d]);
+    for (let d = 0; d < valueDim; d++)
+      deltaSize += Math.abs(dOut[outAt + d] * results.out[outAt + d]);
     [results.softmaxD[row], terms.softmaxD[row]] = [delta, deltaSize];
     results.dSinks[h] -= (Math.exp(sink - peak) / total) * delta;
     terms.dSinks[h] += (Math.exp(sink - peak) / total) * deltaSize;
 
     for (const { key, weight, dWeight, slope, biasAt } of seen) {
-      const [dScore, size] = [round(weight * (dWeight - delta)), weight * (Math.abs(dWeight) + deltaSize)];
-      if (p.bias) [results.dBias[biasAt], terms.dBias[biasAt]] = [results.dBias[biasAt] + dScore, terms.dBias[biasAt] + size];
+      const dScore = round(weight * (dWeight - delta));
+      const size = weight * (Math.abs(dWeight) + deltaSize);
+      if (p.bias)
+        [results.dBias[biasAt], terms.dBias[biasAt]] = [
+          results.dBias[biasAt] + dScore,
+          terms.dBias[biasAt] + size,
+        ];
       const dProduct = round(round(dScore * slope) * scale);
       addRow('dq', qAt, dProduct, size * Math.abs(scale), k, key * dim, dim);
       addRow('dk', key * dim, dProduct, size * Math.abs(scale), q, qAt, dim);
     }
   };
-  for (const s of sequencesOf(p)) for (let h = 0; h < heads; h++) for (let i = 0; i < s.rows; i++) attendRow(s, h, i);
+  for (const s of sequencesOf(p))
+    for (let h = 0; h < heads; h++) for (let i = 0; i < s.rows; i++) attendRow(s, h, i);
 
-  for (const name of ['out', 'dq', 'dk', 'dv', 'dBias', 'dSinks']) results[name] = results[name].map(round);
-  const largest = (values) => values.reduce((most, value) => Math.max(most, value), 0);
-  return { ...results, sizes: Object.fromEntries(Object.entries(terms).map(([name, values]) => [name, largest(values)])) };
+  for (const name of dtype ? ['out', 'dq', 'dk', 'dv', 'dBias', 'dSinks'] : []) {
+    const values = results[name];
+    for (let i = 0; i < values.length; i++) values[i] = round(values[i]);
+  }
+  return {
+    ...results,
+    sizes: Object.fromEntries(
+      Object.entries(terms).map(([name, values]) => [name, largest(values)]),
+    ),
+  };
 }

@@ -12,8 +12,12 @@ import type { AttentionOptions } from '../attention';
 
 export type Lengths = readonly number[] | Tensor;
 
-const LENGTHS = check<Lengths>('an array of whole numbers, 0 or more, or an int32 tensor of rank 1', (value) =>
-  value instanceof Tensor ? value.dtype === 'int32' && value.ndim === 1 : KINDS.ints.test(value) && value.every((length) => length >= 0),
+const LENGTHS = check<Lengths>(
+  'an array of whole numbers, 0 or more, or an int32 tensor of rank 1',
+  (value) =>
+    value instanceof Tensor
+      ? value.dtype === 'int32' && value.ndim === 1
+      : KINDS.ints.test(value) && value.every((length) => length >= 0),
 );
 
 const USER = 'memoryEfficientAttention';
@@ -23,14 +27,23 @@ function countOf(lengths: Lengths): number {
 }
 
 function onDevice(lengths: Lengths, device: Device): Tensor {
-  return lengths instanceof Tensor ? lengths.to(device) : tensor(lengths, { dtype: 'int32', device });
+  return lengths instanceof Tensor
+    ? lengths.to(device)
+    : tensor(lengths, { dtype: 'int32', device });
 }
 
 /** Where each sequence starts in `x`, and where the last ends. */
 function offsets(name: string, lengths: Lengths, x: Tensor): Tensor {
-  const total = lengths instanceof Tensor ? x.shape[1] : lengths.reduce((sum, length) => sum + length, 0);
+  const total =
+    lengths instanceof Tensor ? x.shape[1] : lengths.reduce((sum, length) => sum + length, 0);
   if (x.shape[0] !== 1 || x.shape[1] !== total) {
-    throw badArgument(USER, name, `[1, ${total}, heads, headDim], for this attnBias`, x, 'SHAPE_MISMATCH');
+    throw badArgument(
+      USER,
+      name,
+      `[1, ${total}, heads, headDim], for this attnBias`,
+      x,
+      'SHAPE_MISMATCH',
+    );
   }
   const counts = onDevice(lengths, x.device);
   return cat([counts.newFull([1], 0), counts.cumsum(0)]);
@@ -41,7 +54,14 @@ function readLengths(where: string, qSeqlen: unknown, kvSeqlen: unknown): [Lengt
     const lengths = expect(where, name, value, LENGTHS);
     return lengths instanceof Tensor ? lengths : [...lengths];
   });
-  if (countOf(q) !== countOf(kv)) throw badArgument(where, 'kvSeqlen', `${countOf(q)} lengths, like qSeqlen`, kvSeqlen, 'SHAPE_MISMATCH');
+  if (countOf(q) !== countOf(kv))
+    throw badArgument(
+      where,
+      'kvSeqlen',
+      `${countOf(q)} lengths, like qSeqlen`,
+      kvSeqlen,
+      'SHAPE_MISMATCH',
+    );
   return [q, kv];
 }
 
@@ -88,7 +108,11 @@ export class BlockDiagonalMask extends AttentionBias {
     [this.qSeqlen, this.kvSeqlen] = readLengths(new.target.name, qSeqlen, kvSeqlen);
   }
 
-  static fromSeqlens<T>(this: new (q: Lengths, kv?: Lengths) => T, qSeqlen: Lengths | { qSeqlen: Lengths; kvSeqlen?: Lengths }, kvSeqlen?: Lengths): T {
+  static fromSeqlens<T>(
+    this: new (q: Lengths, kv?: Lengths) => T,
+    qSeqlen: Lengths | { qSeqlen: Lengths; kvSeqlen?: Lengths },
+    kvSeqlen?: Lengths,
+  ): T {
     if (!isPlainObject(qSeqlen)) return new this(qSeqlen as Lengths, kvSeqlen);
     const named = readOptions('fromSeqlens', qSeqlen, { qSeqlen: LENGTHS, kvSeqlen: LENGTHS });
     return new this(named.qSeqlen as Lengths, named.kvSeqlen);
@@ -104,7 +128,10 @@ export class BlockDiagonalMask extends AttentionBias {
 
   /** @internal */
   toOptions(q: Tensor, k: Tensor): AttentionOptions {
-    return temporaries(() => ({ causal: this.causal, cuSeqlens: { q: offsets('q', this.qSeqlen, q), kv: offsets('k', this.kvSeqlen, k) } }));
+    return temporaries(() => ({
+      causal: this.causal,
+      cuSeqlens: { q: offsets('q', this.qSeqlen, q), kv: offsets('k', this.kvSeqlen, k) },
+    }));
   }
 }
 
@@ -135,11 +162,21 @@ export class BlockDiagonalCausalWithOffsetPaddedKeysMask extends AttentionBias {
   constructor(lengths: PaddedKeys) {
     super();
     const where = new.target.name;
-    const given = readOptions(where, lengths, { qSeqlen: LENGTHS, kvPadding: KINDS.count, kvSeqlen: LENGTHS });
+    const given = readOptions(where, lengths, {
+      qSeqlen: LENGTHS,
+      kvPadding: KINDS.count,
+      kvSeqlen: LENGTHS,
+    });
     const [qSeqlen, kvSeqlen] = readLengths(where, given.qSeqlen, given.kvSeqlen);
     const kvPadding = expect(where, 'kvPadding', given.kvPadding, KINDS.count);
     if (!(kvSeqlen instanceof Tensor) && kvSeqlen.some((length) => length > kvPadding)) {
-      throw badArgument(where, 'kvSeqlen', `at most kvPadding, ${kvPadding}`, kvSeqlen, 'INDEX_OUT_OF_RANGE');
+      throw badArgument(
+        where,
+        'kvSeqlen',
+        `at most kvPadding, ${kvPadding}`,
+        kvSeqlen,
+        'INDEX_OUT_OF_RANGE',
+      );
     }
     this.lengths = { qSeqlen, kvPadding, kvSeqlen };
   }
@@ -152,10 +189,20 @@ export class BlockDiagonalCausalWithOffsetPaddedKeysMask extends AttentionBias {
   toOptions(q: Tensor, k: Tensor): AttentionOptions {
     const { qSeqlen, kvPadding, kvSeqlen } = this.lengths;
     const total = countOf(kvSeqlen) * kvPadding;
-    if (k.shape[1] !== total) throw badArgument(USER, 'k', `[1, ${total}, heads, headDim], for this attnBias`, k, 'SHAPE_MISMATCH');
+    if (k.shape[1] !== total)
+      throw badArgument(
+        USER,
+        'k',
+        `[1, ${total}, heads, headDim], for this attnBias`,
+        k,
+        'SHAPE_MISMATCH',
+      );
     return temporaries(() => ({
       causal: 'bottom-right',
-      cuSeqlens: { q: offsets('q', qSeqlen, q), kv: arange(0, total + 1, kvPadding, { device: k.device }) },
+      cuSeqlens: {
+        q: offsets('q', qSeqlen, q),
+        kv: arange(0, total + 1, kvPadding, { device: k.device }),
+      },
       kvLengths: onDevice(kvSeqlen, k.device),
     }));
   }

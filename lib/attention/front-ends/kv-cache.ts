@@ -1,6 +1,13 @@
 // flash-attn's call for decoding: append to a cache in place, then attend over it.
 import { badArgument } from '../../backend/errors';
-import { expectDtype, expectShape, expectTensor, KINDS, readOptions, type Checked } from '../../core/checks';
+import {
+  expectDtype,
+  expectShape,
+  expectTensor,
+  KINDS,
+  readOptions,
+  type Checked,
+} from '../../core/checks';
 import { register } from '../../core/dispatch';
 import { mode, withMode } from '../../core/mode';
 import { temporaries } from '../../core/scope';
@@ -42,8 +49,19 @@ const WHERE = 'flashAttnWithKvcache';
 const { tensor } = KINDS;
 const OPTIONS = {
   ...SCORE_OPTIONS,
-  ...{ k: tensor, v: tensor, rotaryCos: tensor, rotarySin: tensor, rotaryInterleaved: KINDS.boolean },
-  ...{ cacheSeqlens: KINDS.operand, cacheBatchIdx: tensor, cacheLeftpad: tensor, blockTable: tensor },
+  ...{
+    k: tensor,
+    v: tensor,
+    rotaryCos: tensor,
+    rotarySin: tensor,
+    rotaryInterleaved: KINDS.boolean,
+  },
+  ...{
+    cacheSeqlens: KINDS.operand,
+    cacheBatchIdx: tensor,
+    cacheLeftpad: tensor,
+    blockTable: tensor,
+  },
   ...{ sinks: tensor, numSplits: KINDS.size, returnSoftmaxLse: KINDS.boolean },
 };
 type Options = Checked<typeof OPTIONS>;
@@ -58,56 +76,126 @@ const cacheAppend = register({
     blockTable: dense(blockTable),
   }),
   meta: () => [],
-  launches: ({ fresh, cache, lengths, blockTable }) => ({ kernel: 'CacheAppend', tensors: [fresh, cache, lengths, blockTable] }),
+  launches: ({ fresh, cache, lengths, blockTable }) => ({
+    kernel: 'CacheAppend',
+    tensors: [fresh, cache, lengths, blockTable],
+  }),
 });
 
 function expectTogether(options: Options, first: keyof Options, second: keyof Options): void {
-  if (options[first] !== undefined && options[second] === undefined) throw badArgument(WHERE, second, `given with ${first}`, undefined);
+  if (options[first] !== undefined && options[second] === undefined)
+    throw badArgument(WHERE, second, `given with ${first}`, undefined);
 }
 
 /** Checks all that the host can see, so that a refused call leaves the caches as they were. */
 function expectConsistent(q: Tensor, kCache: Tensor, vCache: Tensor, options: Options): void {
   const { k, v, cacheSeqlens, cacheBatchIdx, cacheLeftpad, blockTable } = options;
   expectQkv(WHERE, { q, k: kCache, v: vCache, blockTable: blockTable ?? cacheBatchIdx }, 'bshd');
-  const needs = [['k', 'v'], ['v', 'k'], ['k', 'cacheSeqlens'], ['rotaryCos', 'rotarySin'], ['rotarySin', 'rotaryCos'], ['rotaryCos', 'k']] as const;
+  const needs = [
+    ['k', 'v'],
+    ['v', 'k'],
+    ['k', 'cacheSeqlens'],
+    ['rotaryCos', 'rotarySin'],
+    ['rotarySin', 'rotaryCos'],
+    ['rotaryCos', 'k'],
+  ] as const;
   for (const [first, second] of needs) expectTogether(options, first, second);
-  if (blockTable && cacheBatchIdx) throw badArgument(WHERE, 'cacheBatchIdx', 'left out with a blockTable', cacheBatchIdx);
-  if ((blockTable ?? cacheBatchIdx) && kCache.numel() === 0) throw badArgument(WHERE, 'kCache', 'a cache with room in it', kCache, 'SHAPE_MISMATCH');
+  if (blockTable && cacheBatchIdx)
+    throw badArgument(WHERE, 'cacheBatchIdx', 'left out with a blockTable', cacheBatchIdx);
+  if ((blockTable ?? cacheBatchIdx) && kCache.numel() === 0)
+    throw badArgument(WHERE, 'kCache', 'a cache with room in it', kCache, 'SHAPE_MISMATCH');
 
   const [batch] = q.shape;
-  for (const [name, value] of Object.entries({ cacheSeqlens, cacheBatchIdx, cacheLeftpad, blockTable })) {
+  for (const [name, value] of Object.entries({
+    cacheSeqlens,
+    cacheBatchIdx,
+    cacheLeftpad,
+    blockTable,
+  })) {
     if (typeof value !== 'object') continue;
     expectDtype(WHERE, name, value, 'int32');
-    expectShape(WHERE, name, value, name === 'blockTable' ? [batch, value.shape.at(-1) ?? 0] : [batch], "with a row for each of q's sequences");
+    expectShape(
+      WHERE,
+      name,
+      value,
+      name === 'blockTable' ? [batch, value.shape.at(-1) ?? 0] : [batch],
+      "with a row for each of q's sequences",
+    );
   }
-  for (const [name, fresh, cache] of [['k', k, kCache], ['v', v, vCache]] as const) {
+  for (const [name, fresh, cache] of [
+    ['k', k, kCache],
+    ['v', v, vCache],
+  ] as const) {
     if (!fresh) continue;
     expectDtype(WHERE, name, fresh, cache.dtype, `${name}Cache`);
-    expectShape(WHERE, name, fresh, [batch, k?.shape[1] ?? 1, ...cache.shape.slice(2)], '[batch, count, kvHeads, headDim]');
-    if (repeatsElements(cache)) throw badArgument(WHERE, `${name}Cache`, 'a tensor that is not expanded', cache);
+    expectShape(
+      WHERE,
+      name,
+      fresh,
+      [batch, k?.shape[1] ?? 1, ...cache.shape.slice(2)],
+      '[batch, count, kvHeads, headDim]',
+    );
+    if (repeatsElements(cache))
+      throw badArgument(WHERE, `${name}Cache`, 'a tensor that is not expanded', cache);
   }
   const room = kCache.shape[1] * (blockTable?.shape[1] ?? 1) - (k?.shape[1] ?? 0);
-  if (typeof cacheSeqlens === 'number' && !(Number.isInteger(cacheSeqlens) && cacheSeqlens >= 0 && cacheSeqlens <= room)) {
-    throw badArgument(WHERE, 'cacheSeqlens', `a whole number from 0 to ${room}, which leaves room for the new keys`, cacheSeqlens, 'INDEX_OUT_OF_RANGE');
+  if (
+    typeof cacheSeqlens === 'number' &&
+    !(Number.isInteger(cacheSeqlens) && cacheSeqlens >= 0 && cacheSeqlens <= room)
+  ) {
+    throw badArgument(
+      WHERE,
+      'cacheSeqlens',
+      `a whole number from 0 to ${room}, which leaves room for the new keys`,
+      cacheSeqlens,
+      'INDEX_OUT_OF_RANGE',
+    );
   }
 }
 
 function attend(q: Tensor, kCache: Tensor, vCache: Tensor, options: Options): Tensor[] {
-  const { k, v, rotaryCos, rotarySin, rotaryInterleaved = true, cacheSeqlens, causal, windowSize: window } = options;
+  const {
+    k,
+    v,
+    rotaryCos,
+    rotarySin,
+    rotaryInterleaved = true,
+    cacheSeqlens,
+    causal,
+    windowSize: window,
+  } = options;
   const { device } = q;
-  const lengths = typeof cacheSeqlens === 'number' ? full([q.shape[0]], cacheSeqlens, { dtype: 'int32', device }) : cacheSeqlens;
+  const lengths =
+    typeof cacheSeqlens === 'number'
+      ? full([q.shape[0]], cacheSeqlens, { dtype: 'int32', device })
+      : cacheSeqlens;
   // A row of the cache is a page that holds a whole sequence.
   const blockTable = options.blockTable ?? options.cacheBatchIdx?.unsqueeze(1);
   const turned = (x: Tensor, advancing: boolean): Tensor => {
     if (!rotaryCos || !rotarySin || !lengths) return x;
-    const positions = advancing ? lengths.unsqueeze(1).add(arange(x.shape[1], { device })) : lengths.unsqueeze(1);
+    const positions = advancing
+      ? lengths.unsqueeze(1).add(arange(x.shape[1], { device }))
+      : lengths.unsqueeze(1);
     return rotary(x, rotaryCos, rotarySin, { interleaved: rotaryInterleaved, positions });
   };
   const problem = {
     // With no mask, flash-attn puts every query at the first new position.
     q: turned(q, !!causal || !!window?.some((side) => side >= 0)),
-    ...{ k: kCache, v: vCache, blockTable, kvLengths: k ? lengths?.add(k.shape[1]) : lengths, kvStarts: options.cacheLeftpad },
-    ...{ scale: options.softmaxScale, causal, window, softcap: options.softcap, alibiSlopes: options.alibiSlopes, sinks: options.sinks },
+    ...{
+      k: kCache,
+      v: vCache,
+      blockTable,
+      kvLengths: k ? lengths?.add(k.shape[1]) : lengths,
+      kvStarts: options.cacheLeftpad,
+    },
+    ...{
+      scale: options.softmaxScale,
+      causal,
+      window,
+      softcap: options.softcap,
+      alibiSlopes: options.alibiSlopes,
+      sinks: options.sinks,
+    },
   };
   if (k && v && lengths) {
     prepareProblem(problem);
@@ -121,10 +209,22 @@ function attend(q: Tensor, kCache: Tensor, vCache: Tensor, options: Options): Te
  * q is `[batch, queries, heads, headDim]`, and the caches `[batch, capacity, kvHeads, headDim]`. It has
  * no gradient, and under autocast it works in the caches' dtype.
  */
-export function flashAttnWithKvcache<const O extends KvcacheOptions>(q: Tensor, kCache: Tensor, vCache: Tensor, options?: O): O extends { returnSoftmaxLse: true } ? [out: Tensor, lse: Tensor] : Tensor;
-export function flashAttnWithKvcache(given: Tensor, kCache: Tensor, vCache: Tensor, options?: KvcacheOptions): Tensor | Tensor[] {
+export function flashAttnWithKvcache<const O extends KvcacheOptions>(
+  q: Tensor,
+  kCache: Tensor,
+  vCache: Tensor,
+  options?: O,
+): O extends { returnSoftmaxLse: true } ? [out: Tensor, lse: Tensor] : Tensor;
+export function flashAttnWithKvcache(
+  given: Tensor,
+  kCache: Tensor,
+  vCache: Tensor,
+  options?: KvcacheOptions,
+): Tensor | Tensor[] {
   const read = readOptions(WHERE, options, OPTIONS);
-  const tensors = Object.entries({ q: given, kCache, vCache }).map(([name, value]) => [name, expectTensor(WHERE, name, value)] as const);
+  const tensors = Object.entries({ q: given, kCache, vCache }).map(
+    ([name, value]) => [name, expectTensor(WHERE, name, value)] as const,
+  );
   for (const [name, value] of [...tensors, ...Object.entries(read)]) {
     if (!tensor.test(value) || value.device === kCache.device) continue;
     throw badArgument(WHERE, name, `on ${kCache.device}, like kCache`, value, 'DEVICE_MISMATCH');
@@ -132,7 +232,8 @@ export function flashAttnWithKvcache(given: Tensor, kCache: Tensor, vCache: Tens
   const casts = mode.autocast !== undefined;
   return withMode({ grad: false, autocast: undefined }, () =>
     temporaries(() => {
-      const cast = <T extends Tensor | undefined>(x: T): T => (casts && x ? (x.to(kCache.dtype) as T) : x);
+      const cast = <T extends Tensor | undefined>(x: T): T =>
+        casts && x ? (x.to(kCache.dtype) as T) : x;
       const [q, ready] = [cast(given), { ...read, k: cast(read.k), v: cast(read.v) }];
       expectConsistent(q, kCache, vCache, ready);
       const [out, lse] = attend(q, kCache, vCache, ready);

@@ -5,8 +5,14 @@ import type { AttentionLayout } from '../layout';
 import { expectQkv } from '../problem';
 
 /** Checks q, k and v under the front end's own name, after any autocast. */
-export function readQkv(where: string, given: Record<'q' | 'k' | 'v', Tensor>, layout: AttentionLayout): Record<'q' | 'k' | 'v', Tensor> {
-  const [q, k, v] = (['q', 'k', 'v'] as const).map((name) => lowered(expectTensor(where, name, given[name])));
+export function readQkv(
+  where: string,
+  given: Record<'q' | 'k' | 'v', Tensor>,
+  layout: AttentionLayout,
+): Record<'q' | 'k' | 'v', Tensor> {
+  const [q, k, v] = (['q', 'k', 'v'] as const).map((name) =>
+    lowered(expectTensor(where, name, given[name])),
+  );
   expectQkv(where, { q, k, v }, layout);
   return { q, k, v };
 }

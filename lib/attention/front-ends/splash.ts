@@ -20,7 +20,10 @@ export interface SplashSettings {
 const SETTINGS = {
   blockQ: KINDS.count,
   blockKv: KINDS.count,
-  slideWindowSize: check<number | null>('null or a whole number, 0 or more', (value) => value === null || KINDS.size.test(value)),
+  slideWindowSize: check<number | null>(
+    'null or a whole number, 0 or more',
+    (value) => value === null || KINDS.size.test(value),
+  ),
 };
 
 /** A value: immutable, and equal ones share a compiled function's trace. */
@@ -30,7 +33,11 @@ export class SplashAttentionConfig implements Required<SplashSettings> {
   readonly slideWindowSize: number | null;
 
   constructor(settings?: SplashSettings) {
-    const read = readOptions('SplashAttentionConfig', settings, SETTINGS, ['mesh', 'qkvPartitionSpec', 'segmentIdsPartitionSpec']);
+    const read = readOptions('SplashAttentionConfig', settings, SETTINGS, [
+      'mesh',
+      'qkvPartitionSpec',
+      'segmentIdsPartitionSpec',
+    ]);
     this.blockQ = read.blockQ ?? 2048;
     this.blockKv = read.blockKv ?? 2048;
     this.slideWindowSize = read.slideWindowSize ?? null;
@@ -48,7 +55,12 @@ export class SplashAttentionConfig implements Required<SplashSettings> {
     };
     const settings = typeof json === 'string' ? parse(json) : json;
     if (isPlainObject(settings)) return new SplashAttentionConfig(settings);
-    throw badArgument('SplashAttentionConfig.fromJSON', 'json', 'what toJSON() gave, or its text', json);
+    throw badArgument(
+      'SplashAttentionConfig.fromJSON',
+      'json',
+      'what toJSON() gave, or its text',
+      json,
+    );
   }
 
   toJSON(): Required<SplashSettings> {
@@ -75,25 +87,50 @@ export interface SplashOptions {
 
 const WHERE = 'splashAttention';
 const OPTIONS = {
-  segmentIds: check<Required<SplashOptions>['segmentIds']>('a tensor, or a pair of them', (value) => value instanceof Tensor || PAIR.test(value) || (KINDS.tensors.test(value) && value.length === 2)),
+  segmentIds: check<Required<SplashOptions>['segmentIds']>(
+    'a tensor, or a pair of them',
+    (value) =>
+      value instanceof Tensor ||
+      PAIR.test(value) ||
+      (KINDS.tensors.test(value) && value.length === 2),
+  ),
   causal: KINDS.boolean,
   softcap: SOFTCAP,
 };
 
 function asPair(ids: Required<SplashOptions>['segmentIds']): TensorPair {
-  return ids instanceof Tensor ? { q: ids, kv: ids } : PAIR.test(ids) ? ids : { q: ids[0], kv: ids[1] };
+  return ids instanceof Tensor
+    ? { q: ids, kv: ids }
+    : PAIR.test(ids)
+      ? ids
+      : { q: ids[0], kv: ids[1] };
 }
 
 /** The scores are not scaled: scale q beforehand. */
-export function splashAttention(q: Tensor, k: Tensor, v: Tensor, config: SplashAttentionConfig, options?: SplashOptions): Tensor {
+export function splashAttention(
+  q: Tensor,
+  k: Tensor,
+  v: Tensor,
+  config: SplashAttentionConfig,
+  options?: SplashOptions,
+): Tensor {
   const { segmentIds, causal = true, softcap } = readOptions(WHERE, options, OPTIONS);
-  if (!(config instanceof SplashAttentionConfig)) throw badArgument(WHERE, 'config', 'a SplashAttentionConfig', config);
+  if (!(config instanceof SplashAttentionConfig))
+    throw badArgument(WHERE, 'config', 'a SplashAttentionConfig', config);
   return temporaries(() => {
     const ready = readQkv(WHERE, { q, k, v }, 'bhsd');
     const reach = config.slideWindowSize ?? -1;
     const ids = segmentIds && asPair(segmentIds);
     return attentionForward({
-      ...{ ...ready, layout: 'bhsd', scale: 1, softcap, causal, window: [reach, reach], topLeft: true },
+      ...{
+        ...ready,
+        layout: 'bhsd',
+        scale: 1,
+        softcap,
+        causal,
+        window: [reach, reach],
+        topLeft: true,
+      },
       ...{ segmentIdsQ: ids?.q, segmentIdsKv: ids?.kv },
     })[0];
   });

@@ -18,35 +18,73 @@ export interface MemoryEfficientOptions {
 
 const WHERE = 'memoryEfficientAttention';
 const OPTIONS = {
-  attnBias: check<AttentionBias | Tensor | null>("a tensor, or one of ft.attnBias's masks", (value) => value === null || value instanceof Tensor || value instanceof AttentionBias),
+  attnBias: check<AttentionBias | Tensor | null>(
+    "a tensor, or one of ft.attnBias's masks",
+    (value) => value === null || value instanceof Tensor || value instanceof AttentionBias,
+  ),
   p: KINDS.probability,
   scale: KINDS.finite,
 };
 
 /** One dim of heads, from none or from [groups, heads]. Keys that are expanded over a group stay shared. */
 function withHeads(x: Tensor, shared: boolean): Tensor {
-  return x.ndim === 3 ? x.unsqueeze(2) : x.ndim === 4 ? x : shared ? x.select(3, 0) : x.flatten(2, 3);
+  return x.ndim === 3
+    ? x.unsqueeze(2)
+    : x.ndim === 4
+      ? x
+      : shared
+        ? x.select(3, 0)
+        : x.flatten(2, 3);
 }
 
 function biasWithHeads(bias: Tensor, q: Tensor): Tensor {
   if (q.ndim === 3 && bias.ndim === 3) return bias.unsqueeze(1);
-  return q.ndim === 5 && bias.ndim === 5 ? bias.expand([-1, q.shape[2], q.shape[3], -1, -1]).flatten(1, 2) : bias;
+  return q.ndim === 5 && bias.ndim === 5
+    ? bias.expand([-1, q.shape[2], q.shape[3], -1, -1]).flatten(1, 2)
+    : bias;
 }
 
 /** q, k and v may also be `[batch, length, headDim]`, or `[batch, length, groups, heads, headDim]`. */
-export function memoryEfficientAttention(q: Tensor, k: Tensor, v: Tensor, options?: MemoryEfficientOptions): Tensor {
+export function memoryEfficientAttention(
+  q: Tensor,
+  k: Tensor,
+  v: Tensor,
+  options?: MemoryEfficientOptions,
+): Tensor {
   const { attnBias, p: dropout, scale } = readOptions(WHERE, options, OPTIONS);
   for (const [name, x] of Object.entries({ q, k, v })) {
     if (expectTensor(WHERE, name, x).ndim === q.ndim && x.ndim >= 3 && x.ndim <= 5) continue;
-    throw badArgument(WHERE, name, 'of rank 3, 4 or 5, the same for q, k and v', x, 'SHAPE_MISMATCH');
+    throw badArgument(
+      WHERE,
+      name,
+      'of rank 3, 4 or 5, the same for q, k and v',
+      x,
+      'SHAPE_MISMATCH',
+    );
   }
   // Taking one copy of expanded keys would give that copy the whole gradient, so it is for inference.
-  const shared = [k, v].every((x) => x.ndim === 5 && x.shape[3] > 0 && x.strides[3] === 0 && !(mode.grad && x.requiresGrad));
+  const shared = [k, v].every(
+    (x) => x.ndim === 5 && x.shape[3] > 0 && x.strides[3] === 0 && !(mode.grad && x.requiresGrad),
+  );
   return temporaries(() => {
-    const ready = readQkv(WHERE, { q: withHeads(q, false), k: withHeads(k, shared), v: withHeads(v, shared) }, 'bshd');
-    const mask: AttentionOptions = attnBias instanceof Tensor ? { bias: biasWithHeads(attnBias, q) } : (attnBias?.toOptions(ready.q, ready.k) ?? {});
-    const [queries, keys, values] = Object.values(ready).map((x) => (mask.cuSeqlens ? x.squeeze(0) : x));
-    const out = attention(queries, keys, values, { ...mask, layout: mask.cuSeqlens ? 'thd' : 'bshd', dropout, scale });
+    const ready = readQkv(
+      WHERE,
+      { q: withHeads(q, false), k: withHeads(k, shared), v: withHeads(v, shared) },
+      'bshd',
+    );
+    const mask: AttentionOptions =
+      attnBias instanceof Tensor
+        ? { bias: biasWithHeads(attnBias, q) }
+        : (attnBias?.toOptions(ready.q, ready.k) ?? {});
+    const [queries, keys, values] = Object.values(ready).map((x) =>
+      mask.cuSeqlens ? x.squeeze(0) : x,
+    );
+    const out = attention(queries, keys, values, {
+      ...mask,
+      layout: mask.cuSeqlens ? 'thd' : 'bshd',
+      dropout,
+      scale,
+    });
     return out.reshape(q.shape.with(-1, v.shape[v.ndim - 1]));
   });
 }

@@ -75,13 +75,10 @@ struct Wgmma;
 #define FT_WGMMA(...) \
   FT_WGMMA_OF(gpu::Float16, "f16", __VA_ARGS__) FT_WGMMA_OF(gpu::BFloat16, "bf16", __VA_ARGS__)
 
-FT_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
+FT_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 FT_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 FT_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
-FT_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
 FT_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
-FT_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
-FT_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
 FT_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 FT_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
