@@ -1,0 +1,251 @@
+// The backward pass. A tile of keys and values stays resident, with its gradients in registers,
+// while the queries of each head in its group stream past it.
+//
+// The weights and the scores' gradients pass through shared memory. That lets each of the five
+// products be cut among the warps in the way that reads least, which matters since shared memory
+// can barely feed the tensor cores.
+#pragma once
+
+#include "gpu/attention/portable/query_sums.cuh"
+#include "gpu/attention/portable/schedule.cuh"
+#include "gpu/attention/portable/variants.cuh"
+
+namespace ft::portable {
+
+// A tile cut into parts for kWarps: as square as they can be, and of at most kMostBlocks.
+template <int kTileRows, int kTileColumns, int kWarps, int kMostBlocks = INT32_MAX>
+struct Parts {
+  static constexpr int kDown = kTileRows / kBlock, kAlong = kTileColumns / kBlock;
+  static constexpr int kBlocks = lesser(greater(kDown * kAlong / kWarps, 1), kMostBlocks);
+  static constexpr int kRows = kBlock * lesser(kDown, kBlocks >= 4 ? 2 : 1);
+  static constexpr int kColumns = kBlocks * kBlock * kBlock / kRows;
+  static constexpr int kCount = kDown * kAlong / kBlocks;
+  static_assert(kTileColumns % kColumns == 0, "the parts fill the tile");
+
+  static FT_DEVICE int row(uint32_t part) { return part % (kTileRows / kRows) * kRows; }
+  static FT_DEVICE int column(uint32_t part) { return part / (kTileRows / kRows) * kColumns; }
+};
+
+template <class Mma, class Shape, class Variant>
+struct Backward {
+  using T = typename Mma::Element;
+  static constexpr int kDim = Shape::kDim, kQueries = Shape::kQueries, kKeys = Shape::kKeys;
+  static constexpr int kWarps = Shape::kWarps, kThreads = kWarps * gpu::kWarpSize;
+  // Q and dO stream through these. With three, the next Q arrives a whole step early. With one,
+  // they take turns, and Q is read twice.
+  static constexpr int kBuffers = Shape::kBuffers;
+
+  using ScoreParts = Parts<kQueries, kKeys, kWarps>;
+  using KeyParts = Parts<kKeys, kDim, kWarps>;
+  // dQ has only the registers that the scores have left.
+  using QueryParts = Parts<kQueries, kDim, kWarps, 4>;
+  static_assert(KeyParts::kCount == kWarps, "each warp holds a part of dK and dV");
+
+  using Scores = Accumulator<Mma, ScoreParts::kRows, ScoreParts::kColumns>;
+  using Rows = RowVector<Mma, ScoreParts::kRows>;
+
+  struct Params {
+    AttentionBackward problem;
+    Schedule schedule;
+    QuerySums sums;
+    Turns turns;
+  };
+
+  struct Shared {
+    SharedTile<Mma, kKeys, kDim> k, v;
+    SharedTile<Mma, kQueries, kDim> streamed[kBuffers];
+    SharedTile<Mma, kQueries, kKeys> weights, d_scores;
+    // Kept here to spare registers.
+    gpu::PlannedTile planned;
+    Schedule::Work work;
+  };
+
+  // A tile of one head's queries.
+  struct Step {
+    int head, tile;
+  };
+
+  static FT_DEVICE void run(const Params& params, Shared& shared) {
+    const AttentionBackward& p = params.problem;
+    const gpu::TilePlan& plan = params.schedule.plan;
+    if (threadIdx.x == 0) {
+      shared.work = params.schedule.work(params.turns.block_number());
+      shared.planned = plan.tiles[shared.work.tile];
+    }
+    __syncthreads();
+    const gpu::PlannedTile& planned = shared.planned;
+    const Sequence& sequence = planned.sequence;
+    if (sequence.index < 0) return;
+
+    const auto own_rows = [&](const HeadTensor& tensor, int dims) {
+      return key_rows<T>(tensor, sequence, shared.work.head, dims).from(planned.position);
+    };
+    const auto load_q = [&](int buffer, Step step) {
+      shared.streamed[buffer].template load<kThreads>(
+          query_rows<T>(p.q, sequence, step.head, p.head_dim).from(step.tile * kQueries));
+    };
+    const auto load_d_out = [&](Step step) {
+      shared.streamed[kBuffers - 1].template load<kThreads>(
+          query_rows<T>(p.d_out, sequence, step.head, p.value_dim).from(step.tile * kQueries));
+    };
+
+    const Span tiles = planned.visible.tiles(kQueries);
+    const int first_head = shared.work.head * p.group_size();
+    const Span heads{first_head, tiles.empty() ? first_head : first_head + p.group_size()};
+    if (!heads.empty()) {
+      shared.k.template load<kThreads>(own_rows(p.k, p.head_dim));
+      shared.v.template load<kThreads>(own_rows(p.v, p.value_dim));
+      load_q(0, {heads.begin, tiles.end - 1});
+      if (kBuffers > 1) load_d_out({heads.begin, tiles.end - 1});
+    }
+
+    const int warp = warp_index();
+    const bool has_scores = ScoreParts::kCount == kWarps || warp < ScoreParts::kCount;
+    const int score_row = ScoreParts::row(warp), score_column = ScoreParts::column(warp);
+    const int key_row = KeyParts::row(warp), key_column = KeyParts::column(warp);
+    Accumulator<Mma, KeyParts::kRows, KeyParts::kColumns> dk{}, dv{};
+    int q_buffer = 0;
+
+#pragma unroll 1
+    for (int head = heads.begin; head < heads.end; ++head) {
+      const Variant variant(p, planned, gpu::Axis::Keys, head);
+#pragma unroll 1
+      for (int tile = tiles.end - 1; tile >= tiles.begin; --tile) {
+        const Step step{head, tile};
+        const Step next = tile > tiles.begin ? Step{head, tile - 1} : Step{head + 1, tiles.end - 1};
+        const bool has_next = next.head < heads.end;
+        const Corner corner{tile * kQueries + score_row, planned.position + score_column};
+        const SharedView<T> q = shared.streamed[q_buffer].view(),
+                            d_out = shared.streamed[kBuffers - 1].view();
+        const auto add_to_dk = [&] {
+          add_product<kQueries>(dk, shared.d_scores.view().transposed().from(key_row, 0),
+                                q.from(0, key_column));
+        };
+
+        const Statistics statistics = load_statistics(p, sequence, head, corner.query);
+        await_tiles<Mma>();
+        if (kBuffers == 3 && has_next) load_q(q_buffer ^= 1, next);
+        Scores scores{}, d_weights{};
+        if (has_scores) {
+          add_product<kDim>(scores, q.from(score_row, 0),
+                            shared.k.view().transposed().from(0, score_column));
+          variant.scale_and_mask(scores, corner);
+        }
+        if (kBuffers == 1) replace_tile([&] { load_d_out(step); });
+        if (has_scores) {
+          add_product<kDim>(d_weights, d_out.from(score_row, 0),
+                            shared.v.view().transposed().from(0, score_column));
+          differentiate(p, variant, corner, statistics, scores, d_weights,
+                        shared.weights.view().from(score_row, score_column),
+                        shared.d_scores.view().from(score_row, score_column));
+        }
+        __syncthreads();
+
+        add_product<kQueries>(dv, shared.weights.view().transposed().from(key_row, 0),
+                              d_out.from(0, key_column));
+        if (kBuffers == 1) replace_tile([&] { load_q(0, step); });
+        if (kBuffers < 3) add_to_dk();
+        if (p.deterministic)
+          params.turns.template await<kQueries>(
+              plan, shared.work.tile, head, tile,
+              sequence.band.keys_of({tile * kQueries, (tile + 1) * kQueries}).begin);
+        __syncthreads();
+
+        if (kBuffers < 3 && has_next) load_q(0, next);
+        if (kBuffers > 1 && has_next) load_d_out(next);
+        add_to_dq(params, shared, step);
+        if (kBuffers == 3) add_to_dk();
+        if (p.deterministic) params.turns.pass(plan, shared.work.tile, head, tile);
+      }
+    }
+
+    dk.scale(p.scale);
+    if (p.dropout.state) dv.scale(p.dropout.scale);
+    __syncthreads();
+    dk.store(shared.k.view().from(key_row, key_column));
+    dv.store(shared.v.view().from(key_row, key_column));
+    __syncthreads();
+    shared.k.template store<kThreads>(own_rows(p.dk, p.head_dim));
+    shared.v.template store<kThreads>(own_rows(p.dv, p.value_dim));
+  }
+
+  template <class Load>
+  static FT_DEVICE void replace_tile(Load load) {
+    __syncthreads();
+    load();
+    await_tiles<Mma>();
+  }
+
+  struct Statistics {
+    Rows lse, softmax_d;
+  };
+
+  // A row past the sequence's end is like one that saw no key.
+  static FT_DEVICE Statistics load_statistics(const AttentionBackward& p, const Sequence& sequence,
+                                              int head, int first_query) {
+    const int64_t first = p.row_index(sequence.entry, head, sequence.first_query + first_query);
+    Statistics statistics;
+    unrolled<Rows::kSize>([&](int i) {
+      const bool exists = first_query + Rows::row(i) < sequence.band.queries;
+      statistics.lse.at[i] = exists ? p.lse[first + Rows::row(i)] : -kInfinity;
+      statistics.softmax_d.at[i] = exists ? p.softmax_d[first + Rows::row(i)] : 0.f;
+    });
+    return statistics;
+  }
+
+  // Stores the weights after dropout, and the gradients of the scaled products:
+  // dS = P (dP - softmax_d), times softcap's derivative.
+  static FT_DEVICE void differentiate(const AttentionBackward& p, const Variant& variant,
+                                      Corner corner, const Statistics& statistics, Scores& scores,
+                                      Scores& d_weights, SharedView<T> weights_to,
+                                      SharedView<T> d_scores_to) {
+    scores.each_block([&](auto& block, int row, int column) {
+      const Corner here = corner.moved(row, column);
+      const auto derivative = variant.add_terms(block, here);
+      auto gradient = d_weights.blocks[row / kBlock][column / kBlock];
+      auto kept = block_of<Mma>(1.f);
+      if (variant.drops()) {
+        kept = variant.survivors(here);
+        each_value<Mma>(
+            [&](int i, int j) { gradient.at[i][j] *= kept.at[i][j] * p.dropout.scale; });
+      }
+      each_value<Mma>([&](int i, int j) {
+        const int entry = row / kBlock * Mma::kLaneRows + i;
+        const float lse = statistics.lse.at[entry];
+        // A row that saw no key gets weights of 0, not NaN.
+        const float weight = variant.weight(
+            block.at[i][j], lse == -kInfinity ? kInfinity : lse * Variant::kLevelsPerNat);
+        gradient.at[i][j] = weight * (gradient.at[i][j] - statistics.softmax_d.at[entry]);
+        block.at[i][j] = weight * kept.at[i][j];
+      });
+      variant.add_bias_gradient(p.d_bias, gradient, here);
+      each_value<Mma>([&](int i, int j) { gradient.at[i][j] *= derivative.at[i][j]; });
+      Mma::store(weights_to.at(row, column), weights_to.stride, block);
+      Mma::store(d_scores_to.at(row, column), d_scores_to.stride, gradient);
+    });
+  }
+
+  static FT_DEVICE void add_to_dq(const Params& params, Shared& shared, Step step) {
+    const Sequence& sequence = shared.planned.sequence;
+#pragma unroll 1
+    for (int part = warp_index(); part < QueryParts::kCount; part += kWarps) {
+      const int first_row = QueryParts::row(part), first_column = QueryParts::column(part);
+      if (first_column >= params.sums.dims) break;
+      Accumulator<Mma, QueryParts::kRows, QueryParts::kColumns> dq{};
+      add_product<kKeys>(dq, shared.d_scores.view().from(first_row, 0),
+                         shared.k.view().from(0, first_column));
+      const int query = step.tile * kQueries + first_row;
+      float* to = params.sums.strip(params.problem, sequence, step.head, query) +
+                  QuerySums::offset<Mma>(first_column, 0, 0);
+      dq.each_block([&](auto& block, int row, int column) {
+        if (query + row >= sequence.band.queries) return;
+        each_value<Mma>([&](int i, int j) {
+          atomicAdd(to + row * params.sums.dims + QuerySums::offset<Mma>(column, i, j),
+                    block.at[i][j]);
+        });
+      });
+    }
+  }
+};
+
+}  // namespace ft::portable

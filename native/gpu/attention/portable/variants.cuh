@@ -1,0 +1,233 @@
+// A variant turns one head's products of queries and keys into scores, as common/score.h defines
+// them. The kernels are templates over it, and know no option of their own.
+//
+// Softmax measures scores from a level, which is kLevelsPerNat times a score in natural-log units.
+#pragma once
+
+#include "common/score.h"
+#include "gpu/attention/plan.h"
+#include "gpu/attention/portable/tiles.cuh"
+
+namespace ft::portable {
+
+// Where a tile or a block of scores begins in its sequence.
+struct Corner {
+  int query, key;
+
+  FT_DEVICE Corner moved(int rows, int columns) const { return {query + rows, key + columns}; }
+};
+
+// visit(i, j) for each of a lane's values in a block.
+template <class Mma, class Visitor>
+FT_DEVICE void each_value(Visitor visit) {
+  unrolled<Mma::kLaneRows, Mma::kLaneColumns>(visit);
+}
+
+template <class Mma>
+FT_DEVICE typename Mma::Block block_of(float value) {
+  typename Mma::Block block;
+  each_value<Mma>([&](int i, int j) { block.at[i][j] = value; });
+  return block;
+}
+
+// An interior tile costs one uniform branch.
+template <class Mma, int kRows, int kColumns>
+FT_DEVICE void mask_band(Accumulator<Mma, kRows, kColumns>& scores, const Band& band, Corner tile) {
+  if (band.covers({tile.query, tile.query + kRows}, {tile.key, tile.key + kColumns})) return;
+  scores.each_block([&](auto& block, int row, int column) {
+    each_value<Mma>([&](int i, int j) {
+      const int query = tile.query + row + Mma::row(i);
+      const Span keys = band.keys_of({query, query + 1});
+      // One comparison tests both ends.
+      if (uint32_t(tile.key - keys.begin + Mma::column(j) + column) >= uint32_t(keys.size()))
+        block.at[i][j] = -kInfinity;
+    });
+  });
+}
+
+// No option but the band, with a positive scale. Its scores are the bare products: the scale
+// commutes with the maximum, and joins the subtraction of the level in one instruction.
+template <class Mma>
+class PlainVariant {
+ public:
+  using Block = typename Mma::Block;
+  static constexpr float kLevelsPerNat = kLog2E;
+
+  static bool serves(const AttentionProblem& p) {
+    return p.scale > 0 && p.scale <= 1 && !p.has_score_terms() && !p.query_segments &&
+           !p.dropout.state;
+  }
+
+  FT_DEVICE PlainVariant(const AttentionProblem& problem, const gpu::PlannedTile& tile, gpu::Axis,
+                         int)
+      : band_(tile.sequence.band), scale_(problem.scale * kLog2E) {}
+
+  FT_DEVICE float level(float score) const { return score * scale_; }
+  FT_DEVICE float weight(float score, float level) const {
+    return Mma::exp2(fmaf(score, scale_, -level));
+  }
+
+  template <class Scores>
+  FT_DEVICE void scale_and_mask(Scores& scores, Corner tile) const {
+    mask_band(scores, band_, tile);
+  }
+
+  FT_DEVICE Block add_terms(Block&, Corner) const { return block_of<Mma>(1.f); }
+  FT_DEVICE bool drops() const { return false; }
+  FT_DEVICE Block survivors(Corner) const { return block_of<Mma>(1.f); }
+  FT_DEVICE void add_bias_gradient(const ScoreTensor&, const Block&, Corner) const {}
+
+ private:
+  const Band& band_;
+  float scale_;
+};
+
+// Every option, each behind a uniform branch. Its scores and levels are in natural-log units and
+// are subtracted before anything is rounded, so even a row under a bias of -1e30 stays finite.
+template <class Mma>
+class GeneralVariant {
+ public:
+  using Block = typename Mma::Block;
+  static constexpr float kLevelsPerNat = 1.f;
+
+  // `axis` is the one that `tile` was planned on.
+  FT_DEVICE GeneralVariant(const AttentionProblem& problem, const gpu::PlannedTile& tile,
+                           gpu::Axis axis, int head)
+      : p_(problem), tile_(tile), sequence_(tile.sequence), axis_(axis), head_(head) {
+    if (drops()) dropout_ = DropoutMask(p_.dropout, sequence_.index, head);
+  }
+
+  FT_DEVICE float level(float score) const { return score; }
+  FT_DEVICE float weight(float score, float level) const {
+    return Mma::exp2((score - level) * kLog2E);
+  }
+
+  template <int kRows, int kColumns>
+  FT_DEVICE void scale_and_mask(Accumulator<Mma, kRows, kColumns>& scores, Corner tile) const {
+    scores.scale(p_.scale);
+    mask_band(scores, sequence_.band, tile);
+    if (!p_.query_segments) return;
+    const Span other = axis_ == gpu::Axis::Queries ? Span{tile.key, tile.key + kColumns}
+                                                   : Span{tile.query, tile.query + kRows};
+    if (tile_.unmixed.begin <= other.begin && other.end <= tile_.unmixed.end) return;
+    const int32_t* query_ids = p_.query_segments + int64_t(sequence_.entry) * p_.queries;
+    const int32_t* key_ids = p_.key_segments + int64_t(sequence_.entry) * p_.keys;
+    scores.each_block([&](Block& block, int row, int column) {
+      const Corner corner = tile.moved(row, column);
+      each_value<Mma>([&](int i, int j) {
+        if (query_ids[tensor_row(corner, i)] != key_ids[tensor_column(corner, j)])
+          block.at[i][j] = -kInfinity;
+      });
+    });
+  }
+
+  // Applies softcap, ALiBi and the bias to what the masks have left. Returns the derivative. Taking
+  // a block at a time spares the backward pass a whole tile of those.
+  FT_DEVICE Block add_terms(Block& scores, Corner corner) const {
+    Block derivative = block_of<Mma>(1.f);
+    if (!p_.has_score_terms()) return derivative;
+    Block sums = scores;
+    if (p_.softcap != 0) {
+      const float inverse = __fdividef(1.f, p_.softcap);
+      each_value<Mma>([&](int i, int j) {
+        const float squashed = elementary::tanh(sums.at[i][j] * inverse);
+        sums.at[i][j] = p_.softcap * squashed;
+        derivative.at[i][j] = fmaf(-squashed, squashed, 1.f);
+      });
+    }
+    if (p_.slopes) {
+      const float slope = p_.slopes[int64_t(sequence_.index) * p_.heads + head_];
+      const int distance = corner.key - corner.query - sequence_.diagonal;
+      each_value<Mma>([&](int i, int j) {
+        sums.at[i][j] -= slope * fabsf(float(distance + Mma::column(j) - Mma::row(i)));
+      });
+    }
+    if (p_.bias.data) {
+      const Block bias = load_bias(corner);
+      each_value<Mma>([&](int i, int j) { sums.at[i][j] += bias.at[i][j]; });
+    }
+    each_value<Mma>([&](int i, int j) {
+      if (scores.at[i][j] != -kInfinity) scores.at[i][j] = sums.at[i][j];
+    });
+    return derivative;
+  }
+
+  FT_DEVICE bool drops() const { return p_.dropout.state; }
+
+  // 1 where dropout keeps a score, and 0 elsewhere.
+  FT_DEVICE Block survivors(Corner corner) const {
+    Block kept;
+    unrolled<Mma::kLaneColumns / Mma::kColumnsPerDraw>([&](int run) {
+      const int first = run * Mma::kColumnsPerDraw;
+      const RandomWords draw =
+          dropout_.draw(DropoutMask::group_of(corner.query + Mma::row(0)),
+                        DropoutMask::group_of(corner.key + Mma::column(first)));
+      unrolled<Mma::kLaneRows, Mma::kColumnsPerDraw>([&](int i, int j) {
+        const uint32_t row = Mma::row(i), column = Mma::column(first + j);
+        // An index that depends on the lane would send the words to local memory.
+        const uint32_t upper = column % 2 ? draw.word[1] : draw.word[0];
+        const uint32_t lower = column % 2 ? draw.word[3] : draw.word[2];
+        kept.at[i][first + j] = dropout_.keeps(row % 2 ? lower : upper, row / 8 * 2 + column / 8);
+      });
+    });
+    return kept;
+  }
+
+  // Masked scores, those past the lengths among them, have a gradient of 0.
+  FT_DEVICE void add_bias_gradient(const ScoreTensor& d_bias, const Block& gradient,
+                                   Corner corner) const {
+    if (!d_bias.data) return;
+    each_value<Mma>([&](int i, int j) {
+      if (gradient.at[i][j] != 0)
+        atomicAdd(static_cast<float*>(d_bias.data) + offset(d_bias, corner, i, j),
+                  gradient.at[i][j]);
+    });
+  }
+
+ private:
+  // A lane's positions in the tensors. Past the sequence's end they repeat its last.
+  FT_DEVICE int tensor_row(Corner corner, int i) const {
+    return sequence_.first_query + lesser(corner.query + Mma::row(i), sequence_.band.queries - 1);
+  }
+  FT_DEVICE int tensor_column(Corner corner, int j) const {
+    return sequence_.first_key + lesser(corner.key + Mma::column(j), sequence_.band.keys - 1);
+  }
+
+  FT_DEVICE int64_t offset(const ScoreTensor& tensor, Corner corner, int i, int j) const {
+    return tensor.offset(sequence_.entry, head_, tensor_row(corner, i), tensor_column(corner, j));
+  }
+
+  FT_DEVICE Block load_bias(Corner corner) const {
+    Block bias;
+    const auto load = [&](auto element, auto widen) {
+      const auto* data = static_cast<const decltype(element)*>(p_.bias.data);
+      each_value<Mma>(
+          [&](int i, int j) { bias.at[i][j] = widen(data[offset(p_.bias, corner, i, j)]); });
+    };
+    // The branch is outside the loads, so that all are in flight together.
+    if (p_.bias.dtype == DType::Bool) {
+      load(uint8_t{}, [](uint8_t stored) { return bias_term(stored, DType::Bool); });
+      return bias;
+    }
+    if (p_.bias.dtype == DType::Float32) {
+      load(float{}, [](float stored) { return stored; });
+    } else {
+      load(uint16_t{}, [&](uint16_t bits) {
+        return p_.bias.dtype == DType::Float16 ? __half2float(__ushort_as_half(bits))
+                                               : __uint_as_float(uint32_t(bits) << 16);
+      });
+    }
+    each_value<Mma>(
+        [&](int i, int j) { bias.at[i][j] = bias_term(bias.at[i][j], DType::Float32); });
+    return bias;
+  }
+
+  const AttentionProblem& p_;
+  const gpu::PlannedTile& tile_;
+  const Sequence& sequence_;
+  gpu::Axis axis_;
+  int head_;
+  DropoutMask dropout_;
+};
+
+}  // namespace ft::portable
