@@ -19,16 +19,19 @@ HeadTensor head_tensor(const TensorView& view, DType dtype, Sizes shape, bool ou
 
 ScoreTensor score_tensor(const TensorView& view, const AttentionProblem& p) {
   if (!view) return {};
-  require(view.dtype != kInt && view.has_shape({p.batch, p.heads, p.queries, p.keys}), "a bias for each score");
+  require(view.dtype != kInt && view.has_shape({p.batch, p.heads, p.queries, p.keys}),
+          "a bias for each score");
   return {view, view.strides[0], view.strides[1], view.strides[2], view.strides[3]};
 }
 
 // Gives the positions that each of `batch` sequences can have in `cache`.
-int32_t decode_pages(const TensorView& table, const TensorView& cache, int32_t batch, Pages& pages) {
+int32_t decode_pages(const TensorView& table, const TensorView& cache, int32_t batch,
+                     Pages& pages) {
   const int32_t rows = bounded(cache.sizes[1], 0, kMaxSequence);
   if (!table) return require(cache.sizes[0] == batch, "one batch size"), rows;
   require(table.rank == 2 && table.sizes[0] == batch, "a row of pages for each sequence");
-  pages = {ints(table, table.count()), bounded(cache.sizes[0], 1, INT32_MAX), bounded(rows, 1, kMaxSequence), bounded(table.sizes[1], 0, kMaxSequence)};
+  pages = {ints(table, table.count()), bounded(cache.sizes[0], 1, INT32_MAX),
+           bounded(rows, 1, kMaxSequence), bounded(table.sizes[1], 0, kMaxSequence)};
   return bounded(int64_t(pages.per_sequence) * rows, 0, kMaxSequence);
 }
 
@@ -47,15 +50,20 @@ void decode_options(Arguments& arguments, AttentionProblem& p) {
   p.sinks = floats(arguments.optional(), p.heads);
   p.bias = score_tensor(arguments.optional(), p);
   p.dropout.state = random_state(arguments.optional());
-  require(!p.query_offsets == !p.key_offsets && !p.query_segments == !p.key_segments, "offsets and segments in pairs");
+  require(!p.query_offsets == !p.key_offsets && !p.query_segments == !p.key_segments,
+          "offsets and segments in pairs");
   require(!p.query_offsets || p.batch == 1, "packed tensors with a batch of one");
-  require(!p.pages.table || !(p.query_offsets || p.query_segments || p.bias.data || p.dropout.state), "pages without offsets, segments, bias or dropout");
+  require(
+      !p.pages.table || !(p.query_offsets || p.query_segments || p.bias.data || p.dropout.state),
+      "pages without offsets, segments, bias or dropout");
 
   p.path = AttentionPath(arguments.integer(0, int64_t(AttentionPath::PortableSm75)));
-  p.reach = {int32_t(arguments.integer(0, kMaxSequence)), int32_t(arguments.integer(0, kMaxSequence)), arguments.flag()};
+  p.reach = {int32_t(arguments.integer(0, kMaxSequence)),
+             int32_t(arguments.integer(0, kMaxSequence)), arguments.flag()};
   p.scale = float(arguments.number());
   p.softcap = float(arguments.number());
-  require(std::isfinite(p.scale) && std::isfinite(p.softcap) && p.softcap >= 0, "a finite scale and softcap");
+  require(std::isfinite(p.scale) && std::isfinite(p.softcap) && p.softcap >= 0,
+          "a finite scale and softcap");
   decode_probability(arguments, p.dropout.threshold, p.dropout.scale);
   p.dropout.first_sequence = int32_t(arguments.integer(0, INT32_MAX));
   p.dropout.first_head = int32_t(arguments.integer(0, INT32_MAX));
@@ -63,7 +71,8 @@ void decode_options(Arguments& arguments, AttentionProblem& p) {
 
 void decode_problem(Arguments& arguments, AttentionProblem& p, bool forward) {
   const TensorView &q = arguments.tensor(), &k = arguments.tensor(), &v = arguments.tensor();
-  require(q.rank == 4 && k.rank == 4 && v.rank == 4 && is_floating(q.dtype), "floating q, k and v of rank 4");
+  require(q.rank == 4 && k.rank == 4 && v.rank == 4 && is_floating(q.dtype),
+          "floating q, k and v of rank 4");
   p.dtype = q.dtype;
   p.batch = bounded(q.sizes[0], 0, INT32_MAX);
   p.queries = bounded(q.sizes[1], 0, kMaxSequence);
@@ -75,7 +84,8 @@ void decode_problem(Arguments& arguments, AttentionProblem& p, bool forward) {
   p.q = head_tensor(q, p.dtype, {p.batch, p.queries, p.heads, p.head_dim});
   p.k = head_tensor(k, p.dtype, {k.sizes[0], k.sizes[1], p.kv_heads, p.head_dim});
   p.v = head_tensor(v, p.dtype, {k.sizes[0], k.sizes[1], p.kv_heads, p.value_dim});
-  p.out = head_tensor(arguments.tensor(), p.dtype, {p.batch, p.queries, p.heads, p.value_dim}, forward);
+  p.out =
+      head_tensor(arguments.tensor(), p.dtype, {p.batch, p.queries, p.heads, p.value_dim}, forward);
   p.lse = floats(arguments.tensor(), row_count(p));
   p.keys = decode_pages(arguments.optional(), k, p.batch, p.pages);
   require(forward || !p.pages.table, "pages only in the forward pass");
@@ -95,14 +105,16 @@ void decode(Arguments& arguments, AttentionBackward& p) {
   p.dv = head_tensor(arguments.tensor(), p.dtype, {p.batch, p.keys, p.kv_heads, p.value_dim}, true);
   p.softmax_d = floats(arguments.tensor(), row_count(p));
   p.d_bias = score_tensor(arguments.optional(), p);
-  require(!p.d_bias.data || (p.d_bias.dtype == kFloat && p.bias.data), "a float32 gradient, for a bias");
+  require(!p.d_bias.data || (p.d_bias.dtype == kFloat && p.bias.data),
+          "a float32 gradient, for a bias");
   p.deterministic = arguments.flag();
 }
 
 void decode(Arguments& arguments, AttentionWeights& p) {
   decode_problem(arguments, p, false);
   const TensorView& weights = arguments.tensor();
-  require(weights.rank == 4 && weights.sizes[0] == p.sequences && weights.sizes[1] == p.heads, "weights for each sequence and head");
+  require(weights.rank == 4 && weights.sizes[0] == p.sequences && weights.sizes[1] == p.heads,
+          "weights for each sequence and head");
   p.weights = floats(weights, weights.count());
   p.rows = bounded(weights.sizes[2], 0, kMaxSequence);
   p.columns = bounded(weights.sizes[3], 0, kMaxSequence);
@@ -110,7 +122,8 @@ void decode(Arguments& arguments, AttentionWeights& p) {
 
 void decode(Arguments& arguments, CacheAppend& p) {
   const TensorView &fresh = arguments.tensor(), &cache = arguments.tensor();
-  require(fresh.rank == 4 && cache.rank == 4 && is_floating(fresh.dtype), "floating tensors of rank 4");
+  require(fresh.rank == 4 && cache.rank == 4 && is_floating(fresh.dtype),
+          "floating tensors of rank 4");
   p.dtype = fresh.dtype;
   p.batch = bounded(fresh.sizes[0], 0, INT32_MAX);
   p.count = bounded(fresh.sizes[1], 0, kMaxSequence);

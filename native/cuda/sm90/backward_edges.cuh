@@ -37,7 +37,8 @@ struct EdgeTile {
 
   template <class T>
   FT_DEVICE uint4& chunk(const HeadTensor& tensor, int row, int column) const {
-    T* start = static_cast<T*>(tensor.data) + tensor.offset(corner.batch, corner.position + row, corner.head);
+    T* start = static_cast<T*>(tensor.data) +
+               tensor.offset(corner.batch, corner.position + row, corner.head);
     return *reinterpret_cast<uint4*>(start + column);
   }
 };
@@ -63,7 +64,7 @@ __global__ void __launch_bounds__(kEdgeThreads)
   const AttentionBackward& problem = params.problem;
   const EdgeTile tile(params);
   if (tile.rows == 0) return;
-  
+
   const int first_row = threadIdx.x / kRowLanes, column = threadIdx.x % kRowLanes * 8;
   __shared__ float sums[kRounds * kRowsAtOnce];
 
@@ -117,14 +118,15 @@ __global__ void __launch_bounds__(kEdgeThreads)
   Fragments<T, Dq::kShare> dq;
 #pragma unroll
   for (int quad = 0; quad < Dq::kShare / 8; ++quad) {
-    const float4 sums = static_cast<const Dq*>(params.dq_sums)[tile.slot].parts[group][warp_in_group()].quads[quad][lane_index()];
+    const float4 sums = static_cast<const Dq*>(params.dq_sums)[tile.slot]
+                            .parts[group][warp_in_group()]
+                            .quads[quad][lane_index()];
     dq.pairs[2 * quad] = pack<T>(sums.x * problem.scale, sums.y * problem.scale);
     dq.pairs[2 * quad + 1] = pack<T>(sums.z * problem.scale, sums.w * problem.scale);
   }
   store_transposed(staging, Dq::first_query(group), Dq::panel(group), dq);
   __syncthreads();
 
-  
   const int column = threadIdx.x % (kDim / 8) * 8;
   if (column >= problem.head_dim) return;
   for (int row = threadIdx.x / (kDim / 8); row < tile.rows; row += kEdgeThreads / (kDim / 8)) {

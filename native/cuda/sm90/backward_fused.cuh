@@ -60,53 +60,58 @@ struct BackwardFused : BackwardOverKeys<T, Shape, Variant, DqExchange<T, Shape, 
       dk.clear();
       dv.clear();
 
-      Base::each_query_tile(params, job, uniform<Variant>(Base::visited_tiles(params, job)), [&](int head, int tile) {
-        const int stage = queries.acquire();
-        const auto q = shared.q[stage].all(), d_out = shared.d_out[stage].all();
-        const Patch patch{head, first_key, tile * kQueries};
-        Accumulator<kQueries> scores, d_weights;
-        typename Base::TileWeights weights;
-        Fragments<T, kQueries> d_scores;
+      Base::each_query_tile(
+          params, job, uniform<Variant>(Base::visited_tiles(params, job)), [&](int head, int tile) {
+            const int stage = queries.acquire();
+            const auto q = shared.q[stage].all(), d_out = shared.d_out[stage].all();
+            const Patch patch{head, first_key, tile * kQueries};
+            Accumulator<kQueries> scores, d_weights;
+            typename Base::TileWeights weights;
+            Fragments<T, kQueries> d_scores;
 
-        mma_async<Overwrite>(scores, keys, transposed(q));
-        mma_async<Overwrite>(d_weights, values, transposed(d_out));
-        finish<1>(scores);
-        weights.recompute(scores, variant, job, patch, ByColumn{shared.statistics[stage].lse});
-        // dV runs under the work on dS, unless that still needs the weights that dropout takes.
-        if constexpr (!Variant::kGeneral) mma_async<Accumulate>(dv, weights.values, d_out);
-        finish<!Variant::kGeneral>(d_weights);
-        Base::differentiate(d_scores, d_weights, weights, params, job, patch, shared.statistics[stage]);
-        if constexpr (Variant::kGeneral) {
-          weights.apply_dropout();
-          mma_async<Accumulate>(dv, weights.values, d_out);
-        }
+            mma_async<Overwrite>(scores, keys, transposed(q));
+            mma_async<Overwrite>(d_weights, values, transposed(d_out));
+            finish<1>(scores);
+            weights.recompute(scores, variant, job, patch, ByColumn{shared.statistics[stage].lse});
+            // dV runs under the work on dS, unless that still needs the weights that dropout takes.
+            if constexpr (!Variant::kGeneral) mma_async<Accumulate>(dv, weights.values, d_out);
+            finish<!Variant::kGeneral>(d_weights);
+            Base::differentiate(d_scores, d_weights, weights, params, job, patch,
+                                shared.statistics[stage]);
+            if constexpr (Variant::kGeneral) {
+              weights.apply_dropout();
+              mma_async<Accumulate>(dv, weights.values, d_out);
+            }
 
-        if constexpr (kWithDq) {
-          // dQ sums over all the block's keys, so the warpgroups pool their dS.
-          auto& pooled = shared.exchange.d_scores[buffer ^= 1];
-          store_transposed(pooled, 0, group, d_scores);
-          publish_to_async();
-          barrier_sync(1, kConsumers * kWarpgroupThreads);
+            if constexpr (kWithDq) {
+              // dQ sums over all the block's keys, so the warpgroups pool their dS.
+              auto& pooled = shared.exchange.d_scores[buffer ^= 1];
+              store_transposed(pooled, 0, group, d_scores);
+              publish_to_async();
+              barrier_sync(1, kConsumers * kWarpgroupThreads);
 
-          Accumulator<Dq::kShare> dq;
-          mma_async<Overwrite>(
-              dq, transposed(shared.k[work.stage()].panel(Dq::panel(group))),
-              transposed(pooled.template rows<Dq::kShare>(Dq::first_query(group))));
-          mma_async<Accumulate>(dk, d_scores, q);
-          finish<1>(dq, dv, weights.values);
-          Dq& sums = static_cast<Dq*>(params.dq_sums)[params.slots.of(variant.sequence(job), head, tile)];
-          add_dq(sums.parts[group][warp_in_group()], dq);
-        } else {
-          mma_async<Accumulate>(dk, d_scores, q);
-        }
-        finish(dk, dv, d_scores);
-        queries.release();
-      });
+              Accumulator<Dq::kShare> dq;
+              mma_async<Overwrite>(
+                  dq, transposed(shared.k[work.stage()].panel(Dq::panel(group))),
+                  transposed(pooled.template rows<Dq::kShare>(Dq::first_query(group))));
+              mma_async<Accumulate>(dk, d_scores, q);
+              finish<1>(dq, dv, weights.values);
+              Dq& sums = static_cast<Dq*>(
+                  params.dq_sums)[params.slots.of(variant.sequence(job), head, tile)];
+              add_dq(sums.parts[group][warp_in_group()], dq);
+            } else {
+              mma_async<Accumulate>(dk, d_scores, q);
+            }
+            finish(dk, dv, d_scores);
+            queries.release();
+          });
       work.release();
 
       const float kept = variant.keep_scale(), scale = problem.scale;
-      store_rows<T, Axis::Keys>(problem.dv, variant.sequence(job), job.head, first_key, problem.value_dim, dv, {{kept, kept}});
-      store_rows<T, Axis::Keys>(problem.dk, variant.sequence(job), job.head, first_key, problem.head_dim, dk, {{scale, scale}});
+      store_rows<T, Axis::Keys>(problem.dv, variant.sequence(job), job.head, first_key,
+                                problem.value_dim, dv, {{kept, kept}});
+      store_rows<T, Axis::Keys>(problem.dk, variant.sequence(job), job.head, first_key,
+                                problem.head_dim, dk, {{scale, scale}});
     }
   }
 

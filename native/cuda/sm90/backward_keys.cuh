@@ -16,10 +16,13 @@ struct QuerySlots {
   int heads, per_head, spare_per_sequence;
 
   explicit QuerySlots(const AttentionProblem& p)
-      : heads(p.heads), per_head(ceil_div(p.queries, kQueries) + (p.query_offsets ? p.sequences : 0)), spare_per_sequence(p.query_offsets != nullptr) {}
+      : heads(p.heads),
+        per_head(ceil_div(p.queries, kQueries) + (p.query_offsets ? p.sequences : 0)),
+        spare_per_sequence(p.query_offsets != nullptr) {}
 
   FT_DEVICE int of(const Sequence& s, int head, int tile) const {
-    return (s.entry * heads + head) * per_head + s.first_query / kQueries + s.index * spare_per_sequence + tile;
+    return (s.entry * heads + head) * per_head + s.first_query / kQueries +
+           s.index * spare_per_sequence + tile;
   }
 };
 
@@ -63,11 +66,13 @@ struct BackwardOverKeys {
 
   // Calls visit(query head, query tile) in the order that producer and consumers both follow.
   template <class Visitor>
-  static FT_DEVICE void each_query_tile(const Params& params, const Job& job, Span tiles, Visitor visit) {
+  static FT_DEVICE void each_query_tile(const Params& params, const Job& job, Span tiles,
+                                        Visitor visit) {
 #pragma unroll 1
     for (int member = 0; member < params.group_size; ++member) {
 #pragma unroll 1
-      for (int tile = tiles.begin; tile < tiles.end; ++tile) visit(job.head * params.group_size + member, tile);
+      for (int tile = tiles.begin; tile < tiles.end; ++tile)
+        visit(job.head * params.group_size + member, tile);
     }
   }
 
@@ -86,17 +91,21 @@ struct BackwardOverKeys {
         Barrier& filled = queries.commit(2 * sizeof(shared.q[0]) + sizeof(shared.statistics[0]));
         shared.q[stage].load(params.q, box, filled);
         shared.d_out[stage].load(params.d_out, box, filled);
-        load_bulk(shared.statistics[stage], params.statistics[params.slots.of(variant.sequence(job), head, tile)], filled);
+        load_bulk(shared.statistics[stage],
+                  params.statistics[params.slots.of(variant.sequence(job), head, tile)], filled);
       });
     }
   }
 
   // From dP to the gradient of the products. The bias's gradient lies on the way.
-  static FT_DEVICE void differentiate(Fragments<T, kQueries>& d_scores, Accumulator<kQueries>& d_weights, const TileWeights& weights,
-                                      const Params& params, const Job& job, Patch patch, const RowStatistics<kQueries>& statistics) {
+  static FT_DEVICE void differentiate(Fragments<T, kQueries>& d_scores,
+                                      Accumulator<kQueries>& d_weights, const TileWeights& weights,
+                                      const Params& params, const Job& job, Patch patch,
+                                      const RowStatistics<kQueries>& statistics) {
     weights.differentiate(d_weights, params.variant, ByColumn{statistics.delta});
     if constexpr (Variant::kGeneral) {
-      if (params.problem.d_bias.data) params.variant.add_bias_gradient(params.problem.d_bias, d_weights, job, opaque(patch));
+      if (params.problem.d_bias.data)
+        params.variant.add_bias_gradient(params.problem.d_bias, d_weights, job, opaque(patch));
     }
     weights.narrow_gradient(d_scores, d_weights, params.variant);
   }

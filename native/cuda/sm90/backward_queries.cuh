@@ -49,7 +49,8 @@ struct BackwardOverQueries {
       shared.q[work.stage].load(params.q, queries, filled);
       shared.d_out[work.stage].load(params.d_out, queries, filled);
       const Span tiles = visited_tiles(params, job);
-      Box box = variant.template box<Axis::Keys>(job, job.head / params.group_size, tiles.begin * kKeys);
+      Box box =
+          variant.template box<Axis::Keys>(job, job.head / params.group_size, tiles.begin * kKeys);
 #pragma unroll 1
       for (int left = tiles.size(); left > 0; --left, box.position += kKeys) {
         keys.load(shared.k, params.k, box);
@@ -76,7 +77,8 @@ struct BackwardOverQueries {
       for (int half = 0; half < 2; ++half) {
         // A padding row is never stored, so any row's figures will do for it.
         const int position = min(first_query + thread_row() + 8 * half, sequence.band.queries - 1);
-        const int64_t index = problem.row_index(sequence.entry, job.head, sequence.first_query + position);
+        const int64_t index =
+            problem.row_index(sequence.entry, job.head, sequence.first_query + position);
         lse.half[half] = lse_in_base_2(problem.lse[index]);
         delta.half[half] = delta_of_row(lse.half[half], problem.softmax_d[index]);
       }
@@ -102,7 +104,8 @@ struct BackwardOverQueries {
         keys.release();
       }
       work.release();
-      store_rows<T, Axis::Queries>(problem.dq, sequence, job.head, first_query, problem.head_dim, dq, {{problem.scale, problem.scale}});
+      store_rows<T, Axis::Queries>(problem.dq, sequence, job.head, first_query, problem.head_dim,
+                                   dq, {{problem.scale, problem.scale}});
     }
   }
 };

@@ -38,7 +38,8 @@ struct Handover {
  private:
   static FT_DEVICE void put(Parcel& parcel, const uint32_t* pairs) {
 #pragma unroll
-    for (int i = 0; i < kWords; ++i, pairs += 4) parcel[i][threadIdx.x % kWarpgroupThreads] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    for (int i = 0; i < kWords; ++i, pairs += 4)
+      parcel[i][threadIdx.x % kWarpgroupThreads] = {pairs[0], pairs[1], pairs[2], pairs[3]};
   }
 
   static FT_DEVICE void get(uint32_t* pairs, const Parcel& parcel) {
@@ -51,7 +52,8 @@ struct Handover {
 };
 
 template <class T, class Shape, class Variant>
-struct BackwardSplit : BackwardOverKeys<T, Shape, Variant, Handover<Shape::kQueries, Variant::kGeneral>> {
+struct BackwardSplit
+    : BackwardOverKeys<T, Shape, Variant, Handover<Shape::kQueries, Variant::kGeneral>> {
   using Base = typename BackwardSplit::BackwardOverKeys;
   using Base::kDim, Base::kKeys, Base::kQueries;
   using typename Base::Params, typename Base::Shared;
@@ -71,34 +73,38 @@ struct BackwardSplit : BackwardOverKeys<T, Shape, Variant, Handover<Shape::kQuer
       Accumulator<kDim> gradient;
       gradient.clear();
 
-      Base::each_query_tile(params, job, uniform<Variant>(Base::visited_tiles(params, job)), [&](int head, int tile) {
-        const int stage = queries.acquire();
-        const auto q = shared.q[stage].all(), d_out = shared.d_out[stage].all();
-        const Patch patch{head, job.position, tile * kQueries};
-        Accumulator<kQueries> product;  // S or dP.
-        Fragments<T, kQueries> factor;  // P or dS.
-        typename Base::TileWeights weights;
+      Base::each_query_tile(
+          params, job, uniform<Variant>(Base::visited_tiles(params, job)), [&](int head, int tile) {
+            const int stage = queries.acquire();
+            const auto q = shared.q[stage].all(), d_out = shared.d_out[stage].all();
+            const Patch patch{head, job.position, tile * kQueries};
+            Accumulator<kQueries> product;  // S or dP.
+            Fragments<T, kQueries> factor;  // P or dS.
+            typename Base::TileWeights weights;
 
-        mma_async<Overwrite>(product, resident, transposed(makes_dv ? q : d_out));
-        finish(product);
-        if (makes_dv) {
-          weights.recompute(product, variant, job, patch, ByColumn{shared.statistics[stage].lse});
-          shared.exchange.send(outgoing, weights);
-          if constexpr (Variant::kGeneral) weights.apply_dropout();
-          factor = weights.values;
-        } else {
-          shared.exchange.receive(incoming, weights);
-          Base::differentiate(factor, product, weights, params, job, patch, shared.statistics[stage]);
-        }
-        mma_async<Accumulate>(gradient, factor, makes_dv ? d_out : q);
-        finish(gradient, factor);
-        queries.release();
-      });
+            mma_async<Overwrite>(product, resident, transposed(makes_dv ? q : d_out));
+            finish(product);
+            if (makes_dv) {
+              weights.recompute(product, variant, job, patch,
+                                ByColumn{shared.statistics[stage].lse});
+              shared.exchange.send(outgoing, weights);
+              if constexpr (Variant::kGeneral) weights.apply_dropout();
+              factor = weights.values;
+            } else {
+              shared.exchange.receive(incoming, weights);
+              Base::differentiate(factor, product, weights, params, job, patch,
+                                  shared.statistics[stage]);
+            }
+            mma_async<Accumulate>(gradient, factor, makes_dv ? d_out : q);
+            finish(gradient, factor);
+            queries.release();
+          });
       work.release();
 
       const float scale = makes_dv ? variant.keep_scale() : problem.scale;
-      store_rows<T, Axis::Keys>(makes_dv ? problem.dv : problem.dk, variant.sequence(job), job.head, job.position,
-                                makes_dv ? problem.value_dim : problem.head_dim, gradient, {{scale, scale}});
+      store_rows<T, Axis::Keys>(makes_dv ? problem.dv : problem.dk, variant.sequence(job), job.head,
+                                job.position, makes_dv ? problem.value_dim : problem.head_dim,
+                                gradient, {{scale, scale}});
     }
   }
 };

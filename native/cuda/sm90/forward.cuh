@@ -1,7 +1,6 @@
 // The forward pass. A tile of queries stays resident while keys and values stream past it.
 #pragma once
 
-
 #include "cuda/sm90/softmax.cuh"
 #include "cuda/sm90/variant.cuh"
 
@@ -49,7 +48,8 @@ struct Forward {
       const Box queries = variant.template box<Axis::Queries>(job, job.head, job.position);
       shared.q[work.stage].load(params.q, queries, work.commit(sizeof(shared.q[0])));
       const Span tiles = visited_tiles(params, job);
-      Box box = variant.template box<Axis::Keys>(job, job.head / params.group_size, (tiles.end - 1) * kKeys);
+      Box box = variant.template box<Axis::Keys>(job, job.head / params.group_size,
+                                                 (tiles.end - 1) * kKeys);
       // Keys run one tile ahead of values, as the consumers use them.
       keys.load(shared.k, params.k, box);
 #pragma unroll 1
@@ -86,7 +86,8 @@ struct Forward {
         variant.template modify<Axis::Queries>(scores, job, patch);
         const RowPair decay = softmax.absorb(scores, variant.exponent_scale);
         if constexpr (Variant::kGeneral) {
-          variant.template each_dropped<Axis::Queries>(scores, job, patch, [](float& weight) { weight = 0.f; });
+          variant.template each_dropped<Axis::Queries>(scores, job, patch,
+                                                       [](float& weight) { weight = 0.f; });
         }
         scores.pin();
         if (tile > tiles.begin) keys.acquire();
@@ -121,15 +122,18 @@ struct Forward {
       store_lse(problem, variant.sequence(job), job.head, first_query, totals.lse);
       finish(output);
       values.release();
-      store_rows<T, Axis::Queries>(problem.out, variant.sequence(job), job.head, first_query, problem.value_dim, output, totals.normaliser);
+      store_rows<T, Axis::Queries>(problem.out, variant.sequence(job), job.head, first_query,
+                                   problem.value_dim, output, totals.normaliser);
     }
   }
 
   // Two lanes of each quad write one row each.
-  static FT_DEVICE void store_lse(const AttentionForward& problem, const Sequence& sequence, int head, int first_query, RowPair lse) {
+  static FT_DEVICE void store_lse(const AttentionForward& problem, const Sequence& sequence,
+                                  int head, int first_query, RowPair lse) {
     const int half = lane_index() % 4, position = first_query + thread_row() + 8 * half;
     if (half >= 2 || position >= sequence.band.queries) return;
-    problem.lse[problem.row_index(sequence.entry, head, sequence.first_query + position)] = half ? lse.half[1] : lse.half[0];
+    problem.lse[problem.row_index(sequence.entry, head, sequence.first_query + position)] =
+        half ? lse.half[1] : lse.half[0];
   }
 };
 

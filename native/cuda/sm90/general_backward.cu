@@ -1,4 +1,6 @@
 #include "cuda/sm90/attention.h"
 #include "cuda/sm90/launch.cuh"
 
-void ft::sm90::general_backward(const gpu::Context& context, const AttentionBackward& problem) { backward_as<GeneralVariant>(context, problem); }
+void ft::sm90::general_backward(const gpu::Context& context, const AttentionBackward& problem) {
+  backward_as<GeneralVariant>(context, problem);
+}

@@ -32,11 +32,14 @@ struct GeneralVariant {
   AttentionProblem p;
   const gpu::PlannedTile* plan;
   int batch = 1, tiles;
-  // A product goes through tanh(cap_scale * product) if there is a softcap. With no terms to add, the
-  // factor that remains is left to `exponent_scale`; with terms, `factor` applies it before them.
+  // A product goes through tanh(cap_scale * product) if there is a softcap. With no terms to add,
+  // the factor that remains is left to `exponent_scale`; with terms, `factor` applies it before
+  // them.
   float cap_scale, factor, exponent_scale;
 
-  GeneralVariant(const gpu::Context& context, const AttentionProblem& problem, Axis axis, int length) : p(problem) {
+  GeneralVariant(const gpu::Context& context, const AttentionProblem& problem, Axis axis,
+                 int length)
+      : p(problem) {
     const gpu::TilePlan planned = gpu::plan_tiles(context, problem, axis, length);
     plan = planned.tiles;
     tiles = planned.count;
@@ -55,14 +58,18 @@ struct GeneralVariant {
   FT_DEVICE const Sequence& sequence(const Job& job) const { return job.sequence; }
 
   template <Axis, int>
-  FT_DEVICE Span visible(const Job& job) const { return job.visible; }
+  FT_DEVICE Span visible(const Job& job) const {
+    return job.visible;
+  }
 
   template <Axis kAxis>
   FT_DEVICE Box box(const Job& job, int head, int position) const {
     const Sequence& s = job.sequence;
     if (!p.is_ragged()) return {position, head, s.entry, 0};
-    return kAxis == Axis::Queries ? Box{p.queries - s.band.queries + position, head, s.entry, s.first_query + s.band.queries}
-                                  : Box{p.keys - s.band.keys + position, head, s.entry, s.first_key + s.band.keys};
+    return kAxis == Axis::Queries
+               ? Box{p.queries - s.band.queries + position, head, s.entry,
+                     s.first_query + s.band.queries}
+               : Box{p.keys - s.band.keys + position, head, s.entry, s.first_key + s.band.keys};
   }
 
   FT_DEVICE float sink(int head) const { return p.sinks ? p.sinks[head] * kLog2E : -kInfinity; }
@@ -75,7 +82,8 @@ struct GeneralVariant {
   }
 
   template <Axis kDown, int kColumns>
-  FT_DEVICE void modify(Accumulator<kColumns>& scores, CapSlopes<kColumns>& slopes, const Job& job, Patch patch) const {
+  FT_DEVICE void modify(Accumulator<kColumns>& scores, CapSlopes<kColumns>& slopes, const Job& job,
+                        Patch patch) const {
     const Sequence& sequence = job.sequence;
     if (p.softcap != 0) {
       scores.each([&](float& score, int, int) { score = tanh_approx(score * cap_scale); });
@@ -92,14 +100,16 @@ struct GeneralVariant {
       apply_segments<kDown>(scores, sequence, opaque(patch));
     }
     // Transposed, queries past the end are columns, which would take another row's bias.
-    const bool overhangs = kDown == Axis::Keys && patch.first_column + kColumns > sequence.band.queries;
+    const bool overhangs =
+        kDown == Axis::Keys && patch.first_column + kColumns > sequence.band.queries;
     apply_band<kDown>(scores, sequence.band, patch, 1.f, overhangs);
   }
 
-  // Calls drop(weight) on each that dropout takes. Lanes l and l ^ 4 hold the two halves of the same
-  // Philox groups, so each draws for every other block of 16 columns and they trade.
+  // Calls drop(weight) on each that dropout takes. Lanes l and l ^ 4 hold the two halves of the
+  // same Philox groups, so each draws for every other block of 16 columns and they trade.
   template <Axis kDown, int kColumns, class Drop>
-  FT_DEVICE void each_dropped(Accumulator<kColumns>& weights, const Job& job, Patch patch, Drop drop) const {
+  FT_DEVICE void each_dropped(Accumulator<kColumns>& weights, const Job& job, Patch patch,
+                              Drop drop) const {
     static_assert(kColumns % 32 == 0, "lanes trade blocks in pairs");
     if (!p.dropout.state) return;
     constexpr bool kQueriesDown = kDown == Axis::Queries;
@@ -111,7 +121,8 @@ struct GeneralVariant {
 #pragma unroll
     for (int pair = 0; pair < kColumns / 32; ++pair) {
       const uint32_t column_group = first_group + 8 * pair;
-      const RandomWords drawn = kQueriesDown ? mask.draw(row_group, column_group) : mask.draw(column_group, row_group);
+      const RandomWords drawn =
+          kQueriesDown ? mask.draw(row_group, column_group) : mask.draw(column_group, row_group);
 #pragma unroll
       for (int odd_column = 0; odd_column < 2; ++odd_column) {
         const uint32_t of_even_row = drawn.word[kQueriesDown ? odd_column : 2 * odd_column];
@@ -121,7 +132,9 @@ struct GeneralVariant {
 #pragma unroll
         for (int i = odd_column; i < 16; i += 2) {
           const int half = weights.half_of(i), far_column = i / 4 % 2;
-          if (!mask.keeps(words[i / 8], kQueriesDown ? 2 * half + far_column : 2 * far_column + half)) drop(weights.values[16 * pair + i]);
+          if (!mask.keeps(words[i / 8],
+                          kQueriesDown ? 2 * half + far_column : 2 * far_column + half))
+            drop(weights.values[16 * pair + i]);
         }
       }
     }
@@ -129,27 +142,33 @@ struct GeneralVariant {
 
   // For the pass over keys, whose rows are keys.
   template <int kColumns>
-  FT_DEVICE void add_bias_gradient(const ScoreTensor& d_bias, Accumulator<kColumns>& d_scores, const Job& job, Patch patch) const {
+  FT_DEVICE void add_bias_gradient(const ScoreTensor& d_bias, Accumulator<kColumns>& d_scores,
+                                   const Job& job, Patch patch) const {
     const Sequence& s = job.sequence;
     const int key = patch.first_row + thread_row(), query = patch.first_column + thread_column();
-    float* corner = static_cast<float*>(d_bias.data) + d_bias.offset(s.entry, patch.head, s.first_query + query, s.first_key + key);
+    float* corner = static_cast<float*>(d_bias.data) +
+                    d_bias.offset(s.entry, patch.head, s.first_query + query, s.first_key + key);
     const int keys_left = s.band.keys - key, queries_left = s.band.queries - query;
     d_scores.each([&](float gradient, int half, int column) {
       if (8 * half < keys_left && column < queries_left && gradient != 0.f) {
-        add_atomically(corner[8 * half * d_bias.key_stride + column * d_bias.query_stride], gradient);
+        add_atomically(corner[8 * half * d_bias.key_stride + column * d_bias.query_stride],
+                       gradient);
       }
     });
   }
 
  private:
-  // A thread's rows and columns as positions in the tensors, clamped so that padding reads in bounds.
+  // A thread's rows and columns as positions in the tensors, clamped so that padding reads in
+  // bounds.
   template <Axis kDown>
   struct Positions {
     int first_row, first_column, last_row, last_column;
 
     FT_DEVICE Positions(const AttentionProblem& p, const Sequence& s, Patch patch)
-        : first_row((kDown == Axis::Queries ? s.first_query : s.first_key) + patch.first_row + thread_row()),
-          first_column((kDown == Axis::Queries ? s.first_key : s.first_query) + patch.first_column + thread_column()),
+        : first_row((kDown == Axis::Queries ? s.first_query : s.first_key) + patch.first_row +
+                    thread_row()),
+          first_column((kDown == Axis::Queries ? s.first_key : s.first_query) + patch.first_column +
+                       thread_column()),
           last_row((kDown == Axis::Queries ? p.queries : p.keys) - 1),
           last_column((kDown == Axis::Queries ? p.keys : p.queries) - 1) {}
 
@@ -157,7 +176,8 @@ struct GeneralVariant {
     FT_DEVICE int column(int offset) const { return min(first_column + offset, last_column); }
   };
 
-  // Keeps ptxas from starting all of a tile's loads at once, which would take more registers than are left.
+  // Keeps ptxas from starting all of a tile's loads at once, which would take more registers than
+  // are left.
   static FT_DEVICE void end_batch_of_loads(int half, int column) {
     if (half == 1 && column % 32 == 25) __syncwarp();
   }
@@ -165,8 +185,11 @@ struct GeneralVariant {
   template <Axis kDown, int kColumns>
   FT_DEVICE void apply_alibi(Accumulator<kColumns>& scores, const Sequence& s, Patch patch) const {
     const float slope = p.slopes[int64_t(s.index) * p.heads + patch.head];
-    const float apart = float(patch.first_column + thread_column() - patch.first_row - thread_row() + (kDown == Axis::Queries ? -s.diagonal : s.diagonal));
-    scores.each([&](float& score, int half, int column) { score -= slope * fabsf(apart + float(column - 8 * half)); });
+    const float apart = float(patch.first_column + thread_column() - patch.first_row -
+                              thread_row() + (kDown == Axis::Queries ? -s.diagonal : s.diagonal));
+    scores.each([&](float& score, int half, int column) {
+      score -= slope * fabsf(apart + float(column - 8 * half));
+    });
   }
 
   template <Axis kDown, int kColumns>
@@ -175,8 +198,10 @@ struct GeneralVariant {
     const int64_t row_stride = kDown == Axis::Queries ? p.bias.query_stride : p.bias.key_stride;
     const int64_t column_stride = kDown == Axis::Queries ? p.bias.key_stride : p.bias.query_stride;
     const auto add = [&](auto element, DType dtype) {
-      const auto* slice = static_cast<const decltype(element)*>(p.bias.data) + p.bias.offset(s.entry, patch.head, 0, 0);
-      const decltype(slice) rows[] = {slice + at.row(0) * row_stride, slice + at.row(1) * row_stride};
+      const auto* slice = static_cast<const decltype(element)*>(p.bias.data) +
+                          p.bias.offset(s.entry, patch.head, 0, 0);
+      const decltype(slice) rows[] = {slice + at.row(0) * row_stride,
+                                      slice + at.row(1) * row_stride};
       scores.each([&](float& score, int half, int column) {
         const float term = bias_term(float(rows[half][at.column(column) * column_stride]), dtype);
         score = term == -kInfinity ? term : score + term;
@@ -185,13 +210,16 @@ struct GeneralVariant {
     };
     if (p.bias.dtype == DType::Bool) return add(uint8_t{}, DType::Bool);
     if (p.bias.dtype == DType::Float16) return add(gpu::Float16{}, DType::Float16);
-    p.bias.dtype == DType::BFloat16 ? add(gpu::BFloat16{}, DType::BFloat16) : add(float{}, DType::Float32);
+    p.bias.dtype == DType::BFloat16 ? add(gpu::BFloat16{}, DType::BFloat16)
+                                    : add(float{}, DType::Float32);
   }
 
   template <Axis kDown, int kColumns>
-  FT_DEVICE void apply_segments(Accumulator<kColumns>& scores, const Sequence& s, Patch patch) const {
+  FT_DEVICE void apply_segments(Accumulator<kColumns>& scores, const Sequence& s,
+                                Patch patch) const {
     const Positions<kDown> at(p, s, patch);
-    const int32_t *of_queries = p.query_segments + int64_t(s.entry) * p.queries, *of_keys = p.key_segments + int64_t(s.entry) * p.keys;
+    const int32_t *of_queries = p.query_segments + int64_t(s.entry) * p.queries,
+                  *of_keys = p.key_segments + int64_t(s.entry) * p.keys;
     const int32_t* of_rows = kDown == Axis::Queries ? of_queries : of_keys;
     const int32_t* of_columns = kDown == Axis::Queries ? of_keys : of_queries;
     const int32_t ids[] = {of_rows[at.row(0)], of_rows[at.row(1)]};

@@ -16,28 +16,40 @@ namespace ft::sm90 {
 // Of Hopper's 50 MB of L2, what one cohort of heads may stream.
 inline constexpr int64_t kCohortBytes = 32 << 20;
 
-// `streamed` is the bytes that pass by the jobs of `sharing` heads. Even work needs no cohorts: taking
-// one head at a time reuses L2 best.
+// `streamed` is the bytes that pass by the jobs of `sharing` heads. Even work needs no cohorts:
+// taking one head at a time reuses L2 best.
 template <class Variant>
-Schedule make_schedule(const gpu::Context& context, const Variant& variant, int heads, int64_t streamed, int sharing, bool last_first) {
+Schedule make_schedule(const gpu::Context& context, const Variant& variant, int heads,
+                       int64_t streamed, int sharing, bool last_first) {
   const int64_t all_heads = int64_t(variant.batch) * heads;
   require(all_heads * variant.tiles <= INT32_MAX, "fewer than 2^31 attention tiles");
-  const int64_t cohort = variant.uneven() ? std::min(std::max<int64_t>(kCohortBytes / streamed, 1) * sharing, all_heads) : 1;
-  return {context.work_counter, uint32_t(all_heads * variant.tiles), uint32_t(heads), uint32_t(variant.tiles),
-          uint32_t(cohort), uint32_t(all_heads % cohort), last_first && variant.uneven()};
+  const int64_t cohort =
+      variant.uneven()
+          ? std::min(std::max<int64_t>(kCohortBytes / streamed, 1) * sharing, all_heads)
+          : 1;
+  return {context.work_counter,
+          uint32_t(all_heads * variant.tiles),
+          uint32_t(heads),
+          uint32_t(variant.tiles),
+          uint32_t(cohort),
+          uint32_t(all_heads % cohort),
+          last_first && variant.uneven()};
 }
 
 // Under a causal mask the last queries see the most keys.
 template <class Variant>
-Schedule over_queries(const gpu::Context& context, const AttentionProblem& p, const Variant& variant) {
+Schedule over_queries(const gpu::Context& context, const AttentionProblem& p,
+                      const Variant& variant) {
   const int64_t streamed = 2 * int64_t(p.keys) * (p.head_dim + p.value_dim);
   return make_schedule(context, variant, p.heads, streamed, p.group_size(), true);
 }
 
 template <class Variant>
-Schedule over_keys(const gpu::Context& context, const AttentionProblem& p, const Variant& variant, bool sums_dq) {
+Schedule over_keys(const gpu::Context& context, const AttentionProblem& p, const Variant& variant,
+                   bool sums_dq) {
   const int64_t row_bytes = (sums_dq ? 6 : 2) * p.head_dim + 2 * p.value_dim;
-  return make_schedule(context, variant, p.kv_heads, row_bytes * p.queries * p.group_size(), 1, false);
+  return make_schedule(context, variant, p.kv_heads, row_bytes * p.queries * p.group_size(), 1,
+                       false);
 }
 
 template <class Kernel>
@@ -52,28 +64,35 @@ void launch_forward(const gpu::Context& context, const AttentionForward& problem
   using Kernel = Forward<T, Shape, Variant>;
   const Variant variant(context, problem, Axis::Queries, Kernel::kQueries);
   const TensorMaps maps{problem};
-  launch_persistent<Kernel>(context, {maps.q(Kernel::kQueries), maps.k(Kernel::kKeys), maps.v(Kernel::kKeys), problem, variant,
-                                      over_queries(context, problem, variant), problem.group_size()});
+  launch_persistent<Kernel>(
+      context, {maps.q(Kernel::kQueries), maps.k(Kernel::kKeys), maps.v(Kernel::kKeys), problem,
+                variant, over_queries(context, problem, variant), problem.group_size()});
 }
 
 // Fills `softmax_d`, `dk`, `dv` and `d_bias`, and with kWithDq `dq` too.
 template <class T, class Shape, class Variant, bool kWithDq>
 void launch_over_keys(const gpu::Context& context, const AttentionBackward& problem) {
   constexpr int kDim = Shape::kDim, kQueries = Shape::kQueries, kKeys = Shape::kKeys;
-  using Kernel = std::conditional_t<(kDim > 128), BackwardSplit<T, Shape, Variant>, BackwardFused<T, Shape, Variant, kWithDq>>;
+  using Kernel = std::conditional_t<(kDim > 128), BackwardSplit<T, Shape, Variant>,
+                                    BackwardFused<T, Shape, Variant, kWithDq>>;
   const QuerySlots<kQueries> slots(problem);
   const int64_t slot_count = int64_t(problem.batch) * problem.heads * slots.per_head;
-  const EdgeParams<kQueries, Variant> edges{problem, Variant(context, problem, Axis::Queries, kQueries), slots,
-                                            context.scratch.take<RowStatistics<kQueries>>(slot_count),
-                                            kWithDq ? context.scratch.take<float>(slot_count * kQueries * kDim) : nullptr};
+  const EdgeParams<kQueries, Variant> edges{
+      problem, Variant(context, problem, Axis::Queries, kQueries), slots,
+      context.scratch.take<RowStatistics<kQueries>>(slot_count),
+      kWithDq ? context.scratch.take<float>(slot_count * kQueries * kDim) : nullptr};
   const Variant variant(context, problem, Axis::Keys, kKeys);
   const TensorMaps maps{problem};
 
-  gpu::launch(context, prepare_backward<T, kDim, kQueries, Variant>, {slot_count, kEdgeThreads}, edges);
-  launch_persistent<Kernel>(context, {maps.q(kQueries), maps.k(kKeys), maps.v(kKeys), maps.like_out(problem.d_out, kQueries), problem,
-                                      variant, over_keys(context, problem, variant, kWithDq), problem.group_size(), slots,
-                                      edges.statistics, edges.dq_sums});
-  if constexpr (kWithDq) gpu::launch(context, finish_dq<T, kDim, kQueries, Variant>, {slot_count, kEdgeThreads}, edges);
+  gpu::launch(context, prepare_backward<T, kDim, kQueries, Variant>, {slot_count, kEdgeThreads},
+              edges);
+  launch_persistent<Kernel>(
+      context,
+      {maps.q(kQueries), maps.k(kKeys), maps.v(kKeys), maps.like_out(problem.d_out, kQueries),
+       problem, variant, over_keys(context, problem, variant, kWithDq), problem.group_size(), slots,
+       edges.statistics, edges.dq_sums});
+  if constexpr (kWithDq)
+    gpu::launch(context, finish_dq<T, kDim, kQueries, Variant>, {slot_count, kEdgeThreads}, edges);
 }
 
 // Fills `dq`, from the `softmax_d` that `launch_over_keys` leaves.
@@ -83,8 +102,10 @@ void launch_over_queries(const gpu::Context& context, const AttentionBackward& p
   constexpr int kQueries = Kernel::kQueries, kKeys = Kernel::kKeys;
   const Variant variant(context, problem, Axis::Queries, kQueries);
   const TensorMaps maps{problem};
-  launch_persistent<Kernel>(context, {maps.q(kQueries), maps.k(kKeys), maps.v(kKeys), maps.like_out(problem.d_out, kQueries), problem,
-                                      variant, over_queries(context, problem, variant), problem.group_size()});
+  launch_persistent<Kernel>(
+      context,
+      {maps.q(kQueries), maps.k(kKeys), maps.v(kKeys), maps.like_out(problem.d_out, kQueries),
+       problem, variant, over_queries(context, problem, variant), problem.group_size()});
 }
 
 // Calls visit(element, shapes) with the problem's types. TMA pads a narrower head with zeros.
@@ -93,7 +114,8 @@ void with_types(const AttentionProblem& problem, Visitor visit) {
   const auto with_shapes = [&](auto element) {
     const int dim = std::max(problem.head_dim, problem.value_dim);
     if (dim <= 64) return visit(element, Shapes<64, Variant::kGeneral>{});
-    dim <= 128 ? visit(element, Shapes<128, Variant::kGeneral>{}) : visit(element, Shapes<256, Variant::kGeneral>{});
+    dim <= 128 ? visit(element, Shapes<128, Variant::kGeneral>{})
+               : visit(element, Shapes<256, Variant::kGeneral>{});
   };
   problem.dtype == DType::Float16 ? with_shapes(gpu::Float16{}) : with_shapes(gpu::BFloat16{});
 }
@@ -101,19 +123,22 @@ void with_types(const AttentionProblem& problem, Visitor visit) {
 template <class Variant>
 void forward_as(const gpu::Context& context, const AttentionForward& problem) {
   with_types<Variant>(problem, [&](auto element, auto shapes) {
-    launch_forward<decltype(element), typename decltype(shapes)::Forward, Variant>(context, problem);
+    launch_forward<decltype(element), typename decltype(shapes)::Forward, Variant>(context,
+                                                                                   problem);
   });
 }
 
-// One pass takes five products a tile and adds dQ with atomics; two passes take seven and no atomics.
-// At head dim 256 a block holds only 64 keys, and the atomics would cost more than the two products.
+// One pass takes five products a tile and adds dQ with atomics; two passes take seven and no
+// atomics. At head dim 256 a block holds only 64 keys, and the atomics would cost more than the two
+// products.
 template <class Variant>
 void backward_as(const gpu::Context& context, const AttentionBackward& problem) {
   with_types<Variant>(problem, [&](auto element, auto shapes) {
     using T = decltype(element);
     using OverKeys = typename decltype(shapes)::OverKeys;
     if constexpr (OverKeys::kDim <= 128) {
-      if (!problem.deterministic) return launch_over_keys<T, OverKeys, Variant, true>(context, problem);
+      if (!problem.deterministic)
+        return launch_over_keys<T, OverKeys, Variant, true>(context, problem);
     }
     launch_over_keys<T, OverKeys, Variant, false>(context, problem);
     launch_over_queries<T, typename decltype(shapes)::OverQueries, Variant>(context, problem);

@@ -113,7 +113,8 @@ FT_DEVICE void load_box(void* shared, const CUtensorMap& map, int dim, Box box, 
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(shared)),
-      "l"(&map), "r"(dim), "r"(box.position), "r"(box.head), "r"(box.batch), "r"(box.shift), "r"(done.address())
+      "l"(&map), "r"(dim), "r"(box.position), "r"(box.head), "r"(box.batch), "r"(box.shift),
+      "r"(done.address())
       : "memory");
 }
 

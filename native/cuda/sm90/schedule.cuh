@@ -19,7 +19,7 @@ struct Schedule {
   uint32_t total;                 // batch * heads * tiles
   uint32_t heads, tiles;          // Of one batch entry; of one head.
   uint32_t cohort, first_cohort;  // In heads. The odd one goes first, where it costs no balance.
-    bool last_first;
+  bool last_first;
 
   // There is one claim for each tile, so the last claim of a launch wraps the counter back to 0.
   FT_DEVICE uint32_t claim() const { return gridDim.x + atomicInc(counter, total - 1); }
@@ -31,13 +31,12 @@ struct Schedule {
     const uint32_t base = opening ? 0 : slot - (slot - first_cohort) % cohort;
     const uint32_t within = index - base * tiles;
     const uint32_t head = base + within % size, rank = within / size;
-    return {int(head / heads), int(head % heads),
-            int(last_first ? tiles - 1 - rank : rank)};
+    return {int(head / heads), int(head % heads), int(last_first ? tiles - 1 - rank : rank)};
   }
 };
 
-// The pipe for a job's resident data, which also says what the job is. Consumers go on reading a job
-// after they have released its stage, so there are more slots for jobs than stages.
+// The pipe for a job's resident data, which also says what the job is. Consumers go on reading a
+// job after they have released its stage, so there are more slots for jobs than stages.
 template <class Job, int kStages>
 struct WorkPipe : Pipe<kStages> {
   Job jobs[2 * kStages];

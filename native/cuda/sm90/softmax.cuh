@@ -6,10 +6,10 @@ namespace ft::sm90 {
 
 // Softmax over rows that arrive a tile at a time, in base 2.
 class OnlineSoftmax {
-  public:
-  // `sink` is one more score in each row, or -infinity. A quad's lanes each hold a quarter of its weight.
+ public:
+  // `sink` is one more score in each row, or -infinity. A quad's lanes each hold a quarter of its
+  // weight.
   FT_DEVICE explicit OnlineSoftmax(float sink) : maximum_{{sink, sink}} {}
-
 
   // Turns scores into weights, not yet normalised. Returns the factor that brings what was summed
   // under the earlier maximum up to date.
@@ -68,6 +68,8 @@ class OnlineSoftmax {
 FT_DEVICE float lse_in_base_2(float lse) { return lse == -kInfinity ? kInfinity : lse * kLog2E; }
 
 // Nothing flows back through such a row, not even a NaN.
-FT_DEVICE float delta_of_row(float lse_base_2, float softmax_d) { return lse_base_2 == kInfinity ? 0.f : softmax_d; }
+FT_DEVICE float delta_of_row(float lse_base_2, float softmax_d) {
+  return lse_base_2 == kInfinity ? 0.f : softmax_d;
+}
 
 }  // namespace ft::sm90

@@ -6,12 +6,14 @@
 
 namespace ft::sm90 {
 
-// The maps of a problem's tensors, for tiles of `rows` positions: [shift, batch, head, position, dim].
+// The maps of a problem's tensors, for tiles of `rows` positions: [shift, batch, head, position,
+// dim].
 //
-// TMA fills with zeros only past the end of a map, and a ragged sequence ends sooner, before rows that
-// may hold NaN. So a ragged map starts N rows early, N being the tensor's length, and its `shift` dim
-// steps by rows too. Row i of a sequence of n rows from `first` is at position N - n + i and shift
-// first + n, which puts the sequence's end at the map's. Otherwise the shift is always 0.
+// TMA fills with zeros only past the end of a map, and a ragged sequence ends sooner, before rows
+// that may hold NaN. So a ragged map starts N rows early, N being the tensor's length, and its
+// `shift` dim steps by rows too. Row i of a sequence of n rows from `first` is at position N - n +
+// i and shift first + n, which puts the sequence's end at the map's. Otherwise the shift is always
+// 0.
 struct TensorMaps {
   const AttentionProblem& problem;
 

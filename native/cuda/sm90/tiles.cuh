@@ -69,7 +69,8 @@ struct alignas(1024) SharedTile {
 
   FT_DEVICE void load(const CUtensorMap& map, Box box, Barrier& done) {
 #pragma unroll
-    for (int index = 0; index < kColumns / kPanelColumns; ++index) load_box(panels[index], map, index * kPanelColumns, box, done);
+    for (int index = 0; index < kColumns / kPanelColumns; ++index)
+      load_box(panels[index], map, index * kPanelColumns, box, done);
   }
 };
 

@@ -1,5 +1,6 @@
-// The pointwise half of the backward pass, for all three of its kernels: P again from the scores, and
-// dS = P (dP - delta). P waits for dP in 16 bits, which frees the registers of its float form early.
+// The pointwise half of the backward pass, for all three of its kernels: P again from the scores,
+// and dS = P (dP - delta). P waits for dP in 16 bits, which frees the registers of its float form
+// early.
 #pragma once
 
 #include "cuda/sm90/general_variant.cuh"
@@ -7,7 +8,8 @@
 
 namespace ft::sm90 {
 
-// What the pass over keys needs to know of each query of a tile. A padding row's `lse` is +infinity.
+// What the pass over keys needs to know of each query of a tile. A padding row's `lse` is
+// +infinity.
 template <int kQueries>
 struct alignas(16) RowStatistics {
   float lse[kQueries];  // In base 2.
@@ -36,48 +38,60 @@ struct Weights {
   CapSlopes<kColumns> slopes;     // Only in the general variant.
 
   template <class Statistic>
-  FT_DEVICE void recompute(Accumulator<kColumns>& scores, const Variant& variant, const Job& job, Patch patch, Statistic lse) {
+  FT_DEVICE void recompute(Accumulator<kColumns>& scores, const Variant& variant, const Job& job,
+                           Patch patch, Statistic lse) {
     if constexpr (Variant::kGeneral) {
       variant.template modify<kDown>(scores, slopes, job, patch);
     } else {
       variant.template modify<kDown>(scores, job, patch);
     }
-    scores.each([&](float& score, int half, int column) { score = exp2_approx(fmaf(score, variant.exponent_scale, -lse(half, column))); });
-    if constexpr (Variant::kGeneral) variant.template each_dropped<kDown>(scores, job, patch, [](float& weight) { weight = -weight; });
+    scores.each([&](float& score, int half, int column) {
+      score = exp2_approx(fmaf(score, variant.exponent_scale, -lse(half, column)));
+    });
+    if constexpr (Variant::kGeneral)
+      variant.template each_dropped<kDown>(scores, job, patch,
+                                           [](float& weight) { weight = -weight; });
     narrow(values, scores);
   }
 
   // Turns dP into the gradient of the scores, in place.
   template <class Statistic>
-  FT_DEVICE void differentiate(Accumulator<kColumns>& gradient, const Variant& variant, Statistic delta) const {
+  FT_DEVICE void differentiate(Accumulator<kColumns>& gradient, const Variant& variant,
+                               Statistic delta) const {
     if constexpr (Variant::kGeneral) {
       if (variant.p.dropout.state) {
-        combine(gradient, values, [&](float d, float weight, int) { return weight > 0.f ? d * variant.p.dropout.scale : 0.f; });
+        combine(gradient, values, [&](float d, float weight, int) {
+          return weight > 0.f ? d * variant.p.dropout.scale : 0.f;
+        });
       }
     }
     combine(gradient, values, [&](float d, float weight, int i) {
-      return (Variant::kGeneral ? fabsf(weight) : weight) * (d - delta(gradient.half_of(i), gradient.column_of(i)));
+      return (Variant::kGeneral ? fabsf(weight) : weight) *
+             (d - delta(gradient.half_of(i), gradient.column_of(i)));
     });
   }
 
   // Carries that gradient back through the softcap, to the products.
-  FT_DEVICE void narrow_gradient(Fragments<T, kColumns>& to, Accumulator<kColumns>& gradient, const Variant& variant) const {
+  FT_DEVICE void narrow_gradient(Fragments<T, kColumns>& to, Accumulator<kColumns>& gradient,
+                                 const Variant& variant) const {
     if constexpr (Variant::kGeneral) {
-      if (variant.p.softcap != 0) combine(gradient, slopes, [](float d, float slope, int) { return d * slope; });
+      if (variant.p.softcap != 0)
+        combine(gradient, slopes, [](float d, float slope, int) { return d * slope; });
     }
     narrow(to, gradient);
   }
 
   // Leaves what dV sums, but for dropout's scale.
   FT_DEVICE void apply_dropout() {
-    #pragma unroll
+#pragma unroll
     for (uint32_t& pair : values.pairs) pair &= ~spread_signs(pair);
   }
 
  private:
   // to[i] = function(to[i], with[i], i)
   template <class Element, class Function>
-  static FT_DEVICE void combine(Accumulator<kColumns>& to, const Fragments<Element, kColumns>& with, Function function) {
+  static FT_DEVICE void combine(Accumulator<kColumns>& to, const Fragments<Element, kColumns>& with,
+                                Function function) {
 #pragma unroll
     for (int i = 0; i < to.kCount; i += 2) {
       const float2 pair = unpack<Element>(with.pairs[i / 2]);

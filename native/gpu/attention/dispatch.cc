@@ -17,10 +17,14 @@ struct Operand {
   int64_t sizes[4];
 };
 
-Operand like_q(const AttentionProblem& p, HeadTensor& tensor, int dims) { return {tensor, {p.batch, p.queries, p.heads, dims}}; }
+Operand like_q(const AttentionProblem& p, HeadTensor& tensor, int dims) {
+  return {tensor, {p.batch, p.queries, p.heads, dims}};
+}
 
 Operand like_k(const AttentionProblem& p, HeadTensor& tensor, int dims) {
-  return {tensor, {p.pages.table ? p.pages.count : p.batch, p.pages.table ? p.pages.size : p.keys, p.kv_heads, dims}};
+  return {tensor,
+          {p.pages.table ? p.pages.count : p.batch, p.pages.table ? p.pages.size : p.keys,
+           p.kv_heads, dims}};
 }
 
 // Swaps each tensor that is misaligned, expanded, strided along its dim or of an odd width for a
@@ -33,7 +37,8 @@ class Repacker {
     if (is_ready(operand)) return;
     const Strided<4> given = strided(operand.tensor);
     const int64_t elements = repack(operand);
-    if (operand.sizes[3] % kDimStep) copy<1>(context_, {elements}, {{operand.tensor.data, dtype_}, {1}}, {});
+    if (operand.sizes[3] % kDimStep)
+      copy<1>(context_, {elements}, {{operand.tensor.data, dtype_}, {1}}, {});
     copy(context_, operand.sizes, strided(operand.tensor), given);
   }
 
@@ -43,27 +48,36 @@ class Repacker {
     repack(operand);
   }
 
-  void clear(const Operand& operand) const { copy(context_, operand.sizes, strided(operand.tensor), {}); }
+  void clear(const Operand& operand) const {
+    copy(context_, operand.sizes, strided(operand.tensor), {});
+  }
 
   void finish() const {
-    for (const auto& [operand, given] : returns_) copy(context_, operand.sizes, given, strided(operand.tensor));
+    for (const auto& [operand, given] : returns_)
+      copy(context_, operand.sizes, given, strided(operand.tensor));
   }
 
  private:
-  Strided<4> strided(const HeadTensor& t) const { return {{t.data, dtype_}, {t.batch_stride, t.position_stride, t.head_stride, t.dim_stride}}; }
+  Strided<4> strided(const HeadTensor& t) const {
+    return {{t.data, dtype_}, {t.batch_stride, t.position_stride, t.head_stride, t.dim_stride}};
+  }
 
   bool is_ready(const Operand& operand) const {
     const Strided<4> x = strided(operand.tensor);
     for (int dim = 0; dim < 3; ++dim) {
-      if (operand.sizes[dim] > 1 && (x.strides[dim] == 0 || x.strides[dim] * size_of(dtype_) % 16)) return false;
+      if (operand.sizes[dim] > 1 && (x.strides[dim] == 0 || x.strides[dim] * size_of(dtype_) % 16))
+        return false;
     }
-    return operand.sizes[3] % kDimStep == 0 && x.strides[3] == 1 && reinterpret_cast<uintptr_t>(x.data) % 16 == 0;
+    return operand.sizes[3] % kDimStep == 0 && x.strides[3] == 1 &&
+           reinterpret_cast<uintptr_t>(x.data) % 16 == 0;
   }
 
   // Returns the copy's count of elements.
   int64_t repack(const Operand& operand) const {
-    const int64_t head = round_up(operand.sizes[3], kDimStep), row = head * operand.sizes[2], entry = row * operand.sizes[1];
-    operand.tensor = {context_.scratch.take<char>(entry * operand.sizes[0] * size_of(dtype_)), entry, row, head, 1};
+    const int64_t head = round_up(operand.sizes[3], kDimStep), row = head * operand.sizes[2],
+                  entry = row * operand.sizes[1];
+    operand.tensor = {context_.scratch.take<char>(entry * operand.sizes[0] * size_of(dtype_)),
+                      entry, row, head, 1};
     return entry * operand.sizes[0];
   }
 
@@ -75,7 +89,9 @@ class Repacker {
 // lib/attention/paths.ts words these refusals for users.
 void expect_path(const Context& context, const AttentionProblem& p) {
   const int least = p.path == AttentionPath::PortableSm75 ? 75 : 80;
-  require(p.path == AttentionPath::Sm90 ? context.capability == 90 : p.path != AttentionPath::Cpu && context.capability >= least,
+  require(p.path == AttentionPath::Sm90
+              ? context.capability == 90
+              : p.path != AttentionPath::Cpu && context.capability >= least,
           "an attention path that this GPU has");
 }
 
@@ -84,8 +100,12 @@ void pad_dims(AttentionProblem& p) {
   p.value_dim = round_up(p.value_dim, kDimStep);
 }
 
-bool has_scores(const AttentionProblem& p) { return p.sequences > 0 && p.queries > 0 && p.keys > 0; }
-bool takes_wgmma(const AttentionProblem& p) { return p.path == AttentionPath::Sm90 && p.dtype != DType::Float32; }
+bool has_scores(const AttentionProblem& p) {
+  return p.sequences > 0 && p.queries > 0 && p.keys > 0;
+}
+bool takes_wgmma(const AttentionProblem& p) {
+  return p.path == AttentionPath::Sm90 && p.dtype != DType::Float32;
+}
 
 // A tile of queries would be mostly padding, and there are keys enough to share out.
 bool is_decoding(const AttentionProblem& p) {
@@ -103,14 +123,22 @@ void run(const Context& context, const AttentionForward& given) {
   Repacker repacker(context, p.dtype);
   repacker.output(like_q(p, p.out, p.value_dim));
   if (has_scores(p)) {
-    for (const Operand& input : {like_q(p, p.q, p.head_dim), like_k(p, p.k, p.head_dim), like_k(p, p.v, p.value_dim)}) repacker.input(input);
+    for (const Operand& input :
+         {like_q(p, p.q, p.head_dim), like_k(p, p.k, p.head_dim), like_k(p, p.v, p.value_dim)})
+      repacker.input(input);
   } else {
     repacker.clear(like_q(p, p.out, p.value_dim));
-    copy<3>(context, {p.batch, p.heads, p.queries}, {floats(p.lse), {p.row_index(1, 0, 0), p.queries, 1}}, {floats(p.sinks), {0, 1, 0}}, -kInfinity);
+    copy<3>(context, {p.batch, p.heads, p.queries},
+            {floats(p.lse), {p.row_index(1, 0, 0), p.queries, 1}}, {floats(p.sinks), {0, 1, 0}},
+            -kInfinity);
   }
   pad_dims(p);
-  fill_outside(context, p);
-  if (has_scores(p)) (is_decoding(p) ? portable::decode : takes_wgmma(p) ? sm90::forward : portable::forward)(context, p);
+  if (has_scores(p) && is_decoding(p)) {
+    portable::decode(context, p);
+  } else {
+    fill_outside(context, p);
+    if (has_scores(p)) (takes_wgmma(p) ? sm90::forward : portable::forward)(context, p);
+  }
   repacker.finish();
 }
 
@@ -118,17 +146,25 @@ void run(const Context& context, const AttentionBackward& given) {
   AttentionBackward p = given;
   expect_path(context, p);
   Repacker repacker(context, p.dtype);
-  for (const Operand& output : {like_q(p, p.dq, p.head_dim), like_k(p, p.dk, p.head_dim), like_k(p, p.dv, p.value_dim)}) {
+  for (const Operand& output :
+       {like_q(p, p.dq, p.head_dim), like_k(p, p.dk, p.head_dim), like_k(p, p.dv, p.value_dim)}) {
     repacker.output(output);
     if (!has_scores(p)) repacker.clear(output);
   }
   if (has_scores(p)) {
-    for (const Operand& input : {like_q(p, p.q, p.head_dim), like_k(p, p.k, p.head_dim), like_k(p, p.v, p.value_dim),
-                                 like_q(p, p.out, p.value_dim), like_q(p, p.d_out, p.value_dim)}) {
+    for (const Operand& input :
+         {like_q(p, p.q, p.head_dim), like_k(p, p.k, p.head_dim), like_k(p, p.v, p.value_dim),
+          like_q(p, p.out, p.value_dim), like_q(p, p.d_out, p.value_dim)}) {
       repacker.input(input);
     }
   } else {  // `out` is 0, which leaves softmax_d = 0 - d_lse.
-    run(context, Pointwise{ScalarFunction::sub, false, 1, {p.row_index(p.batch, 0, 0)}, {floats(p.softmax_d), {1}}, {{}, {floats(p.d_lse), {1}}}, {}});
+    run(context, Pointwise{ScalarFunction::sub,
+                           false,
+                           1,
+                           {p.row_index(p.batch, 0, 0)},
+                           {floats(p.softmax_d), {1}},
+                           {{}, {floats(p.d_lse), {1}}},
+                           {}});
   }
   pad_dims(p);
   fill_outside(context, p);

@@ -11,11 +11,15 @@ namespace {
 class Gap {
  public:
   FT_DEVICE Gap(const AttentionProblem& p, Axis axis, int slices)
-      : p_(p), length_(axis == Axis::Queries ? p.queries : p.keys), first_thread_(blockIdx.x % slices * kThreads + threadIdx.x), threads_(slices * kThreads) {
+      : p_(p),
+        length_(axis == Axis::Queries ? p.queries : p.keys),
+        first_thread_(blockIdx.x % slices * kThreads + threadIdx.x),
+        threads_(slices * kThreads) {
     const int index = blockIdx.x / slices;
     const auto row = [&](const Sequence& s, bool end) {
       const int64_t start = s.entry * length_;
-      return start + (axis == Axis::Queries ? s.first_query + end * s.band.queries : s.first_key + end * s.band.keys);
+      return start + (axis == Axis::Queries ? s.first_query + end * s.band.queries
+                                            : s.first_key + end * s.band.keys);
     };
     begin_ = index == 0 ? 0 : row(p.sequence(index - 1), true);
     end_ = index == p.sequences ? p.batch * length_ : row(p.sequence(index), false);
@@ -25,7 +29,8 @@ class Gap {
     const int size = size_of(p_.dtype), chunks = dims * size / sizeof(uint4);
     for (int64_t i = first_thread_; i < (end_ - begin_) * heads * chunks; i += threads_) {
       const int64_t row = begin_ + i / chunks / heads;
-      char* start = static_cast<char*>(tensor.data) + tensor.offset(row / length_, row % length_, i / chunks % heads) * size;
+      char* start = static_cast<char*>(tensor.data) +
+                    tensor.offset(row / length_, row % length_, i / chunks % heads) * size;
       reinterpret_cast<uint4*>(start)[i % chunks] = {};
     }
   }
@@ -57,7 +62,8 @@ FT_DEVICE void fill_gaps(const AttentionBackward& p, int slices) {
 }
 
 template <class Problem>
-__global__ void __launch_bounds__(kThreads) outside(const FT_GRID_CONSTANT Problem problem, int slices, Fault* record) {
+__global__ void __launch_bounds__(kThreads)
+    outside(const FT_GRID_CONSTANT Problem problem, int slices, Fault* record) {
   if (thread_index() < problem.sequences) {
     const Fault fault = sequence_fault(problem, thread_index());
     if (fault.kind != Fault::None) report(record, fault);
@@ -75,7 +81,11 @@ void launch_outside(const Context& context, const Problem& problem) {
 
 }  // namespace
 
-void fill_outside(const Context& context, const AttentionForward& problem) { launch_outside(context, problem); }
-void fill_outside(const Context& context, const AttentionBackward& problem) { launch_outside(context, problem); }
+void fill_outside(const Context& context, const AttentionForward& problem) {
+  launch_outside(context, problem);
+}
+void fill_outside(const Context& context, const AttentionBackward& problem) {
+  launch_outside(context, problem);
+}
 
 }  // namespace ft::gpu

@@ -18,7 +18,7 @@ void forward(const gpu::Context& context, const AttentionForward& problem);
 void backward(const gpu::Context& context, const AttentionBackward& problem);
 
 // The forward pass for few queries against many keys, and for pages at any number of queries. It
-// has no bias, segments, dropout or offsets. On the Sm90 path it may use all that Hopper has.
+// has no bias, segments, dropout or offsets. It reports bad lengths itself, which saves a launch.
 void decode(const gpu::Context& context, const AttentionForward& problem);
 
 }  // namespace ft::portable

@@ -9,24 +9,29 @@ struct Planner {
   Axis axis;
   int length;
 
-  FT_DEVICE int positions(const Sequence& sequence) const { return axis == Axis::Queries ? sequence.band.queries : sequence.band.keys; }
+  FT_DEVICE int positions(const Sequence& sequence) const {
+    return axis == Axis::Queries ? sequence.band.queries : sequence.band.keys;
+  }
 };
 
 // counts[s] <- how many tiles sequence s has.
 __global__ void count_tiles(const FT_GRID_CONSTANT Planner planner, int32_t* counts) {
   const int64_t index = thread_index();
-  if (index < planner.problem.sequences) counts[index] = ceil_div(planner.positions(planner.problem.sequence(index)), planner.length);
+  if (index < planner.problem.sequences)
+    counts[index] = ceil_div(planner.positions(planner.problem.sequence(index)), planner.length);
 }
 
 template <class Combine>
 FT_DEVICE int32_t across_warp(int32_t value, Combine combine) {
-  for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2) value = combine(value, shuffle_xor(value, lanes));
+  for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2)
+    value = combine(value, shuffle_xor(value, lanes));
   return value;
 }
 
 // Narrows what a tile sees to the hull of the positions whose ids lie between its own least and
 // greatest. That is exact for ids in order, and safe for any.
-FT_DEVICE void apply_segments(PlannedTile& tile, Span own, const int32_t* own_ids, const int32_t* other_ids) {
+FT_DEVICE void apply_segments(PlannedTile& tile, Span own, const int32_t* own_ids,
+                              const int32_t* other_ids) {
   const int lane = threadIdx.x % kWarpSize;
   int32_t least = INT32_MAX, greatest = INT32_MIN;
   for (int at = own.begin + lane; at < own.end; at += kWarpSize) {
@@ -49,7 +54,8 @@ FT_DEVICE void apply_segments(PlannedTile& tile, Span own, const int32_t* own_id
 }
 
 // A warp to a tile. `ends` holds the running sums of the counts, or is null if all are `even`.
-__global__ void describe_tiles(const FT_GRID_CONSTANT Planner planner, const int32_t* ends, int even, PlannedTile* tiles, int count) {
+__global__ void describe_tiles(const FT_GRID_CONSTANT Planner planner, const int32_t* ends,
+                               int even, PlannedTile* tiles, int count) {
   const AttentionProblem& p = planner.problem;
   const int64_t index = thread_index() / kWarpSize;
   if (index >= count) return;
@@ -63,16 +69,21 @@ __global__ void describe_tiles(const FT_GRID_CONSTANT Planner planner, const int
   if (owner < p.sequences) {
     const Sequence sequence = p.sequence(owner);
     // Offsets that overlap can make the sums wrap around.
-    const int64_t position = (index - (ends ? (owner ? ends[owner - 1] : 0) : owner * even)) * planner.length;
+    const int64_t position =
+        (index - (ends ? (owner ? ends[owner - 1] : 0) : owner * even)) * planner.length;
     if (position >= 0 && position < planner.positions(sequence)) {
       const bool of_queries = planner.axis == Axis::Queries;
-      const Span own{int32_t(position), lesser(int32_t(position) + planner.length, planner.positions(sequence))};
+      const Span own{int32_t(position),
+                     lesser(int32_t(position) + planner.length, planner.positions(sequence))};
       const Span visible = of_queries ? sequence.band.keys_of(own) : sequence.band.queries_of(own);
       tile = {sequence, own.begin, visible.empty() ? Span{0, 0} : visible, {0, INT32_MAX}};
       if (p.query_segments) {
-        const int32_t* query_ids = p.query_segments + int64_t(sequence.entry) * p.queries + sequence.first_query;
-        const int32_t* key_ids = p.key_segments + int64_t(sequence.entry) * p.keys + sequence.first_key;
-        apply_segments(tile, own, of_queries ? query_ids : key_ids, of_queries ? key_ids : query_ids);
+        const int32_t* query_ids =
+            p.query_segments + int64_t(sequence.entry) * p.queries + sequence.first_query;
+        const int32_t* key_ids =
+            p.key_segments + int64_t(sequence.entry) * p.keys + sequence.first_key;
+        apply_segments(tile, own, of_queries ? query_ids : key_ids,
+                       of_queries ? key_ids : query_ids);
       }
     }
   }
@@ -81,7 +92,8 @@ __global__ void describe_tiles(const FT_GRID_CONSTANT Planner planner, const int
 
 }  // namespace
 
-TilePlan plan_tiles(const Context& context, const AttentionProblem& problem, Axis axis, int length) {
+TilePlan plan_tiles(const Context& context, const AttentionProblem& problem, Axis axis,
+                    int length) {
   const Planner planner{problem, axis, length};
   const int64_t sequences = problem.sequences;
   const int even = ceil_div(axis == Axis::Queries ? problem.queries : problem.keys, length);
@@ -93,10 +105,13 @@ TilePlan plan_tiles(const Context& context, const AttentionProblem& problem, Axi
     int32_t* counts = context.scratch.take<int32_t>(2 * sequences);
     ends = counts + sequences;
     launch(context, count_tiles, thread_for_each(sequences), planner, counts);
-    run(context, Cumsum{{{{counts, DType::Int32}, {0, 1, 0}}, 1, sequences, 1}, {ends, DType::Int32}, false});
+    run(context,
+        Cumsum{
+            {{{counts, DType::Int32}, {0, 1, 0}}, 1, sequences, 1}, {ends, DType::Int32}, false});
   }
   PlannedTile* tiles = context.scratch.take<PlannedTile>(count);
-  launch(context, describe_tiles, thread_for_each(count * kWarpSize), planner, ends, even, tiles, int(count));
+  launch(context, describe_tiles, thread_for_each(count * kWarpSize), planner, ends, even, tiles,
+         int(count));
   return {tiles, int32_t(count)};
 }
 

@@ -1,6 +1,7 @@
 // The decoding kernel: a block takes one tile of a key head's rows over one split of their keys.
 #pragma once
 
+#include "common/score.h"
 #include "gpu/attention/decode/combine.cuh"
 #include "gpu/attention/decode/loading.cuh"
 #include "gpu/attention/decode/rows.cuh"
@@ -19,7 +20,7 @@ struct Plan {
 template <class Shape>
 union SharedMemory {
   struct {
-    SharedTile<typename Shape::Mma, Shape::kRows, Shape::kDim> queries;
+    typename Shape::template Tile<Shape::kRows> queries;
     typename TileRing<Shape>::Slot slots[Shape::kSlots];
   } tiles;
   typename WarpRows<Shape>::Exchange exchange;
@@ -33,7 +34,7 @@ template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
     attend_split(const FT_GRID_CONSTANT AttentionForward p,
                  const FT_GRID_CONSTANT Plan<typename Shape::Mma> plan) {
-  extern __shared__ uint4 memory[];
+  extern __shared__ __align__(128) uint4 memory[];
   auto& shared = *reinterpret_cast<SharedMemory<Shape>*>(memory);
 
   const Task<Shape> task(p, plan.row_tiles, plan.partials.splits);
@@ -41,6 +42,10 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   if (!task.keys.empty()) load_queries(shared.tiles.queries, p, task);
   TileRing<Shape> ring(shared.tiles.slots, p, task, plan.evict_first);
   WarpRows<Shape> rows(p, task);
+  if (threadIdx.x == 0 && task.split == 0) {
+    const Fault fault = sequence_fault(p, task.sequence.index);
+    if (fault.kind != Fault::None) gpu::report(plan.fault, fault);
+  }
 
   const auto queries = shared.tiles.queries.view().from(Shape::first_warp_row(), 0);
   const int own_key = Shape::first_warp_key();

@@ -10,7 +10,7 @@ namespace ft::portable::decoding {
 // as cover a cache line, and each thread has few passes to make.
 template <class Shape, int kRows>
 struct Gather {
-  using Tile = SharedTile<typename Shape::Mma, kRows, Shape::kDim>;
+  using Tile = typename Shape::template Tile<kRows>;
   static constexpr int kAlong = 128 / kChunkBytes, kDown = Shape::kThreads / kAlong;
   static constexpr int kPasses = kRows / kDown;
   static_assert(kRows % kDown == 0, "the threads cover a tile in whole passes");

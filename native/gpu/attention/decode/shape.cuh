@@ -20,8 +20,14 @@ struct Shape {
   static constexpr int kDim = kPaddedDim;
   static constexpr bool kSharesKeys = kShare == WarpsShare::Keys;
 
+  // A row that starts between two 32-byte sectors of shared memory has each of its sectors fetched
+  // from L2 twice. Two chunks of padding avoid that, and few rows can afford the bank conflicts
+  // they bring.
+  template <int kTileRows>
+  using Tile = SharedTile<Mma, kTileRows, kDim, kSharesKeys ? 2 : 1>;
+
   // Shared memory, in rows of queries, keys or values.
-  static constexpr int kRoom = Chip::kSharedBytes / sizeof(SharedTile<Mma, 1, kDim>);
+  static constexpr int kRoom = Chip::kSharedBytes / sizeof(Tile<1>);
   static constexpr int kMinSlots = lesser(Chip::kMaxSlots, 2);
 
   // Four warps, unless wide rows leave no room for them.

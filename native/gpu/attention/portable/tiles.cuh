@@ -23,6 +23,7 @@
 //                            writes zeros, and `from` may point anywhere.
 //   commit_copies()          Closes a group of this thread's copies.
 //   await_copies<n>()        Waits for all but its latest n groups.
+//   add_to_global(sum, x)    Atomically, without waiting for it.
 //   exp2(x)                  Good to 2 ulp. It may flush subnormals.
 #pragma once
 
@@ -95,10 +96,11 @@ struct SharedView {
 
 // Rows are padded by a chunk, which spreads a column over the banks. Unlike a swizzle, that leaves
 // every operand at a constant offset from one address, and registers are scarcer than bytes.
-template <class Mma, int kRows, int kColumns>
+template <class Mma, int kRows, int kColumns, int kPaddingChunks = 1>
 struct alignas(kChunkBytes) SharedTile {
   using T = typename Mma::Element;
-  static constexpr int kChunk = kChunkBytes / sizeof(T), kStride = kColumns + kChunk;
+  static constexpr int kChunk = kChunkBytes / sizeof(T),
+                       kStride = kColumns + kPaddingChunks * kChunk;
 
   T elements[kRows * kStride];
 
