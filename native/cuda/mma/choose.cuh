@@ -27,11 +27,12 @@ void launch_ampere_half(const gpu::Context& context, const AttentionForward& p) 
                    : launch<Ampere<T>, GeneralForward>(context, p);
 }
 
+// Only the largest tiles have a plain variant, which keeps the build short.
 template <class T>
 void launch_ampere_half(const gpu::Context& context, const AttentionBackward& p) {
   using Plain = portable::PlainVariant<Ampere<T>>;
   if (p.path == AttentionPath::PortableSm86) return launch<Ampere<T>, Sm86Backward>(context, p);
-  Plain::serves(p) ? launch<Ampere<T>, Sm80Backward, Plain>(context, p)
+  Plain::serves(p) ? launch<Ampere<T>, PlainBackward, Plain>(context, p)
                    : launch<Ampere<T>, Sm80Backward>(context, p);
 }
 

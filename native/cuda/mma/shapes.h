@@ -60,13 +60,18 @@ using GeneralForward = Shapes<kSm86Bytes,
     Shape<Queries<64>, Keys<32>, Warps<4>>>;
 
 // dK and dV take half the registers at 128 keys of 128, or 64 of 256.
-using Sm80Backward = Shapes<kSm80Bytes,
+using PlainBackward = Shapes<kSm80Bytes,
+    Shape<Queries<128>, Keys<128>, Warps<8>, Buffers<3>>,
     Shape<Queries<64>, Keys<128>, Warps<8>, Buffers<3>>,
+    Shape<Queries<64>, Keys<64>, Warps<8>, Buffers<2>>>;
+
+using Sm80Backward = Shapes<kSm80Bytes,
+    Shape<Queries<64>, Keys<64>, Warps<4>, Buffers<2>>,
     Shape<Queries<64>, Keys<128>, Warps<8>, Buffers<3>>,
     Shape<Queries<64>, Keys<64>, Warps<8>, Buffers<2>>>;
 
 using Sm86Backward = Shapes<kSm86Bytes,
-    Shape<Queries<64>, Keys<128>, Warps<8>, Buffers<3>>,
+    Shape<Queries<64>, Keys<64>, Warps<4>, Buffers<2>>,
     Shape<Queries<64>, Keys<64>, Warps<8>, Buffers<2>>,
     Shape<Queries<32>, Keys<32>, Warps<4>, Buffers<3>>>;
 
@@ -77,13 +82,13 @@ using FloatForward = Shapes<kSm86Bytes,
     Shape<Queries<64>, Keys<16>, Warps<4>>>;
 
 using Sm80FloatBackward = Shapes<kSm80Bytes,
-    Shape<Queries<32>, Keys<64>, Warps<8>, Buffers<3>>,
-    Shape<Queries<32>, Keys<64>, Warps<8>, Buffers<3>>,
+    Shape<Queries<32>, Keys<32>, Warps<4>, Buffers<3>>,
+    Shape<Queries<32>, Keys<32>, Warps<4>, Buffers<2>>,
     Shape<Queries<32>, Keys<32>, Warps<8>, Buffers<2>>>;
 
 using Sm86FloatBackward = Shapes<kSm86Bytes,
-    Shape<Queries<32>, Keys<64>, Warps<8>, Buffers<3>>,
     Shape<Queries<32>, Keys<32>, Warps<4>, Buffers<3>>,
+    Shape<Queries<32>, Keys<32>, Warps<4>, Buffers<2>>,
     Shape<Queries<16>, Keys<32>, Warps<4>, Buffers<1>>>;
 
 // On Turing, shared memory sets every shape.

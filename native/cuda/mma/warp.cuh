@@ -50,6 +50,11 @@ struct Warp {
     });
   }
 
+  // In a kernel that has a fence, atomicAdd becomes an instruction that waits for a reply.
+  static FT_DEVICE void add_to_global(float* sum, float value) {
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(sum)), "f"(value));
+  }
+
   static FT_DEVICE float exp2(float x) {
     float result;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));

@@ -31,15 +31,17 @@ struct Backward {
   using T = typename Mma::Element;
   static constexpr int kDim = Shape::kDim, kQueries = Shape::kQueries, kKeys = Shape::kKeys;
   static constexpr int kWarps = Shape::kWarps, kThreads = kWarps * gpu::kWarpSize;
-  // Q and dO stream through these. With three, the next Q arrives a whole step early. With one,
-  // they take turns, and Q is read twice.
+  // Q and dO stream through these. With two, each arrives under a product that reads the other. A
+  // third lets dO come a step early, which saves a barrier. With one, Q must be read twice.
   static constexpr int kBuffers = Shape::kBuffers;
 
   using ScoreParts = Parts<kQueries, kKeys, kWarps>;
   using KeyParts = Parts<kKeys, kDim, kWarps>;
   // dQ has only the registers that the scores have left.
   using QueryParts = Parts<kQueries, kDim, kWarps, 4>;
+  static constexpr int kQueryRounds = QueryParts::kCount / kWarps;
   static_assert(KeyParts::kCount == kWarps, "each warp holds a part of dK and dV");
+  static_assert(QueryParts::kCount % kWarps == 0, "the warps share dQ evenly");
 
   using Scores = Accumulator<Mma, ScoreParts::kRows, ScoreParts::kColumns>;
   using Rows = RowVector<Mma, ScoreParts::kRows>;
@@ -80,12 +82,13 @@ struct Backward {
     const auto own_rows = [&](const HeadTensor& tensor, int dims) {
       return key_rows<T>(tensor, sequence, shared.work.head, dims).from(planned.position);
     };
-    const auto load_q = [&](int buffer, Step step) {
-      shared.streamed[buffer].template load<kThreads>(
+    const auto load_q = [&](Step step) {
+      shared.streamed[0].template load<kThreads>(
           query_rows<T>(p.q, sequence, step.head, p.head_dim).from(step.tile * kQueries));
     };
+    int d_out_buffer = kBuffers - 1;
     const auto load_d_out = [&](Step step) {
-      shared.streamed[kBuffers - 1].template load<kThreads>(
+      shared.streamed[d_out_buffer].template load<kThreads>(
           query_rows<T>(p.d_out, sequence, step.head, p.value_dim).from(step.tile * kQueries));
     };
 
@@ -95,8 +98,8 @@ struct Backward {
     if (!heads.empty()) {
       shared.k.template load<kThreads>(own_rows(p.k, p.head_dim));
       shared.v.template load<kThreads>(own_rows(p.v, p.value_dim));
-      load_q(0, {heads.begin, tiles.end - 1});
-      if (kBuffers > 1) load_d_out({heads.begin, tiles.end - 1});
+      load_q({heads.begin, tiles.end - 1});
+      if (kBuffers == 3) load_d_out({heads.begin, tiles.end - 1});
     }
 
     const int warp = warp_index();
@@ -104,7 +107,6 @@ struct Backward {
     const int score_row = ScoreParts::row(warp), score_column = ScoreParts::column(warp);
     const int key_row = KeyParts::row(warp), key_column = KeyParts::column(warp);
     Accumulator<Mma, KeyParts::kRows, KeyParts::kColumns> dk{}, dv{};
-    int q_buffer = 0;
 
 #pragma unroll 1
     for (int head = heads.begin; head < heads.end; ++head) {
@@ -115,23 +117,30 @@ struct Backward {
         const Step next = tile > tiles.begin ? Step{head, tile - 1} : Step{head + 1, tiles.end - 1};
         const bool has_next = next.head < heads.end;
         const Corner corner{tile * kQueries + score_row, planned.position + score_column};
-        const SharedView<T> q = shared.streamed[q_buffer].view(),
-                            d_out = shared.streamed[kBuffers - 1].view();
-        const auto add_to_dk = [&] {
-          add_product<kQueries>(dk, shared.d_scores.view().transposed().from(key_row, 0),
-                                q.from(0, key_column));
+        const SharedView<T> q = shared.streamed[0].view(),
+                            d_out = shared.streamed[d_out_buffer].view();
+        const auto add_to_dv = [&] {
+          add_product<kQueries>(dv, shared.weights.view().transposed().from(key_row, 0),
+                                d_out.from(0, key_column));
         };
 
+        // Ahead of the barrier, or the compiler sinks these loads to where they are needed.
         const Statistics statistics = load_statistics(p, sequence, head, corner.query);
         await_tiles<Mma>();
-        if (kBuffers == 3 && has_next) load_q(q_buffer ^= 1, next);
+        if (kBuffers == 2) load_d_out(step);
+        if (kBuffers == 3 && has_next) {
+          d_out_buffer = 3 - d_out_buffer;
+          load_d_out(next);
+        }
         Scores scores{}, d_weights{};
         if (has_scores) {
           add_product<kDim>(scores, q.from(score_row, 0),
                             shared.k.view().transposed().from(0, score_column));
           variant.scale_and_mask(scores, corner);
         }
+
         if (kBuffers == 1) replace_tile([&] { load_d_out(step); });
+        if (kBuffers == 2) await_tiles<Mma>();
         if (has_scores) {
           add_product<kDim>(d_weights, d_out.from(score_row, 0),
                             shared.v.view().transposed().from(0, score_column));
@@ -139,22 +148,23 @@ struct Backward {
                         shared.weights.view().from(score_row, score_column),
                         shared.d_scores.view().from(score_row, score_column));
         }
-        __syncthreads();
-
-        add_product<kQueries>(dv, shared.weights.view().transposed().from(key_row, 0),
-                              d_out.from(0, key_column));
-        if (kBuffers == 1) replace_tile([&] { load_q(0, step); });
-        if (kBuffers < 3) add_to_dk();
         if (p.deterministic)
-          params.turns.template await<kQueries>(
-              plan, shared.work.tile, head, tile,
-              sequence.band.keys_of({tile * kQueries, (tile + 1) * kQueries}).begin);
+          params.turns.template await<kQueries>(plan, shared.work.tile, head, tile);
         __syncthreads();
 
-        if (kBuffers < 3 && has_next) load_q(0, next);
-        if (kBuffers > 1 && has_next) load_d_out(next);
-        add_to_dq(params, shared, step);
-        if (kBuffers == 3) add_to_dk();
+        // Atomic additions drain slowly, so each half of dQ has a product to hide under.
+        add_to_dq<0, kQueryRounds / 2>(params, shared, step);
+        if (kBuffers == 1) {
+          add_to_dv();
+          replace_tile([&] { load_q(step); });
+        }
+        add_product<kQueries>(dk, shared.d_scores.view().transposed().from(key_row, 0),
+                              q.from(0, key_column));
+        __syncthreads();
+
+        if (has_next) load_q(next);
+        add_to_dq<kQueryRounds / 2, kQueryRounds>(params, shared, step);
+        if (kBuffers > 1) add_to_dv();
         if (p.deterministic) params.turns.pass(plan, shared.work.tile, head, tile);
       }
     }
@@ -225,26 +235,26 @@ struct Backward {
     });
   }
 
+  template <int kFirstRound, int kEndRound>
   static FT_DEVICE void add_to_dq(const Params& params, Shared& shared, Step step) {
     const Sequence& sequence = shared.planned.sequence;
-#pragma unroll 1
-    for (int part = warp_index(); part < QueryParts::kCount; part += kWarps) {
+    unrolled<kEndRound - kFirstRound>([&](int round) {
+      const int part = (kFirstRound + round) * kWarps + warp_index();
       const int first_row = QueryParts::row(part), first_column = QueryParts::column(part);
-      if (first_column >= params.sums.dims) break;
       Accumulator<Mma, QueryParts::kRows, QueryParts::kColumns> dq{};
       add_product<kKeys>(dq, shared.d_scores.view().from(first_row, 0),
                          shared.k.view().from(0, first_column));
-      const int query = step.tile * kQueries + first_row;
-      float* to = params.sums.strip(params.problem, sequence, step.head, query) +
-                  QuerySums::offset<Mma>(first_column, 0, 0);
       dq.each_block([&](auto& block, int row, int column) {
-        if (query + row >= sequence.band.queries) return;
+        // Strips past the end are 0, and go to the last. A branch would keep the additions from
+        // mingling with the next product.
+        const int query = lesser(step.tile * kQueries + first_row + row, sequence.band.queries - 1);
+        float* to =
+            params.sums.strip(params.problem, sequence, step.head, query) + first_column * kBlock;
         each_value<Mma>([&](int i, int j) {
-          atomicAdd(to + row * params.sums.dims + QuerySums::offset<Mma>(column, i, j),
-                    block.at[i][j]);
+          Mma::add_to_global(to + QuerySums::offset<Mma>(column, i, j), block.at[i][j]);
         });
       });
-    }
+    });
   }
 };
 

@@ -46,7 +46,7 @@ void launch(const gpu::Context& context, const AttentionBackward& p) {
   const gpu::Grid edges{int64_t(queries.count) * p.heads, kEdgeThreads};
   const Schedule schedule{plan_tiles(context, p, gpu::Axis::Keys, Shape::kKeys), p.kv_heads};
 
-  QuerySums sums{nullptr, QuerySums::strips_for(p), round_up(p.head_dim, kEdgeColumns)};
+  QuerySums sums{nullptr, QuerySums::strips_for(p), Shape::kDim};
   Turns turns{};
   if (p.deterministic) {
     turns = {take_zeros<uint32_t>(context, 1),

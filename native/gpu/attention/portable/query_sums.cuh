@@ -11,19 +11,19 @@ namespace ft::portable {
 struct QuerySums {
   float* data;
   int64_t strips;  // Of kBlock queries, for each head.
-  int dims;        // A multiple of kBlock.
+  int dims;        // The padded head dim.
 
   // A spare strip for each sequence lets it begin a fresh one, wherever it lies in the tensors.
   static int64_t strips_for(const AttentionProblem& p) {
     return int64_t(p.batch) * p.queries / kBlock + p.sequences;
   }
 
-  // This lane's first value in the strip that begins at `query`.
+  // This lane's first value in the strip that holds `query`.
   FT_DEVICE float* strip(const AttentionProblem& p, const Sequence& sequence, int head,
                          int query) const {
-    const uint64_t first_row = int64_t(sequence.entry) * p.queries + sequence.first_query + query;
-    return data + (head * strips + first_row / kBlock + sequence.index) * kBlock * dims +
-           lane_index();
+    const uint64_t first_row = int64_t(sequence.entry) * p.queries + sequence.first_query;
+    const int64_t first_strip = head * strips + first_row / kBlock + sequence.index;
+    return data + (first_strip + uint32_t(query) / kBlock) * (kBlock * dims) + lane_index();
   }
 
   // From there to its value (i, j) in the block that begins at `column`.
@@ -44,11 +44,12 @@ struct Turns {
   FT_DEVICE uint32_t block_number() const { return started ? atomicAdd(started, 1u) : blockIdx.x; }
 
   // Waits for the nearest earlier tile that visits these queries. One thread does, so a barrier
-  // must follow. Tiles that end before `first_key` add only zeros, which commute.
+  // must follow.
   template <int kQueries>
-  FT_DEVICE void await(const gpu::TilePlan& plan, int tile, int head, int query_tile,
-                       int first_key) const {
+  FT_DEVICE void await(const gpu::TilePlan& plan, int tile, int head, int query_tile) const {
     if (threadIdx.x != 0) return;
+    const Span queries{query_tile * kQueries, (query_tile + 1) * kQueries};
+    const int first_key = plan.tiles[tile].sequence.band.keys_of(queries).begin;
     for (; tile > 0 && plan.tiles[tile].position > first_key; --tile) {
       if (!plan.tiles[tile - 1].visible.tiles(kQueries).contains(query_tile)) continue;
       const volatile int32_t& mark = progress[int64_t(head) * plan.count + tile - 1];

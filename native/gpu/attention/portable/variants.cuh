@@ -53,6 +53,7 @@ class PlainVariant {
   using Block = typename Mma::Block;
   static constexpr float kLevelsPerNat = kLog2E;
 
+  // The rounding of a level is not taken out of its scores, and a large scale would magnify it.
   static bool serves(const AttentionProblem& p) {
     return p.scale > 0 && p.scale <= 1 && !p.has_score_terms() && !p.query_segments &&
            !p.dropout.state;
@@ -179,8 +180,8 @@ class GeneralVariant {
     if (!d_bias.data) return;
     each_value<Mma>([&](int i, int j) {
       if (gradient.at[i][j] != 0)
-        atomicAdd(static_cast<float*>(d_bias.data) + offset(d_bias, corner, i, j),
-                  gradient.at[i][j]);
+        Mma::add_to_global(static_cast<float*>(d_bias.data) + offset(d_bias, corner, i, j),
+                           gradient.at[i][j]);
     });
   }
 
