@@ -75,7 +75,9 @@ export function measure(w, variant, device) {
       draw(w.keys, w.kvHeads),
     ];
     if (w.decode) {
-      const cacheSeqlens = ft.full([w.batch], w.keys, { dtype: 'int32', device });
+      const cacheSeqlens = w.withLengths
+        ? ft.full([w.batch], w.keys, { dtype: 'int32', device })
+        : undefined;
       const decode = () => ft.flashAttnWithKvcache(q, k, v, { cacheSeqlens });
       ft.scope(() => check(w, [q, k, v, dOut], [decode()]));
       return { forward: medianMilliseconds(decode, device) };

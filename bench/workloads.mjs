@@ -29,8 +29,9 @@ const offTheTile = [
   [4, 4096, 16, 96],
 ];
 
-const decode = (batch, keys) => ({
-  name: `batch ${batch}, ${keys} keys`,
+const decode = (batch, keys, withLengths) => ({
+  name: `batch ${batch}, ${keys} keys${withLengths ? ', ours given lengths' : ''}`,
+  withLengths,
   batch,
   length: 1,
   keys,
@@ -70,7 +71,10 @@ const SUITES = {
       peers: ['fa2'],
     }),
   ],
-  decode: [decode(1, 32768), decode(32, 8192)],
+  decode: [false, true].flatMap((withLengths) => [
+    decode(1, 32768, withLengths),
+    decode(32, 8192, withLengths),
+  ]),
 };
 
 export const WORKLOADS = Object.entries(SUITES).flatMap(([suite, workloads]) =>

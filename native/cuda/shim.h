@@ -31,6 +31,8 @@ namespace ft::gpu {
 using Float16 = __half;
 using BFloat16 = __nv_bfloat16;
 
+__device__ __forceinline__ void sync_warp() { __syncwarp(); }
+
 template <class T>
 __device__ __forceinline__ T shuffle_xor(T value, int lanes) {
   return __shfl_xor_sync(~0u, value, lanes);

@@ -4,8 +4,8 @@
 
 namespace ft::portable::decoding {
 
-// For sm_80 and all later chips. A block that fills sm_86's shared memory keeps enough bytes in
-// flight for any of them, and Hopper holds two.
+// For sm_80 and all later chips. Two tiles in flight for each of two blocks fill Hopper's
+// memory system, and more slow it down.
 struct Ampere {
   template <class T>
   using Mma = mma::Ampere<T>;
@@ -29,7 +29,7 @@ struct Ampere {
     uint64_t policy_;
   };
 
-  static constexpr int kSharedBytes = 99 * 1024, kMaxSlots = 10;
+  static constexpr int kSharedBytes = 99 * 1024, kMaxSlots = 3;
 };
 
 void launch_ampere(const gpu::Context& context, const AttentionForward& problem) {

@@ -66,9 +66,11 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 
   if constexpr (Shape::kSharesKeys) {
     if (plan.last_blocks.count == 0) return;
-    __threadfence();
-    __syncthreads();
-    if (threadIdx.x == 0) shared.ending.panel = plan.last_blocks.arrive();
+    if (warp_index() == Shape::kWarps - 1) {  // It alone wrote, and read the exchange last.
+      __threadfence();
+      gpu::sync_warp();
+      if (lane_index() == 0) shared.ending.panel = plan.last_blocks.arrive();
+    }
     __syncthreads();
     if (shared.ending.panel >= 0)
       shared.ending.combiner.finish(p, plan.partials, shared.ending.panel);

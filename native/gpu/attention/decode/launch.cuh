@@ -42,7 +42,7 @@ void launch_shape(const gpu::Context& context, const AttentionForward& p) {
   using Chosen = Shape<Chip, T, kDim, kShare>;
   static_assert(sizeof(SharedMemory<Chosen>) <= Chip::kSharedBytes, "a block fits on its chip");
   const int64_t row_tiles = ceil_div(packed_rows(p), Chosen::kRows);
-  require(row_tiles <= INT32_MAX, "fewer than 2^31 tiles of queries");
+  require(packed_rows(p) <= INT32_MAX, "fewer than 2^31 queries in a group of heads");
   const int32_t splits =
       count_splits(p, row_tiles * p.sequences * p.kv_heads, context.multiprocessors);
   launch_splits<Chosen>(context, p, int32_t(row_tiles), splits);

@@ -33,12 +33,12 @@ struct Task {
       return digit;
     };
     kv_head = take(p.kv_heads);
-    const int64_t first_row = int64_t(row_tiles - 1 - take(row_tiles)) * Shape::kRows;
+    const uint32_t first_row = (row_tiles - 1 - take(row_tiles)) * Shape::kRows;
     split = take(splits);
     sequence = p.sequence(index);
 
     queries.begin = int32_t(first_row / group_);
-    first_member_ = int32_t(first_row - int64_t(queries.begin) * group_);
+    first_member_ = int32_t(first_row % group_);
     queries.end = lesser(queries.begin + ceil_div(first_member_ + Shape::kRows, group_), p.queries);
     keys = share_of(sequence.band.keys_of(queries), splits);
   }
