@@ -68,7 +68,10 @@ export function setRngState(state: RngState): void {
       ([device, offset]) => isDevice(device) && KINDS.size.test(offset),
     );
   if (!valid) throw badArgument('setRngState', 'state', 'what getRngState() returned', state);
-  origin = structuredClone(state);
+  const offsets = Object.entries(state.offsets).map(
+    ([device, offset]) => [canonical(device as Device), offset] as const,
+  );
+  origin = { seed: state.seed, offsets: Object.fromEntries(offsets) };
   generators.forEach(reset);
 }
 

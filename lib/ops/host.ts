@@ -148,6 +148,13 @@ function readNow(where: string, x: Tensor): HostArray {
   return values;
 }
 
+const MAX_NESTED_NUMBERS = 2 ** 25;
+
+/** The most entries that one level of nested arrays has. Even an empty tensor can have many. */
+function entriesOf(shape: Shape): number {
+  return countOf(shape.includes(0) ? shape.slice(0, shape.indexOf(0)) : shape);
+}
+
 function nest(
   values: ArrayLike<number>,
   shape: Shape,
@@ -189,6 +196,13 @@ defineMethods({
     return readNow('dataSync', this);
   },
   toArray() {
+    // Running out of JavaScript's heap ends the process, and an array takes the room of eight numbers.
+    const levels = this.shape.map((_, dim) => entriesOf(this.shape.slice(0, dim + 1)));
+    const room = levels.reduce((sum, count, dim) => sum + count * (dim < this.ndim - 1 ? 8 : 1), 0);
+    if (room > MAX_NESTED_NUMBERS) {
+      const expected = 'small enough for nested arrays (use dataSync())';
+      throw badArgument('toArray', 'the tensor', expected, this);
+    }
     return nest(readNow('toArray', this), this.shape, 0, this.dtype === 'bool');
   },
   item() {
@@ -215,7 +229,7 @@ function print(
   if (options.brief) return `a ${this.summary()}`;
   const title = `Tensor(${this.dtype} ${formatShape(this.shape)} on ${this.device}${this.disposed ? ', disposed' : ''})`;
   const readable = !this.disposed && !this.storage.fake && !mode.tracer && this.device !== 'meta';
-  if (!readable || this.numel() > PRINTED_ELEMENTS) return title;
+  if (!readable || entriesOf(this.shape) > PRINTED_ELEMENTS) return title;
   const values = Float64Array.from(this.dataSync(), (value) =>
     isFloating(this.dtype) ? Number(value.toPrecision(5)) : value,
   );

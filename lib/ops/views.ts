@@ -123,6 +123,12 @@ const narrow = register({
   },
 });
 
+/** Each part is an object on JavaScript's heap, and running out of that ends the process. */
+function partCount(where: string, count: number): number {
+  if (count <= 2 ** 20) return count;
+  throw badArgument(where, 'the number of parts', 'at most 2^20 (use narrow())', count);
+}
+
 // One node for all the parts, so that the gradient is one join and not a padded sum for each.
 const split = register({
   name: 'split',
@@ -220,12 +226,15 @@ defineMethods({
     const total = this.shape[axis('split', 'dim', dim, this.ndim)];
     const length = Math.max(Math.ceil(total / expect('split', 'size', sizes, KINDS.count)), 1);
     return this.split(
-      Array.from({ length }, (_, i) => Math.min(sizes, total - i * sizes)),
+      Array.from({ length: partCount('split', length) }, (_, i) =>
+        Math.min(sizes, total - i * sizes),
+      ),
       dim,
     );
   },
   unbind(dim = 0) {
-    const ones = new Array<number>(this.shape[axis('unbind', 'dim', dim, this.ndim)]).fill(1);
+    const count = partCount('unbind', this.shape[axis('unbind', 'dim', dim, this.ndim)]);
+    const ones = new Array<number>(count).fill(1);
     return temporaries(() => this.split(ones, dim).map((slice) => slice.squeeze(dim)));
   },
   squeeze(given) {
