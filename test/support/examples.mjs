@@ -1,0 +1,158 @@
+// Arguments for every registered op but attention's, which has tests of its own.
+import * as ft from 'flashtrace';
+import { sampler } from './tensors.mjs';
+
+const POSITIVE = { low: 0.5, high: 2 };
+const each = (names, example) =>
+  Object.fromEntries(names.split(' ').map((name) => [name, example]));
+
+/** Makers of arguments. A `spaced` tensor stays clear of whole numbers, and its values of each other. */
+function makers(device, dtype, layout) {
+  const sample = sampler(device);
+  const float = (shape, range) => sample(shape, { dtype, layout, ...range });
+  return {
+    device,
+    dtype,
+    float,
+    dense: (shape, options) => sample(shape, { dtype, ...options }),
+    single: (shape) => sample(shape, POSITIVE),
+    ints: (shape, high) => sample(shape, { dtype: 'int32', low: 0, high }),
+    flags: (shape) => sample(shape, { dtype: 'bool', layout }),
+    of: (values) => ft.tensor(values, { dtype, device }),
+    spaced: () =>
+      ft.tensor(
+        [
+          [-1.7, 0.4, 1.3],
+          [2.6, -0.6, 0.8],
+        ],
+        { dtype, device },
+      ),
+  };
+}
+
+const withNumberAndTensor = (m, x, y) => [
+  { x, y },
+  { x: m.spaced(), y: 2 },
+];
+
+/** The ops with a derivative. Of those with several outputs, `DIFFERENTIABLE_OUTPUTS` count. */
+export const DIFFERENTIABLE = {
+  ...each('neg exp tanh sigmoid sin cos gelu geluTanh silu softmax logSoftmax', (m) => [
+    { x: m.float([2, 3]) },
+  ]),
+  ...each('log sqrt rsqrt', (m) => [{ x: m.float([2, 3], POSITIVE) }]),
+  ...each('abs sign relu', (m) => [{ x: m.spaced() }]),
+  ...each('add sub mul div pow', (m) =>
+    withNumberAndTensor(m, m.float([2, 1, 3], POSITIVE), m.float([2, 1], POSITIVE)),
+  ),
+  ...each('floorDiv remainder minimum maximum', (m) =>
+    withNumberAndTensor(m, m.spaced(), m.of([1, -1, 1])),
+  ),
+  where: (m) => [
+    { condition: m.flags([2, 3]), x: m.float([3]), y: m.float([2, 1]) },
+    { condition: m.flags([2, 3]), x: 1, y: m.float([2, 3]) },
+  ],
+  clamp: (m) => [
+    { x: m.spaced(), min: m.of([-1, 0, 2]), max: m.of([[1], [1.5]]) },
+    { x: m.spaced(), max: 1 },
+  ],
+  cast: (m) => [{ x: m.float([2, 3]), dtype: 'float32' }],
+  transfer: (m) => [{ x: m.float([2, 3]), device: 'cpu' }],
+  cat: (m) => [{ tensors: [m.float([2, 1]), m.float([2, 0]), m.float([2, 3])], dim: -1 }],
+  view: (m) => [{ x: m.dense([2, 3]), shape: [3, -1] }],
+  permute: (m) => [{ x: m.float([2, 3, 2]), dims: [1, -1, 0] }],
+  expand: (m) => [{ x: m.float([2, 1]), shape: [2, -1, 3] }],
+  narrow: (m) => [{ x: m.float([2, 4]), dim: -1, start: -3, length: 2 }],
+  split: (m) => [{ x: m.float([4, 2]), sizes: [1, 0, 3], dim: 0 }],
+  ...each('sum mean cumsum', (m) => [0, 1, -1].map((dim) => ({ x: m.float([2, 3, 2]), dim }))),
+  ...each('max min', (m) => [0, -1].map((dim) => ({ x: m.spaced(), dim }))),
+  topk: (m) => [
+    { x: m.spaced(), k: 2, dim: -1 },
+    { x: m.spaced(), k: 1, dim: 0 },
+  ],
+  gather: (m) => [{ table: m.float([2, 3, 2]), indices: [m.ints([4, 1], 2), m.ints([2], 3)] }],
+  scatterSum: (m) => [{ rows: m.float([5, 2]), indices: [m.ints([5], 3)], shape: [3, 2] }],
+  matmul: (m) => [
+    { x: m.float([2, 3]), y: m.float([3, 4]) },
+    { x: m.float([2, 1, 2, 3]), y: m.float([2, 3, 2]) },
+  ],
+  linear: (m) => [
+    { x: m.float([2, 2, 3]), weight: m.float([4, 3]), bias: m.float([4]) },
+    { x: m.float([3]), weight: m.float([2, 3]) },
+  ],
+  ...each('layerNorm rmsNorm', (m) => [
+    { x: m.float([2, 5]), weight: m.float([5]), bias: m.float([5]), eps: 0.1 },
+    { x: m.float([2, 5]), eps: 0.1 },
+  ]),
+  crossEntropy: (m) => [{ logits: m.float([5, 3]), targets: m.ints([5], 3), ignoreIndex: 1 }],
+  dropout: (m) => [{ x: m.float([3, 4]), state: m.ints([4], 99), p: 0.4 }],
+};
+
+/** The rest are statistics that only the op's own backward pass reads. */
+export const DIFFERENTIABLE_OUTPUTS = { layerNorm: 1, rmsNorm: 1, crossEntropy: 1 };
+
+export const WITHOUT_DERIVATIVE = {
+  ...each('eq ne lt le gt ge and or', (m) => withNumberAndTensor(m, m.float([2, 1]), m.float([3]))),
+  ...each('copy_ add_ sub_ mul_ div_', (m) => [{ x: m.dense([2, 3]), y: m.float([3]) }]),
+  ...each('geluBackward geluTanhBackward siluBackward', (m) => [
+    { grad: m.float([2, 3]), x: m.float([2, 3]) },
+  ]),
+  ...each('rand randn', (m) => [{ state: m.ints([4], 99), shape: [2, 3], dtype: m.dtype }]),
+  randint: (m) => [{ state: m.ints([4], 99), low: -2, high: 5, shape: [2, 3] }],
+  nextRandomState: (m) => [{ generator: m.ints([4], 99) }],
+  argmax: (m) => [{ x: m.float([2, 3]), dim: 0 }],
+  empty: ({ dtype, device }) => [{ shape: [2, 0, 3], dtype, device }],
+  full: ({ dtype, device }) => [{ shape: [2, 3], value: 2, dtype, device }],
+  arange: ({ dtype, device }) => [{ start: 1, end: 6, step: 2, dtype, device }],
+  normBackward: (m) => [
+    {
+      grad: m.float([2, 5]),
+      x: m.dense([2, 5]),
+      weight: m.dense([5]),
+      rstd: m.single([2]),
+      mean: m.single([2]),
+      weightDtype: m.dtype,
+    },
+  ],
+  crossEntropyBackward: (m) => [
+    {
+      grad: m.single([2]),
+      logits: m.dense([2, 3]),
+      targets: m.ints([2], 3),
+      lse: m.single([2]),
+      ignoreIndex: -100,
+    },
+  ],
+  sumSquares: (m) => [{ tensors: [m.float([2, 3]), m.float([4])] }],
+  scaleAll: (m) => [{ tensors: [m.dense([2, 3])], factor: m.single([]) }],
+  adamStep: (m) => [
+    {
+      weights: [m.dense([3])],
+      grads: [m.float([3])],
+      means: [m.single([3])],
+      squares: [m.single([3])],
+      masters: [],
+      steps: [m.ints([], 3)],
+      lr: m.single([]),
+      beta1: 0.9,
+      beta2: 0.99,
+      eps: 1e-8,
+      weightDecay: 0,
+      decoupled: false,
+    },
+  ],
+};
+
+export const EXAMPLES = { ...DIFFERENTIABLE, ...WITHOUT_DERIVATIVE };
+
+/** Fresh arguments for an op: one object for each of its examples. */
+export function examplesOf(name, device, { dtype = 'float32', layout = 'dense' } = {}) {
+  return EXAMPLES[name](makers(device, dtype, layout));
+}
+
+export const tensorsIn = (value) =>
+  value instanceof ft.Tensor
+    ? [value]
+    : typeof value === 'object'
+      ? Object.values(value).flatMap(tensorsIn)
+      : [];
