@@ -20,8 +20,7 @@ export class Storage {
   /** Equal for two storages that may share memory. */
   serial = ++serials;
   holders = 0;
-  /** Raised by every mutation. */
-  version = 0;
+  private mutations = { count: 0 };
   /** Raised by every mutation that autograd records. */
   epoch = 0;
   /** Whether a leaf that requires a gradient lives here. */
@@ -32,6 +31,23 @@ export class Storage {
     readonly bytes: number,
     readonly fake?: Fake,
   ) {}
+
+  /** Raised by every mutation. */
+  get version(): number {
+    return this.mutations.count;
+  }
+
+  set version(count: number) {
+    this.mutations.count = count;
+  }
+
+  /** A fake for part of this storage. A trace may also reach the real one, so the two share a version. */
+  standIn(bytes: number, fake: Fake): Storage {
+    const standIn = new Storage(this.device, bytes, fake);
+    standIn.serial = this.serial;
+    standIn.mutations = this.mutations;
+    return standIn;
+  }
 
   /** Gives it memory, unless it has some or is on the meta device. */
   allocate(): this {

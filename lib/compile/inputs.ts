@@ -1,6 +1,6 @@
 // The tensors that differ from call to call, and the fakes that stand in for them in a trace.
 import type { Place } from '../backend/launch';
-import { Storage } from '../backend/storage';
+import type { Storage } from '../backend/storage';
 import { BYTES, viewOf, type View } from '../backend/view';
 import { untraced } from '../core/mode';
 import { keep } from '../core/scope';
@@ -63,10 +63,7 @@ export class Inputs {
         ({ offset, shape, strides, dtype }) =>
           (offset - start + spanOf(shape, strides)) * BYTES[dtype],
       );
-      storages.set(
-        real,
-        Object.assign(new Storage(real.device, Math.max(...ends), fake), { serial: real.serial }),
-      );
+      storages.set(real, real.standIn(Math.max(...ends), fake));
     }
     return this.tensors.map((real) => {
       const view = {

@@ -80,6 +80,10 @@ export class Trace implements Tracer {
     return true;
   }
 
+  leafFor(tensor: Tensor): Tensor {
+    return this.standIns[this.inputs.tensors.indexOf(tensor)] ?? tensor;
+  }
+
   outsider(tensor: Tensor): Outsider {
     const place = this.standIns.indexOf(tensor);
     return place < 0 ? tensor : place;
@@ -148,11 +152,12 @@ export class Trace implements Tracer {
 
 // Guards outlive the trace. Made out here, they cannot hold it.
 function unchanged(tensor: Tensor): () => boolean {
-  const { storage, isLeaf } = tensor;
+  const { storage, offset, isLeaf } = tensor;
   const computed = tensor.origin !== undefined;
   return () =>
     !tensor.disposed &&
     tensor.storage === storage &&
+    tensor.offset === offset &&
     tensor.isLeaf === isLeaf &&
     (tensor.origin !== undefined) === computed;
 }

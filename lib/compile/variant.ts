@@ -33,7 +33,7 @@ export class Variant {
   private readonly aliasing: string;
   private readonly grads: readonly GradEffect[];
   private skeleton!: Skeleton;
-  private results!: readonly View[];
+  private results!: readonly (View & { readonly detached: boolean })[];
   private backward: CompiledBackward | undefined;
 
   /** Traces `body`, which takes the stand-ins for `inputs`. */
@@ -43,7 +43,10 @@ export class Variant {
       const results: Tensor[] = [];
       this.skeleton = new Skeleton(body(trace.standIns), results);
       for (const result of results) result.expectUsable('compile', 'a result');
-      this.results = results.map((result) => viewOf(result));
+      this.results = results.map((result) => ({
+        ...viewOf(result),
+        detached: result.epoch === undefined,
+      }));
       this.backward = CompiledBackward.of(trace, results, arenas);
     });
     this.standIns = trace.standIns;
@@ -89,7 +92,11 @@ export class Variant {
       else if (final) this.recycle(resolve(owner, inputs).storedGrad, final.storage, places);
     }
     return this.executable.run(places, () => {
-      const results = this.results.map((view) => places.tensor(view));
+      const results = this.results.map((view) => {
+        const result = places.tensor(view);
+        if (view.detached) result.epoch = undefined;
+        return result;
+      });
       this.backward?.attach(results, inputs.tensors, places);
       // All are made before any old one is freed, since a new gradient may show an old one's memory.
       const grads = this.grads.map(({ final }) => final && keep(places.tensor(final)));

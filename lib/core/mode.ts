@@ -16,6 +16,8 @@ export interface Tracer {
   adopt(tensor: Tensor): void;
   /** Notes that a tensor is used, and says whether it comes from outside the trace. */
   observe(tensor: Tensor): boolean;
+  /** The one tensor that a trace knows an outsider as: an argument's stand-in, even where it is captured. */
+  leafFor(tensor: Tensor): Tensor;
   record(op: Op, args: Arguments, out: Tensor | readonly Tensor[], device: Device): void;
   gradOf(tensor: Tensor): Tensor | null;
   setGrad(tensor: Tensor, grad: Tensor | null): void;

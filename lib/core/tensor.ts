@@ -146,7 +146,7 @@ export class Tensor {
 
   /** @internal Where its gradient goes. A trace treats what comes from outside as a leaf. */
   source(): Source {
-    return mode.tracer?.observe(this) ? this : (this.origin ?? this);
+    return mode.tracer?.observe(this) ? mode.tracer.leafFor(this) : (this.origin ?? this);
   }
 
   /** @internal */
