@@ -113,6 +113,10 @@ function rootOf(where: string, output: Tensor, grad: Tensor | null | undefined):
 
 /** A leaf's gradient is dense and shares its memory with nothing, so that it can be updated in place. */
 function accumulate(leaf: Tensor, grad: Tensor): void {
+  const { dtype, device } = leaf;
+  // Its module has been moved since the forward pass.
+  if (grad.dtype !== dtype || grad.device !== device)
+    return accumulate(leaf, grad.to({ dtype, device }));
   const earlier = leaf.peekGrad();
   if (earlier) return void earlier.add_(grad);
   const { storage } = grad;

@@ -3,6 +3,7 @@ import { badArgument } from '../backend/errors';
 import type { Shape } from '../backend/view';
 import { expect, KINDS, readOptions } from '../core/checks';
 import { listOf } from '../core/dispatch';
+import { isFloating } from '../core/dtype';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { PLACEMENT, type Placement } from '../ops/copies';
@@ -17,10 +18,13 @@ import { Module } from './module';
 import { Parameter } from './parameter';
 
 export function makeParameter(
+  where: string,
   shape: Shape,
   placement: Placement,
   initialise: (tensor: Tensor) => Tensor,
 ): Parameter {
+  if (placement.dtype && !isFloating(placement.dtype))
+    throw badArgument(where, 'dtype', 'floating', placement.dtype, 'DTYPE_MISMATCH');
   return temporaries(() => new Parameter(initialise(empty(shape, placement))));
 }
 
@@ -42,8 +46,8 @@ export class Linear extends Module {
     const bound = 1 / Math.sqrt(expect('Linear', 'inFeatures', inFeatures, KINDS.count));
     expect('Linear', 'outFeatures', outFeatures, KINDS.count);
     const initialise = (tensor: Tensor): Tensor => uniform_(tensor, { a: -bound, b: bound });
-    this.weight = makeParameter([outFeatures, inFeatures], placement, initialise);
-    this.bias = bias ? makeParameter([outFeatures], placement, initialise) : null;
+    this.weight = makeParameter('Linear', [outFeatures, inFeatures], placement, initialise);
+    this.bias = bias ? makeParameter('Linear', [outFeatures], placement, initialise) : null;
   }
 
   forward(x: Tensor): Tensor {
@@ -63,6 +67,7 @@ export class Embedding extends Module {
     expect('Embedding', 'numEmbeddings', numEmbeddings, KINDS.count);
     expect('Embedding', 'embeddingDim', embeddingDim, KINDS.count);
     this.weight = makeParameter(
+      'Embedding',
       [numEmbeddings, embeddingDim],
       readOptions('Embedding', options, PLACEMENT),
       normal_,
@@ -99,9 +104,13 @@ export class LayerNorm extends Module {
       ...expect('LayerNorm', 'normalizedShape', listOf(normalizedShape), KINDS.shape),
     ];
     this.eps = eps;
-    this.weight = elementwiseAffine ? makeParameter(this.normalizedShape, placement, ones_) : null;
+    this.weight = elementwiseAffine
+      ? makeParameter('LayerNorm', this.normalizedShape, placement, ones_)
+      : null;
     this.bias =
-      elementwiseAffine && bias ? makeParameter(this.normalizedShape, placement, zeros_) : null;
+      elementwiseAffine && bias
+        ? makeParameter('LayerNorm', this.normalizedShape, placement, zeros_)
+        : null;
   }
 
   forward(x: Tensor): Tensor {
@@ -129,7 +138,9 @@ export class RMSNorm extends Module {
       ...expect('RMSNorm', 'normalizedShape', listOf(normalizedShape), KINDS.shape),
     ];
     this.eps = eps;
-    this.weight = elementwiseAffine ? makeParameter(this.normalizedShape, placement, ones_) : null;
+    this.weight = elementwiseAffine
+      ? makeParameter('RMSNorm', this.normalizedShape, placement, ones_)
+      : null;
   }
 
   forward(x: Tensor): Tensor {

@@ -50,8 +50,8 @@ export class MultiheadAttention extends Module {
       throw badArgument(WHERE, 'numHeads', `a divisor of embedDim, ${embedDim}`, numHeads);
     }
     this.batchFirst = batchFirst;
-    this.inProjWeight = makeParameter([3 * embedDim, embedDim], placement, xavierUniform_);
-    this.inProjBias = bias ? makeParameter([3 * embedDim], placement, zeros_) : null;
+    this.inProjWeight = makeParameter(WHERE, [3 * embedDim, embedDim], placement, xavierUniform_);
+    this.inProjBias = bias ? makeParameter(WHERE, [3 * embedDim], placement, zeros_) : null;
     this.outProj = new Linear(embedDim, embedDim, { bias, ...placement });
     if (this.outProj.bias) zeros_(this.outProj.bias);
   }

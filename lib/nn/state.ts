@@ -12,7 +12,7 @@ export interface LoadResult {
 /** Checks all of a state against the shapes that it is to fill, before anything is changed. */
 export function compareState(
   state: StateDict,
-  targets: ReadonlyMap<string, Pick<Tensor, 'shape'>>,
+  targets: ReadonlyMap<string, Pick<Tensor, 'shape' | 'device'>>,
   strict: boolean,
 ): LoadResult {
   if (!isPlainObject(state))
@@ -25,9 +25,12 @@ export function compareState(
       unexpectedKeys,
     });
   }
-  for (const [name, { shape }] of targets) {
-    if (Object.hasOwn(state, name))
-      expectShape('loadStateDict', name, expectTensor('loadStateDict', name, state[name]), shape);
+  for (const [name, { shape, device }] of targets) {
+    if (!Object.hasOwn(state, name)) continue;
+    const source = expectTensor('loadStateDict', name, state[name]);
+    expectShape('loadStateDict', name, source, shape);
+    if (source.device === 'meta' && device !== 'meta')
+      throw badArgument('loadStateDict', name, 'a tensor that has data', source, 'DEVICE_MISMATCH');
   }
   return { missingKeys, unexpectedKeys };
 }

@@ -128,7 +128,10 @@ export abstract class Optimizer {
     const targets = this.#flatState();
     compareState(
       state,
-      new Map<string, { shape: Shape }>([['lr', { shape: [] }], ...targets]),
+      new Map<string, Pick<Tensor, 'shape' | 'device'>>([
+        ['lr', { shape: [], device: 'cpu' }],
+        ...targets,
+      ]),
       true,
     );
     this.lr = state.lr.item();
