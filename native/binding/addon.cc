@@ -1,4 +1,7 @@
 // The N-API surface, the same for every backend. lib/backend/addon.ts types and documents it.
+
+// Throwing into a worker that is being terminated would otherwise abort the whole process.
+#define NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS
 #include <napi.h>
 
 #include <map>
