@@ -47,7 +47,7 @@ export function readText(path: string): string {
   } catch (cause) {
     throw refuse(notText, cause);
   }
-  if (text.includes('\0')) throw refuse(notText);
+  if (text.includes('\0')) throw refuse(`has a NUL byte, so it ${notText}`);
   if (text.trim() === '') throw refuse('is empty. Give a file with some text in it');
   return text.replace(/\r\n?/g, '\n').normalize();
 }

@@ -13,6 +13,12 @@ async function main([command, ...args]: string[]): Promise<void> {
   );
 }
 
+// A reader such as `head` may close the pipe once it has seen enough.
+process.stdout.on('error', (error: NodeJS.ErrnoException) => {
+  if (error.code !== 'EPIPE') throw error;
+  process.exit();
+});
+
 main(process.argv.slice(2)).catch((error: unknown) => {
   if (!(error instanceof FlashtraceError)) throw error;
   const misused = error instanceof UsageError;

@@ -30,7 +30,7 @@ function loadCorpus({ file, context }: Flags): { corpus: Corpus; held: number } 
   const { length } = corpus.ids;
   const held = Math.floor(length / 10);
   if (held >= 2 && length - held > context) return { corpus, held };
-  const least = Math.max(Math.ceil(((context + 1) * 10) / 9), 20);
+  const least = Math.max(context + 1 + Math.floor(context / 9), 20);
   throw new ft.FlashtraceError(
     'BAD_FILE',
     `${file ?? 'the text'} has ${length} characters, and a context of ${context} needs ${least}. Give a longer text or a smaller --context`,
