@@ -152,6 +152,8 @@ export function launchesOf(
   args: Arguments,
   out: View | readonly View[],
 ): readonly Launch[] {
+  // An empty tensor can have more empty rows than a kernel could walk through.
+  if (!op.mutates && listOf(out).every(({ shape }) => shape.includes(0))) return [];
   return listOf(op.launches?.(args, out) ?? []);
 }
 

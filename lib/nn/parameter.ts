@@ -1,4 +1,4 @@
-import { expectTensor, KINDS, readOptions } from '../core/checks';
+import { expectFloating, expectTensor, KINDS, readOptions } from '../core/checks';
 import { isFloating } from '../core/dtype';
 import { refuseInTrace, untraced } from '../core/mode';
 import { keep } from '../core/scope';
@@ -19,6 +19,7 @@ export abstract class ModuleTensor extends Tensor {
 export class Parameter extends ModuleTensor {
   constructor(data: Tensor, options?: { requiresGrad?: boolean }) {
     const { requiresGrad } = readOptions('Parameter', options, { requiresGrad: KINDS.boolean });
+    if (requiresGrad) expectFloating('Parameter', 'data', expectTensor('Parameter', 'data', data));
     super(data);
     this.requiresGrad = requiresGrad ?? isFloating(this.dtype);
   }

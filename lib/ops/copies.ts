@@ -95,6 +95,7 @@ export function cat(tensors: readonly Tensor[], dim = 0): Tensor {
 /** Joins tensors of one shape along a new dim. */
 export function stack(tensors: readonly Tensor[], dim = 0): Tensor {
   expect('stack', 'tensors', tensors, KINDS.tensors).forEach((tensor, index) => {
+    tensor.expectUsable('stack', `tensors[${index}]`);
     if (sameShape(tensor.shape, tensors[0].shape)) return;
     throw badArgument(
       'stack',
@@ -104,6 +105,8 @@ export function stack(tensors: readonly Tensor[], dim = 0): Tensor {
       'SHAPE_MISMATCH',
     );
   });
+  if (tensors.length === 0) throw badArgument('stack', 'tensors', 'at least one tensor', tensors);
+  axis('stack', 'dim', dim, tensors[0].ndim + 1);
   return temporaries(() =>
     cat(
       tensors.map((tensor) => tensor.unsqueeze(dim)),

@@ -2,7 +2,7 @@ import { badArgument } from '../backend/errors';
 import type { DType, Shape } from '../backend/view';
 import { check, expect, expectTensor, KINDS, readOptions } from '../core/checks';
 import { register } from '../core/dispatch';
-import { fitsInt32 } from '../core/dtype';
+import { fitsInt32, isFloating } from '../core/dtype';
 import { defineMethods, type Tensor } from '../core/tensor';
 import { PLACEMENT, type Placement } from './copies';
 import { copy, expectHeld } from './elementwise';
@@ -25,6 +25,8 @@ export function create(
     device = defaults.device ?? 'cpu',
     requiresGrad,
   } = readOptions(where, options, TENSOR_OPTIONS);
+  if (requiresGrad && !isFloating(dtype))
+    throw badArgument(where, 'dtype', 'floating with requiresGrad', dtype, 'DTYPE_MISMATCH');
   const made = make({ dtype, device });
   if (requiresGrad) made.requiresGrad = true;
   return made;

@@ -11,7 +11,9 @@ import { defineMethods, Tensor } from '../core/tensor';
 import { create, empty, TENSOR_OPTIONS, type TensorOptions } from './creation';
 
 export type NestedArray<T> = T | readonly NestedArray<T>[];
-export type TensorData = NestedArray<number | boolean | NodeJS.TypedArray>;
+/** Spelled out, so that the package's types do not need Node's. */
+type TypedArray = ArrayBufferView & ArrayLike<number | bigint> & { [Symbol.toStringTag]: string };
+export type TensorData = NestedArray<number | boolean | TypedArray>;
 export type HostArray = Float32Array | Int32Array | Uint8Array;
 
 /** 16-bit floats travel as float32. */
@@ -21,7 +23,7 @@ function hostDtype(dtype: DType): 'float32' | 'int32' | 'bool' {
 
 const HOST_ARRAYS = { float32: Float32Array, int32: Int32Array, bool: Uint8Array };
 
-function isTypedArray(value: unknown): value is NodeJS.TypedArray {
+function isTypedArray(value: unknown): value is TypedArray {
   return ArrayBuffer.isView(value) && !(value instanceof DataView);
 }
 

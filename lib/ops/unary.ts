@@ -1,6 +1,6 @@
 import { badArgument } from '../backend/errors';
 import type { DType } from '../backend/view';
-import { expectFloating, oneOf, readOptions } from '../core/checks';
+import { expectFloating, expectShape, oneOf, readOptions } from '../core/checks';
 import { register } from '../core/dispatch';
 import { defineMethods, type Tensor } from '../core/tensor';
 import { where } from './binary';
@@ -40,8 +40,9 @@ function activation(name: string): (x: Tensor) => Tensor {
   const backward = register({
     name: `${name}Backward`,
     schema: { grad: 'tensor', x: 'tensor' },
-    meta({ x }) {
+    meta({ grad, x }) {
       expectFloating(name, 'x', x);
+      expectShape(`${name}Backward`, 'grad', grad, x.shape, 'like x');
       return { shape: x.shape, dtype: x.dtype };
     },
     launches: ({ grad, x }, out) => pointwise(`${name}Backward`, out.dtype, out, [grad, x]),

@@ -219,6 +219,11 @@ defineMethods({
     return narrow({ x: this, dim, start, length });
   },
   select(dim, index) {
+    const size = this.shape[axis('select', 'dim', dim, this.ndim)];
+    if (expect('select', 'index', index, KINDS.int) < -size || index >= size) {
+      const expected = `within the ${size} of dim ${dim}`;
+      throw badArgument('select', 'index', expected, index, 'INDEX_OUT_OF_RANGE');
+    }
     return temporaries(() => this.narrow(dim, index, 1).squeeze(dim));
   },
   split(sizes, dim = 0) {
