@@ -156,6 +156,10 @@ onEachDevice('row ops', (device) => {
     assert.deepEqual(x.logSoftmax().toArray()[1], [-Infinity, 0, -Infinity]);
   });
 
+  it('softmax returns at once from any number of empty rows', () => {
+    assert.deepEqual(ft.zeros([2 ** 45, 0], { device }).softmax().shape, [2 ** 45, 0]);
+  });
+
   it('layerNorm keeps its accuracy far from zero', () => {
     const x = ft.tensor([9999, 10_001, 9999, 10_001], { device });
     assertClose(ft.layerNorm(x, 4, { eps: 0 }), [-1, 1, -1, 1]);

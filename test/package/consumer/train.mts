@@ -1,0 +1,33 @@
+import * as ft from 'flashtrace';
+
+class Model extends ft.nn.Module {
+  layer = new ft.nn.Linear(8, 8);
+
+  forward(x: ft.Tensor): ft.Tensor {
+    const q = this.layer.forward(x).view([1, -1, 1, 8]);
+    return ft.attention(q, q, q, { causal: true }).flatten(0, 2);
+  }
+}
+
+const model = new Model().to(ft.bestDevice());
+const optimizer = new ft.optim.AdamW(model.parameters(), { lr: 3e-4 });
+const step = ft.compile((x: ft.Tensor, y: ft.Tensor) => {
+  optimizer.zeroGrad();
+  const loss = ft.autocast('bfloat16', () => ft.crossEntropy(model.forward(x), y));
+  loss.backward();
+  optimizer.step();
+  return { loss };
+});
+
+using x = ft.randn([4, 8]);
+optimizer.lr = 1e-4;
+export const loss: number = step(x, ft.arange(4)).loss.item();
+export const traces: number = step.stats.traces + ft.compile(model).stats.traces;
+export const data: ft.HostArray = await ft.scope(async () => x.sum(0).data());
+
+// @ts-expect-error: a compiled function keeps its parameters' types.
+step(x);
+// @ts-expect-error: there is no such dtype.
+x.to('float64');
+// @ts-expect-error: a tensor's storage is not public.
+void x.storage;
