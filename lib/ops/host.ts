@@ -11,7 +11,9 @@ import { defineMethods, Tensor } from '../core/tensor';
 import { create, empty, TENSOR_OPTIONS, type TensorOptions } from './creation';
 
 export type NestedArray<T> = T | readonly NestedArray<T>[];
-export type TensorData = NestedArray<number | boolean | NodeJS.TypedArray>;
+/** Spelled out, so that the package's types do not need Node's. */
+type TypedArray = ArrayBufferView & ArrayLike<number | bigint> & { [Symbol.toStringTag]: string };
+export type TensorData = NestedArray<number | boolean | TypedArray>;
 export type HostArray = Float32Array | Int32Array | Uint8Array;
 
 /** 16-bit floats travel as float32. */
@@ -21,7 +23,7 @@ function hostDtype(dtype: DType): 'float32' | 'int32' | 'bool' {
 
 const HOST_ARRAYS = { float32: Float32Array, int32: Int32Array, bool: Uint8Array };
 
-function isTypedArray(value: unknown): value is NodeJS.TypedArray {
+function isTypedArray(value: unknown): value is TypedArray {
   return ArrayBuffer.isView(value) && !(value instanceof DataView);
 }
 
@@ -148,6 +150,13 @@ function readNow(where: string, x: Tensor): HostArray {
   return values;
 }
 
+const MAX_NESTED_NUMBERS = 2 ** 25;
+
+/** The most entries that one level of nested arrays has. Even an empty tensor can have many. */
+function entriesOf(shape: Shape): number {
+  return countOf(shape.includes(0) ? shape.slice(0, shape.indexOf(0)) : shape);
+}
+
 function nest(
   values: ArrayLike<number>,
   shape: Shape,
@@ -189,6 +198,13 @@ defineMethods({
     return readNow('dataSync', this);
   },
   toArray() {
+    // Running out of JavaScript's heap ends the process, and an array takes the room of eight numbers.
+    const levels = this.shape.map((_, dim) => entriesOf(this.shape.slice(0, dim + 1)));
+    const room = levels.reduce((sum, count, dim) => sum + count * (dim < this.ndim - 1 ? 8 : 1), 0);
+    if (room > MAX_NESTED_NUMBERS) {
+      const expected = 'small enough for nested arrays (use dataSync())';
+      throw badArgument('toArray', 'the tensor', expected, this);
+    }
     return nest(readNow('toArray', this), this.shape, 0, this.dtype === 'bool');
   },
   item() {
@@ -215,7 +231,7 @@ function print(
   if (options.brief) return `a ${this.summary()}`;
   const title = `Tensor(${this.dtype} ${formatShape(this.shape)} on ${this.device}${this.disposed ? ', disposed' : ''})`;
   const readable = !this.disposed && !this.storage.fake && !mode.tracer && this.device !== 'meta';
-  if (!readable || this.numel() > PRINTED_ELEMENTS) return title;
+  if (!readable || entriesOf(this.shape) > PRINTED_ELEMENTS) return title;
   const values = Float64Array.from(this.dataSync(), (value) =>
     isFloating(this.dtype) ? Number(value.toPrecision(5)) : value,
   );
