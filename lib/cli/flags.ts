@@ -41,7 +41,7 @@ export const USAGE = [
       `  ${`--${name} N`.padEnd(14)}${help}${initial === undefined ? '' : ` (${initial})`}`,
   ),
   '  --device D    cpu, cuda or cuda:N (a GPU where one works)',
-  '  --dtype T     float32 or bfloat16 (bfloat16 on a GPU)',
+  '  --dtype T     float32 or bfloat16 (bfloat16 on a GPU since Ampere)',
   '  --help',
 ].join('\n');
 

@@ -1,7 +1,7 @@
 // `flashtrace train`: from flags and a file to a trained model and a report.
 import { resolve } from 'node:path';
 import * as ft from '..';
-import { hasNvidiaGpu, obstacleTo, probeMatmul } from '../ops/devices';
+import { hasNvidiaGpu, obstacleTo } from '../ops/devices';
 import { Corpus, ownText, readText } from './corpus';
 import { parseFlags, USAGE, type Flags } from './flags';
 import { Gpt } from './gpt';
@@ -9,18 +9,20 @@ import { formatCount, formatSeconds, lossCurve, Progress } from './progress';
 import { sample, train, validate } from './trainer';
 
 /** The GPU if this model's matrix products and attention run on it; else the CPU, and why. */
-function chooseDevice({ device, dtype = 'bfloat16', width, heads }: Flags): {
-  device: ft.Device;
-  why?: string;
-} {
-  if (device) return { device };
+function chooseDevice(flags: Flags): { device: ft.Device; why?: string } {
+  if (flags.device) return { device: flags.device };
   const obstacle = obstacleTo('cuda', () => {
-    probeMatmul('cuda');
-    const q = ft.zeros([1, 1, 1, width / heads], { device: 'cuda', dtype });
-    ft.attention(q, q, q);
+    const x = ft.zeros([1, 8, 8, 8], { device: 'cuda', dtype: chooseDtype(flags, 'cuda') });
+    ft.attention(x.matmul(x), x, x);
   });
   if (!obstacle) return { device: 'cuda' };
   return { device: 'cpu', why: hasNvidiaGpu() ? obstacle.message : 'none was found' };
+}
+
+/** Neither the CPU nor Turing multiplies bfloat16 any faster than float32. */
+function chooseDtype({ dtype }: Flags, device: ft.Device): 'float32' | 'bfloat16' {
+  const isSlow = device === 'cpu' || ft.deviceInfo(device).architecture === 'sm_75';
+  return dtype ?? (isSlow ? 'float32' : 'bfloat16');
 }
 
 function loadCorpus({ file, context }: Flags): { corpus: Corpus; held: number } {
@@ -42,7 +44,7 @@ export async function trainCommand(args: string[]): Promise<void> {
   if (flags.help) return console.log(USAGE);
   const { corpus, held } = loadCorpus(flags);
   const { device, why } = chooseDevice(flags);
-  const config = { ...flags, dtype: flags.dtype ?? (device === 'cpu' ? 'float32' : 'bfloat16') };
+  const config = { ...flags, dtype: chooseDtype(flags, device) };
   const { name, architecture, processors } = ft.deviceInfo(device);
   const { layers, heads, width, context, batch, steps } = flags;
 

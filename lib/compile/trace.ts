@@ -84,6 +84,10 @@ export class Trace implements Tracer {
     return this.standIns[this.inputs.tensors.indexOf(tensor)] ?? tensor;
   }
 
+  hidesHistory(tensor: Tensor): boolean {
+    return !this.tensors.has(tensor) && this.real(tensor).origin !== undefined;
+  }
+
   outsider(tensor: Tensor): Outsider {
     const place = this.standIns.indexOf(tensor);
     return place < 0 ? tensor : place;

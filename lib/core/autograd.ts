@@ -4,7 +4,7 @@ import { BYTES } from '../backend/view';
 import { check, expect, expectShape, expectTensor, KINDS, readOptions } from './checks';
 import { listOf } from './dispatch';
 import { reachableFrom, type Input, type Node, type Source } from './history';
-import { withMode } from './mode';
+import { mode, withMode } from './mode';
 import { expectCurrentHistory } from './record';
 import { temporaries } from './scope';
 import { broadcastsTo, sameShape } from './shape';
@@ -128,6 +128,28 @@ function accumulate(leaf: Tensor, grad: Tensor): void {
   if (!isOwn) grad.dispose();
 }
 
+/** A trace cannot see whether a tensor that was computed outside it depends on another from outside. */
+function expectWholeHistory(roots: readonly Root[], targets: readonly Source[]): void {
+  const { tracer } = mode;
+  if (!tracer) return;
+  const starts = roots.map(({ source }) => source);
+  const outsiders = targets.filter((target) => target instanceof Tensor && tracer.observe(target));
+  for (const source of [
+    ...starts,
+    ...reachableFrom(starts).flatMap(({ inputs }) => inputs.map((input) => input.source)),
+  ]) {
+    if (
+      !(source instanceof Tensor && tracer.hidesHistory(source)) ||
+      outsiders.every((target) => target === source)
+    )
+      continue;
+    throw new FlashtraceError(
+      'TRACING',
+      `grad inside a compiled function reached a ${source.summary()} that was computed outside it. Compute it inside, or detach() it`,
+    );
+  }
+}
+
 export interface GradOptions {
   /** The gradient of each output. One that is a single number needs none. */
   gradOutputs?: Tensor | readonly (Tensor | null)[];
@@ -167,6 +189,7 @@ export function grad(
     const roots = results.map((output, i) =>
       rootOf('grad', expectTensor('grad', `outputs[${i}]`, output), seeds[i]),
     );
+    expectWholeHistory(roots, sources);
     const wanted = new Set(sources);
     const found = propagate(roots, (source) => wanted.has(source), retainGraph);
     return sources.map((source, i) => {

@@ -18,6 +18,8 @@ export interface Tracer {
   observe(tensor: Tensor): boolean;
   /** The one tensor that a trace knows an outsider as: an argument's stand-in, even where it is captured. */
   leafFor(tensor: Tensor): Tensor;
+  /** Whether it stands for a tensor that was computed, with a history, outside the trace. */
+  hidesHistory(tensor: Tensor): boolean;
   record(op: Op, args: Arguments, out: Tensor | readonly Tensor[], device: Device): void;
   gradOf(tensor: Tensor): Tensor | null;
   setGrad(tensor: Tensor, grad: Tensor | null): void;

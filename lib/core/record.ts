@@ -30,6 +30,15 @@ function husk(tensor: Tensor): Tensor {
   return empty;
 }
 
+/** For an op whose later outputs serve only its own backward pass: the first one's gradient. */
+export function firstGradient(where: string, [first, ...rest]: readonly (Tensor | null)[]): Tensor {
+  if (first && !rest.some(Boolean)) return first;
+  throw new FlashtraceError(
+    'AUTOGRAD',
+    `only the first output of ${where} has a gradient: detach() the others`,
+  );
+}
+
 export function expectCurrentHistory(where: string, name: string, tensor: Tensor): void {
   if (tensor.epoch === undefined || tensor.epoch === tensor.storage.epoch) return;
   throw new FlashtraceError(

@@ -49,7 +49,7 @@ export function obstacleTo(device: Device, work: () => void): FlashtraceError | 
   }
 }
 
-export function probeMatmul(device: Device): void {
+function probeMatmul(device: Device): void {
   const square = ones([8, 8], { device });
   square.matmul(square);
 }

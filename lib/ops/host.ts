@@ -47,6 +47,7 @@ function survey(data: unknown): { shape: number[]; dtype: DType } {
 function flatten(data: unknown, shape: Shape, dtype: DType, booleansOnly: boolean): HostArray {
   const HostType = HOST_ARRAYS[hostDtype(dtype)];
   if (data instanceof HostType && dtype !== 'bool') return data;
+  if (data instanceof Float64Array && isFloating(dtype)) return new Float32Array(data);
   if (countOf(shape) >= 2 ** 32)
     throw badArgument('tensor', 'data', 'fewer than 2^32 elements', shape);
   const values = new HostType(countOf(shape));

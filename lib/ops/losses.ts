@@ -10,6 +10,7 @@ import {
 } from '../core/checks';
 import { register } from '../core/dispatch';
 import { fitsInt32 } from '../core/dtype';
+import { firstGradient } from '../core/record';
 import type { Spec } from '../core/registry';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
@@ -63,8 +64,14 @@ const crossEntropyOp = register({
     numbers: [ignoreIndex],
   }),
   saves: ['logits', 'targets', 'out[1]'],
-  backward: ([grad], { logits, targets, ignoreIndex, out: [, lse] }) => ({
-    logits: grad && crossEntropyBackward({ grad, logits, targets, lse, ignoreIndex }),
+  backward: (grads, { logits, targets, ignoreIndex, out: [, lse] }) => ({
+    logits: crossEntropyBackward({
+      grad: firstGradient('crossEntropy', grads),
+      logits,
+      targets,
+      lse,
+      ignoreIndex,
+    }),
   }),
 });
 

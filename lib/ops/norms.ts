@@ -9,6 +9,7 @@ import {
   readOptions,
 } from '../core/checks';
 import { listOf, register } from '../core/dispatch';
+import { firstGradient } from '../core/record';
 import type { Spec } from '../core/registry';
 import { temporaries } from '../core/scope';
 import { sameShape } from '../core/shape';
@@ -69,8 +70,8 @@ function normOp(name: string, centred: boolean) {
       numbers: [eps],
     }),
     saves: ['x', 'weight', 'out[1]', 'out[2]'],
-    backward([grad], { x, weight, bias, out: [, rstd, mean] }, needs) {
-      if (!grad) return {};
+    backward(grads, { x, weight, bias, out: [, rstd, mean] }, needs) {
+      const grad = firstGradient(name, grads);
       const weightDtype = needs.weight ? weight?.dtype : undefined;
       const biasDtype = needs.bias ? bias?.dtype : undefined;
       const [dx, dWeight, dBias] = normBackward({

@@ -43,6 +43,19 @@ function recordLaunches(device) {
   try {
     for (const [name, args] of examples) ft.ops[name](args);
     ft.attention(q, q, q).sum().backward();
+    const ints = (values) => ft.tensor(values, { dtype: 'int32', device });
+    const tokens = q.select(0, 0);
+    const probabilities = { returnAttnProbs: true, maxSeqlenQ: 2, maxSeqlenK: 2, dropoutP: 0.5 };
+    ft.flashAttnVarlenFunc(tokens, tokens, tokens, ints([0, 2]), ints([0, 2]), probabilities)[0]
+      .sum()
+      .backward();
+    const cache = ft.zeros([2, 2, 2, 8], { device, dtype: 'float16' });
+    ft.flashAttnWithKvcache(q, cache, cache, {
+      k: q,
+      v: q,
+      cacheSeqlens: 1,
+      blockTable: ints([[1, 0]]),
+    });
   } finally {
     addon.launch = launch;
   }

@@ -182,3 +182,13 @@ onEachDevice('gradients and compile', (device) => {
     });
   });
 });
+
+describe('grad inside a compiled function', () => {
+  it('refuses a path that runs through a history from outside it', () => {
+    const weight = ft.full([1], 3, { requiresGrad: true });
+    const ofWeight = ft.compile((doubled) => ft.grad(doubled.mul(weight), weight));
+    assert.throws(() => ofWeight(weight.mul(2)), { code: 'TRACING', message: /computed outside/ });
+    const ofArgument = ft.compile((doubled) => ft.grad(doubled.mul(weight), doubled));
+    assert.deepEqual(ofArgument(weight.mul(2))[0].toArray(), [3]);
+  });
+});

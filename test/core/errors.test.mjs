@@ -112,7 +112,7 @@ const MISTAKES = {
     [() => gone.toArray(), /toArray/],
     [() => ft.compile((value) => value)(gone), /an argument/],
   ],
-  NOT_SUPPORTED: [[() => new ft.nn.MultiheadAttention(8, 1, { dropout: 0.1 }), /dropout/]],
+  NOT_SUPPORTED: [[() => ft.zeros([1], { device: 'hip' }), /hip/]],
 };
 
 for (const [code, mistakes] of Object.entries(MISTAKES)) {

@@ -48,3 +48,16 @@ onEachDevice('every op', (device) => {
     });
   }
 });
+
+describe("an output that serves only an op's own backward pass", () => {
+  it('refuses a gradient', () => {
+    const x = ft.randn([2, 3], { requiresGrad: true });
+    const [, rstd] = ft.ops.layerNorm({ x, eps: 1e-5 });
+    const [, lse] = ft.ops.crossEntropy({ logits: x, targets: ft.arange(2), ignoreIndex: -100 });
+    for (const output of [rstd, lse])
+      assert.throws(() => output.sum().backward(), {
+        code: 'AUTOGRAD',
+        message: /only the first output/,
+      });
+  });
+});

@@ -67,7 +67,7 @@ const OPTIONS = {
 type Options = Checked<typeof OPTIONS>;
 
 const cacheAppend = register({
-  name: 'cacheAppend',
+  name: 'attentionCacheAppend',
   schema: { fresh: 'tensor', cache: 'tensor', lengths: 'tensor', blockTable: 'tensor?' },
   mutates: ['cache'],
   prepare: ({ fresh, cache, lengths, blockTable }) => ({
