@@ -62,6 +62,18 @@ function recordLaunches(device) {
   return launches;
 }
 
+/** The kernel of each launch in one call's words. */
+function kernelsIn(words) {
+  const kernels = [];
+  for (let at = 0; at < words.length;) {
+    const [kernel, tensors, numbers] = words.subarray(at, (at += 3));
+    for (let i = 0; i < tensors; i++) at += words[at] < 0 ? 1 : 4 + 2 * words[at + 3];
+    at += numbers;
+    kernels.push(kernel);
+  }
+  return kernels;
+}
+
 /** Whether `call` was refused, which it must be in the library's own terms. */
 function refused(call) {
   try {
@@ -81,7 +93,7 @@ onEachDevice('the addon', (device) => {
   it('runs or refuses launches with a word changed, and stays within their storages', () => {
     const addon = addonOf(device);
     const launches = recordLaunches(device);
-    assert.equal(new Set(launches.flatMap((words) => words[0] ?? [])).size, addon.kernels.length);
+    assert.equal(new Set(launches.flatMap(kernelsIn)).size, addon.kernels.length);
     // Each storage has a neighbour that no launch is given.
     const ids = Array.from({ length: 32 }, () => addon.allocate(0, owner, BYTES));
     for (const id of ids) addon.write(0, id, 0, new Uint8Array(BYTES));

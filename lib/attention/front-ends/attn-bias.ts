@@ -113,7 +113,7 @@ export class BlockDiagonalMask extends AttentionBias {
     qSeqlen: Lengths | { qSeqlen: Lengths; kvSeqlen?: Lengths },
     kvSeqlen?: Lengths,
   ): T {
-    if (!isPlainObject(qSeqlen)) return new this(qSeqlen as Lengths, kvSeqlen);
+    if (!isPlainObject(qSeqlen)) return new this(qSeqlen, kvSeqlen);
     const named = readOptions('fromSeqlens', qSeqlen, { qSeqlen: LENGTHS, kvSeqlen: LENGTHS });
     return new this(named.qSeqlen as Lengths, named.kvSeqlen);
   }
