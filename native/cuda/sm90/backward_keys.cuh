@@ -51,11 +51,11 @@ struct BackwardOverKeys {
     Exchange exchange;
     RowStatistics<kQueries> statistics[Shape::kStages];
     WorkPipe<Job, Shape::kResidentStages> work;
-    Pipe<Shape::kStages> queries;
+    Pipe<Shape::kStages, Threads> queries;
 
     FT_DEVICE void init() {
-      work.init(1, 4 * kConsumers);
-      queries.init(1, 4 * kConsumers);
+      work.init(1, kConsumers);
+      queries.init(1, kConsumers);
       exchange.init();
     }
   };

@@ -14,24 +14,23 @@ struct Handover {
   using Parcel = uint4[kWords][kWarpgroupThreads];
 
   Parcel parcels[2][1 + kWithSlopes];
-  Pipe<2> pipe;
+  Pipe<2, Threads> pipe;
 
-  FT_DEVICE void init() { pipe.init(4, 4); }
+  FT_DEVICE void init() { pipe.init(kWarpgroupThreads, 1); }
 
   template <class TileWeights>
-  FT_DEVICE void send(Writer<2>& writer, const TileWeights& weights) {
+  FT_DEVICE void send(Writer<2, Threads>& writer, const TileWeights& weights) {
     const int stage = writer.acquire();
     put(parcels[stage][0], weights.values.pairs);
     if constexpr (kWithSlopes) put(parcels[stage][1], weights.slopes.pairs);
-    writer.commit_from_warp();
+    writer.commit_stores();
   }
 
   template <class TileWeights>
-  FT_DEVICE void receive(Reader<2>& reader, TileWeights& weights) const {
+  FT_DEVICE void receive(Reader<2, Threads>& reader, TileWeights& weights) const {
     const int stage = reader.acquire();
     get(weights.values.pairs, parcels[stage][0]);
     if constexpr (kWithSlopes) get(weights.slopes.pairs, parcels[stage][1]);
-    __syncwarp();
     reader.release();
   }
 

@@ -27,9 +27,9 @@ struct Forward {
     Pipe<Shape::kStages> keys, values;
 
     FT_DEVICE void init() {
-      work.init(1, 4 * kConsumers);
-      keys.init(1, 4 * kConsumers);
-      values.init(1, 4 * kConsumers);
+      work.init(1, kConsumers);
+      keys.init(1, kConsumers);
+      values.init(1, kConsumers);
     }
   };
 

@@ -8,36 +8,41 @@ namespace ft::sm90 {
 
 inline constexpr size_t kSharedBytesLimit = 227 * 1024;
 
-template <int kStages>
+// Who reads a stage. After the tensor cores, one lane releases it for its warp. After ordinary
+// loads each thread does so for itself, since an arrival orders only the accesses of the thread
+// that makes it.
+enum ReadBy { TensorCores, Threads };
+
+template <int kStages, ReadBy kReadBy = TensorCores>
 struct Pipe {
   Barrier filled[kStages], drained[kStages];
 
-  FT_DEVICE void init(int writers, int reading_warps) {
+  FT_DEVICE void init(int writers, int reading_warpgroups) {
     for (int stage = 0; stage < kStages; ++stage) {
       filled[stage].init(writers);
-      drained[stage].init(reading_warps);
+      drained[stage].init(reading_warpgroups * (kReadBy == Threads ? kWarpgroupThreads : 4));
     }
   }
 };
 
 // One side's place in a pipe: the stage that it is at, and the parity of its lap.
-template <int kStages>
+template <int kStages, ReadBy kReadBy>
 class PipeEnd {
  public:
-  FT_DEVICE explicit PipeEnd(Pipe<kStages>& pipe) : pipe_(pipe) {}
+  FT_DEVICE explicit PipeEnd(Pipe<kStages, kReadBy>& pipe) : pipe_(pipe) {}
 
   FT_DEVICE int stage() const { return steps_ % kStages; }
 
  protected:
   FT_DEVICE uint32_t parity() const { return steps_ / kStages % 2; }
 
-  Pipe<kStages>& pipe_;
+  Pipe<kStages, kReadBy>& pipe_;
   uint32_t steps_ = 0;
 };
 
-template <int kStages>
-struct Writer : PipeEnd<kStages> {
-  FT_DEVICE explicit Writer(Pipe<kStages>& pipe) : PipeEnd<kStages>(pipe) {}
+template <int kStages, ReadBy kReadBy>
+struct Writer : PipeEnd<kStages, kReadBy> {
+  FT_DEVICE explicit Writer(Pipe<kStages, kReadBy>& pipe) : PipeEnd<kStages, kReadBy>(pipe) {}
 
   // Waits for the next stage to be free. On the first lap each one is.
   FT_DEVICE int acquire() {
@@ -53,10 +58,9 @@ struct Writer : PipeEnd<kStages> {
     return filled;
   }
 
-  // For a stage that whole warps filled with ordinary stores.
-  FT_DEVICE void commit_from_warp() {
-    __syncwarp();
-    if (elect_lane()) this->pipe_.filled[this->stage()].arrive();
+  // For each of the threads that filled a stage with ordinary stores.
+  FT_DEVICE void commit_stores() {
+    this->pipe_.filled[this->stage()].arrive();
     ++this->steps_;
   }
 
@@ -67,9 +71,9 @@ struct Writer : PipeEnd<kStages> {
   }
 };
 
-template <int kStages>
-struct Reader : PipeEnd<kStages> {
-  FT_DEVICE explicit Reader(Pipe<kStages>& pipe) : PipeEnd<kStages>(pipe) {}
+template <int kStages, ReadBy kReadBy>
+struct Reader : PipeEnd<kStages, kReadBy> {
+  FT_DEVICE explicit Reader(Pipe<kStages, kReadBy>& pipe) : PipeEnd<kStages, kReadBy>(pipe) {}
 
   FT_DEVICE int acquire() {
     this->pipe_.filled[this->stage()].wait(this->parity());
@@ -77,7 +81,7 @@ struct Reader : PipeEnd<kStages> {
   }
 
   FT_DEVICE void release() {
-    if (elect_lane()) this->pipe_.drained[this->stage()].arrive();
+    if (kReadBy == Threads || elect_lane()) this->pipe_.drained[this->stage()].arrive();
     ++this->steps_;
   }
 };

@@ -38,20 +38,20 @@ struct Schedule {
 // The pipe for a job's resident data, which also says what the job is. Consumers go on reading a
 // job after they have released its stage, so there are more slots for jobs than stages.
 template <class Job, int kStages>
-struct WorkPipe : Pipe<kStages> {
+struct WorkPipe : Pipe<kStages, Threads> {
   Job jobs[2 * kStages];
 };
 
 // The producer's walk over its share of the jobs.
 template <class Variant, int kStages>
-class Postings : Writer<kStages> {
+class Postings : Writer<kStages, Threads> {
  public:
   using Job = typename Variant::Job;
-  using Writer<kStages>::commit;
+  using Writer<kStages, Threads>::commit;
   int stage;
 
   FT_DEVICE Postings(const Schedule& schedule, const Variant& variant, WorkPipe<Job, kStages>& pipe)
-      : Writer<kStages>(pipe), schedule_(schedule), variant_(variant), jobs_(pipe.jobs) {}
+      : Writer<kStages, Threads>(pipe), schedule_(schedule), variant_(variant), jobs_(pipe.jobs) {}
 
   // Tells the consumers of the next job, or that there is none.
   FT_DEVICE bool next() {
@@ -89,9 +89,10 @@ class Postings : Writer<kStages> {
 
 // A consumer's view of the same walk.
 template <class Job, int kStages>
-class Work : public Reader<kStages> {
+class Work : public Reader<kStages, Threads> {
  public:
-  FT_DEVICE explicit Work(WorkPipe<Job, kStages>& pipe) : Reader<kStages>(pipe), jobs_(pipe.jobs) {}
+  FT_DEVICE explicit Work(WorkPipe<Job, kStages>& pipe)
+      : Reader<kStages, Threads>(pipe), jobs_(pipe.jobs) {}
 
   FT_DEVICE bool next() {
     this->acquire();
