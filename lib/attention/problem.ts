@@ -15,7 +15,7 @@ import { broadcastsTo, sameShape } from '../core/shape';
 import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/copies';
 import { AXIS_NAMES, inKernelOrder, laidOutLike, type AttentionLayout } from './layout';
-import { pathFor, PATHS } from './paths';
+import { pathFor, PATHS, type AttentionPath } from './paths';
 
 export const MAX_HEAD_DIM = 256;
 export const MAX_LENGTH = 2 ** 30 - 1024;
@@ -200,16 +200,21 @@ function expectOptions(problem: Problem, { batch, sequences, heads, queries, key
   }
 }
 
-/** Checks all that the host can see, and gives the options in the form that the kernels read. */
-export function prepareProblem(problem: Problem): Partial<Problem> {
-  const { layout = 'bshd', alibiSlopes, sinks } = problem;
-  expectQkv('attention', problem, layout);
+/** Checks all that the host can see, without launching anything, and gives the path that will run. */
+export function expectProblem(problem: Problem): AttentionPath {
+  expectQkv('attention', problem, problem.layout ?? 'bshd');
   expectPacking(problem);
-  const sizes = sizesOf(problem);
-  expectOptions(problem, sizes);
+  expectOptions(problem, sizesOf(problem));
+  return problem.path ?? pathFor(problem.q.device);
+}
+
+/** Checks a problem, and gives its options in the form that the kernels read. */
+export function prepareProblem(problem: Problem): Partial<Problem> {
   const prepared: { -readonly [Name in keyof Problem]?: Problem[Name] } = {
-    path: problem.path ?? pathFor(problem.q.device),
+    path: expectProblem(problem),
   };
+  const { alibiSlopes, sinks } = problem;
+  const sizes = sizesOf(problem);
   for (const name of [
     'segmentIdsQ',
     'segmentIdsKv',

@@ -1,5 +1,6 @@
 // The command line of `flashtrace train`.
 import { parseArgs } from 'node:util';
+import { MAX_HEAD_DIM } from '../attention/problem';
 import { isDevice, type Device } from '../backend/device';
 import { badArgument, FlashtraceError } from '../backend/errors';
 import { KINDS } from '../core/checks';
@@ -91,10 +92,10 @@ export function parseFlags(args: string[]): Flags {
   });
   const numbers = Object.fromEntries(entries) as Record<keyof typeof NUMBERS, number>;
   const { width, heads } = numbers;
-  if (width % heads !== 0 || width / heads > 256)
+  if (width % heads !== 0 || width / heads > MAX_HEAD_DIM)
     throw badFlag(
       '--heads',
-      `a divisor of --width, ${width}, that leaves each head at most 256 dims`,
+      `a divisor of --width, ${width}, that leaves each head at most ${MAX_HEAD_DIM} dims`,
       heads,
     );
   return {

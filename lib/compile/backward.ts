@@ -4,7 +4,7 @@ import type { Place } from '../backend/launch';
 import type { Storage } from '../backend/storage';
 import { viewOf, type View } from '../backend/view';
 import { propagate } from '../core/autograd';
-import { Node, reachableFrom, type Saved, type Source } from '../core/history';
+import { Node, reachableFrom, sourcesBehind, type Saved, type Source } from '../core/history';
 import { mode } from '../core/mode';
 import { expectCurrentHistory, inputOf } from '../core/record';
 import { keep } from '../core/scope';
@@ -12,7 +12,7 @@ import { Tensor } from '../core/tensor';
 import type { Arenas } from './arena';
 import { Executable } from './executable';
 import { Inputs, Places } from './inputs';
-import { Trace, type Outsider } from './trace';
+import { resolve, Trace, type Outsider } from './trace';
 
 interface Pass {
   readonly standIns: readonly Tensor[];
@@ -53,18 +53,13 @@ export class CompiledBackward {
     private readonly arenas: Arenas,
   ) {
     const present = roots.filter((root) => root !== undefined);
-    const nodes = reachableFrom(present);
-    const sources = new Set([
-      ...present,
-      ...nodes.flatMap(({ inputs }) => inputs.map(({ source }) => source)),
-    ]);
-    this.targets = [...sources].filter(
+    this.targets = [...sourcesBehind(present)].filter(
       (source): source is Tensor => source instanceof Tensor && trace.observe(source),
     );
     this.outsiders = this.targets.map((target) => trace.outsider(target));
     this.token = trace.token;
 
-    const saved = nodes.flatMap((node) => (node.retain(), node.saved));
+    const saved = reachableFrom(present).flatMap((node) => (node.retain(), node.saved));
     this.saved = [...new Set(saved.map(({ tensor }) => tensor.storage))];
     // From here each call's own node checks the versions. What is already stale stays so.
     for (const entry of saved)
@@ -72,10 +67,8 @@ export class CompiledBackward {
   }
 
   /** Gives one call's results their history. */
-  attach(results: readonly Tensor[], args: readonly Tensor[], places: Places): void {
-    const inputs = this.outsiders.map((outsider) =>
-      typeof outsider === 'number' ? args[outsider] : outsider,
-    );
+  attach(results: readonly Tensor[], args: Inputs, places: Places): void {
+    const inputs = this.outsiders.map((outsider) => resolve(outsider, args));
     for (const input of inputs) expectCurrentHistory('compile', 'an input', input);
     const where = this.saved.map((storage) => places.of(storage));
     const saved = where.map(({ storage }): Saved => {

@@ -14,6 +14,10 @@ import { Inputs } from './inputs';
 /** A tensor from outside the trace: the argument in this place, or a captured one itself. */
 export type Outsider = number | Tensor;
 
+export function resolve(outsider: Outsider, inputs: Inputs): Tensor {
+  return typeof outsider === 'number' ? inputs.tensors[outsider] : outsider;
+}
+
 /** What a trace has done with an outsider's `grad`. */
 export interface GradSlot {
   readonly owner: Outsider;

@@ -7,7 +7,7 @@ import type { Arenas } from './arena';
 import { CompiledBackward } from './backward';
 import { Executable } from './executable';
 import { Places, type Inputs } from './inputs';
-import { gradInputs, Trace, type GradSlot, type Outsider } from './trace';
+import { gradInputs, resolve, Trace, type GradSlot } from './trace';
 import { Skeleton } from './tree';
 
 interface GradEffect extends Pick<GradSlot, 'owner' | 'initial'> {
@@ -18,10 +18,6 @@ interface GradEffect extends Pick<GradSlot, 'owner' | 'initial'> {
 function effectOf({ owner, initial, current }: GradSlot): GradEffect {
   const same = initial && current === (initial.standIns[0] ?? null);
   return { owner, initial, final: same ? undefined : current && viewOf(current) };
-}
-
-function resolve(outsider: Outsider, inputs: Inputs): Tensor {
-  return typeof outsider === 'number' ? inputs.tensors[outsider] : outsider;
 }
 
 export class Variant {
@@ -97,7 +93,7 @@ export class Variant {
         if (view.detached) result.epoch = undefined;
         return result;
       });
-      this.backward?.attach(results, inputs.tensors, places);
+      this.backward?.attach(results, inputs, places);
       // All are made before any old one is freed, since a new gradient may show an old one's memory.
       const grads = this.grads.map(({ final }) => final && keep(places.tensor(final)));
       grads.forEach(

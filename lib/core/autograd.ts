@@ -3,7 +3,7 @@ import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
 import { BYTES } from '../backend/view';
 import { check, expect, expectShape, expectTensor, KINDS, readOptions } from './checks';
 import { listOf } from './dispatch';
-import { reachableFrom, type Input, type Node, type Source } from './history';
+import { reachableFrom, sourcesBehind, type Input, type Node, type Source } from './history';
 import { mode, withMode } from './mode';
 import { expectCurrentHistory } from './record';
 import { temporaries } from './scope';
@@ -132,12 +132,9 @@ function accumulate(leaf: Tensor, grad: Tensor): void {
 function expectWholeHistory(roots: readonly Root[], targets: readonly Source[]): void {
   const { tracer } = mode;
   if (!tracer) return;
-  const starts = roots.map(({ source }) => source);
+
   const outsiders = targets.filter((target) => target instanceof Tensor && tracer.observe(target));
-  for (const source of [
-    ...starts,
-    ...reachableFrom(starts).flatMap(({ inputs }) => inputs.map((input) => input.source)),
-  ]) {
+  for (const source of sourcesBehind(roots.map((root) => root.source))) {
     if (
       !(source instanceof Tensor && tracer.hidesHistory(source)) ||
       outsiders.every((target) => target === source)

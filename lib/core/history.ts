@@ -100,3 +100,11 @@ export function reachableFrom(roots: readonly Source[]): Node[] {
   for (const node of reached) for (const parent of node.parents()) reached.add(parent);
   return [...reached].sort((a, b) => b.order - a.order);
 }
+
+/** `roots`, and every source that a gradient can reach from them. */
+export function sourcesBehind(roots: readonly Source[]): Set<Source> {
+  return new Set([
+    ...roots,
+    ...reachableFrom(roots).flatMap(({ inputs }) => inputs.map(({ source }) => source)),
+  ]);
+}

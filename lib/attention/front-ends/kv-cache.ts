@@ -17,7 +17,7 @@ import { dense } from '../../ops/copies';
 import { arange, full } from '../../ops/creation';
 import { rotary } from '../../ops/rotary';
 import { attentionForward } from '../op';
-import { expectQkv, prepareProblem } from '../problem';
+import { expectQkv, expectProblem } from '../problem';
 import { SCORE_OPTIONS, type FlashScoreOptions } from './flash-attn';
 
 export interface KvcacheOptions extends FlashScoreOptions {
@@ -49,20 +49,18 @@ const WHERE = 'flashAttnWithKvcache';
 const { tensor } = KINDS;
 const OPTIONS = {
   ...SCORE_OPTIONS,
-  ...{
-    k: tensor,
-    v: tensor,
-    rotaryCos: tensor,
-    rotarySin: tensor,
-    rotaryInterleaved: KINDS.boolean,
-  },
-  ...{
-    cacheSeqlens: KINDS.operand,
-    cacheBatchIdx: tensor,
-    cacheLeftpad: tensor,
-    blockTable: tensor,
-  },
-  ...{ sinks: tensor, numSplits: KINDS.size, returnSoftmaxLse: KINDS.boolean },
+  k: tensor,
+  v: tensor,
+  rotaryCos: tensor,
+  rotarySin: tensor,
+  rotaryInterleaved: KINDS.boolean,
+  cacheSeqlens: KINDS.operand,
+  cacheBatchIdx: tensor,
+  cacheLeftpad: tensor,
+  blockTable: tensor,
+  sinks: tensor,
+  numSplits: KINDS.size,
+  returnSoftmaxLse: KINDS.boolean,
 };
 type Options = Checked<typeof OPTIONS>;
 
@@ -181,24 +179,20 @@ function attend(q: Tensor, kCache: Tensor, vCache: Tensor, options: Options): Te
   const problem = {
     // With no mask, flash-attn puts every query at the first new position.
     q: turned(q, !!causal || !!window?.some((side) => side >= 0)),
-    ...{
-      k: kCache,
-      v: vCache,
-      blockTable,
-      kvLengths: k ? lengths?.add(k.shape[1]) : lengths,
-      kvStarts: options.cacheLeftpad,
-    },
-    ...{
-      scale: options.softmaxScale,
-      causal,
-      window,
-      softcap: options.softcap,
-      alibiSlopes: options.alibiSlopes,
-      sinks: options.sinks,
-    },
+    k: kCache,
+    v: vCache,
+    blockTable,
+    kvLengths: k ? lengths?.add(k.shape[1]) : lengths,
+    kvStarts: options.cacheLeftpad,
+    scale: options.softmaxScale,
+    causal,
+    window,
+    softcap: options.softcap,
+    alibiSlopes: options.alibiSlopes,
+    sinks: options.sinks,
   };
   if (k && v && lengths) {
-    prepareProblem(problem);
+    expectProblem(problem);
     cacheAppend({ fresh: turned(k, true), cache: kCache, lengths, blockTable });
     cacheAppend({ fresh: v, cache: vCache, lengths, blockTable });
   }
