@@ -11,7 +11,7 @@ export { Tensor } from './core/tensor';
 
 export * from './ops';
 
-export { compile, type Compiled, type CompileOptions, type CompileStats } from './compile/compile';
+export * from './compile';
 
 export * from './attention';
 

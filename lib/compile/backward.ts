@@ -9,8 +9,7 @@ import { mode } from '../core/mode';
 import { expectCurrentHistory, inputOf } from '../core/record';
 import { keep } from '../core/scope';
 import { Tensor } from '../core/tensor';
-import type { Arenas } from './arena';
-import { Executable } from './executable';
+import { Executable, type Workshop } from './executable';
 import { Inputs, Places } from './inputs';
 import { resolve, Trace, type Outsider } from './trace';
 
@@ -35,7 +34,7 @@ export class CompiledBackward {
   static of(
     trace: Trace,
     results: readonly Tensor[],
-    arenas: Arenas,
+    workshop: Workshop,
   ): CompiledBackward | undefined {
     const roots = results.map((result) => {
       expectCurrentHistory('compile', 'a result', result);
@@ -43,14 +42,14 @@ export class CompiledBackward {
         ? result.source()
         : undefined;
     });
-    const backward = new CompiledBackward(trace, roots, arenas);
+    const backward = new CompiledBackward(trace, roots, workshop);
     return mode.grad && backward.targets.length > 0 ? backward : undefined;
   }
 
   private constructor(
     trace: Trace,
     private readonly roots: readonly (Source | undefined)[],
-    private readonly arenas: Arenas,
+    private readonly workshop: Workshop,
   ) {
     const present = roots.filter((root) => root !== undefined);
     this.targets = [...sourcesBehind(present)].filter(
@@ -122,7 +121,7 @@ export class CompiledBackward {
     const executable = new Executable(
       trace,
       results.flatMap((view) => view?.storage ?? []),
-      this.arenas,
+      this.workshop,
     );
     return { standIns: trace.standIns, executable, results };
   }

@@ -2,7 +2,7 @@ import { FlashtraceError } from '../backend/errors';
 import { KINDS, readOptions } from '../core/checks';
 import { callSync, expectSyncFunction, mode } from '../core/mode';
 import type { Tensor } from '../core/tensor';
-import { Arenas } from './arena';
+import { Workshop } from './executable';
 import { Inputs } from './inputs';
 import { identityOf, Skeleton } from './tree';
 import { Variant } from './variant';
@@ -33,7 +33,7 @@ class Compiler {
   /** The most recently used comes last. */
   private readonly variants: { key: string; variant: Variant }[] = [];
   private readonly structures = new Set<string>();
-  private readonly arenas = new Arenas();
+  private readonly workshop = new Workshop(true);
 
   constructor(private readonly fn: AnyFunction) {}
 
@@ -65,7 +65,7 @@ class Compiler {
       callSync('compile', (): unknown =>
         Reflect.apply(this.fn, self, skeleton.filled(standIns) as unknown[]),
       );
-    const variant = new Variant(body, inputs, this.arenas);
+    const variant = new Variant(body, inputs, this.workshop);
     this.stats.compiles = this.structures.add(variant.executable.structure).size;
     return variant;
   }

@@ -7,10 +7,24 @@ import type { View } from '../backend/view';
 import { launchesOf, runTypeScriptKernel } from '../core/dispatch';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
-import { planArena, type ArenaPlan, type Arenas } from './arena';
+import { planArena, Arenas, type ArenaPlan } from './arena';
 import { mapArguments, mapViews, structureOf, withoutDeadNodes, type GraphNode } from './graph';
 import type { Places } from './inputs';
-import type { Trace } from './trace';
+
+/** The ops that a trace, or a stretch of one, has recorded. */
+export interface Recording {
+  readonly nodes: readonly GraphNode[];
+  /** Whether one of those ops allocated it. */
+  made(storage: Storage): boolean;
+}
+
+/** What all of one compiled function's executables share. */
+export class Workshop {
+  readonly arenas = new Arenas();
+
+  /** Without `dynamic`, generated code may specialise on sizes. */
+  constructor(readonly dynamic: boolean) {}
+}
 
 interface Step {
   run(places: Places, arena: (device: Device) => Storage): void;
@@ -38,7 +52,7 @@ class NativeStep implements Step {
       })),
     ];
     const numbers = new Map(this.bound.map((storage, i) => [storage, i + 1]));
-    const launches = nodes.flatMap(({ op, args, out }) => launchesOf(op, args, out));
+    const launches = nodes.flatMap(({ op, args, out }) => launchesOf(op, args, out, this.device));
     this.program = new Program(this.device, launches, buffers, (storage) => ({
       buffer: numbers.get(storage) ?? 0,
       byteOffset: plan.offsets.get(storage) ?? 0,
@@ -97,6 +111,12 @@ function stretchesOf(nodes: readonly GraphNode[]): GraphNode[][] {
 
 export class Executable {
   readonly structure: string;
+  /** The recording's nodes, but for the dead and the repeated. */
+  readonly nodes: readonly GraphNode[];
+  /** The name of each thing that a run queues: an op, or several that were fused, joined by `+`. */
+  readonly kernels: readonly string[];
+  /** Milliseconds spent generating code, or loading it from the disk cache. */
+  readonly codeTime: number = 0;
   /** The trace's own storages that outlive a run. */
   readonly outputs: ReadonlySet<Storage>;
   private readonly mutated: ReadonlySet<Storage>;
@@ -105,14 +125,16 @@ export class Executable {
 
   /** `wanted` are the storages that the caller will look at. */
   constructor(
-    trace: Trace,
+    trace: Recording,
     wanted: readonly Storage[],
-    private readonly arenas: Arenas,
+    private readonly workshop: Workshop,
   ) {
     const outputs = new Set(wanted.filter((storage) => trace.made(storage)));
     const outlives = (storage: Storage): boolean => outputs.has(storage) || !trace.made(storage);
     const nodes = withoutDeadNodes(trace.nodes, outlives);
     this.outputs = outputs;
+    this.nodes = nodes;
+    this.kernels = nodes.map(({ op }) => op.name);
     this.structure = structureOf(nodes);
     this.mutated = new Set(
       nodes.flatMap(({ writes }) => writes).filter((storage) => !trace.made(storage)),
@@ -142,7 +164,9 @@ export class Executable {
     try {
       for (const storage of this.mutated) places.of(storage).storage.version += 1;
       for (const step of this.steps)
-        step.run(places, (device) => this.arenas.get(device, this.plan.bytes.get(device) ?? 0));
+        step.run(places, (device) =>
+          this.workshop.arenas.get(device, this.plan.bytes.get(device) ?? 0),
+        );
       return collect();
     } finally {
       for (const storage of held) storage.release();

@@ -3,9 +3,8 @@ import type { Storage } from '../backend/storage';
 import { viewOf, type View } from '../backend/view';
 import { keep } from '../core/scope';
 import type { Tensor } from '../core/tensor';
-import type { Arenas } from './arena';
 import { CompiledBackward } from './backward';
-import { Executable } from './executable';
+import { Executable, type Workshop } from './executable';
 import { Places, type Inputs } from './inputs';
 import { gradInputs, resolve, Trace, type GradSlot } from './trace';
 import { Skeleton } from './tree';
@@ -33,7 +32,7 @@ export class Variant {
   private backward: CompiledBackward | undefined;
 
   /** Traces `body`, which takes the stand-ins for `inputs`. */
-  constructor(body: (standIns: readonly Tensor[]) => unknown, inputs: Inputs, arenas: Arenas) {
+  constructor(body: (standIns: readonly Tensor[]) => unknown, inputs: Inputs, workshop: Workshop) {
     const trace = new Trace(inputs);
     trace.run(() => {
       const results: Tensor[] = [];
@@ -43,7 +42,7 @@ export class Variant {
         ...viewOf(result),
         detached: result.epoch === undefined,
       }));
-      this.backward = CompiledBackward.of(trace, results, arenas);
+      this.backward = CompiledBackward.of(trace, results, workshop);
     });
     this.standIns = trace.standIns;
     this.guards = trace.guards;
@@ -58,7 +57,7 @@ export class Variant {
     this.executable = new Executable(
       trace,
       [...views.map(({ storage }) => storage), ...(this.backward?.saved ?? [])],
-      arenas,
+      workshop,
     );
   }
 

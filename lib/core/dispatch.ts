@@ -134,7 +134,7 @@ function execute(op: Op, args: Arguments): Tensor | Tensor[] {
     const result = Array.isArray(specs) ? outputs : outputs[0];
     if (!op.aliases && device !== 'meta') {
       if (mode.tracer) mode.tracer.record(op, args, result, device);
-      else if (op.launches) launch(device, launchesOf(op, args, result));
+      else if (isNative(op, device)) launch(device, launchesOf(op, args, result, device));
       else runTypeScriptKernel(op, args, result, device);
     }
     for (const { name, tensor } of inputs)
@@ -147,11 +147,18 @@ function execute(op: Op, args: Arguments): Tensor | Tensor[] {
   }
 }
 
+/** Whether the op is launches on this device, and not TypeScript. */
+export function isNative(op: Op, device: Device): boolean {
+  return op.launches !== undefined && device !== 'meta';
+}
+
 export function launchesOf(
   op: Op,
   args: Arguments,
   out: View | readonly View[],
+  device: Device,
 ): readonly Launch[] {
+  if (!isNative(op, device)) return [];
   // An empty tensor can have more empty rows than a kernel could walk through.
   if (!op.mutates && listOf(out).every(({ shape }) => shape.includes(0))) return [];
   return listOf(op.launches?.(args, out) ?? []);
