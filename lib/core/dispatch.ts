@@ -1,4 +1,5 @@
 // The path of every op: check, prepare, meta, allocate, run or trace, record for autograd.
+import type { BackendName } from '../backend/addon';
 import { backendOf, canonical, type Device } from '../backend/device';
 import { badArgument, FlashtraceError } from '../backend/errors';
 import { launch, type Launch } from '../backend/launch';
@@ -7,11 +8,14 @@ import { BYTES, type View } from '../backend/view';
 import { expect, expectRepresentable, isPlainObject, KINDS, type Check } from './checks';
 import { mode, withMode } from './mode';
 import { recordHistory, type NamedTensor } from './record';
+import { recording } from './recorder';
 import {
+  definitions,
   ops,
   type Arguments,
   type ArgumentsOf,
   type Each,
+  type Launcher,
   type Op,
   type OpDefinition,
   type OpFunction,
@@ -42,6 +46,7 @@ export function register<const S extends Schema, M extends Spec | readonly Spec[
     );
   Object.defineProperties(call, { name: { value: name }, schema: { value: schema } });
   Object.defineProperty(ops, name, { value: call, enumerable: true });
+  definitions.set(call, op);
   return call as OpFunction<ArgumentsOf<S>, Each<M, Tensor>>;
 }
 
@@ -54,7 +59,7 @@ function dispatch(op: Op, given: Arguments): Tensor | Tensor[] {
 }
 
 /** A copy, since graphs and histories keep it. */
-function checked(op: Op, given: Arguments): Arguments {
+export function checked(op: Op, given: Arguments): Arguments {
   const args: Record<string, unknown> = {};
   for (const { name, kind, optional } of op.parameters) {
     const value = given[name];
@@ -76,7 +81,7 @@ function checked(op: Op, given: Arguments): Arguments {
   return args;
 }
 
-function tensorsOf(args: Arguments): NamedTensor[] {
+export function tensorsOf(args: Arguments): NamedTensor[] {
   const found: NamedTensor[] = [];
   for (const name in args) {
     const value = args[name];
@@ -88,7 +93,7 @@ function tensorsOf(args: Arguments): NamedTensor[] {
   return found;
 }
 
-function commonDevice(op: Op, args: Arguments, inputs: readonly NamedTensor[]): Device {
+export function commonDevice(op: Op, args: Arguments, inputs: readonly NamedTensor[]): Device {
   if (inputs.length === 0) return canonical(KINDS.device.test(args.device) ? args.device : 'cpu');
   const [first] = inputs;
   const { device } = first.tensor;
@@ -134,8 +139,7 @@ function execute(op: Op, args: Arguments): Tensor | Tensor[] {
     const result = Array.isArray(specs) ? outputs : outputs[0];
     if (!op.aliases && device !== 'meta') {
       if (mode.tracer) mode.tracer.record(op, args, result, device);
-      else if (isNative(op, device)) launch(device, launchesOf(op, args, result, device));
-      else runTypeScriptKernel(op, args, result, device);
+      else runKernel(op, args, result, device);
     }
     for (const { name, tensor } of inputs)
       if (op.mutates?.includes(name)) tensor.storage.version += 1;
@@ -147,9 +151,33 @@ function execute(op: Op, args: Arguments): Tensor | Tensor[] {
   }
 }
 
+/** Fills outputs that have been allocated. */
+export function runKernel(
+  op: Op,
+  args: Arguments,
+  out: Tensor | readonly Tensor[],
+  device: Device,
+): void {
+  // Built before the clock starts, since an idle GPU's time counts whatever it waits for.
+  const launches = isNative(op, device) ? launchesOf(op, args, out, device) : undefined;
+  const run = (): void =>
+    launches ? launch(device, launches) : runTypeScriptKernel(op, args, out, device);
+  const { recorder } = recording;
+  if (!recorder) return run();
+  recorder.time(
+    { name: op.name, device, inputs: tensorsOf(args).map(({ tensor }) => tensor) },
+    run,
+  );
+}
+
+function launcherOf(op: Op, device: Device): Launcher | undefined {
+  if (device === 'meta') return undefined;
+  return op.launches ?? op.launchesOn?.[backendOf(device) as BackendName];
+}
+
 /** Whether the op is launches on this device, and not TypeScript. */
 export function isNative(op: Op, device: Device): boolean {
-  return op.launches !== undefined && device !== 'meta';
+  return launcherOf(op, device) !== undefined;
 }
 
 export function launchesOf(
@@ -158,10 +186,11 @@ export function launchesOf(
   out: View | readonly View[],
   device: Device,
 ): readonly Launch[] {
-  if (!isNative(op, device)) return [];
+  const launcher = launcherOf(op, device);
+  if (!launcher) return [];
   // An empty tensor can have more empty rows than a kernel could walk through.
   if (!op.mutates && listOf(out).every(({ shape }) => shape.includes(0))) return [];
-  return listOf(op.launches?.(args, out) ?? []);
+  return listOf(launcher(args, out, device));
 }
 
 export function runTypeScriptKernel(

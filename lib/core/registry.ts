@@ -52,12 +52,16 @@ type Gradient = Tensor | false | null | undefined;
 export interface OpDefinition<S extends Schema, M extends Spec | readonly Spec[]> {
   readonly name: string;
   readonly schema: S;
+  /** True for a user's op, which may have effects that it does not declare. */
+  readonly custom?: boolean;
   /** Replaces arguments by what the kernel can take (a cast, a dense copy), using ordinary ops. */
   prepare?(args: ArgumentsOf<S>): Partial<ArgumentsOf<S>>;
   /** Checks the arguments and describes the outputs. Eager mode allocates from this too. */
   meta(args: ArgumentsOf<S>): M;
   /** The native kernels that fill the outputs, the same on every backend. */
   launches?(args: ViewsOf<ArgumentsOf<S>>, out: Each<M, View>): Launch | readonly Launch[];
+  /** Or those of one backend. */
+  readonly launchesOn?: { readonly [Backend in BackendName]?: Launcher };
   /** Or TypeScript that fills them. */
   readonly kernels?: {
     readonly [Backend in BackendName]?: (args: ArgumentsOf<S>, out: Each<M, Tensor>) => void;
@@ -81,14 +85,23 @@ export interface OpDefinition<S extends Schema, M extends Spec | readonly Spec[]
 
 export type Arguments = Readonly<Record<string, unknown>>;
 
+export type Launcher = (
+  args: Arguments,
+  out: View | readonly View[],
+  device: Device,
+) => Launch | readonly Launch[];
+
 /** A definition with its types erased, as the dispatcher and the compiler handle it. */
 export interface Op {
   readonly name: string;
   readonly schema: Schema;
+  /** True for a user's op, which may have effects that it does not declare. */
+  readonly custom?: boolean;
   readonly parameters: readonly { name: string; kind: Check<unknown>; optional: boolean }[];
   readonly prepare?: (args: Arguments) => Arguments;
   readonly meta: (args: Arguments) => Spec | readonly Spec[];
-  readonly launches?: (args: Arguments, out: View | readonly View[]) => Launch | readonly Launch[];
+  readonly launches?: Launcher;
+  readonly launchesOn?: { readonly [Backend in BackendName]?: Launcher };
   readonly kernels?: {
     readonly [Backend in BackendName]?: (args: Arguments, out: Tensor | readonly Tensor[]) => void;
   };
@@ -107,3 +120,6 @@ export interface OpFunction<Args = Arguments, Result = Tensor | Tensor[]> {
 
 /** Every op, by name. */
 export const ops = Object.create(null) as Readonly<Record<string, OpFunction>>;
+
+/** What stands behind each function of `ops`. */
+export const definitions = new WeakMap<object, Op>();
