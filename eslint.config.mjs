@@ -3,7 +3,18 @@ import globals from 'globals';
 import tseslint from 'typescript-eslint';
 
 // A folder of lib/ imports only from those before it.
-const LAYERS = ['backend', 'core', 'ops', 'compile', 'attention', 'nn', 'optim', 'cli'];
+const LAYERS = [
+  'backend',
+  'core',
+  'ops',
+  'compile',
+  'attention',
+  'nn',
+  'optim',
+  'custom',
+  'profiler',
+  'cli',
+];
 
 export default tseslint.config(
   { ignores: ['build*/', 'dist/', '.*/'] },

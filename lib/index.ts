@@ -15,5 +15,7 @@ export * from './compile';
 
 export * from './attention';
 
+export * from './profiler';
+
 export * as nn from './nn';
 export * as optim from './optim';

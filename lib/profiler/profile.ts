@@ -1,0 +1,75 @@
+import { writeFileSync } from 'node:fs';
+import { FlashtraceError } from '../backend/errors';
+import { expect, KINDS } from '../core/checks';
+import { callSync } from '../core/mode';
+import { recording } from '../core/recorder';
+import { chromeTraceOf } from './chrome-trace';
+import { measuringAlone } from './clock';
+import { rowsOf, type ProfileOptions, type ProfileRow } from './rows';
+import { Session, type Timeline } from './session';
+import { formatTable } from './table';
+
+export class Profile<T = unknown> {
+  readonly #timeline: Timeline;
+  /** What the profiled function returned. */
+  readonly result: T;
+  /** From the call until the devices had finished. */
+  readonly wallMs: number;
+
+  /** @internal */
+  constructor(timeline: Timeline, result: T) {
+    this.#timeline = timeline;
+    this.result = result;
+    this.wallMs = timeline.wallMs;
+  }
+
+  /** Sums by op, and then by `recordFunction` range. */
+  rows(options?: ProfileOptions): ProfileRow[] {
+    return rowsOf('rows', this.#timeline, options);
+  }
+
+  /** The rows as text. */
+  table(options?: ProfileOptions): string {
+    return formatTable(rowsOf('table', this.#timeline, options), this.#timeline);
+  }
+
+  /** Writes JSON that Perfetto opens, with a track for the host and one for each device. */
+  exportChromeTrace(path: string): void {
+    expect('exportChromeTrace', 'path', path, KINDS.string);
+    const text = JSON.stringify(chromeTraceOf(this.#timeline));
+    try {
+      writeFileSync(path, text);
+    } catch (cause) {
+      const message = `exportChromeTrace: cannot write ${path}: ${(cause as Error).message}`;
+      throw new FlashtraceError('BAD_FILE', message, { cause });
+    }
+  }
+}
+
+/** Runs `fn` once, and times each op and each compiled kernel on the host and on its device. */
+export function profile<T>(fn: () => T): Profile<T> {
+  return measuringAlone('profile', () => {
+    const session = new Session();
+    let result: T;
+    let timeline: Timeline;
+    recording.recorder = session;
+    try {
+      result = callSync('profile', fn);
+    } finally {
+      recording.recorder = undefined;
+      timeline = session.finish();
+    }
+    return new Profile(timeline, result);
+  });
+}
+
+/**
+ * Calls `fn`, and in a profile names the time that it takes. A graph does not keep the name, so
+ * inside a compiled function it covers the tracing, and no replay.
+ */
+export function recordFunction<T>(name: string, fn: () => T): T {
+  expect('recordFunction', 'name', name, KINDS.string);
+  const { recorder } = recording;
+  if (!(recorder instanceof Session)) return callSync('recordFunction', fn);
+  return recorder.range(name, () => callSync('recordFunction', fn));
+}
