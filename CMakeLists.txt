@@ -9,12 +9,15 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 
-# Only the header: the library is opened at run time.
+# Only the headers: the libraries are opened at run time.
 find_path(CUBLASLT_INCLUDE cublasLt.h REQUIRED
   HINTS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ENV CUBLASLT_INCLUDE)
+find_path(NVRTC_INCLUDE nvrtc.h REQUIRED
+  HINTS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ENV NVRTC_INCLUDE)
 
 include_directories(native)
-include_directories(SYSTEM ${CMAKE_JS_INC} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${CUBLASLT_INCLUDE})
+include_directories(SYSTEM ${CMAKE_JS_INC} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${CUBLASLT_INCLUDE}
+  ${NVRTC_INCLUDE})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
 file(READ native/sources.json shared_list)

@@ -89,7 +89,7 @@ function buildCuda(chips) {
     );
   process.env.CUDACXX = nvcc;
   const remedy =
-    'The CUDA addon needs CMake 3.20 and the CUDA toolkit 12.5, or later ones, with cublasLt.h.';
+    'The CUDA addon needs CMake 3.20 and the CUDA toolkit 12.5, or later ones, with cublasLt.h and nvrtc.h.';
   const cmakeJs = (...args) =>
     run('node_modules/.bin/cmake-js', [...args, '--out', 'build-cuda'], remedy);
   cmakeJs('configure', `--CDFLASHTRACE_CHIPS=${chips}`);

@@ -24,6 +24,17 @@ export interface MemoryStats {
   readonly reservedBytes: number;
 }
 
+export interface SourceFile {
+  readonly name: string;
+  readonly text: string;
+}
+
+export interface LoadedKernel {
+  readonly id: number;
+  /** Of each thread. */
+  readonly registers: number;
+}
+
 /**
  * What native/binding/addon.cc exports. Storages and programs are numbers. Each lives until it is
  * released or its `owner` is collected.
@@ -55,9 +66,13 @@ export interface Addon {
   /** `places` holds (storage, byte offset) for each buffer. A storage of 0 is allocated for the next owner. */
   runProgram(device: number, program: number, places: Float64Array, owners: object[]): number[];
   releaseProgram(program: number): void;
+  compilerVersion(): string;
+  /** Each unit is a source and then its headers. They compile side by side. */
+  compile(units: readonly (readonly SourceFile[])[], architecture: string): Uint8Array[];
+  loadKernels(device: number, image: Uint8Array, entries: readonly string[]): LoadedKernel[];
 }
 
-const ROOT = join(__dirname, '..', '..');
+export const ROOT = join(__dirname, '..', '..');
 const load = createRequire(__filename);
 
 const LOADERS: Record<BackendName, () => unknown> = {

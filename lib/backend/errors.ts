@@ -13,6 +13,7 @@ export type ErrorCode =
   | 'TRACING'
   | 'NOT_SUPPORTED'
   | 'BAD_FILE'
+  | 'BAD_SOURCE'
   | 'MISSING_ADDON'
   | 'MISSING_LIBRARY'
   | 'NO_DEVICE'
@@ -59,4 +60,12 @@ export function badArgument(
     code,
     `${where}: ${name} must be ${expected}, but got ${describe(received)}`,
   );
+}
+
+const warned = new Set<string>();
+
+/** Once in a process for each `topic`. */
+export function warnOnce(topic: string, message: string): void {
+  if (!warned.has(topic)) process.emitWarning(message, 'FlashtraceWarning');
+  warned.add(topic);
 }

@@ -10,6 +10,9 @@ export interface Fake {
 
 let serials = 0;
 
+/** See lib/core/era.ts. */
+export const eras = { current: 0, count: 0 };
+
 /**
  * A run of device memory. Its last `release` frees it at once. Failing that, the addon holds this
  * object weakly and frees the memory when it wants room and finds the object collected.
@@ -19,6 +22,7 @@ export class Storage {
   id = 0;
   /** Equal for two storages that may share memory. */
   serial = ++serials;
+  readonly era = eras.current;
   holders = 0;
   private mutations = { count: 0 };
   /** Raised by every mutation that autograd records. */

@@ -21,6 +21,8 @@ const adamStep = register({
     eps: 'nonNegative',
     weightDecay: 'nonNegative',
     decoupled: 'boolean',
+    /** A bool scalar. Where it is true nothing changes. */
+    skip: 'tensor?',
   },
   mutates: ['weights', 'means', 'squares', 'masters', 'steps'],
   prepare: ({ grads }) => ({ grads: grads.map(dense) }),
@@ -55,10 +57,12 @@ const adamStep = register({
     eps,
     weightDecay,
     decoupled,
+    skip,
   }) => ({
     kernel: 'Adam',
     tensors: [
       lr,
+      skip,
       ...weights.flatMap((weight, i) => [
         weight,
         grads[i],

@@ -4,10 +4,15 @@
 #define NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS
 #include <napi.h>
 
+#include <algorithm>
+#include <atomic>
+#include <future>
 #include <map>
+#include <thread>
 
 #include "binding/launch.h"
 #include "binding/owned.h"
+#include "common/compiler.h"
 #include "common/error.h"
 
 namespace ft {
@@ -50,6 +55,28 @@ Napi::Uint8Array bytes(Napi::Value value) {
 std::vector<double> numbers(Napi::Value value) {
   const auto array = typed_array(value, napi_float64_array).As<Napi::Float64Array>();
   return {array.Data(), array.Data() + array.ElementLength()};
+}
+
+std::string text(Napi::Value value) {
+  require(value.IsString(), "a string");
+  return value.As<Napi::String>().Utf8Value();
+}
+
+template <class Convert>
+auto list(Napi::Value value, Convert convert) {
+  require(value.IsArray(), "an array");
+  const auto array = value.As<Napi::Array>();
+  std::vector<decltype(convert(value))> items;
+  for (uint32_t i = 0; i < array.Length(); ++i) items.push_back(convert(array.Get(i)));
+  return items;
+}
+
+std::vector<SourceFile> source_files(Napi::Value value) {
+  const auto files = list(value, [](Napi::Value file) {
+    return SourceFile{text(object(file).Get("name")), text(object(file).Get("text"))};
+  });
+  require(!files.empty(), "a source to compile");
+  return files;
 }
 
 template <class T>
@@ -257,6 +284,44 @@ class Addon {
     return to_array(call.Env(), ids);
   }
 
+  Napi::Value compilerVersion(const Call& call) {
+    return Napi::String::New(call.Env(), compiler_version());
+  }
+
+  Napi::Value compile(const Call& call) {
+    const auto units = list(call[0], source_files);
+    const std::string architecture = text(call[1]);
+    std::vector<std::string> images(units.size());
+    std::atomic<size_t> next = 0;
+    std::vector<std::future<void>> threads(std::clamp<size_t>(std::thread::hardware_concurrency(),
+                                                              1, greater<size_t>(units.size(), 1)));
+    for (auto& thread : threads) {
+      thread = std::async(std::launch::async, [&] {
+        for (size_t i; (i = next++) < units.size();)
+          images[i] = compile_code(units[i], architecture);
+      });
+    }
+    for (auto& thread : threads) thread.get();
+
+    std::vector<Napi::Value> results;
+    for (const std::string& image : images)
+      results.push_back(Napi::Buffer<char>::Copy(call.Env(), image.data(), image.size()));
+    return to_array(call.Env(), results);
+  }
+
+  Napi::Value loadKernels(const Call& call) {
+    Device& target = *device(call);
+    Napi::Uint8Array image = bytes(call[1]);
+    std::vector<Napi::Object> results;
+    for (const LoadedKernel& kernel : target.load_kernels(
+             {image.Data(), image.Data() + image.ByteLength()}, list(call[2], text))) {
+      Napi::Object& result = results.emplace_back(Napi::Object::New(call.Env()));
+      result.Set("id", kernel.function);
+      result.Set("registers", kernel.registers);
+    }
+    return to_array(call.Env(), results);
+  }
+
  private:
   // The device that a call's first argument names, opened at first use.
   const std::shared_ptr<Device>& device(const Call& call) {
@@ -327,10 +392,14 @@ Napi::Object initialize(Napi::Env env, Napi::Object exports) {
   FT_EXPORT(createProgram);
   FT_EXPORT(runProgram);
   FT_EXPORT(releaseProgram);
+  FT_EXPORT(compilerVersion);
+  FT_EXPORT(compile);
+  FT_EXPORT(loadKernels);
 
 #define FT_KERNEL_NAME(type) #type,
 #define FT_FUNCTION_NAME(name, inputs, exact) #name,
-  exports.Set("kernels", to_array<const char*>(env, {FT_KERNELS(FT_KERNEL_NAME)}));
+  exports.Set("kernels", to_array<const char*>(
+                             env, {FT_KERNELS(FT_KERNEL_NAME) FT_GPU_KERNELS(FT_KERNEL_NAME)}));
   exports.Set("scalarFunctions",
               to_array<const char*>(env, {FT_SCALAR_FUNCTIONS(FT_FUNCTION_NAME)}));
   return exports;

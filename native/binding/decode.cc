@@ -136,7 +136,7 @@ void decode(Arguments& arguments, TopK& kernel) {
   kernel.indices = ints(arguments.tensor(), count);
 }
 
-void decode(Arguments& arguments, Matmul& kernel) {
+void decode_product(Arguments& arguments, Matmul& kernel) {
   const TensorView &a = arguments.tensor(), &b = arguments.tensor(), &bias = arguments.optional(),
                    &out = arguments.tensor();
   kernel.a = strided3(a);
@@ -147,7 +147,12 @@ void decode(Arguments& arguments, Matmul& kernel) {
               out.has_shape({kernel.batch, kernel.m, kernel.n}),
           "matrices that agree");
   kernel.bias = typed(bias, a.dtype, kernel.n);
-  kernel.out = typed(out, a.dtype, out.count());
+  kernel.out = dense(out, out.count());
+}
+
+void decode(Arguments& arguments, Matmul& kernel) {
+  decode_product(arguments, kernel);
+  require(kernel.out.dtype == kernel.a.dtype, "a result in the operands' dtype");
 }
 
 void decode(Arguments& arguments, Softmax& kernel) {
@@ -239,6 +244,7 @@ void decode(Arguments& arguments, ScaleAll& kernel) {
 
 void decode(Arguments& arguments, Adam& kernel) {
   kernel.rate = floats(arguments.tensor(), 1);
+  kernel.skip = static_cast<const bool*>(typed(arguments.optional(), DType::Bool, 1).data);
   kernel.settings = {float(1 - arguments.number()), float(1 - arguments.number()),
                      float(arguments.number()), float(arguments.number()), arguments.flag()};
   while (arguments.tensors_left()) {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <math.h>
-
 #include "common/portable.h"
 
 namespace ft {

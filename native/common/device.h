@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "common/gpu_kernels.h"
 #include "common/heap.h"
-#include "common/kernels.h"
 
 namespace ft {
 
@@ -18,6 +18,7 @@ class Executor {
 
 #define FT_DECLARE_RUN(type) virtual void run(const type&) = 0;
   FT_KERNELS(FT_DECLARE_RUN)
+  FT_GPU_KERNELS(FT_DECLARE_RUN)
 #undef FT_DECLARE_RUN
 };
 
@@ -43,6 +44,11 @@ struct DeviceInfo {
   size_t memory_bytes;
 };
 
+struct LoadedKernel {
+  int32_t function;
+  int32_t registers;  // Of each thread.
+};
+
 // One processor, as one JavaScript thread sees it. Workers share no Device, and only the function
 // that `read_later` returns is called from another thread.
 class Device {
@@ -55,6 +61,9 @@ class Device {
   // Calls `work` with the executor for launches that run once.
   virtual void execute(const std::function<void(Executor&)>& work) = 0;
   virtual Replay prepare(Program program) = 0;
+  // From an image that `compile_code` made.
+  virtual std::vector<LoadedKernel> load_kernels(const std::string& image,
+                                                 const std::vector<std::string>& entries) = 0;
 
   // Each of these is ordered after the work so far. The last three raise any fault that it left.
   virtual void write(void* destination, const void* host, size_t bytes) = 0;

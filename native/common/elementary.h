@@ -4,8 +4,6 @@
 // select. Each is good to 2 ulp. The polynomials are minimax fits.
 #pragma once
 
-#include <math.h>
-
 #include "common/portable.h"
 
 namespace ft::elementary {

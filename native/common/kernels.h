@@ -119,7 +119,7 @@ struct CrossEntropy : Rows {
 };
 
 // dx[row] = d_losses[row] * (softmax(x[row]) - onehot(targets[row])), or 0 where the target is
-// ignored or out of range.
+// ignored or out of range. `dx` may be `x` itself.
 struct CrossEntropyBackward : Rows {
   const int32_t* targets;
   const float *d_losses, *lse;
@@ -207,6 +207,7 @@ struct AdamTensor {
 struct Adam {
   std::vector<AdamTensor> tensors;
   const float* rate;
+  const bool* skip;  // Optional. Where it is true nothing changes.
   AdamSettings settings;
 };
 

@@ -2,8 +2,6 @@
 // on the seed, the call's offset and the element's position alone, so all backends agree.
 #pragma once
 
-#include <math.h>
-
 #include "common/portable.h"
 
 namespace ft {

@@ -1,7 +1,23 @@
-// What lets one header serve the host compiler, nvcc and hipcc.
+// What lets one header serve the host compiler, nvcc, NVRTC and hipcc.
 #pragma once
 
+#ifdef __CUDACC_RTC__  // It has no standard headers, and the maths is built in.
+using int32_t = int;
+using uint32_t = unsigned;
+using int64_t = long;
+using uint64_t = unsigned long;
+using uint16_t = unsigned short;
+using uint8_t = unsigned char;
+using uintptr_t = unsigned long;
+#define INT32_MAX 2147483647
+#define INT32_MIN (-INT32_MAX - 1)
+#define HUGE_VALF __builtin_bit_cast(float, 0x7f800000)
+#define __builtin_memcpy memcpy
+#else
+#include <math.h>
+
 #include <cstdint>
+#endif
 
 #if defined(__CUDACC__) || defined(__HIPCC__)
 #define FT_INLINE __host__ __device__ __forceinline__
@@ -18,7 +34,7 @@
 
 namespace ft {
 
-inline constexpr float kInfinity = __builtin_huge_valf();
+inline constexpr float kInfinity = HUGE_VALF;
 inline constexpr float kLog2E = 1.4426950408889634f;
 inline constexpr float kLn2 = 0.6931471805599453f;
 

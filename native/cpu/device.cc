@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstring>
 
+#include "common/compiler.h"
 #include "cpu/allocator.h"
 #include "cpu/host.h"
 #include "cpu/instruction_set.h"
@@ -15,6 +16,10 @@ namespace {
 // An empty host buffer may be null, which memcpy does not allow.
 void copy_bytes(void* destination, const void* source, size_t bytes) {
   if (bytes) std::memcpy(destination, source, bytes);
+}
+
+[[noreturn]] void refuse_gpu_code() {
+  throw Error("NOT_SUPPORTED", "the CPU runs only its built-in kernels");
 }
 
 class CpuDevice final : public Device, private Executor {
@@ -31,6 +36,11 @@ class CpuDevice final : public Device, private Executor {
     return [this, program = std::move(program)](const std::vector<Binding>& buffers) {
       program(*this, buffers);
     };
+  }
+
+  std::vector<LoadedKernel> load_kernels(const std::string&,
+                                         const std::vector<std::string>&) override {
+    refuse_gpu_code();
   }
 
   void write(void* destination, const void* host, size_t bytes) override {
@@ -66,6 +76,11 @@ class CpuDevice final : public Device, private Executor {
   FT_KERNELS(FT_DEFINE_RUN)
 #undef FT_DEFINE_RUN
 
+#define FT_REFUSE(type) \
+  void run(const type&) override { refuse_gpu_code(); }
+  FT_GPU_KERNELS(FT_REFUSE)
+#undef FT_REFUSE
+
   const InstructionSet instruction_set_ = choose_instruction_set();
   HostAllocator allocator_;
   Heap heap_{allocator_};
@@ -76,6 +91,11 @@ class CpuDevice final : public Device, private Executor {
 
 }  // namespace
 }  // namespace ft::cpu
+
+std::string ft::compiler_version() { cpu::refuse_gpu_code(); }
+std::string ft::compile_code(const std::vector<SourceFile>&, const std::string&) {
+  cpu::refuse_gpu_code();
+}
 
 int ft::count_devices() { return 1; }
 

@@ -7,7 +7,7 @@
 #include <array>
 #include <map>
 
-#include "gpu/library.h"
+#include "cuda/libraries.h"
 
 namespace ft::gpu {
 namespace {
@@ -18,11 +18,7 @@ struct Api {
   Library library{{"cuBLASLt",
                    "FLASHTRACE_CUBLASLT",
                    {"libcublasLt.so.13", "libcublasLt.so.12"},
-                   {"$CUDA_HOME/lib64", "/usr/local/cuda/lib64", "$CONDA_PREFIX/lib",
-                    "$CONDA_PREFIX/lib/python3*/site-packages/nvidia/*/lib",
-                    "$VIRTUAL_ENV/lib/python3*/site-packages/nvidia/*/lib",
-                    "$HOME/.local/lib/python3*/site-packages/nvidia/*/lib",
-                    "/usr/local/lib/python3*/*-packages/nvidia/*/lib"},
+                   kLibraryFolders,
                    "Matrix products on a GPU need it: install the CUDA toolkit, or run pip install "
                    "nvidia-cublas"}};
 
@@ -83,6 +79,22 @@ uint32_t alignment_of(const void* data) {
   return uint32_t(address & -address);
 }
 
+cudaDataType type_of(DType dtype) {
+  return dtype == DType::Float32 ? CUDA_R_32F : dtype == DType::Float16 ? CUDA_R_16F : CUDA_R_16BF;
+}
+
+// Each of these is a bit or two of its own, and the named combinations are their unions.
+uint32_t epilogue_of(const FusedMatmul& kernel) {
+  const uint32_t activations[] = {
+      0, CUBLASLT_EPILOGUE_RELU,
+      kernel.before.data ? CUBLASLT_EPILOGUE_GELU_AUX : CUBLASLT_EPILOGUE_GELU};
+  static_assert((CUBLASLT_EPILOGUE_GELU_AUX | CUBLASLT_EPILOGUE_BIAS) ==
+                CUBLASLT_EPILOGUE_GELU_AUX_BIAS);
+  const uint32_t epilogue =
+      activations[kernel.activation] | (kernel.bias.data ? CUBLASLT_EPILOGUE_BIAS : 0);
+  return epilogue ? epilogue : uint32_t(CUBLASLT_EPILOGUE_DEFAULT);
+}
+
 struct Plan {
   cublasLtMatmulDescOpaque_t operation;
   cublasLtMatrixLayoutOpaque_t a, b, out;
@@ -94,31 +106,36 @@ struct Plan {
 struct Blas::State {
   const Api api;
   cublasLtHandle_t handle;
-  std::map<std::array<int64_t, 15>, Plan> plans;
+  std::map<std::array<int64_t, 16>, Plan> plans;
 
   State() { api.check(api.Create(&handle)); }
   ~State() { api.Destroy(handle); }
 
-  Plan make_plan(const Matmul& kernel, const Operand& a, const Operand& b) const {
-    const DType dtype = kernel.out.dtype;
-    const cudaDataType type = dtype == DType::Float32   ? CUDA_R_32F
-                              : dtype == DType::Float16 ? CUDA_R_16F
-                                                        : CUDA_R_16BF;
-    const auto lay_out = [&](cublasLtMatrixLayoutOpaque_t& layout, const Operand& x, int64_t rows,
-                             int64_t columns) {
+  // A plan serves many addresses, so each launch sets these again.
+  void point(Plan& plan, const FusedMatmul& kernel) const {
+    api.set(api.MatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+            kernel.bias.data);
+    api.set(api.MatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER,
+            kernel.before.data);
+  }
+
+  Plan make_plan(const FusedMatmul& kernel, const Operand& a, const Operand& b) const {
+    const auto lay_out = [&](cublasLtMatrixLayoutOpaque_t& layout, DType dtype, const Operand& x,
+                             int64_t rows, int64_t columns) {
       if (x.transposed) std::swap(rows, columns);
-      api.check(
-          api.MatrixLayoutInit_internal(&layout, sizeof(layout), type, columns, rows, x.pitch));
+      api.check(api.MatrixLayoutInit_internal(&layout, sizeof(layout), type_of(dtype), columns,
+                                              rows, x.pitch));
       api.set(api.MatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
               int32_t(kernel.batch));
       api.set(api.MatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
               x.batch_stride);
     };
     Plan plan;
-    lay_out(plan.a, a, kernel.m, kernel.k);
-    lay_out(plan.b, b, kernel.k, kernel.n);
-    lay_out(plan.out, {nullptr, false, kernel.n, kernel.batch > 1 ? kernel.m * kernel.n : 0},
-            kernel.m, kernel.n);
+    lay_out(plan.a, kernel.a.dtype, a, kernel.m, kernel.k);
+    lay_out(plan.b, kernel.b.dtype, b, kernel.k, kernel.n);
+    lay_out(plan.out, kernel.out.dtype,
+            {nullptr, false, kernel.n, kernel.batch > 1 ? kernel.m * kernel.n : 0}, kernel.m,
+            kernel.n);
 
     // True float32: no TF32.
     api.check(api.MatmulDescInit_internal(&plan.operation, sizeof(plan.operation),
@@ -127,12 +144,13 @@ struct Blas::State {
             b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     api.set(api.MatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_TRANSB,
             a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-    if (kernel.bias.data) {
-      api.set(api.MatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_EPILOGUE,
-              CUBLASLT_EPILOGUE_BIAS);
-      api.set(api.MatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
-              kernel.bias.data);
+    api.set(api.MatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_EPILOGUE,
+            epilogue_of(kernel));
+    if (kernel.before.data) {
+      api.set(api.MatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD,
+              kernel.n);
     }
+    point(plan, kernel);
 
     cublasLtMatmulPreferenceOpaque_t wishes;
     api.check(api.MatmulPreferenceInit_internal(&wishes, sizeof(wishes)));
@@ -154,13 +172,14 @@ struct Blas::State {
     return plan;
   }
 
-  Plan& plan_for(const Matmul& kernel, const Operand& a, const Operand& b) {
-    const std::array<int64_t, 15> key{int64_t(kernel.out.dtype),
+  Plan& plan_for(const FusedMatmul& kernel, const Operand& a, const Operand& b) {
+    const std::array<int64_t, 16> key{int64_t(kernel.a.dtype),
+                                      int64_t(kernel.out.dtype),
                                       kernel.batch,
                                       kernel.m,
                                       kernel.n,
                                       kernel.k,
-                                      kernel.bias.data != nullptr,
+                                      epilogue_of(kernel),
                                       a.transposed,
                                       a.pitch,
                                       a.batch_stride,
@@ -179,8 +198,19 @@ struct Blas::State {
 Blas::Blas() = default;
 Blas::~Blas() = default;
 
-void Blas::multiply(const Context& context, const Matmul& kernel) {
+void Blas::multiply(const Context& context, const FusedMatmul& given) {
+  FusedMatmul kernel = given;
+  if (kernel.batch == 0 || kernel.m == 0 || kernel.n == 0) return;
+  require(std::max({kernel.batch, kernel.m, kernel.n, kernel.k}) <= INT32_MAX,
+          "matrix sizes below 2^31");
+  require(!kernel.before.data ||
+              (kernel.batch == 1 && kernel.n % 8 == 0 && alignment_of(kernel.before.data) == 16),
+          "one matrix of aligned rows, to keep an activation's input");
   if (!state_) state_ = std::make_unique<State>();
+  if (alignment_of(kernel.bias.data) < 16) {
+    kernel.bias.data = context.scratch.take<char>(kernel.n * size_of(kernel.bias.dtype));
+    copy<1>(context, {kernel.n}, {kernel.bias, {1}}, {given.bias, {1}});
+  }
   const Operand a = describe(context, kernel.a, kernel.batch, kernel.m, kernel.k);
   const Operand b = describe(context, kernel.b, kernel.batch, kernel.k, kernel.n);
   Plan& plan = state_->plan_for(kernel, a, b);
@@ -190,26 +220,16 @@ void Blas::multiply(const Context& context, const Matmul& kernel) {
 
   const Api& api = state_->api;
   const float one = 1.f, zero = 0.f;
-  if (kernel.bias.data)
-    api.set(api.MatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
-            kernel.bias.data);
+  state_->point(plan, kernel);
   api.check(api.Matmul(state_->handle, &plan.operation, &one, b.data, &plan.b, a.data, &plan.a,
                        &zero, kernel.out.data, &plan.out, kernel.out.data, &plan.out,
                        &plan.choice.algo, workspace, workspace_bytes, context.stream));
 }
 
-void run(const Context& context, const Matmul& given) {
-  Matmul kernel = given;
-  const int64_t rows = kernel.batch * kernel.m, n = kernel.n;
-  if (rows == 0 || n == 0) return;
-  if (kernel.k == 0)
-    return copy<2>(context, {rows, n}, {kernel.out, {n, 1}}, {kernel.bias, {0, 1}});
-  require(std::max({kernel.batch, kernel.m, n, kernel.k}) <= INT32_MAX, "matrix sizes below 2^31");
-  if (alignment_of(kernel.bias.data) < 16) {
-    kernel.bias.data = context.scratch.take<char>(n * size_of(kernel.bias.dtype));
-    copy<1>(context, {n}, {kernel.bias, {1}}, {given.bias, {1}});
-  }
-  context.blas->multiply(context, kernel);
+void run(const Context& context, const Matmul& kernel) {
+  if (kernel.k > 0) return context.blas->multiply(context, {kernel, FusedMatmul::None, {}});
+  copy<2>(context, {kernel.batch * kernel.m, kernel.n}, {kernel.out, {kernel.n, 1}},
+          {kernel.bias, {0, 1}});
 }
 
 }  // namespace ft::gpu

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "common/gpu_kernels.h"
 #include "gpu/kernels.h"
 
 namespace ft::gpu {
@@ -12,7 +13,7 @@ class Blas {
   Blas();
   ~Blas();
 
-  void multiply(const Context& context, const Matmul& kernel);
+  void multiply(const Context& context, const FusedMatmul& kernel);
 
  private:
   struct State;

@@ -1,8 +1,6 @@
 // What a kernel's launcher may use.
 #pragma once
 
-#include <vector>
-
 #include "common/fault.h"
 #include "common/heap.h"
 #include "gpu/runtime.h"
@@ -10,39 +8,22 @@
 namespace ft::gpu {
 
 class Blas;
+class Modules;
 
-// Memory for one launch. The stream runs launches in order, so the next one may reuse it all. It is
-// never given back early, since a captured graph holds its addresses.
+// Memory for one launch. The stream runs launches in order, so the next one may reuse it all.
 class Scratch {
  public:
-  explicit Scratch(Heap& heap) : heap_(heap) {}
+  virtual ~Scratch() = default;
 
   template <class T>
   T* take(size_t count) {
-    const size_t bytes = count * sizeof(T);
-    Piece* best = nullptr;
-    for (Piece& piece : pieces_) {
-      if (!piece.taken && piece.bytes >= bytes && (!best || piece.bytes < best->bytes))
-        best = &piece;
-    }
-    if (!best) best = &pieces_.emplace_back(Piece{heap_.allocate(bytes), bytes, false});
-    best->taken = true;
-    return reinterpret_cast<T*>(best->block.get());
+    return reinterpret_cast<T*>(take_bytes(count * sizeof(T)));
   }
 
-  void begin_launch() {
-    for (Piece& piece : pieces_) piece.taken = false;
-  }
+  virtual void begin_launch() = 0;
 
  private:
-  struct Piece {
-    Block block;
-    size_t bytes;
-    bool taken;
-  };
-
-  Heap& heap_;
-  std::vector<Piece> pieces_;
+  virtual char* take_bytes(size_t bytes) = 0;
 };
 
 struct Gpu {
@@ -52,13 +33,19 @@ struct Gpu {
   Fault* fault;            // Host memory that kernels can write.
   uint32_t* work_counter;  // For persistent kernels, which find it 0 and leave it 0.
   Blas* blas;
+  Modules* modules;
 };
 
 struct Context : Gpu {
   Scratch& scratch;
-  // Launch nothing: only take the scratch and load the libraries, which a capture does not allow.
+  // Launch nothing: only measure the scratch and load the libraries, which a capture does not
+  // allow.
   bool rehearsal = false;
 };
+
+// A kernel must ask for more than this.
+inline constexpr uint32_t kDefaultSharedBytes = 48 * 1024;
+void reserve_shared(const Context& context, const void* kernel, size_t bytes);
 
 #if defined(__CUDACC__) || defined(__HIPCC__)
 struct Grid {
@@ -72,11 +59,8 @@ void launch(const Context& context, void (*kernel)(Parameters...), Grid grid,
             const Arguments&... arguments) {
   if (grid.blocks == 0 || context.rehearsal) return;
   require(grid.blocks <= INT32_MAX, "fewer than 2^31 thread blocks");
-  if (grid.shared_bytes > 48 * 1024) {
-    check(GPU(FuncSetAttribute)(kernel, GPU(FuncAttributeMaxDynamicSharedMemorySize),
-                                int(grid.shared_bytes)),
-          "reserving shared memory");
-  }
+  if (grid.shared_bytes > kDefaultSharedBytes)
+    reserve_shared(context, reinterpret_cast<const void*>(kernel), grid.shared_bytes);
   kernel<<<unsigned(grid.blocks), grid.threads, grid.shared_bytes, context.stream>>>(arguments...);
   check(GPU(GetLastError)(), "launching a kernel");
 }

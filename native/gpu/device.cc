@@ -44,6 +44,21 @@ Shared<uint32_t*> make_counter(Stream stream) {
   return owned;
 }
 
+class HeapScratch final : public Scratch {
+ public:
+  explicit HeapScratch(Heap& heap) : heap_(heap) {}
+
+  void begin_launch() override { blocks_.clear(); }
+
+ private:
+  char* take_bytes(size_t bytes) override {
+    return blocks_.emplace_back(heap_.allocate(bytes)).get();
+  }
+
+  Heap& heap_;
+  std::vector<Block> blocks_;
+};
+
 class GpuDevice final : public Device {
  public:
   GpuDevice(int ordinal, const GPU(DeviceProp) & properties)
@@ -53,7 +68,8 @@ class GpuDevice final : public Device {
              properties.multiProcessorCount,
              fault_.get(),
              counter_.get(),
-             &blas_},
+             &blas_,
+             &modules_},
         info_{properties.name, "sm_" + std::to_string(gpu_.capability), gpu_.multiprocessors,
               properties.totalGlobalMem},
         allocator_(stream_.get(), properties.totalGlobalMem) {}
@@ -64,17 +80,25 @@ class GpuDevice final : public Device {
   Heap& heap() override { return select(), heap_; }
 
   void execute(const std::function<void(Executor&)>& work) override {
-    Scratch scratch(heap());
+    HeapScratch scratch(heap());
     StreamExecutor executor({gpu_, scratch});
     work(executor);
   }
 
   Replay prepare(Program program) override {
-    return [this, graph = std::make_shared<Graph>(gpu_, heap_, std::move(program))](
+    std::shared_ptr<Workspace> workspace = workspace_.lock();
+    if (!workspace) workspace_ = workspace = std::make_shared<Workspace>(heap_);
+    return [this, graph = std::make_shared<Graph>(gpu_, workspace, std::move(program))](
                const auto& bindings) {
       select();
       graph->run(bindings);
     };
+  }
+
+  std::vector<LoadedKernel> load_kernels(const std::string& image,
+                                         const std::vector<std::string>& entries) override {
+    select();
+    return modules_.load(image, entries);
   }
 
   // The runtime has taken its own copy of pageable memory by the time that this returns.
@@ -140,10 +164,12 @@ class GpuDevice final : public Device {
   const Shared<uint32_t*> counter_ = make_counter(stream_.get());
   std::mutex fault_mutex_;
   Blas blas_;
+  Modules modules_;
   const Gpu gpu_;
   const DeviceInfo info_;
   CachingAllocator allocator_;
   Heap heap_{allocator_};
+  std::weak_ptr<Workspace> workspace_;  // It goes with the last graph.
   std::vector<Shared<Event>> marks_;
 };
 

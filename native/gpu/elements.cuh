@@ -6,12 +6,11 @@
 #include <type_traits>
 
 #include "gpu/kernels.h"
+#include "gpu/pack.cuh"
 
 namespace ft::gpu {
 
 inline constexpr int kThreads = 256;
-// The elements that a thread moves at once where alignment allows.
-inline constexpr int kWide = 8;
 
 FT_DEVICE int64_t thread_index() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 inline Grid thread_for_each(int64_t count) { return {ceil_div(count, kThreads), kThreads}; }
@@ -32,33 +31,6 @@ FT_DEVICE void with_element(DType dtype, Visitor visit) {
       return visit(bool{});
   }
 }
-
-template <class To, class From>
-FT_DEVICE To convert(From value) {
-  if constexpr (std::is_same_v<To, bool>) {
-    return value != From(0);
-  } else if constexpr (std::is_integral_v<To> && std::is_integral_v<From>) {
-    return To(value);
-  } else if constexpr (std::is_integral_v<To>) {
-    return truncate_to_int(float(value));
-  } else {
-    return To(float(value));
-  }
-}
-
-template <class T, int kWidth>
-struct alignas(sizeof(T) * kWidth < 16 ? sizeof(T) * kWidth : 16) Pack {
-  T values[kWidth];
-
-  FT_DEVICE T& operator[](int i) { return values[i]; }
-  FT_DEVICE const T& operator[](int i) const { return values[i]; }
-
-  static FT_DEVICE Pack of(T value) {
-    Pack pack;
-    for (T& slot : pack.values) slot = value;
-    return pack;
-  }
-};
 
 // Elements `index` onwards. For a width above 1 they must be aligned as `is_wide` requires.
 template <int kWidth = 1, class T = float>

@@ -1,7 +1,9 @@
 #pragma once
 
 #include "common/device.h"
+#include "cuda/blas.h"
 #include "gpu/kernels.h"
+#include "gpu/modules.h"
 
 namespace ft::gpu {
 
@@ -16,6 +18,13 @@ class StreamExecutor final : public Executor {
   }
   FT_KERNELS(FT_DEFINE_RUN)
 #undef FT_DEFINE_RUN
+
+  void run(const Generated& kernel) override { context_.modules->launch(context_, kernel); }
+
+  void run(const FusedMatmul& kernel) override {
+    context_.scratch.begin_launch();
+    context_.blas->multiply(context_, kernel);
+  }
 
  private:
   Context context_;

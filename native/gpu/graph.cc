@@ -1,11 +1,38 @@
 #include "gpu/graph.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "gpu/executor.h"
 
 namespace ft::gpu {
 namespace {
+
+constexpr size_t kAlignment = 512;
+
+// Hands out the memory from `start` on, and notes the most that any launch took.
+class LinearScratch final : public Scratch {
+ public:
+  explicit LinearScratch(char* start) : start_(start) {}
+
+  void begin_launch() override { used_ = 0; }
+  size_t peak() const { return peak_; }
+
+ private:
+  char* take_bytes(size_t bytes) override {
+    const size_t offset = std::exchange(used_, used_ + round_up(bytes, kAlignment));
+    peak_ = std::max(peak_, used_);
+    return start_ + offset;
+  }
+
+  char* start_;
+  size_t used_ = 0, peak_ = 0;
+};
+
+bool same_addresses(const std::vector<Binding>& a, const std::vector<Binding>& b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(),
+                    [](const Binding& x, const Binding& y) { return x.data == y.data; });
+}
 
 // Whether the program can change `input` through another of its bindings. A copy would miss that.
 bool is_written_elsewhere(const Binding& input, const std::vector<Binding>& bindings) {
@@ -17,64 +44,95 @@ bool is_written_elsewhere(const Binding& input, const std::vector<Binding>& bind
 
 }  // namespace
 
+char* Workspace::reserve(size_t bytes) {
+  if (!block_ || bytes > bytes_) {
+    block_.reset();
+    block_ = heap_.allocate(bytes);
+    bytes_ = bytes;
+  }
+  return block_.get();
+}
+
 Graph::~Graph() {
   if (executable_) (void)GPU(GraphExecDestroy)(executable_);
 }
 
 void Graph::run(const std::vector<Binding>& bindings) {
-  stage_what_moved(bindings);
-  std::vector<Binding> placed = bindings;
-  bool current = !captured_.empty();
-  for (size_t i = 0; i < placed.size(); ++i) {
-    if (staging_[i] &&
-        !(placed[i].access == Binding::Read && is_written_elsewhere(bindings[i], bindings))) {
-      placed[i].data = staging_[i].get();
-    }
-    current = current && placed[i].data == captured_[i].data;
+  if (last_.empty()) {
+    scratch_bytes_ = rehearse(bindings);
+    issue(bindings, workspace_->reserve(scratch_bytes_));
+    last_ = bindings;
+    return;
   }
-  if (!current) capture(placed);
 
-  for (size_t i = 0; i < placed.size(); ++i) {
+  stage_what_moved(bindings);
+  char* memory = workspace_->reserve(staged_bytes_ + scratch_bytes_);
+  std::vector<Binding> placed = place(bindings, memory);
+  if (memory != captured_with_ || !same_addresses(placed, last_)) {
+    captured_with_ = nullptr;
+    scratch_bytes_ = rehearse(placed);
+    memory = workspace_->reserve(staged_bytes_ + scratch_bytes_);
+    last_ = placed = place(bindings, memory);
+    capture(placed, memory + staged_bytes_);
+    captured_with_ = memory;
+  }
+
+  for (const auto& [i, offset] : staged_) {
     if (placed[i].access == Binding::Read) copy(placed[i].data, bindings[i].data, placed[i].bytes);
   }
   check(GPU(GraphLaunch)(executable_, gpu_.stream), "launching a graph");
-  for (size_t i = 0; i < placed.size(); ++i) {
+  for (const auto& [i, offset] : staged_) {
     if (placed[i].access == Binding::Overwrite)
       copy(bindings[i].data, placed[i].data, placed[i].bytes);
   }
 }
 
 void Graph::stage_what_moved(const std::vector<Binding>& bindings) {
-  staging_.resize(bindings.size());
-  std::vector<size_t> moved;
+  std::map<size_t, size_t> moved;
   size_t bytes = staged_bytes_;
-  for (size_t i = 0; i < captured_.size(); ++i) {
-    if (staging_[i] || bindings[i].data == captured_[i].data) continue;
-    bytes += bindings[i].bytes;
+  for (size_t i = 0; i < bindings.size(); ++i) {
+    if (bindings[i].data == last_[i].data || staged_.count(i)) continue;
+    moved[i] = std::exchange(bytes, bytes + round_up(bindings[i].bytes, kAlignment));
     // This run needs a capture whatever is staged.
     if (bindings[i].access == Binding::Update || bytes > kStagingLimit) return;
-    moved.push_back(i);
   }
-  for (const size_t i : moved) {
-    staging_[i] = heap_.allocate(bindings[i].bytes);
-    staged_bytes_ += bindings[i].bytes;
-  }
+  staged_.merge(moved);
+  staged_bytes_ = bytes;
 }
 
-void Graph::capture(const std::vector<Binding>& bindings) {
-  // Whatever can be refused is refused here, before any of the program has run.
-  StreamExecutor rehearsal({gpu_, scratch_, true});
-  program_(rehearsal, bindings);
+std::vector<Binding> Graph::place(const std::vector<Binding>& bindings, char* staging) const {
+  std::vector<Binding> placed = bindings;
+  for (const auto& [i, offset] : staged_) {
+    if (bindings[i].access != Binding::Read || !is_written_elsewhere(bindings[i], bindings))
+      placed[i].data = staging + offset;
+  }
+  return placed;
+}
 
-  captured_.clear();
+// Whatever can be refused is refused here, before any of the program has run. Gives the bytes of
+// scratch memory that it takes.
+size_t Graph::rehearse(const std::vector<Binding>& bindings) const {
+  // Any address will do, since nothing is launched, but null stands for a tensor left out.
+  LinearScratch scratch(workspace_->reserve(0));
+  StreamExecutor rehearsal({gpu_, scratch, true});
+  program_(rehearsal, bindings);
+  return scratch.peak();
+}
+
+void Graph::issue(const std::vector<Binding>& bindings, char* memory) const {
+  LinearScratch scratch(memory);
+  StreamExecutor executor({gpu_, scratch});
+  program_(executor, bindings);
+}
+
+void Graph::capture(const std::vector<Binding>& bindings, char* scratch) {
   GPU(Graph_t) graph = nullptr;
   const std::shared_ptr<void> cleanup(nullptr, [&](void*) {
     if (graph) (void)GPU(GraphDestroy)(graph);
   });
   check(GPU(StreamBeginCapture)(gpu_.stream, GPU(StreamCaptureModeRelaxed)), "starting a capture");
   try {
-    StreamExecutor executor({gpu_, scratch_});
-    program_(executor, bindings);
+    issue(bindings, scratch);
   } catch (...) {
     (void)GPU(StreamEndCapture)(gpu_.stream, &graph);
     (void)GPU(GetLastError)();
@@ -89,7 +147,6 @@ void Graph::capture(const std::vector<Binding>& bindings) {
   }
   if (!executable_)
     check(GPU(GraphInstantiateWithFlags)(&executable_, graph, 0), "instantiating a graph");
-  captured_ = bindings;
 }
 
 void Graph::copy(char* to, const char* from, size_t bytes) const {

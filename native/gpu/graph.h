@@ -1,17 +1,34 @@
 #pragma once
 
+#include <map>
+
 #include "common/device.h"
 #include "gpu/context.h"
 
 namespace ft::gpu {
 
-// A program as a graph. A graph holds addresses, and an old one must never be replayed. So a
-// binding that is seen to move (a batch, a loss) gets a fixed staging block and a copy on each run;
-// where that would be wrong or too large, the graph is captured again and updated in place.
+// The memory that a graph needs only while it runs. A device's graphs run one after another, so
+// they share one block, as large as the largest needs.
+class Workspace {
+ public:
+  explicit Workspace(Heap& heap) : heap_(heap) {}
+
+  char* reserve(size_t bytes);
+
+ private:
+  Heap& heap_;
+  Block block_;
+  size_t bytes_ = 0;
+};
+
+// A program that is launched plainly the first time, and is a graph from then on. A graph holds
+// addresses, and an old one must never be replayed. So a binding that is seen to move (a batch, a
+// loss) gets a fixed staging place and a copy on each run; where that would be wrong or too large,
+// the graph is captured again and updated in place.
 class Graph {
  public:
-  Graph(const Gpu& gpu, Heap& heap, Program program)
-      : gpu_(gpu), heap_(heap), program_(std::move(program)), scratch_(heap) {}
+  Graph(const Gpu& gpu, std::shared_ptr<Workspace> workspace, Program program)
+      : gpu_(gpu), workspace_(std::move(workspace)), program_(std::move(program)) {}
   Graph(const Graph&) = delete;
   ~Graph();
 
@@ -22,17 +39,20 @@ class Graph {
   static constexpr size_t kStagingLimit = size_t(64) << 20;
 
   void stage_what_moved(const std::vector<Binding>& bindings);
-  void capture(const std::vector<Binding>& bindings);
+  std::vector<Binding> place(const std::vector<Binding>& bindings, char* staging) const;
+  size_t rehearse(const std::vector<Binding>& bindings) const;
+  void issue(const std::vector<Binding>& bindings, char* scratch) const;
+  void capture(const std::vector<Binding>& bindings, char* scratch);
   void copy(char* to, const char* from, size_t bytes) const;
 
   const Gpu gpu_;
-  Heap& heap_;
+  const std::shared_ptr<Workspace> workspace_;
   const Program program_;
-  Scratch scratch_;
   GPU(GraphExec_t) executable_ = nullptr;
-  std::vector<Binding> captured_;
-  std::vector<Block> staging_;
-  size_t staged_bytes_ = 0;
+  std::vector<Binding> last_;        // Where the last run's kernels found each binding.
+  char* captured_with_ = nullptr;    // The workspace's address, while `executable_` serves `last_`.
+  std::map<size_t, size_t> staged_;  // From a binding's number to its offset in the workspace.
+  size_t staged_bytes_ = 0, scratch_bytes_ = 0;
 };
 
 }  // namespace ft::gpu

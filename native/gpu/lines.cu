@@ -140,6 +140,60 @@ void launch_reduce(const Context& context, const Reduce& kernel) {
          warps, pieces, partial);
 }
 
+// The sum that a bias's gradient is, down dense columns: kWide of them to a thread. A block takes
+// every `pieces`-th band of rows, and writes one row of `out`.
+constexpr int kAlong = 8, kDown = kThreads / kAlong;
+
+__global__ void __launch_bounds__(kThreads) sum_columns(const Reduce kernel, int pieces) {
+  const int piece = blockIdx.x % pieces, down = threadIdx.x / kAlong;
+  const int64_t column = (int64_t(blockIdx.x / pieces) * kAlong + threadIdx.x % kAlong) * kWide;
+  Pack<float, kWide> sums{};
+  if (column < kernel.inner) {
+    with_element(kernel.x.dtype, [&](auto element) {
+      using Stored = decltype(element);
+      const Stored* const top = static_cast<const Stored*>(kernel.x.data) + column;
+#pragma unroll 8
+      for (int64_t row = piece * kDown + down; row < kernel.length; row += pieces * kDown) {
+        const auto pack =
+            *reinterpret_cast<const Pack<Stored, kWide>*>(top + row * kernel.x.strides[1]);
+        for (int i = 0; i < kWide; ++i) sums[i] += convert<float>(pack[i]);
+      }
+    });
+  }
+  __shared__ Pack<float, kWide> of_thread[kDown][kAlong];
+  of_thread[down][threadIdx.x % kAlong] = sums;
+  __syncthreads();
+  const int64_t own = int64_t(blockIdx.x / pieces) * kAlong * kWide + threadIdx.x;
+  if (threadIdx.x >= kAlong * kWide || own >= kernel.inner) return;
+  float sum = 0.f;
+  for (const auto& row : of_thread) sum += row[threadIdx.x / kWide][threadIdx.x % kWide];
+  store_one(kernel.out, piece * kernel.inner + own, sum * kernel.scale);
+}
+
+bool sums_dense_columns(const Reduce& kernel) {
+  return kernel.kind == Reduce::Sum && is_floating(kernel.x.dtype) && kernel.outer == 1 &&
+         kernel.inner >= kAlong * kWide && kernel.x.strides[2] == 1 &&
+         kernel.x.strides[1] % kWide == 0 && is_wide(kernel.inner, kernel.x.data);
+}
+
+void launch_sum_columns(const Context& context, const Reduce& kernel) {
+  constexpr int kLeastShare = 16;  // Of rows for each thread.
+  const int64_t groups = ceil_div(kernel.inner, kAlong * kWide);
+  const int pieces =
+      int(std::clamp<int64_t>(kernel.length / (kDown * kLeastShare), 1,
+                              ceil_div<int64_t>(8 * context.multiprocessors, groups)));
+  if (pieces == 1) return launch(context, sum_columns, {groups, kThreads}, kernel, 1);
+  const Array partial{context.scratch.take<float>(pieces * kernel.inner), DType::Float32};
+  launch(context, sum_columns, {groups * pieces, kThreads},
+         Reduce{kernel, Reduce::Sum, partial, 1.f}, pieces);
+  launch(context, sum_columns, {groups, kThreads},
+         Reduce{{{partial, {0, kernel.inner, 1}}, 1, pieces, kernel.inner},
+                Reduce::Sum,
+                kernel.out,
+                kernel.scale},
+         1);
+}
+
 // A warp to a line, scanning its width at a time by a butterfly.
 template <class T>
 __global__ void __launch_bounds__(kThreads) cumsum(const Cumsum kernel) {
@@ -195,6 +249,7 @@ void reduce_as(const Context& context, const Reduce& kernel) {
 }  // namespace
 
 void run(const Context& context, const Reduce& kernel) {
+  if (sums_dense_columns(kernel)) return launch_sum_columns(context, kernel);
   is_floating(kernel.x.dtype) ? reduce_as<float>(context, kernel)
                               : reduce_as<int32_t>(context, kernel);
 }

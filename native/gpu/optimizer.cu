@@ -85,8 +85,8 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-__global__ void count_steps(const FT_GRID_CONSTANT Batch<AdamTensor> batch) {
-  *batch.tensors[threadIdx.x].step += 1;
+__global__ void count_steps(const FT_GRID_CONSTANT Batch<AdamTensor> batch, const bool* skip) {
+  if (!(skip && *skip)) *batch.tensors[threadIdx.x].step += 1;
 }
 
 FT_DEVICE float rounded(float value, DType dtype) {
@@ -96,7 +96,9 @@ FT_DEVICE float rounded(float value, DType dtype) {
 }
 
 __global__ void __launch_bounds__(kThreads)
-    adam(const FT_GRID_CONSTANT Batch<AdamTensor> batch, AdamSettings settings, const float* rate) {
+    adam(const FT_GRID_CONSTANT Batch<AdamTensor> batch, AdamSettings settings, const float* rate,
+         const bool* skip) {
+  if (skip && *skip) return;
   const int slot = batch.find();
   const AdamTensor& t = batch.tensors[slot];
   const Array means{t.mean, DType::Float32}, squares{t.square, DType::Float32},
@@ -148,8 +150,9 @@ void run(const Context& context, const ScaleAll& kernel) {
 
 void run(const Context& context, const Adam& kernel) {
   for (const auto& batch : batches_of(kernel.tensors)) {
-    launch(context, count_steps, {1, batch.size}, batch);
-    launch(context, adam, {batch.blocks(), kThreads}, batch, kernel.settings, kernel.rate);
+    launch(context, count_steps, {1, batch.size}, batch, kernel.skip);
+    launch(context, adam, {batch.blocks(), kThreads}, batch, kernel.settings, kernel.rate,
+           kernel.skip);
   }
 }
 

@@ -87,6 +87,7 @@ inline void refresh_master(float* master, const float* weight, DType dtype, int6
 }
 
 inline void run(Context& context, const Adam& adam) {
+  if (adam.skip && *adam.skip) return;
   const Pieces pieces(context, adam.tensors);
   for (const AdamTensor& tensor : adam.tensors) *tensor.step = scalar::add(*tensor.step, 1);
   const auto step = [&](const AdamTensor& tensor, int64_t begin, int64_t count, int64_t) {

@@ -1,25 +1,11 @@
 #include "cuda/sm90/tensor_map.h"
 
-#include <cudaTypedefs.h>
-
-#include "gpu/runtime.h"
+#include "cuda/driver.h"
 
 namespace ft::sm90 {
 namespace {
 
 constexpr int kElementBytes = 2;
-
-// Asking the runtime for it spares the addon a link to the driver, so it loads where there is none.
-PFN_cuTensorMapEncodeTiled_v12000 encoder() {
-  static const auto found = [] {
-    void* address = nullptr;
-    gpu::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &address, 12000,
-                                                cudaEnableDefault, nullptr),
-               "looking up cuTensorMapEncodeTiled");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(address);
-  }();
-  return found;
-}
 
 // The stride of a dim of size 1 is never used, but must still be a legal one.
 cuuint64_t stride_bytes(int64_t stride, int size) {
@@ -36,11 +22,12 @@ CUtensorMap encode(const AttentionProblem& problem, const HeadTensor& tensor, in
                                 stride_bytes(tensor.batch_stride, problem.batch), pitch};
   const cuuint32_t box[] = {64, cuuint32_t(rows), 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
   void* start = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(tensor.data) - early * pitch);
+  static const auto encoder = FT_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   CUtensorMap map;
   const CUresult status =
-      encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, start, sizes, strides, box, steps,
-                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, start, sizes, strides, box, steps,
+              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw Error("DEVICE_ERROR", "the CUDA driver refused a tensor map, with error ", int(status));
   }

@@ -38,9 +38,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   auto& shared = *reinterpret_cast<SharedMemory<Shape>*>(memory);
 
   const Task<Shape> task(p, plan.row_tiles, plan.partials.splits);
-  // They arrive with the first keys. With none, nothing would wait for them.
-  if (!task.keys.empty()) load_queries(shared.tiles.queries, p, task);
-  TileRing<Shape> ring(shared.tiles.slots, p, task, plan.evict_first);
+  TileRing<Shape> ring(shared.tiles.slots, p, task, plan.evict_first,
+                       [&] { load_queries(shared.tiles.queries, p, task); });
   WarpRows<Shape> rows(p, task);
   if (threadIdx.x == 0 && task.split == 0) {
     const Fault fault = sequence_fault(p, task.sequence.index);

@@ -52,13 +52,23 @@ class TileRing {
   using Rows = Gather<Shape, Shape::kKeys>;
   using Slot = typename Rows::Tile;
   static constexpr int kSlots = Shape::kSlots;
+  static_assert(kSlots <= 3, "the first requests are for one tile's keys and values, which exist");
 
+  // What `copy_also` copies arrives with the first keys, which it does not hold up. With no keys it
+  // is not called, since nothing would wait for it.
+  template <class Copy>
   FT_DEVICE TileRing(Slot* slots, const AttentionProblem& p, const Task<Shape>& task,
-                     bool evict_first)
+                     bool evict_first, Copy copy_also)
       : slots_(slots), p_(p), task_(task), copier_(evict_first), unfetched_(task.keys) {
+    if (unfetched_.empty()) return;
     look_up();
+    if constexpr (kSlots == 1) copy_also();
 #pragma unroll 1
-    for (int slot = 1; slot < kSlots; ++slot) fetch();
+    for (int slot = 1; slot < kSlots; ++slot) {
+      request();
+      if (slot == 1) copy_also();
+      close_group();
+    }
   }
 
   // The next tile. The block calls this together, and thereby gives up the tile before.
@@ -87,13 +97,18 @@ class TileRing {
 
   // Past the last tile it closes an empty group, so that the count to wait for never changes.
   FT_DEVICE void fetch() {
-    if (!unfetched_.empty()) {
-      copy(at_values_ ? p_.v : p_.k, at_values_ ? p_.value_dim : p_.head_dim);
-      if (at_values_) {
-        unfetched_.begin += Shape::kKeys;
-        look_up();
-      }
-    }
+    if (!unfetched_.empty()) request();
+    close_group();
+  }
+
+  FT_DEVICE void request() {
+    copy(at_values_ ? p_.v : p_.k, at_values_ ? p_.value_dim : p_.head_dim);
+    if (!at_values_) return;
+    unfetched_.begin += Shape::kKeys;
+    look_up();
+  }
+
+  FT_DEVICE void close_group() {
     Mma::commit_copies();
     at_values_ = !at_values_;
     free_slot_ = free_slot_ == kSlots - 1 ? 0 : free_slot_ + 1;

@@ -17,11 +17,13 @@ class WarpRows {
   using Sums = Accumulator<Mma, kBlock, Shape::kDim>;
   static constexpr int kLaneRows = Mma::kLaneRows;
 
-  // Where warps that shared out the keys meet. A lane reads only what the same lane wrote.
-  struct Exchange {
-    Mass<Mma> masses[Shape::kKeyWarps][kLaneRows][gpu::kWarpSize];
+  // What the other warps that shared the keys hand to the last. A lane reads only what the same
+  // lane wrote.
+  struct Share {
+    Mass<Mma> masses[kLaneRows][gpu::kWarpSize];
     gpu::Pack<float, Mma::kLaneColumns> sums[Sums::kAlong][kLaneRows][gpu::kWarpSize];
   };
+  using Exchange = Share[greater(Shape::kKeyWarps - 1, 1)];
 
   Sums sums{};  // Of the values, weighted against each row's maximum so far.
 
@@ -81,28 +83,29 @@ class WarpRows {
     });
   }
 
-  // Leaves the whole block's masses and sums with its last warp. The sums pass from warp to warp,
-  // since room for all at once would cost the smaller chips a resident block.
+  // Leaves the whole block's masses and sums with its last warp.
   FT_DEVICE void merge_warps(Exchange& exchange) {
+    constexpr int kLast = Shape::kKeyWarps - 1;
     const int warp = warp_index(), lane = lane_index();
     __syncthreads();  // The exchange lies over the tiles.
-    unrolled<kLaneRows>([&](int i) { exchange.masses[warp][i][lane] = masses_[i]; });
+    if (warp < kLast) {
+      unrolled<kLaneRows>([&](int i) { exchange[warp].masses[i][lane] = masses_[i]; });
+      each_shared(exchange[warp], [](float own, float& passed, int) { passed = own; });
+    }
     __syncthreads();
-    RowVector<Mma, kBlock> worths;
-    unrolled<kLaneRows>([&](int i) {
-      Mass<Mma> whole = exchange.masses[0][i][lane];
-      unrolled<Shape::kKeyWarps - 1>(
-          [&](int other) { whole = whole + exchange.masses[other + 1][i][lane]; });
-      worths.at[i] = masses_[i].worth_in(whole);
-      masses_[i] = whole;
-    });
-    sums.scale_rows(worths);
+    if (warp < kLast) return;
 #pragma unroll 1
-    for (int turn = 1; turn < Shape::kKeyWarps; ++turn) {
-      if (warp == turn - 1)
-        each_exchanged(exchange, [](float own, float& passed) { passed = own; });
-      __syncthreads();
-      if (warp == turn) each_exchanged(exchange, [](float& own, float passed) { own += passed; });
+    for (Share& share : exchange) {
+      RowVector<Mma, kBlock> ours, theirs;
+      unrolled<kLaneRows>([&](int i) {
+        const Mass<Mma> other = share.masses[i][lane], whole = masses_[i] + other;
+        ours.at[i] = masses_[i].worth_in(whole);
+        theirs.at[i] = other.worth_in(whole);
+        masses_[i] = whole;
+      });
+      each_shared(share, [&](float& own, float passed, int i) {
+        own = own * ours.at[i] + passed * theirs.at[i];
+      });
     }
   }
 
@@ -133,12 +136,12 @@ class WarpRows {
     });
   }
 
-  // visit(sum, its place in the exchange)
+  // visit(sum, its place in a share, which of the lane's rows)
   template <class Visitor>
-  FT_DEVICE void each_exchanged(Exchange& exchange, Visitor visit) {
+  FT_DEVICE void each_shared(Share& share, Visitor visit) {
     unrolled<Sums::kAlong, kLaneRows>([&](int n, int i) {
-      auto& passed = exchange.sums[n][i][lane_index()];
-      unrolled<Mma::kLaneColumns>([&](int j) { visit(sums.blocks[0][n].at[i][j], passed[j]); });
+      auto& passed = share.sums[n][i][lane_index()];
+      unrolled<Mma::kLaneColumns>([&](int j) { visit(sums.blocks[0][n].at[i][j], passed[j], i); });
     });
   }
 

@@ -1,0 +1,138 @@
+// GPU code that is compiled at run time: from source to an image, to kernels, to launches.
+import { createHash } from 'node:crypto';
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { addonFor, ROOT, type BackendName, type LoadedKernel, type SourceFile } from './addon';
+import { readImage, writeImage } from './code-cache';
+import { backendOf, runtimeOf, type Device } from './device';
+import type { Launch } from './launch';
+import type { View } from './view';
+
+/** What code is compiled for. Compiling needs no such device. */
+export interface Target {
+  readonly backend: BackendName;
+  readonly architecture: string;
+}
+
+export function targetOf(device: Device): Target {
+  const { architecture } = runtimeOf(device).info;
+  return { backend: backendOf(device) as BackendName, architecture };
+}
+
+/** The only headers that a source can include are the package's own, by their path under native/. */
+const INCLUDE = /^#include "((?:common|gpu|cuda|hip)(?:\/\w+)+\.(?:h|cuh))"/gm;
+const headers = new Map<string, SourceFile>();
+
+function withHeaders(source: SourceFile): SourceFile[] {
+  const files = new Set([source]);
+  for (const { text } of files) {
+    for (const [, name] of text.matchAll(INCLUDE)) {
+      const header = headers.get(name) ?? {
+        name,
+        text: readFileSync(join(ROOT, 'native', name), 'utf8'),
+      };
+      headers.set(name, header);
+      files.add(header);
+    }
+  }
+  return [...files];
+}
+
+export class Module {
+  private readonly loaded = new Map<string, LoadedKernel[]>();
+
+  constructor(readonly image: Uint8Array) {}
+
+  /** `entries` are the names of `extern "C"` kernels. */
+  kernels(device: Device, entries: readonly string[]): LoadedKernel[] {
+    const key = `${device} ${entries.join()}`;
+    const { addon, ordinal } = runtimeOf(device);
+    const kernels = this.loaded.get(key) ?? addon.loadKernels(ordinal, this.image, entries);
+    this.loaded.set(key, kernels);
+    return kernels;
+  }
+}
+
+const modules = new Map<string, Module>();
+
+/** How many sources this thread has compiled, and how many it has found on disk. */
+export const codeCounts = { compiled: 0, cached: 0 };
+
+/**
+ * A module for each source: from this process, from the disk cache, or compiled, all at once. It
+ * throws MISSING_LIBRARY without the compiler, and BAD_SOURCE with the compiler's log.
+ */
+export function modulesOf(
+  sources: readonly SourceFile[],
+  { backend, architecture }: Target,
+): Module[] {
+  const addon = addonFor(backend);
+  const nameOf = ({ text }: SourceFile): string => `${architecture} ${text}`;
+  const missing = new Map<string, SourceFile[]>();
+  for (const source of sources) {
+    if (modules.has(nameOf(source))) continue;
+    const files = withHeaders(source);
+    const key = createHash('sha256')
+      .update(
+        JSON.stringify([addon.compilerVersion(), architecture, files.map(({ text }) => text)]),
+      )
+      .digest('hex');
+    const image = readImage(key);
+    if (image) modules.set(nameOf(source), new Module(image));
+    else missing.set(key, files);
+    codeCounts.cached += image ? 1 : 0;
+  }
+  if (missing.size > 0) {
+    const images = addon.compile([...missing.values()], architecture);
+    [...missing].forEach(([key, [source]], i) => {
+      writeImage(key, images[i]);
+      modules.set(nameOf(source), new Module(images[i]));
+    });
+    codeCounts.compiled += images.length;
+  }
+  return sources.map((source) => modules.get(nameOf(source)) as Module);
+}
+
+/** In the order of `Generated::Kind` in native/common/gpu_kernels.h. */
+const PARAMETER_KINDS = [
+  'pointer',
+  'widePointer',
+  'faultRecord',
+  'bool',
+  'int32',
+  'int64',
+  'float32',
+  'float64',
+] as const;
+
+/** A kernel's parameter, or a field of one. A pointer with no view is null. */
+export type Parameter =
+  | readonly [kind: 'pointer' | 'widePointer', view: View | undefined]
+  | readonly [kind: 'faultRecord']
+  | readonly [kind: 'bool' | 'int32' | 'int64' | 'float32' | 'float64', value: number];
+
+export interface KernelCall {
+  readonly kernel: LoadedKernel;
+  /** Runs in place of `kernel` when a `widePointer` is not aligned to 16 bytes. */
+  readonly unaligned?: LoadedKernel;
+  /** One to three sizes each. */
+  readonly grid: readonly number[];
+  readonly block: readonly number[];
+  readonly sharedBytes?: number;
+  /** They are packed in order, each at its own alignment. */
+  readonly parameters: readonly Parameter[];
+}
+
+export function generatedLaunch(call: KernelCall): Launch {
+  const { kernel, unaligned = kernel, grid, block, sharedBytes = 0, parameters } = call;
+  const threeOf = ([x, y = 1, z = 1]: readonly number[]): number[] => [x, y, z];
+  const tensors: (View | undefined)[] = [];
+  const numbers = [kernel.id, unaligned.id, ...threeOf(grid), ...threeOf(block), sharedBytes];
+  numbers.push(parameters.length);
+  for (const [kind, value] of parameters) {
+    numbers.push(PARAMETER_KINDS.indexOf(kind));
+    if (typeof value === 'number') numbers.push(value);
+    else if (kind !== 'faultRecord') tensors.push(value);
+  }
+  return { kernel: 'Generated', tensors, numbers };
+}

@@ -1,0 +1,31 @@
+// The launches that only a GPU takes. common/kernels.h has the conventions.
+#pragma once
+
+#include "common/kernels.h"
+
+namespace ft {
+
+// A kernel that was compiled at run time. Its tensors lie within their storages, but that it keeps
+// to them is up to its source.
+struct Generated {
+  // As `PARAMETER_KINDS` in lib/backend/code.ts.
+  enum Kind : int32_t { Pointer, WidePointer, FaultRecord, Bool, Int32, Int64, Float32, Float64 };
+
+  int32_t function;  // From Device::load_kernels.
+  uint32_t grid[3], block[3], shared_bytes;
+  std::vector<char> parameters;       // Each at its natural alignment.
+  std::vector<size_t> fault_offsets;  // Where the address of the device's Fault belongs.
+};
+
+// out = activation(a b + bias), in the product's own kernel. `out` may be float where the operands
+// are not.
+struct FusedMatmul : Matmul {
+  enum Activation : int32_t { None, Relu, GeluTanh };
+
+  Activation activation;
+  Array before;  // Optional, with GeluTanh: what the activation was given.
+};
+
+#define FT_GPU_KERNELS(X) X(Generated) X(FusedMatmul)
+
+}  // namespace ft

@@ -1,0 +1,59 @@
+// CUDA's spelling of what the shared kernels need, ahead of time and at run time.
+#pragma once
+
+#include "common/portable.h"
+
+#ifndef __CUDACC_RTC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#endif
+
+// A kernel parameter that is indexed where it lies, and not copied to each thread.
+#define FT_GRID_CONSTANT __grid_constant__
+
+namespace ft::gpu {
+
+inline constexpr int kWarpSize = 32;
+
+#ifndef __CUDACC_RTC__
+using Float16 = __half;
+using BFloat16 = __nv_bfloat16;
+#else
+// NVRTC may be installed without the toolkit's headers. These two only store: arithmetic is in
+// float.
+struct Float16 {
+  uint16_t bits;
+
+  Float16() = default;
+  FT_DEVICE Float16(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
+  FT_DEVICE operator float() const {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+};
+
+struct BFloat16 {
+  uint16_t bits;
+
+  BFloat16() = default;
+  FT_DEVICE BFloat16(float value) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else
+    const uint32_t word = __float_as_uint(value);
+    bits = value == value ? (word + 0x7fff + (word >> 16 & 1)) >> 16 : 0x7fff;
+#endif
+  }
+  FT_DEVICE operator float() const { return __uint_as_float(uint32_t(bits) << 16); }
+};
+#endif
+
+FT_DEVICE void sync_warp() { __syncwarp(); }
+
+template <class T>
+FT_DEVICE T shuffle_xor(T value, int lanes) {
+  return __shfl_xor_sync(~0u, value, lanes);
+}
+
+}  // namespace ft::gpu

@@ -1,0 +1,114 @@
+// Loading and launching code that was compiled at run time.
+#include "gpu/modules.h"
+
+#include <cstring>
+
+#include "cuda/driver.h"
+
+namespace ft::gpu {
+namespace {
+
+struct Driver {
+#define FT_IMPORT(name) decltype(cu##name)* name = FT_DRIVER_FUNCTION(cu##name)
+  FT_IMPORT(FuncGetAttribute);
+  FT_IMPORT(FuncSetAttribute);
+  FT_IMPORT(GetErrorString);
+  FT_IMPORT(LaunchKernel);
+  FT_IMPORT(ModuleGetFunction);
+  FT_IMPORT(ModuleLoadData);
+  FT_IMPORT(ModuleUnload);
+#undef FT_IMPORT
+
+  template <class... Words>
+  void check(CUresult status, const Words&... doing) const {
+    if (status == CUDA_SUCCESS) return;
+    const char* reason = "an unknown error";
+    GetErrorString(status, &reason);
+    // The codes from 700 on are left by an earlier kernel, but for a launch that asks too much.
+    const bool refused =
+        status < CUDA_ERROR_ILLEGAL_ADDRESS || status == CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
+    throw Error(status == CUDA_ERROR_OUT_OF_MEMORY ? "OUT_OF_MEMORY"
+                : refused                          ? "INVALID_ARGUMENT"
+                                                   : "DEVICE_ERROR",
+                "CUDA failed while ", doing..., ": ", reason);
+  }
+
+  int attribute(CUfunction function, CUfunction_attribute which) const {
+    int value;
+    check(FuncGetAttribute(&value, which, function), "describing a kernel");
+    return value;
+  }
+};
+
+const Driver& driver() {
+  static const Driver found;
+  return found;
+}
+
+}  // namespace
+
+Modules::~Modules() {
+  for (void* module : modules_) driver().ModuleUnload(CUmodule(module));
+}
+
+std::vector<LoadedKernel> Modules::load(const std::string& image,
+                                        const std::vector<std::string>& entries) {
+  const Driver& cu = driver();
+  CUmodule module;
+  cu.check(cu.ModuleLoadData(&module, image.c_str()), "loading compiled code");
+  modules_.push_back(module);
+  std::vector<LoadedKernel> kernels;
+  for (const std::string& entry : entries) {
+    CUfunction function;
+    cu.check(cu.ModuleGetFunction(&function, module, entry.c_str()), "finding the kernel ", entry);
+    kernels.push_back(
+        {int32_t(functions_.size()), cu.attribute(function, CU_FUNC_ATTRIBUTE_NUM_REGS)});
+    functions_.push_back(
+        {function, cu.attribute(function, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)});
+  }
+  return kernels;
+}
+
+void Modules::launch(const Context& context, const Generated& kernel) {
+  require(size_t(kernel.function) < functions_.size(), "a kernel that has been loaded");
+  const Driver& cu = driver();
+  Function& function = functions_[kernel.function];
+  const auto &grid = kernel.grid, &block = kernel.block;
+  if (block[0] * block[1] * block[2] > uint32_t(function.most_threads)) {
+    throw Error("INVALID_ARGUMENT", "this kernel's block must have at most ", function.most_threads,
+                " threads, but got ", block[0] * block[1] * block[2]);
+  }
+  if (kernel.shared_bytes > function.reserved_bytes) {
+    cu.check(
+        cu.FuncSetAttribute(CUfunction(function.handle),
+                            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes),
+        "reserving ", kernel.shared_bytes, " bytes of shared memory");
+    function.reserved_bytes = kernel.shared_bytes;
+  }
+  if (context.rehearsal || !(grid[0] && grid[1] && grid[2])) return;
+
+  std::vector<char> parameters = kernel.parameters;
+  for (const size_t offset : kernel.fault_offsets)
+    std::memcpy(&parameters[offset], &context.fault, sizeof(context.fault));
+  size_t bytes = parameters.size();
+  void* extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, parameters.data(), CU_LAUNCH_PARAM_BUFFER_SIZE,
+                   &bytes, CU_LAUNCH_PARAM_END};
+  cu.check(cu.LaunchKernel(CUfunction(function.handle), grid[0], grid[1], grid[2], block[0],
+                           block[1], block[2], kernel.shared_bytes, context.stream, nullptr,
+                           bytes ? extra : nullptr),
+           "launching a compiled kernel");
+}
+
+void Modules::reserve_shared(const void* kernel, size_t bytes) {
+  size_t& reserved = reserved_[kernel];
+  if (bytes <= reserved) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(bytes)),
+        "reserving shared memory");
+  reserved = bytes;
+}
+
+void reserve_shared(const Context& context, const void* kernel, size_t bytes) {
+  context.modules->reserve_shared(kernel, bytes);
+}
+
+}  // namespace ft::gpu

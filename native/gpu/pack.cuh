@@ -1,0 +1,44 @@
+// Elements in registers, and conversions between their types. Generated kernels include this too.
+#pragma once
+
+#include "common/dtype.h"
+#include "cuda/intrinsics.cuh"
+
+namespace ft::gpu {
+
+// The elements that a thread moves at once where alignment allows.
+inline constexpr int kWide = 8;
+
+template <class T>
+inline constexpr bool kIsInteger = false;
+template <>
+inline constexpr bool kIsInteger<int32_t> = true;
+template <>
+inline constexpr bool kIsInteger<bool> = true;
+
+template <class To, class From>
+FT_DEVICE To convert(From value) {
+  if constexpr (kIsInteger<To> && kIsInteger<From>) {
+    return To(value);
+  } else if constexpr (kIsInteger<To> && sizeof(To) > 1) {
+    return truncate_to_int(float(value));
+  } else {
+    return To(float(value));
+  }
+}
+
+template <class T, int kWidth>
+struct alignas(sizeof(T) * kWidth < 16 ? sizeof(T) * kWidth : 16) Pack {
+  T values[kWidth];
+
+  FT_DEVICE T& operator[](int i) { return values[i]; }
+  FT_DEVICE const T& operator[](int i) const { return values[i]; }
+
+  static FT_DEVICE Pack of(T value) {
+    Pack pack;
+    for (T& slot : pack.values) slot = value;
+    return pack;
+  }
+};
+
+}  // namespace ft::gpu
