@@ -1,11 +1,18 @@
 import { translated } from './addon';
 import { runtimeOf, type Device } from './device';
 
-/** Where a storage that exists only in a trace came from. */
+/** Where a storage that has no data came from. */
 export interface Fake {
-  readonly trace: object;
+  /** The trace that it exists in. Without one, the work that was to fill it has failed. */
+  readonly trace?: object;
   /** Holds the stack of the call that made it. */
   readonly site: { stack?: string };
+}
+
+/** Ops that have been recorded and have yet to run. */
+export interface Backlog {
+  /** Runs them. */
+  settle(): void;
 }
 
 let serials = 0;
@@ -29,11 +36,13 @@ export class Storage {
   epoch = 0;
   /** Whether a leaf that requires a gradient lives here. */
   hasLeaf = false;
+  /** The ops that are still to use it. Its memory stays until they have. */
+  backlog: Backlog | undefined;
 
   constructor(
     readonly device: Device,
     readonly bytes: number,
-    readonly fake?: Fake,
+    public fake?: Fake,
   ) {}
 
   /** Raised by every mutation. */
@@ -68,7 +77,12 @@ export class Storage {
   }
 
   release(): void {
-    if (--this.holders > 0 || this.id === 0) return;
+    this.holders -= 1;
+    this.freeIfUnused();
+  }
+
+  freeIfUnused(): void {
+    if (this.holders > 0 || this.backlog || this.id === 0) return;
     runtimeOf(this.device).addon.release(this.id);
     this.id = 0;
   }

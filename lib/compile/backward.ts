@@ -5,13 +5,14 @@ import type { Storage } from '../backend/storage';
 import { viewOf, type View } from '../backend/view';
 import { propagate } from '../core/autograd';
 import { Node, reachableFrom, sourcesBehind, type Saved, type Source } from '../core/history';
-import { mode } from '../core/mode';
+import { mode, untraced } from '../core/mode';
 import { expectCurrentHistory, inputOf } from '../core/record';
 import { keep } from '../core/scope';
 import { Tensor } from '../core/tensor';
+import { refuseBreakInBackward } from './breaks';
 import { Executable, type Workshop } from './executable';
-import { Inputs, Places } from './inputs';
-import { resolve, Trace, type Outsider } from './trace';
+import { Inputs, Places, resolve, type Outsider } from './inputs';
+import { Trace } from './trace';
 
 interface Pass {
   readonly standIns: readonly Tensor[];
@@ -91,6 +92,7 @@ export class CompiledBackward {
     grads: readonly (Tensor | null)[],
     needed: readonly boolean[],
   ): (Tensor | undefined)[] {
+    mode.tracer?.hostRead('The backward pass of another compiled call');
     const inputs = new Inputs(grads.filter((grad) => grad !== null));
     const key = `${grads.map(Boolean).join()} ${needed.join()} ${mode.deterministic} ${inputs.signature()}`;
     const pass = this.passes.get(key) ?? this.trace(inputs, grads, needed);
@@ -98,9 +100,9 @@ export class CompiledBackward {
 
     const places = new Places(this.saved.map((storage, i) => [storage, where[i]]));
     inputs.bind(pass.standIns, places);
-    return pass.executable.run(places, () =>
-      pass.results.map((view) => view && places.tensor(view)),
-    );
+    const collect = (): (Tensor | undefined)[] =>
+      pass.results.map((view) => view && places.tensor(view));
+    return untraced(() => pass.executable.run(places, collect));
   }
 
   private trace(
@@ -108,7 +110,7 @@ export class CompiledBackward {
     grads: readonly (Tensor | null)[],
     needed: readonly boolean[],
   ): Pass {
-    const trace = new Trace(inputs, this.token);
+    const trace = new Trace(inputs, { parent: this.token, onBreak: refuseBreakInBackward });
     const wanted = new Set<Source>(this.targets.filter((_, i) => needed[i]));
     const roots = this.roots
       .filter((_, i) => grads[i])

@@ -1,1 +1,4 @@
-export { compile, type Compiled, type CompileOptions, type CompileStats } from './compile';
+export { compile } from './compile';
+export { explain } from './explain';
+export type { BreakReason, CompileTimes, Explanation } from './explanation';
+export type { Compiled, CompileOptions, CompileStats } from './types';

@@ -14,14 +14,44 @@ export class Places extends Map<Storage, Place> {
     return this.get(storage) ?? { storage, byteOffset: 0 };
   }
 
+  /** Where a view from the trace is. */
+  view({ storage: traced, dtype, offset, shape, strides }: View): View {
+    const { storage, byteOffset } = this.of(traced);
+    return { storage, dtype, offset: byteOffset / BYTES[dtype] + offset, shape, strides };
+  }
+
   /** A real tensor for a view from the trace. */
   tensor(view: View): Tensor {
-    const { storage, byteOffset } = this.of(view.storage);
-    return new Tensor({
-      ...viewOf(view),
-      storage,
-      offset: byteOffset / BYTES[view.dtype] + view.offset,
-    });
+    return new Tensor(this.view(view));
+  }
+}
+
+/** The part of each storage that some views reach, in bytes. */
+export class Extents {
+  private readonly ranges = new Map<Storage, { start: number; end: number }>();
+
+  cover({ storage, dtype, offset, shape, strides }: View): void {
+    const start = offset * BYTES[dtype];
+    const end = start + spanOf(shape, strides) * BYTES[dtype];
+    const range = this.ranges.get(storage);
+    if (!range) return void this.ranges.set(storage, { start, end });
+    range.start = Math.min(range.start, start);
+    range.end = Math.max(range.end, end);
+  }
+
+  startOf(storage: Storage): Place {
+    return { storage, byteOffset: this.ranges.get(storage)?.start ?? 0 };
+  }
+
+  /** All of a storage that was not covered. */
+  bytesOf(storage: Storage): number {
+    const range = this.ranges.get(storage);
+    return range ? range.end - range.start : storage.bytes;
+  }
+
+  /** The view's offset within that part. */
+  offsetOf({ storage, dtype, offset }: View): number {
+    return offset - (this.ranges.get(storage)?.start ?? 0) / BYTES[dtype];
   }
 }
 
@@ -30,62 +60,72 @@ export class Places extends Map<Storage, Place> {
  * them. Where that one starts is left to each run, so that slices of a data set share a graph.
  */
 export class Inputs {
-  private readonly starts = new Map<Storage, number>();
+  private readonly extents = new Extents();
+  /** Where each tensor, and each storage, first comes. */
+  private readonly firsts = new Map<Tensor | Storage, number>();
 
   constructor(readonly tensors: readonly Tensor[]) {
-    for (const { storage, offset } of tensors)
-      this.starts.set(storage, Math.min(offset, this.starts.get(storage) ?? offset));
+    tensors.forEach((tensor, i) => {
+      this.extents.cover(tensor);
+      if (!this.firsts.has(tensor)) this.firsts.set(tensor, i);
+      if (!this.firsts.has(tensor.storage)) this.firsts.set(tensor.storage, i);
+    });
   }
 
-  private start({ storage }: Tensor): number {
-    return this.starts.get(storage) ?? 0;
+  /** The first place of this tensor, or of one on this storage. */
+  placeOf(thing: Tensor | Storage): number | undefined {
+    return this.firsts.get(thing);
+  }
+
+  /** How many elements after the start of the first tensor on its storage it starts. */
+  distanceOf(tensor: Tensor): number {
+    return this.extents.offsetOf(tensor);
   }
 
   /** All that a trace can depend on. */
   signature(): string {
-    const { tensors } = this;
     const describe = (tensor: Tensor): string => {
-      const sharing = tensors.findIndex(({ storage }) => storage === tensor.storage);
       const history = tensor.origin ? 'computed' : tensor.isLeaf;
-      return `${tensor.dtype} ${tensor.device} ${tensor.shape.join()} ${tensor.strides.join()} ${history} ${tensors.indexOf(tensor)} ${sharing} ${tensor.offset - this.start(tensor)}`;
+      return `${tensor.dtype} ${tensor.device} ${tensor.shape.join()} ${tensor.strides.join()} ${history} ${this.placeOf(tensor)} ${this.placeOf(tensor.storage)} ${this.distanceOf(tensor)}`;
     };
-    return tensors.map(describe).join(';');
+    return this.tensors.map(describe).join(';');
   }
 
   /** Fakes with the same layouts and the same sharing. */
   standIns(trace: object): Tensor[] {
     const fake = { trace, site: captureSite() };
-    const storages = new Map<Storage, Storage>();
-    const made = new Map<Tensor, Tensor>();
-    for (const [real, start] of this.starts) {
-      const members = this.tensors.filter(({ storage }) => storage === real);
-      const ends = members.map(
-        ({ offset, shape, strides, dtype }) =>
-          (offset - start + spanOf(shape, strides)) * BYTES[dtype],
-      );
-      storages.set(real, real.standIn(Math.max(...ends), fake));
-    }
-    return this.tensors.map((real) => {
-      const view = {
-        ...viewOf(real),
-        storage: storages.get(real.storage) as Storage,
-        offset: real.offset - this.start(real),
-      };
-      const standIn = made.get(real) ?? untraced(() => keep(new Tensor(view)));
+    const standIns: Tensor[] = [];
+    const earlier = (thing: Tensor | Storage): Tensor | undefined =>
+      standIns[this.placeOf(thing) as number];
+    for (const real of this.tensors) {
+      const storage =
+        earlier(real.storage)?.storage ??
+        real.storage.standIn(this.extents.bytesOf(real.storage), fake);
+      const view = { ...viewOf(real), storage, offset: this.distanceOf(real) };
+      const standIn = earlier(real) ?? untraced(() => keep(new Tensor(view)));
       standIn.isLeaf = real.isLeaf || real.origin !== undefined;
-      standIn.storage.hasLeaf ||= real.storage.hasLeaf;
-      made.set(real, standIn);
-      return standIn;
-    });
+      storage.hasLeaf ||= real.storage.hasLeaf;
+      standIns.push(standIn);
+    }
+    return standIns;
   }
 
   /** Puts these tensors in the place of the stand-ins of an earlier call with the same signature. */
   bind(standIns: readonly Tensor[], places: Places): void {
-    this.tensors.forEach((real, i) =>
-      places.set(standIns[i].storage, {
-        storage: real.storage,
-        byteOffset: this.start(real) * BYTES[real.dtype],
-      }),
+    this.tensors.forEach(({ storage }, i) =>
+      places.set(standIns[i].storage, this.extents.startOf(storage)),
     );
   }
+}
+
+/** A tensor from outside the trace: the argument in this place, or a captured one itself. */
+export type Outsider = number | Tensor;
+
+export function resolve(outsider: Outsider, inputs: Inputs): Tensor {
+  return typeof outsider === 'number' ? inputs.tensors[outsider] : outsider;
+}
+
+export function gradInputs(owner: Tensor): Inputs {
+  const grad = owner.storedGrad;
+  return new Inputs(grad && !grad.disposed ? [grad] : []);
 }

@@ -1,34 +1,37 @@
 // Runs a function on fake tensors, and records its ops and all that it read from outside.
 import type { Device } from '../backend/device';
-import { FlashtraceError } from '../backend/errors';
 import { Storage } from '../backend/storage';
-import { viewOf } from '../backend/view';
-import { untraced, withMode, type Tracer } from '../core/mode';
+import { currentScope, type Scope } from '../core/lifetime';
+import { withMode, type Tracer } from '../core/mode';
 import type { Arguments, Op } from '../core/registry';
 import { temporaries } from '../core/scope';
-import { captureSite, userLine } from '../core/site';
+import { captureSite, type Site } from '../core/site';
 import type { Tensor } from '../core/tensor';
-import { mapArguments, mapViews, storagesIn, type GraphNode } from './graph';
-import { Inputs } from './inputs';
-
-/** A tensor from outside the trace: the argument in this place, or a captured one itself. */
-export type Outsider = number | Tensor;
-
-export function resolve(outsider: Outsider, inputs: Inputs): Tensor {
-  return typeof outsider === 'number' ? inputs.tensors[outsider] : outsider;
-}
+import type { GraphNode } from './graph';
+import { holdsStill, unchanged, type Guard } from './guards';
+import { gradInputs, type Inputs, type Outsider } from './inputs';
+import { nodeOf } from './node';
 
 /** What a trace has done with an outsider's `grad`. */
 export interface GradSlot {
   readonly owner: Outsider;
-  /** Set if it was read before it was written: the gradient is then an input. */
-  readonly initial?: { readonly signature: string; readonly standIns: readonly Tensor[] };
+  /** Set if it was read before it was written: the gradient's stand-in, if there is a gradient. */
+  readonly initial?: readonly Tensor[];
   current: Tensor | null;
 }
 
-export function gradInputs(owner: Tensor): Inputs {
-  const grad = owner.storedGrad;
-  return new Inputs(grad && !grad.disposed ? [grad] : []);
+/** What only `verify` needs. */
+export class Details {
+  readonly sites = new Map<GraphNode, Site>();
+  readonly constants = new Map<Storage, ArrayLike<number>>();
+}
+
+interface TraceOptions {
+  /** Throws, or ends the trace and lets the host read. */
+  readonly onBreak: (what: string) => void;
+  /** A backward trace may use the fakes of the forward one, which has this token. */
+  readonly parent?: object;
+  readonly details?: Details;
 }
 
 export class Trace implements Tracer {
@@ -37,24 +40,37 @@ export class Trace implements Tracer {
   readonly standIns: readonly Tensor[];
   /** Real tensors that it used. They are inputs by reference. */
   readonly captured = new Set<Tensor>();
-  readonly guards: (() => boolean)[] = [];
+  readonly guards: Guard[] = [];
   readonly gradSlots = new Map<Tensor, GradSlot>();
-  private readonly tensors = new Set<Tensor>();
-  private readonly storages = new Set<Storage>();
+  /** The handles and the storages that it made. */
+  readonly tensors = new Set<Tensor>();
+  readonly storages = new Set<Storage>();
+  /** Outsiders that the body disposed of. */
+  readonly spared: Tensor[] = [];
   /** What a fake storage knows of its trace: no more, or a tensor that escapes would hold it all. */
   readonly token = {};
+  /** What frees its handles. */
+  scope: Scope | undefined;
+  private readonly places: ReadonlyMap<Tensor, number | undefined>;
 
-  /** A backward trace may use the fakes of the forward one, whose token is `parent`. */
   constructor(
-    private readonly inputs: Inputs,
-    private readonly parent?: object,
+    readonly inputs: Inputs,
+    private readonly options: TraceOptions,
   ) {
     this.standIns = inputs.standIns(this.token);
+    this.places = new Map(
+      inputs.tensors.map((real, i) => [this.standIns[i], inputs.placeOf(real)]),
+    );
   }
 
   /** Calls `body` under this trace, and frees the handles that it made. */
   run(body: () => void): void {
-    withMode({ tracer: this }, () => temporaries(body));
+    withMode({ tracer: this }, () =>
+      temporaries(() => {
+        this.scope = currentScope();
+        body();
+      }),
+    );
   }
 
   allocate(device: Device, bytes: number): Storage {
@@ -64,7 +80,7 @@ export class Trace implements Tracer {
   }
 
   accepts({ fake }: Storage): boolean {
-    return fake?.trace === this.token || fake?.trace === this.parent;
+    return fake?.trace !== undefined && [this.token, this.options.parent].includes(fake.trace);
   }
 
   made(storage: Storage): boolean {
@@ -84,8 +100,17 @@ export class Trace implements Tracer {
     return true;
   }
 
+  spare(tensor: Tensor): void {
+    this.spared.push(tensor);
+  }
+
+  constant(storage: Storage, values: ArrayLike<number>): void {
+    this.options.details?.constants.set(storage, Array.from(values));
+  }
+
   leafFor(tensor: Tensor): Tensor {
-    return this.standIns[this.inputs.tensors.indexOf(tensor)] ?? tensor;
+    const place = this.inputs.placeOf(tensor);
+    return place === undefined ? tensor : this.standIns[place];
   }
 
   hidesHistory(tensor: Tensor): boolean {
@@ -93,25 +118,19 @@ export class Trace implements Tracer {
   }
 
   outsider(tensor: Tensor): Outsider {
-    const place = this.standIns.indexOf(tensor);
-    return place < 0 ? tensor : place;
+    return this.places.get(tensor) ?? tensor;
   }
 
   record(op: Op, args: Arguments, out: Tensor | readonly Tensor[], device: Device): void {
-    const outputs = storagesIn([out]);
-    this.nodes.push({
-      op,
-      device,
-      args: mapArguments(args, (view) => viewOf(view)),
-      out: mapViews(out, (view) => viewOf(view)) as GraphNode['out'],
-      uses: [...storagesIn(Object.values(args)), ...outputs],
-      writes: [...storagesIn((op.mutates ?? []).map((name) => args[name])), ...outputs],
-    });
+    const node = nodeOf(op, args, out, device);
+    this.nodes.push(node);
+    this.options.details?.sites.set(node, captureSite());
   }
 
   /** An argument that is also captured is one tensor, with one gradient. */
   private real(tensor: Tensor): Tensor {
-    return this.inputs.tensors[this.standIns.indexOf(tensor)] ?? tensor;
+    const place = this.places.get(tensor);
+    return place === undefined ? tensor : this.inputs.tensors[place];
   }
 
   gradOf(tensor: Tensor): Tensor | null {
@@ -119,12 +138,8 @@ export class Trace implements Tracer {
     const real = this.real(tensor);
     let slot = this.gradSlots.get(real);
     if (!slot) {
-      const inputs = gradInputs(real);
-      const initial = untraced(() => ({
-        signature: inputs.signature(),
-        standIns: inputs.standIns(this.token),
-      }));
-      slot = { owner: this.outsider(tensor), initial, current: initial.standIns[0] ?? null };
+      const initial = gradInputs(real).standIns(this.token);
+      slot = { owner: this.outsider(tensor), initial, current: initial[0] ?? null };
       this.gradSlots.set(real, slot);
     }
     return slot.current;
@@ -133,44 +148,17 @@ export class Trace implements Tracer {
   setGrad(tensor: Tensor, grad: Tensor | null): void {
     if (!this.observe(tensor)) return tensor.storeGrad(grad);
     const real = this.real(tensor);
-    if (grad && real.origin) {
-      throw new FlashtraceError(
-        'TRACING',
-        `backward inside a compiled function reached a ${real.summary()} that was computed outside it. Compute it inside, or detach() it`,
-      );
-    }
-    this.gradSlots.set(real, {
-      owner: this.outsider(tensor),
-      ...this.gradSlots.get(real),
-      current: grad,
-    });
+    const slot = this.gradSlots.get(real);
+    const old = slot?.current;
+    if (old && !old.exposed && this.tensors.has(old)) old.dispose();
+    this.gradSlots.set(real, { owner: this.outsider(tensor), ...slot, current: grad });
   }
 
-  guard(read: () => unknown): void {
-    this.guards.push(holdsStill(read));
+  guard(read: () => unknown, name = 'a setting'): void {
+    this.guards.push(holdsStill(read, name));
   }
 
-  hostRead(what: string): never {
-    throw new FlashtraceError(
-      'GRAPH_BREAK',
-      `${what} at ${userLine(captureSite())} waits for the device inside a compiled function, and graph breaks are not built yet. Return the tensor, and read it outside`,
-    );
+  hostRead(what: string): void {
+    this.options.onBreak(what);
   }
-}
-
-// Guards outlive the trace. Made out here, they cannot hold it.
-function unchanged(tensor: Tensor): () => boolean {
-  const { storage, offset, isLeaf } = tensor;
-  const computed = tensor.origin !== undefined;
-  return () =>
-    !tensor.disposed &&
-    tensor.storage === storage &&
-    tensor.offset === offset &&
-    tensor.isLeaf === isLeaf &&
-    (tensor.origin !== undefined) === computed;
-}
-
-function holdsStill(read: () => unknown): () => boolean {
-  const value = read();
-  return () => Object.is(read(), value);
 }

@@ -1,5 +1,5 @@
 // Arguments and results: tensors, nested in arrays and plain objects among other values.
-import { badArgument } from '../backend/errors';
+import { badArgument, describe } from '../backend/errors';
 import { isPlainObject } from '../core/checks';
 import { Tensor } from '../core/tensor';
 
@@ -18,6 +18,20 @@ function mapLeaves(value: unknown, replace: (leaf: unknown) => unknown, depth = 
   if (!isPlainObject(value)) return replace(value);
   return Object.fromEntries(
     Object.entries(value).map(([name, item]) => [name, mapLeaves(item, replace, depth + 1)]),
+  );
+}
+
+/** The entries of an array or a plain object. */
+export function entriesOf(value: unknown): [string, unknown][] | undefined {
+  return Array.isArray(value) || isPlainObject(value) ? Object.entries(value) : undefined;
+}
+
+/** Each leaf and each empty container, under a name such as `args[0].mask`. */
+export function namedLeaves(value: unknown, name: string): [string, unknown][] {
+  const entries = entriesOf(value);
+  if (!entries?.length) return [[name, value]];
+  return entries.flatMap(([key, item]) =>
+    namedLeaves(item, Array.isArray(value) ? `${name}[${key}]` : `${name}.${key}`),
   );
 }
 
@@ -56,9 +70,19 @@ export function identityOf(value: unknown): string {
 /** An immutable object with this method is keyed by what that gives, and not by its identity. */
 export const VALUE_KEY = Symbol('value key');
 
+function keyOf(leaf: unknown): string {
+  return (leaf as { [VALUE_KEY]?: () => string } | undefined)?.[VALUE_KEY]?.() ?? identityOf(leaf);
+}
+
+/** Readable, and equal for two leaves only if one can stand for the other. */
+export function describeLeaf(leaf: unknown): string {
+  if (typeof leaf === 'string') return JSON.stringify(leaf);
+  if (typeof leaf === 'number') return Object.is(leaf, -0) ? '-0' : String(leaf);
+  if (Object(leaf) !== leaf || entriesOf(leaf)) return describe(leaf);
+  return `${(leaf as object).constructor?.name} ${keyOf(leaf)}`;
+}
+
 function leafKey(leaf: unknown): string {
-  const byValue = (leaf as { [VALUE_KEY]?: () => string } | undefined)?.[VALUE_KEY]?.();
-  if (byValue !== undefined) return byValue;
   // Their contents could change behind an unchanged identity, and a stale graph would run.
   if (ArrayBuffer.isView(leaf) || leaf instanceof Map || leaf instanceof Set) {
     throw badArgument(
@@ -68,5 +92,5 @@ function leafKey(leaf: unknown): string {
       leaf,
     );
   }
-  return identityOf(leaf);
+  return keyOf(leaf);
 }

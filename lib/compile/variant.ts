@@ -1,89 +1,89 @@
 // One trace of a compiled function: the conditions under which it holds, and how to run it.
 import type { Storage } from '../backend/storage';
 import { viewOf, type View } from '../backend/view';
+import { expectSyncResult } from '../core/mode';
 import { keep } from '../core/scope';
 import type { Tensor } from '../core/tensor';
-import { CompiledBackward } from './backward';
+import type { CompiledBackward } from './backward';
 import { Executable, type Workshop } from './executable';
-import { Places, type Inputs } from './inputs';
-import { gradInputs, resolve, Trace, type GradSlot } from './trace';
+import { sameAliasing, sameGradient, type Guard } from './guards';
+import { gradInputs, Places, resolve, type Inputs } from './inputs';
+import type { GradSlot, Trace } from './trace';
 import { Skeleton } from './tree';
 
-interface GradEffect extends Pick<GradSlot, 'owner' | 'initial'> {
+export interface GradEffect extends Pick<GradSlot, 'owner' | 'initial'> {
   /** What the gradient is afterwards; undefined where it is the same tensor as before. */
   readonly final: View | null | undefined;
 }
 
-function effectOf({ owner, initial, current }: GradSlot): GradEffect {
-  const same = initial && current === (initial.standIns[0] ?? null);
+export function effectOf({ owner, initial, current }: GradSlot): GradEffect {
+  const same = initial && current === (initial[0] ?? null);
   return { owner, initial, final: same ? undefined : current && viewOf(current) };
+}
+
+/** What a body returned, taken while its tensors were alive. */
+export class Outcome {
+  readonly skeleton: Skeleton;
+  readonly tensors: Tensor[] = [];
+  readonly views: readonly (View & { readonly detached: boolean })[];
+
+  constructor(result: unknown) {
+    this.skeleton = new Skeleton(expectSyncResult('compile', result), this.tensors);
+    for (const tensor of this.tensors) tensor.expectUsable('compile', 'a result');
+    this.views = this.tensors.map((tensor) => ({
+      ...viewOf(tensor),
+      detached: tensor.epoch === undefined,
+    }));
+  }
 }
 
 export class Variant {
   readonly executable: Executable;
+  readonly guards: readonly Guard[];
   private readonly standIns: readonly Tensor[];
-  private readonly guards: readonly (() => boolean)[];
-  /** A number for each captured tensor and storage, to tell when an argument is one of them. */
-  private readonly captured: ReadonlyMap<Tensor | Storage, number>;
-  private readonly aliasing: string;
   private readonly grads: readonly GradEffect[];
-  private skeleton!: Skeleton;
-  private results!: readonly (View & { readonly detached: boolean })[];
-  private backward: CompiledBackward | undefined;
+  private readonly skeleton: Skeleton;
+  private readonly results: Outcome['views'];
 
-  /** Traces `body`, which takes the stand-ins for `inputs`. */
-  constructor(body: (standIns: readonly Tensor[]) => unknown, inputs: Inputs, workshop: Workshop) {
-    const trace = new Trace(inputs);
-    trace.run(() => {
-      const results: Tensor[] = [];
-      this.skeleton = new Skeleton(body(trace.standIns), results);
-      for (const result of results) result.expectUsable('compile', 'a result');
-      this.results = results.map((result) => ({
-        ...viewOf(result),
-        detached: result.epoch === undefined,
-      }));
-      this.backward = CompiledBackward.of(trace, results, workshop);
-    });
+  constructor(
+    trace: Trace,
+    outcome: Outcome,
+    private readonly backward: CompiledBackward | undefined,
+    workshop: Workshop,
+  ) {
+    this.skeleton = outcome.skeleton;
+    this.results = outcome.views;
     this.standIns = trace.standIns;
-    this.guards = trace.guards;
-    this.captured = new Map(
-      [...trace.captured]
-        .flatMap((tensor) => [tensor, tensor.storage])
-        .map((thing, i) => [thing, i]),
-    );
-    this.aliasing = this.aliasingOf(inputs);
     this.grads = [...trace.gradSlots.values()].map(effectOf);
+    this.guards = [
+      ...trace.guards,
+      sameAliasing(trace.captured, trace.inputs),
+      ...this.grads.flatMap(({ owner, initial }) =>
+        initial ? sameGradient(owner, trace.inputs) : [],
+      ),
+    ];
     const views = [...this.results, ...this.grads.flatMap(({ final }) => final ?? [])];
     this.executable = new Executable(
       trace,
-      [...views.map(({ storage }) => storage), ...(this.backward?.saved ?? [])],
+      [...views.map(({ storage }) => storage), ...(backward?.saved ?? [])],
       workshop,
     );
   }
 
-  private aliasingOf({ tensors }: Inputs): string {
-    return tensors
-      .map((tensor) => this.captured.get(tensor) ?? this.captured.get(tensor.storage))
-      .join();
-  }
-
-  /** Whether it serves a call whose arguments have the signature that it was traced with. */
-  holds(inputs: Inputs): boolean {
-    return (
-      this.guards.every((guard) => guard()) &&
-      this.aliasingOf(inputs) === this.aliasing &&
-      this.grads.every(
-        ({ owner, initial }) =>
-          !initial || gradInputs(resolve(owner, inputs)).signature() === initial.signature,
-      )
-    );
+  /** Why it cannot serve a call whose arguments have the signature that it was traced with. */
+  failure(inputs: Inputs): string | undefined {
+    for (const guard of this.guards) {
+      const failure = guard.failure(inputs);
+      if (failure) return failure;
+    }
+    return undefined;
   }
 
   run(inputs: Inputs): unknown {
     const places = new Places();
     inputs.bind(this.standIns, places);
     for (const { owner, initial, final } of this.grads) {
-      if (initial) gradInputs(resolve(owner, inputs)).bind(initial.standIns, places);
+      if (initial) gradInputs(resolve(owner, inputs)).bind(initial, places);
       else if (final) this.recycle(resolve(owner, inputs).storedGrad, final.storage, places);
     }
     return this.executable.run(places, () => {

@@ -44,11 +44,13 @@ export function propagate(
   retainGraph: boolean,
 ): Map<Source, Tensor> {
   const nodes = reachableFrom(roots.map(({ source }) => source));
-  const useful = new Set<Node>();
+  // The inputs are taken now, since a graph break within a derivative redirects them.
+  const useful = new Map<Node, readonly Input[]>();
   const isNeeded = ({ source }: Input): boolean =>
     isWanted(source) || ('node' in source && useful.has(source.node));
-  for (const node of nodes.toReversed()) if (node.inputs.some(isNeeded)) useful.add(node);
-  for (const node of useful) node.expectIntact();
+  for (const node of nodes.toReversed())
+    if (node.inputs.some(isNeeded)) useful.set(node, node.inputs);
+  for (const node of useful.keys()) node.expectIntact();
 
   const pending = new Map<Source, Tensor>();
   const deliver = (source: Source, grad: Tensor): void => {
@@ -60,16 +62,17 @@ export function propagate(
   withMode({ grad: false, autocast: undefined }, () => {
     for (const { source, grad } of roots) deliver(source, grad.detach());
     for (const node of nodes) {
-      if (!useful.has(node)) continue;
+      const inputs = useful.get(node);
+      if (!inputs) continue;
       const grads = node.outputs.map((origin) => pending.get(origin) ?? null);
       if (grads.some(Boolean)) {
-        const needed = node.inputs.map(isNeeded);
+        const needed = inputs.map(isNeeded);
         const results = temporaries(() =>
           node
             .derivative(grads, needed)
-            .map((grad, i) => grad && needed[i] && conform(node, grad, node.inputs[i])),
+            .map((grad, i) => grad && needed[i] && conform(node, grad, inputs[i])),
         );
-        results.forEach((grad, i) => grad && deliver(node.inputs[i].source, grad));
+        results.forEach((grad, i) => grad && deliver(inputs[i].source, grad));
       }
       for (const origin of node.outputs) {
         if (isWanted(origin)) continue;
@@ -111,8 +114,16 @@ function rootOf(where: string, output: Tensor, grad: Tensor | null | undefined):
   return { source: output.source(), grad: seed };
 }
 
+function computedOutside(where: string, tensor: Tensor): FlashtraceError {
+  return new FlashtraceError(
+    'TRACING',
+    `${where} inside a compiled function reached a ${tensor.summary()} that was computed outside it. Compute it inside, or detach() it`,
+  );
+}
+
 /** A leaf's gradient is dense and shares its memory with nothing, so that it can be updated in place. */
 function accumulate(leaf: Tensor, grad: Tensor): void {
+  if (mode.tracer?.hidesHistory(leaf)) throw computedOutside('backward', leaf);
   const { dtype, device } = leaf;
   // Its module has been moved since the forward pass.
   if (grad.dtype !== dtype || grad.device !== device)
@@ -140,10 +151,7 @@ function expectWholeHistory(roots: readonly Root[], targets: readonly Source[]):
       outsiders.every((target) => target === source)
     )
       continue;
-    throw new FlashtraceError(
-      'TRACING',
-      `grad inside a compiled function reached a ${source.summary()} that was computed outside it. Compute it inside, or detach() it`,
-    );
+    throw computedOutside('grad', source);
   }
 }
 

@@ -45,7 +45,7 @@ export class Node {
   /** It takes over the handles in `saved`. */
   constructor(
     readonly name: string,
-    readonly inputs: readonly Input[],
+    public inputs: readonly Input[],
     outputCount: number,
     readonly saved: readonly Saved[],
     readonly derivative: Derivative,
@@ -56,6 +56,14 @@ export class Node {
 
   parents(): Node[] {
     return this.inputs.flatMap(({ source }) => ('node' in source ? [source.node] : []));
+  }
+
+  /** Sends each input's gradient where `redirected` says. */
+  redirect(redirected: (source: Source) => Source): void {
+    const before = this.parents();
+    this.inputs = this.inputs.map((input) => ({ ...input, source: redirected(input.source) }));
+    for (const parent of this.parents()) parent.retain();
+    for (const parent of before) parent.release();
   }
 
   retain(): void {

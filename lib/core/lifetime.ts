@@ -22,7 +22,8 @@ export class Scope {
     this.open = false;
     for (const survivor of survivors)
       if (survivor.scope === this) moveTo(survivor, this.nearestOpen());
-    for (const member of this.members) member.dispose();
+    // Two handles that are one tensor share their `scope`, so either may have moved it.
+    for (const member of this.members) if (member.scope === this) member.dispose();
   }
 }
 
@@ -37,7 +38,7 @@ const following = new AsyncLocalStorage<Scope>();
 let synchronous: Scope | undefined;
 
 export function currentScope(): Scope | undefined {
-  return synchronous ?? following.getStore()?.nearestOpen();
+  return (synchronous ?? following.getStore())?.nearestOpen();
 }
 
 export function runInScope<T>(scope: Scope, followsAwait: boolean, fn: () => T): T {

@@ -7,6 +7,8 @@ import type { Tensor } from './tensor';
 
 /** What the core tells a trace in progress. lib/compile has the implementation. */
 export interface Tracer {
+  /** True after a graph break: the tensors are real, the body runs on each call, and only its ops wait. */
+  readonly lazy?: boolean;
   allocate(device: Device, bytes: number): Storage;
   /** Whether a fake storage may be used in this trace. */
   accepts(storage: Storage): boolean;
@@ -23,10 +25,14 @@ export interface Tracer {
   record(op: Op, args: Arguments, out: Tensor | readonly Tensor[], device: Device): void;
   gradOf(tensor: Tensor): Tensor | null;
   setGrad(tensor: Tensor, grad: Tensor | null): void;
-  /** The graph holds only while `read` gives what it gives now. */
-  guard(read: () => unknown): void;
-  /** Called before the host looks at a tensor's values. */
-  hostRead(what: string): never;
+  /** The graph holds only while `read` gives what it gives now. `name` says what that is. */
+  guard(read: () => unknown, name?: string): void;
+  /** Called before the host looks at a tensor's values. It throws, or runs the ops so far. */
+  hostRead(what: string): void;
+  /** Notes that a tensor from outside was to be disposed of, and has been left as it is. */
+  spare?(tensor: Tensor): void;
+  /** Notes the host data that a storage was filled with. */
+  constant?(storage: Storage, values: ArrayBufferView & ArrayLike<number>): void;
 }
 
 export interface Mode {
@@ -51,7 +57,8 @@ export function withMode<T>(changes: Partial<Mode>, fn: () => T): T {
   } finally {
     mode.grad = grad;
     mode.autocast = autocast;
-    mode.tracer = tracer;
+    // A graph break replaces the tracer, also from within noGrad or autocast.
+    if ('tracer' in changes) mode.tracer = tracer;
   }
 }
 
@@ -65,6 +72,7 @@ export function refuseInTrace(
   remedy = 'Do it outside, before or after the call',
 ): void {
   if (!mode.tracer) return;
+  if (mode.tracer.lazy) return mode.tracer.hostRead(what);
   throw new FlashtraceError(
     'TRACING',
     `${what} inside a compiled function would happen once, and not on each call. ${remedy}`,
@@ -74,7 +82,10 @@ export function refuseInTrace(
 /** Calls a user's function, which must finish before it returns: a mode cannot follow an `await`. */
 export function callSync<T>(where: string, fn: () => T): T {
   expectSyncFunction(where, fn);
-  const result = fn();
+  return expectSyncResult(where, fn());
+}
+
+export function expectSyncResult<T>(where: string, result: T): T {
   if (!(result instanceof Promise)) return result;
   result.catch(() => undefined); // The error below is the one to report.
   throw badArgument(where, 'fn', 'a synchronous function', 'one that returned a promise');

@@ -1,11 +1,17 @@
 // Finding the user's line behind a call into the library.
 import { join, sep } from 'node:path';
+import { fileURLToPath } from 'node:url';
 import type { Fake } from '../backend/storage';
+import { originalOf, type Position } from './source-map';
+
+export type Site = Fake['site'];
 
 const OWN_FOLDERS = ['dist', 'lib'].map((folder) => join(__dirname, '..', '..', folder) + sep);
 
-/** Cheap: V8 formats the stack only when it is read. */
-export function captureSite(): Fake['site'] {
+/** `at name (place)` or `at place`. The place may have parentheses of its own. */
+const FRAME = /^\s*at (?:async )?(?:.*? \((.+):(\d+):(\d+)\)|(.+):(\d+):(\d+))$/;
+
+export function captureSite(): Site {
   const site = {};
   const limit = Error.stackTraceLimit;
   Error.stackTraceLimit = 40;
@@ -14,16 +20,20 @@ export function captureSite(): Fake['site'] {
   return site;
 }
 
-/** `file:line:column` of the innermost frame outside this package. */
-export function userLine(site: Fake['site']): string {
-  for (const frame of (site.stack ?? '').split('\n').slice(1)) {
-    const place = /(?:\(|at )([^(]+:\d+:\d+)\)?$/.exec(frame)?.[1];
-    if (
-      place &&
-      !place.startsWith('node:') &&
-      !OWN_FOLDERS.some((folder) => place.includes(folder))
-    )
-      return place;
+/** The innermost frame outside this package, in the source that it was built from. */
+export function userPosition(site: Site): Position | undefined {
+  for (const frame of String(site.stack).split('\n')) {
+    const [place, line, column] = FRAME.exec(frame)?.slice(1).filter(Boolean) ?? [];
+    if (!place || place.startsWith('node:')) continue;
+    const file = place.startsWith('file://') ? fileURLToPath(place) : place;
+    if (!OWN_FOLDERS.some((folder) => file.startsWith(folder)))
+      return originalOf({ file, line: Number(line), column: Number(column) });
   }
-  return 'an unknown line';
+  return undefined;
+}
+
+/** `userPosition` as `file:line:column`. */
+export function userLine(site: Site): string {
+  const position = userPosition(site);
+  return position ? `${position.file}:${position.line}:${position.column}` : 'an unknown line';
 }

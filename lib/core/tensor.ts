@@ -169,7 +169,7 @@ export class Tensor {
     if (this.disposed) return;
     moveTo(this, undefined);
     // What comes from outside a trace is needed by every later call.
-    if (mode.tracer?.observe(this)) return;
+    if (mode.tracer?.observe(this)) return mode.tracer.spare?.(this);
     this.disposed = true;
     this.storage.release();
     this.setOrigin(undefined);
@@ -182,11 +182,13 @@ export class Tensor {
 
   /** @internal */
   expectUsable(where: string, name: string): void {
-    const { fake } = this.storage;
+    const { fake, backlog } = this.storage;
     if (fake && !mode.tracer?.accepts(this.storage)) {
       throw new FlashtraceError(
         'TRACING',
-        `${where}: ${name} escaped from a compiled function, and has no data. It was made at ${userLine(fake.site)}. Return it from that function instead`,
+        fake.trace
+          ? `${where}: ${name} escaped from a compiled function, and has no data. It was made at ${userLine(fake.site)}. Return it from that function instead`
+          : `${where}: ${name} has no data, since the graph that was to compute it failed at ${userLine(fake.site)}`,
       );
     }
     if (this.disposed) {
@@ -195,7 +197,8 @@ export class Tensor {
         `${where}: ${name} (a ${this.summary()}) has been disposed of. If a scope did that, return the tensor from it or pass it to keep()`,
       );
     }
-    mode.tracer?.observe(this);
+    if (mode.tracer) mode.tracer.observe(this);
+    else backlog?.settle();
   }
 
   /** @internal */

@@ -58,7 +58,7 @@ export function getRngState(): RngState {
   const offsets = { ...origin.offsets };
   for (const [device, generator] of generators) {
     if (device !== 'meta')
-      offsets[device] = Number(new BigInt64Array(generator.dataSync().buffer)[1]);
+      offsets[device] = Number(new BigInt64Array(untraced(() => generator.dataSync()).buffer)[1]);
   }
   return { seed: origin.seed, offsets };
 }

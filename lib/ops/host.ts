@@ -4,8 +4,8 @@ import { badArgument, formatShape } from '../backend/errors';
 import { BYTES, MAX_RANK, type DType, type Shape } from '../backend/view';
 import { KINDS, readOptions } from '../core/checks';
 import { fitsInt32, isFloating } from '../core/dtype';
-import { mode, untraced, withMode } from '../core/mode';
-import { keep, temporaries } from '../core/scope';
+import { mode, untraced } from '../core/mode';
+import { temporaries } from '../core/scope';
 import { countOf } from '../core/shape';
 import { defineMethods, Tensor } from '../core/tensor';
 import { create, empty, TENSOR_OPTIONS, type TensorOptions } from './creation';
@@ -108,20 +108,20 @@ export function tensor(data: TensorData, options?: TensorOptions & { shape?: Sha
       if (device !== 'meta') uploaded.storage.write(0, values);
       return uploaded;
     };
-    // In a trace the data is a constant of the graph, and each call gets its own copy.
-    if (mode.tracer)
-      return temporaries(() =>
-        untraced(() => keep(upload()))
-          .to(dtype)
-          .clone(),
-      );
+    // In a trace the data is an input of the graph, and each run gets its own copy.
+    if (mode.tracer) {
+      return temporaries(() => {
+        const constant = untraced(upload);
+        mode.tracer?.constant?.(constant.storage, values);
+        return constant.to(dtype).clone();
+      });
+    }
     return dtype === hostDtype(dtype) ? upload() : temporaries(() => upload().to(dtype));
   });
 }
 
 function expectReadable(where: string, x: Tensor): void {
   x.expectUsable(where, 'the tensor');
-  mode.tracer?.hostRead(`${where}()`);
   if (x.device === 'meta')
     throw badArgument(where, 'the tensor', 'one that has data', x, 'DEVICE_MISMATCH');
 }
@@ -130,7 +130,7 @@ function expectReadable(where: string, x: Tensor): void {
 function staged<T>(x: Tensor, snapshot: boolean, read: (ready: Tensor) => T): T {
   const dtype = hostDtype(x.dtype);
   if (dtype === x.dtype && x.isContiguous() && !snapshot) return read(x);
-  const ready = withMode({ grad: false }, () => (dtype === x.dtype ? x.clone() : x.to(dtype)));
+  const ready = untraced(() => (dtype === x.dtype ? x.clone() : x.to(dtype)));
   try {
     return read(ready);
   } finally {
@@ -146,6 +146,7 @@ function expectHostSized(where: string, x: Tensor): void {
 function readNow(where: string, x: Tensor): HostArray {
   expectReadable(where, x);
   expectHostSized(where, x);
+  mode.tracer?.hostRead(`${where}()`);
   const values = new HOST_ARRAYS[hostDtype(x.dtype)](x.numel());
   staged(x, false, (ready) => ready.storage.read(ready.offset * BYTES[ready.dtype], values));
   return values;

@@ -5,8 +5,11 @@ import { onEachDevice } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { assertClose, assertSame, valuesOf } from '../support/numbers.mjs';
 import { sampler } from '../support/tensors.mjs';
+import { deterministically } from './support.mjs';
 
 onEachDevice('compiled calls', (device) => {
+  deterministically();
+
   it('run the body only to trace it, and keep the shape of nested results', () => {
     let runs = 0;
     const compiled = ft.compile(({ pair: [a, b] }) => ({

@@ -5,8 +5,11 @@ import { onEachDevice } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { assertSame, valuesOf } from '../support/numbers.mjs';
 import { sampler } from '../support/tensors.mjs';
+import { deterministically } from './support.mjs';
 
 onEachDevice('gradients and compile', (device) => {
+  deterministically();
+
   const leaf = (values) => ft.tensor(values, { device, requiresGrad: true });
   const constant = (values) => ft.tensor(values, { device });
 

@@ -4,6 +4,7 @@ import { onEachDevice } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { assertSame } from '../support/numbers.mjs';
 import { sampler } from '../support/tensors.mjs';
+import { deterministically } from './support.mjs';
 
 /** `call(fn)` must need `traces` new traces the first time and none the second, and agree with eager. */
 function checker(fn) {
@@ -24,6 +25,8 @@ function checker(fn) {
 }
 
 onEachDevice('guards', (device) => {
+  deterministically();
+
   it("cover an argument's shape, strides, dtype and requiresGrad, but not its values or offset", () => {
     const sample = sampler(device);
     const check = checker((x) => x.mul(2).add(x.shape[0]));
@@ -157,12 +160,9 @@ onEachDevice('guards', (device) => {
     check(1, (fn) => ft.autocast('bfloat16', fn));
     check(1, (fn) => ft.autocast('float16', fn));
     check(0, (fn) => ft.autocast('float32', fn));
-    ft.setDeterministic(true);
-    try {
-      check(1, (fn) => fn());
-    } finally {
-      ft.setDeterministic(false);
-    }
+    ft.setDeterministic(false);
+    check.compiled();
+    assert.equal(check.compiled.stats.traces, 5);
   });
 
   it('cover a learning rate that the body reads as a number', () => {

@@ -1,12 +1,7 @@
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
 import { assertFails } from '../support/errors.mjs';
-
-/** Matches the place of the line that calls this. */
-function thisLine() {
-  const [, line] = /refusals\.test\.mjs:(\d+)/.exec(new Error().stack.split('\n')[2]);
-  return new RegExp(`refusals\\.test\\.mjs:${line}:`);
-}
+import { thisLine } from './support.mjs';
 
 describe('what compile refuses', () => {
   it('names the line that made a tensor which escaped', () => {
@@ -32,6 +27,13 @@ describe('what compile refuses', () => {
       assertFails(() => read(ft.ones([1])), 'GRAPH_BREAK', line);
     });
   }
+
+  it('keeps to fullgraph where the function is inlined into one that may break', () => {
+    const inner = ft.compile((x) => x.item(), { fullgraph: true });
+    for (const body of [inner, (x) => x.item() + inner(x)])
+      assertFails(() => ft.compile(body)(ft.ones([1])), 'GRAPH_BREAK', /fullgraph/);
+    assertFails(ft.compile(ft.synchronize, { fullgraph: true }), 'GRAPH_BREAK', /^synchronize/);
+  });
 
   it('refuses changes of state that would happen once', () => {
     const layer = new ft.nn.Linear(1, 1);
@@ -64,10 +66,6 @@ describe('what compile refuses', () => {
     assertFails(() => identity(cycle), 'INVALID_ARGUMENT', /cycle/);
     for (const data of [new Float32Array(1), new Map()])
       assertFails(() => identity(data), 'INVALID_ARGUMENT', /tensor\(\)/);
-  });
-
-  it('refuses verify by name', () => {
-    assertFails(() => ft.compile(() => 1, { verify: true }), 'NOT_SUPPORTED', /verify/);
   });
 
   it('leaves nothing changed by a body that throws', () => {

@@ -22,6 +22,8 @@ describe('the registry', () => {
 });
 
 onEachDevice('every op', (device) => {
+  afterEach(() => ft.setDeterministic(false));
+
   for (const name of Object.keys(EXAMPLES)) {
     // A meta tensor has nothing to transfer.
     if (name !== 'transfer')
@@ -37,6 +39,7 @@ onEachDevice('every op', (device) => {
       });
 
     it(`${name} gives the same results and changes to its arguments when compiled`, () => {
+      ft.setDeterministic(true);
       for (const layout of ['dense', 'transposed']) {
         const [eager, compiled] = [(fn) => fn, ft.compile].map((wrap) => {
           const all = examplesOf(name, device, { layout });

@@ -36,8 +36,8 @@ export function smallStep(device, dtype) {
     optimizer.step();
     return loss;
   };
-  const batch = () => {
-    const x = ft.randn(shape, { device }).add(8 / shape[2]);
+  const batch = (length = shape[1]) => {
+    const x = ft.randn(shape.with(1, length), { device }).add(8 / shape[2]);
     return [x, x.mul(0.5).add(0.25)];
   };
   return { model, optimizer, step, batch };
