@@ -55,21 +55,18 @@ export class Call {
     const [twin, neighbour] = [tensor, tensor.storage].map(
       (thing) => names[this.inputs.placeOf(thing) as number],
     );
-    const shared = `shared with ${neighbour} at offset ${this.inputs.distanceOf(tensor)}`;
+    const distance = this.inputs.distanceOf(tensor);
+    const memory =
+      twin !== name
+        ? `that of ${twin}, the same tensor`
+        : `${neighbour === name ? 'apart from earlier arguments' : `shared with ${neighbour}`}${distance > 0 ? `, from element ${distance}` : ''}`;
     return [
       [`${name}.shape`, formatShape(tensor.shape)],
       [`${name}.strides`, formatShape(tensor.strides)],
       [`${name}.dtype`, tensor.dtype],
       [`${name}.device`, tensor.device],
       [`${name}.requiresGrad`, historyOf(tensor)],
-      [
-        `the memory of ${name}`,
-        twin !== name
-          ? `that of ${twin}, the same tensor`
-          : neighbour !== name || this.inputs.distanceOf(tensor) > 0
-            ? shared
-            : 'unshared with earlier arguments',
-      ],
+      [`the memory of ${name}`, memory],
     ];
   }
 }

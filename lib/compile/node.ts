@@ -3,7 +3,7 @@ import type { Device } from '../backend/device';
 import { Storage } from '../backend/storage';
 import { viewOf, type View } from '../backend/view';
 import type { Arguments, Op } from '../core/registry';
-import { mapArguments, mapViews, storagesIn, type GraphNode } from './graph';
+import { mapViews, type GraphNode } from './graph';
 import { describeLeaf, entriesOf } from './tree';
 
 /** `replace` gives the view that is kept for each one given. */
@@ -14,17 +14,19 @@ export function nodeOf(
   device: Device,
   replace: (view: View) => View = viewOf,
 ): GraphNode {
-  const args = mapArguments(givenArgs, replace);
-  const out = mapViews(givenOut, replace) as GraphNode['out'];
-  const outputs = storagesIn([out]);
-  return {
-    op,
-    device,
-    args,
-    out,
-    uses: [...storagesIn(Object.values(args)), ...outputs],
-    writes: [...storagesIn((op.mutates ?? []).map((name) => args[name])), ...outputs],
-  };
+  const uses: Storage[] = [];
+  const writes: Storage[] = [];
+  const kept = (value: unknown, written = false): unknown =>
+    mapViews(value, (given) => {
+      const view = replace(given);
+      uses.push(view.storage);
+      if (written) writes.push(view.storage);
+      return view;
+    });
+  const args: Record<string, unknown> = {};
+  for (const name in givenArgs) args[name] = kept(givenArgs[name], op.mutates?.includes(name));
+  const out = kept(givenOut, true) as GraphNode['out'];
+  return { op, device, args, out, uses, writes };
 }
 
 /** An argument or a result in full, with every size and number. */

@@ -5,7 +5,7 @@ import { currentScope, type Scope } from '../core/lifetime';
 import { withMode, type Tracer } from '../core/mode';
 import type { Arguments, Op } from '../core/registry';
 import { temporaries } from '../core/scope';
-import { captureSite, type Site } from '../core/site';
+import { allocationSite, captureSite, type Site } from '../core/site';
 import type { Tensor } from '../core/tensor';
 import type { GraphNode } from './graph';
 import { holdsStill, unchanged, type Guard } from './guards';
@@ -74,7 +74,7 @@ export class Trace implements Tracer {
   }
 
   allocate(device: Device, bytes: number): Storage {
-    const storage = new Storage(device, bytes, { trace: this.token, site: captureSite() });
+    const storage = new Storage(device, bytes, { trace: this.token, site: allocationSite() });
     this.storages.add(storage);
     return storage;
   }

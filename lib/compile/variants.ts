@@ -90,7 +90,7 @@ export class Variants {
     const rival = this.entries.findLast((entry) => entry.key === key);
     const dropped = !rival && this.forgotten.delete(digestOf(key));
     const alike = this.entries.filter((entry) => entry.shapes === shapes);
-    const nearest = alike.at(-1) ?? (this.latest as Entry);
+    const nearest = alike.at(-1) ?? this.entries[this.entries.length - 1];
     const reason = dropped
       ? `its trace had been dropped, since only the last ${MAX_VARIANTS} are kept`
       : (rival?.variant.failure(inputs) ??

@@ -8,6 +8,7 @@ import { mode, withMode } from './mode';
 import { expectCurrentHistory } from './record';
 import { temporaries } from './scope';
 import { broadcastsTo, sameShape } from './shape';
+import { fromOneSite } from './site';
 import { defineMethods, Tensor } from './tensor';
 
 export interface Root {
@@ -59,7 +60,7 @@ export function propagate(
     if (earlier) for (const term of [earlier, grad]) term.dispose();
   };
 
-  withMode({ grad: false, autocast: undefined }, () => {
+  const walk = (): void => {
     for (const { source, grad } of roots) deliver(source, grad.detach());
     for (const node of nodes) {
       const inputs = useful.get(node);
@@ -81,7 +82,8 @@ export function propagate(
       }
       if (!retainGraph) node.spend();
     }
-  });
+  };
+  withMode({ grad: false, autocast: undefined }, () => fromOneSite(walk));
   return pending;
 }
 

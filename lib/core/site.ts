@@ -20,6 +20,24 @@ export function captureSite(): Site {
   return site;
 }
 
+let shared: { site?: Site } | undefined;
+
+/** Runs `fn`, all of whose allocations come from one line of the user's, so that one site serves them. */
+export function fromOneSite<T>(fn: () => T): T {
+  const outer = shared;
+  shared = {};
+  try {
+    return fn();
+  } finally {
+    shared = outer;
+  }
+}
+
+/** Walking the stack costs about as much as tracing an op. */
+export function allocationSite(): Site {
+  return shared ? (shared.site ??= captureSite()) : captureSite();
+}
+
 /** The innermost frame outside this package, in the source that it was built from. */
 export function userPosition(site: Site): Position | undefined {
   for (const frame of String(site.stack).split('\n')) {
