@@ -60,7 +60,7 @@ function choose(device: Device): AttentionPath {
 }
 
 export function pathFor(device: Device): AttentionPath {
-  mode.tracer?.guard(() => setting);
+  mode.tracer?.guard(() => setting, 'the attention path');
   const path = chosen.get(device) ?? choose(device);
   chosen.set(device, path);
   return path;

@@ -34,7 +34,7 @@ export abstract class Module {
   abstract forward(...inputs: never[]): unknown;
 
   get training(): boolean {
-    mode.tracer?.guard(() => this.#training);
+    mode.tracer?.guard(() => this.#training, `${this.constructor.name}.training`);
     return this.#training;
   }
 

@@ -120,7 +120,10 @@ export class Adam extends Optimizer {
 
   /** @internal */
   protected update(updates: readonly Update[], lr: Tensor): void {
-    mode.tracer?.guard(() => `${this.betas.join()} ${this.eps} ${this.weightDecay}`);
+    mode.tracer?.guard(
+      () => `${this.betas.join()} ${this.eps} ${this.weightDecay}`,
+      "Adam's setting of betas, eps and weightDecay",
+    );
     const {
       betas: [beta1, beta2],
       eps,

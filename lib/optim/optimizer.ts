@@ -87,7 +87,7 @@ export abstract class Optimizer {
   }
 
   get lr(): number {
-    mode.tracer?.guard(() => this.#lr);
+    mode.tracer?.guard(() => this.#lr, "an optimizer's lr");
     return this.#lr;
   }
 

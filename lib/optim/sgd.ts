@@ -37,7 +37,10 @@ export class SGD extends Optimizer {
 
   /** @internal */
   protected update(updates: readonly Update[], lr: Tensor): void {
-    mode.tracer?.guard(() => `${this.momentum} ${this.nesterov} ${this.weightDecay}`);
+    mode.tracer?.guard(
+      () => `${this.momentum} ${this.nesterov} ${this.weightDecay}`,
+      "SGD's setting of momentum, nesterov and weightDecay",
+    );
     for (const update of updates) temporaries(() => this.updateOne(update, lr));
   }
 

@@ -40,8 +40,8 @@ describe('a new trace', () => {
     for (const [change, reason] of [
       [({ layer }) => layer.to('bfloat16'), /^a captured float32 tensor \[2\] on cpu has moved/],
       [({ layer }) => (layer.bias.requiresGrad = false), /^requiresGrad of a .* is now false$/],
-      [({ layer }) => layer.eval(), /was true, and is now false$/],
-      [({ optimizer }) => (optimizer.lr = 2), /was 1, and is now 2$/],
+      [({ layer }) => layer.eval(), /^Linear\.training was true, and is now false$/],
+      [({ optimizer }) => (optimizer.lr = 2), /^an optimizer.s lr was 1, and is now 2$/],
       [({ layer }) => (layer.bias.grad = ft.ones([2])), /^the grad of a .* was null, and is now a/],
     ]) {
       const layer = new ft.nn.Linear(1, 2);
