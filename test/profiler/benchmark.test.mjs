@@ -21,8 +21,8 @@ onEachDevice('benchmark', (device) => {
   });
 
   it('frees what each call makes and returns', () => {
-    ft.resetPeakMemoryStats(device);
     const before = ft.memoryStats(device).allocatedBytes;
+    ft.resetPeakMemoryStats(device);
     ft.benchmark(() => ft.ones([1024], { device }).exp(), { runs: 20 });
     const { allocatedBytes, peakBytes } = ft.memoryStats(device);
     assert.ok(allocatedBytes <= before && peakBytes <= before + 2 * 4096);
