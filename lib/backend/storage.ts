@@ -3,8 +3,9 @@ import { runtimeOf, type Device } from './device';
 
 /** Where a storage that has no data came from. */
 export interface Fake {
-  /** The trace that it exists in. Without one, the work that was to fill it has failed. */
-  readonly trace?: object;
+  readonly trace: object;
+  /** Set where it was to be real, and the graph that was to fill it has failed. */
+  readonly failed?: boolean;
   /** Holds the stack of the call that made it. */
   readonly site: { stack?: string };
 }

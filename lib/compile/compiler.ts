@@ -11,7 +11,7 @@ import { Segments } from './segments';
 import { Details, Trace } from './trace';
 import type { AnyFunction, CompileOptions, CompileStats } from './types';
 import { Outcome, Variant } from './variant';
-import { Variants } from './variants';
+import { MANY, Variants } from './variants';
 import { expectSameTranscript, transcriptOf } from './verify';
 
 /** What `explain` is told. */
@@ -35,6 +35,9 @@ export class Compiler {
   private readonly workshop: Workshop;
   /** Set by the first break. */
   private runner: SegmentRunner | undefined;
+  /** How many calls since then have met a new structure. */
+  private compilingCalls = 0;
+  private warned = false;
 
   constructor(
     private readonly fn: AnyFunction,
@@ -43,7 +46,7 @@ export class Compiler {
   ) {
     const { dynamic = true } = options;
     this.name = `compiled ${fn.name.replace(/^bound /, '') || 'function'}`;
-    this.variants = new Variants(this.name, dynamic);
+    this.variants = new Variants(dynamic, (message) => this.warnOnce(message));
     this.workshop = new Workshop(dynamic);
   }
 
@@ -83,11 +86,17 @@ export class Compiler {
   }
 
   private runLazily(lazy: LazyTracer, self: unknown, args: unknown[]): unknown {
+    const { compiles } = this.stats;
     try {
       return withMode({ tracer: lazy }, () => this.runBody(self, args));
     } finally {
       // Also if the body throws, since in eager mode its ops so far would have run.
       lazy.settle();
+      if (this.stats.compiles > compiles && ++this.compilingCalls >= MANY) {
+        this.warnOnce(
+          'keeps compiling new graphs, because the ops between its breaks differ from call to call. explain shows them',
+        );
+      }
     }
   }
 
@@ -113,8 +122,11 @@ export class Compiler {
         attempt = { trace, outcome, backward };
       });
     } finally {
-      lazy?.settle();
-      if (lazy) mirror.writeBack();
+      try {
+        lazy?.settle();
+      } finally {
+        if (lazy) mirror.writeBack();
+      }
     }
     return attempt;
   }
@@ -138,5 +150,10 @@ export class Compiler {
     this.observer?.built(built.executable, performance.now() - start);
     this.stats.compiles = this.structures.add(built.executable.structure).size;
     return built;
+  }
+
+  private warnOnce(message: string): void {
+    if (!this.warned) process.emitWarning(`${this.name} ${message}`, 'FlashtraceWarning');
+    this.warned = true;
   }
 }

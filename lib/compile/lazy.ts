@@ -65,7 +65,7 @@ export class LazyTracer implements Tracer, Backlog {
       if (nodes.length > 0) untraced(() => this.runner.run(segment, live));
       for (const storage of live) storage.allocate();
     } catch (error) {
-      const fake = { site: captureSite() };
+      const fake = { trace: {}, site: captureSite(), failed: true };
       for (const storage of live) storage.fake = fake;
       throw error;
     } finally {

@@ -80,7 +80,7 @@ export class Trace implements Tracer {
   }
 
   accepts({ fake }: Storage): boolean {
-    return fake?.trace !== undefined && [this.token, this.options.parent].includes(fake.trace);
+    return fake?.trace === this.token || fake?.trace === this.options.parent;
   }
 
   made(storage: Storage): boolean {

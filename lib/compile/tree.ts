@@ -78,7 +78,7 @@ function keyOf(leaf: unknown): string {
 export function describeLeaf(leaf: unknown): string {
   if (typeof leaf === 'string') return JSON.stringify(leaf);
   if (typeof leaf === 'number') return Object.is(leaf, -0) ? '-0' : String(leaf);
-  if (Object(leaf) !== leaf || entriesOf(leaf)) return describe(leaf);
+  if (Object(leaf) !== leaf || entriesOf(leaf)?.length === 0) return describe(leaf);
   return `${(leaf as object).constructor?.name} ${keyOf(leaf)}`;
 }
 

@@ -10,7 +10,7 @@ const MAX_VARIANTS = 128;
 const MAX_REASONS = 32;
 const MAX_FORGOTTEN = 4096;
 /** So many traces of one kind, or of what had been traced and dropped, are worth a warning. */
-const MANY = 8;
+export const MANY = 8;
 
 export interface Entry {
   readonly key: string;
@@ -42,11 +42,10 @@ export class Variants {
   /** Digests of the keys that were dropped. */
   private readonly forgotten = new Set<string>();
   private repeats = 0;
-  private warned = false;
 
   constructor(
-    private readonly name: string,
     private readonly dynamic: boolean,
+    private readonly warn: (message: string) => void,
   ) {}
 
   get latest(): Entry | undefined {
@@ -98,20 +97,14 @@ export class Variants {
           "the order of an argument's keys has changed"));
     if (this.reasons.push(reason) > MAX_REASONS) this.reasons.shift();
 
+    const warn = (remedy: string): void =>
+      this.warn(
+        `keeps being traced again, this time because ${reason}. ${remedy}. Its retraceReasons has the other reasons`,
+      );
     if (dropped && ++this.repeats >= MANY)
-      this.warn(reason, 'Pad the inputs to fewer shapes, and pass changing numbers as tensors');
-    else if (alike.length + 1 >= MANY)
-      this.warn(reason, 'Pass what changes as a tensor, or keep it the same');
+      warn('Pad the inputs to fewer shapes, and pass changing numbers as tensors');
+    else if (alike.length + 1 >= MANY) warn('Pass what changes as a tensor, or keep it the same');
     else if (!this.dynamic && this.entries.length + 1 >= MANY)
-      this.warn(reason, 'Without dynamic: false, new sizes share their code');
-  }
-
-  private warn(reason: string, remedy: string): void {
-    if (this.warned) return;
-    this.warned = true;
-    process.emitWarning(
-      `${this.name} keeps being traced again, this time because ${reason}. ${remedy}. Its retraceReasons has the other reasons`,
-      'FlashtraceWarning',
-    );
+      warn('Without dynamic: false, new sizes share their code');
   }
 }

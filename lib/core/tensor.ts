@@ -186,9 +186,9 @@ export class Tensor {
     if (fake && !mode.tracer?.accepts(this.storage)) {
       throw new FlashtraceError(
         'TRACING',
-        fake.trace
-          ? `${where}: ${name} escaped from a compiled function, and has no data. It was made at ${userLine(fake.site)}. Return it from that function instead`
-          : `${where}: ${name} has no data, since the graph that was to compute it failed at ${userLine(fake.site)}`,
+        fake.failed
+          ? `${where}: ${name} has no data, since the graph that was to compute it failed at ${userLine(fake.site)}`
+          : `${where}: ${name} escaped from a compiled function, and has no data. It was made at ${userLine(fake.site)}. Return it from that function instead`,
       );
     }
     if (this.disposed) {

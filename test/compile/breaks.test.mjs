@@ -321,3 +321,15 @@ onEachDevice('graph breaks', (device) => {
     assert.equal(attend.stats.traces, 1);
   });
 });
+
+describe('a graph that fails at a break', () => {
+  it('leaves tensors that throw, and never show unwritten memory', () => {
+    const kept = [];
+    const look = ft.compile((index) => {
+      kept.push(ft.arange(4).at(index).neg());
+      ft.synchronize();
+    });
+    thrice(() => assertFails(() => look(ft.tensor(Int32Array.of(4))), 'INDEX_OUT_OF_RANGE'));
+    for (const tensor of kept) assertFails(() => tensor.item(), 'TRACING', /failed at .*breaks/);
+  });
+});

@@ -4,7 +4,7 @@ import { onEachDevice } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { assertSame } from '../support/numbers.mjs';
 import { sampler } from '../support/tensors.mjs';
-import { deterministically } from './support.mjs';
+import { deterministically, warningsOf } from './support.mjs';
 
 /** `call(fn)` must need `traces` new traces the first time and none the second, and agree with eager. */
 function checker(fn) {
@@ -72,7 +72,7 @@ onEachDevice('guards', (device) => {
       [1, null],
       [1, undefined],
     ])
-      check(traces, (fn) => fn({ inputs: [x], by }));
+      warningsOf(() => check(traces, (fn) => fn({ inputs: [x], by })));
   });
 
   it('tell apart two closures with one text, and two receivers', () => {
@@ -193,7 +193,9 @@ onEachDevice('guards', (device) => {
     const weight = ft.ones([1], { device, requiresGrad: true });
     const scale = ft.compile((factor) => weight.mul(weight).mul(factor));
     const oldest = scale(3);
-    for (let factor = 4; factor < 140; factor++) assert.equal(scale(factor).item(), factor);
+    warningsOf(() => {
+      for (let factor = 4; factor < 140; factor++) assert.equal(scale(factor).item(), factor);
+    });
     oldest.backward();
     assert.deepEqual([weight.grad.item(), scale(3).item(), scale.stats.traces], [6, 3, 138]);
   });

@@ -95,6 +95,16 @@ describe('many traces', () => {
     assert.match(warnings[0], /only the last 128 are kept/);
   });
 
+  it('warn of a function with a break whose ops keep changing, and not of one whose numbers do', () => {
+    const repeat = (x) => upTo(x.item()).reduce((total) => total.add(x), x);
+    const [changing, steady] = [repeat, (x) => x.mul(x.item())].map((fn) => {
+      const compiled = ft.compile(fn);
+      return warningsOf(() => upTo(20).forEach((count) => compiled(ft.tensor(count))));
+    });
+    assert.deepEqual([changing.length, steady], [1, []]);
+    assert.match(changing[0], /^compiled repeat keeps compiling new graphs/);
+  });
+
   it('warn of new lengths without dynamic', () => {
     const compiled = ft.compile(scale, { dynamic: false });
     const warnings = warningsOf(() => upTo(9).forEach((length) => compiled(ft.ones([length]), 2)));
