@@ -52,6 +52,7 @@ export function register<const S extends Schema, M extends Spec | readonly Spec[
 
 function dispatch(op: Op, given: Arguments): Tensor | Tensor[] {
   const args = checked(op, given);
+  if (mode.mod) return mode.mod.apply(op, args);
   const { prepare } = op;
   return prepare
     ? temporaries(() => execute(op, { ...args, ...prepare(args) }))

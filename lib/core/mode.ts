@@ -35,11 +35,18 @@ export interface Tracer {
   constant?(storage: Storage, values: ArrayBufferView & ArrayLike<number>): void;
 }
 
+/** Takes every op while a score or mask mod is traced. lib/attention/mods has the implementation. */
+export interface ModTracer {
+  apply(op: Op, args: Arguments): Tensor | Tensor[];
+  hostRead(what: string): never;
+}
+
 export interface Mode {
   grad: boolean;
   autocast: 'float16' | 'bfloat16' | undefined;
   deterministic: boolean;
   tracer: Tracer | undefined;
+  mod: ModTracer | undefined;
 }
 
 export const mode: Mode = {
@@ -47,6 +54,7 @@ export const mode: Mode = {
   autocast: undefined,
   deterministic: false,
   tracer: undefined,
+  mod: undefined,
 };
 
 export function withMode<T>(changes: Partial<Mode>, fn: () => T): T {

@@ -183,7 +183,7 @@ export class Tensor {
   /** @internal */
   expectUsable(where: string, name: string): void {
     const { fake, backlog } = this.storage;
-    if (fake && !mode.tracer?.accepts(this.storage)) {
+    if (fake && !(mode.mod && fake.trace === mode.mod) && !mode.tracer?.accepts(this.storage)) {
       throw new FlashtraceError(
         'TRACING',
         fake.failed

@@ -33,7 +33,7 @@ export function resetPeakMemoryStats(device: Device = 'cpu'): void {
 
 /** Waits for one device, or for all in use, and throws what their kernels have reported. */
 export function synchronize(device?: Device): void {
-  mode.tracer?.hostRead('synchronize()');
+  (mode.mod ?? mode.tracer)?.hostRead('synchronize()');
   const runtimes = device === undefined ? startedRuntimes() : [runtimeFor('synchronize', device)];
   for (const { addon, ordinal } of runtimes) addon.synchronize(ordinal);
 }

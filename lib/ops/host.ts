@@ -146,7 +146,7 @@ function expectHostSized(where: string, x: Tensor): void {
 function readNow(where: string, x: Tensor): HostArray {
   expectReadable(where, x);
   expectHostSized(where, x);
-  mode.tracer?.hostRead(`${where}()`);
+  (mode.mod ?? mode.tracer)?.hostRead(`${where}()`);
   const values = new HOST_ARRAYS[hostDtype(x.dtype)](x.numel());
   staged(x, false, (ready) => ready.storage.read(ready.offset * BYTES[ready.dtype], values));
   return values;
@@ -188,7 +188,7 @@ declare module '../core/tensor' {
 defineMethods({
   data() {
     // Thrown, not returned as a rejection, so that a trace cannot go on past it.
-    mode.tracer?.hostRead('data()');
+    (mode.mod ?? mode.tracer)?.hostRead('data()');
     const HostType = HOST_ARRAYS[hostDtype(this.dtype)];
     return (async () => {
       expectReadable('data', this);
