@@ -2,6 +2,9 @@ import { check, isPlainObject, KINDS, readOptions } from '../core/checks';
 import { temporaries } from '../core/scope';
 import { Tensor } from '../core/tensor';
 import type { AttentionLayout } from './layout';
+import { BLOCK_MASK, type BlockMask } from './mods/block-mask';
+import { moddedProblem } from './mods/problem';
+import { MASK_MOD, SCORE_MOD, type MaskMod, type ScoreMod } from './mods/trace';
 import { attentionForward } from './op';
 import { CAUSAL, LAYOUT, SOFTCAP, WINDOW } from './problem';
 
@@ -11,7 +14,7 @@ export interface TensorPair {
   readonly kv: Tensor;
 }
 
-/** The order is: scale, softcap, bias and ALiBi, masks, softmax with sinks, dropout. */
+/** The order is: scale, softcap, bias and ALiBi, `scoreMod`, masks, softmax with sinks, dropout. */
 export interface AttentionOptions {
   /** `'bshd'` by default; `'thd'` for packed sequences. The result has the same layout. */
   layout?: AttentionLayout;
@@ -37,6 +40,12 @@ export interface AttentionOptions {
   kvLengths?: Tensor;
   /** A probability in [0, 1). */
   dropout?: number;
+  /** Changes each score. The tensors that it captures have gradients. */
+  scoreMod?: ScoreMod;
+  /** Says which keys a query sees. Its block mask is built once, until something that it reads changes. */
+  maskMod?: MaskMod;
+  /** From `createBlockMask`, in place of `maskMod`. */
+  blockMask?: BlockMask;
   /** The same bits on each run, gradients included. */
   deterministic?: boolean;
 }
@@ -63,10 +72,13 @@ const OPTIONS = {
   cuSeqlens: PAIR,
   kvLengths: KINDS.tensor,
   dropout: KINDS.probability,
+  scoreMod: SCORE_MOD,
+  maskMod: MASK_MOD,
+  blockMask: BLOCK_MASK,
   deterministic: KINDS.boolean,
 };
 
-const PLANNED = ['scoreMod', 'maskMod', 'blockMask', 'descale', 'partitionSpec'];
+const PLANNED = ['descale', 'partitionSpec'];
 
 /** Attention and each query's log-sum-exp: float32 `[B, H, Sq]`, or `[H, T]` when packed. Both are differentiable. */
 export function attentionWithLse(
@@ -75,12 +87,23 @@ export function attentionWithLse(
   v: Tensor,
   options?: AttentionOptions,
 ): { out: Tensor; lse: Tensor } {
-  const { segmentIds, cuSeqlens, ...rest } = readOptions('attention', options, OPTIONS, PLANNED);
-  const [out, lse, rngState] = attentionForward({
+  const { segmentIds, cuSeqlens, scoreMod, maskMod, blockMask, ...rest } = readOptions(
+    'attention',
+    options,
+    OPTIONS,
+    PLANNED,
+  );
+  const problem = {
     ...{ q, k, v, ...rest },
     ...{ segmentIdsQ: segmentIds?.q, segmentIdsKv: segmentIds?.kv },
     ...{ cuSeqlensQ: cuSeqlens?.q, cuSeqlensKv: cuSeqlens?.kv },
-  });
+  };
+  const [out, lse, rngState] =
+    scoreMod || maskMod || blockMask
+      ? temporaries(() =>
+          attentionForward(moddedProblem(problem, { scoreMod, maskMod, blockMask })),
+        )
+      : attentionForward(problem);
   rngState.dispose();
   return { out, lse };
 }

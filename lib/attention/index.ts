@@ -1,5 +1,7 @@
 export { attention, attentionWithLse, type AttentionOptions, type TensorPair } from './attention';
 export type { AttentionLayout } from './layout';
+export { createBlockMask, type BlockMask, type BlockMaskOptions } from './mods/block-mask';
+export type { MaskMod, ScoreMod } from './mods/trace';
 export { attentionPaths, setAttentionPath, type AttentionPath, type PathSetting } from './paths';
 
 export * as attnBias from './front-ends/attn-bias';
@@ -13,6 +15,7 @@ export {
   type FlashAttnOptions,
   type FlashAttnVarlenOptions,
 } from './front-ends/flash-attn';
+export { andMasks, flexAttention, orMasks, type FlexOptions } from './front-ends/flex';
 export { flashAttnWithKvcache, type KvcacheOptions } from './front-ends/kv-cache';
 export { scaledDotProductAttention, type SdpaOptions } from './front-ends/sdpa';
 export {

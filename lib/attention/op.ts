@@ -15,6 +15,7 @@ import { generatorOn } from '../ops/generator';
 import { lowered } from '../ops/precision';
 import { attentionLaunch, overScores } from './launches';
 import { kernelView, laidOutLike } from './layout';
+import { withMods } from './mods/launches';
 import { describeResults, OPTIONS_SCHEMA, prepareProblem, sizesOf, type Problem } from './problem';
 
 const QKV = { q: 'tensor', k: 'tensor', v: 'tensor' } as const;
@@ -23,8 +24,14 @@ function stateSpec({ dropout }: Problem): Spec {
   return { shape: [dropout ? 4 : 0], dtype: 'int32' };
 }
 
+function capturedGradientSpecs({ scoreMod, scoreTensors = [] }: Problem): Spec[] {
+  const places = scoreMod?.differentiated() ?? [];
+  return places.map((place) => ({ shape: scoreTensors[place].shape, dtype: 'float32' }));
+}
+
 /**
- * Gives `[dq, dk, dv, softmaxD]`, and with `biasGrad` the bias's gradient in float32. `softmaxD` is
+ * Gives `[dq, dk, dv, softmaxD]`, and with `biasGrad` the bias's gradient in float32, or with a
+ * score mod those of the tensors that it has derivatives for. `softmaxD` is
  * shaped like `lse`: each row's sum of `dOut * out`, less `dLse`.
  */
 export const attentionBackward = register({
@@ -62,6 +69,7 @@ export const attentionBackward = register({
         undefined,
       );
     const grads = [laidOutLike(args.q), laidOutLike(args.k), laidOutLike(args.v), lse];
+    if (args.scoreMod) return [...grads, ...capturedGradientSpecs(args)];
     if (!args.biasGrad) return grads;
     if (!args.bias || !isFloating(args.bias.dtype))
       throw badArgument('attentionBackward', 'bias', 'floating, for biasGrad', args.bias);
@@ -75,18 +83,16 @@ export const attentionBackward = register({
       },
     ];
   },
-  launches(args, [dq, dk, dv, softmaxD, ...dBias]) {
+  launches(args, [dq, dk, dv, softmaxD, ...sums]) {
     const [dOut, ...grads] = [args.dOut, dq, dk, dv].map((view) =>
       kernelView(view, args.layout ?? 'bshd'),
     );
-    const tensors = [dOut, args.dLse, ...grads, softmaxD, overScores(dBias.at(0), args)];
-    return [
-      ...dBias.map((sums) => copy(sums, 0)),
-      attentionLaunch('AttentionBackward', args, args, {
-        tensors,
-        numbers: [args.deterministic ?? false],
-      }),
-    ];
+    const dBias = args.biasGrad ? overScores(sums[0], args) : undefined;
+    const launch = attentionLaunch('AttentionBackward', args, args, {
+      tensors: [dOut, args.dLse, ...grads, softmaxD, dBias],
+      numbers: [args.deterministic ?? false],
+    });
+    return [...sums.map((sum) => copy(sum, 0)), withMods(launch, args, sums)];
   },
 });
 
@@ -146,7 +152,7 @@ export const attentionForward = register({
       ...(args.generator
         ? [{ kernel: 'NextRandomState', tensors: [args.generator, rngState] }]
         : []),
-      attentionLaunch('AttentionForward', args, results),
+      withMods(attentionLaunch('AttentionForward', args, results), args),
       ...sDmask.map((weights) =>
         attentionLaunch('AttentionWeights', args, results, { tensors: [weights] }),
       ),
@@ -159,6 +165,9 @@ export const attentionForward = register({
       'cuSeqlensKv',
       'kvLengths',
       'kvStarts',
+      'scoreTensors',
+      'maskTensors',
+      'blocks',
       'out[0]',
       'out[1]',
       'out[2]',
@@ -179,9 +188,10 @@ export const attentionForward = register({
     const options = Object.fromEntries(
       Object.keys(OPTIONS_SCHEMA).map((name) => [name, args[name as keyof typeof OPTIONS_SCHEMA]]),
     );
-    const [q, k, v, softmaxD, bias] = attentionBackward({
+    const scoreMod = needs.scoreTensors ? args.scoreMod : args.scoreMod?.withoutPartials();
+    const [q, k, v, softmaxD, ...sums] = attentionBackward({
       ...options,
-      ...{ q: args.q, k: args.k, v: args.v, out, lse, rngState },
+      ...{ q: args.q, k: args.k, v: args.v, out, lse, rngState, scoreMod },
       dOut: grad ?? out.newFull([], 0).expand(out.shape),
       dLse: dLse ?? undefined,
       biasGrad: needs.bias,
@@ -190,7 +200,10 @@ export const attentionForward = register({
       q,
       k,
       v,
-      bias,
+      bias: sums[0],
+      scoreTensors: args.scoreTensors?.map(
+        (_, i) => sums[scoreMod?.differentiated().indexOf(i) ?? -1],
+      ),
       sinks: needs.sinks && args.sinks && sinksGradient(args.sinks, lse, softmaxD),
     };
   },

@@ -15,6 +15,7 @@ import { broadcastsTo, sameShape } from '../core/shape';
 import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/copies';
 import { AXIS_NAMES, inKernelOrder, laidOutLike, type AttentionLayout } from './layout';
+import { MODS_SCHEMA } from './mods/launches';
 import { pathFor, PATHS, type AttentionPath } from './paths';
 
 export const MAX_HEAD_DIM = 256;
@@ -57,6 +58,7 @@ export const OPTIONS_SCHEMA = {
   batchOffset: 'size?',
   headOffset: 'size?',
   deterministic: 'boolean?',
+  ...MODS_SCHEMA,
   /** By default, what `setAttentionPath` chose. */
   path: oneOf(undefined, ...PATHS),
 } as const;

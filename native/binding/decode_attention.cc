@@ -1,5 +1,7 @@
 // Attention's share of decode.cc. lib/attention/launches.ts writes these launches.
+#include "binding/decode_mods.h"
 #include "binding/operands.h"
+#include "common/mods.h"
 
 namespace ft {
 namespace {
@@ -37,11 +39,17 @@ int32_t decode_pages(const TensorView& table, const TensorView& cache, int32_t b
 
 int64_t row_count(const AttentionProblem& p) { return p.row_index(p.batch, 0, 0); }
 
-void decode_options(Arguments& arguments, AttentionProblem& p) {
+void decode_offsets(Arguments& arguments, AttentionProblem& p) {
   const TensorView& query_offsets = arguments.optional();
   p.sequences = query_offsets ? bounded(query_offsets.count() - 1, 0, INT32_MAX - 1) : p.batch;
   p.query_offsets = ints(query_offsets, p.sequences + int64_t(1));
   p.key_offsets = ints(arguments.optional(), p.sequences + int64_t(1));
+  require(!p.query_offsets == !p.key_offsets, "offsets in pairs");
+  require(!p.query_offsets || p.batch == 1, "packed tensors with a batch of one");
+}
+
+void decode_options(Arguments& arguments, AttentionProblem& p) {
+  decode_offsets(arguments, p);
   p.key_lengths = ints(arguments.optional(), p.sequences);
   p.key_starts = ints(arguments.optional(), p.sequences);
   p.query_segments = ints(arguments.optional(), int64_t(p.batch) * p.queries);
@@ -50,9 +58,7 @@ void decode_options(Arguments& arguments, AttentionProblem& p) {
   p.sinks = floats(arguments.optional(), p.heads);
   p.bias = score_tensor(arguments.optional(), p);
   p.dropout.state = random_state(arguments.optional());
-  require(!p.query_offsets == !p.key_offsets && !p.query_segments == !p.key_segments,
-          "offsets and segments in pairs");
-  require(!p.query_offsets || p.batch == 1, "packed tensors with a batch of one");
+  require(!p.query_segments == !p.key_segments, "segments in pairs");
   require(
       !p.pages.table || !(p.query_offsets || p.query_segments || p.bias.data || p.dropout.state),
       "pages without offsets, segments, bias or dropout");
@@ -94,7 +100,10 @@ void decode_problem(Arguments& arguments, AttentionProblem& p, bool forward) {
 
 }  // namespace
 
-void decode(Arguments& arguments, AttentionForward& p) { decode_problem(arguments, p, true); }
+void decode(Arguments& arguments, AttentionForward& p) {
+  decode_problem(arguments, p, true);
+  if (arguments.tensors_left()) decode_mods(arguments, p, false);
+}
 
 void decode(Arguments& arguments, AttentionBackward& p) {
   decode_problem(arguments, p, false);
@@ -108,6 +117,7 @@ void decode(Arguments& arguments, AttentionBackward& p) {
   require(!p.d_bias.data || (p.d_bias.dtype == kFloat && p.bias.data),
           "a float32 gradient, for a bias");
   p.deterministic = arguments.flag();
+  if (arguments.tensors_left()) decode_mods(arguments, p, true);
 }
 
 void decode(Arguments& arguments, AttentionWeights& p) {
@@ -118,6 +128,16 @@ void decode(Arguments& arguments, AttentionWeights& p) {
   p.weights = floats(weights, weights.count());
   p.rows = bounded(weights.sizes[2], 0, kMaxSequence);
   p.columns = bounded(weights.sizes[3], 0, kMaxSequence);
+}
+
+void decode(Arguments& arguments, ClassifyBlocks& p) {
+  p.batch = p.sequences = int32_t(arguments.integer(0, INT32_MAX));
+  p.heads = int32_t(arguments.integer(1, INT32_MAX));
+  p.queries = int32_t(arguments.integer(0, kMaxSequence));
+  p.keys = int32_t(arguments.integer(0, kMaxSequence));
+  decode_offsets(arguments, p);
+  decode_mods(arguments, p, false);
+  require(p.mods->mask.step_count > 0, "a mask mod");
 }
 
 void decode(Arguments& arguments, CacheAppend& p) {

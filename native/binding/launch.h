@@ -44,11 +44,18 @@ class Arguments {
   }
   bool flag() { return integer(0, 1); }
 
+  // Zeroed memory that lasts as long as the launch, for what its parameters only point to.
+  template <class T>
+  T& make() {
+    return *static_cast<T*>(made_.emplace_back(std::make_shared<T>()).get());
+  }
+
  private:
   std::vector<TensorView> tensors_;
   size_t next_tensor_ = 0;
   const double* numbers_;
   size_t numbers_left_;
+  std::vector<std::shared_ptr<void>> made_;
 };
 
 // Checks each launch and gives it to the executor.

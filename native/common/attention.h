@@ -2,6 +2,7 @@
 //
 // A score goes through: scale, softcap, bias and ALiBi, the masks (band, segments, a bool bias),
 // softmax with the sink, dropout. common/score.h does that for one element, and is the definition.
+// With mods, the score mod stands for softcap, bias and ALiBi, and the mask mod is one more mask.
 #pragma once
 
 #include "common/band.h"
@@ -72,6 +73,8 @@ enum class AttentionPath : int32_t {
   PortableSm75,  // 64 KB, no cp.async, no bfloat16 or TF32 products
 };
 
+struct Mods;  // In common/mods.h.
+
 // What the two passes share. Any of `batch`, `sequences`, `queries` and `keys` may be 0.
 //
 // Lengths, offsets and pages lie in device memory, and may hold anything. Kernels reach them only
@@ -102,6 +105,8 @@ struct AttentionProblem {
   ScoreTensor bias;     // Floating or Bool. Indexed by the tensors' positions, as the segments are.
   AttentionDropout dropout;
   Pages pages;  // Forward only; never with offsets.
+  // In host memory. Never with softcap, slopes, a bias or pages.
+  const Mods* mods;
 
   FT_INLINE int32_t group_size() const { return heads / kv_heads; }
 
@@ -167,6 +172,9 @@ struct AttentionWeights : AttentionProblem {
   float* weights;
   int32_t rows, columns;
 };
+
+// Fills the mods' BlockTable from the mask mod. Of the problem it has only the sizes and offsets.
+struct ClassifyBlocks : AttentionProblem {};
 
 // Copies `fresh` [batch, count, heads, dims] into `cache`, from position lengths[b] of each
 // sequence. Without pages the cache is [batch, capacity, heads, dims]. A row whose position is

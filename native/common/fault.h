@@ -8,7 +8,7 @@ namespace ft {
 // An index or a length that lives in device memory is checked by the kernel that uses it. The
 // kernel skips the access and leaves this record, which the host turns into an error.
 struct alignas(16) Fault {
-  enum Kind : int32_t { None, Index, Target, Offset, Length, Start, Page };
+  enum Kind : int32_t { None, Index, Target, Offset, Length, Start, Page, ModIndex };
 
   Kind kind;
   int32_t value;
@@ -25,6 +25,7 @@ struct alignas(16) Fault {
          "from 0 to "},
         {"attention: the cacheLeftpad of ", "from 0 to the sequence's length, "},
         {"attention: the blockTable or cacheBatchIdx entry of ", "at least 0 and less than "},
+        {"attention: in a scoreMod or maskMod, at's index ", "at least 0 and less than "},
     };
     throw Error("INDEX_OUT_OF_RANGE", kWords[kind][0], value, " is out of range: expected ",
                 kWords[kind][1], limit);

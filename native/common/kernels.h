@@ -235,6 +235,7 @@ struct Adam {
   X(AttentionForward)     \
   X(AttentionBackward)    \
   X(AttentionWeights)     \
+  X(ClassifyBlocks)       \
   X(CacheAppend)
 
 }  // namespace ft

@@ -4,6 +4,7 @@
 // context.h): no containers, strings or exceptions of its own. `nm -C` on the object shows a slip,
 // as a weak symbol whose name lacks the namespace.
 #include "cpu/kernels/attention_backward.h"
+#include "cpu/kernels/attention_blocks.h"
 #include "cpu/kernels/attention_forward.h"
 #include "cpu/kernels/attention_weights.h"
 #include "cpu/kernels/cache.h"

@@ -141,7 +141,7 @@ describe("attention's refusals", () => {
       'INVALID_ARGUMENT',
       /cuSeqlens must be given with layout 'thd'/,
     ],
-    ...['scoreMod', 'maskMod', 'blockMask', 'descale', 'partitionSpec'].map((name) => [
+    ...['descale', 'partitionSpec'].map((name) => [
       attend({ [name]: {} }),
       'NOT_SUPPORTED',
       new RegExp(`${name} is not built yet`),

@@ -56,6 +56,10 @@ function recordLaunches(device) {
       cacheSeqlens: 1,
       blockTable: ints([[1, 0]]),
     });
+    const table = ft.ones([2, 2], { device, requiresGrad: true });
+    const scoreMod = (score, b, h, qIdx, kvIdx) => score.mul(table.at(h, qIdx.sub(kvIdx).abs()));
+    const maskMod = (b, h, qIdx, kvIdx) => qIdx.add(h).ge(kvIdx.remainder(11));
+    refused(() => ft.attention(q, q, q, { scoreMod, maskMod }).sum().backward());
   } finally {
     addon.launch = launch;
   }

@@ -6,9 +6,9 @@ import { reference, sDmaskShape, sequencesOf, ulp } from './attention-reference.
 export const FLOATS = ['float32', 'float16', 'bfloat16'];
 
 /** Calls `visit` with each of the device's paths forced in turn. */
-export function onEachPath(device, visit) {
+export function onEachPath(device, visit, paths = ft.attentionPaths(device)) {
   try {
-    for (const path of ft.attentionPaths(device)) {
+    for (const path of paths) {
       if (path !== 'cpu') ft.setAttentionPath(path);
       ft.scope(() => void visit(path));
     }
@@ -176,9 +176,16 @@ function bothPasses({ dOut, dLse, ...args }, [maxSeqlenQ, maxSeqlenK]) {
   );
 }
 
+/** What the mods capture. */
+function tablesOf({ tables }, device) {
+  const make = ({ values, shape, dtype }) => ft.tensor(values, { shape, dtype, device });
+  return Object.fromEntries(Object.entries(tables).map(([name, table]) => [name, make(table)]));
+}
+
 export function evaluate(p, device, fn = bothPasses) {
   return ft.scope(() => {
     const args = tensorsOf(p, device);
+    if (p.tables) args.tables = tablesOf(p, device);
     ft.manualSeed(p.seed);
     return Object.fromEntries(
       Object.entries(fn(args, sDmaskShape(p).slice(2))).map(([name, tensor]) => [
@@ -244,26 +251,29 @@ function assertSameBits(a, b, label) {
  * On each of the device's paths: eager, and deterministic eager, are within the bound; compiled has
  * the latter's bits; and dropout takes what it takes on the CPU.
  */
-export function verify(p, device) {
-  const dropped = p.dropout ? droppedIn(evaluate(p, 'cpu').sDmask) : undefined;
+export function verify(p, device, passes = bothPasses, paths = undefined) {
+  const dropped = p.dropout
+    ? droppedIn(evaluate({ ...p, tables: undefined }, 'cpu').sDmask)
+    : undefined;
   const judge = judgeOf(p, dropped);
-  onEachPath(device, (path) => {
-    const eager = evaluate(p, device);
+  const check = (path) => {
+    const eager = evaluate(p, device, passes);
     judge(eager, path);
-    if (dropped)
+    if (dropped && eager.sDmask)
       assert.deepEqual(
         droppedIn(eager.sDmask),
         dropped,
         `${path}: the dropout mask differs from the CPU's`,
       );
     deterministically(() => {
-      const repeatable = evaluate(p, device);
+      const repeatable = evaluate(p, device, passes);
       judge(repeatable, `${path}, deterministic`);
       assertSameBits(
         repeatable,
-        evaluate(p, device, ft.compile(bothPasses, { fullgraph: true })),
+        evaluate(p, device, ft.compile(passes, { fullgraph: true })),
         `${path}, compiled`,
       );
     });
-  });
+  };
+  onEachPath(device, check, paths);
 }

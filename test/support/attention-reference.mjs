@@ -1,5 +1,6 @@
 // Attention and its gradients, written out plainly on Float64Arrays. With `round` applied after each
 // step it is also "plain attention in a dtype", whose error sets the bound for the kernels'.
+import { modsInDouble } from './attention-duals.mjs';
 
 const FORMATS = { float32: [24, -126], float16: [11, -14], bfloat16: [8, -126] };
 
@@ -126,6 +127,9 @@ export function reference(p, { dtype, dropped } = {}) {
     dSinks: heads,
     sDmask: sequenceCount * heads * maskRows * maskColumns,
   });
+  const learned = Object.keys(p.tables ?? {}).map((name) => `d_${name}`);
+  for (const name of learned) counts[name] = p.tables[name.slice(2)].values.length;
+  const mods = p.mods && modsInDouble(p.mods, p.tables);
   const zeros = () =>
     Object.fromEntries(
       Object.entries(counts).map(([name, count]) => [name, new Float64Array(count)]),
@@ -146,7 +150,8 @@ export function reference(p, { dtype, dropped } = {}) {
     const diagonal = p.causal === 'top-left' ? 0 : s.columns - s.rows;
     const seen = [];
     for (let j = 0; j < s.columns; j++) {
-      if (!isVisible(p, s, i, j, j - i - diagonal)) continue;
+      if (!isVisible(p, s, i, j, j - i - diagonal) || mods?.sees(s.index, h, i, j) === false)
+        continue;
       const biasAt = p.bias && biasIndex(p, [s.entry, h, s.firstQuery + i, s.firstKey + j]);
       const bias = !p.bias ? 0 : p.biasDtype === 'bool' ? Math.log(p.bias[biasAt]) : p.bias[biasAt];
       if (bias < -1e38) continue;
@@ -159,12 +164,16 @@ export function reference(p, { dtype, dropped } = {}) {
           bias -
           (p.slopes?.[(s.index * heads + h) % p.slopes.length] ?? 0) * Math.abs(j - i - diagonal),
       );
+      const modded = mods?.modify(score, s.index, h, i, j);
+      if (modded) score = round(modded.value);
+      if (score === -Infinity) continue;
       const maskAt = ((s.index * heads + h) * maskRows + i) * maskColumns + j;
       seen.push({
         key,
         score,
         biasAt,
         maskAt,
+        modded,
         slope: 1 - squashed ** 2,
         keep: dropped?.[maskAt] ? 0 : keepScale,
         weight: 0,
@@ -202,9 +211,16 @@ export function reference(p, { dtype, dropped } = {}) {
     results.dSinks[h] -= (Math.exp(sink - peak) / total) * delta;
     terms.dSinks[h] += (Math.exp(sink - peak) / total) * deltaSize;
 
-    for (const { key, weight, dWeight, slope, biasAt } of seen) {
-      const dScore = round(weight * (dWeight - delta));
-      const size = weight * (Math.abs(dWeight) + deltaSize);
+    for (const { key, weight, dWeight, slope, biasAt, modded } of seen) {
+      let dScore = round(weight * (dWeight - delta));
+      let size = weight * (Math.abs(dWeight) + deltaSize);
+      if (modded) {
+        for (const [{ table, index }, derivative] of modded.partials) {
+          results[`d_${table}`][index] += dScore * derivative;
+          terms[`d_${table}`][index] += size * Math.abs(derivative);
+        }
+        [dScore, size] = [round(dScore * modded.slope), size * Math.abs(modded.slope)];
+      }
       if (p.bias)
         [results.dBias[biasAt], terms.dBias[biasAt]] = [
           results.dBias[biasAt] + dScore,
@@ -218,7 +234,7 @@ export function reference(p, { dtype, dropped } = {}) {
   for (const s of sequencesOf(p))
     for (let h = 0; h < heads; h++) for (let i = 0; i < s.rows; i++) attendRow(s, h, i);
 
-  for (const name of dtype ? ['out', 'dq', 'dk', 'dv', 'dBias', 'dSinks'] : []) {
+  for (const name of dtype ? ['out', 'dq', 'dk', 'dv', 'dBias', 'dSinks', ...learned] : []) {
     const values = results[name];
     for (let i = 0; i < values.length; i++) values[i] = round(values[i]);
   }

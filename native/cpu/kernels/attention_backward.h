@@ -67,9 +67,10 @@ class BackwardBlock {
   static constexpr int32_t kMaxPanels = 4;  // As many as stay in a 512 KiB L2, at 64 dims.
 
   BackwardBlock(const AttentionBackward& problem, int32_t panels, BiasGradient& d_bias,
-                Carver& carver)
+                const TableGradients& d_tables, Carver& carver)
       : problem_(problem),
         d_bias_(d_bias),
+        d_tables_(d_tables),
         tile_(problem, carver),
         scorer_(problem, carver),
         dropout_(problem, carver),
@@ -155,7 +156,7 @@ class BackwardBlock {
       differentiate_softmax(panel, keys.size());
     }
     if (problem_.d_bias.data) d_bias_.add(head, panel.queries, keys, d_scores_, spare_);
-    scorer_.differentiate(d_scores_, panel.queries, keys);
+    scorer_.differentiate(d_scores_, head, panel.queries, keys, d_tables_);
     multiply({panel.dq, transposed(tile_.keys_from(keys.begin)), d_scores_, panel.dq, head_dim,
               queries, keys.size()});
     multiply({dk, as_is(d_scores_), panel.scaled_query_rows, dk, keys.size(), head_dim, queries});
@@ -184,6 +185,7 @@ class BackwardBlock {
 
   const AttentionBackward& problem_;
   BiasGradient& d_bias_;
+  const TableGradients& d_tables_;
   KeyTile tile_;
   Scorer scorer_;
   DropoutTile dropout_;
@@ -238,8 +240,9 @@ inline void run(Context& context, const AttentionBackward& problem) {
   // In a pipeline every key has sums of its own. Otherwise a thread reuses one head's worth.
   const int64_t summed_keys = pipelined ? int64_t(problem.batch) * problem.keys : survey.most_keys;
   BiasGradient d_bias(problem.d_bias);
+  const TableGradients d_tables(context, problem);
   Carver block_size, sums_size;
-  BackwardBlock{problem, panels, d_bias, block_size};
+  BackwardBlock{problem, panels, d_bias, d_tables, block_size};
   KeyGradients::carve(problem, summed_keys, sums_size);
   const Scratch<float> buffers(context, block_size.used(), team.size());
   const Scratch<float> sums(context, sums_size.used(), pipelined ? kv_heads : team.size());
@@ -255,7 +258,7 @@ inline void run(Context& context, const AttentionBackward& problem) {
     const int64_t stage_steps = steps_of(sequence.band.queries) / stages;
     Carver own_buffers(buffers.get(member)),
         own_sums(sums.get(pipelined ? key_head.index : member));
-    BackwardBlock block(problem, panels, d_bias, own_buffers);
+    BackwardBlock block(problem, panels, d_bias, d_tables, own_buffers);
     const KeyGradients gradients =
         KeyGradients::carve(problem, summed_keys, own_sums)
             .from(pipelined ? int64_t(sequence.entry) * problem.keys + sequence.first_key : 0);
@@ -270,6 +273,7 @@ inline void run(Context& context, const AttentionBackward& problem) {
     }
     if (stage == stages - 1) gradients.write(problem, key_head);
   });
+  d_tables.finish();
 }
 
 }  // namespace ft::cpu::FT_ISA

@@ -10,10 +10,10 @@ class ForwardBlock {
  public:
   static constexpr int32_t kMaxPanels = 8;  // As many as stay in a 512 KiB L2, at 64 dims.
 
-  ForwardBlock(const AttentionForward& problem, int32_t panels, Carver& carver)
+  ForwardBlock(const AttentionForward& problem, int32_t panels, FaultRecord& faults, Carver& carver)
       : problem_(problem),
         tile_(problem, carver),
-        scorer_(problem, carver),
+        scorer_(problem, carver, &faults),
         dropout_(problem, carver),
         scores_(carver.tile(kTileKeys, kPanelQueries)),
         spare_(carver.tile(kPanelQueries, problem.value_dim)) {
@@ -152,8 +152,9 @@ inline void run(Context& context, const AttentionForward& problem) {
   });
   const int64_t dims = int64_t(problem.heads) * (problem.head_dim + problem.value_dim + 16);
 
+  FaultRecord faults;
   Carver measure;
-  ForwardBlock{problem, panels, measure};
+  ForwardBlock{problem, panels, faults, measure};
   const Team team(context, items.size(), survey.item_cycles(items.size(), dims));
   const Scratch<float> scratch(context, measure.used(), team.size());
   team.for_each([&](int64_t number, int member) {
@@ -163,9 +164,10 @@ inline void run(Context& context, const AttentionForward& problem) {
     // Under a causal mask the last block is the longest, so it goes first.
     const int32_t block = int32_t(blocks - 1 - item.index % blocks);
     Carver carver(scratch.get(member));
-    ForwardBlock(problem, panels, carver)
+    ForwardBlock(problem, panels, faults, carver)
         .compute(head, piece({0, item.sequence.band.queries}, 0, block_queries, block));
   });
+  faults.raise();
 }
 
 }  // namespace ft::cpu::FT_ISA

@@ -2,7 +2,7 @@
 // of [key, query]. Each option is a pass of its own over a tile in L1, so one not in use is free.
 #pragma once
 
-#include "cpu/kernels/attention_tiles.h"
+#include "cpu/kernels/attention_mods.h"
 #include "cpu/simd/philox.h"
 
 namespace ft::cpu::FT_ISA {
@@ -25,8 +25,9 @@ inline void multiply_elements(Tile<float> tile, Tile<float> factors, int32_t key
 
 class Scorer {
  public:
-  Scorer(const AttentionProblem& problem, Carver& carver)
+  Scorer(const AttentionProblem& problem, Carver& carver, FaultRecord* faults = nullptr)
       : problem_(problem),
+        mods_(problem, carver, faults),
         tanhs_(carver.tile(problem.softcap != 0 ? kTileKeys : 0, kPanelQueries)),
         bias_(carver.tile(problem.bias.data ? kTileKeys : 0, kPanelQueries)) {}
 
@@ -41,10 +42,14 @@ class Scorer {
     if (problem_.bias.data) add_bias(scores, head, queries, keys);
     if (!head.sequence.band.covers(queries, keys)) mask_band(scores, head, queries, keys);
     if (!panel.segments.all_match(tile.segments)) mask_segments(scores, panel, tile, keys);
+    if (problem_.mods) mods_.apply(scores, head, queries, keys);
   }
 
-  // Turns the gradient of the scores last made into that of their scaled products.
-  void differentiate(Tile<float> d_scores, Span queries, Span keys) const {
+  // Turns the gradient of the scores last made into that of their scaled products. That of a score
+  // mod's tables lies on the way.
+  void differentiate(Tile<float> d_scores, const Head& head, Span queries, Span keys,
+                     const TableGradients& tables) const {
+    if (problem_.mods) return mods_.differentiate(d_scores, head, queries, keys, tables);
     if (problem_.softcap == 0) return;
     const Tile<float> tanhs = tanhs_;
     change_tile(d_scores, keys.size(), queries.size(), [=](Floats x, int32_t key, int32_t lane) {
@@ -110,6 +115,7 @@ class Scorer {
   }
 
   const AttentionProblem& problem_;
+  ModTile mods_;
   Tile<float> tanhs_, bias_;
 };
 

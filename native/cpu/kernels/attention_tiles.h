@@ -5,6 +5,7 @@
 // suits any head dim and any number of keys without padding.
 #pragma once
 
+#include "common/mods.h"
 #include "cpu/kernels/attention_sequences.h"
 #include "cpu/simd/product.h"
 
@@ -113,6 +114,13 @@ inline void scale_tile(Tile<float> tile, int32_t rows, int32_t columns, float fa
   }
 }
 
+// What the mask mod leaves of some scores: all, if there is none.
+inline BlockTable::Kind block_kind(const Head& head, Span queries, Span keys) {
+  const Mods* const mods = head.problem.mods;
+  if (!mods || mods->mask.step_count == 0) return BlockTable::Full;
+  return mods->blocks.kind_of(head.sequence, {head.index, head.index + 1}, queries, keys);
+}
+
 // Up to kPanelQueries queries, times the scale. Both passes start from this, so the backward pass
 // meets the very scores that `lse` was made from.
 struct QueryPanel {
@@ -140,7 +148,9 @@ struct QueryPanel {
   }
 
   bool may_see(const Head& head, const KeyTile& tile) const {
-    return !keys_in(head, tile).empty() && segments.may_match(tile.segments);
+    const Span keys = keys_in(head, tile);
+    return !keys.empty() && segments.may_match(tile.segments) &&
+           block_kind(head, queries, keys) != BlockTable::Empty;
   }
 };
 

@@ -19,16 +19,25 @@ void apply_to_line(T* out, const T* a, const T* b, const T* c, int64_t count) {
   }
 }
 
+// Null where the function has no form in T.
+template <class T>
+PointwiseLoop<T> loop_of(ScalarFunction function) {
+  PointwiseLoop<T> loop = nullptr;
+  with_functor(function, [&](auto functor) {
+    using Function = decltype(functor);
+    if constexpr (kIsFloating<T> || Function::kExact) loop = apply_to_line<Function, T>;
+  });
+  return loop;
+}
+
 template <class T>
 class BlockedPointwise {
  public:
   explicit BlockedPointwise(const Pointwise& pointwise)
-      : pointwise_(pointwise), column_dim_(pointwise.rank - 1) {
-    with_functor(pointwise.function, [this](auto function) {
-      using Function = decltype(function);
-      inputs_ = Function::kInputs;
-      if constexpr (kIsFloating<T> || Function::kExact) loop_ = apply_to_line<Function, T>;
-    });
+      : pointwise_(pointwise),
+        loop_(loop_of<T>(pointwise.function)),
+        column_dim_(pointwise.rank - 1) {
+    with_functor(pointwise.function, [this](auto function) { inputs_ = function.kInputs; });
     const int transposed_dim = find_transposed_dim();
     row_dim_ = transposed_dim >= 0 ? transposed_dim : find_long_dim();
     columns_ = lesser(pointwise.sizes[column_dim_], transposed_dim >= 0 ? kSquareSide : kBlock);
@@ -109,7 +118,7 @@ class BlockedPointwise {
   }
 
   const Pointwise& pointwise_;
-  PointwiseLoop<T> loop_ = nullptr;
+  PointwiseLoop<T> loop_;
   int inputs_ = 0;
   int column_dim_, row_dim_;  // At rank 1 the row dim is -1.
   int64_t rows_, columns_;    // Of a block.

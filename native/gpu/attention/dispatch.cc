@@ -86,8 +86,14 @@ class Repacker {
   std::vector<std::pair<Operand, Strided<4>>> returns_;
 };
 
+[[noreturn]] void refuse_mods() {
+  throw Error("NOT_SUPPORTED",
+              "attention: scoreMod, maskMod and blockMask run only on the CPU so far");
+}
+
 // lib/attention/paths.ts words these refusals for users.
 void expect_path(const Context& context, const AttentionProblem& p) {
+  if (p.mods) refuse_mods();
   const int least = p.path == AttentionPath::PortableSm75 ? 75 : 80;
   require(p.path == AttentionPath::Sm90
               ? context.capability == 90
@@ -171,5 +177,7 @@ void run(const Context& context, const AttentionBackward& given) {
   if (has_scores(p)) (takes_wgmma(p) ? sm90::backward : portable::backward)(context, p);
   repacker.finish();
 }
+
+void run(const Context&, const ClassifyBlocks&) { refuse_mods(); }
 
 }  // namespace ft::gpu

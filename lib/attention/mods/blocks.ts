@@ -1,0 +1,102 @@
+// The op that sorts a mask's blocks into empty, partial and full, and the sharing of its results.
+import type { Device } from '../../backend/device';
+import type { Shape } from '../../backend/view';
+import { register } from '../../core/dispatch';
+import { mode } from '../../core/mode';
+import { keep } from '../../core/scope';
+import type { Tensor } from '../../core/tensor';
+import { dense } from '../../ops/copies';
+import { MASK_SCHEMA, withMods } from './launches';
+import type { Traced } from './trace';
+
+/** The tile of the fastest kernels. */
+export const BLOCK_SIZE: readonly [number, number] = [128, 128];
+
+/** The values of a table of blocks, as `BlockTable::Kind` in native/common/mods.h. */
+export const BLOCK_KINDS = ['empty', 'partial', 'full'] as const;
+
+export interface Extent {
+  readonly batch: number;
+  readonly heads: number;
+  readonly qLen: number;
+  readonly kvLen: number;
+  readonly blockSize: Shape;
+  readonly device: Device;
+  /** For packed sequences, whose totals the lengths then are. */
+  readonly cuSeqlensQ?: Tensor;
+  readonly cuSeqlensKv?: Tensor;
+}
+
+/** Gives int32 `[batch, heads, rows, columns]`, with a spare row for each packed sequence. */
+const attentionBlocks = register({
+  name: 'attentionBlocks',
+  schema: {
+    ...MASK_SCHEMA,
+    ...({ batch: 'size', heads: 'count', qLen: 'size', kvLen: 'size', device: 'device' } as const),
+    ...({ cuSeqlensQ: 'tensor?', cuSeqlensKv: 'tensor?' } as const),
+  },
+  prepare: (args) => ({ cuSeqlensQ: dense(args.cuSeqlensQ), cuSeqlensKv: dense(args.cuSeqlensKv) }),
+  meta({ batch, heads, qLen, kvLen, blockSize: [queries, keys] = BLOCK_SIZE, cuSeqlensQ }) {
+    const rows = Math.ceil(qLen / queries) + (cuSeqlensQ ? cuSeqlensQ.shape[0] - 1 : 0);
+    return { shape: [batch, heads, rows, Math.ceil(kvLen / keys)], dtype: 'int32' };
+  },
+  launches: (args, blocks) =>
+    withMods(
+      {
+        kernel: 'ClassifyBlocks',
+        tensors: [args.cuSeqlensQ, args.cuSeqlensKv],
+        numbers: [args.batch, args.heads, args.qLen, args.kvLen],
+      },
+      { ...args, blocks },
+    ),
+});
+
+/** Sequences and heads that the mask cannot tell apart share their blocks. */
+function narrowed({ expression }: Traced, extent: Extent): Extent {
+  return {
+    ...extent,
+    batch: expression.reads('sequence') ? extent.batch : 1,
+    heads: expression.reads('head') ? extent.heads : 1,
+  };
+}
+
+export function classifyBlocks(mask: Traced, extent: Extent): Tensor {
+  return attentionBlocks({
+    maskMod: mask.expression,
+    maskTensors: mask.tensors,
+    ...narrowed(mask, extent),
+  });
+}
+
+/** Equal for two tensors only while they hold the same values. */
+function contentsOf({ storage, offset, shape, strides, dtype }: Tensor): string {
+  const source = `${storage.serial} ${storage.version} ${Boolean(storage.fake)}`;
+  return `${source} ${offset} ${shape.join()} ${strides.join()} ${dtype}`;
+}
+
+/** A model has few masks, and the least recently used makes way. */
+const MAX_SHARED = 8;
+const EAGER = {};
+/** A graph cannot use blocks from outside it, since what they were made from may change. */
+const shared = new WeakMap<object, Map<string, Tensor>>();
+
+/** Like `classifyBlocks`, but the result is not the caller's, and serves every equal call. */
+export function sharedBlocks(mask: Traced, extent: Extent): Tensor {
+  const { cuSeqlensQ, cuSeqlensKv, ...sizes } = narrowed(mask, extent);
+  const read =
+    cuSeqlensQ && cuSeqlensKv ? [...mask.tensors, cuSeqlensQ, cuSeqlensKv] : mask.tensors;
+  const { structure, numbers } = mask.expression;
+  const spelled = numbers.map((number) => (Object.is(number, -0) ? '-0' : String(number)));
+  const key = JSON.stringify([structure, spelled, sizes, read.map(contentsOf)]);
+
+  const known = shared.get(mode.tracer ?? EAGER) ?? new Map<string, Tensor>();
+  shared.set(mode.tracer ?? EAGER, known);
+  const blocks = known.get(key) ?? keep(classifyBlocks(mask, extent));
+  known.delete(key);
+  if (known.set(key, blocks).size > MAX_SHARED) {
+    const [[oldest, unwanted]] = known;
+    known.delete(oldest);
+    unwanted.dispose();
+  }
+  return blocks;
+}

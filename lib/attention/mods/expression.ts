@@ -1,0 +1,136 @@
+// What a mod traces to: a list of steps over scalars, with its numbers and tensors kept apart, so
+// that mods which differ only in those share their kernels.
+
+/** As in native/common/mods.h, like the two lists below. */
+export const LIMITS = { tensors: 8, rank: 5, numbers: 96, steps: 512 };
+
+export const STEP_KINDS = ['input', 'number', 'literal', 'load', 'convert', 'apply'] as const;
+
+export const INPUTS = [
+  ...(['score', 'sequence', 'head', 'query', 'key'] as const),
+  // Where a packed sequence starts in the tensors, and key - query on its diagonal.
+  ...(['firstQuery', 'firstKey', 'diagonal'] as const),
+];
+export type InputName = (typeof INPUTS)[number];
+
+/** A float32, or an int32, which also holds a bool. Its operands are earlier steps. */
+export interface Step {
+  readonly kind: (typeof STEP_KINDS)[number];
+  readonly isFloat: boolean;
+  /** The input's place in INPUTS, the number's or the tensor's place, the literal, or the function. */
+  readonly slot: number | string;
+  readonly operands: readonly number[];
+}
+
+/** The derivative of a score with respect to the element that a load reads. */
+export interface Partial {
+  readonly load: number;
+  readonly derivative: number;
+}
+
+export interface Results {
+  readonly value: number;
+  /** For a backward pass: the derivative with respect to the score, and those for the tensors. */
+  readonly slope?: number;
+  readonly partials?: readonly Partial[];
+}
+
+/** The steps that `roots` depend on, themselves included. */
+export function stepsBehind(steps: readonly Step[], roots: readonly number[]): Set<number> {
+  const reached = new Set(roots);
+  for (const index of reached) for (const operand of steps[index].operands) reached.add(operand);
+  return reached;
+}
+
+export class Expression {
+  readonly steps: readonly Step[];
+  readonly numbers: readonly number[];
+  readonly results: Results;
+  /** Equal for expressions that differ only in their numbers and tensors. */
+  readonly structure: string;
+
+  /** Keeps only what the results depend on. */
+  constructor(steps: readonly Step[], numbers: readonly number[], results: Results) {
+    const { value, slope, partials = [] } = results;
+    const roots = [value, slope ?? value, ...partials.flatMap((p) => [p.load, p.derivative])];
+    const kept = [...stepsBehind(steps, roots)].sort((a, b) => a - b);
+    const place = (index: number): number => kept.indexOf(index);
+    const used: number[] = [];
+    this.steps = kept.map((index) => {
+      const { kind, isFloat, slot, operands } = steps[index];
+      const own = kind === 'number' ? used.push(numbers[slot as number]) - 1 : slot;
+      return { kind, isFloat, slot: own, operands: operands.map(place) };
+    });
+    this.numbers = used;
+    this.results = {
+      value: place(value),
+      slope: slope === undefined ? undefined : place(slope),
+      partials: partials.map((p) => ({ load: place(p.load), derivative: place(p.derivative) })),
+    };
+    this.structure = `${this.steps.map(spell).join(' ')} ${JSON.stringify(this.results)}`;
+  }
+
+  withoutDerivatives(): Expression {
+    const { value, slope } = this.results;
+    return slope === undefined ? this : new Expression(this.steps, this.numbers, { value });
+  }
+
+  withoutPartials(): Expression {
+    return new Expression(this.steps, this.numbers, { ...this.results, partials: [] });
+  }
+
+  reads(input: InputName): boolean {
+    return this.steps.some(({ kind, slot }) => kind === 'input' && slot === INPUTS.indexOf(input));
+  }
+
+  /** The places of the tensors that it has derivatives for. */
+  differentiated(): number[] {
+    const { partials = [] } = this.results;
+    return [...new Set(partials.map(({ load }) => this.steps[load].slot as number))];
+  }
+
+  /** How a graph compares it. */
+  toJSON(): object {
+    return { structure: this.structure, numbers: this.numbers };
+  }
+}
+
+export function spell({ kind, isFloat, slot, operands }: Step): string {
+  return `${isFloat ? 'f' : 'i'}:${kind}:${slot}(${operands.join()})`;
+}
+
+/** Collects steps, and shares those that repeat. */
+export class StepList {
+  readonly steps: Step[] = [];
+  readonly numbers: number[] = [];
+  private readonly places = new Map<string, number>();
+
+  add(kind: Step['kind'], isFloat: boolean, slot: Step['slot'], operands: number[] = []): number {
+    const step = { kind, isFloat, slot, operands };
+    const text = spell(step);
+    if (!this.places.has(text)) this.places.set(text, this.steps.push(step) - 1);
+    return this.places.get(text) as number;
+  }
+
+  /** Equal numbers are not shared, or the structure would depend on their values. */
+  number(value: number, isFloat: boolean): number {
+    return this.add('number', isFloat, this.numbers.push(value) - 1);
+  }
+
+  converted(step: number, isFloat: boolean): number {
+    return this.steps[step].isFloat === isFloat ? step : this.add('convert', isFloat, 0, [step]);
+  }
+
+  /** A function of native/common/scalar.h. */
+  apply(fn: string, isFloat: boolean, given: readonly number[]): number {
+    const operands = given.map((step) => this.converted(step, isFloat));
+    if (fn === 'copy') return operands[0];
+    // Differentiation starts from a literal 1, and an added term should cost a backward pass nothing.
+    if (fn === 'mul' && isOne(this.steps[operands[0]])) return operands[1];
+    return this.add('apply', isFloat, fn, operands);
+  }
+}
+
+export function isOne({ kind, slot }: Step): boolean {
+  return kind === 'literal' && slot === 1;
+}

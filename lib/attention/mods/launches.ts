@@ -1,0 +1,71 @@
+// How mods end a launch, in the order that native/binding/decode_mods.cc reads.
+import type { Launch } from '../../backend/launch';
+import type { View } from '../../backend/view';
+import { check } from '../../core/checks';
+import type { ArgumentsOf, ViewsOf } from '../../core/registry';
+import { Expression, STEP_KINDS } from './expression';
+
+const EXPRESSION = check<Expression | undefined>(
+  'a traced mod (pass functions to ft.attention)',
+  (value) => value === undefined || value instanceof Expression,
+);
+
+export const MASK_SCHEMA = {
+  maskMod: EXPRESSION,
+  maskTensors: 'tensors?',
+  /** Queries and keys. */
+  blockSize: 'ints?',
+} as const;
+
+export const MODS_SCHEMA = {
+  /** It has taken in softcap, ALiBi and the bias. */
+  scoreMod: EXPRESSION,
+  scoreTensors: 'tensors?',
+  ...MASK_SCHEMA,
+  /** What `attentionBlocks` made of the mask mod. */
+  blocks: 'tensor?',
+} as const;
+
+export type Mods = ArgumentsOf<typeof MODS_SCHEMA>;
+
+interface Words {
+  readonly tensors: (View | undefined)[];
+  readonly numbers: (number | boolean | string)[];
+}
+
+function write(
+  { tensors, numbers }: Words,
+  expression: Expression | undefined,
+  captured: readonly View[] = [],
+  gradients: readonly View[] = [],
+): void {
+  if (!expression) return void numbers.push(0);
+  numbers.push(expression.steps.length, captured.length);
+  const differentiated = expression.differentiated();
+  captured.forEach((view, i) => tensors.push(view, gradients[differentiated.indexOf(i)]));
+  for (const { kind, isFloat, slot, operands } of expression.steps) {
+    numbers.push(STEP_KINDS.indexOf(kind), isFloat);
+    if (kind !== 'convert') numbers.push(kind === 'number' ? expression.numbers[+slot] : slot);
+    if (kind === 'load') numbers.push(operands.length);
+    numbers.push(...operands);
+  }
+  const { value, slope, partials = [] } = expression.results;
+  numbers.push(value);
+  if (slope === undefined) return;
+  numbers.push(slope, partials.length);
+  for (const { load, derivative } of partials) numbers.push(load, derivative);
+}
+
+/** A backward pass gives the `gradients` of the tensors that the score mod has derivatives for. */
+export function withMods(launch: Launch, mods: ViewsOf<Mods>, gradients?: readonly View[]): Launch {
+  if (!mods.scoreMod && !mods.maskMod) return launch;
+  const scoreMod = gradients ? mods.scoreMod : mods.scoreMod?.withoutDerivatives();
+  const words: Words = {
+    tensors: [...launch.tensors, mods.blocks],
+    numbers: [...(launch.numbers ?? [])],
+  };
+  write(words, scoreMod, mods.scoreTensors, gradients);
+  write(words, mods.maskMod, mods.maskTensors);
+  words.numbers.push(...(mods.blockSize ?? []));
+  return { kernel: launch.kernel, ...words };
+}

@@ -1,0 +1,102 @@
+// From the mods that `attention` is given to the arguments of its op.
+import { badArgument } from '../../backend/errors';
+import { expectTensor } from '../../core/checks';
+import { noGrad } from '../../core/mode';
+import type { Tensor } from '../../core/tensor';
+import { where } from '../../ops/binary';
+import { lowered } from '../../ops/precision';
+import { expectProblem, sizesOf, type Problem } from '../problem';
+import type { BlockMask } from './block-mask';
+import { BLOCK_SIZE, sharedBlocks, type Extent } from './blocks';
+import type { Mods } from './launches';
+import {
+  callMod,
+  expectReadable,
+  positionsOf,
+  traceMask,
+  traceScore,
+  type Inputs,
+  type MaskMod,
+  type ScoreMod,
+} from './trace';
+
+export interface GivenMods {
+  readonly scoreMod?: ScoreMod;
+  readonly maskMod?: MaskMod;
+  readonly blockMask?: BlockMask;
+}
+
+/** As `kMaskingBias` in native/common/score.h. */
+const MASKING_BIAS = -1e38;
+
+function biasAt(bias: Tensor, packed: boolean, input: Inputs): Tensor {
+  if (bias.ndim === 0) return bias;
+  const [b, h, query, key] = positionsOf(input);
+  const positions = packed
+    ? [0, h, query.add(input('firstQuery')), key.add(input('firstKey'))]
+    : [b, h, query, key];
+  return bias.at(...positions.slice(-bias.ndim).map((at, dim) => (bias.shape[dim] === 1 ? 0 : at)));
+}
+
+/**
+ * The options that change scores, around the user's mod. As one expression they have one derivative,
+ * and a generated kernel holds no code for those that are off.
+ */
+function scoreOf(
+  problem: Problem,
+  scoreMod: ScoreMod | undefined,
+  given: Tensor,
+  input: Inputs,
+): Tensor {
+  const { softcap, alibiSlopes, bias, layout } = problem;
+  const [b, h, query, key] = positionsOf(input);
+  const term = bias && biasAt(bias, layout === 'thd', input);
+  let score = softcap ? given.div(softcap).tanh().mul(softcap) : given;
+  if (alibiSlopes) {
+    const slope = alibiSlopes.ndim === 2 ? alibiSlopes.at(b, h) : alibiSlopes.at(h);
+    score = score.sub(slope.mul(key.sub(query).sub(input('diagonal')).abs()));
+  }
+  if (term && term.dtype !== 'bool')
+    score = where(term.lt(MASKING_BIAS), -Infinity, score.add(term));
+  if (scoreMod) score = callMod('scoreMod', scoreMod, [score, b, h, query, key]);
+  return term?.dtype === 'bool' ? where(term, score.to('float32'), -Infinity) : score;
+}
+
+function maskArguments({ maskMod, blockMask }: GivenMods, extent: Extent, sequences: number): Mods {
+  if (maskMod && blockMask)
+    throw badArgument('attention', 'maskMod', 'left out, since blockMask carries its own', maskMod);
+  const mask = maskMod
+    ? noGrad(() => traceMask(maskMod, extent.device))
+    : blockMask?.tracedFor({ ...extent, batch: sequences });
+  if (!mask) return {};
+  expectReadable('maskMod', mask, extent.device, sequences * extent.qLen * extent.kvLen > 0);
+  const traced = { maskMod: mask.expression, maskTensors: mask.tensors.map((x) => x.detach()) };
+  // Packed sequences each start their own blocks, which createBlockMask cannot know of.
+  return blockMask && !extent.cuSeqlensQ
+    ? { ...traced, blocks: blockMask.blocks, blockSize: blockMask.blockSize }
+    : { ...traced, blocks: sharedBlocks(mask, extent), blockSize: extent.blockSize };
+}
+
+function scoreArguments(problem: Problem, { scoreMod }: GivenMods, hasScores: boolean): Mods {
+  const { q, softcap, alibiSlopes, bias } = problem;
+  if (!scoreMod && !softcap && !alibiSlopes && !bias) return {};
+  const score = traceScore((given, input) => scoreOf(problem, scoreMod, given, input), q.device);
+  expectReadable('scoreMod', score, q.device, hasScores);
+  return { scoreMod: score.expression, scoreTensors: score.tensors };
+}
+
+/** Call this within `temporaries`. */
+export function moddedProblem(problem: Problem, given: GivenMods): Problem {
+  const [q, k, v] = (['q', 'k', 'v'] as const).map((name) =>
+    lowered(expectTensor('attention', name, problem[name])),
+  );
+  expectProblem({ ...problem, q, k, v });
+  const { batch, sequences, heads, queries: qLen, keys: kvLen } = sizesOf(problem);
+  const { cuSeqlensQ, cuSeqlensKv } = problem;
+  const sizes = { batch, heads, qLen, kvLen, blockSize: BLOCK_SIZE };
+  return {
+    ...{ ...problem, q, k, v, softcap: undefined, alibiSlopes: undefined, bias: undefined },
+    ...scoreArguments(problem, given, sequences * qLen * kvLen > 0),
+    ...maskArguments(given, { ...sizes, device: q.device, cuSeqlensQ, cuSeqlensKv }, sequences),
+  };
+}

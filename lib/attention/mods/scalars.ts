@@ -1,0 +1,214 @@
+// Turns the ops that a mod calls on scalar tensors into steps, and differentiates them. Both come
+// from the registry: an op's launch names its function, and its derivative is written in ops.
+import type { Device } from '../../backend/device';
+import { badArgument, FlashtraceError, formatShape } from '../../backend/errors';
+import type { Launch } from '../../backend/launch';
+import { Storage, type Fake } from '../../backend/storage';
+import { viewOf, type DType, type Shape, type View } from '../../backend/view';
+import { expectDtype } from '../../core/checks';
+import { listOf } from '../../core/dispatch';
+import { isFloating } from '../../core/dtype';
+import { mode, type ModTracer } from '../../core/mode';
+import { ops, type Arguments, type Op, type Spec } from '../../core/registry';
+import { countOf, denseStrides } from '../../core/shape';
+import { captureSite } from '../../core/site';
+import { Tensor } from '../../core/tensor';
+import { INPUTS, LIMITS, StepList, type InputName, type Partial, type Results } from './expression';
+
+const COMPARISONS = ['eq', 'ne', 'lt', 'le', 'gt', 'ge', 'logicalAnd', 'logicalOr'];
+
+/** An op that the mod called. */
+export interface Call {
+  readonly op: Op;
+  readonly args: Arguments;
+  readonly out: Tensor;
+  readonly step: number;
+}
+
+function noScalarForm(what: string): FlashtraceError {
+  return new FlashtraceError(
+    'TRACING',
+    `${what} has no scalar form. A mod works on one score, with pointwise ops and at(): compute the rest outside it, and index the result`,
+  );
+}
+
+export class Scalars implements ModTracer {
+  readonly list = new StepList();
+  readonly tensors: Tensor[] = [];
+  readonly calls: Call[] = [];
+  private readonly steps = new Map<Storage, number>();
+  /** The scalars that gradients can flow back from, and the loads that they end in. */
+  private readonly tracked = new Set<Storage>();
+  private readonly learned = new Map<Storage, number>();
+
+  constructor(private readonly device: Device) {}
+
+  /** Calls `body` with every op coming here. */
+  run<T>(body: () => T): T {
+    return withMod(this, body);
+  }
+
+  input(name: InputName): Tensor {
+    const isScore = name === 'score';
+    const step = this.list.add('input', isScore, INPUTS.indexOf(name));
+    const input = this.scalar(step, isScore ? 'float32' : 'int32');
+    if (isScore && mode.grad) this.tracked.add(input.storage);
+    return input;
+  }
+
+  /** A scalar of the mod's own, or the load of a captured tensor of one element. */
+  own(tensor: Tensor, where: string): Tensor {
+    if (this.steps.has(tensor.storage)) return tensor;
+    if (tensor.numel() !== 1) throw noScalarForm(`${where} of a ${tensor.summary()}`);
+    return this.load(tensor, [], tensor.shape);
+  }
+
+  stepOf({ storage }: View): number {
+    return this.steps.get(storage) as number;
+  }
+
+  apply(op: Op, args: Arguments): Tensor | Tensor[] {
+    if (op.name === 'gather') return this.gather(op, args);
+    // A view of a captured tensor is captured in its turn, and so is the data of `tensor`.
+    const base = op.aliases && (args[op.aliases] as Tensor);
+    if (op.name === 'empty' || (base && !this.steps.has(base.storage)))
+      return withMod(undefined, () => ops[op.name](args));
+    if (op.mutates || op.prepare || op.custom) throw noScalarForm(op.name);
+
+    const own = mapTensors(args, (tensor) => this.own(tensor, op.name));
+    const spec = op.meta(own) as Spec;
+    if (Array.isArray(spec) || countOf(spec.shape) !== 1) throw noScalarForm(op.name);
+    if (base) return viewAs(base, spec.shape);
+    const out = this.scalar(-1, spec.dtype, spec.shape);
+    const launches = listOf(op.launches?.(own, out, this.device) ?? []);
+    if (launches.length !== 1 || launches[0].kernel !== 'Pointwise') throw noScalarForm(op.name);
+    const step = this.pointwise(launches[0], out.dtype);
+    this.steps.set(out.storage, step);
+    if (mode.grad && isFloating(out.dtype) && Object.values(own).some((x) => this.isTracked(x)))
+      this.tracked.add(out.storage);
+    this.calls.push({ op, args: own, out, step });
+    return out;
+  }
+
+  hostRead(what: string): never {
+    throw new FlashtraceError(
+      'TRACING',
+      `${what} reads a value to the host, but a mod is traced once and runs inside the kernel. Choose between values with ft.where, and capture a tensor as it is`,
+    );
+  }
+
+  /** The derivatives of `result` with respect to `score` and to each load that wants a gradient. */
+  differentiate(result: Tensor, score: Tensor): Omit<Results, 'value'> {
+    const literal = (value: number): number => this.list.add('literal', true, value);
+    const grads = new Map<Storage, Tensor>();
+    const deliver = (to: unknown, grad: unknown): void => {
+      if (!this.isTracked(to) || !(grad instanceof Tensor)) return;
+      grads.set(to.storage, grads.get(to.storage)?.add(grad) ?? grad);
+    };
+    deliver(result, this.scalar(literal(1), 'float32'));
+    for (const { op, args, out } of this.calls.toReversed()) {
+      const grad = grads.get(out.storage);
+      if (!grad || this.learned.has(out.storage)) continue;
+      if (!op.backward) throw new FlashtraceError('AUTOGRAD', `${op.name} has no derivative`);
+      const names = Object.keys(args).filter((name) => this.isTracked(args[name]));
+      // New handles, since a scope may have disposed of the mod's own.
+      const saved = mapTensors({ ...args, out }, (tensor) => new Tensor(tensor));
+      const byName = op.backward(grad, saved, Object.fromEntries(names.map((n) => [n, true])));
+      for (const name of names) deliver(args[name], byName[name]);
+    }
+    const derivativeBy = (storage: Storage): number => {
+      const grad = grads.get(storage);
+      return grad ? this.list.converted(this.stepOf(grad), true) : literal(0);
+    };
+    return {
+      slope: derivativeBy(score.storage),
+      partials: [...this.learned]
+        .filter(([storage]) => grads.has(storage))
+        .map(([storage, load]): Partial => ({ load, derivative: derivativeBy(storage) })),
+    };
+  }
+
+  private isTracked(value: unknown): value is Tensor {
+    return value instanceof Tensor && value.epoch !== undefined && this.tracked.has(value.storage);
+  }
+
+  /** Every float is a float32. */
+  private scalar(step: number, dtype: DType, shape: Shape = []): Tensor {
+    const storage = new Storage(this.device, 0, { trace: this, site: captureSite() });
+    this.steps.set(storage, step);
+    const layout = { offset: 0, shape, strides: denseStrides(shape) };
+    return new Tensor({ ...layout, storage, dtype: isFloating(dtype) ? 'float32' : dtype });
+  }
+
+  /** From the launch that `pointwise` of ops/elementwise.ts writes. */
+  private pointwise({ tensors, numbers = [] }: Launch, dtype: DType): number {
+    const { list } = this;
+    const [fn, exact, ...constants] = numbers as [string, boolean, ...number[]];
+    const operands = tensors
+      .slice(1)
+      .map((view) => (view ? this.stepOf(view) : list.number(constants.shift() as number, !exact)));
+    let step = list.apply(fn, !exact, operands);
+    if (dtype === 'bool' && !COMPARISONS.includes(fn))
+      step = list.apply('ne', !exact, [step, list.add('literal', !exact, 0)]);
+    return list.converted(step, isFloating(dtype));
+  }
+
+  private gather(op: Op, args: Arguments): Tensor {
+    const { table, indices } = args as { table: Tensor; indices: Tensor[] };
+    if (this.steps.has(table.storage)) throw noScalarForm('at of a scalar');
+    if (indices.length > table.ndim || countOf(table.shape.slice(indices.length)) !== 1) {
+      const expected = `one for each dim of ${formatShape(table.shape)}`;
+      throw badArgument('at', 'the indices', expected, indices.length, 'SHAPE_MISMATCH');
+    }
+    const steps = indices.map((index, i) => {
+      expectDtype('at', `indices[${i}]`, index, 'int32');
+      return this.stepOf(this.own(index, 'at'));
+    });
+    const out = this.load(table, steps, table.shape.slice(indices.length));
+    this.calls.push({ op, args: {}, out, step: this.stepOf(out) });
+    return out;
+  }
+
+  private load(table: Tensor, indices: number[], shape: Shape): Tensor {
+    if (table.ndim > LIMITS.rank || table.shape.some((size) => size >= 2 ** 31)) {
+      const expected = `of at most ${LIMITS.rank} dims, each under 2^31`;
+      throw badArgument('at', 'a captured tensor', expected, table, 'SHAPE_MISMATCH');
+    }
+    if (!this.tensors.includes(table)) this.tensors.push(table);
+    const isFloat = isFloating(table.dtype);
+    const step = this.list.add('load', isFloat, this.tensors.indexOf(table), indices);
+    const loaded = this.scalar(step, table.dtype, shape);
+    if (mode.grad && table.requiresGrad) {
+      this.tracked.add(loaded.storage);
+      this.learned.set(loaded.storage, step);
+    }
+    return loaded;
+  }
+}
+
+export function siteOf({ out }: Call): Fake['site'] {
+  return (out.storage.fake as Fake).site;
+}
+
+function withMod<T>(mod: ModTracer | undefined, body: () => T): T {
+  const outer = mode.mod;
+  mode.mod = mod;
+  try {
+    return body();
+  } finally {
+    mode.mod = outer;
+  }
+}
+
+function viewAs(scalar: Tensor, shape: Shape): Tensor {
+  const view = new Tensor(viewOf(scalar, { shape, strides: denseStrides(shape) }));
+  view.epoch = scalar.epoch;
+  return view;
+}
+
+function mapTensors(args: Arguments, replace: (tensor: Tensor) => Tensor): Arguments {
+  const mapped = { ...args };
+  for (const [name, value] of Object.entries(args))
+    if (value instanceof Tensor) mapped[name] = replace(value);
+  return mapped;
+}

@@ -1,0 +1,175 @@
+// Calls a user's mod once, on scalars, and refuses what JavaScript would let pass in silence.
+import type { Device } from '../../backend/device';
+import { badArgument, describe, FlashtraceError } from '../../backend/errors';
+import { check } from '../../core/checks';
+import { mode } from '../../core/mode';
+import { captureSite, userLine } from '../../core/site';
+import { Tensor } from '../../core/tensor';
+import { Expression, LIMITS, stepsBehind, type InputName, type Results } from './expression';
+import { Scalars, siteOf } from './scalars';
+
+/** Each argument is a scalar: `score` a float32, and the others int32. */
+export type ScoreMod = (score: Tensor, b: Tensor, h: Tensor, qIdx: Tensor, kvIdx: Tensor) => Tensor;
+/** Gives a bool scalar: true where the query sees the key. */
+export type MaskMod = (b: Tensor, h: Tensor, qIdx: Tensor, kvIdx: Tensor) => Tensor;
+
+const isFunction = (value: unknown): boolean => typeof value === 'function';
+export const SCORE_MOD = check<ScoreMod>('a function (score, b, h, qIdx, kvIdx)', isFunction);
+export const MASK_MOD = check<MaskMod>('a function (b, h, qIdx, kvIdx)', isFunction);
+
+export interface Traced {
+  readonly expression: Expression;
+  /** The captured tensors, in the places that its loads name. */
+  readonly tensors: readonly Tensor[];
+}
+
+export type Inputs = (name: InputName) => Tensor;
+
+export function positionsOf(input: Inputs): [Tensor, Tensor, Tensor, Tensor] {
+  return [input('sequence'), input('head'), input('query'), input('key')];
+}
+
+const OPERATORS =
+  "JavaScript's &&, ||, !, ?: and === do not work on tensors: use and, or, not, ft.where and eq";
+
+type Kind = 'scoreMod' | 'maskMod';
+
+/** Errors that already name their mod, which may have been called by another. */
+const located = new WeakSet<Error>();
+
+function locate(error: FlashtraceError, kind: Kind, site: { stack?: string } = error): Error {
+  if (located.has(error)) return error;
+  const placed = new FlashtraceError(error.code, `${kind} at ${userLine(site)}: ${error.message}`);
+  // The first one's frames lead into the mod.
+  placed.stack = error.stack?.replace(error.message, () => placed.message);
+  located.add(placed);
+  return placed;
+}
+
+/** Comments, strings and templates, in which an operator means nothing. */
+const INERT = /\/\/.*|\/\*[^]*?\*\/|(["'`])(?:\\[^]|(?!\1)[^\\])*\1/g;
+const inspected = new Set<string>();
+
+/** `a || b` is `a`, and `!a` is false, and neither leaves a trace of what was meant. */
+function warnOfOperators(kind: Kind, mod: (...args: never[]) => unknown): void {
+  const source = Function.prototype.toString.call(mod);
+  if (inspected.has(source)) return;
+  inspected.add(source);
+  const [operator] = /\|\||!(?!=)/.exec(source.replace(INERT, '')) ?? [];
+  if (!operator) return;
+  process.emitWarning(`the ${kind} ${describe(source)} holds ${operator}. ${OPERATORS}`, {
+    type: 'FlashtraceWarning',
+    code: 'MOD_OPERATOR',
+  });
+}
+
+function expectResult(kind: Kind, result: unknown, scalars: Scalars): Tensor {
+  const expected = kind === 'maskMod' ? 'a bool scalar' : 'a scalar that is not a bool';
+  if (result instanceof Tensor && (result.dtype === 'bool') === (kind === 'maskMod')) {
+    result.expectUsable(kind, 'the result');
+    if (result.numel() === 1) return scalars.own(result, kind);
+  }
+  const hint = typeof result === 'boolean' ? `. ${OPERATORS}` : '';
+  throw new FlashtraceError(
+    'INVALID_ARGUMENT',
+    `the result must be ${expected} tensor, but got ${describe(result)}${hint}`,
+  );
+}
+
+/** Calls a user's mod within a trace, with every check on it. */
+export function callMod<Args extends Tensor[]>(
+  kind: Kind,
+  mod: (...args: Args) => Tensor,
+  args: Args,
+): Tensor {
+  const scalars = mode.mod;
+  if (!(scalars instanceof Scalars)) return mod(...args);
+  warnOfOperators(kind, mod);
+  const first = scalars.calls.length;
+  let given: unknown, result: Tensor;
+  try {
+    given = mod(...args);
+  } catch (error) {
+    throw error instanceof FlashtraceError ? locate(error, kind) : error;
+  }
+  const calls = scalars.calls.slice(first);
+  try {
+    result = expectResult(kind, given, scalars);
+  } catch (error) {
+    // A mod that has returned is on no stack. Its last op is the nearest thing.
+    const last = calls.at(-1);
+    throw locate(error as FlashtraceError, kind, last ? siteOf(last) : captureSite());
+  }
+  const used = stepsBehind(scalars.list.steps, [scalars.stepOf(result)]);
+  const unused = calls.findLast(
+    ({ op, out, step }) => (out.dtype === 'bool' || op.name === 'gather') && !used.has(step),
+  );
+  if (!unused) return result;
+  const name = unused.op.name === 'gather' ? 'at' : unused.op.name;
+  const message = `the result of ${name} is never used. ${OPERATORS}`;
+  throw locate(new FlashtraceError('TRACING', message), kind, siteOf(unused));
+}
+
+function finish(kind: Kind, { list, tensors }: Scalars, results: Results): Traced {
+  const expression = new Expression(list.steps, list.numbers, results);
+  const { numbers, steps } = expression;
+  for (const [what, { length }] of Object.entries({ tensors, numbers, steps })) {
+    const most = LIMITS[what as keyof typeof LIMITS];
+    if (length > most)
+      throw badArgument(kind, `the count of its ${what}`, `at most ${most}`, length);
+  }
+  return { expression, tensors };
+}
+
+function traceWith<T>(device: Device, body: (scalars: Scalars, input: Inputs) => T): T {
+  const scalars = new Scalars(device);
+  // Enough frames to reach the mod's line from within any op.
+  const limit = Error.stackTraceLimit;
+  Error.stackTraceLimit = Math.max(limit, 30);
+  try {
+    return scalars.run(() => body(scalars, (name) => scalars.input(name)));
+  } finally {
+    Error.stackTraceLimit = limit;
+  }
+}
+
+/** Call this and `traceScore` within `temporaries`. */
+export function traceMask(mod: MaskMod, device: Device): Traced {
+  return traceWith(device, (scalars, input) => {
+    const value = scalars.stepOf(callMod('maskMod', mod, positionsOf(input)));
+    return finish('maskMod', scalars, { value });
+  });
+}
+
+/** With the derivatives too, unless under `noGrad`. */
+export function traceScore(body: (score: Tensor, input: Inputs) => Tensor, device: Device): Traced {
+  return traceWith(device, (scalars, input) => {
+    const score = input('score');
+    const result = body(score, input);
+    const value = scalars.list.converted(scalars.stepOf(result), true);
+    const derivatives = mode.grad ? scalars.differentiate(result, score) : {};
+    return finish('scoreMod', scalars, { value, ...derivatives });
+  });
+}
+
+/** Refuses captured tensors that kernels on `device` could not read. */
+export function expectReadable(
+  kind: Kind,
+  { tensors }: Traced,
+  device: Device,
+  hasScores: boolean,
+): void {
+  for (const tensor of tensors) {
+    const name = 'each tensor that it captures';
+    if (tensor.device !== device)
+      throw badArgument(
+        kind,
+        name,
+        `on ${device} (use to('${device}'))`,
+        tensor,
+        'DEVICE_MISMATCH',
+      );
+    if (hasScores && tensor.numel() === 0)
+      throw badArgument(kind, name, 'one with an element to read', tensor, 'INDEX_OUT_OF_RANGE');
+  }
+}

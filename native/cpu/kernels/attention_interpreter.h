@@ -1,0 +1,163 @@
+// Runs a mod's expression over a tile, a line of values for each step.
+//
+// A step that varies with the query or the key alone is computed once for the tile. The others are
+// computed for one key at a time, along the queries, so that every line stays in L1.
+#pragma once
+
+#include "cpu/kernels/attention_tiles.h"
+#include "cpu/kernels/pointwise.h"
+
+namespace ft::cpu::FT_ISA {
+
+// Keeps a fault that threads meet until they have finished, since they may not throw.
+class FaultRecord {
+ public:
+  void report(Fault fault) {
+    lock_.acquire();
+    if (fault_.kind == Fault::None) fault_ = fault;
+    lock_.release();
+  }
+
+  void raise() const {
+    if (fault_.kind != Fault::None) raise_fault(fault_.kind, fault_.value, fault_.limit);
+  }
+
+ private:
+  SpinLock lock_{};
+  Fault fault_{};
+};
+
+class Interpreter {
+ public:
+  static_assert(kTileKeys == kPanelQueries, "a line holds either");
+
+  // With no `faults`, bad indices are only clamped.
+  Interpreter(const Expression* expression, Carver& carver, FaultRecord* faults)
+      : expression_(expression),
+        faults_(faults),
+        lines_(carver.tile(expression ? expression->step_count : 0, kPanelQueries)),
+        spread_(carver.tile(expression ? kMaxTableRank : 0, kPanelQueries)) {}
+
+  // Computes what does not vary with both the query and the key, up to step `last`.
+  void start(const Head& head, Span queries, Span keys, int32_t last) const {
+    for (int32_t index = 0; index <= last; ++index) {
+      const Step& step = expression_->steps[index];
+      if (step.by_query && step.by_key) continue;
+      const int32_t count = step.by_query ? queries.size()
+                            : step.by_key ? keys.size()
+                                          : greater(queries.size(), keys.size());
+      if (step.kind == Step::Input) {
+        read_input(index, head, step.by_key ? keys.begin : queries.begin, count);
+      } else {
+        compute(index, count, -1, nullptr);
+      }
+    }
+  }
+
+  // Computes the rest for the tile's `key`th key. A score of -infinity is a hidden one.
+  void advance(int32_t key, int32_t queries, const float* scores, int32_t last) const {
+    for (int32_t index = 0; index <= last; ++index) {
+      const Step& step = expression_->steps[index];
+      if (!step.by_query || !step.by_key) continue;
+      if (step.kind == Step::Input) {
+        __builtin_memcpy(lines_[index], scores, queries * sizeof(float));
+      } else {
+        compute(index, queries, key, scores);
+      }
+    }
+  }
+
+  // A step's values along the queries, for the key last advanced to. With a `key` of -1, as it
+  // lies.
+  template <class T>
+  const T* along_queries(int32_t index, int32_t key, int spare = 0) const {
+    const Step& step = expression_->steps[index];
+    if (key < 0 || step.by_query || !step.by_key) return line<T>(index);
+    T* const spread = reinterpret_cast<T*>(spread_[spare]);
+    fill(spread, kPanelQueries, line<T>(index)[key]);
+    return spread;
+  }
+
+  // Where a load's elements lie, by these strides.
+  void locate(int64_t* offsets, const Step& load, const int64_t* strides, int32_t count,
+              int32_t key, const float* scores) const {
+    fill<int64_t>(offsets, count, 0);
+    for (int dim = 0; dim < load.operand_count; ++dim) {
+      const int32_t* const indices = along_queries<int32_t>(load.operands[dim], key);
+      const uint32_t last = expression_->captures.tables[load.slot].sizes[dim] - 1;
+      const int64_t stride = strides[dim];
+      uint32_t highest = 0;
+      for (int32_t i = 0; i < count; ++i) {
+        highest = greater(highest, uint32_t(indices[i]));
+        offsets[i] += lesser(uint32_t(indices[i]), last) * stride;
+      }
+      if (highest <= last || !faults_) continue;
+      for (int32_t i = 0; i < count; ++i) {
+        if (uint32_t(indices[i]) <= last || (scores && scores[i] == -kInfinity)) continue;
+        faults_->report({Fault::ModIndex, indices[i], last + 1});
+        break;
+      }
+    }
+  }
+
+ private:
+  template <class T>
+  T* line(int32_t index) const {
+    return reinterpret_cast<T*>(lines_[index]);
+  }
+
+  void read_input(int32_t index, const Head& head, int32_t first_position, int32_t count) const {
+    const Step& step = expression_->steps[index];
+    const Sequence& s = head.sequence;
+    // By ModInput.
+    const int32_t firsts[] = {
+        0,           s.index,   head.index, first_position, first_position, s.first_query,
+        s.first_key, s.diagonal};
+    const int32_t first = firsts[step.slot], rise = step.by_query || step.by_key;
+    for (int32_t i = 0; i < count; ++i) line<int32_t>(index)[i] = first + rise * i;
+  }
+
+  void compute(int32_t index, int32_t count, int32_t key, const float* scores) const {
+    expression_->steps[index].is_float ? compute_as<float, int32_t>(index, count, key, scores)
+                                       : compute_as<int32_t, float>(index, count, key, scores);
+  }
+
+  template <class T, class Other>
+  void compute_as(int32_t index, int32_t count, int32_t key, const float* scores) const {
+    const Step& step = expression_->steps[index];
+    T* const out = line<T>(index);
+    switch (step.kind) {
+      case Step::Number:
+        return fill(out, count, bit_cast<T>(expression_->captures.numbers[step.slot]));
+      case Step::Literal:
+        return fill(out, count, T(step.slot));
+      case Step::Load:
+        return gather(out, step, count, key, scores);
+      case Step::Convert:
+        return convert_line(out, along_queries<Other>(step.operands[0], key), count);
+      default:
+        const T* operands[3] = {};
+        for (int i = 0; i < step.operand_count; ++i)
+          operands[i] = along_queries<T>(step.operands[i], key, i);
+        loop_of<T>(ScalarFunction(step.slot))(out, operands[0], operands[1], operands[2], count);
+    }
+  }
+
+  template <class T>
+  void gather(T* out, const Step& load, int32_t count, int32_t key, const float* scores) const {
+    const Table& table = expression_->captures.tables[load.slot];
+    int64_t offsets[kPanelQueries];
+    locate(offsets, load, table.strides, count, key, scores);
+    with_elements({const_cast<void*>(table.data), table.dtype}, [&](auto* elements) {
+      if constexpr (kIsFloating<std::remove_pointer_t<decltype(elements)>> == kIsFloating<T>) {
+        for (int32_t i = 0; i < count; ++i) out[i] = convert<T>(elements[offsets[i]]);
+      }
+    });
+  }
+
+  const Expression* expression_;
+  FaultRecord* faults_;
+  Tile<float> lines_, spread_;
+};
+
+}  // namespace ft::cpu::FT_ISA

@@ -1,0 +1,174 @@
+import assert from 'node:assert/strict';
+import { setImmediate } from 'node:timers/promises';
+import * as ft from 'flashtrace';
+import { causal } from '../../examples/gallery.mjs';
+import { verifyMods } from '../support/attention-mods.mjs';
+import { onEachDevice } from '../support/devices.mjs';
+import { assertFails } from '../support/errors.mjs';
+import { assertSame } from '../support/numbers.mjs';
+
+const LENGTH = 40;
+const drawQ = (device) => ft.randn([2, LENGTH, 2, 8], { device, dtype: 'float16' });
+
+onEachDevice('a mod', (device) => {
+  const attend = (options, q = drawQ(device)) => ft.attention(q, q, q, options).dataSync();
+
+  it('rounds floorDiv and remainder down, by any divisor', () => {
+    for (const step of [4, -3]) {
+      const maskMod = (b, h, q, k) => k.sub(q).remainder(step).eq(k.sub(q).floorDiv(step).neg());
+      verifyMods({ mods: () => ({ maskMod }) }, 'float16', device);
+    }
+  });
+
+  it('may be NaN, and index out of range, at scores that a mask hides', () => {
+    const mods = ({ table }) => ({
+      scoreMod: (score, b, h, q, k) => score.mul(q.sub(k).add(1).sqrt()).add(table.at(q.sub(k))),
+    });
+    const tables = { table: { shape: [9], learned: true } };
+    verifyMods({ queries: 70, window: [8, 0], mods, tables }, 'float16', device);
+  });
+
+  it('gives finite gradients where a large number stands in for -Infinity', () => {
+    const q = Object.assign(drawQ(device), { requiresGrad: true });
+    const scoreMod = (score, b, h, qIdx, kvIdx) => ft.where(qIdx.gt(kvIdx), score, -1e30);
+    ft.attention(q, q, q, { scoreMod }).sum().backward();
+    assert.ok(q.grad.dataSync().every(Number.isFinite));
+  });
+
+  it('reports an index out of range at a score that counts', () => {
+    const short = ft.zeros([LENGTH - 1], { device });
+    const message = /scoreMod or maskMod, at's index (39|-\d+) is out of range.*less than 39/;
+    for (const options of [
+      { scoreMod: (score, b, h, q, k) => score.add(short.at(k)) },
+      { scoreMod: (score, b, h, q, k) => score.add(short.at(q.sub(k))), causal: true },
+      { maskMod: (b, h, q) => short.at(q.sub(1)).eq(0) },
+    ]) {
+      assertFails(() => attend(options), 'INDEX_OUT_OF_RANGE', message);
+    }
+  });
+
+  it('sends gradients through what made a captured tensor, and through views of it', () => {
+    const q = drawQ(device);
+    const weight = ft.randn([LENGTH, 2], { device, requiresGrad: true });
+    const gradient = (options) =>
+      ft.grad(ft.attention(q, q, q, options).to('float32').pow(2).sum(), weight)[0];
+    const doubled = weight.mul(2);
+    const scoreMod = (score, b, h, qIdx, k) => score.add(doubled.transpose(0, 1).at(h, k));
+    const expected = gradient({ bias: weight.mul(2).transpose(0, 1).unsqueeze(1) });
+    const error = gradient({ scoreMod }).sub(expected).abs().max().item();
+    assert.ok(error < 2e-3 * expected.abs().max().item(), `off by ${error}`);
+  });
+
+  it('compiles once for any closure, numbers and tensors that give one expression', () => {
+    const q = drawQ(device);
+    const shifted = (table, gain) => (score, b, h, qIdx, k) => score.add(table.at(k).mul(gain));
+    const step = ft.compile((x, table, gain) =>
+      ft.attention(x, x, x, { scoreMod: shifted(table, gain) }),
+    );
+    for (const [size, gain] of [
+      [LENGTH, 1],
+      [LENGTH, 1],
+      [LENGTH + 5, 2],
+    ]) {
+      const table = ft.randn([size], { device });
+      const eager = attend({ scoreMod: shifted(table, gain) }, q);
+      assert.deepEqual(step(q, table, gain).dataSync(), eager);
+    }
+    assert.deepEqual(step.stats, { calls: 3, traces: 2, compiles: 1 });
+  });
+
+  it('is told from another with the same text', () => {
+    const q = drawQ(device);
+    const by = (method) => (b, h, qIdx, kvIdx) => qIdx[method](kvIdx);
+    assert.deepEqual(attend({ maskMod: by('ge') }, q), attend({ maskMod: causal }, q));
+    assert.notDeepEqual(attend({ maskMod: by('le') }, q), attend({ maskMod: causal }, q));
+  });
+
+  it('takes problems with no scores, and empty tensors there', () => {
+    const ids = ft.zeros([0], { device, dtype: 'int32' });
+    const [q, k] = [drawQ(device), drawQ(device).narrow(1, 0, 0)];
+    const maskMod = (b, h, qIdx, kvIdx) => ids.at(kvIdx).eq(0);
+    assertSame(ft.attention(q, k, k, { maskMod }), ft.zerosLike(q));
+    assertFails(() => attend({ maskMod }), 'INDEX_OUT_OF_RANGE', /an element to read/);
+  });
+});
+
+describe('a bad mod', () => {
+  const q = drawQ('cpu');
+  const ids = ft.zeros([LENGTH], { dtype: 'int32' });
+  const same = (qIdx, kvIdx) => ids.at(qIdx).eq(ids.at(kvIdx));
+  const thisLine = () => /mods\.test\.mjs:(\d+)/.exec(new Error().stack.split('\n')[2])[1];
+
+  // prettier-ignore
+  const CASES = [
+    [thisLine(), 'maskMod', (b, h, i, j) => i >= j, 'INVALID_ARGUMENT', /lt, le, gt and ge/],
+    [thisLine(), 'maskMod', (b, h, i, j) => i.ge(j) && j.lt(9), 'TRACING', /result of ge is never used/],
+    [thisLine(), 'maskMod', (b, h, i, j) => (i.lt(j) ? i.ge(0) : j.ge(0)), 'TRACING', /lt is never used/],
+    [thisLine(), 'scoreMod', (s, b, h, i) => ids.at(i) && s, 'TRACING', /at is never used/],
+    [thisLine(), 'maskMod', (b, h, i, j) => i.ge(j).and(i === j), 'INVALID_ARGUMENT', /but got false/],
+    [thisLine(), 'maskMod', (b, h, i, j) => ids.at(i) === ids.at(j), 'INVALID_ARGUMENT', /got false.*eq/],
+    [thisLine(), 'maskMod', (b, h, i, j) => i.sub(j), 'INVALID_ARGUMENT', /must be a bool scalar/],
+    [thisLine(), 'scoreMod', (s) => void s.add(1), 'INVALID_ARGUMENT', /but got undefined/],
+    [thisLine(), 'scoreMod', (s) => s.gt(0), 'INVALID_ARGUMENT', /not a bool/],
+    [thisLine(), 'scoreMod', (s, b, h) => s.add(h.item()), 'TRACING', /item\(\) reads a value/],
+    [thisLine(), 'scoreMod', (s) => s.add(ids.dataSync()[0]), 'TRACING', /dataSync\(\) reads/],
+    [thisLine(), 'scoreMod', (s) => s.add(ids), 'TRACING', /add of a int32 tensor \[40\].*no scalar form/],
+    [thisLine(), 'scoreMod', (s) => s.sum(), 'TRACING', /no scalar form/],
+    [thisLine(), 'scoreMod', (s) => s.add(ft.rand([])), 'TRACING', /no scalar form/],
+    [thisLine(), 'scoreMod', (s) => s.mul_(2), 'TRACING', /no scalar form/],
+    [thisLine(), 'scoreMod', (s, b) => s.add(q.at(b)), 'SHAPE_MISMATCH', /one for each dim/],
+    [thisLine(), 'scoreMod', (s) => s.add(ids.at(s)), 'DTYPE_MISMATCH', /int32/],
+    [thisLine(), 'maskMod', ft.orMasks(causal, (b, h, i) => i.ge(1) && i.le(2)), 'TRACING', /never used/],
+  ];
+
+  for (const [line, option, mod, code, pattern] of CASES) {
+    it(`is refused at its line, eager and compiled: ${mod.toString().slice(0, 60)}`, () => {
+      const attend = (x) => ft.attention(x, x, x, { [option]: mod });
+      for (const call of [attend, ft.compile(attend)]) {
+        assertFails(() => call(q), code, new RegExp(`^${option} at .*mods\\.test\\.mjs:${line}:`));
+        assertFails(() => call(q), code, pattern);
+      }
+      assert.equal(ft.ones([2]).add(1).sum().item(), 4);
+    });
+  }
+
+  it('is refused for what it captures', () => {
+    const attend = (scoreMod) => () => ft.attention(q, q, q, { scoreMod });
+    const elsewhere = ft.zeros([], { device: 'meta' });
+    const many = Array.from({ length: 9 }, () => ft.zeros([]));
+    assertFails(
+      attend((s) => s.add(elsewhere)),
+      'DEVICE_MISMATCH',
+      /captures must be on cpu/,
+    );
+    assertFails(
+      attend((s) => many.reduce((x, y) => x.add(y), s)),
+      'INVALID_ARGUMENT',
+      /at most 8/,
+    );
+    assertFails(attend(5), 'INVALID_ARGUMENT', /scoreMod must be a function/);
+  });
+
+  it('is warned of, once, if its source holds || or a negation', async () => {
+    const warnings = [];
+    const listeners = process.listeners('warning');
+    process.removeAllListeners('warning').on('warning', ({ message }) => warnings.push(message));
+    const limit = 0;
+    for (const round of [1, 2]) {
+      for (const maskMod of [
+        (b, h, i, j) => i.ge(j) || same(i, j),
+        ft.andMasks((b, h, i, j) => i.ge(j).and(Number(!limit))),
+        (b, h, i, j) => i.ge(j).and(Number(round !== '|| !'.length)), // Neither || nor ! counts here.
+      ]) {
+        ft.attention(q, q, q, { maskMod });
+      }
+    }
+    await setImmediate();
+    process.removeAllListeners('warning');
+    for (const listener of listeners) process.on('warning', listener);
+    assert.deepEqual(
+      warnings.map((text) => /holds (\S+)\. /.exec(text)[1]),
+      ['||', '!'],
+    );
+  });
+});
