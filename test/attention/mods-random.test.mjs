@@ -1,8 +1,8 @@
 import { FLOATS } from '../support/attention-cases.mjs';
 import { randomModded, verifyMods } from '../support/attention-mods.mjs';
-import { onEachDevice } from '../support/devices.mjs';
+import { onCpu } from '../support/devices.mjs';
 
-onEachDevice('random mods', (device) => {
+onCpu('random mods', (device) => {
   // A GPU compiles several kernels for each.
   const runs = Number(process.env.FLASHTRACE_MOD_RUNS ?? (device === 'cpu' ? 36 : 8));
   for (let seed = 0; seed < runs; seed++) {

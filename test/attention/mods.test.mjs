@@ -3,14 +3,14 @@ import { setImmediate } from 'node:timers/promises';
 import * as ft from 'flashtrace';
 import { causal } from '../../examples/gallery.mjs';
 import { verifyMods } from '../support/attention-mods.mjs';
-import { onEachDevice } from '../support/devices.mjs';
+import { onCpu, onGpu } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { assertSame } from '../support/numbers.mjs';
 
 const LENGTH = 40;
 const drawQ = (device) => ft.randn([2, LENGTH, 2, 8], { device, dtype: 'float16' });
 
-onEachDevice('a mod', (device) => {
+onCpu('a mod', (device) => {
   const attend = (options, q = drawQ(device)) => ft.attention(q, q, q, options).dataSync();
 
   it('rounds floorDiv and remainder down, by any divisor', () => {
@@ -170,5 +170,13 @@ describe('a bad mod', () => {
       warnings.map((text) => /holds (\S+)\. /.exec(text)[1]),
       ['||', '!'],
     );
+  });
+});
+
+onGpu('a mod', (device) => {
+  it('is refused by name', () => {
+    const q = drawQ(device);
+    for (const options of [{ maskMod: causal }, { scoreMod: (score) => score.neg() }])
+      assertFails(() => ft.attention(q, q, q, options), 'NOT_SUPPORTED', /scoreMod, maskMod/);
   });
 });
