@@ -71,6 +71,24 @@ onCpu('a block mask', (device) => {
     ids.copy_(idsOf(31));
     assertSame(step(q), layers(q, idsOf(31)));
     assert.equal(step.stats.traces, 1);
+    const [ops] = ft.explain((x) => layers(x, ids).sum().backward())(q).opsPerGraph;
+    assert.equal(ops.filter((name) => name === 'attentionBlocks').length, 1);
+  });
+
+  it('holds across a graph break, whose later graphs are reused', () => {
+    const q = draw();
+    const body = (x, ids) => {
+      const blockMask = ft.createBlockMask(document(ids).maskMod, SQUARE);
+      const gain = x.max().item() > 0 ? 2 : 3;
+      const first = attend(x, { blockMask, scoreMod: (score) => score.mul(gain) });
+      return attend(first, document(ids));
+    };
+    const step = ft.compile(body);
+    const compiles = [20, 9, 31].map((size) => {
+      assertSame(step(q, idsOf(size)), body(q, idsOf(size)));
+      return step.stats.compiles;
+    });
+    assert.equal(compiles[2], compiles[0]);
   });
 
   it('is refused once a tensor that it captured has changed, eager and compiled', () => {

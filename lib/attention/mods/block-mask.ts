@@ -62,7 +62,7 @@ export class BlockMask {
   /** With handles of its own, which a scope that returns the mask finds here and spares. */
   private readonly traced: Traced;
   /** The tensors that it depends on, and what each showed. */
-  readonly #sources: readonly { tensor: Tensor; storage: Tensor['storage']; version: number }[];
+  readonly #sources: readonly { tensor: Tensor; serial: number; version: number }[];
 
   /** @internal */
   constructor(
@@ -76,8 +76,8 @@ export class BlockMask {
     this.kvLen = extent.kvLen;
     this.blockSize = Object.freeze([extent.blockSize[0], extent.blockSize[1]] as const);
     this.#sources = [...tensors, this.blocks].map((tensor) => {
-      const { storage } = tensor;
-      return { tensor, storage, version: storage.version };
+      const { serial, version } = tensor.storage;
+      return { tensor, serial, version };
     });
     Object.freeze(this);
   }
@@ -125,10 +125,12 @@ export class BlockMask {
 
     const changed = (): Tensor | undefined =>
       this.#sources.find(
-        ({ tensor, storage, version }) => tensor.storage !== storage || storage.version !== version,
+        ({ tensor: { storage }, serial, version }) =>
+          storage.serial !== serial || storage.version !== version,
       )?.tensor;
     // One that was made in this trace is made again on each call.
-    if (!this.blocks.storage.fake) mode.tracer?.guard(changed);
+    if (!this.blocks.storage.fake)
+      mode.tracer?.guard(changed, 'what a block mask was created from');
     if (!changed()) return this.traced;
     throw new FlashtraceError(
       'INVALID_ARGUMENT',

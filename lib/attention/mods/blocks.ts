@@ -1,6 +1,7 @@
 // The op that sorts a mask's blocks into empty, partial and full, and the sharing of its results.
 import type { Device } from '../../backend/device';
 import type { Shape } from '../../backend/view';
+import { VALUE_KEY } from '../../compile/tree';
 import { register } from '../../core/dispatch';
 import { mode } from '../../core/mode';
 import { keep } from '../../core/scope';
@@ -85,9 +86,7 @@ export function sharedBlocks(mask: Traced, extent: Extent): Tensor {
   const { cuSeqlensQ, cuSeqlensKv, ...sizes } = narrowed(mask, extent);
   const read =
     cuSeqlensQ && cuSeqlensKv ? [...mask.tensors, cuSeqlensQ, cuSeqlensKv] : mask.tensors;
-  const { structure, numbers } = mask.expression;
-  const spelled = numbers.map((number) => (Object.is(number, -0) ? '-0' : String(number)));
-  const key = JSON.stringify([structure, spelled, sizes, read.map(contentsOf)]);
+  const key = JSON.stringify([mask.expression[VALUE_KEY](), sizes, read.map(contentsOf)]);
 
   const known = shared.get(mode.tracer ?? EAGER) ?? new Map<string, Tensor>();
   shared.set(mode.tracer ?? EAGER, known);

@@ -1,5 +1,6 @@
 // What a mod traces to: a list of steps over scalars, with its numbers and tensors kept apart, so
 // that mods which differ only in those share their kernels.
+import { describeLeaf, VALUE_KEY } from '../../compile/tree';
 
 /** As in native/common/mods.h, like the two lists below. */
 export const LIMITS = { tensors: 8, rank: 5, numbers: 96, steps: 512 };
@@ -89,7 +90,12 @@ export class Expression {
     return [...new Set(partials.map(({ load }) => this.steps[load].slot as number))];
   }
 
-  /** How a graph compares it. */
+  /** Equal for expressions that differ only in their tensors. */
+  [VALUE_KEY](): string {
+    return `${this.structure} ${this.numbers.map(describeLeaf).join()}`;
+  }
+
+  /** For the structure of a graph, which leaves out numbers. */
   toJSON(): object {
     return { structure: this.structure, numbers: this.numbers };
   }
