@@ -11,6 +11,7 @@ export type ErrorCode =
   | 'AUTOGRAD'
   | 'GRAPH_BREAK'
   | 'TRACING'
+  | 'OPCHECK'
   | 'NOT_SUPPORTED'
   | 'BAD_FILE'
   | 'BAD_SOURCE'
