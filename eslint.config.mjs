@@ -12,6 +12,7 @@ const LAYERS = [
   'nn',
   'optim',
   'custom',
+  'opcheck',
   'profiler',
   'cli',
 ];

@@ -15,6 +15,7 @@ export * from './compile';
 
 export * from './attention';
 
+export * from './custom';
 export * from './profiler';
 
 export * as nn from './nn';

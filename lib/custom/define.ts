@@ -1,0 +1,90 @@
+import type { BackendName } from '../backend/addon';
+import { backendOf } from '../backend/device';
+import { badArgument } from '../backend/errors';
+import { register, tensorsOf } from '../core/dispatch';
+import type {
+  ArgumentsOf,
+  Each,
+  Launcher,
+  Op,
+  OpDefinition,
+  OpFunction,
+  Spec,
+} from '../core/registry';
+import type { Tensor } from '../core/tensor';
+import { checkedBackward, checkedKernel, checkedMeta } from './callbacks';
+import {
+  expectDefinition,
+  type AnySourceKernel,
+  type CustomOpDefinition,
+  type OpSchema,
+  type OutputSpec,
+} from './definition';
+import { sourceLauncher } from './source-kernel';
+
+type TypeScriptKernel = NonNullable<Op['kernels']>[BackendName];
+
+/** A checked definition, with its types erased. */
+interface Definition extends Pick<Op, 'name' | 'meta' | 'backward' | 'mutates'> {
+  readonly schema: OpSchema;
+  readonly kernels: Readonly<Record<string, TypeScriptKernel | AnySourceKernel>>;
+  readonly saves?: readonly string[];
+}
+
+/** Makes the inputs contiguous, on the backends whose kernels take them so. */
+function densifier(
+  op: string,
+  backends: readonly string[],
+  mutates: readonly string[],
+): Op['prepare'] {
+  return (args) => {
+    const dense: Record<string, Tensor | Tensor[]> = {};
+    for (const { name, index, tensor } of tensorsOf(args)) {
+      if (tensor.isContiguous() || !backends.includes(backendOf(tensor.device))) continue;
+      if (mutates.includes(name))
+        throw badArgument(
+          op,
+          name,
+          'contiguous, since a kernel that is not strided writes it',
+          tensor,
+        );
+      const copy = tensor.clone();
+      dense[name] =
+        index === undefined ? copy : ((dense[name] ?? args[name]) as Tensor[]).with(index, copy);
+    }
+    return dense;
+  };
+}
+
+/** Registers an op in `ops`, and returns it. To the compiler it is one opaque node. */
+export function defineOp<const S extends OpSchema, M extends OutputSpec | readonly OutputSpec[]>(
+  definition: CustomOpDefinition<S, M>,
+): OpFunction<ArgumentsOf<S>, Each<M, Tensor>> {
+  expectDefinition(definition);
+  const { name, meta, kernels, backward, ...rest } = definition as unknown as Definition;
+  const schema = Object.freeze({ ...rest.schema });
+  const mutates = [...(rest.mutates ?? [])];
+  const functions: Record<string, TypeScriptKernel> = {};
+  const launchesOn: Record<string, Launcher> = {};
+  const denseOn: string[] = [];
+  for (const [backend, kernel] of Object.entries(kernels)) {
+    if (typeof kernel === 'function') functions[backend] = checkedKernel(name, kernel, mutates);
+    else if (kernel) {
+      launchesOn[backend] = sourceLauncher(name, { ...kernel });
+      if (!kernel.strided) denseOn.push(backend);
+    }
+  }
+  const op: Omit<Op, 'parameters'> = {
+    name,
+    schema,
+    custom: true,
+    prepare: denseOn.length > 0 ? densifier(name, denseOn, mutates) : undefined,
+    meta: checkedMeta(name, meta, mutates),
+    kernels: functions,
+    launchesOn,
+    backward: backward && checkedBackward(name, schema, backward),
+    saves: [...(rest.saves ?? [])],
+    mutates: mutates.length > 0 ? mutates : undefined,
+  };
+  return register(op as unknown as OpDefinition<S, M & Spec>);
+}
