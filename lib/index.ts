@@ -16,6 +16,7 @@ export * from './compile';
 export * from './attention';
 
 export * from './custom';
+export * from './opcheck';
 export * from './profiler';
 
 export * as nn from './nn';

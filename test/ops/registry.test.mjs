@@ -1,5 +1,6 @@
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
+import { definitions } from '../../dist/core/registry.js';
 import { onEachDevice } from '../support/devices.mjs';
 import { EXAMPLES, examplesOf, tensorsIn } from '../support/examples.mjs';
 import { assertSame, FLOATS } from '../support/numbers.mjs';
@@ -9,8 +10,8 @@ const layoutsOf = (result) =>
   tensorsIn(result).map(({ shape, strides, dtype }) => ({ shape, strides, dtype }));
 
 describe('the registry', () => {
-  it('has an example of every op', () => {
-    const names = Object.keys(ft.ops).filter((name) => !name.startsWith('attention'));
+  it('has an example of every built-in op', () => {
+    const names = Object.keys(ft.ops).filter((name) => !definitions.get(ft.ops[name]).custom);
     assert.deepEqual(Object.keys(EXAMPLES).sort(), names.sort());
   });
 
@@ -22,9 +23,17 @@ describe('the registry', () => {
 });
 
 onEachDevice('every op', (device) => {
-  afterEach(() => ft.setDeterministic(false));
-
   for (const name of Object.keys(EXAMPLES)) {
+    it(`${name} passes opcheck`, () => {
+      for (const [dtype, layout] of [
+        ['float32', 'dense'],
+        ['float16', 'transposed'],
+        ['bfloat16', 'expanded'],
+      ])
+        for (const args of examplesOf(name, device, { dtype, layout }))
+          ft.opcheck(ft.ops[name], args);
+    });
+
     // A meta tensor has nothing to transfer.
     if (name !== 'transfer')
       it(`${name} has the same shapes, strides and dtypes on the meta device`, () => {
@@ -37,18 +46,6 @@ onEachDevice('every op', (device) => {
             assert.ok(tensorsIn(fake).every((tensor) => tensor.device === 'meta'));
           }
       });
-
-    it(`${name} gives the same results and changes to its arguments when compiled`, () => {
-      ft.setDeterministic(true);
-      for (const layout of ['dense', 'transposed']) {
-        const [eager, compiled] = [(fn) => fn, ft.compile].map((wrap) => {
-          const all = examplesOf(name, device, { layout });
-          return tensorsIn([wrap((list) => list.map((args) => ft.ops[name](args)))(all), all]);
-        });
-        assert.deepEqual(layoutsOf(compiled), layoutsOf(eager));
-        compiled.forEach((tensor, i) => assertSame(tensor, eager[i]));
-      }
-    });
   }
 });
 

@@ -1,4 +1,4 @@
-// Arguments for every registered op but attention's, which has tests of its own.
+// Arguments for every built-in op.
 import * as ft from 'flashtrace';
 import { sampler } from './tensors.mjs';
 
@@ -143,7 +143,44 @@ export const WITHOUT_DERIVATIVE = {
   ],
 };
 
-export const EXAMPLES = { ...DIFFERENTIABLE, ...WITHOUT_DERIVATIVE };
+function attentionProblems(m) {
+  const qkv = (queries, keys) => ({
+    q: m.float([...queries, 8]),
+    k: m.float([...keys, 8]),
+    v: m.float([...keys, 8]),
+  });
+  const ints = (values) => ft.tensor(values, { dtype: 'int32', device: m.device });
+  return [
+    qkv([2, 3, 2], [2, 4, 1]),
+    {
+      ...qkv([5, 2], [5, 2]),
+      layout: 'thd',
+      cuSeqlensQ: ints([0, 2, 5]),
+      cuSeqlensKv: ints([0, 3, 5]),
+    },
+    {
+      ...qkv([1, 2, 4], [1, 2, 3]),
+      ...{ layout: 'bhsd', causal: true, softcap: 3, dropout: 0.25 },
+      ...{ bias: m.float([4, 3]), sinks: m.float([2]) },
+    },
+  ];
+}
+
+/** Attention's derivative has tests of its own. */
+const ATTENTION = {
+  attentionForward: attentionProblems,
+  attentionCacheAppend: (m) => [
+    { fresh: m.float([2, 1, 2, 8]), cache: m.dense([2, 4, 2, 8]), lengths: m.ints([2], 3) },
+  ],
+  attentionBackward: (m) =>
+    attentionProblems(m).map((problem) => {
+      const [out, lse, rngState] = ft.ops.attentionForward(problem);
+      const grads = { dOut: m.float(out.shape), dLse: m.single(lse.shape) };
+      return { ...problem, out, lse, rngState, ...grads, biasGrad: 'bias' in problem };
+    }),
+};
+
+export const EXAMPLES = { ...DIFFERENTIABLE, ...WITHOUT_DERIVATIVE, ...ATTENTION };
 
 /** Fresh arguments for an op: one object for each of its examples. */
 export function examplesOf(name, device, { dtype = 'float32', layout = 'dense' } = {}) {

@@ -1,0 +1,1 @@
+export { opcheck, type OpcheckOptions } from './opcheck';

@@ -1,0 +1,78 @@
+import { badArgument } from '../backend/errors';
+import { check, isPlainObject, KINDS, readOptions } from '../core/checks';
+import { checked } from '../core/dispatch';
+import { mode, refuseInTrace, withMode } from '../core/mode';
+import { definitions, type Arguments, type Op, type OpFunction } from '../core/registry';
+import { temporaries } from '../core/scope';
+import type { Tensor } from '../core/tensor';
+import { valuesOf } from './compare';
+import { checkDerivative } from './derivative';
+import { checkKernel } from './kernel';
+import { checkCompiled, checkMetaDevice, checkReference } from './modes';
+import { Subject } from './subject';
+
+export interface OpcheckOptions<Args = Arguments> {
+  /** Computes the outputs another way, for their shapes, dtypes and values. */
+  reference?: (args: Args) => Tensor | readonly Tensor[];
+  /** The places of the outputs whose gradients are checked. By default, of all that are floating. */
+  differentiableOutputs?: readonly number[];
+}
+
+const OPTIONS = {
+  reference: check<(args: Arguments) => unknown>(
+    'a function',
+    (value) => typeof value === 'function',
+  ),
+  differentiableOutputs: KINDS.ints,
+};
+
+function byName(op: Op, args: unknown): Arguments {
+  if (isPlainObject(args)) return args;
+  if (Array.isArray(args) && args.length <= op.parameters.length)
+    return Object.fromEntries(args.map((value, i) => [op.parameters[i].name, value]));
+  const names = Object.keys(op.schema).join(', ');
+  throw badArgument('opcheck', 'args', `{ ${names} } or [${names}]`, args);
+}
+
+/**
+ * Runs an op on copies of `args`, and throws on the first thing that disagrees with its definition:
+ * its outputs' layouts, what it writes, its derivative, or its compiled results.
+ */
+export function opcheck<Args>(
+  op: OpFunction<Args, unknown>,
+  args: NoInfer<Args> | readonly unknown[],
+  options?: OpcheckOptions<NoInfer<Args>>,
+): void {
+  refuseInTrace('opcheck');
+  const definition = definitions.get(op);
+  if (!definition) throw badArgument('opcheck', 'op', 'one from defineOp or ops', op);
+  const { reference, differentiableOutputs } = readOptions('opcheck', options, OPTIONS);
+  const subject = new Subject(
+    definition,
+    op as OpFunction,
+    checked(definition, byName(definition, args)),
+  );
+  if (subject.device === 'meta')
+    throw badArgument('opcheck', 'args', 'on a device that has data', 'meta', 'DEVICE_MISMATCH');
+
+  const runChecks = (): void => {
+    // First, since the kernel has margins to overrun only here.
+    if (!definition.aliases) checkKernel(subject);
+    const real = subject.call(subject.freshArguments()).map(valuesOf);
+    if (differentiableOutputs?.some((place) => !(place in real))) {
+      const expected = `places among the ${real.length} outputs`;
+      throw badArgument('opcheck', 'differentiableOutputs', expected, differentiableOutputs);
+    }
+    checkMetaDevice(subject, real);
+    if (reference) checkReference(subject, real, reference);
+    checkCompiled(subject, checkDerivative(subject, differentiableOutputs ?? [...real.keys()]));
+  };
+  const { deterministic } = mode;
+  mode.deterministic = true;
+  try {
+    withMode({ grad: true, autocast: undefined }, () => temporaries(runChecks));
+  } finally {
+    mode.deterministic = deterministic;
+    subject.rewind();
+  }
+}
