@@ -47,8 +47,8 @@ export class Node {
     readonly name: string,
     public inputs: readonly Input[],
     outputCount: number,
-    readonly saved: readonly Saved[],
-    readonly derivative: Derivative,
+    public saved: readonly Saved[],
+    public derivative: Derivative,
   ) {
     this.outputs = Array.from({ length: outputCount }, (_, index) => ({ node: this, index }));
     for (const parent of this.parents()) parent.retain();
@@ -81,8 +81,12 @@ export class Node {
   }
 
   spend(): void {
-    this.spent ||= this.saved.length > 0;
+    if (this.saved.length === 0) return;
+    this.spent = true;
     for (const { tensor } of this.saved) tensor.dispose();
+    // A disposed handle still reaches its storage, which the collector then could not free.
+    this.saved = [];
+    this.derivative = () => [];
   }
 
   expectIntact(): void {

@@ -3,7 +3,7 @@ import { currentScope, moveTo, runInScope, Scope } from './lifetime';
 import { Tensor } from './tensor';
 
 /** The tensors in a value, through arrays, maps, sets and objects' fields. */
-function tensorsIn(root: unknown): Tensor[] {
+export function tensorsIn(root: unknown): Tensor[] {
   if (root instanceof Tensor) return [root];
   const found: Tensor[] = [];
   const reached = new Set([root]);

@@ -8,6 +8,7 @@ import { currentScope, moveTo, type Scope } from './lifetime';
 import { mode } from './mode';
 import { countOf, isContiguous, sameShape } from './shape';
 import { userLine } from './site';
+import { usage } from './usage';
 
 const OPERATORS =
   "JavaScript's operators do not work on tensors. Use add, sub, mul, div, remainder, pow and neg for + - * / % ** and -x; lt, le, gt and ge for < <= > and >=; or item() for the number in it";
@@ -199,6 +200,7 @@ export class Tensor {
     }
     if (mode.tracer) mode.tracer.observe(this);
     else backlog?.settle();
+    usage.watcher?.(this);
   }
 
   /** @internal */
