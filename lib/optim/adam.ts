@@ -119,7 +119,7 @@ export class Adam extends Optimizer {
   }
 
   /** @internal */
-  protected update(updates: readonly Update[], lr: Tensor): void {
+  protected update(updates: readonly Update[], lr: Tensor, skip?: Tensor): void {
     mode.tracer?.guard(
       () => `${this.betas.join()} ${this.eps} ${this.weightDecay}`,
       "Adam's setting of betas, eps and weightDecay",
@@ -146,6 +146,7 @@ export class Adam extends Optimizer {
         eps,
         weightDecay,
         decoupled: this instanceof AdamW,
+        skip,
       });
     }
   }

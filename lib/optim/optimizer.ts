@@ -61,6 +61,7 @@ export abstract class Optimizer {
   readonly #masterWeights: boolean;
   readonly #rates = new Map<Device, Tensor>();
   readonly #states = new Map<Tensor, Record<string, Tensor>>();
+  #skip: Tensor | undefined;
 
   /** @internal */
   protected constructor(
@@ -111,8 +112,18 @@ export abstract class Optimizer {
         return grad ? [{ weight, grad, state: this.#stateOf(weight) }] : [];
       });
       for (const [device, group] of byDevice(updates, ({ weight }) => weight))
-        temporaries(() => this.update(group, this.#rateOn(device)));
+        temporaries(() => this.update(group, this.#rateOn(device), this.#skip?.to(device)));
     });
+  }
+
+  /** @internal `step`, which a subclass may have overridden, changing nothing where a bool scalar is true. */
+  stepUnless(skip: Tensor): void {
+    this.#skip = skip;
+    try {
+      this.step();
+    } finally {
+      this.#skip = undefined;
+    }
   }
 
   /** `lr`, and each parameter's state under its index, as `0.step`. It shares the optimizer's memory. */
@@ -141,8 +152,8 @@ export abstract class Optimizer {
   /** @internal The state that a parameter needs, beside any master weights. It starts as zeros. */
   protected abstract describeState(weight: Tensor): Record<string, { shape: Shape; dtype: DType }>;
 
-  /** @internal Updates parameters that are on one device. */
-  protected abstract update(updates: readonly Update[], lr: Tensor): void;
+  /** @internal Updates parameters that are on one device, unless `skip` is true. */
+  protected abstract update(updates: readonly Update[], lr: Tensor, skip?: Tensor): void;
 
   #flatState(): Map<string, Tensor> {
     return new Map(

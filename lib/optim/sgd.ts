@@ -11,6 +11,14 @@ export interface SgdOptions extends OptimizerOptions {
   nesterov?: boolean;
 }
 
+/** The host does not know `skip`, so the change is made either way. */
+function undoneIf(skip: Tensor, { weight, state }: Update, change: () => void): void {
+  const targets = [weight, ...Object.values(state)];
+  const before = targets.map((target) => target.clone());
+  change();
+  targets.forEach((target, i) => target.copy_(where(skip, before[i], target)));
+}
+
 export class SGD extends Optimizer {
   readonly momentum: number;
   readonly nesterov: boolean;
@@ -36,12 +44,15 @@ export class SGD extends Optimizer {
   }
 
   /** @internal */
-  protected update(updates: readonly Update[], lr: Tensor): void {
+  protected update(updates: readonly Update[], lr: Tensor, skip?: Tensor): void {
     mode.tracer?.guard(
       () => `${this.momentum} ${this.nesterov} ${this.weightDecay}`,
       "SGD's setting of momentum, nesterov and weightDecay",
     );
-    for (const update of updates) temporaries(() => this.updateOne(update, lr));
+    for (const update of updates) {
+      const apply = (): void => this.updateOne(update, lr);
+      temporaries(() => (skip ? undoneIf(skip, update, apply) : apply()));
+    }
   }
 
   private updateOne({ weight, grad, state }: Update, lr: Tensor): void {

@@ -1,0 +1,42 @@
+// Work on all of a model's gradients, in one launch for each device.
+import { expectFloating } from '../core/checks';
+import { register } from '../core/dispatch';
+import type { Tensor } from '../core/tensor';
+import { dense } from '../ops/copies';
+import { byDevice } from './optimizer';
+
+const sumSquares = register({
+  name: 'sumSquares',
+  schema: { tensors: 'tensors' },
+  prepare: ({ tensors }) => ({ tensors: tensors.map(dense) }),
+  meta({ tensors }) {
+    tensors.forEach((tensor, i) => expectFloating('sumSquares', `tensors[${i}]`, tensor));
+    return { shape: [], dtype: 'float32' };
+  },
+  launches: ({ tensors }, out) => ({ kernel: 'SumSquares', tensors: [out, ...tensors] }),
+});
+
+/** The tensors must be contiguous. */
+const scaleAll = register({
+  name: 'scaleAll',
+  schema: { tensors: 'tensors', factor: 'tensor' },
+  mutates: ['tensors'],
+  meta: () => [],
+  launches: ({ tensors, factor }) => ({ kernel: 'ScaleAll', tensors: [factor, ...tensors] }),
+});
+
+/** A float32 scalar, on the first tensor's device. There must be one. */
+export function sumOfSquares(tensors: readonly Tensor[]): Tensor {
+  return [...byDevice(tensors, (tensor) => tensor).values()]
+    .map((group) => sumSquares({ tensors: group }))
+    .reduce((sum, part) => sum.add(part.to(sum.device)));
+}
+
+/** In place, by a float32 scalar. */
+export function multiplyAll(tensors: readonly Tensor[], factor: Tensor): void {
+  for (const [device, group] of byDevice(tensors, (tensor) => tensor)) {
+    const local = factor.to(device);
+    scaleAll({ tensors: group.filter((tensor) => tensor.isContiguous()), factor: local });
+    for (const tensor of group) if (!tensor.isContiguous()) tensor.mul_(local);
+  }
+}
