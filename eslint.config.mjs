@@ -7,6 +7,7 @@ const LAYERS = [
   'backend',
   'core',
   'ops',
+  'checkpoint',
   'compile',
   'attention',
   'nn',

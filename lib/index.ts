@@ -11,6 +11,7 @@ export { Tensor } from './core/tensor';
 
 export * from './ops';
 
+export * from './checkpoint';
 export * from './compile';
 
 export * from './attention';

@@ -19,6 +19,7 @@ export interface RngState {
 
 let origin: RngState = { seed: randomInt(2 ** 47), offsets: {} };
 const generators = new Map<Device, Tensor>();
+const watchers = new Set<(generator: Tensor) => void>();
 
 function reset(generator: Tensor): Tensor {
   if (generator.device === 'meta') return generator;
@@ -44,8 +45,20 @@ export function generatorOn(given: Device): Tensor {
   if (!generator) {
     generator = untraced(() => reset(keep(empty([4], { dtype: 'int32', device }))));
     generators.set(device, generator);
+    for (const watcher of watchers) watcher(generator);
   }
   return generator;
+}
+
+/** Calls `fn`, and shows `watcher` each generator before `fn` can draw from it. */
+export function watchingGenerators<T>(watcher: (generator: Tensor) => void, fn: () => T): T {
+  for (const generator of generators.values()) watcher(generator);
+  watchers.add(watcher);
+  try {
+    return fn();
+  } finally {
+    watchers.delete(watcher);
+  }
 }
 
 /** The state for one random op. */

@@ -1,0 +1,1 @@
+export { checkpoint } from './checkpoint';
