@@ -25,6 +25,26 @@ export const loss: number = step(x, ft.arange(4)).loss.item();
 export const traces: number = step.stats.traces + ft.compile(model).stats.traces;
 export const data: ft.HostArray = await ft.scope(async () => x.sum(0).data());
 
+const scaled = ft.defineOp({
+  name: 'scaled',
+  schema: { x: 'tensor', factor: 'number', bias: 'tensor?' },
+  meta: ({ x }) => ({ shape: x.shape, dtype: x.dtype }),
+  kernels: {
+    cpu: ({ x, factor }, out) => out.copy_(x.mul(factor)),
+    cuda: {
+      source: '',
+      entry: 'scaled',
+      launch: ({ x, bias }, out) => ({ grid: x.numel(), block: 1, args: [x, bias ?? null, out] }),
+    },
+  },
+  backward: (grad, { factor }) => ({ x: grad.mul(factor) }),
+});
+ft.opcheck(scaled, { x, factor: 2 }, { reference: ({ x }) => x.add(x) });
+export const kept: ft.Tensor = ft.checkpoint((x, factor) => scaled({ x, factor }), x, 2);
+export const rows: ft.ProfileRow[] = ft.profile(() => new ft.optim.GradScaler().update()).rows();
+
+// @ts-expect-error: an op's arguments have its schema's types.
+scaled({ x, factor: x });
 // @ts-expect-error: a compiled function keeps its parameters' types.
 step(x);
 // @ts-expect-error: there is no such dtype.

@@ -1,0 +1,51 @@
+import assert from 'node:assert/strict';
+import { existsSync, mkdtempSync, readFileSync, rmSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { ROOT, runNode } from '../support/process.mjs';
+
+const samplesIn = (page) =>
+  Array.from(
+    readFileSync(join(ROOT, 'docs', page), 'utf8').matchAll(/```js\n(.*?)```/gs),
+    ([, code]) => code,
+  );
+
+function printedBy(program) {
+  const { status, stdout, stderr } = runNode(['--input-type=module', '--eval', program]);
+  assert.equal(status, 0, stderr);
+  return stdout;
+}
+
+describe("the docs' samples", () => {
+  it('define and check an op', () => {
+    assert.equal(printedBy(samplesIn('custom-ops.md')[0]), '[ -1.5, 0, 0.5 ]\n');
+  });
+
+  it('profile a step', () => {
+    const folder = mkdtempSync(join(tmpdir(), 'flashtrace-'));
+    try {
+      const path = join(folder, 'trace.json');
+      const program = samplesIn('profiling.md')[0].replace("'trace.json'", JSON.stringify(path));
+      assert.match(printedBy(program), /^name .*^\[forward\] /ms);
+      assert.ok(existsSync(path));
+    } finally {
+      rmSync(folder, { recursive: true });
+    }
+  });
+
+  it('train with checkpoints and a scaled loss', () => {
+    const [checkpointing, scaling] = samplesIn('tensors.md');
+    const losses = printedBy(`
+      import * as ft from 'flashtrace';
+      ft.manualSeed(1);
+      const blocks = [new ft.nn.Linear(8, 8), new ft.nn.Linear(8, 8)];
+      const model = new ft.nn.Sequential(...blocks);
+      model.forward = (x) => { ${checkpointing} return x; };
+      const optimizer = new ft.optim.AdamW(model.parameters(), { lr: 0.05 });
+      ${scaling}
+      const [x, y] = [ft.randn([8, 8]), ft.arange(8)];
+      console.log(JSON.stringify(Array.from({ length: 30 }, () => step(x, y).item())));`);
+    const [first, ...rest] = JSON.parse(losses);
+    assert.ok(rest.at(-1) < first / 2, losses);
+  });
+});
