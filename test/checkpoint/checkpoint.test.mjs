@@ -151,6 +151,25 @@ describe('checkpoint', () => {
     assertFails(() => loss.backward(), 'AUTOGRAD', /retainGraph/);
   });
 
+  for (const [mode, differentiate] of Object.entries(MODES))
+    it(`follows the tensors that mods capture ${mode}`, () => {
+      const sample = sampler('cpu');
+      const [bias, x] = [sample([4], { requiresGrad: true }), sample([1, 4, 1, 8])];
+      const [expected, actual] = [direct, ft.checkpoint].map((checkpoint) => {
+        const forward = (x) => {
+          const [shift, reach] = [bias.sin(), ft.arange(4)];
+          const mods = {
+            scoreMod: (score, b, h, qIdx, kvIdx) => score.mul(shift.at(kvIdx)),
+            maskMod: (b, h, qIdx, kvIdx) => kvIdx.le(reach.at(qIdx)),
+          };
+          return checkpoint((q) => ft.attention(q, q, q, mods), x).sum();
+        };
+        const gradients = differentiate(forward, [bias]);
+        return [x, x.neg()].flatMap((input) => gradients(input));
+      });
+      actual.forEach((tensor, i) => assertSame(tensor, expected[i]));
+    });
+
   it("replays a process's very first draw, in a graph too", () => {
     const mismatches = (ft, compiled) => {
       const body = (x) => {

@@ -1,5 +1,6 @@
 // Arguments for every built-in op.
 import * as ft from 'flashtrace';
+import { traceMask } from '../../dist/attention/mods/trace.js';
 import { sampler } from './tensors.mjs';
 
 const POSITIVE = { low: 0.5, high: 2 };
@@ -169,6 +170,12 @@ function attentionProblems(m) {
 /** Attention's derivative has tests of its own. */
 const ATTENTION = {
   attentionForward: attentionProblems,
+  attentionBlocks({ device, ints }) {
+    const reach = ints([5], 7);
+    const mask = traceMask((b, h, qIdx, kvIdx) => kvIdx.le(reach.at(qIdx)), reach.device);
+    const extent = { batch: 1, heads: 1, qLen: 5, kvLen: 7, blockSize: [2, 3], device };
+    return [{ maskMod: mask.expression, maskTensors: mask.tensors, ...extent }];
+  },
   attentionCacheAppend: (m) => [
     { fresh: m.float([2, 1, 2, 8]), cache: m.dense([2, 4, 2, 8]), lengths: m.ints([2], 3) },
   ],
@@ -180,11 +187,14 @@ const ATTENTION = {
     }),
 };
 
-export const EXAMPLES = { ...DIFFERENTIABLE, ...WITHOUT_DERIVATIVE, ...ATTENTION };
+/** What the fuzzers start from. They make their own attention calls. */
+export const EXAMPLES = { ...DIFFERENTIABLE, ...WITHOUT_DERIVATIVE };
+
+export const ALL_EXAMPLES = { ...EXAMPLES, ...ATTENTION };
 
 /** Fresh arguments for an op: one object for each of its examples. */
 export function examplesOf(name, device, { dtype = 'float32', layout = 'dense' } = {}) {
-  return EXAMPLES[name](makers(device, dtype, layout));
+  return ALL_EXAMPLES[name](makers(device, dtype, layout));
 }
 
 export const tensorsIn = (value) =>
