@@ -36,10 +36,6 @@ export function textOf(value: unknown, describeView: (view: View) => string): st
     return describeView(value as View);
   if (Array.isArray(value))
     return `[${value.map((item) => textOf(item, describeView)).join(', ')}]`;
-  // As in a graph's structure, an object with this method is compared by what that gives.
-  const content = (value as { toJSON?: () => unknown } | null)?.toJSON?.() ?? value;
-  const fields = entriesOf(content)?.map(
-    ([name, item]) => `${name}: ${textOf(item, describeView)}`,
-  );
-  return fields ? `{ ${fields.join(', ')} }` : describeLeaf(content);
+  const fields = entriesOf(value)?.map(([name, item]) => `${name}: ${textOf(item, describeView)}`);
+  return fields ? `{ ${fields.join(', ')} }` : describeLeaf(value);
 }

@@ -2,6 +2,7 @@
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
 import { addonCalls } from '../support/addon.mjs';
+import { customOp } from '../support/custom-ops.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { smallStep } from '../support/small-step.mjs';
@@ -153,6 +154,65 @@ onEachDevice('graph breaks', (device) => {
         return weight.grad;
       });
     });
+
+    it('of a backward pass that is the first to read', () => {
+      const clipped = customOp({ backward: (grad) => ({ x: grad.div(grad.abs().max().item()) }) });
+      for (const finish of [(loss) => loss.backward(), ft.grad]) {
+        assertLikeEager((wrap) => {
+          const x = leaf([1, 2]);
+          const run = wrap((value) => finish(clipped(value.sin()).mul(value).mul(x).sum(), value));
+          return [thrice(() => run(x)), x.grad];
+        });
+      }
+      const outside = ft.compile(clipped)(leaf([1]));
+      assertFails(() => outside.backward(), 'GRAPH_BREAK', /backward pass, which must be whole/);
+      const inside = ft.compile((value) => clipped(value).backward());
+      assertFails(() => inside(leaf([1]).neg()), 'TRACING', /computed outside/);
+    });
+
+    for (const place of ['before', 'within', 'after']) {
+      it(`of a checkpoint, with a break ${place} it and backward inside or outside`, () => {
+        const readAt = (here) => here === place && ft.synchronize();
+        for (const inside of [true, false]) {
+          assertLikeEager((wrap) => {
+            const [weight, x] = [leaf([1, 2, 3, 4]), leaf([4, 3, 2, 1])];
+            const block = (value) => {
+              const hidden = ft.dropout(value.mul(weight), { p: 0.25 });
+              readAt('within');
+              return hidden.sin().mul(value);
+            };
+            const run = wrap((value) => {
+              readAt('before');
+              const loss = ft.checkpoint(block, value).sum();
+              readAt('after');
+              return inside ? loss.backward() : loss;
+            });
+            thrice(() => run(x.mul(2))?.backward());
+            return [weight.grad, x.grad];
+          });
+        }
+      });
+    }
+
+    for (const place of [0, 1, 2, 3]) {
+      it(`of loss scaling, with a break after ${place} of its calls`, () => {
+        assertLikeEager((wrap) => {
+          const weight = leaf([1, 2]);
+          const [optimizer, scaler] = [new ft.optim.Adam([weight]), new ft.optim.GradScaler()];
+          const step = wrap((x) => {
+            const calls = [
+              () => scaler.scale(weight.mul(x).sum()).backward(),
+              () => scaler.step(optimizer),
+              () => scaler.update(),
+            ];
+            optimizer.zeroGrad();
+            for (const call of calls.toSpliced(place, 0, ft.synchronize)) call();
+          });
+          for (const value of [1, Infinity, 2]) step(constant([value]));
+          return [weight, Object.values(scaler.stateDict())];
+        });
+      });
+    }
 
     it('of a saved tensor that is changed before the break, or after it', () => {
       const run = ft.compile((x, late) => {

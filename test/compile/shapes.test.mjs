@@ -5,12 +5,12 @@ import { smallStep } from '../support/small-step.mjs';
 import { sampler } from '../support/tensors.mjs';
 import { assertLikeEager, deterministically, warningsOf } from './support.mjs';
 
-/** Milliseconds of this process's own time, which other processes do not add to. */
-function cpuTime(fn) {
-  const start = process.cpuUsage();
+/** Other processes add to the wall time and other threads to the CPU time, so the less is the truer. */
+function hostTime(fn) {
+  const [wall, cpu] = [performance.now(), process.cpuUsage()];
   fn();
-  const { user, system } = process.cpuUsage(start);
-  return (user + system) / 1000;
+  const { user, system } = process.cpuUsage(cpu);
+  return Math.min(performance.now() - wall, (user + system) / 1000);
 }
 
 onEachDevice('100 lengths of the small step', (device) => {
@@ -20,7 +20,7 @@ onEachDevice('100 lengths of the small step', (device) => {
     const [costs, allocated] = [[], []];
     const visit = (length) => {
       const args = batch(length);
-      const [first, second] = [0, 1].map(() => cpuTime(() => compiled(...args)));
+      const [first, second] = [0, 1].map(() => hostTime(() => compiled(...args)));
       // On the CPU the kernels are host time too, and both calls run them.
       costs.push(device === 'cpu' ? first - second : first);
     };

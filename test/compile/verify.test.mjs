@@ -39,6 +39,14 @@ onEachDevice('verify', (device) => {
     assertStale(body, 2, 3, /in mul at .*, y was 2, and is now 3\./, () => line);
   });
 
+  it("names a score mod's stale number, and passes a new closure that does the same", () => {
+    const attend = (x, gain) => {
+      const q = x.view([1, 1, 1, 2]).to('cpu');
+      return ft.attention(q, q, q, { scoreMod: (score) => score.mul(gain) });
+    };
+    assertStale(attend, 2, 3, /in attentionForward at .*, scoreMod was/);
+  });
+
   it('names a stale branch, also one that only adds ops at the end', () => {
     assertStale((x, up) => (up ? x.exp() : x.log()), true, false, /reaches log at .* not exp at/);
     const extra = (x, more) => void (x.add_(1), more && x.mul_(2));
