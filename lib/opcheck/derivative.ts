@@ -118,8 +118,9 @@ class Slopes {
     };
     const size = 2 ** Math.floor(Math.log2(Math.abs(value) || 1));
     let measured: number | undefined;
-    // A small value gets a second, smaller step, in case the op bends at that scale, as log does.
-    for (const step of new Set([Math.max(size, 1), size].map((unit) => unit * relativeStep))) {
+    // An op may bend at the scale of a small value, as log does, or well within a large one, as sin does.
+    const fine = Math.max(Math.min(size, 1) * relativeStep, 4 * size * ROUNDING[this.dtype]);
+    for (const step of new Set([Math.max(size, 1) * relativeStep, fine])) {
       const changes = OFFSETS.map((offset) => this.changeAt(position, value + offset * step));
       for (const stencil of STENCILS) {
         const combine = (term: (weight: number, i: number) => number): number =>

@@ -98,24 +98,29 @@ onEachDevice('checkpoint', (device) => {
     actual.forEach((tensor, i) => assertSame(tensor, expected[i]));
   });
 
-  for (const [mode, wrap] of Object.entries({ eagerly: (fn) => fn, 'in one graph': whole }))
-    it(`takes under half the memory ${mode}`, () => {
-      const weight = sample([32, 32], { requiresGrad: true });
-      const x = ft.randn([4096, 32], { device });
-      const block = (h) => {
-        for (let layer = 0; layer < 6; layer++) h = ft.layerNorm(h.matmul(weight));
-        return h;
-      };
-      const [plain, checkpointed] = [direct, ft.checkpoint].map((checkpoint) => {
-        const step = wrap((h) => {
-          for (let i = 0; i < 8; i++) h = ft.scope(() => checkpoint(block, h));
-          return ft.grad(h.sum(), weight);
-        });
-        ft.resetPeakMemoryStats(device);
-        const before = ft.memoryStats(device).allocatedBytes;
-        ft.scope(() => void step(x));
-        return ft.memoryStats(device).peakBytes - before;
-      });
+  // In a new process, where no earlier garbage can be collected meanwhile.
+  function peakBytes(ft, device, compiled, checkpointed) {
+    const weight = ft.randn([32, 32], { device, requiresGrad: true });
+    // On a GPU, enough to dwarf the matrix library's workspace.
+    const x = ft.randn([device === 'cpu' ? 4096 : 131072, 32], { device });
+    const block = (h) => {
+      for (let layer = 0; layer < 6; layer++) h = ft.layerNorm(h.matmul(weight));
+      return h;
+    };
+    const body = (h) => {
+      for (let i = 0; i < 8; i++)
+        h = ft.scope(() => (checkpointed ? ft.checkpoint(block, h) : block(h)));
+      return ft.grad(h.sum(), weight);
+    };
+    (compiled ? ft.compile(body, { fullgraph: true }) : body)(x);
+    return ft.memoryStats(device).peakBytes;
+  }
+
+  for (const compiled of [false, true])
+    it(`takes under half the memory ${compiled ? 'in one graph' : 'eagerly'}`, () => {
+      const [plain, checkpointed] = [false, true].map((on) =>
+        inChild(peakBytes, [device, compiled, on]),
+      );
       assert.ok(checkpointed < plain / 2, `${checkpointed} of ${plain} bytes`);
     });
 

@@ -154,10 +154,11 @@ onEachDevice('opcheck', (device) => {
     );
   });
 
-  it('is not misled by a kink or a pole near the arguments', () => {
+  it('is not misled by a kink, a pole or a short period', () => {
     const near = ft.tensor([1e-3, -1e-3, 0, 0.012], { device });
     ft.opcheck(ft.ops.relu, [near]);
     ft.opcheck(ft.ops.log, [near.abs().add(1e-4)]);
+    ft.opcheck(ft.ops.sin, [near.add(300)]);
   });
 
   it('checks only the outputs that are said to have gradients', () => {
