@@ -4,7 +4,7 @@ const OURS = { auto: 'flashtrace', portable: 'portable', deterministic: 'determi
 const PEERS = { cudnn: 'cuDNN', fa2: 'FA2', efficient: 'memory-efficient', flex: 'FlexAttention' };
 const TITLES = { ...OURS, ...PEERS };
 
-function table(header, rows) {
+export function table(header, rows) {
   return [header, header.map(() => '---'), ...rows]
     .map((cells) => `| ${cells.join(' | ')} |`)
     .join('\n');

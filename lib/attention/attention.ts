@@ -7,6 +7,7 @@ import { moddedProblem } from './mods/problem';
 import { MASK_MOD, SCORE_MOD, type MaskMod, type ScoreMod } from './mods/trace';
 import { attentionForward } from './op';
 import { CAUSAL, LAYOUT, SOFTCAP, WINDOW } from './problem';
+import { byShortcut } from './shortcut';
 
 /** One tensor for the queries and one for the keys. */
 export interface TensorPair {
@@ -113,5 +114,7 @@ export function attentionWithLse(
  * ⌊h / (H / Hkv)⌋. A query that sees no key gets 0.
  */
 export function attention(q: Tensor, k: Tensor, v: Tensor, options?: AttentionOptions): Tensor {
-  return temporaries(() => attentionWithLse(q, k, v, options).out);
+  return byShortcut([q, k, v], options, () =>
+    temporaries(() => attentionWithLse(q, k, v, options).out),
+  );
 }

@@ -55,8 +55,8 @@ export class Module {
 
 const modules = new Map<string, Module>();
 
-/** How many sources this thread has compiled, and how many it has found on disk. */
-export const codeCounts = { compiled: 0, cached: 0 };
+/** How many sources this thread has compiled, how many it has found on disk, and the time for both. */
+export const codeCounts = { compiled: 0, cached: 0, milliseconds: 0 };
 
 /**
  * A module for each source: from this process, from the disk cache, or compiled, all at once. It
@@ -66,6 +66,7 @@ export function modulesOf(
   sources: readonly SourceFile[],
   { backend, architecture }: Target,
 ): Module[] {
+  const start = performance.now();
   const addon = addonFor(backend);
   const nameOf = ({ text }: SourceFile): string => `${architecture} ${text}`;
   const missing = new Map<string, SourceFile[]>();
@@ -90,6 +91,7 @@ export function modulesOf(
     });
     codeCounts.compiled += images.length;
   }
+  codeCounts.milliseconds += performance.now() - start;
   return sources.map((source) => modules.get(nameOf(source)) as Module);
 }
 

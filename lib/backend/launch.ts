@@ -1,6 +1,6 @@
 // Kernel launches, in the wire format that native/binding/launch.h describes.
 import type { Addon } from './addon';
-import { runtimeOf, type Device } from './device';
+import { runtimeOf, type Device, type Runtime } from './device';
 import type { Storage } from './storage';
 import { BYTES, DTYPES, type View } from './view';
 
@@ -43,11 +43,44 @@ function encode(addon: Addon, launches: readonly Launch[], locate: Locator): Flo
   return new Float64Array(words);
 }
 
-export function launch(device: Device, launches: readonly Launch[]): void {
+/** With `placeOf`, the views' storages are fakes that stand for those places. */
+export function launch(
+  device: Device,
+  launches: readonly Launch[],
+  placeOf?: (storage: Storage) => Place,
+): void {
   const { addon, ordinal } = runtimeOf(device);
   const ids: number[] = [];
-  const words = encode(addon, launches, ({ id }) => ({ buffer: ids.push(id) - 1, byteOffset: 0 }));
+  const words = encode(addon, launches, (storage) => {
+    const place = placeOf?.(storage);
+    return {
+      buffer: ids.push((place?.storage ?? storage).id) - 1,
+      byteOffset: place?.byteOffset ?? 0,
+    };
+  });
   addon.launch(ordinal, words, new Float64Array(ids));
+}
+
+/** A launch that is encoded once, and run on any storages. */
+export class PreparedLaunch {
+  private readonly runtime: Runtime;
+  private readonly words: Float64Array;
+  private readonly ids: Float64Array;
+
+  /** Each run gives others in the place of `storages`. */
+  constructor(device: Device, launch: Launch, storages: readonly Storage[]) {
+    this.runtime = runtimeOf(device);
+    this.ids = new Float64Array(storages.length);
+    this.words = encode(this.runtime.addon, [launch], (storage) => ({
+      buffer: storages.indexOf(storage),
+      byteOffset: 0,
+    }));
+  }
+
+  run(storages: readonly Storage[]): void {
+    storages.forEach(({ id }, i) => (this.ids[i] = id));
+    this.runtime.addon.launch(this.runtime.ordinal, this.words, this.ids);
+  }
 }
 
 /** In the order of `Binding::Access` in native/common/device.h. */

@@ -1,7 +1,8 @@
 // Memory for what lives only during a run.
 import type { Device } from '../backend/device';
 import { Storage } from '../backend/storage';
-import type { GraphNode } from './graph';
+import { overwrites } from './passes/overwrite';
+import type { StorageTest, Task } from './task';
 
 const ALIGNMENT = 512;
 
@@ -18,13 +19,11 @@ export interface ArenaPlan {
 }
 
 /** Largest first, each storage takes the lowest gap that is free from its first use to its last. */
-export function planArena(
-  nodes: readonly GraphNode[],
-  isTemporary: (storage: Storage) => boolean,
-): ArenaPlan {
+export function planArena(tasks: readonly Task[], isTemporary: StorageTest): ArenaPlan {
+  const hosts = overwrites(tasks, isTemporary);
   const tenants = new Map<Storage, Tenant>();
-  nodes.forEach(({ uses }, time) => {
-    for (const storage of uses.filter(isTemporary)) {
+  tasks.forEach(({ uses }, time) => {
+    for (const storage of uses.filter(isTemporary).map((used) => hosts.get(used) ?? used)) {
       const tenant = tenants.get(storage) ?? { storage, first: time, last: time, offset: 0 };
       tenant.last = time;
       tenants.set(storage, tenant);
@@ -49,7 +48,9 @@ export function planArena(
     placed.push(tenant);
     bytes.set(device, Math.max(bytes.get(device) ?? 0, tenant.offset + size));
   }
-  return { offsets: new Map(placed.map(({ storage, offset }) => [storage, offset])), bytes };
+  const offsets = new Map(placed.map(({ storage, offset }) => [storage, offset]));
+  for (const [guest, host] of hosts) offsets.set(guest, offsets.get(host) ?? 0);
+  return { offsets, bytes };
 }
 
 /** One block on each device, shared by all of a compiled function's plans, and as large as the largest. */

@@ -1,15 +1,14 @@
 // A graph made ready to run. Each stretch of native ops on one device is one program and one call
 // into the addon; a TypeScript kernel, such as a transfer, runs between two of them.
-import type { Device } from '../backend/device';
-import { Program, type ProgramBuffer } from '../backend/launch';
+import { codeCounts } from '../backend/code';
 import { Storage } from '../backend/storage';
-import type { View } from '../backend/view';
-import { launchesOf, runTypeScriptKernel } from '../core/dispatch';
-import { temporaries } from '../core/scope';
-import type { Tensor } from '../core/tensor';
-import { planArena, Arenas, type ArenaPlan } from './arena';
-import { mapArguments, mapViews, structureOf, withoutDeadNodes, type GraphNode } from './graph';
+import { Arenas, planArena, type ArenaPlan } from './arena';
+import { structureOf, withoutDeadNodes, type GraphNode } from './graph';
 import type { Places } from './inputs';
+import { optimise } from './optimise';
+import { withoutRepeats } from './passes/repeats';
+import { Temporaries } from './passes/temporaries';
+import { NativeStep, TypeScriptStep, type Step } from './steps';
 
 /** The ops that a trace, or a stretch of one, has recorded. */
 export interface Recording {
@@ -26,89 +25,6 @@ export class Workshop {
   constructor(readonly dynamic: boolean) {}
 }
 
-interface Step {
-  run(places: Places, arena: (device: Device) => Storage): void;
-  dispose(): void;
-}
-
-class NativeStep implements Step {
-  private readonly device: Device;
-  /** The storages that each run binds, after the arena. */
-  private readonly bound: Storage[];
-  private readonly program: Program;
-
-  /** `unwritten` holds the outputs that no earlier step has touched. */
-  constructor(nodes: readonly GraphNode[], plan: ArenaPlan, unwritten: ReadonlySet<Storage>) {
-    this.device = nodes[0].device;
-    this.bound = [...new Set(nodes.flatMap(({ uses }) => uses))].filter(
-      (storage) => !plan.offsets.has(storage),
-    );
-    const written = new Set(nodes.flatMap(({ writes }) => writes));
-    const buffers: ProgramBuffer[] = [
-      { bytes: plan.bytes.get(this.device) ?? 0, access: 'update' },
-      ...this.bound.map((storage): ProgramBuffer => ({
-        bytes: storage.bytes,
-        access: unwritten.has(storage) ? 'overwrite' : written.has(storage) ? 'update' : 'read',
-      })),
-    ];
-    const numbers = new Map(this.bound.map((storage, i) => [storage, i + 1]));
-    const launches = nodes.flatMap(({ op, args, out }) => launchesOf(op, args, out, this.device));
-    this.program = new Program(this.device, launches, buffers, (storage) => ({
-      buffer: numbers.get(storage) ?? 0,
-      byteOffset: plan.offsets.get(storage) ?? 0,
-    }));
-  }
-
-  run(places: Places, arena: (device: Device) => Storage): void {
-    this.program.run([
-      { storage: arena(this.device), byteOffset: 0 },
-      ...this.bound.map((storage) => places.of(storage)),
-    ]);
-  }
-
-  dispose(): void {
-    this.program.dispose();
-  }
-}
-
-class TypeScriptStep implements Step {
-  constructor(
-    private readonly node: GraphNode,
-    private readonly plan: ArenaPlan,
-  ) {}
-
-  run(places: Places, arena: (device: Device) => Storage): void {
-    const { op, args, out, uses, device } = this.node;
-    for (const storage of uses) {
-      const byteOffset = this.plan.offsets.get(storage);
-      if (byteOffset === undefined) places.of(storage).storage.allocate();
-      else places.set(storage, { storage: arena(storage.device), byteOffset });
-    }
-    const realise = (view: View): Tensor => places.tensor(view);
-    temporaries(() =>
-      runTypeScriptKernel(
-        op,
-        mapArguments(args, realise),
-        mapViews(out, realise) as Tensor | Tensor[],
-        device,
-      ),
-    );
-  }
-
-  dispose(): void {}
-}
-
-function stretchesOf(nodes: readonly GraphNode[]): GraphNode[][] {
-  const stretches: GraphNode[][] = [];
-  nodes.forEach((node, i) => {
-    const previous = nodes[i - 1] as GraphNode | undefined;
-    if (node.op.launches && previous?.op.launches && previous.device === node.device)
-      stretches[stretches.length - 1].push(node);
-    else stretches.push([node]);
-  });
-  return stretches;
-}
-
 export class Executable {
   readonly structure: string;
   /** The recording's nodes, but for the dead and the repeated. */
@@ -116,7 +32,7 @@ export class Executable {
   /** The name of each thing that a run queues: an op, or several that were fused, joined by `+`. */
   readonly kernels: readonly string[];
   /** Milliseconds spent generating code, or loading it from the disk cache. */
-  readonly codeTime: number = 0;
+  readonly codeTime: number;
   /** The trace's own storages that outlive a run. */
   readonly outputs: ReadonlySet<Storage>;
   private readonly mutated: ReadonlySet<Storage>;
@@ -130,22 +46,28 @@ export class Executable {
     private readonly workshop: Workshop,
   ) {
     const outputs = new Set(wanted.filter((storage) => trace.made(storage)));
-    const outlives = (storage: Storage): boolean => outputs.has(storage) || !trace.made(storage);
-    const nodes = withoutDeadNodes(trace.nodes, outlives);
+    const temporaries = new Temporaries((storage) => trace.made(storage) && !outputs.has(storage));
+    const nodes = withoutDeadNodes(trace.nodes, (storage) => !temporaries.has(storage));
     this.outputs = outputs;
-    this.nodes = nodes;
-    this.kernels = nodes.map(({ op }) => op.name);
+    // Taken before repeats are merged, since sizes that happen to be equal can make one.
     this.structure = structureOf(nodes);
+    this.nodes = withoutRepeats(nodes, temporaries.has);
     this.mutated = new Set(
       nodes.flatMap(({ writes }) => writes).filter((storage) => !trace.made(storage)),
     );
-    this.plan = planArena(nodes, (storage) => !outlives(storage));
+
+    const before = codeCounts.milliseconds;
+    const stretches = optimise(this.nodes, temporaries, !workshop.dynamic);
+    this.codeTime = codeCounts.milliseconds - before;
+    this.kernels = stretches.flat().map(({ name }) => name);
+    this.plan = planArena(stretches.flat(), temporaries.has);
 
     const unwritten = new Set(outputs);
-    this.steps = stretchesOf(nodes).map((stretch) => {
-      const step = stretch[0].op.launches
-        ? new NativeStep(stretch, this.plan, unwritten)
-        : new TypeScriptStep(stretch[0], this.plan);
+    this.steps = stretches.map((stretch) => {
+      const [{ hosted }] = stretch;
+      const step = hosted
+        ? new TypeScriptStep(hosted, this.plan)
+        : new NativeStep(stretch, this.plan, unwritten);
       for (const storage of stretch.flatMap(({ uses }) => uses)) unwritten.delete(storage);
       return step;
     });
@@ -167,6 +89,8 @@ export class Executable {
         step.run(places, (device) =>
           this.workshop.arenas.get(device, this.plan.bytes.get(device) ?? 0),
         );
+      // An empty output that no kernel writes has had no memory yet.
+      for (const storage of held) storage.allocate();
       return collect();
     } finally {
       for (const storage of held) storage.release();

@@ -1,0 +1,87 @@
+// The training steps that bench/steps.mjs times. bench/step_peers.py has their twins in PyTorch.
+import * as ft from 'flashtrace';
+
+const { Embedding, LayerNorm, Linear, Module, Sequential } = ft.nn;
+
+class Block extends Module {
+  constructor(width, heads, options) {
+    super();
+    this.heads = heads;
+    this.norms = [new LayerNorm(width, options), new LayerNorm(width, options)];
+    this.qkv = new Linear(width, 3 * width, options);
+    this.mix = new Linear(width, width, options);
+    this.up = new Linear(width, 4 * width, options);
+    this.down = new Linear(4 * width, width, options);
+  }
+
+  forward(x) {
+    const [batch, length] = x.shape;
+    const projected = this.qkv.forward(this.norms[0].forward(x));
+    const [q, k, v] = projected.view([batch, length, 3, this.heads, -1]).unbind(2);
+    x = x.add(this.mix.forward(ft.attention(q, k, v, { causal: true }).reshape(x.shape)));
+    const hidden = this.up.forward(this.norms[1].forward(x));
+    return x.add(this.down.forward(ft.gelu(hidden, { approximate: 'tanh' })));
+  }
+}
+
+class Gpt extends Module {
+  constructor({ vocabulary, length, layers, heads, width }, options) {
+    super();
+    this.tokens = new Embedding(vocabulary, width, options);
+    this.positions = new Embedding(length, width, options);
+    ft.nn.init.normal_(this.tokens.weight, { std: 0.02 });
+    const blocks = Array.from({ length: layers }, () => new Block(width, heads, options));
+    this.blocks = new Sequential(...blocks);
+    this.norm = new LayerNorm(width, options);
+  }
+
+  forward(ids) {
+    const x = this.blocks.forward(this.tokens.forward(ids).add(this.positions.weight));
+    return ft.linear(this.norm.forward(x), this.tokens.weight);
+  }
+}
+
+export const GPT2 = {
+  vocabulary: 50304,
+  batch: 16,
+  length: 1024,
+  layers: 12,
+  heads: 12,
+  width: 768,
+};
+
+/** Each of these gives a step, and the arguments to call it with. */
+export function gptStep(device, sizes = GPT2) {
+  const model = new Gpt(sizes, { device });
+  const parameters = model.parameters();
+  const optimizer = new ft.optim.AdamW(parameters, { lr: 6e-4 });
+  const step = (ids, targets) => {
+    optimizer.zeroGrad();
+    const loss = ft.autocast('bfloat16', () => ft.crossEntropy(model.forward(ids), targets));
+    loss.backward();
+    ft.optim.clipGradNorm(parameters, 1);
+    optimizer.step();
+    return loss;
+  };
+  const draw = () => ft.randint(0, sizes.vocabulary, [sizes.batch, sizes.length], { device });
+  return [step, [draw(), draw()]];
+}
+
+export function smallStep(device, dtype) {
+  const layers = [0, 1, 2].map(() => new Linear(1024, 1024, { device }));
+  const parameters = layers.flatMap((layer) => layer.parameters());
+  const optimizer = new ft.optim.Adam(parameters, { lr: 1e-4 });
+  const forward = (x) => {
+    const [q, k, v] = layers.map((layer) => layer.forward(x).view([8, -1, 8, 128]).transpose(1, 2));
+    const attended = ft.attention(q, k, v, { layout: 'bhsd' });
+    return attended.transpose(1, 2).contiguous().view(x.shape);
+  };
+  const step = (x, target) => {
+    optimizer.zeroGrad();
+    const loss = ft.autocast(dtype, () => ft.mseLoss(forward(x), target));
+    loss.backward();
+    optimizer.step();
+    return loss;
+  };
+  return [step, [0, 1].map(() => ft.randn([8, 256, 1024], { device }))];
+}

@@ -1,0 +1,124 @@
+// npm run bench:steps -- [CASE...] [--no-peers]
+//
+// Times whole training steps, and the cost of a call, beside PyTorch's on one GPU. Each case runs in a
+// process of its own, with empty caches of compiled code. bench/step_peers.py runs the peers.
+import { execFileSync } from 'node:child_process';
+import { mkdtempSync, rmSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { fileURLToPath } from 'node:url';
+import { parseArgs } from 'node:util';
+import * as ft from 'flashtrace';
+import { gptStep, smallStep } from './models.mjs';
+import { table } from './report.mjs';
+
+/** Until the device has finished. */
+function wallMilliseconds(fn) {
+  ft.synchronize();
+  const start = performance.now();
+  fn();
+  ft.synchronize();
+  return performance.now() - start;
+}
+
+/** The median of five rounds, after one that warms up. */
+function eachCall(call, calls) {
+  const round = () => wallMilliseconds(() => Array.from({ length: calls }, () => void call()));
+  const [, ...rounds] = Array.from({ length: 6 }, round);
+  return rounds.sort((a, b) => a - b)[2] / calls;
+}
+
+function train(device, [step, args], compiles, calls) {
+  const run = compiles ? ft.compile(step, { fullgraph: true }) : step;
+  const loss = () => ft.scope(() => run(...args).item());
+  let first;
+  const firstSeconds = wallMilliseconds(() => (first = loss())) / 1000;
+  const ms = eachCall(() => ft.scope(() => void run(...args)), calls);
+  if (!(loss() < first)) throw new Error(`The loss did not fall from ${first}`);
+  return { ms, firstSeconds, peakGib: ft.memoryStats(device).peakBytes / 2 ** 30 };
+}
+
+function tinyCall(device) {
+  const [q, k, v] = [0, 1, 2].map(() => ft.randn([1, 64, 1, 64], { dtype: 'bfloat16', device }));
+  return { ms: eachCall(() => ft.attention(q, k, v).dispose(), 4000) };
+}
+
+/** The first call at each of 100 lengths, without the wait for the device. */
+function newLengths(device) {
+  const run = ft.compile(smallStep(device, 'bfloat16')[0], { fullgraph: true });
+  const [, ...times] = Array.from({ length: 101 }, (_, i) =>
+    ft.scope(() => {
+      const x = ft.randn([8, 256 - i, 1024], { device });
+      const target = ft.randnLike(x);
+      ft.synchronize();
+      const start = performance.now();
+      run(x, target);
+      return performance.now() - start;
+    }),
+  );
+  if (run.stats.compiles !== 1) throw new Error(`It took ${run.stats.compiles} compiles`);
+  times.sort((a, b) => a - b);
+  return { ms: times[50], worstMs: times.at(-1) };
+}
+
+/** What we run, and what the peer is called. */
+const CASES = {
+  'gpt2-compiled': [(device) => train(device, gptStep(device), true, 8), 'torch.compile'],
+  'gpt2-eager': [(device) => train(device, gptStep(device), false, 8), 'eager'],
+  'small-bfloat16': [(on) => train(on, smallStep(on, 'bfloat16'), true, 200), 'CUDA graph'],
+  'small-float32': [(on) => train(on, smallStep(on, 'float32'), true, 200), 'CUDA graph'],
+  'tiny-call': [tinyCall, 'eager'],
+  'new-length': [newLengths],
+};
+
+function inFreshProcess(command, script, ...args) {
+  const cache = mkdtempSync(join(tmpdir(), 'flashtrace-bench-'));
+  const caches = { FLASHTRACE_CACHE_DIR: cache, TORCHINDUCTOR_CACHE_DIR: cache };
+  try {
+    const options = { env: { ...process.env, ...caches }, stdio: ['ignore', 'pipe', 'inherit'] };
+    const path = fileURLToPath(new URL(script, import.meta.url));
+    return JSON.parse(execFileSync(command, [path, ...args], options));
+  } finally {
+    rmSync(cache, { recursive: true });
+  }
+}
+
+function describe({ ms, firstSeconds, peakGib, worstMs }) {
+  const details = [
+    firstSeconds && `first ${firstSeconds.toFixed(1)} s`,
+    peakGib && `${peakGib.toFixed(2)} GiB`,
+    worstMs && `worst ${worstMs.toPrecision(3)} ms`,
+  ];
+  return [`${ms.toPrecision(3)} ms`, ...details.filter(Boolean)].join(', ');
+}
+
+function row(name, withPeer) {
+  const ours = inFreshProcess(process.execPath, 'steps.mjs', '--alone', name);
+  const [, peer] = CASES[name];
+  if (!peer || !withPeer) return [name, describe(ours), '', ''];
+  const theirs = inFreshProcess(process.env.PYTHON ?? 'python3', 'step_peers.py', name);
+  return [
+    name,
+    describe(ours),
+    `${peer}: ${describe(theirs)}`,
+    `${(theirs.ms / ours.ms).toFixed(2)}×`,
+  ];
+}
+
+const { values: flags, positionals: chosen } = parseArgs({
+  allowPositionals: true,
+  options: { 'no-peers': { type: 'boolean' }, alone: { type: 'boolean' } },
+});
+const unknown = chosen.find((name) => !Object.hasOwn(CASES, name));
+if (unknown) {
+  console.error(`The cases are ${Object.keys(CASES).join(', ')}, but got ${unknown}.`);
+  process.exit(1);
+}
+if (flags.alone) {
+  console.log(JSON.stringify(CASES[chosen[0]][0]('cuda')));
+} else {
+  console.log(`${ft.deviceInfo('cuda').name}\n`);
+  const names = chosen.length > 0 ? chosen : Object.keys(CASES);
+  const rows = names.map((name) => row(name, !flags['no-peers']));
+  console.log(table(['case', 'flashtrace', 'PyTorch', 'speed-up'], rows));
+}

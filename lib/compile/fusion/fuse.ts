@@ -1,0 +1,57 @@
+// Replaces runs of pointwise ops and row reductions by generated kernels.
+import { modulesOf, targetOf } from '../../backend/code';
+import type { Device } from '../../backend/device';
+import { FlashtraceError, warnOnce } from '../../backend/errors';
+import type { Storage } from '../../backend/storage';
+import { withEpilogues } from '../passes/epilogues';
+import { withRecomputation } from '../passes/recompute';
+import type { Temporaries } from '../passes/temporaries';
+import type { StorageTest, Task } from '../task';
+import { FusedKernel } from './kernel';
+import { schedule } from './schedule';
+
+/** In the order to run them: a kernel for each group, and the tasks that stay as they are. */
+export function planFusion(
+  tasks: readonly Task[],
+  temporaries: Temporaries,
+  isLocal: StorageTest,
+  specialised: boolean,
+): (Task | FusedKernel)[] {
+  const units = schedule(withEpilogues(withRecomputation(tasks, temporaries, isLocal), isLocal));
+  const users = new Map<Storage, number>();
+  for (const storage of units.flatMap(({ uses }) => [...new Set(uses)]))
+    users.set(storage, (users.get(storage) ?? 0) + 1);
+  const isWanted: StorageTest = (storage) => users.get(storage) !== 1 || !isLocal(storage);
+  return units.map(({ tasks: [task, second], group }) =>
+    second && group ? new FusedKernel(group, isWanted, specialised) : task,
+  );
+}
+
+const withoutCompiler = new Set<Device>();
+
+/** `tasks` are native, and on one GPU. `isLocal` says which storages nothing else looks at. */
+export function fused(
+  tasks: readonly Task[],
+  temporaries: Temporaries,
+  isLocal: StorageTest,
+  specialised: boolean,
+): readonly Task[] {
+  const [{ device }] = tasks;
+  if (withoutCompiler.has(device)) return tasks;
+  const plan = planFusion(tasks, temporaries, isLocal, specialised);
+  const kernels = plan.filter((item) => item instanceof FusedKernel);
+  try {
+    const sources = kernels.map(({ source }) => source);
+    const modules = modulesOf(sources, targetOf(device));
+    return plan.map((item) =>
+      item instanceof FusedKernel
+        ? item.task(modules[kernels.indexOf(item)], device, temporaries)
+        : item,
+    );
+  } catch (error) {
+    if (!(error instanceof FlashtraceError) || error.code !== 'MISSING_LIBRARY') throw error;
+    withoutCompiler.add(device);
+    warnOnce('fusion', `Compiled functions run unfused, and so more slowly: ${error.message}`);
+    return tasks;
+  }
+}

@@ -1,0 +1,56 @@
+// Gathers tasks into groups, and reorders the rest around them.
+import { Footprint, type Task } from '../task';
+import { Group } from './group';
+import { memberOf } from './member';
+
+/** How many units back a task looks for company. Moving work further would keep memory for longer. */
+const WINDOW = 24;
+
+/** One task, or a group of them, with all that they touch. */
+export interface Unit extends Pick<Task, 'uses' | 'writes'> {
+  readonly tasks: readonly Task[];
+  readonly group: Group | undefined;
+}
+
+function unitOf(tasks: readonly Task[], group: Group | undefined): Unit {
+  const [uses, writes] = [tasks.flatMap(({ uses }) => uses), tasks.flatMap(({ writes }) => writes)];
+  return { tasks, group, uses, writes };
+}
+
+/**
+ * Joins the unit at `place` to an earlier one, and gives the place of the two. What lies between them
+ * and depends on the earlier moves after both, so the later must not depend on any of that.
+ */
+function joinEarlier(units: Unit[], place: number): number | undefined {
+  const unit = units[place];
+  const used = new Set(unit.uses);
+  for (let other = place - 1; other >= Math.max(place - WINDOW, 0); other--) {
+    const earlier = units[other];
+    if (!unit.group || !earlier.group || !earlier.uses.some((storage) => used.has(storage)))
+      continue;
+    const [upstream, dependents] = [new Footprint().add(earlier), new Footprint()];
+    const [before, after]: Unit[][] = [[], []];
+    for (const between of units.slice(other + 1, place)) {
+      const depends = upstream.conflictsWith(between);
+      if (depends) for (const footprint of [upstream, dependents]) footprint.add(between);
+      (depends ? after : before).push(between);
+    }
+    const group = dependents.conflictsWith(unit) ? undefined : earlier.group.joinedWith(unit.group);
+    if (!group) continue;
+    const joined = unitOf([...earlier.tasks, ...unit.tasks], group);
+    units.splice(other, place - other + 1, ...before, joined, ...after);
+    return other + before.length;
+  }
+  return undefined;
+}
+
+export function schedule(tasks: readonly Task[]): Unit[] {
+  const units: Unit[] = [];
+  for (const task of tasks) {
+    const member = memberOf(task);
+    let place: number | undefined =
+      units.push(unitOf([task], member && Group.of([{ task, member }]))) - 1;
+    while (place !== undefined) place = joinEarlier(units, place);
+  }
+  return units;
+}

@@ -1,0 +1,54 @@
+// Gives the pointwise op that follows a matrix product or a sum to that one's own kernel.
+import type { Launch } from '../../backend/launch';
+import { viewOf, type View } from '../../backend/view';
+import { isFloating } from '../../core/dtype';
+import { isWhole, soleLaunch, taskOf, usesByStorage, type StorageTest, type Task } from '../task';
+
+/** In the order of `FusedMatmul::Activation` in native/common/gpu_kernels.h. */
+const ACTIVATIONS = ['cast', 'relu', 'geluTanh'];
+
+/** A launch that writes `out` as `op` would, and with `keeps` its own result as well. */
+function withEpilogue(launch: Launch, op: string, out: View, keeps: boolean): Launch | undefined {
+  const result = launch.tensors.at(-1) as View;
+  const retargeted = launch.tensors.with(-1, viewOf(out, result));
+  const widens = op === 'cast' && out.dtype === 'float32' && isFloating(result.dtype) && !keeps;
+  if (launch.kernel === 'Reduce')
+    return widens && launch.numbers?.[0] === 0 ? { ...launch, tensors: retargeted } : undefined;
+
+  const [a, , bias] = launch.tensors;
+  const [batch, , columns] = result.shape;
+  const fits = {
+    cast: widens && !bias,
+    relu: !keeps,
+    // cuBLASLt's tanh is the hardware's, which is good to 11 bits.
+    geluTanh: out.dtype === 'bfloat16' && batch === 1 && columns % 8 === 0,
+  }[op];
+  if (!fits || a?.shape[2] === 0 || process.env.X_NO?.includes(op)) return undefined;
+  return {
+    kernel: 'FusedMatmul',
+    tensors: [...retargeted, keeps ? result : undefined],
+    numbers: [ACTIVATIONS.indexOf(op)],
+  };
+}
+
+/** `isLocal` says which storages nothing but these tasks looks at. */
+export function withEpilogues(given: readonly Task[], isLocal: StorageTest): Task[] {
+  const tasks: (Task | undefined)[] = [...given];
+  const uses = usesByStorage(given);
+  given.forEach((task, place) => {
+    const first = soleLaunch(task, 'Matmul') ?? soleLaunch(task, 'Reduce');
+    if (!first) return;
+    const { storage } = first.tensors.at(-1) as View;
+    const [, next, ...later] = uses.get(storage) ?? [];
+    const follower = tasks[next];
+    const [out, input] = (follower && soleLaunch(follower, 'Pointwise')?.tensors) ?? [];
+    if (!follower || !out || input?.storage !== storage || !isWhole(input) || !isWhole(out)) return;
+    const keeps = later.length > 0 || !isLocal(storage);
+    const launch = withEpilogue(first, follower.name, out, keeps);
+    if (!launch) return;
+    const writes = keeps ? [out.storage, storage] : [out.storage];
+    tasks[place] = taskOf(`${task.name}+${follower.name}`, task.device, [launch], writes);
+    tasks[next] = undefined;
+  });
+  return tasks.filter((task) => task !== undefined);
+}

@@ -1,0 +1,38 @@
+// Lets an op write its result over an input that nothing reads again. A language model's logits are
+// its largest tensor, and their gradient would otherwise stand beside them at the step's peak.
+import type { Storage } from '../../backend/storage';
+import type { View } from '../../backend/view';
+import { isWhole, sameView, usesByStorage, type StorageTest, type Task } from '../task';
+
+/** For the kernels that allow it: the output, and the inputs that it may be. */
+function overwritable({ launches }: Task): readonly (View | undefined)[] {
+  if (launches.length !== 1) return [];
+  const [{ kernel, tensors }] = launches;
+  if (kernel === 'Pointwise') return tensors;
+  return kernel === 'CrossEntropyBackward' ? [tensors[4], tensors[0]] : [];
+}
+
+/** For each temporary that can take over another's memory, the first to have had that memory. */
+export function overwrites(
+  tasks: readonly Task[],
+  isTemporary: StorageTest,
+): Map<Storage, Storage> {
+  const uses = usesByStorage(tasks);
+  const hosts = new Map<Storage, Storage>();
+  tasks.forEach((task, place) => {
+    const [out, ...inputs] = overwritable(task);
+    if (!out || !isWhole(out) || !isTemporary(out.storage) || uses.get(out.storage)?.[0] !== place)
+      return;
+    const spent = inputs.find(
+      (input) =>
+        input?.dtype === out.dtype &&
+        input.storage !== out.storage &&
+        isWhole(input) &&
+        isTemporary(input.storage) &&
+        uses.get(input.storage)?.at(-1) === place &&
+        inputs.every((other) => other?.storage !== input.storage || sameView(other, input)),
+    );
+    if (spent) hosts.set(out.storage, hosts.get(spent.storage) ?? spent.storage);
+  });
+  return hosts;
+}

@@ -1,0 +1,58 @@
+// Computes an activation again in the backward pass, where that costs only a write: its derivative's
+// kernel reads the same input. A GPT then keeps a fifth less between the passes.
+import { Storage } from '../../backend/storage';
+import type { View } from '../../backend/view';
+import {
+  Footprint,
+  isWhole,
+  redirected,
+  sameView,
+  soleLaunch,
+  usesByStorage,
+  viewsOf,
+  type StorageTest,
+  type Task,
+} from '../task';
+import type { Temporaries } from './temporaries';
+
+/** In tasks: how near its late uses must be to the companion, and how long it must have lain unused. */
+const NEAR = 6;
+const LONG = 16;
+
+function readsAll(task: Task, inputs: readonly View[]): boolean {
+  const read = soleLaunch(task, 'Pointwise')?.tensors.slice(1) ?? [];
+  return inputs.every((input) => read.some((view) => view && sameView(view, input)));
+}
+
+export function withRecomputation(
+  given: readonly Task[],
+  temporaries: Temporaries,
+  isLocal: StorageTest,
+): Task[] {
+  const tasks = [...given];
+  const uses = usesByStorage(tasks);
+  const repeats = new Map<number, Task[]>();
+  given.forEach((task, place) => {
+    if (!soleLaunch(task, 'Pointwise')) return;
+    const [out, ...inputs] = viewsOf(task.launches);
+    const places = uses.get(out.storage) ?? [];
+    if (inputs.length === 0 || places[0] !== place || !isWhole(out)) return;
+    const resumed = places.findLastIndex((at, i) => at - places[i - 1] >= LONG);
+    if (resumed < 0 || !isLocal(out.storage)) return;
+    const late = places.slice(resumed);
+
+    const companion = uses
+      .get(inputs[0].storage)
+      ?.find((at) => Math.abs(at - late[0]) <= NEAR && readsAll(tasks[at], inputs));
+    // A companion that reads the result too would gain nothing.
+    if (companion === undefined || late.includes(companion)) return;
+    const touched = new Footprint().add({ uses: task.uses, writes: [] });
+    const since = given.slice(place + 1, late[late.length - 1] + 1);
+    if (since.some((other) => touched.conflictsWith(other))) return;
+
+    const again = temporaries.add(new Storage(task.device, out.storage.bytes));
+    for (const at of late) tasks[at] = redirected(tasks[at], out.storage, again);
+    repeats.set(late[0], [...(repeats.get(late[0]) ?? []), redirected(task, out.storage, again)]);
+  });
+  return tasks.flatMap((task, place) => [...(repeats.get(place) ?? []), task]);
+}

@@ -1,0 +1,56 @@
+// Merges ops that compute what an earlier one did, such as the casts of one input to three Linears.
+import type { Storage } from '../../backend/storage';
+import type { View } from '../../backend/view';
+import { listOf } from '../../core/dispatch';
+import { mapArguments, mapViews, type GraphNode } from '../graph';
+
+/** Text that is equal only for equal values, where JSON would confuse NaN, the infinities and -0. */
+function spell(_: string, value: unknown): unknown {
+  return typeof value !== 'number' ? value : Object.is(value, -0) ? '-0' : String(value);
+}
+
+/** `isTemporary` says which storages nobody looks at after the run. Results stay distinct. */
+export function withoutRepeats(
+  nodes: readonly GraphNode[],
+  isTemporary: (storage: Storage) => boolean,
+): GraphNode[] {
+  const writers = new Map<Storage, number>();
+  for (const storage of nodes.flatMap(({ writes }) => writes))
+    writers.set(storage, (writers.get(storage) ?? 0) + 1);
+
+  const numbers = new Map<Storage, number>();
+  /** By serial: a write through a stand-in changes the captured storage that it stands for. */
+  const versions = new Map<number, number>();
+  const describe = ({ storage, dtype, offset, shape, strides }: View): string => {
+    if (!numbers.has(storage)) numbers.set(storage, numbers.size);
+    return `${numbers.get(storage)}@${versions.get(storage.serial)} ${dtype} ${offset} ${shape.join()} ${strides.join()}`;
+  };
+
+  const twins = new Map<Storage, Storage>();
+  const twinOf = (storage: Storage): Storage => twins.get(storage) ?? storage;
+  const first = new Map<string, readonly View[]>();
+  return nodes.flatMap((given, time) => {
+    const node = given.uses.some((storage) => twins.has(storage)) ? renamed(given, twinOf) : given;
+    const { op, args, device, writes } = node;
+    const outputs = listOf(node.out);
+    const isPure = op.launches && !op.custom && writes.length === outputs.length;
+    if (isPure && writes.length > 0 && writes.every((storage) => writers.get(storage) === 1)) {
+      // Autocast is no argument, and shows only in the results' dtypes.
+      const results = mapViews(outputs, ({ storage, dtype }) => `${dtype} ${storage.era}`);
+      const key = JSON.stringify([op.name, device, mapArguments(args, describe), results], spell);
+      const earlier = first.get(key);
+      if (earlier && writes.every(isTemporary)) {
+        outputs.forEach(({ storage }, i) => twins.set(storage, earlier[i].storage));
+        return [];
+      }
+      first.set(key, outputs);
+    }
+    for (const { serial } of writes) versions.set(serial, time);
+    return [node];
+  });
+}
+
+function renamed(node: GraphNode, twinOf: (storage: Storage) => Storage): GraphNode {
+  const args = mapArguments(node.args, (view) => ({ ...view, storage: twinOf(view.storage) }));
+  return { ...node, args, uses: node.uses.map(twinOf) };
+}

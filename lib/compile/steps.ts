@@ -1,0 +1,108 @@
+// The parts of a replay: native programs, and the TypeScript kernels between them.
+import type { Device } from '../backend/device';
+import { launch, Program, type Place, type ProgramBuffer } from '../backend/launch';
+import type { Storage } from '../backend/storage';
+import type { View } from '../backend/view';
+import { runTypeScriptKernel } from '../core/dispatch';
+import { recording, type Recorder } from '../core/recorder';
+import { temporaries } from '../core/scope';
+import type { Tensor } from '../core/tensor';
+import type { ArenaPlan } from './arena';
+import { mapArguments, mapViews, type GraphNode } from './graph';
+import type { Places } from './inputs';
+import { viewsOf, type Task } from './task';
+
+type ArenaOf = (device: Device) => Storage;
+
+export interface Step {
+  run(places: Places, arena: ArenaOf): void;
+  dispose(): void;
+}
+
+/** Where `storage` is for this run, with memory. */
+function placeOf(storage: Storage, plan: ArenaPlan, places: Places, arena: ArenaOf): Place {
+  const byteOffset = plan.offsets.get(storage);
+  if (byteOffset !== undefined) return { storage: arena(storage.device), byteOffset };
+  const place = places.of(storage);
+  place.storage.allocate();
+  return place;
+}
+
+export class NativeStep implements Step {
+  private readonly device: Device;
+  /** The storages that each run binds, after the arena. */
+  private readonly bound: Storage[];
+  private readonly program: Program;
+
+  /** `unwritten` holds the outputs that no earlier step has touched. */
+  constructor(
+    private readonly tasks: readonly Task[],
+    private readonly plan: ArenaPlan,
+    unwritten: ReadonlySet<Storage>,
+  ) {
+    this.device = tasks[0].device;
+    this.bound = [...new Set(tasks.flatMap(({ uses }) => uses))].filter(
+      (storage) => !plan.offsets.has(storage),
+    );
+    const written = new Set(tasks.flatMap(({ writes }) => writes));
+    const buffers: ProgramBuffer[] = [
+      { bytes: plan.bytes.get(this.device) ?? 0, access: 'update' },
+      ...this.bound.map((storage): ProgramBuffer => ({
+        bytes: storage.bytes,
+        access: unwritten.has(storage) ? 'overwrite' : written.has(storage) ? 'update' : 'read',
+      })),
+    ];
+    const numbers = new Map(this.bound.map((storage, i) => [storage, i + 1]));
+    const launches = tasks.flatMap(({ launches }) => launches);
+    this.program = new Program(this.device, launches, buffers, (storage) => ({
+      buffer: numbers.get(storage) ?? 0,
+      byteOffset: plan.offsets.get(storage) ?? 0,
+    }));
+  }
+
+  run(places: Places, arena: ArenaOf): void {
+    if (recording.recorder) return this.runTimed(recording.recorder, places, arena);
+    this.program.run([
+      { storage: arena(this.device), byteOffset: 0 },
+      ...this.bound.map((storage) => places.of(storage)),
+    ]);
+  }
+
+  /** The same kernels one by one, since a graph has no place for timers between them. */
+  private runTimed(recorder: Recorder, places: Places, arena: ArenaOf): void {
+    const { device, plan } = this;
+    for (const { name, launches, writes } of this.tasks) {
+      const inputs = viewsOf(launches).filter(({ storage }) => !writes.includes(storage));
+      recorder.time({ name, device, inputs }, () =>
+        launch(device, launches, (storage) => placeOf(storage, plan, places, arena)),
+      );
+    }
+  }
+
+  dispose(): void {
+    this.program.dispose();
+  }
+}
+
+export class TypeScriptStep implements Step {
+  constructor(
+    private readonly node: GraphNode,
+    private readonly plan: ArenaPlan,
+  ) {}
+
+  run(places: Places, arena: ArenaOf): void {
+    const { op, args, out, uses, device } = this.node;
+    for (const storage of uses) places.set(storage, placeOf(storage, this.plan, places, arena));
+    const realise = (view: View): Tensor => places.tensor(view);
+    temporaries(() =>
+      runTypeScriptKernel(
+        op,
+        mapArguments(args, realise),
+        mapViews(out, realise) as Tensor | Tensor[],
+        device,
+      ),
+    );
+  }
+
+  dispose(): void {}
+}

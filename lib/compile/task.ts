@@ -1,0 +1,111 @@
+// What a graph's nodes are lowered to, for the passes that look at kernels and not at ops.
+import type { Device } from '../backend/device';
+import type { Launch } from '../backend/launch';
+import type { Storage } from '../backend/storage';
+import { BYTES, type View } from '../backend/view';
+import { isNative, launchesOf } from '../core/dispatch';
+import { countOf, isContiguous } from '../core/shape';
+import type { GraphNode } from './graph';
+
+export interface Task {
+  readonly name: string;
+  readonly device: Device;
+  readonly launches: readonly Launch[];
+  /** In place of launches: the node whose TypeScript kernel runs. */
+  readonly hosted?: GraphNode;
+  /** Every storage that it touches, and those of them that it writes. */
+  readonly uses: readonly Storage[];
+  readonly writes: readonly Storage[];
+}
+
+export type StorageTest = (storage: Storage) => boolean;
+
+export function viewsOf(launches: readonly Launch[]): View[] {
+  return launches.flatMap(({ tensors }) => tensors.filter((view) => view !== undefined));
+}
+
+export function taskOf(
+  name: string,
+  device: Device,
+  launches: readonly Launch[],
+  writes: readonly Storage[],
+): Task {
+  return { name, device, launches, writes, uses: viewsOf(launches).map(({ storage }) => storage) };
+}
+
+/** Each copy of a join is a task of its own, which may fuse with what feeds it. */
+export function lower(node: GraphNode): Task[] {
+  const { op, args, out, device, uses, writes } = node;
+  const { name } = op;
+  if (!isNative(op, device)) return [{ name, device, launches: [], hosted: node, uses, writes }];
+  const launches = launchesOf(op, args, out, device);
+  if (launches.length > 1 && launches.every(({ kernel }) => kernel === 'Pointwise'))
+    return launches.map((launch) => taskOf(name, device, [launch], writes));
+  return [{ name, device, launches, uses, writes }];
+}
+
+/** Its launch, if it has just one, of this kernel. */
+export function soleLaunch(task: Task, kernel: string): Launch | undefined {
+  return task.launches.length === 1 && task.launches[0].kernel === kernel
+    ? task.launches[0]
+    : undefined;
+}
+
+/** The same task with `to` in the place of `from`. */
+export function redirected(task: Task, from: Storage, to: Storage): Task {
+  const swap = (storage: Storage): Storage => (storage === from ? to : storage);
+  const launches = task.launches.map((launch) => ({
+    ...launch,
+    tensors: launch.tensors.map((view) => view && { ...view, storage: swap(view.storage) }),
+  }));
+  return { ...task, launches, uses: task.uses.map(swap), writes: task.writes.map(swap) };
+}
+
+/** The places in `tasks` at which each storage is used, in order. */
+export function usesByStorage(tasks: readonly Pick<Task, 'uses'>[]): Map<Storage, number[]> {
+  const places = new Map<Storage, number[]>();
+  tasks.forEach(({ uses }, place) => {
+    for (const storage of uses) {
+      const list = places.get(storage) ?? [];
+      if (list.at(-1) !== place) list.push(place);
+      places.set(storage, list);
+    }
+  });
+  return places;
+}
+
+/** What some tasks touch, to tell which others must keep their order with them. */
+export class Footprint {
+  // By serial, which is equal for storages that may share memory.
+  private readonly used = new Set<number>();
+  private readonly written = new Set<number>();
+
+  add({ uses, writes }: Pick<Task, 'uses' | 'writes'>): this {
+    for (const { serial } of uses) this.used.add(serial);
+    for (const { serial } of writes) this.written.add(serial);
+    return this;
+  }
+
+  conflictsWith({ uses, writes }: Pick<Task, 'uses' | 'writes'>): boolean {
+    return (
+      uses.some(({ serial }) => this.written.has(serial)) ||
+      writes.some(({ serial }) => this.used.has(serial))
+    );
+  }
+}
+
+export function sameView(a: View, b: View): boolean {
+  return (
+    a.storage === b.storage &&
+    a.offset === b.offset &&
+    a.shape.length === b.shape.length &&
+    a.shape.every(
+      (size, dim) => size === b.shape[dim] && (size === 1 || a.strides[dim] === b.strides[dim]),
+    )
+  );
+}
+
+/** Whether it is all of its storage, in order. */
+export function isWhole(view: View): boolean {
+  return isContiguous(view) && countOf(view.shape) * BYTES[view.dtype] === view.storage.bytes;
+}

@@ -1,0 +1,228 @@
+import assert from 'node:assert/strict';
+import * as ft from 'flashtrace';
+import { gptStep } from '../../bench/models.mjs';
+import { onGpu } from '../support/devices.mjs';
+import { outcomeOf } from '../support/fusable-programs.mjs';
+import { codeCounts, inFusedOrder, modulesOf, planOf, withCompiler } from '../support/fusion.mjs';
+import { assertSame, relativeError } from '../support/numbers.mjs';
+import { inChild } from '../support/process.mjs';
+import { sampler } from '../support/tensors.mjs';
+
+const TINY_GPT = { vocabulary: 64, batch: 3, length: 10, layers: 2, heads: 2, width: 128 };
+const seedsTo = (count) => Array.from({ length: count }, (_, i) => i + 1);
+const eagerly = (fn) => fn;
+
+function planFor(fn, shapes, options) {
+  return planOf(() => ft.compile(fn, options)(...shapes.map((shape) => ft.ones(shape))));
+}
+
+function gptPlan(sizes) {
+  const [step, args] = gptStep('cpu', { ...TINY_GPT, ...sizes });
+  return planOf(() => ft.compile(step)(...args));
+}
+
+describe('what is fused', () => {
+  const names = (fn, ...shapes) => planFor(fn, shapes).names;
+
+  it('is a chain, through views, broadcasts and reductions along rows', () => {
+    const norm = (x, gain) => {
+      const scale = x.pow(2).mean(-1, { keepdim: true }).add(1e-6).rsqrt();
+      return x.mul(scale).mul(gain).view([-1]).neg();
+    };
+    assert.deepEqual(names(norm, [2, 3, 8], [8]), ['pow+mean+add+rsqrt+mul+mul+neg']);
+  });
+
+  it('is never work that needs what another thread computes', () => {
+    for (const [fn, expected] of [
+      [(x) => x.neg().transpose(0, 1).exp(), ['neg', 'exp']],
+      [(x) => x.div(x.exp().sum(0)), ['exp+sum', 'div']],
+      [(x) => x.div(x.exp().sum()), ['exp+sum', 'div']],
+      [(x) => x.add_(x.neg().transpose(0, 1)), ['neg', 'add_']],
+      [(x) => x.add(x.neg().matmul(x)), ['neg', 'matmul', 'add']],
+    ])
+      assert.deepEqual(names(fn, [4, 4]), expected);
+  });
+
+  it('is not a reduction along rows that are too long for a block', () => {
+    const centre = (x) => x.sub(x.neg().mean(-1, { keepdim: true }));
+    assert.deepEqual(names(centre, [2, 4096]), ['neg+mean+sub']);
+    assert.deepEqual(names(centre, [2, 4097]), ['neg', 'mean', 'sub']);
+  });
+
+  it("is, in a GPT's step, the norms with their neighbours and the products with theirs", () => {
+    const { names } = gptPlan();
+    for (const expected of [
+      'add+layerNorm+cast',
+      'linear+geluTanh',
+      'matmul+cast',
+      'geluTanh+geluTanhBackward+sum+cast',
+      'normBackward+add+cast+sum+cast',
+    ])
+      assert.ok(names.includes(expected), `${expected} is not among ${names}`);
+  });
+
+  it('has the same code for other sizes and numbers, unless dynamic is false', () => {
+    const textsOf = ({ sources }) => sources.map(({ text }) => text);
+    for (const sizes of [{ batch: 2 }, { length: 37 }, { batch: 128, length: 2 }, { width: 24 }])
+      assert.deepEqual(textsOf(gptPlan(sizes)), textsOf(gptPlan()));
+    const chain = (length, options) =>
+      textsOf(planFor((x) => x.mul(length).exp(), [[length]], options));
+    assert.deepEqual(chain(5), chain(16));
+    assert.notDeepEqual(chain(5, { dynamic: false }), chain(16, { dynamic: false }));
+  });
+
+  it('is put in an order that changes no result', () => {
+    for (const smooth of [false, true]) {
+      const outcome = (wrap) => outcomeOf(seedsTo(60), smooth, [2, 3, 5], 'cpu', wrap).flat();
+      const actual = inFusedOrder(() => outcome(ft.compile));
+      outcome(eagerly).forEach((expected, i) => assertSame(actual[i], expected));
+    }
+    const losses = (wrap) => {
+      ft.manualSeed(0);
+      const [step, args] = gptStep('cpu', TINY_GPT);
+      const run = wrap(step);
+      return [1, 2, 3].map(() => run(...args).item());
+    };
+    assert.deepEqual(
+      inFusedOrder(() => losses(ft.compile)),
+      losses(eagerly),
+    );
+  });
+});
+
+withCompiler('generated source', () => {
+  it('compiles for the oldest chip and for Hopper', () => {
+    const everyVerb = (x, state) => {
+      const dropped = ft.dropout(x.to('bfloat16').softmax().to('float16'), { p: 0.5 });
+      const least = dropped.min(-1, { keepdim: true });
+      return [least, dropped.gt(least).add(state.to('int32')), dropped.sum(0), dropped.sum()];
+    };
+    const { sources } = planFor(everyVerb, [
+      [4, 8],
+      [4, 8],
+    ]);
+    assert.equal(sources.length, 1);
+    for (const architecture of ['sm_75', 'sm_90']) {
+      const [{ image }] = modulesOf(sources, { backend: 'cuda', architecture });
+      assert.equal(Buffer.from(image).toString('latin1', 1, 4), 'ELF');
+    }
+  });
+});
+
+onGpu('fused kernels', (device) => {
+  const SHAPES = [
+    [2, 3, 5],
+    [3, 50, 24],
+    [2, 5, 264],
+    [3, 7, 1001],
+    [2, 2, 4096],
+    [2, 2, 4104],
+    [5, 700, 8],
+  ];
+
+  for (const smooth of [false, true]) {
+    it(smooth ? 'agree with eager, gradients too' : "keep eager's bits where no sum rounds", () => {
+      const seeds = seedsTo(smooth ? 12 : 40);
+      for (const shape of SHAPES) {
+        ft.scope(() => {
+          const [expected, actual] = [eagerly, ft.compile].map((wrap) =>
+            outcomeOf(seeds, smooth, shape, device, wrap),
+          );
+          expected.forEach((tensors, i) =>
+            tensors.forEach((tensor, j) => {
+              const label = `seed ${seeds[i]}, [${shape}], result ${j}`;
+              if (!smooth) return assertSame(actual[i][j], tensor, label);
+              const error = relativeError(actual[i][j], tensor);
+              assert.ok(error < 32 * 2 ** -23, `${label}: ${error}`);
+            }),
+          );
+        });
+      }
+    });
+  }
+
+  it('serve an argument wherever it starts, and a new length with no new code', () => {
+    const fn = (x) => ft.layerNorm(x.add(1)).mul(x);
+    const [run, data] = [ft.compile(fn), sampler(device)([4000])];
+    run(data.narrow(0, 0, 128).view([2, 64]));
+    const { compiled, cached } = codeCounts;
+    for (const [start, rows, columns] of [
+      [0, 2, 64],
+      [0, 2, 64],
+      [1, 2, 64],
+      [4, 2, 64],
+      [0, 9, 64],
+      [3, 7, 333],
+    ]) {
+      const x = data.narrow(0, start, rows * columns).view([rows, columns]);
+      assert.ok(relativeError(run(x), fn(x)) < 2 ** -21);
+    }
+    assert.deepEqual([codeCounts.compiled, codeCounts.cached], [compiled, cached]);
+    assert.ok(
+      relativeError(
+        ft.compile(fn, { dynamic: false })(data.view([5, 800])),
+        fn(data.view([5, 800])),
+      ) <
+        2 ** -21,
+    );
+  });
+
+  it("keep a NaN through a product's epilogue, and are within twice eager's error", () => {
+    const sample = sampler(device);
+    for (const activate of [ft.relu, (x) => ft.gelu(x, { approximate: 'tanh' })]) {
+      for (const columns of [64, 13]) {
+        const layer = (x, weight, bias) => activate(ft.linear(x, weight, bias));
+        const args = [[50, 32], [columns, 32], [columns]].map((shape) =>
+          sample(shape, { dtype: 'bfloat16', low: -0.5, high: 0.5 }),
+        );
+        const exact = layer(...args.map((x) => x.to('float32')));
+        const [eager, fused] = [layer, ft.compile(layer)].map((fn) =>
+          relativeError(fn(...args), exact),
+        );
+        assert.ok(fused <= 2 * eager, `${fused} against ${eager}`);
+        args[0].select(0, 0).fill_(NaN);
+        assert.ok(
+          ft
+            .compile(layer)(...args)
+            .select(0, 0)
+            .dataSync()
+            .every(Number.isNaN),
+        );
+      }
+    }
+  });
+
+  it("train a GPT as eager mode does, and under setDeterministic keep eager's bits", () => {
+    const losses = (wrap) => {
+      ft.manualSeed(0);
+      const [step, args] = gptStep(device, { ...TINY_GPT, length: 200 });
+      const run = wrap(step);
+      return ft.stack([1, 2, 3, 4, 5].map(() => run(...args).detach()));
+    };
+    assert.ok(relativeError(losses(ft.compile), losses(eagerly)) < 2 ** -9);
+    ft.setDeterministic(true);
+    try {
+      assertSame(losses(ft.compile), losses(eagerly));
+    } finally {
+      ft.setDeterministic(false);
+    }
+  });
+
+  it('give way to the unfused ones without NVRTC, with one warning', () => {
+    const run = async (ft) => {
+      const warnings = [];
+      process.on('warning', ({ message }) => warnings.push(message));
+      const results = [(x) => x.add(1).mul(3), (x) => x.neg().abs()].map((fn) =>
+        ft
+          .compile(fn)(ft.ones([2], { device: 'cuda' }))
+          .toArray(),
+      );
+      await new Promise(setImmediate);
+      return { results, warnings };
+    };
+    const { results, warnings } = inChild(run, [], { env: { FLASHTRACE_NVRTC: 'absent.so' } });
+    assert.deepEqual(results.flat(), [6, 6, 1, 1]);
+    assert.equal(warnings.length, 1);
+    assert.match(warnings[0], /unfused.*NVRTC could not be loaded/);
+  });
+});
