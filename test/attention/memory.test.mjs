@@ -11,6 +11,7 @@ import {
   verify,
 } from '../support/attention-cases.mjs';
 import { onEachDevice, onGpu } from '../support/devices.mjs';
+import { inChild } from '../support/process.mjs';
 
 function passes(q, k, v, options) {
   const leaves = [q, k, v].map((x) => Object.assign(x.detach(), { requiresGrad: true }));
@@ -176,6 +177,43 @@ onEachDevice("attention's memory", (device) => {
       });
     });
   }
+});
+
+onGpu('ragged keys', (device) => {
+  it('may lie at the very start of the mapped memory', () => {
+    const sums = inChild(
+      (ft, device) => {
+        const options = { dtype: 'float16', device };
+        const q = ft.ones([1, 40, 1, 64], options);
+        const lengths = [0, 131].map((length) => ft.full([1], length, { dtype: 'int32', device }));
+        // The driver maps each new block below the last, with nothing below that.
+        const keys = ft.ones([1, 2 ** 21, 1, 64], options);
+        return lengths.map((kvLengths) => ft.attention(q, keys, keys, { kvLengths }).mean().item());
+      },
+      [device],
+    );
+    assert.deepEqual(sums, [0, 1]);
+  });
+
+  it('may lie otherwise than their values, or with gaps between sequences', () => {
+    const draw = (shape) => ft.randn(shape, { dtype: 'bfloat16', device });
+    const kvLengths = ft.tensor([70, 0, 133], { dtype: 'int32', device });
+    const q = draw([3, 40, 2, 64]);
+    const gapped = draw([3, 140 * 128 + 8])
+      .narrow(1, 0, 140 * 128)
+      .view([3, 140, 2, 64]);
+    const transposed = draw([3, 2, 140, 64]).transpose(1, 2);
+    for (const [k, v] of [
+      [gapped, gapped],
+      [gapped.clone(), transposed],
+      [transposed, transposed],
+    ]) {
+      const expected = passes(q, k.clone(), v.clone(), { kvLengths, deterministic: true });
+      passes(q, k, v, { kvLengths, deterministic: true }).forEach((result, i) =>
+        assert.equal(distance(result, expected[i]), 0),
+      );
+    }
+  });
 });
 
 onGpu('attention with more tiles than multiprocessors', (device) => {

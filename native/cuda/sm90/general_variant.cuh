@@ -31,7 +31,7 @@ struct GeneralVariant {
 
   AttentionProblem p;
   const gpu::PlannedTile* plan;
-  int batch = 1, tiles;
+  int batch = 1, tiles, entry_rows;
   // A product goes through tanh(cap_scale * product) if there is a softcap. With no terms to add,
   // the factor that remains is left to `exponent_scale`; with terms, `factor` applies it before
   // them.
@@ -39,7 +39,7 @@ struct GeneralVariant {
 
   GeneralVariant(const gpu::Context& context, const AttentionProblem& problem, Axis axis,
                  int length)
-      : p(problem) {
+      : p(problem), entry_rows(int(RowSteps(p.k, p.batch, p.keys).per_entry)) {
     const gpu::TilePlan planned = gpu::plan_tiles(context, problem, axis, length);
     plan = planned.tiles;
     tiles = planned.count;
@@ -65,11 +65,11 @@ struct GeneralVariant {
   template <Axis kAxis>
   FT_DEVICE Box box(const Job& job, int head, int position) const {
     const Sequence& s = job.sequence;
-    if (!p.is_ragged()) return {position, head, s.entry, 0};
-    return kAxis == Axis::Queries
-               ? Box{p.queries - s.band.queries + position, head, s.entry,
-                     s.first_query + s.band.queries}
-               : Box{p.keys - s.band.keys + position, head, s.entry, s.first_key + s.band.keys};
+    if (kAxis == Axis::Queries && p.query_offsets)
+      return ragged_box(head, s.first_query, s.band.queries, position);
+    if (kAxis == Axis::Keys && p.is_ragged())
+      return ragged_box(head, s.entry * entry_rows + s.first_key, s.band.keys, position);
+    return {position, head, s.entry, 0};
   }
 
   FT_DEVICE float sink(int head) const { return p.sinks ? p.sinks[head] * kLog2E : -kInfinity; }

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "common/portable.h"
+#include "cuda/sm90/box.h"
 #include "gpu/runtime.h"
 
 namespace ft::sm90 {
@@ -101,11 +102,6 @@ class Barrier {
 
  private:
   uint64_t state_;
-};
-
-// Where a tile starts in a tensor map; tensor_map.h explains `shift`.
-struct Box {
-  int position, head, batch, shift;
 };
 
 // What lies outside the map arrives as zeros.

@@ -3,17 +3,16 @@
 #include <cuda.h>
 
 #include "common/attention.h"
+#include "cuda/sm90/box.h"
 
 namespace ft::sm90 {
 
-// The maps of a problem's tensors, for tiles of `rows` positions: [shift, batch, head, position,
-// dim].
+// The maps of a problem's tensors, for tiles of `rows` positions: [1, batch, head, position, dim].
 //
 // TMA fills with zeros only past the end of a map, and a ragged sequence ends sooner, before rows
-// that may hold NaN. So a ragged map starts N rows early, N being the tensor's length, and its
-// `shift` dim steps by rows too. Row i of a sequence of n rows from `first` is at position N - n +
-// i and shift first + n, which puts the sequence's end at the map's. Otherwise the shift is always
-// 0.
+// that may hold NaN. So a ragged map is [shift, wrap, head, position, dim], with kRaggedRows
+// positions, and box.h puts the sequence's end at the map's. Its start must stay the tensor's own:
+// TMA reads there for whatever it fills.
 struct TensorMaps {
   const AttentionProblem& problem;
 

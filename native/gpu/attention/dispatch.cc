@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "cuda/sm90/attention.h"
+#include "cuda/sm90/box.h"
 #include "gpu/attention/outside.h"
 #include "gpu/attention/paths.h"
 #include "gpu/kernels.h"
@@ -33,8 +34,8 @@ class Repacker {
  public:
   Repacker(const Context& context, DType dtype) : context_(context), dtype_(dtype) {}
 
-  void input(const Operand& operand) {
-    if (is_ready(operand)) return;
+  void input(const Operand& operand, bool always = false) {
+    if (is_ready(operand) && !always) return;
     const Strided<4> given = strided(operand.tensor);
     const int64_t elements = repack(operand);
     if (operand.sizes[3] % kDimStep)
@@ -119,6 +120,13 @@ bool is_decoding(const AttentionProblem& p) {
   return p.pages.table || (supported && p.queries <= 16 && p.keys >= 256);
 }
 
+void take_keys(Repacker& repacker, AttentionProblem& p, bool by_tma) {
+  const Operand operands[] = {like_k(p, p.k, p.head_dim), like_k(p, p.v, p.value_dim)};
+  for (const Operand& operand : operands) repacker.input(operand);
+  if (!by_tma || !p.is_ragged() || sm90::has_ragged_maps(p)) return;
+  for (const Operand& operand : operands) repacker.input(operand, true);
+}
+
 Array floats(const float* data) { return {const_cast<float*>(data), DType::Float32}; }
 
 }  // namespace
@@ -129,9 +137,8 @@ void run(const Context& context, const AttentionForward& given) {
   Repacker repacker(context, p.dtype);
   repacker.output(like_q(p, p.out, p.value_dim));
   if (has_scores(p)) {
-    for (const Operand& input :
-         {like_q(p, p.q, p.head_dim), like_k(p, p.k, p.head_dim), like_k(p, p.v, p.value_dim)})
-      repacker.input(input);
+    repacker.input(like_q(p, p.q, p.head_dim));
+    take_keys(repacker, p, takes_wgmma(p) && !is_decoding(p));
   } else {
     repacker.clear(like_q(p, p.out, p.value_dim));
     copy<3>(context, {p.batch, p.heads, p.queries},
@@ -158,11 +165,11 @@ void run(const Context& context, const AttentionBackward& given) {
     if (!has_scores(p)) repacker.clear(output);
   }
   if (has_scores(p)) {
-    for (const Operand& input :
-         {like_q(p, p.q, p.head_dim), like_k(p, p.k, p.head_dim), like_k(p, p.v, p.value_dim),
-          like_q(p, p.out, p.value_dim), like_q(p, p.d_out, p.value_dim)}) {
+    for (const Operand& input : {like_q(p, p.q, p.head_dim), like_q(p, p.out, p.value_dim),
+                                 like_q(p, p.d_out, p.value_dim)}) {
       repacker.input(input);
     }
+    take_keys(repacker, p, takes_wgmma(p));
   } else {  // `out` is 0, which leaves softmax_d = 0 - d_lse.
     run(context, Pointwise{ScalarFunction::sub,
                            false,
