@@ -24,6 +24,9 @@ FT_INLINE float exp(float x) { return expf(x); }
 FT_INLINE float tanh(float x) { return tanhf(x); }
 FT_INLINE float erf(float x) { return erff(x); }
 
+// For an argument that has been rounded: the error grows with its size, as that rounding's does.
+FT_INLINE float quick_sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+
 #else
 
 namespace detail {
@@ -68,6 +71,8 @@ FT_INLINE float exp(float x) {
   const float last = x < kLowest ? 0.f : detail::two_to(power.exponent - half);
   return power.mantissa * detail::two_to(half) * last;
 }
+
+FT_INLINE float quick_sigmoid(float x) { return 1.f / (1.f + exp(-x)); }
 
 FT_INLINE float tanh(float x) {
   const float size = lesser(fabsf(x), 10.f), square = size * size;

@@ -133,7 +133,9 @@ FT_INLINE float geluBackward(float grad, float x) {
 
 // (1 + tanh u) / 2 is sigmoid(2u), and here 2u = x (kGeluLinear + kGeluCubic x^2).
 inline constexpr float kGeluLinear = 1.5957691216057308f, kGeluCubic = 0.044715f * kGeluLinear;
-FT_INLINE float gelu_gate(float x) { return sigmoid(x * (kGeluLinear + kGeluCubic * x * x)); }
+FT_INLINE float gelu_gate(float x) {
+  return elementary::quick_sigmoid(x * (kGeluLinear + kGeluCubic * x * x));
+}
 FT_INLINE float geluTanh(float x) { return x * gelu_gate(x); }
 
 FT_INLINE float geluTanhBackward(float grad, float x) {

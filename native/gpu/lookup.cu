@@ -87,7 +87,9 @@ __global__ void __launch_bounds__(kThreads)
       const Stored* rows =
           static_cast<const Stored*>(kernel.rows.data) + first * kernel.width + column;
       const Pair* run = runs + first;
-      const int begin = count_before(run, row), end = count_before(run, row + 1);
+      const int begin = count_before(run, row);
+      if (begin == kRun || int64_t(run[begin] >> kRunBits) != row) continue;
+      const int end = count_before(run, row + 1);
 #pragma unroll 8
       for (int place = begin; place < end; ++place) {
         const auto pack =

@@ -72,9 +72,12 @@ struct CrossEntropyBackwardBody {
     const float lse = kernel.lse[team.row], grad = kernel.d_losses[team.row];
     team.each([&](int64_t column, int64_t index) {
       auto pack = load<Team::kWidth>(kernel.x, index);
+      const int lane = int(greater<int64_t>(target - column, -1));  // Of the target, if it is here.
 #pragma unroll
-      for (int i = 0; i < Team::kWidth; ++i)
-        pack[i] = counts ? grad * (expf(pack[i] - lse) - (column + i == target)) : 0.f;
+      for (int i = 0; i < Team::kWidth; ++i) {
+        const float weight = __expf(pack[i] - lse);
+        pack[i] = counts ? grad * (i == lane ? weight - 1.f : weight) : 0.f;
+      }
       store(kernel.dx, index, pack);
     });
   }

@@ -59,6 +59,7 @@ describe('what is fused', () => {
       'normBackward+add+cast+sum+cast',
     ])
       assert.ok(names.includes(expected), `${expected} is not among ${names}`);
+    assert.ok(!names.some((name) => name.split('+').includes('cat')), `${names}`);
   });
 
   it('has the same code for other sizes and numbers, unless dynamic is false', () => {

@@ -5,6 +5,7 @@ const load = (path) => createRequire(import.meta.url)(`../../dist/${path}.js`);
 const optimiser = load('compile/optimise');
 const { planFusion } = load('compile/fusion/fuse');
 const { schedule } = load('compile/fusion/schedule');
+const { withoutJoins } = load('compile/passes/joins');
 const { withRecomputation } = load('compile/passes/recompute');
 export const { codeCounts, modulesOf } = load('backend/code');
 
@@ -52,6 +53,8 @@ export function planOf(fn) {
 /** Calls `fn`, with the CPU running its graphs' ops in the order that fusion would put them in. */
 export function inFusedOrder(fn) {
   const reorder = (tasks, temporaries) =>
-    schedule(withRecomputation(tasks, temporaries, temporaries.has)).flatMap((unit) => unit.tasks);
+    schedule(
+      withRecomputation(withoutJoins(tasks, temporaries.has), temporaries, temporaries.has),
+    ).flatMap((unit) => unit.tasks);
   return intercepting(reorder, fn);
 }

@@ -4,6 +4,7 @@ import type { Device } from '../../backend/device';
 import { FlashtraceError, warnOnce } from '../../backend/errors';
 import type { Storage } from '../../backend/storage';
 import { withEpilogues } from '../passes/epilogues';
+import { withoutJoins } from '../passes/joins';
 import { withRecomputation } from '../passes/recompute';
 import type { Temporaries } from '../passes/temporaries';
 import type { StorageTest, Task } from '../task';
@@ -17,7 +18,9 @@ export function planFusion(
   isLocal: StorageTest,
   specialised: boolean,
 ): (Task | FusedKernel)[] {
-  const units = schedule(withEpilogues(withRecomputation(tasks, temporaries, isLocal), isLocal));
+  const units = schedule(
+    withEpilogues(withRecomputation(withoutJoins(tasks, isLocal), temporaries, isLocal), isLocal),
+  );
   const users = new Map<Storage, number>();
   for (const storage of units.flatMap(({ uses }) => [...new Set(uses)]))
     users.set(storage, (users.get(storage) ?? 0) + 1);

@@ -8,6 +8,8 @@ import type { Member, Sum } from './member';
 /** Each load holds eight registers, and a kernel's parameters may take 4 KB. */
 const MAX_LOADS = 12;
 const MAX_MEMBERS = 40;
+/** A kernel counts its rows, and a grid its blocks, in 31 bits. */
+const MAX_ROWS = 2 ** 31;
 /** Rows are up to three dims of `Space` in native/gpu/fused.cuh, and the columns are one. */
 export const RANK = 4;
 
@@ -108,7 +110,10 @@ export class Group {
     }));
     const group = new Group(parts, shape);
     const fits =
-      shape.length <= RANK && group.rows < 2 ** 31 && (columns ?? group.columns) === group.columns;
+      shape.length <= RANK &&
+      group.rows < MAX_ROWS &&
+      group.columns < MAX_ROWS * 256 &&
+      (columns ?? group.columns) === group.columns;
     return fits && isOrderly(parts) ? group : undefined;
   }
 
