@@ -9,6 +9,7 @@ import { recording } from '../core/recorder';
 import type { Spec } from '../core/registry';
 import { countOf, denseStrides, sameShape } from '../core/shape';
 import { Tensor } from '../core/tensor';
+import { usage } from '../core/usage';
 import { attentionLaunch } from './launches';
 import { pathFor, type AttentionPath } from './paths';
 import { describeResults, type Problem } from './problem';
@@ -21,6 +22,7 @@ function isPlain(x: unknown): x is Tensor {
     x instanceof Tensor &&
     !x.disposed &&
     !x.storage.fake &&
+    !x.storage.backlog &&
     x.dtype === (mode.autocast ?? x.dtype) &&
     (!mode.grad || (!x.requiresGrad && (x.epoch ?? x.storage.epoch) === x.storage.epoch))
   );
@@ -102,7 +104,7 @@ export function byShortcut(
   options: object | undefined,
   dispatch: () => Tensor,
 ): Tensor {
-  const isEager = !mode.tracer && !recording.recorder;
+  const isEager = !mode.tracer && !mode.mod && !recording.recorder && !usage.watcher;
   const key = isEager && inputs.every(isPlain) ? keyOf(options) : undefined;
   if (key === undefined) return dispatch();
   const known = shortcuts.find((shortcut) => shortcut.serves(key, inputs));

@@ -30,7 +30,7 @@ export class Storage {
   id = 0;
   /** Equal for two storages that may share memory. */
   serial = ++serials;
-  readonly era = eras.current;
+  era = eras.current;
   holders = 0;
   private mutations = { count: 0 };
   /** Raised by every mutation that autograd records. */

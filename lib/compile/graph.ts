@@ -33,10 +33,6 @@ export function mapArguments(args: Arguments, replace: (view: View) => unknown):
   );
 }
 
-export function storagesIn(values: readonly unknown[]): Storage[] {
-  return values.flat().flatMap((value) => (isView(value) ? [value.storage] : []));
-}
-
 /** Keeps the nodes that lead to a write that `isObserved` after the run. */
 export function withoutDeadNodes(
   nodes: readonly GraphNode[],

@@ -3,7 +3,7 @@
 import { describe } from '../backend/errors';
 import type { Storage } from '../backend/storage';
 import type { Tensor } from '../core/tensor';
-import { gradInputs, resolve, type Inputs, type Outsider } from './inputs';
+import { gradInputs, Inputs, resolve, type Outsider } from './inputs';
 
 export interface Guard {
   /** What must be so. */
@@ -88,5 +88,27 @@ export function sameGradient(owner: Outsider, traced: Inputs): Guard {
       const grad = gradIn(inputs);
       return grad.signature() === signature ? undefined : changed(name, before, describeGrad(grad));
     },
+  };
+}
+
+/** For all such gradients: the passes reorder what does not share memory. */
+export function sameGradientSharing(
+  owners: readonly Outsider[],
+  captured: Iterable<Tensor>,
+  traced: Inputs,
+): Guard {
+  const known = new Set([...captured].map(({ storage }) => storage));
+  const sharingIn = (inputs: Inputs): string => {
+    const grads = owners.flatMap((owner) => gradInputs(resolve(owner, inputs)).tensors);
+    const all = new Inputs([...inputs.tensors, ...grads]);
+    return grads
+      .map(({ storage }) => (known.has(storage) ? `#${storage.serial}` : all.placeOf(storage)))
+      .join();
+  };
+  const before = sharingIn(traced);
+  return {
+    condition: () => 'each grad shares memory with the same tensors, or with none',
+    failure: (inputs) =>
+      sharingIn(inputs) === before ? undefined : 'a grad has changed in what it shares memory with',
   };
 }

@@ -51,8 +51,10 @@ class Segment {
 
   build(workshop: Workshop): Entry {
     const { recording, storages, numbers, extents, wanted } = this;
-    const placeholders = storages.map(
-      (storage) => new Storage(storage.device, extents.bytesOf(storage), PLACEHOLDER),
+    const placeholders = storages.map((storage) =>
+      Object.assign(new Storage(storage.device, extents.bytesOf(storage), PLACEHOLDER), {
+        era: storage.era,
+      }),
     );
     const replace = (view: View): View => ({
       ...viewOf(view, { offset: extents.offsetOf(view) }),

@@ -6,7 +6,7 @@ import { keep } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import type { CompiledBackward } from './backward';
 import { Executable, type Workshop } from './executable';
-import { sameAliasing, sameGradient, type Guard } from './guards';
+import { sameAliasing, sameGradient, sameGradientSharing, type Guard } from './guards';
 import { gradInputs, Places, resolve, type Inputs } from './inputs';
 import type { GradSlot, Trace } from './trace';
 import { Skeleton } from './tree';
@@ -55,12 +55,13 @@ export class Variant {
     this.results = outcome.views;
     this.standIns = trace.standIns;
     this.grads = [...trace.gradSlots.values()].map(effectOf);
+    const read = this.grads.filter(({ initial }) => initial);
+    const present = read.filter(({ initial }) => initial?.length).map(({ owner }) => owner);
     this.guards = [
       ...trace.guards,
       sameAliasing(trace.captured, trace.inputs),
-      ...this.grads.flatMap(({ owner, initial }) =>
-        initial ? sameGradient(owner, trace.inputs) : [],
-      ),
+      ...read.map(({ owner }) => sameGradient(owner, trace.inputs)),
+      ...(present.length > 0 ? [sameGradientSharing(present, trace.captured, trace.inputs)] : []),
     ];
     const views = [...this.results, ...this.grads.flatMap(({ final }) => final ?? [])];
     this.executable = new Executable(

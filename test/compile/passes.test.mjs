@@ -41,6 +41,30 @@ describe('repeated ops', () => {
     productsOf((x) => [ft.cat(numbers.map((n) => x.div(x.mul(n)).add(x.mul(n))))]);
   });
 
+  it('are not those around a change to a gradient that is also the argument', () => {
+    const weight = ft.ones([2], { requiresGrad: true });
+    weight.grad = ft.ones([2]);
+    const run = ft.compile((x) => {
+      const before = x.neg();
+      weight.grad.mul_(2);
+      return before.add(x.neg());
+    });
+    assert.deepEqual(run(ft.ones([2])).toArray(), [-2, -2]);
+    assert.deepEqual(run(weight.grad).toArray(), [-6, -6]);
+  });
+
+  it('are not those that a checkpoint repeats, with a break or without', () => {
+    for (const breaks of [false, true]) {
+      const x = ft.ones([2, 2], { requiresGrad: true });
+      const { opsPerGraph } = ft.explain(() => {
+        if (breaks) x.sum().item();
+        const loss = ft.scope(() => ft.checkpoint((y) => square(y).tanh(), x).sum());
+        return (loss.backward(), loss);
+      })();
+      assert.equal(opsPerGraph.flat().filter((name) => name === 'tanh').length, 2);
+    }
+  });
+
   it('leave the caller distinct results', () => {
     const [a, b] = ft.compile((x) => [x.neg(), x.neg()])(ft.ones([1]));
     a.fill_(5);

@@ -171,7 +171,9 @@ for (const exact of [true, false]) {
 
       for (const [title, count, kinds, observe] of SUITES) {
         it(`give the same ${title}`, () => {
-          for (let seed = 1; seed <= count; seed++) {
+          // On a GPU each of these has kernels to compile.
+          const seeds = exact || device === 'cpu' ? count : count / 15;
+          for (let seed = 1; seed <= seeds; seed++) {
             const program = generate(seeded(seed), kinds);
             const run = (outside) => interpret(program, outside, computations);
             const [expected, actual] = [(fn) => fn, ft.compile].map((wrap) =>

@@ -2,12 +2,8 @@
 import type { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
 import { listOf } from '../../core/dispatch';
-import { mapArguments, mapViews, type GraphNode } from '../graph';
-
-/** Text that is equal only for equal values, where JSON would confuse NaN, the infinities and -0. */
-function spell(_: string, value: unknown): unknown {
-  return typeof value !== 'number' ? value : Object.is(value, -0) ? '-0' : String(value);
-}
+import { mapArguments, type GraphNode } from '../graph';
+import { textOf } from '../node';
 
 /** `isTemporary` says which storages nobody looks at after the run. Results stay distinct. */
 export function withoutRepeats(
@@ -36,8 +32,8 @@ export function withoutRepeats(
     const isPure = op.launches && !op.custom && writes.length === outputs.length;
     if (isPure && writes.length > 0 && writes.every((storage) => writers.get(storage) === 1)) {
       // Autocast is no argument, and shows only in the results' dtypes.
-      const results = mapViews(outputs, ({ storage, dtype }) => `${dtype} ${storage.era}`);
-      const key = JSON.stringify([op.name, device, mapArguments(args, describe), results], spell);
+      const results = outputs.map(({ storage, dtype }) => `${dtype} ${storage.era}`);
+      const key = `${op.name} ${device} ${results.join()} ${textOf(args, describe)}`;
       const earlier = first.get(key);
       if (earlier && writes.every(isTemporary)) {
         outputs.forEach(({ storage }, i) => twins.set(storage, earlier[i].storage));

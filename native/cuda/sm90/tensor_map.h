@@ -12,7 +12,7 @@ namespace ft::sm90 {
 // TMA fills with zeros only past the end of a map, and a ragged sequence ends sooner, before rows
 // that may hold NaN. So a ragged map is [shift, wrap, head, position, dim], with kRaggedRows
 // positions, and box.h puts the sequence's end at the map's. Its start must stay the tensor's own:
-// TMA reads there for whatever it fills.
+// a tile that lies wholly outside the map faults if nothing is mapped there.
 struct TensorMaps {
   const AttentionProblem& problem;
 
