@@ -36,7 +36,7 @@ class Block(nn.Module):
         self.down = nn.Linear(4 * width, width)
 
     def forward(self, x):
-        projected = self.qkv(self.norms[0](x)).unflatten(2, (3, self.heads, -1))
+        projected = self.qkv(self.norms[0](x)).view(*x.shape[:2], 3, self.heads, -1)
         attended = F.scaled_dot_product_attention(*projected.permute(2, 0, 3, 1, 4), is_causal=True)
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
         return x + self.down(F.gelu(self.up(self.norms[1](x)), approximate="tanh"))
@@ -104,7 +104,7 @@ def tiny_call():
 
 
 CASES = {
-    "gpt2-compiled": lambda: gpt2(torch.compile),
+    "gpt2-compiled": lambda: gpt2(lambda model: torch.compile(model, fullgraph=True)),
     "gpt2-eager": lambda: gpt2(lambda model: model),
     "small-bfloat16": lambda: small(True),
     "small-float32": lambda: small(False),
