@@ -123,7 +123,10 @@ export function autocast<T>(dtype: 'float16' | 'bfloat16' | 'float32', fn: () =>
   );
 }
 
-/** Makes every op repeat its bits on one device and build. Only attention's backward pass pays. */
+/**
+ * Makes every op repeat its bits on one device and build, and `compile` keep them. That slows
+ * attention's backward pass, and turns fusion off.
+ */
 export function setDeterministic(enabled: boolean): void {
   if (typeof enabled !== 'boolean')
     throw badArgument('setDeterministic', 'enabled', 'a boolean', enabled);

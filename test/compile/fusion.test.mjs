@@ -193,6 +193,42 @@ onGpu('fused kernels', (device) => {
     }
   });
 
+  it('take epilogues on products of any size and alignment', () => {
+    const layer = (x, weight, bias) => {
+      const hidden = ft.linear(x, weight, bias);
+      const wide = [x.matmul(x.transpose(0, 1)), x.unsqueeze(1).matmul(x.unsqueeze(2))];
+      return [
+        ft.gelu(hidden, { approximate: 'tanh' }),
+        hidden,
+        ft.relu(ft.linear(x, weight)),
+        ...wide.map((product) => product.to('float32')),
+      ];
+    };
+    const [sample, run] = [sampler(device), ft.compile(layer)];
+    for (const [rows, inner, columns] of [
+      [1, 1, 8],
+      [1, 64, 64],
+      [7, 13, 24],
+      [130, 33, 5],
+      [9, 4100, 8],
+    ]) {
+      for (const layout of ['dense', 'misaligned', 'transposed']) {
+        for (const dtype of ['bfloat16', 'float16']) {
+          const args = [[rows, inner], [columns, inner], [columns]].map((shape) =>
+            sample(shape, { dtype, layout, low: 0, high: 1 }),
+          );
+          const expected = layer(...args);
+          run(...args).forEach((result, i) =>
+            assert.ok(
+              relativeError(result, expected[i]) < 2 ** -7,
+              `${[rows, inner, columns, layout, dtype, i]}`,
+            ),
+          );
+        }
+      }
+    }
+  });
+
   it("train a GPT as eager mode does, and under setDeterministic keep eager's bits", () => {
     const losses = (wrap) => {
       ft.manualSeed(0);

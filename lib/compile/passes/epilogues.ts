@@ -23,7 +23,7 @@ function withEpilogue(launch: Launch, op: string, out: View, keeps: boolean): La
     // cuBLASLt's tanh is the hardware's, which is good to 11 bits.
     geluTanh: out.dtype === 'bfloat16' && batch === 1 && columns % 8 === 0,
   }[op];
-  if (!fits || a?.shape[2] === 0 || process.env.X_NO?.includes(op)) return undefined;
+  if (!fits || a?.shape[2] === 0) return undefined;
   return {
     kernel: 'FusedMatmul',
     tensors: [...retargeted, keeps ? result : undefined],
