@@ -76,16 +76,21 @@ export function getRngState(): RngState {
   return { seed: origin.seed, offsets };
 }
 
-export function setRngState(state: RngState): void {
-  refuseInTrace('Setting the random state');
-  const valid =
+export function isRngState(state: unknown): state is RngState {
+  return (
     isPlainObject(state) &&
     KINDS.int.test(state.seed) &&
     isPlainObject(state.offsets) &&
     Object.entries(state.offsets).every(
       ([device, offset]) => isDevice(device) && KINDS.size.test(offset),
-    );
-  if (!valid) throw badArgument('setRngState', 'state', 'what getRngState() returned', state);
+    )
+  );
+}
+
+export function setRngState(state: RngState): void {
+  refuseInTrace('Setting the random state');
+  if (!isRngState(state))
+    throw badArgument('setRngState', 'state', 'what getRngState() returned', state);
   const offsets = Object.entries(state.offsets).map(
     ([device, offset]) => [canonical(device as Device), offset] as const,
   );
