@@ -12,6 +12,7 @@ const LAYERS = [
   'attention',
   'nn',
   'optim',
+  'io',
   'custom',
   'opcheck',
   'profiler',

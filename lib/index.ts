@@ -16,6 +16,8 @@ export * from './compile';
 
 export * from './attention';
 
+export * from './io';
+
 export * from './custom';
 export * from './opcheck';
 export * from './profiler';

@@ -1,10 +1,11 @@
 // The command line of `flashtrace train`.
-import { parseArgs } from 'node:util';
+import { resolve } from 'node:path';
 import { MAX_HEAD_DIM } from '../attention/problem';
 import { isDevice, type Device } from '../backend/device';
-import { badArgument, FlashtraceError } from '../backend/errors';
-import { KINDS } from '../core/checks';
+import { badArgument } from '../backend/errors';
+import { isPlainObject, KINDS, type Check } from '../core/checks';
 import { MAX_FILE_BYTES } from './corpus';
+import { splitArguments, UsageError } from './usage';
 
 /** The defaults train in well under a minute on two cores. */
 const NUMBERS = {
@@ -24,12 +25,31 @@ const NUMBERS = {
   seed: { initial: 0, kind: KINDS.int, help: 'for the weights, the batches and the sample' },
 };
 
-export type Flags = Record<keyof typeof NUMBERS, number> & {
+/** What a resumed run cannot change. */
+const FIXED = ['layers', 'heads', 'width', 'context', 'seed'] as const;
+
+/** What a checkpoint remembers of the flags. */
+export type Settings = Record<keyof typeof NUMBERS, number> & { readonly deterministic: boolean };
+
+export function isSettings(value: unknown): value is Settings {
+  return (
+    isPlainObject(value) &&
+    KINDS.boolean.test(value.deterministic) &&
+    Object.entries(NUMBERS).every(([name, { kind }]) => kind.test(value[name]))
+  );
+}
+
+export interface Flags {
+  /** Only those that were typed. */
+  readonly given: Partial<Settings>;
   readonly file?: string;
   readonly device?: Device;
   readonly dtype?: 'float32' | 'bfloat16';
+  readonly save?: string;
+  readonly saveEvery?: number;
+  readonly resume?: string;
   readonly help: boolean;
-};
+}
 
 export const USAGE = [
   'Usage: flashtrace train [FILE] [options]',
@@ -39,71 +59,94 @@ export const USAGE = [
   '',
   ...Object.entries(NUMBERS).map(
     ([name, { initial, help }]) =>
-      `  ${`--${name} N`.padEnd(14)}${help}${initial === undefined ? '' : ` (${initial})`}`,
+      `  ${`--${name} N`.padEnd(17)}${help}${initial === undefined ? '' : ` (${initial})`}`,
   ),
-  '  --device D    cpu, cuda or cuda:N (a GPU where one works)',
-  '  --dtype T     float32 or bfloat16 (bfloat16 on a GPU since Ampere)',
+  '  --device D       cpu, cuda or cuda:N (a GPU where one works)',
+  '  --dtype T        float32 or bfloat16 (bfloat16 on a GPU since Ampere)',
+  '  --deterministic  the same bits on each run, and after --resume',
+  '  --save PATH      write a checkpoint there at the end, and when stopped',
+  '  --save-every N   and every N steps',
+  '  --resume PATH    go on from a checkpoint, with its text and flags unless others are given',
   '  --help',
+  '',
+  'Ctrl-C and SIGTERM save a checkpoint, with no --save as flashtrace-step-N.safetensors.',
+  'Exits with 0 when done, 1 on a failure, 2 on a bad flag, 130 after Ctrl-C and 143 after SIGTERM.',
 ].join('\n');
-
-export class UsageError extends FlashtraceError {
-  constructor(message: string) {
-    super('INVALID_ARGUMENT', message);
-  }
-}
 
 function badFlag(name: string, expected: string, received: unknown): UsageError {
   return new UsageError(badArgument('train', name, expected, received).message);
 }
 
-function split(args: string[]): {
-  values: Record<string, string | boolean | undefined>;
-  positionals: string[];
-} {
-  const strings = Object.fromEntries(
-    [...Object.keys(NUMBERS), 'device', 'dtype'].map((name) => [name, { type: 'string' } as const]),
+/** `npm start` runs in the package's folder, and says in INIT_CWD where it was typed. */
+export function pathFrom(typed: string): string {
+  return resolve(
+    process.env.npm_lifecycle_event === 'start' ? (process.env.INIT_CWD ?? '') : '',
+    typed,
   );
-  try {
-    return parseArgs({
-      args,
-      allowPositionals: true,
-      options: { ...strings, help: { type: 'boolean', short: 'h' } },
-    });
-  } catch (error) {
-    throw new UsageError((error as Error).message);
-  }
 }
 
+const STRINGS = [...Object.keys(NUMBERS), 'device', 'dtype', 'save', 'save-every', 'resume'];
+
 export function parseFlags(args: string[]): Flags {
-  const { values, positionals } = split(args);
+  const { values, positionals } = splitArguments(args, {
+    allowPositionals: true,
+    options: {
+      ...Object.fromEntries(STRINGS.map((name) => [name, { type: 'string' } as const])),
+      deterministic: { type: 'boolean' },
+    },
+  });
   const { device, dtype, help } = values;
   if (positionals.length > 1) throw badFlag('FILE', 'one file', positionals);
   if (device !== undefined && (!isDevice(device) || device === 'meta'))
     throw badFlag('--device', 'cpu, cuda or cuda:N', device);
   if (dtype !== undefined && dtype !== 'float32' && dtype !== 'bfloat16')
     throw badFlag('--dtype', 'float32 or bfloat16', dtype);
+  if ('save-every' in values && !('save' in values))
+    throw new UsageError('--save-every needs --save');
 
-  const entries = Object.entries(NUMBERS).map(([name, { initial, kind }]) => {
-    const given = values[name] as string | undefined;
-    if (given === undefined) return [name, initial];
-    if (given.trim() === '' || !kind.test(Number(given)))
-      throw badFlag(`--${name}`, kind.expected, given);
-    return [name, Number(given)];
-  });
-  const numbers = Object.fromEntries(entries) as Record<keyof typeof NUMBERS, number>;
-  const { width, heads } = numbers;
+  const numberOf = (name: string, kind: Check<number>): number | undefined => {
+    const typed = values[name] as string | undefined;
+    if (typed === undefined) return undefined;
+    if (typed.trim() === '' || !kind.test(Number(typed)))
+      throw badFlag(`--${name}`, kind.expected, typed);
+    return Number(typed) || 0; // JSON would not keep -0.
+  };
+  const pathOf = (name: string): string | undefined =>
+    name in values ? pathFrom(values[name] as string) : undefined;
+  const numbers = Object.entries(NUMBERS)
+    .filter(([name]) => name in values)
+    .map(([name, { kind }]) => [name, numberOf(name, kind)] as const);
+  return {
+    given: { ...Object.fromEntries(numbers), ...(values.deterministic && { deterministic: true }) },
+    file: positionals[0],
+    device,
+    dtype,
+    save: pathOf('save'),
+    saveEvery: numberOf('save-every', KINDS.count),
+    resume: pathOf('resume'),
+    help: help === true,
+  };
+}
+
+/** The typed flags, over a checkpoint's or over the defaults. */
+export function settingsFrom({ given }: Flags, saved?: Settings): Settings {
+  for (const name of FIXED) {
+    if (saved && name in given && given[name] !== saved[name])
+      throw badFlag(`--${name}`, `${saved[name]}, as in the checkpoint`, given[name]);
+  }
+  const initial = Object.entries(NUMBERS).map(([name, { initial }]) => [name, initial] as const);
+  const settings = {
+    ...Object.fromEntries(initial),
+    deterministic: false,
+    ...saved,
+    ...given,
+  } as Settings;
+  const { width, heads } = settings;
   if (width % heads !== 0 || width / heads > MAX_HEAD_DIM)
     throw badFlag(
       '--heads',
       `a divisor of --width, ${width}, that leaves each head at most ${MAX_HEAD_DIM} dims`,
       heads,
     );
-  return {
-    ...numbers,
-    lr: numbers.lr ?? 0.4 / width,
-    file: positionals[0],
-    device,
-    dtype,
-    help: help === true,
-  };
+  return { ...settings, lr: settings.lr ?? 0.4 / width };
 }

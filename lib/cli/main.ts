@@ -1,7 +1,8 @@
 #!/usr/bin/env node
 import { FlashtraceError } from '..';
-import { USAGE, UsageError } from './flags';
+import { USAGE } from './flags';
 import { trainCommand } from './train';
+import { UsageError } from './usage';
 
 async function main([command, ...args]: string[]): Promise<void> {
   if (command === 'train') return trainCommand(args);

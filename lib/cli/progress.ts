@@ -18,17 +18,31 @@ function mean(values: readonly number[]): number {
 /** How many steps may be queued on the device before the host waits for the oldest. */
 const STEPS_AHEAD = 4;
 
-export class Progress {
-  readonly losses: number[] = [];
+export class Progress implements ft.Stateful {
+  losses: number[];
   private readonly reads: Promise<ft.HostArray>[] = [];
-  private readonly start = performance.now();
+  private start = performance.now();
   private shownAt = this.start;
-  private shownSteps = 0;
+  private shownSteps: number;
 
+  /** `first` steps were taken before this run, and their losses come by `loadStateDict`. */
   constructor(
+    private readonly first: number,
     private readonly steps: number,
     private readonly tokensPerStep: number,
-  ) {}
+  ) {
+    this.losses = new Array<number>(first).fill(NaN);
+    this.shownSteps = first;
+  }
+
+  stateDict(): ft.nn.StateDict {
+    return { losses: ft.tensor(Float32Array.from(this.losses)) };
+  }
+
+  loadStateDict({ losses }: ft.nn.StateDict): void {
+    this.losses = Array.from(losses.dataSync());
+    this.start = performance.now();
+  }
 
   get seconds(): number {
     return (performance.now() - this.start) / 1000;
@@ -40,10 +54,14 @@ export class Progress {
     read.catch(() => undefined); // It is reported when its turn comes.
     this.reads.push(read);
     loss.dispose();
-    const last = this.losses.length + this.reads.length === this.steps;
-    while (this.reads.length > (last ? 0 : STEPS_AHEAD))
-      this.take((await (this.reads.shift() as Promise<ft.HostArray>))[0]);
+    await this.catchUp(STEPS_AHEAD);
     await nextTurn();
+  }
+
+  /** Waits until at most `ahead` losses are unread. */
+  async catchUp(ahead = 0): Promise<void> {
+    while (this.reads.length > ahead)
+      this.take((await (this.reads.shift() as Promise<ft.HostArray>))[0]);
   }
 
   private take(loss: number): void {
@@ -62,8 +80,8 @@ export class Progress {
     const line = [
       `step ${String(done).padStart(String(this.steps).length)}/${this.steps}`,
       `loss ${mean(this.losses.slice(this.shownSteps)).toFixed(3)}`,
-      `${formatCount((done * this.tokensPerStep) / this.seconds)} tokens/s`,
-      `${formatSeconds((this.seconds / done) * (this.steps - done))} left`,
+      `${formatCount(((done - this.first) * this.tokensPerStep) / this.seconds)} tokens/s`,
+      `${formatSeconds((this.seconds / (done - this.first)) * (this.steps - done))} left`,
     ].join('   ');
     process.stdout.write(isTTY ? `\r\x1b[K${line}${done === this.steps ? '\n' : ''}` : `${line}\n`);
     [this.shownAt, this.shownSteps] = [now, done];

@@ -1,12 +1,16 @@
 // `flashtrace train`: from flags and a file to a trained model and a report.
-import { resolve } from 'node:path';
 import * as ft from '..';
+import { backendOf } from '../backend/device';
+import { describe } from '../backend/errors';
 import { hasNvidiaGpu, obstacleTo } from '../ops/devices';
 import { Corpus, ownText, readText } from './corpus';
-import { parseFlags, USAGE, type Flags } from './flags';
+import { parseFlags, pathFrom, settingsFrom, USAGE, type Flags, type Settings } from './flags';
 import { Gpt } from './gpt';
+import { Interruption } from './interruption';
 import { formatCount, formatSeconds, lossCurve, Progress } from './progress';
-import { sample, train, validate } from './trainer';
+import { expectSavable, moveGenerator, readSavedRun, sparePath, type SavedRun } from './saved-run';
+import { makeOptimizer, sample, train, validate } from './trainer';
+import { UsageError } from './usage';
 
 /** The GPU if this model's matrix products and attention run on it; else the CPU, and why. */
 function chooseDevice(flags: Flags): { device: ft.Device; why?: string } {
@@ -25,10 +29,20 @@ function chooseDtype({ dtype }: Flags, device: ft.Device): 'float32' | 'bfloat16
   return dtype ?? (isSlow ? 'float32' : 'bfloat16');
 }
 
-function loadCorpus({ file, context }: Flags): { corpus: Corpus; held: number } {
-  // `npm start` runs in the package's folder, and says in INIT_CWD where it was typed.
-  const folder = process.env.npm_lifecycle_event === 'start' ? (process.env.INIT_CWD ?? '') : '';
-  const corpus = new Corpus(file === undefined ? ownText() : readText(resolve(folder, file)));
+async function loadCorpus(
+  file: string | undefined,
+  { context }: Settings,
+  saved?: SavedRun,
+): Promise<{ corpus: Corpus; held: number }> {
+  const text = file === undefined ? ownText() : readText(pathFrom(file));
+  const corpus = await Corpus.of(text, saved && [...saved.text.alphabet]);
+  // The package's own text changes with each release, and must not strand a checkpoint.
+  if (file !== undefined && corpus.strangers.length > 0) {
+    throw new ft.FlashtraceError(
+      'BAD_FILE',
+      `${file} has characters that the checkpoint's model lacks: ${describe(corpus.strangers)}. Give the text that it was trained on`,
+    );
+  }
   const { length } = corpus.ids;
   const held = Math.floor(length / 10);
   if (held >= 2 && length - held > context) return { corpus, held };
@@ -39,25 +53,99 @@ function loadCorpus({ file, context }: Flags): { corpus: Corpus; held: number } 
   );
 }
 
-export async function trainCommand(args: string[]): Promise<void> {
-  const flags = parseFlags(args);
-  if (flags.help) return console.log(USAGE);
-  const { corpus, held } = loadCorpus(flags);
+/** From the flags, and any checkpoint, to all that defines a run. It says what it chose. */
+async function prepare(
+  flags: Flags,
+): Promise<{ run: SavedRun; saved?: SavedRun; corpus: Corpus; held: number }> {
+  const saved = flags.resume === undefined ? undefined : await readSavedRun(flags.resume);
+  const settings = settingsFrom(flags, saved?.settings);
+  const step = saved?.step ?? 0;
+  if (settings.steps < step)
+    throw new UsageError(
+      `--steps must be at least the ${step} that the checkpoint has taken, but got ${settings.steps}`,
+    );
+  await expectSavable(flags);
+  const file = flags.file ?? saved?.text.file ?? undefined;
+  const { corpus, held } = await loadCorpus(file, settings, saved);
   const { device, why } = chooseDevice(flags);
-  const config = { ...flags, dtype: chooseDtype(flags, device) };
+  const stays = saved && backendOf(saved.device) === backendOf(device);
+  const dtype = flags.dtype ?? (stays ? saved.dtype : chooseDtype(flags, device));
   const { name, architecture, processors } = ft.deviceInfo(device);
-  const { layers, heads, width, context, batch, steps } = flags;
+  const { sha256, alphabet, ids } = corpus;
 
   console.log(
-    `Device  ${device}: ${name}, ${architecture}${device === 'cpu' ? `, ${processors} threads` : ''}, in ${config.dtype}`,
+    `Device  ${device}: ${name}, ${architecture}${device === 'cpu' ? `, ${processors} threads` : ''}, in ${dtype}`,
   );
   if (why) console.log(`        Not on a GPU: ${why}`);
   console.log(
-    `Text    ${flags.file ?? "flashtrace's docs and source"}: ${formatCount(corpus.ids.length)} characters, ${corpus.alphabet.length} distinct`,
+    `Text    ${file ?? "flashtrace's docs and source"}: ${formatCount(ids.length)} characters, ${alphabet.length} distinct`,
   );
+  if (saved && saved.text.sha256 !== sha256)
+    console.log('        Not the text that the checkpoint was trained on');
+  if (saved) console.log(`Resume  ${flags.resume}: after step ${step}`);
+  const text = {
+    file: file === undefined ? null : pathFrom(file),
+    sha256,
+    alphabet: alphabet.join(''),
+  };
+  return { run: { command: 'train', settings, step, device, dtype, text }, saved, corpus, held };
+}
 
-  ft.manualSeed(flags.seed);
-  const model = new Gpt({ ...flags, vocabulary: corpus.alphabet.length }).to(device);
+/** Trains, and saves as the flags and any signal ask. Gives each step's loss, unless it was stopped. */
+async function fit(
+  model: Gpt,
+  text: ft.Tensor,
+  run: SavedRun,
+  { save, saveEvery, resume }: Flags,
+  saved?: SavedRun,
+): Promise<number[] | undefined> {
+  const { settings, step: first, dtype } = run;
+  const optimizer = makeOptimizer(model);
+  const progress = new Progress(first, settings.steps, settings.batch * settings.context);
+  const parts = { model, optimizer, progress };
+  if (resume !== undefined && saved) {
+    await ft.loadCheckpoint(resume, parts);
+    moveGenerator(saved.device, run.device);
+  }
+  const saveTo = async (path: string): Promise<void> => {
+    await progress.catchUp();
+    await ft.saveCheckpoint(path, parts, { data: { ...run, step: progress.losses.length } });
+  };
+
+  using interruption = new Interruption();
+  const config = { ...settings, dtype, first };
+  const { calls, compiles } = await train(model, optimizer, text, config, async (loss, done) => {
+    await progress.record(loss);
+    if (save && saveEvery && done % saveEvery === 0 && done < settings.steps) await saveTo(save);
+    return !interruption.exitCode;
+  });
+  await progress.catchUp();
+  const done = progress.losses.length;
+  if (interruption.exitCode) {
+    const path = save ?? sparePath(done);
+    await saveTo(path);
+    console.log(`\nStopped after step ${done}. Go on with --resume ${path}`);
+  } else {
+    console.log(
+      `\nTrained in ${formatSeconds(progress.seconds)}: ${formatCount(calls)} replays of ${compiles} graph`,
+    );
+    if (save) await saveTo(save).then(() => console.log(`Saved ${save}`));
+  }
+  process.exitCode = interruption.exitCode;
+  return interruption.exitCode ? undefined : progress.losses;
+}
+
+export async function trainCommand(args: string[]): Promise<void> {
+  const flags = parseFlags(args);
+  if (flags.help) return console.log(USAGE);
+  const { run, saved, corpus, held } = await prepare(flags);
+  const { device } = run;
+  const config = { ...run.settings, dtype: run.dtype };
+  const { layers, heads, width, context } = config;
+
+  ft.setDeterministic(config.deterministic);
+  ft.manualSeed(config.seed);
+  const model = new Gpt({ ...config, vocabulary: corpus.alphabet.length }).to(device);
   const size = model.parameters().reduce((sum, parameter) => sum + parameter.numel(), 0);
   console.log(
     `Model   ${layers} layers, ${heads} heads, width ${width}, context ${context}: ${formatCount(size)} parameters\n`,
@@ -66,15 +154,12 @@ export async function trainCommand(args: string[]): Promise<void> {
   const [training, validation] = ft
     .tensor(corpus.ids, { device })
     .split([corpus.ids.length - held, held]);
-  const progress = new Progress(steps, batch * context);
-  const { calls, compiles } = await train(model, training, config, (loss) => progress.record(loss));
-  console.log(
-    `\nTrained in ${formatSeconds(progress.seconds)}: ${formatCount(calls)} replays of ${compiles} graph`,
-  );
+  const losses = await fit(model, training, run, flags, saved);
+  if (!losses) return;
   console.log(`Validation loss ${(await validate(model, validation, config)).toFixed(4)}\n`);
-  console.log(`Training loss\n${lossCurve(progress.losses)}`);
-  if (flags.sample > 0)
+  console.log(`Training loss\n${lossCurve(losses)}`);
+  if (config.sample > 0)
     console.log(
-      `\nSample\n${corpus.decode(await sample(model, corpus.ids[0], flags.sample, config))}`,
+      `\nSample\n${corpus.decode(await sample(model, corpus.ids[0], config.sample, config))}`,
     );
 }

@@ -29,18 +29,22 @@ function windowLoss(
   );
 }
 
-/** Trains on `text`, a tensor of ids, and hands each step's loss to `report`. */
+export function makeOptimizer(model: Gpt): ft.optim.Optimizer {
+  return new ft.optim.AdamW(model.parameters(), { betas: [0.9, 0.99], weightDecay: 0.1 });
+}
+
+/**
+ * Trains on `text`, a tensor of ids, from step `first`. After each step it hands `report` the loss
+ * and the count of steps, and stops if that answers false.
+ */
 export async function train(
   model: Gpt,
+  optimizer: ft.optim.Optimizer,
   text: ft.Tensor,
-  config: TrainingConfig,
-  report: (loss: ft.Tensor) => Promise<void>,
+  config: TrainingConfig & { readonly first: number },
+  report: (loss: ft.Tensor, done: number) => Promise<boolean>,
 ): Promise<ft.CompileStats> {
   const { context } = model.config;
-  const optimizer = new ft.optim.AdamW(model.parameters(), {
-    betas: [0.9, 0.99],
-    weightDecay: 0.1,
-  });
 
   // All of this is one graph, the choice of the batch included.
   const step = ft.compile(
@@ -59,9 +63,9 @@ export async function train(
   );
 
   model.train();
-  for (let done = 0; done < config.steps; done++) {
+  for (let done = config.first; done < config.steps; done++) {
     optimizer.lr = learningRate(done, config);
-    await report(step());
+    if (!(await report(step(), done + 1))) break;
   }
   return step.stats;
 }

@@ -5,27 +5,7 @@ import { mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { onEachDevice } from '../support/devices.mjs';
-import { ROOT, runNode } from '../support/process.mjs';
-
-const TEXT = 'the quick brown fox\njumps över the 🦊\n'.repeat(40);
-const TINY = '--layers 1 --heads 1 --width 32 --context 16 --batch 8'.split(' ');
-const BRIEF = [...TINY, ...'--device cpu --steps 3 --sample 10'.split(' ')];
-
-const MAIN = join(ROOT, 'dist/cli/main.js');
-const flashtrace = (args, options) => runNode([MAIN, ...args], options);
-
-function succeeds(args, options) {
-  const { status, stdout, stderr } = flashtrace(args, options);
-  assert.deepEqual({ status, stderr }, { status: 0, stderr: '' });
-  return stdout;
-}
-
-function fails(args, expectedStatus, pattern) {
-  const { status, stderr } = flashtrace(args);
-  assert.equal(status, expectedStatus, stderr);
-  assert.match(stderr, pattern);
-  assert.doesNotMatch(stderr, /^\s+at /m);
-}
+import { BRIEF, fails, MAIN, succeeds, TEXT, TINY } from './support.mjs';
 
 describe('flashtrace train', () => {
   let folder;

@@ -1,20 +1,8 @@
 import assert from 'node:assert/strict';
-import { existsSync, mkdtempSync, readFileSync, rmSync } from 'node:fs';
+import { existsSync, mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import { ROOT, runNode } from '../support/process.mjs';
-
-const samplesIn = (page) =>
-  Array.from(
-    readFileSync(join(ROOT, 'docs', page), 'utf8').matchAll(/```js\n(.*?)```/gs),
-    ([, code]) => code,
-  );
-
-function printedBy(program) {
-  const { status, stdout, stderr } = runNode(['--input-type=module', '--eval', program]);
-  assert.equal(status, 0, stderr);
-  return stdout;
-}
+import { printedBy, samplesIn } from '../support/samples.mjs';
 
 describe("the docs' samples", () => {
   it('define and check an op', () => {

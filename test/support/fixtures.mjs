@@ -1,4 +1,5 @@
 import { readFileSync } from 'node:fs';
+import { fileURLToPath } from 'node:url';
 import * as ft from 'flashtrace';
 
 /** What test/fixtures/make.py wrote. Each tensor in it is `{ shape, values }`. */
@@ -7,3 +8,5 @@ export function fixture(name) {
 }
 
 export const unpack = ({ shape, values }, options) => ft.tensor(values, { shape, ...options });
+
+export const fixturePath = (name) => fileURLToPath(new URL(`../fixtures/${name}`, import.meta.url));

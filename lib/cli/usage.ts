@@ -1,0 +1,31 @@
+// What all commands share in reading their arguments.
+import { parseArgs, type ParseArgsConfig } from 'node:util';
+import { FlashtraceError } from '../backend/errors';
+
+/** A mistake on the command line, which exits with 2. */
+export class UsageError extends FlashtraceError {
+  constructor(message: string) {
+    super('INVALID_ARGUMENT', message);
+  }
+}
+
+export interface Arguments {
+  readonly values: Record<string, string | boolean | undefined>;
+  readonly positionals: string[];
+}
+
+/** Every command takes --help. */
+export function splitArguments(
+  args: string[],
+  { options, allowPositionals }: ParseArgsConfig,
+): Arguments {
+  try {
+    return parseArgs({
+      args,
+      allowPositionals,
+      options: { ...options, help: { type: 'boolean', short: 'h' } },
+    });
+  } catch (error) {
+    throw new UsageError((error as Error).message);
+  }
+}

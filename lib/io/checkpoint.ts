@@ -1,0 +1,216 @@
+// A training checkpoint: one safetensors file. docs/checkpoints.md defines the format.
+import { isDeepStrictEqual } from 'node:util';
+import type { Device } from '../backend/device';
+import { badArgument, describe, FlashtraceError } from '../backend/errors';
+import { check, expect, isPlainObject, KINDS, readOptions } from '../core/checks';
+import { refuseInTrace } from '../core/mode';
+import { scope, temporaries, tensorsIn } from '../core/scope';
+import { compareState, type StateDict } from '../nn/state';
+import { getRngState, isRngState, setRngState, type RngState } from '../ops/generator';
+import { badFile, InputFile, PATH } from './files';
+import { parseObject, readHeader, type Metadata } from './header';
+import { readTensors } from './load';
+import { writeTensors } from './save';
+import { isIndex } from './shards';
+
+const VERSION = 1;
+const VERSION_KEY = 'flashtrace.checkpoint';
+const MANIFEST_KEY = 'flashtrace.manifest';
+
+/** Such as a module, an optimizer or a `GradScaler`. */
+export interface Stateful {
+  stateDict(): StateDict;
+  /** The tensors are disposed of afterwards, so it must copy or detach what it keeps. */
+  loadStateDict(state: StateDict): unknown;
+}
+
+export interface Checkpoint {
+  /** Of the file's format. */
+  readonly version: number;
+  /** Each part's state dict. */
+  readonly states: Record<string, StateDict>;
+  readonly rngState: RngState;
+  /** What `saveCheckpoint` was given, or null. */
+  readonly data: unknown;
+}
+
+function isStateful(value: unknown): value is Stateful {
+  const { stateDict, loadStateDict } = (value ?? {}) as Record<string, unknown>;
+  return typeof stateDict === 'function' && typeof loadStateDict === 'function';
+}
+
+/** A part's name ends at the first dot of a tensor's. */
+const isPartName = (name: unknown): name is string =>
+  typeof name === 'string' && /^[^.]+$/.test(name);
+
+function partsOf<T>(
+  where: string,
+  parts: Record<string, T>,
+  expected: string,
+  test: (part: unknown) => boolean,
+): [string, T][] {
+  if (!isPlainObject(parts))
+    throw badArgument(where, 'parts', 'an object such as { model, optimizer }', parts);
+  for (const [name, part] of Object.entries(parts)) {
+    if (!isPartName(name)) throw badArgument(where, "each part's name", 'one with no dot', name);
+    if (!test(part)) throw badArgument(where, `parts.${name}`, expected, part);
+  }
+  return Object.entries(parts);
+}
+
+const PLAIN_DATA = check<unknown>(
+  'what JSON keeps as it is: plain objects, arrays, strings, finite numbers, booleans and null',
+  (value) => {
+    try {
+      return isDeepStrictEqual(JSON.parse(JSON.stringify(value)), value);
+    } catch {
+      return false;
+    }
+  },
+);
+
+/**
+ * Writes each part's state, the random generator's, and `data`, atomically. `data` is for the
+ * position in the training data, and for any settings. The parts must not change until it is done.
+ */
+export async function saveCheckpoint(
+  path: string,
+  parts: Record<string, Stateful | StateDict>,
+  options?: { data?: unknown },
+): Promise<void> {
+  const where = 'saveCheckpoint';
+  refuseInTrace(where);
+  if (isIndex(expect(where, 'path', path, PATH)))
+    throw badArgument(where, 'path', 'that of one file, not of an index', path);
+  const { data = null } = readOptions(where, options, { data: PLAIN_DATA });
+  const named = partsOf(
+    where,
+    parts,
+    'a module, an optimizer or a state dict',
+    (part) => isStateful(part) || isPlainObject(part),
+  );
+  const manifest = { parts: Object.keys(parts), rng: getRngState(), data };
+  const metadata = { [VERSION_KEY]: String(VERSION), [MANIFEST_KEY]: JSON.stringify(manifest) };
+  await scope(() => {
+    const tensors = named.flatMap(([name, part]) =>
+      Object.entries(isStateful(part) ? part.stateDict() : part).map(
+        ([key, tensor]) => [`${name}.${key}`, tensor] as const,
+      ),
+    );
+    return writeTensors(where, path, Object.fromEntries(tensors), { metadata });
+  });
+}
+
+function readManifest(
+  path: string,
+  metadata: Metadata,
+): { parts: string[]; rng: RngState; data: unknown } {
+  if (!Object.hasOwn(metadata, VERSION_KEY))
+    throw badFile(path, 'holds tensors, but is not a training checkpoint. Read it with load()');
+  if (metadata[VERSION_KEY] !== String(VERSION)) {
+    throw badFile(
+      path,
+      `is a checkpoint of format ${describe(metadata[VERSION_KEY])}, and this release reads format ${VERSION}. Update flashtrace`,
+    );
+  }
+  const {
+    parts,
+    rng,
+    data = null,
+  } = parseObject(path, 'a manifest', Buffer.from(metadata[MANIFEST_KEY] ?? ''));
+  if (!Array.isArray(parts) || !parts.every(isPartName) || !isRngState(rng))
+    throw badFile(
+      path,
+      `has a manifest whose parts or rng is not valid: ${describe({ parts, rng })}`,
+    );
+  return { parts, rng, data };
+}
+
+/** Reads the tensors of the parts that `wants` takes. */
+function readParts(
+  path: string,
+  device: Device,
+  wants: (part: string) => boolean,
+): Promise<Checkpoint> {
+  return InputFile.with(path, async (file) => {
+    const header = await readHeader(file);
+    const { parts, rng, data } = readManifest(path, header.metadata);
+    const states = new Map(parts.map((part) => [part, new Map<string, StateDict[string]>()]));
+    const partOf = (name: string): string => name.slice(0, Math.max(name.indexOf('.'), 0));
+    const stray = header.entries.find(({ name }) => !states.has(partOf(name)));
+    if (stray)
+      throw badFile(path, `has a tensor ${describe(stray.name)} that is in none of its parts`);
+    const filter = (name: string): boolean => wants(partOf(name));
+    for (const [name, tensor] of await readTensors(file, header, { device, filter }))
+      states.get(partOf(name))?.set(name.slice(name.indexOf('.') + 1), tensor);
+    return {
+      version: VERSION,
+      states: Object.fromEntries(
+        [...states].map(([part, state]) => [part, Object.fromEntries(state)]),
+      ),
+      rngState: rng,
+      data,
+    };
+  });
+}
+
+/** All that a checkpoint holds, applied to nothing. With `device: 'meta'` only its header is read. */
+export async function readCheckpoint(
+  path: string,
+  options?: { device?: Device },
+): Promise<Checkpoint> {
+  refuseInTrace('readCheckpoint');
+  expect('readCheckpoint', 'path', path, PATH);
+  const { device = 'cpu' } = readOptions('readCheckpoint', options, { device: KINDS.device });
+  return await scope(() => readParts(path, device, () => true));
+}
+
+function expectFit(path: string, name: string, part: Stateful, states: Checkpoint['states']): void {
+  if (!Object.hasOwn(states, name))
+    throw badArgument(
+      'loadCheckpoint',
+      'each part',
+      `one that ${path} has (${Object.keys(states).join(', ')})`,
+      name,
+    );
+  try {
+    temporaries(() => compareState(states[name], new Map(Object.entries(part.stateDict())), true));
+  } catch (cause) {
+    if (!(cause instanceof FlashtraceError)) throw cause;
+    throw new FlashtraceError(
+      cause.code,
+      `loadCheckpoint: ${path} does not fit parts.${name}: ${cause.message}`,
+      { cause },
+    );
+  }
+}
+
+/**
+ * Restores the given parts, in place, and the random generator. It changes nothing until the file
+ * has been read and every part's names and shapes fit. Gives the `data` that was saved.
+ */
+export async function loadCheckpoint(
+  path: string,
+  parts: Record<string, Stateful>,
+): Promise<{ data: unknown }> {
+  const where = 'loadCheckpoint';
+  refuseInTrace(where);
+  expect(where, 'path', path, PATH);
+  const named = partsOf(
+    where,
+    parts,
+    'a module, an optimizer or another object with stateDict and loadStateDict',
+    isStateful,
+  );
+  const { states, rngState, data } = await scope(() =>
+    readParts(path, 'cpu', (name) => Object.hasOwn(parts, name)),
+  );
+  try {
+    for (const [name, part] of named) expectFit(path, name, part, states);
+    for (const [name, part] of named) part.loadStateDict(states[name]);
+  } finally {
+    for (const tensor of tensorsIn(states)) tensor.dispose();
+  }
+  setRngState(rngState);
+  return { data };
+}

@@ -1,0 +1,134 @@
+import { existsSync } from 'node:fs';
+import { stat } from 'node:fs/promises';
+import { join } from 'node:path';
+import type { Device } from '../backend/device';
+import { describe } from '../backend/errors';
+import { BYTES, MAX_RANK } from '../backend/view';
+import { check, expect, KINDS, oneOf, readOptions } from '../core/checks';
+import { isFloating } from '../core/dtype';
+import { refuseInTrace } from '../core/mode';
+import { scope } from '../core/scope';
+import { countOf } from '../core/shape';
+import type { Tensor } from '../core/tensor';
+import type { StateDict } from '../nn/state';
+import { empty } from '../ops/creation';
+import { ENCODINGS, type Encoding } from './encodings';
+import { accessing, badFile, CHUNK_BYTES, InputFile, PATH } from './files';
+import { readHeader, type Entry, type Header } from './header';
+import { isIndex, readIndex } from './shards';
+
+export interface LoadOptions {
+  /** With `'meta'`, only the headers are read. */
+  device?: Device;
+  /** For the floating tensors. */
+  dtype?: 'float32' | 'float16' | 'bfloat16';
+  /** Which tensors to load. */
+  filter?: (name: string) => boolean;
+}
+
+const OPTIONS = {
+  device: KINDS.device,
+  dtype: oneOf('float32', 'float16', 'bfloat16'),
+  filter: check<(name: string) => boolean>('a function', (value) => typeof value === 'function'),
+};
+
+function unloadable(path: string, { name }: Entry, reason: string): Error {
+  return badFile(
+    path,
+    `has a tensor ${describe(name)} ${reason}. The option filter can leave it out`,
+  );
+}
+
+function encodingOf(path: string, entry: Entry): Encoding {
+  const { code, shape } = entry;
+  const encoding = ENCODINGS.get(code);
+  if (!encoding)
+    throw unloadable(
+      path,
+      entry,
+      `of type ${describe(code)}, and only ${[...ENCODINGS.keys()].join(', ')} load`,
+    );
+  if (shape.length > MAX_RANK || countOf(shape.map((size) => size || 1)) > 2 ** 50)
+    throw unloadable(
+      path,
+      entry,
+      `of shape ${describe(shape)}, past ${MAX_RANK} dims or 2^50 elements`,
+    );
+  return encoding;
+}
+
+/** Makes tensors as it goes, so call it in a scope. */
+export async function readTensors(
+  file: InputFile,
+  { entries, dataStart }: Header,
+  { device, dtype, filter }: LoadOptions,
+): Promise<[string, Tensor][]> {
+  const wanted = entries.filter(({ name }) => !filter || filter(name));
+  const encodings = wanted.map((entry) => encodingOf(file.path, entry));
+  const buffer = new Uint8Array(Math.min(file.size, CHUNK_BYTES));
+  const tensors: [string, Tensor][] = [];
+  for (const [i, entry] of wanted.entries()) {
+    const { bytes, dtype: own, decode } = encodings[i];
+    const refuse = (value: number | bigint): never => {
+      throw unloadable(
+        file.path,
+        entry,
+        `of type ${entry.code} that holds ${value}, which does not fit ${own}`,
+      );
+    };
+    using tensor = empty(entry.shape, { dtype: own, device });
+    for (let at = entry.begin; at < entry.end && device !== 'meta'; at += CHUNK_BYTES) {
+      const chunk = await file.read(dataStart + at, buffer.subarray(0, entry.end - at));
+      const values = decode?.(chunk.buffer, chunk.length / bytes, refuse) ?? chunk;
+      tensor.storage.write(((at - entry.begin) / bytes) * BYTES[own], values);
+    }
+    tensors.push([entry.name, tensor.to(dtype && isFloating(own) ? dtype : own)]);
+  }
+  return tensors;
+}
+
+async function readShards(index: string, options: LoadOptions): Promise<[string, Tensor][]> {
+  const shards = [...(await readIndex(index))];
+  const listedIn = async (file: InputFile, names: ReadonlySet<string>): Promise<Header> => {
+    const header = await readHeader(file);
+    const present = new Set(header.entries.map(({ name }) => name));
+    const absent = [...names].find((name) => !present.has(name));
+    if (absent !== undefined)
+      throw badFile(file.path, `lacks the tensor ${describe(absent)}, which ${index} puts there`);
+    return { ...header, entries: header.entries.filter(({ name }) => names.has(name)) };
+  };
+  // A bad last shard should not cost the time to read all the others.
+  for (const [path, names] of shards) await InputFile.with(path, (file) => listedIn(file, names));
+  const tensors: [string, Tensor][][] = [];
+  for (const [path, names] of shards) {
+    tensors.push(
+      await InputFile.with(path, async (file) =>
+        readTensors(file, await listedIn(file, names), options),
+      ),
+    );
+  }
+  return tensors.flat();
+}
+
+const USUAL_NAMES = ['model.safetensors', 'model.safetensors.index.json'];
+
+async function locate(path: string): Promise<string> {
+  if (!(await accessing(path, 'read', () => stat(path))).isDirectory()) return path;
+  const found = USUAL_NAMES.map((name) => join(path, name)).find(existsSync);
+  if (!found) throw badFile(path, `is a folder with neither ${USUAL_NAMES.join(' nor ')}`);
+  return found;
+}
+
+/** Reads a safetensors file, an index of shards, or a folder with either under its usual name. */
+export async function load(path: string, options?: LoadOptions): Promise<StateDict> {
+  refuseInTrace('load');
+  expect('load', 'path', path, PATH);
+  const read = readOptions('load', options, OPTIONS);
+  const found = await locate(path);
+  const tensors = await scope(() =>
+    isIndex(found)
+      ? readShards(found, read)
+      : InputFile.with(found, async (file) => readTensors(file, await readHeader(file), read)),
+  );
+  return Object.fromEntries(tensors);
+}

@@ -1,0 +1,136 @@
+import { badArgument, describe, FlashtraceError } from '../backend/errors';
+import { BYTES } from '../backend/view';
+import { expect, expectTensor, isPlainObject, KINDS, readOptions } from '../core/checks';
+import { refuseInTrace } from '../core/mode';
+import { keep } from '../core/scope';
+import type { Tensor } from '../core/tensor';
+import type { StateDict } from '../nn/state';
+import { CODES } from './encodings';
+import { accessing, CHUNK_BYTES, PATH, writeAtomically } from './files';
+import { encodeHeader, METADATA, METADATA_KEY, type Metadata } from './header';
+import { isIndex, writeShards, type Shard } from './shards';
+
+export interface SaveOptions {
+  /** Stored in the header. `{ format: 'pt' }` by default, which `transformers` looks for. */
+  metadata?: Readonly<Record<string, string>>;
+  /** Where `path` is an index: 5 GB by default. A larger tensor has a shard to itself. */
+  maxShardBytes?: number;
+}
+
+/** A tensor that is being saved. The handle is our own, so the caller may dispose of theirs. */
+interface Held {
+  readonly name: string;
+  readonly tensor: Tensor;
+  readonly bytes: number;
+  readonly version: number;
+}
+
+function hold(where: string, tensors: StateDict): Held[] {
+  if (!isPlainObject(tensors))
+    throw badArgument(
+      where,
+      'tensors',
+      'an object of tensors by name, such as model.stateDict()',
+      tensors,
+    );
+  const named = Object.entries(tensors);
+  for (const [name, tensor] of named) {
+    if (name === METADATA_KEY || /\p{Surrogate}/u.test(name))
+      throw badArgument(where, 'each name', `well-formed text other than ${METADATA_KEY}`, name);
+    if (expectTensor(where, name, tensor).device === 'meta')
+      throw badArgument(where, name, 'a tensor that has data', tensor, 'DEVICE_MISMATCH');
+  }
+  return named.map(([name, tensor]) => ({
+    name,
+    tensor: keep(tensor.detach()),
+    bytes: tensor.numel() * BYTES[tensor.dtype],
+    version: tensor.storage.version,
+  }));
+}
+
+function* contentsOf(
+  where: string,
+  held: readonly Held[],
+  metadata: Metadata,
+): Generator<Uint8Array> {
+  // With the widest first, every tensor is aligned.
+  const ordered = held.toSorted((a, b) => BYTES[b.tensor.dtype] - BYTES[a.tensor.dtype]);
+  let filled = 0;
+  const entries = ordered.map(({ name, tensor: { dtype, shape }, bytes }) => ({
+    name,
+    code: CODES[dtype],
+    shape,
+    begin: filled,
+    end: (filled += bytes),
+  }));
+  yield encodeHeader(where, entries, metadata);
+
+  const buffer = new Uint8Array(Math.min(filled, CHUNK_BYTES));
+  for (const { name, tensor, bytes, version } of ordered) {
+    using dense = keep(tensor.contiguous());
+    for (let done = 0; done < bytes; done += CHUNK_BYTES) {
+      if (tensor.storage.version !== version) {
+        throw new FlashtraceError(
+          'INVALID_ARGUMENT',
+          `${where}: ${describe(name)} changed while it was being saved, so nothing was written. Await ${where}() before the next step, or give it clones`,
+        );
+      }
+      const chunk = buffer.subarray(0, bytes - done);
+      dense.storage.read(dense.offset * BYTES[dense.dtype] + done, chunk);
+      yield chunk;
+    }
+  }
+}
+
+function divide(where: string, held: readonly Held[], metadata: Metadata, limit: number): Shard[] {
+  const groups: { members: Held[]; bytes: number }[] = [];
+  for (const member of held) {
+    const last = groups.at(-1);
+    if (last && last.bytes + member.bytes <= limit) {
+      last.members.push(member);
+      last.bytes += member.bytes;
+    } else groups.push({ members: [member], bytes: member.bytes });
+  }
+  return groups.map(({ members, bytes }) => ({
+    names: members.map(({ name }) => name),
+    bytes,
+    contents: contentsOf(where, members, metadata),
+  }));
+}
+
+/** `save`, for a caller named `where`. */
+export async function writeTensors(
+  where: string,
+  path: string,
+  tensors: StateDict,
+  { metadata = { format: 'pt' }, maxShardBytes = 5e9 }: SaveOptions,
+): Promise<void> {
+  const held = hold(where, tensors);
+  try {
+    await accessing(path, 'written', () =>
+      isIndex(path)
+        ? writeShards(path, divide(where, held, metadata, maxShardBytes))
+        : writeAtomically(path, contentsOf(where, held, metadata)),
+    );
+  } finally {
+    for (const { tensor } of held) tensor.dispose();
+  }
+}
+
+/**
+ * Writes a safetensors file, atomically. A `path` that ends in `.json` is an index, and the shards
+ * go beside it. The tensors must not change until it is done.
+ */
+export async function save(path: string, tensors: StateDict, options?: SaveOptions): Promise<void> {
+  refuseInTrace('save');
+  expect('save', 'path', path, PATH);
+  const read = readOptions('save', options, { metadata: METADATA, maxShardBytes: KINDS.count });
+  if (read.maxShardBytes && !isIndex(path))
+    throw badArgument(
+      'save',
+      'path',
+      "an index, such as 'model.safetensors.index.json', with maxShardBytes",
+      path,
+    );
+  await writeTensors('save', path, tensors, read);
+}
