@@ -10,6 +10,7 @@ export { keep, scope } from './core/scope';
 export { Tensor } from './core/tensor';
 
 export * from './ops';
+export { sampleLogits, type SamplingOptions } from './ops/sampling';
 
 export * from './checkpoint';
 export * from './compile';

@@ -4,7 +4,14 @@ import { register } from '../core/dispatch';
 import { mode } from '../core/mode';
 import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/copies';
-import { Optimizer, OPTIMIZER_OPTIONS, type OptimizerOptions, type Update } from './optimizer';
+import type { ParametersOrGroups } from './groups';
+import {
+  Optimizer,
+  OPTIMIZER_OPTIONS,
+  type OptimizerOptions,
+  type StepSettings,
+  type Update,
+} from './optimizer';
 
 const adamStep = register({
   name: 'adamStep',
@@ -100,7 +107,7 @@ export class Adam extends Optimizer {
   readonly eps: number;
   readonly weightDecay: number;
 
-  constructor(parameters: Iterable<Tensor>, options?: AdamOptions) {
+  constructor(parameters: ParametersOrGroups, options?: AdamOptions) {
     const read = readOptions(new.target.name, options, OPTIONS);
     super(parameters, read);
     this.betas = [...(read.betas ?? [0.9, 0.999])];
@@ -119,7 +126,10 @@ export class Adam extends Optimizer {
   }
 
   /** @internal */
-  protected update(updates: readonly Update[], lr: Tensor, skip?: Tensor): void {
+  protected update(
+    updates: readonly Update[],
+    { lr, weightDecay = this.weightDecay, skip }: StepSettings,
+  ): void {
     mode.tracer?.guard(
       () => `${this.betas.join()} ${this.eps} ${this.weightDecay}`,
       "Adam's setting of betas, eps and weightDecay",
@@ -127,7 +137,6 @@ export class Adam extends Optimizer {
     const {
       betas: [beta1, beta2],
       eps,
-      weightDecay,
     } = this;
     for (const mastered of [false, true]) {
       const group = updates.filter(({ state }) => 'masterWeight' in state === mastered);

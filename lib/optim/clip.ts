@@ -3,8 +3,8 @@ import { withMode } from '../core/mode';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { zeros } from '../ops/creation';
+import { readParameters } from './groups';
 import { multiplyAll, sumOfSquares } from './lists';
-import { readParameters } from './optimizer';
 
 /**
  * Scales the gradients, in place, so that their joint 2-norm is at most `maxNorm`. Returns the norm

@@ -1,13 +1,14 @@
 import type { Device } from '../backend/device';
 import { badArgument } from '../backend/errors';
 import type { DType, Shape } from '../backend/view';
-import { expect, expectFloating, expectTensor, KINDS } from '../core/checks';
-import { mode, refuseInTrace, untraced, withMode } from '../core/mode';
+import { expect, expectFloating, KINDS } from '../core/checks';
+import { refuseInTrace, untraced, withMode } from '../core/mode';
 import { keep, temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { compareState, type StateDict } from '../nn/state';
-import { full, zeros } from '../ops/creation';
+import { zeros } from '../ops/creation';
 import { tensor } from '../ops/host';
+import { readGroups, type ParamGroup, type ParametersOrGroups } from './groups';
 
 export interface OptimizerOptions {
   lr?: number;
@@ -29,21 +30,17 @@ export interface Update {
   readonly state: Readonly<Record<string, Tensor>>;
 }
 
-export function readParameters(where: string, parameters: Iterable<Tensor>): Tensor[] {
-  if (
-    typeof (parameters as Partial<Iterable<Tensor>> | undefined)?.[Symbol.iterator] !== 'function'
-  ) {
-    throw badArgument(
-      where,
-      'parameters',
-      'an array of tensors, such as model.parameters()',
-      parameters,
-    );
-  }
-  return [...new Set(parameters)].map((parameter, i) =>
-    expectTensor(where, `parameters[${i}]`, parameter),
-  );
+/** What the parameters of one group, on one device, share in a step. */
+export interface StepSettings {
+  readonly lr: Tensor;
+  /** Where the group has its own. */
+  readonly weightDecay?: number;
+  /** A bool scalar. Where it is true nothing changes. */
+  readonly skip?: Tensor;
 }
+
+/** The first group's rate keeps the name that an optimizer with no groups gives it. */
+const rateName = (group: number): string => (group === 0 ? 'lr' : `paramGroups.${group}.lr`);
 
 export function byDevice<T>(items: readonly T[], tensorOf: (item: T) => Tensor): Map<Device, T[]> {
   const groups = new Map<Device, T[]>();
@@ -57,20 +54,20 @@ export function byDevice<T>(items: readonly T[], tensorOf: (item: T) => Tensor):
 /** The learning rate and all state live in device memory, so a compiled step reads them as it runs. */
 export abstract class Optimizer {
   readonly parameters: readonly Tensor[];
-  #lr: number;
+  readonly paramGroups: readonly ParamGroup[];
   readonly #masterWeights: boolean;
-  readonly #rates = new Map<Device, Tensor>();
   readonly #states = new Map<Tensor, Record<string, Tensor>>();
   #skip: Tensor | undefined;
 
   /** @internal */
   protected constructor(
-    parameters: Iterable<Tensor>,
+    parameters: ParametersOrGroups,
     { lr = 1e-3, masterWeights = true }: OptimizerOptions,
   ) {
     const where = new.target.name;
     refuseInTrace('Making an optimizer', 'Make it outside');
-    this.parameters = Object.freeze(readParameters(where, parameters));
+    this.paramGroups = Object.freeze(readGroups(where, parameters, lr));
+    this.parameters = Object.freeze(this.paramGroups.flatMap(({ params }) => params));
     if (this.parameters.length === 0)
       throw badArgument(where, 'parameters', 'at least one tensor', parameters);
     this.parameters.forEach((parameter, i) => {
@@ -83,20 +80,25 @@ export abstract class Optimizer {
           parameter,
         );
     });
-    this.#lr = lr;
     this.#masterWeights = masterWeights;
   }
 
+  /** The rate of the groups that were made without their own. */
   get lr(): number {
-    mode.tracer?.guard(() => this.#lr, "an optimizer's lr");
-    return this.#lr;
+    return (this.paramGroups.find(({ hasOwnLr }) => !hasOwnLr) ?? this.paramGroups[0]).lr;
   }
 
   /** Takes effect at the next step, compiled or not. */
   set lr(lr: number) {
-    refuseInTrace('Setting lr', 'Set it between calls, which needs no new trace');
-    this.#lr = expect(this.constructor.name, 'lr', lr, KINDS.nonNegative);
-    for (const rate of this.#rates.values()) rate.fill_(lr);
+    const groups = this.paramGroups.filter(({ hasOwnLr }) => !hasOwnLr);
+    if (groups.length === 0)
+      throw badArgument(
+        this.constructor.name,
+        'lr',
+        'set on paramGroups, since each has its own',
+        lr,
+      );
+    for (const group of groups) group.lr = lr;
   }
 
   zeroGrad(): void {
@@ -106,13 +108,25 @@ export abstract class Optimizer {
   /** Updates each parameter that has a gradient. */
   step(): void {
     withMode({ grad: false, autocast: undefined }, () => {
-      const updates = this.parameters.flatMap((weight, i): Update[] => {
-        weight.expectUsable('step', `parameters[${i}]`);
-        const grad = weight.peekGrad();
-        return grad ? [{ weight, grad, state: this.#stateOf(weight) }] : [];
+      this.parameters.forEach((weight, i) => weight.expectUsable('step', `parameters[${i}]`));
+      // All state is made first, so that running out of memory for it leaves no group a step ahead.
+      const updatesOf = ({ params }: ParamGroup): Update[] =>
+        params.flatMap((weight) => {
+          const grad = weight.peekGrad();
+          return grad ? [{ weight, grad, state: this.#stateOf(weight) }] : [];
+        });
+      this.paramGroups.map(updatesOf).forEach((updates, i) => {
+        const group = this.paramGroups[i];
+        for (const [device, local] of byDevice(updates, ({ weight }) => weight)) {
+          temporaries(() =>
+            this.update(local, {
+              lr: group.rateOn(device),
+              weightDecay: group.weightDecay,
+              skip: this.#skip?.to(device),
+            }),
+          );
+        }
       });
-      for (const [device, group] of byDevice(updates, ({ weight }) => weight))
-        temporaries(() => this.update(group, this.#rateOn(device), this.#skip?.to(device)));
     });
   }
 
@@ -126,9 +140,11 @@ export abstract class Optimizer {
     }
   }
 
-  /** `lr`, and each parameter's state under its index, as `0.step`. It shares the optimizer's memory. */
+  /** The rates, and each parameter's state under its index, as `0.step`. It shares the optimizer's memory. */
   stateDict(): StateDict {
-    const state: StateDict = { lr: tensor(this.lr) };
+    const state: StateDict = Object.fromEntries(
+      this.paramGroups.map(({ lr }, i) => [rateName(i), tensor(lr)]),
+    );
     for (const [name, value] of this.#flatState()) state[name] = value.detach();
     return state;
   }
@@ -140,20 +156,24 @@ export abstract class Optimizer {
     compareState(
       state,
       new Map<string, Pick<Tensor, 'shape' | 'device'>>([
-        ['lr', { shape: [], device: 'cpu' }],
+        ...this.paramGroups.map((_, i) => [rateName(i), { shape: [], device: 'cpu' }] as const),
         ...targets,
       ]),
       true,
     );
-    this.lr = state.lr.item();
+    this.paramGroups
+      .map((_, i) =>
+        expect('loadStateDict', rateName(i), state[rateName(i)].item(), KINDS.nonNegative),
+      )
+      .forEach((lr, i) => (this.paramGroups[i].lr = lr));
     untraced(() => targets.forEach((target, name) => target.copy_(state[name])));
   }
 
   /** @internal The state that a parameter needs, beside any master weights. It starts as zeros. */
   protected abstract describeState(weight: Tensor): Record<string, { shape: Shape; dtype: DType }>;
 
-  /** @internal Updates parameters that are on one device, unless `skip` is true. */
-  protected abstract update(updates: readonly Update[], lr: Tensor, skip?: Tensor): void;
+  /** @internal Updates parameters that are on one device. */
+  protected abstract update(updates: readonly Update[], settings: StepSettings): void;
 
   #flatState(): Map<string, Tensor> {
     return new Map(
@@ -162,12 +182,6 @@ export abstract class Optimizer {
         return Object.entries(state).map(([name, value]) => [`${i}.${name}`, value] as const);
       }),
     );
-  }
-
-  #rateOn(device: Device): Tensor {
-    const rate = this.#rates.get(device) ?? untraced(() => keep(full([], this.#lr, { device })));
-    this.#rates.set(device, rate);
-    return rate;
   }
 
   /** Made at first use and outside any graph, and moved when its parameter has been. */

@@ -4,7 +4,14 @@ import { mode } from '../core/mode';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { where } from '../ops/binary';
-import { Optimizer, OPTIMIZER_OPTIONS, type OptimizerOptions, type Update } from './optimizer';
+import type { ParametersOrGroups } from './groups';
+import {
+  Optimizer,
+  OPTIMIZER_OPTIONS,
+  type OptimizerOptions,
+  type StepSettings,
+  type Update,
+} from './optimizer';
 
 export interface SgdOptions extends OptimizerOptions {
   momentum?: number;
@@ -24,7 +31,7 @@ export class SGD extends Optimizer {
   readonly nesterov: boolean;
   readonly weightDecay: number;
 
-  constructor(parameters: Iterable<Tensor>, options?: SgdOptions) {
+  constructor(parameters: ParametersOrGroups, options?: SgdOptions) {
     const read = readOptions('SGD', options, {
       ...OPTIMIZER_OPTIONS,
       momentum: KINDS.nonNegative,
@@ -44,22 +51,25 @@ export class SGD extends Optimizer {
   }
 
   /** @internal */
-  protected update(updates: readonly Update[], lr: Tensor, skip?: Tensor): void {
+  protected update(
+    updates: readonly Update[],
+    { lr, weightDecay = this.weightDecay, skip }: StepSettings,
+  ): void {
     mode.tracer?.guard(
       () => `${this.momentum} ${this.nesterov} ${this.weightDecay}`,
       "SGD's setting of momentum, nesterov and weightDecay",
     );
     for (const update of updates) {
-      const apply = (): void => this.updateOne(update, lr);
+      const apply = (): void => this.updateOne(update, lr, weightDecay);
       temporaries(() => (skip ? undoneIf(skip, update, apply) : apply()));
     }
   }
 
-  private updateOne({ weight, grad, state }: Update, lr: Tensor): void {
+  private updateOne({ weight, grad, state }: Update, lr: Tensor, weightDecay: number): void {
     const { masterWeight: master, momentumBuffer: velocity } = state as Partial<Update['state']>;
     const current = master ? where(master.to(weight.dtype).eq(weight), master, weight) : weight;
     let direction = grad.to('float32');
-    if (this.weightDecay) direction = direction.add(current.mul(this.weightDecay));
+    if (weightDecay) direction = direction.add(current.mul(weightDecay));
     if (velocity) {
       velocity.mul_(this.momentum).add_(direction);
       direction = this.nesterov ? direction.add(velocity.mul(this.momentum)) : velocity;

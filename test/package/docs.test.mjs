@@ -21,6 +21,18 @@ describe("the docs' samples", () => {
     }
   });
 
+  it('train with groups, a schedule and accumulation', () => {
+    const printed = printedBy(`
+      import * as ft from 'flashtrace';
+      ft.manualSeed(1);
+      const [model, steps] = [new ft.nn.Linear(8, 8), 60];
+      const microBatches = [0, 1].map(() => [ft.randn([4, 8]), ft.arange(4)]);
+      ${samplesIn('tensors.md').find((sample) => sample.includes('LambdaLR'))}
+      const [x, y] = microBatches[0];
+      console.log(ft.crossEntropy(model.forward(x), y).item() < 0.2, accumulate.stats.traces, update.stats.traces);`);
+    assert.equal(printed, 'true 2 1\n');
+  });
+
   it('train with checkpoints and a scaled loss', () => {
     const [checkpointing, scaling] = samplesIn('tensors.md');
     const losses = printedBy(`
