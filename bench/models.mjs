@@ -1,5 +1,7 @@
 // The training steps that bench/steps.mjs times. bench/step_peers.py has their twins in PyTorch.
 import * as ft from 'flashtrace';
+import { Llama } from '../examples/pretrained/llama.mjs';
+import { addLora } from '../examples/pretrained/lora.mjs';
 
 const { Embedding, LayerNorm, Linear, Module, Sequential } = ft.nn;
 
@@ -50,11 +52,48 @@ export const GPT2 = {
   width: 768,
 };
 
+/** Llama-3.2-1B's config.json, then the batch's shape and LoRA's rank. */
+export const LLAMA = {
+  vocab_size: 128256,
+  hidden_size: 2048,
+  intermediate_size: 8192,
+  num_hidden_layers: 16,
+  num_attention_heads: 32,
+  num_key_value_heads: 8,
+  head_dim: 64,
+  rms_norm_eps: 1e-5,
+  tie_word_embeddings: true,
+  max_position_embeddings: 131072,
+  rope_theta: 500000,
+  rope_scaling: {
+    rope_type: 'llama3',
+    factor: 32,
+    low_freq_factor: 1,
+    high_freq_factor: 4,
+    original_max_position_embeddings: 8192,
+  },
+  batch: 2,
+  length: 4096,
+  rank: 16,
+};
+
 /** Each of these gives a step, and the arguments to call it with. */
 export function gptStep(device, sizes = GPT2) {
-  const model = new Gpt(sizes, { device });
-  const parameters = model.parameters();
-  const optimizer = new ft.optim.AdamW(parameters, { lr: 6e-4 });
+  return languageStep(new Gpt(sizes, { device }), 6e-4, sizes, device);
+}
+
+/** With a rank of 0, all the weights learn. */
+export function llamaStep(device, { batch, length, rank, ...config }) {
+  const placement = { device, dtype: rank ? 'bfloat16' : 'float32' };
+  const model = new Llama({ ...config, max_position_embeddings: length }, placement);
+  ft.nn.init.normal_(model.model.embed_tokens.weight, { std: 0.02 });
+  if (rank) addLora(model, rank);
+  return languageStep(model, 1e-4, { vocabulary: config.vocab_size, batch, length }, device);
+}
+
+function languageStep(model, lr, sizes, device) {
+  const parameters = model.parameters().filter(({ requiresGrad }) => requiresGrad);
+  const optimizer = new ft.optim.AdamW(parameters, { lr });
   const step = (ids, targets) => {
     optimizer.zeroGrad();
     const loss = ft.autocast('bfloat16', () => ft.crossEntropy(model.forward(ids), targets));

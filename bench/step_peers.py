@@ -1,23 +1,31 @@
 """Times one case of bench/steps.mjs in PyTorch, by the same method, and prints its figures as JSON."""
 
+import argparse
 import json
+import math
 import statistics
-import sys
 import time
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-torch.set_default_device("cuda")
+parser = argparse.ArgumentParser()
+parser.add_argument("case")
+parser.add_argument("--device", type=torch.device, default="cuda")
+parser.add_argument("--sizes", type=json.loads, help="LLAMA of bench/models.mjs")
+flags = parser.parse_args()
+torch.set_default_device(flags.device)
+backend = torch.get_device_module(flags.device)
 
 
 def wall_milliseconds(call, calls=1):
-    torch.cuda.synchronize()
+    backend.synchronize(flags.device)
     start = time.perf_counter()
     for _ in range(calls):
         call()
-    torch.cuda.synchronize()
+    backend.synchronize(flags.device)
     return 1000 * (time.perf_counter() - start) / calls
 
 
@@ -58,21 +66,102 @@ class Gpt(nn.Module):
         return F.cross_entropy(F.linear(self.norm(x), self.tokens.weight).flatten(0, 1), targets.flatten())
 
 
-def gpt2(wrap):
-    model = Gpt()
-    forward, batch = wrap(model), torch.randint(50304, (2, 16, 1024))
-    optimizer = torch.optim.AdamW(model.parameters(), 6e-4, fused=True)
+class Projection(nn.Linear):
+    """With a rank, its weight is frozen, and it has the adapter of examples/pretrained/lora.mjs."""
+
+    def __init__(self, inputs, outputs, sizes):
+        super().__init__(inputs, outputs, bias=False, dtype=sizes.dtype)
+        self.rank = sizes.rank
+        if self.rank:
+            self.lora_down = nn.Linear(inputs, self.rank, bias=False)
+            self.lora_up = nn.Linear(self.rank, outputs, bias=False)
+            nn.init.zeros_(self.lora_up.weight)
+
+    def forward(self, x):
+        y = super().forward(x)
+        return y + self.lora_up(self.lora_down(x) * 2) if self.rank else y
+
+
+class LlamaLayer(nn.Module):
+    def __init__(self, sizes):
+        super().__init__()
+        width, inner, self.head_dim = sizes.hidden_size, sizes.intermediate_size, sizes.head_dim
+        queries, keys = sizes.num_attention_heads * self.head_dim, sizes.num_key_value_heads * self.head_dim
+        self.norms = nn.ModuleList([nn.RMSNorm(width, sizes.rms_norm_eps, dtype=sizes.dtype) for _ in range(2)])
+        self.qkv = nn.ModuleList([Projection(width, size, sizes) for size in (queries, keys, keys)])
+        self.mix = Projection(queries, width, sizes)
+        self.gate, self.up = (Projection(width, inner, sizes) for _ in range(2))
+        self.down = Projection(inner, width, sizes)
+
+    def forward(self, x, cos, sin):
+        def turn(heads):
+            a, b = heads.chunk(2, -1)
+            return torch.cat([a * cos - b * sin, a * sin + b * cos], -1).to(heads.dtype)
+
+        hidden = self.norms[0](x)
+        q, k, v = (project(hidden).unflatten(2, (-1, self.head_dim)) for project in self.qkv)
+        q, k, v = (heads.transpose(1, 2) for heads in (turn(q), turn(k), v))
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        x = x + self.mix(attended.transpose(1, 2).flatten(2))
+        hidden = self.norms[1](x)
+        return x + self.down(F.silu(self.gate(hidden)) * self.up(hidden))
+
+
+class Llama(nn.Module):
+    def __init__(self, sizes):
+        super().__init__()
+        self.tokens = nn.Embedding(sizes.vocab_size, sizes.hidden_size, dtype=sizes.dtype)
+        nn.init.normal_(self.tokens.weight, std=0.02)
+        self.layers = nn.ModuleList([LlamaLayer(sizes) for _ in range(sizes.num_hidden_layers)])
+        self.norm = nn.RMSNorm(sizes.hidden_size, sizes.rms_norm_eps, dtype=sizes.dtype)
+
+        rope = SimpleNamespace(**sizes.rope_scaling)
+        frequencies = sizes.rope_theta ** (-torch.arange(0, sizes.head_dim, 2) / sizes.head_dim)
+        turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
+        kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
+        angles = torch.arange(sizes.length)[:, None, None] * frequencies * (kept + (1 - kept) / rope.factor)
+        self.cos, self.sin = angles.cos(), angles.sin()
+
+    def forward(self, ids, targets):
+        x = self.tokens(ids)
+        for layer in self.layers:
+            x = layer(x, self.cos, self.sin)
+        return F.cross_entropy(F.linear(self.norm(x), self.tokens.weight).flatten(0, 1), targets.flatten())
+
+
+def compiled(model):
+    return torch.compile(model, fullgraph=True)
+
+
+def language_model(model, wrap, batch, lr, calls):
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    forward, optimizer = wrap(model), torch.optim.AdamW(parameters, lr, fused=True)
 
     def step():
         optimizer.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast(flags.device.type, torch.bfloat16):
             loss = forward(*batch)
         loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        nn.utils.clip_grad_norm_(parameters, 1)
         optimizer.step()
 
-    figures = {"firstSeconds": wall_milliseconds(step) / 1000, "ms": each_call(step, 8)}
-    return {**figures, "peakGib": torch.cuda.max_memory_allocated() / 2**30}
+    figures = {"firstSeconds": wall_milliseconds(step) / 1000, "ms": each_call(step, calls)}
+    if flags.device.type == "cuda":  # PyTorch does not count the CPU's memory.
+        figures["peakGib"] = torch.cuda.max_memory_allocated(flags.device) / 2**30
+    return figures
+
+
+def gpt2(wrap):
+    return language_model(Gpt(), wrap, torch.randint(50304, (2, 16, 1024)), 6e-4, 8)
+
+
+def llama(**changes):
+    sizes = SimpleNamespace(**flags.sizes | changes)
+    sizes.dtype = torch.bfloat16 if sizes.rank else torch.float32
+    model = Llama(sizes)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = not sizes.rank or "lora_" in name
+    return language_model(model, compiled, torch.randint(sizes.vocab_size, (2, sizes.batch, sizes.length)), 1e-4, 3)
 
 
 def small(lowered):
@@ -104,10 +193,12 @@ def tiny_call():
 
 
 CASES = {
-    "gpt2-compiled": lambda: gpt2(lambda model: torch.compile(model, fullgraph=True)),
+    "gpt2-compiled": lambda: gpt2(compiled),
     "gpt2-eager": lambda: gpt2(lambda model: model),
+    "llama-full": lambda: llama(rank=0),
+    "llama-lora": llama,
     "small-bfloat16": lambda: small(True),
     "small-float32": lambda: small(False),
     "tiny-call": tiny_call,
 }
-print(json.dumps(CASES[sys.argv[1]]()))
+print(json.dumps(CASES[flags.case]()))

@@ -1,7 +1,8 @@
-// npm run bench:steps -- [CASE...] [--no-peers]
+// npm run bench:steps -- [CASE...] [--no-peers] [--device DEVICE] [--sizes JSON]
 //
 // Times whole training steps, and the cost of a call, beside PyTorch's on one GPU. Each case runs in a
 // process of its own, with empty caches of compiled code. bench/step_peers.py runs the peers.
+// --sizes changes fields of LLAMA in bench/models.mjs.
 import { execFileSync } from 'node:child_process';
 import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
@@ -9,7 +10,7 @@ import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { parseArgs } from 'node:util';
 import * as ft from 'flashtrace';
-import { gptStep, smallStep } from './models.mjs';
+import { gptStep, LLAMA, llamaStep, smallStep } from './models.mjs';
 import { table } from './report.mjs';
 
 /** Until the device has finished. */
@@ -65,6 +66,11 @@ function newLengths(device) {
 const CASES = {
   'gpt2-compiled': [(device) => train(device, gptStep(device), true, 8), 'torch.compile'],
   'gpt2-eager': [(device) => train(device, gptStep(device), false, 8), 'eager'],
+  'llama-full': [
+    (on, sizes) => train(on, llamaStep(on, { ...sizes, rank: 0 }), true, 3),
+    'torch.compile',
+  ],
+  'llama-lora': [(on, sizes) => train(on, llamaStep(on, sizes), true, 3), 'torch.compile'],
   'small-bfloat16': [(on) => train(on, smallStep(on, 'bfloat16'), true, 200), 'CUDA graph'],
   'small-float32': [(on) => train(on, smallStep(on, 'float32'), true, 200), 'CUDA graph'],
   'tiny-call': [tinyCall, 'eager'],
@@ -83,8 +89,9 @@ function inFreshProcess(command, script, ...args) {
   }
 }
 
-function describe({ ms, firstSeconds, peakGib, worstMs }) {
+function describe({ ms, firstSeconds, peakGib, worstMs }, tokens) {
   const details = [
+    tokens && `${Math.round((1000 * tokens) / ms).toLocaleString('en-US')} tokens/s`,
     firstSeconds && `first ${firstSeconds.toFixed(1)} s`,
     peakGib && `${peakGib.toFixed(2)} GiB`,
     worstMs && `worst ${worstMs.toPrecision(3)} ms`,
@@ -92,33 +99,46 @@ function describe({ ms, firstSeconds, peakGib, worstMs }) {
   return [`${ms.toPrecision(3)} ms`, ...details.filter(Boolean)].join(', ');
 }
 
-function row(name, withPeer) {
-  const ours = inFreshProcess(process.execPath, 'steps.mjs', '--alone', name);
+function row(name, withPeer, device, sizes) {
+  const args = [name, '--device', device, '--sizes', JSON.stringify(sizes)];
+  const tokens = name.startsWith('llama') && sizes.batch * sizes.length;
+  const ours = inFreshProcess(process.execPath, 'steps.mjs', '--alone', ...args);
   const [, peer] = CASES[name];
-  if (!peer || !withPeer) return [name, describe(ours), '', ''];
-  const theirs = inFreshProcess(process.env.PYTHON ?? 'python3', 'step_peers.py', name);
+  if (!peer || !withPeer) return [name, describe(ours, tokens), '', ''];
+  const theirs = inFreshProcess(process.env.PYTHON ?? 'python3', 'step_peers.py', ...args);
   return [
     name,
-    describe(ours),
-    `${peer}: ${describe(theirs)}`,
+    describe(ours, tokens),
+    `${peer}: ${describe(theirs, tokens)}`,
     `${(theirs.ms / ours.ms).toFixed(2)}×`,
   ];
 }
 
 const { values: flags, positionals: chosen } = parseArgs({
   allowPositionals: true,
-  options: { 'no-peers': { type: 'boolean' }, alone: { type: 'boolean' } },
+  options: {
+    'no-peers': { type: 'boolean' },
+    alone: { type: 'boolean' },
+    device: { type: 'string', default: 'cuda' },
+    sizes: { type: 'string', default: '{}' },
+  },
 });
 const unknown = chosen.find((name) => !Object.hasOwn(CASES, name));
 if (unknown) {
   console.error(`The cases are ${Object.keys(CASES).join(', ')}, but got ${unknown}.`);
   process.exit(1);
 }
+const sizes = { ...LLAMA, ...JSON.parse(flags.sizes) };
+const stray = Object.keys(sizes).find((name) => !Object.hasOwn(LLAMA, name));
+if (stray) {
+  console.error(`The sizes are ${Object.keys(LLAMA).join(', ')}, but got ${stray}.`);
+  process.exit(1);
+}
 if (flags.alone) {
-  console.log(JSON.stringify(CASES[chosen[0]][0]('cuda')));
+  console.log(JSON.stringify(CASES[chosen[0]][0](flags.device, sizes)));
 } else {
-  console.log(`${ft.deviceInfo('cuda').name}\n`);
+  console.log(`${ft.deviceInfo(flags.device).name}\n`);
   const names = chosen.length > 0 ? chosen : Object.keys(CASES);
-  const rows = names.map((name) => row(name, !flags['no-peers']));
+  const rows = names.map((name) => row(name, !flags['no-peers'], flags.device, sizes));
   console.log(table(['case', 'flashtrace', 'PyTorch', 'speed-up'], rows));
 }
