@@ -99,7 +99,7 @@ class LlamaLayer(nn.Module):
             return torch.cat([a * cos - b * sin, a * sin + b * cos], -1).to(heads.dtype)
 
         hidden = self.norms[0](x)
-        q, k, v = (project(hidden).unflatten(2, (-1, self.head_dim)) for project in self.qkv)
+        q, k, v = (project(hidden).view(*x.shape[:2], -1, self.head_dim) for project in self.qkv)
         q, k, v = (heads.transpose(1, 2) for heads in (turn(q), turn(k), v))
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
