@@ -16,6 +16,7 @@ const LAYERS = [
   'custom',
   'opcheck',
   'profiler',
+  'info',
   'cli',
 ];
 

@@ -22,6 +22,7 @@ export * from './io';
 export * from './custom';
 export * from './opcheck';
 export * from './profiler';
+export * from './info';
 
 export * as nn from './nn';
 export * as optim from './optim';

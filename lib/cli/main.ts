@@ -1,16 +1,36 @@
 #!/usr/bin/env node
 import { FlashtraceError } from '..';
-import { USAGE } from './flags';
+import { infoCommand } from './info';
 import { trainCommand } from './train';
 import { UsageError } from './usage';
 
-async function main([command, ...args]: string[]): Promise<void> {
-  if (command === 'train') return trainCommand(args);
-  if (command === '--help' || command === '-h') return console.log(USAGE);
+const COMMANDS = new Map([
+  ['train', { run: trainCommand, help: 'trains a small GPT on a text file' }],
+  [
+    'info',
+    { run: infoCommand, help: 'shows what works on this machine, and why the rest does not' },
+  ],
+]);
+
+const USAGE = [
+  'Usage: flashtrace COMMAND [options]',
+  '',
+  ...[...COMMANDS].map(([name, { help }]) => `  ${name.padEnd(8)}${help}`),
+  '',
+  'Each command takes --help.',
+].join('\n');
+
+const [name, ...args] = process.argv.slice(2) as [string?, ...string[]];
+const command = COMMANDS.get(name ?? '');
+
+async function main(): Promise<void> {
+  if (command) return command.run(args);
+  if (name === '--help' || name === '-h') return console.log(USAGE);
+  const names = [...COMMANDS.keys()].join(' or ');
   throw new UsageError(
-    command === undefined
-      ? 'a command is needed: train'
-      : `the only command is train, but got ${command}`,
+    name === undefined
+      ? `a command is needed: ${names}`
+      : `the command must be ${names}, but got ${name}`,
   );
 }
 
@@ -20,9 +40,10 @@ process.stdout.on('error', (error: NodeJS.ErrnoException) => {
   process.exit();
 });
 
-main(process.argv.slice(2)).catch((error: unknown) => {
+main().catch((error: unknown) => {
   if (!(error instanceof FlashtraceError)) throw error;
   const misused = error instanceof UsageError;
-  console.error(`flashtrace: ${error.message}${misused ? '\nSee flashtrace train --help.' : ''}`);
+  console.error(`flashtrace: ${error.message}`);
+  if (misused) console.error(`See flashtrace ${command ? `${name} ` : ''}--help.`);
   process.exitCode = misused ? 2 : 1;
 });

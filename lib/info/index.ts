@@ -1,0 +1,1 @@
+export { info, type Info } from './info';

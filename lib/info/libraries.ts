@@ -1,0 +1,63 @@
+// The vendors' libraries. The addons search for them, so each is put to use and then looked up
+// among the files that this process has mapped.
+import { existsSync, readFileSync } from 'node:fs';
+import { basename } from 'node:path';
+import { addonFor, type BackendName } from '../backend/addon';
+import type { Device } from '../backend/device';
+import { ones } from '../ops/creation';
+import { obstacleTo } from '../ops/devices';
+import { failureOf, finding, type Finding } from './finding';
+
+export interface LibraryReport extends Finding {
+  readonly path?: string;
+  readonly version?: string;
+}
+
+type Role = 'driver' | 'products' | 'compiler';
+type GpuBackend = Exclude<BackendName, 'cpu'>;
+
+const LIBRARIES: Record<GpuBackend, Record<Role, readonly [name: string, file: string]>> = {
+  cuda: {
+    driver: ['NVIDIA driver', 'libcuda.so'],
+    products: ['cuBLASLt', 'libcublasLt.so'],
+    compiler: ['NVRTC', 'libnvrtc.so'],
+  },
+  hip: {
+    driver: ['HIP runtime', 'libamdhip64.so'],
+    products: ['rocBLAS', 'librocblas.so'],
+    compiler: ['hipRTC', 'libhiprtc.so'],
+  },
+};
+
+const MAPS = '/proc/self/maps';
+
+/** Links are resolved there, so a file's name has its full version. */
+function mapped(file: string): { path?: string; version?: string } {
+  const paths = existsSync(MAPS) ? readFileSync(MAPS, 'utf8').match(/\/.*/g) : null;
+  const path = paths?.find((path) => basename(path).startsWith(file));
+  if (path === undefined) return {};
+  // One or two numbers are only the interface's version.
+  const version = /\.so\.(\d+\.\d+\.[\d.]+|\d{3}\.\d+)$/.exec(path)?.[1];
+  return version ? { path, version } : { path };
+}
+
+function multiply(device: Device): void {
+  const square = ones([8, 8], { device });
+  square.matmul(square);
+}
+
+/** The backend's addon must load. `device` is one that works, if any does. */
+export function librariesOf(backend: GpuBackend, device: Device | undefined): LibraryReport[] {
+  const addon = addonFor(backend);
+  const reasons: Record<Role, string | undefined> = {
+    driver: failureOf(() => addon.deviceCount()),
+    products: device
+      ? obstacleTo(device, () => multiply(device))?.message
+      : 'it is looked for only where a GPU works',
+    compiler: failureOf(() => addon.compilerVersion()),
+  };
+  return Object.entries(LIBRARIES[backend]).map(([role, [name, file]]) => ({
+    ...finding(name, reasons[role as Role]),
+    ...mapped(file),
+  }));
+}
