@@ -15,7 +15,7 @@ import { generatorOn } from '../ops/generator';
 import { lowered } from '../ops/precision';
 import { attentionLaunch, overScores } from './launches';
 import { kernelView, laidOutLike } from './layout';
-import { withMods } from './mods/launches';
+import { withModsOf } from './mods/launches';
 import { describeResults, OPTIONS_SCHEMA, prepareProblem, sizesOf, type Problem } from './problem';
 
 const QKV = { q: 'tensor', k: 'tensor', v: 'tensor' } as const;
@@ -92,7 +92,7 @@ export const attentionBackward = register({
       tensors: [dOut, args.dLse, ...grads, softmaxD, dBias],
       numbers: [args.deterministic ?? false],
     });
-    return [...sums.map((sum) => copy(sum, 0)), withMods(launch, args, sums)];
+    return [...sums.map((sum) => copy(sum, 0)), withModsOf(launch, args, sums)];
   },
 });
 
@@ -152,7 +152,7 @@ export const attentionForward = register({
       ...(args.generator
         ? [{ kernel: 'NextRandomState', tensors: [args.generator, rngState] }]
         : []),
-      withMods(attentionLaunch('AttentionForward', args, results), args),
+      withModsOf(attentionLaunch('AttentionForward', args, results), args),
       ...sDmask.map((weights) =>
         attentionLaunch('AttentionWeights', args, results, { tensors: [weights] }),
       ),

@@ -138,6 +138,8 @@ void decode_mods(Arguments& arguments, AttentionProblem& p, bool backward) {
   ExpressionReader(arguments, mods.mask).read(has_scores, false, false);
   require(bool(blocks) == (mods.mask.step_count > 0), "a block mask with each mask mod");
   if (blocks) mods.blocks = decode_blocks(blocks, arguments, p);
+  mods.decodes = arguments.flag();
+  for (int32_t& kernel : mods.kernels) kernel = int32_t(arguments.integer(-1, INT32_MAX));
   p.mods = &mods;
 }
 

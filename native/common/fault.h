@@ -1,7 +1,10 @@
 #pragma once
 
-#include "common/error.h"
 #include "common/portable.h"
+
+#ifndef __CUDACC_RTC__
+#include "common/error.h"
+#endif
 
 namespace ft {
 
@@ -14,6 +17,7 @@ struct alignas(16) Fault {
   int32_t value;
   int64_t limit;
 
+#ifndef __CUDACC_RTC__
   [[noreturn]] void raise() const {
     constexpr const char* kWords[][2] = {
         {},
@@ -30,6 +34,7 @@ struct alignas(16) Fault {
     throw Error("INDEX_OUT_OF_RANGE", kWords[kind][0], value, " is out of range: expected ",
                 kWords[kind][1], limit);
   }
+#endif
 };
 
 }  // namespace ft

@@ -137,6 +137,11 @@ struct BlockTable {
 struct Mods {
   Expression score, mask;
   BlockTable blocks;  // With a mask mod.
+  // For a GPU: the generated kernels, from Device::load_kernels, in the order that they are
+  // launched; and whether the one is a decoding kernel. That they suit the launch is up to
+  // lib/attention/mods.
+  int32_t kernels[2];
+  bool decodes;
 };
 
 }  // namespace ft

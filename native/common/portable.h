@@ -16,6 +16,7 @@ using uintptr_t = unsigned long;
 #else
 #include <math.h>
 
+#include <cstddef>
 #include <cstdint>
 #endif
 
@@ -37,6 +38,22 @@ namespace ft {
 inline constexpr float kInfinity = HUGE_VALF;
 inline constexpr float kLog2E = 1.4426950408889634f;
 inline constexpr float kLn2 = 0.6931471805599453f;
+
+template <class A, class B>
+inline constexpr bool kIsSame = false;
+template <class T>
+inline constexpr bool kIsSame<T, T> = true;
+
+template <bool, class Then, class Else>
+struct Choice {
+  using Type = Then;
+};
+template <class Then, class Else>
+struct Choice<false, Then, Else> {
+  using Type = Else;
+};
+template <bool kCondition, class Then, class Else>
+using Conditional = typename Choice<kCondition, Then, Else>::Type;
 
 template <class T>
 FT_INLINE constexpr T lesser(T a, T b) {

@@ -57,3 +57,32 @@ FT_DEVICE T shuffle_xor(T value, int lanes) {
 }
 
 }  // namespace ft::gpu
+
+#ifdef __CUDACC_RTC__
+// The few of the toolkit's conversions that attention calls.
+FT_DEVICE ft::gpu::Float16 __ushort_as_half(uint16_t bits) {
+  return ft::bit_cast<ft::gpu::Float16>(bits);
+}
+FT_DEVICE float __half2float(ft::gpu::Float16 value) { return value; }
+FT_DEVICE uint16_t __bfloat16_as_ushort(ft::gpu::BFloat16 value) { return value.bits; }
+
+FT_DEVICE uint32_t __floats2half2_rn(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return uint32_t(ft::gpu::Float16(high).bits) << 16 | ft::gpu::Float16(low).bits;
+#endif
+}
+
+FT_DEVICE uint32_t __floats2bfloat162_rn(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return uint32_t(ft::gpu::BFloat16(high).bits) << 16 | ft::gpu::BFloat16(low).bits;
+#endif
+}
+#endif

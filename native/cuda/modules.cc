@@ -69,7 +69,7 @@ std::vector<LoadedKernel> Modules::load(const std::string& image,
   return kernels;
 }
 
-void Modules::launch(const Context& context, const Generated& kernel) {
+void Modules::launch(const Context& context, const Generated& kernel, const void* whole) {
   require(size_t(kernel.function) < functions_.size(), "a kernel that has been loaded");
   const Driver& cu = driver();
   Function& function = functions_[kernel.function];
@@ -94,8 +94,8 @@ void Modules::launch(const Context& context, const Generated& kernel) {
   void* extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, parameters.data(), CU_LAUNCH_PARAM_BUFFER_SIZE,
                    &bytes, CU_LAUNCH_PARAM_END};
   cu.check(cu.LaunchKernel(CUfunction(function.handle), grid[0], grid[1], grid[2], block[0],
-                           block[1], block[2], kernel.shared_bytes, context.stream, nullptr,
-                           bytes ? extra : nullptr),
+                           block[1], block[2], kernel.shared_bytes, context.stream,
+                           whole ? const_cast<void**>(&whole) : nullptr, bytes ? extra : nullptr),
            "launching a compiled kernel");
 }
 

@@ -43,6 +43,14 @@ struct Context : Gpu {
   bool rehearsal = false;
 };
 
+template <class T>
+T* take_zeros(const Context& context, size_t count) {
+  T* data = context.scratch.take<T>(count);
+  if (!context.rehearsal)
+    check(GPU(MemsetAsync)(data, 0, count * sizeof(T), context.stream), "clearing memory");
+  return data;
+}
+
 // A kernel must ask for more than this.
 inline constexpr uint32_t kDefaultSharedBytes = 48 * 1024;
 void reserve_shared(const Context& context, const void* kernel, size_t bytes);

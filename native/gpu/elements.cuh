@@ -7,6 +7,7 @@
 
 #include "gpu/kernels.h"
 #include "gpu/pack.cuh"
+#include "gpu/report.cuh"
 
 namespace ft::gpu {
 
@@ -102,11 +103,6 @@ FT_DEVICE float across_team(float value, Combine combine) {
 template <int kTeam>
 FT_DEVICE float team_sum(float value) {
   return across_team<kTeam>(value, [](float a, float b) { return a + b; });
-}
-
-// One store, so that the record is whole whichever thread writes last.
-FT_DEVICE void report(Fault* record, Fault fault) {
-  *reinterpret_cast<uint4*>(record) = bit_cast<uint4>(fault);
 }
 
 }  // namespace ft::gpu

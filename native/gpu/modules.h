@@ -15,7 +15,8 @@ class Modules {
   ~Modules();
 
   std::vector<LoadedKernel> load(const std::string& image, const std::vector<std::string>& entries);
-  void launch(const Context& context, const Generated& kernel);
+  // With `whole`, the kernel's only parameter is that struct, which the driver places.
+  void launch(const Context& context, const Generated& kernel, const void* whole = nullptr);
 
   // For a kernel that was built ahead of time. Asking the runtime each time would slow each launch.
   void reserve_shared(const void* kernel, size_t bytes);

@@ -7,6 +7,7 @@ import { mode } from '../../core/mode';
 import { keep } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
 import { dense } from '../../ops/copies';
+import { CLASSIFIER } from './kernels';
 import { MASK_SCHEMA, withMods } from './launches';
 import type { Traced } from './trace';
 
@@ -49,6 +50,7 @@ const attentionBlocks = register({
         numbers: [args.batch, args.heads, args.qLen, args.kvLen],
       },
       { ...args, blocks },
+      { device: blocks.storage.device, selection: CLASSIFIER },
     ),
 });
 

@@ -1,9 +1,12 @@
 // How mods end a launch, in the order that native/binding/decode_mods.cc reads.
+import type { Device } from '../../backend/device';
 import type { Launch } from '../../backend/launch';
 import type { View } from '../../backend/view';
 import { check } from '../../core/checks';
 import type { ArgumentsOf, ViewsOf } from '../../core/registry';
+import type { Problem } from '../problem';
 import { Expression, STEP_KINDS } from './expression';
+import { kernelsOf, select, type Selection } from './kernels';
 
 const EXPRESSION = check<Expression | undefined>(
   'a traced mod (pass functions to ft.attention)',
@@ -56,16 +59,40 @@ function write(
   for (const { load, derivative } of partials) numbers.push(load, derivative);
 }
 
-/** A backward pass gives the `gradients` of the tensors that the score mod has derivatives for. */
-export function withMods(launch: Launch, mods: ViewsOf<Mods>, gradients?: readonly View[]): Launch {
-  if (!mods.scoreMod && !mods.maskMod) return launch;
-  const scoreMod = gradients ? mods.scoreMod : mods.scoreMod?.withoutDerivatives();
+/** `selection` says what a GPU runs. */
+export function withMods(
+  launch: Launch,
+  mods: ViewsOf<Mods>,
+  {
+    device,
+    selection,
+    gradients,
+  }: { device: Device; selection?: Selection; gradients?: readonly View[] },
+): Launch {
   const words: Words = {
     tensors: [...launch.tensors, mods.blocks],
     numbers: [...(launch.numbers ?? [])],
   };
-  write(words, scoreMod, mods.scoreTensors, gradients);
+  write(words, mods.scoreMod, mods.scoreTensors, gradients);
   write(words, mods.maskMod, mods.maskTensors);
-  words.numbers.push(...(mods.blockSize ?? []));
+  const [first = -1, second = -1] =
+    selection && device !== 'cpu' ? kernelsOf(selection, mods, device) : [];
+  words.numbers.push(...(mods.blockSize ?? []), selection?.decodes ?? false, first, second);
   return { kernel: launch.kernel, ...words };
+}
+
+/**
+ * Ends an attention launch with its problem's mods, if it has any. A backward pass gives the
+ * `gradients` of the tensors that the score mod has derivatives for.
+ */
+export function withModsOf(
+  launch: Launch,
+  problem: ViewsOf<Problem>,
+  gradients?: readonly View[],
+): Launch {
+  const { scoreMod, maskMod, q } = problem;
+  if (!scoreMod && !maskMod) return launch;
+  const mods = { ...problem, scoreMod: gradients ? scoreMod : scoreMod?.withoutDerivatives() };
+  const selection = select(problem, gradients !== undefined);
+  return withMods(launch, mods, { device: q.storage.device, selection, gradients });
 }

@@ -3,6 +3,7 @@
 namespace ft::portable {
 
 void decode(const gpu::Context& context, const AttentionForward& problem) {
+  if (problem.mods) return decoding::launch_modded(context, problem);
   if (problem.path == AttentionPath::PortableSm75) return decoding::launch_turing(context, problem);
   decoding::launch_ampere(context, problem);
 }

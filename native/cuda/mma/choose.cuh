@@ -2,13 +2,12 @@
 #pragma once
 
 #include "cuda/mma/families.h"
-#include "cuda/mma/shapes.h"
-#include "cuda/mma/traits.cuh"
+#include "cuda/mma/family.cuh"
 #include "gpu/attention/portable/launch.cuh"
 
 namespace ft::mma {
 
-template <class Mma, class Shapes, class Variant = portable::GeneralVariant<Mma>, class Problem>
+template <class Mma, class Shapes, class Variant, class Problem>
 void launch(const gpu::Context& context, const Problem& p) {
   const int dim = greater(p.head_dim, p.value_dim);
   if (dim <= 64) {
@@ -20,20 +19,32 @@ void launch(const gpu::Context& context, const Problem& p) {
   }
 }
 
+template <class T, AttentionPath kPath, template <class> class Variant = portable::GeneralVariant, class Problem>
+void launch_family(const gpu::Context& context, const Problem& p) {
+  using Its = Family<T, kPath>;
+  using Shapes = Conditional<kIsSame<Problem, AttentionForward>, typename Its::Forward, typename Its::Backward>;
+  launch<typename Its::Mma, Shapes, Variant<typename Its::Mma>>(context, p);
+}
+
+template <class T, template <class> class Variant = portable::GeneralVariant, class Problem>
+void launch_ampere(const gpu::Context& context, const Problem& p) {
+  p.path == AttentionPath::PortableSm86 ? launch_family<T, AttentionPath::PortableSm86, Variant>(context, p)
+                                        : launch_family<T, AttentionPath::PortableSm80, Variant>(context, p);
+}
+
 template <class T>
 void launch_ampere_half(const gpu::Context& context, const AttentionForward& p) {
   using Plain = portable::PlainVariant<Ampere<T>>;
   Plain::serves(p) ? launch<Ampere<T>, PlainForward, Plain>(context, p)
-                   : launch<Ampere<T>, GeneralForward>(context, p);
+                   : launch_ampere<T>(context, p);
 }
 
 // Only the largest tiles have a plain variant, which keeps the build short.
 template <class T>
 void launch_ampere_half(const gpu::Context& context, const AttentionBackward& p) {
   using Plain = portable::PlainVariant<Ampere<T>>;
-  if (p.path == AttentionPath::PortableSm86) return launch<Ampere<T>, Sm86Backward>(context, p);
-  Plain::serves(p) ? launch<Ampere<T>, PlainBackward, Plain>(context, p)
-                   : launch<Ampere<T>, Sm80Backward>(context, p);
+  p.path != AttentionPath::PortableSm86 && Plain::serves(p) ? launch<Ampere<T>, PlainBackward, Plain>(context, p)
+                   : launch_ampere<T>(context, p);
 }
 
 }  // namespace ft::mma

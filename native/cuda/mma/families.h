@@ -16,6 +16,7 @@ FT_DECLARE_FAMILY(ampere_bfloat16)
 FT_DECLARE_FAMILY(turing_float32)
 FT_DECLARE_FAMILY(turing_float16)
 FT_DECLARE_FAMILY(turing_bfloat16)
+FT_DECLARE_FAMILY(modded)  // Generated kernels, of any of those.
 #undef FT_DECLARE_FAMILY
 
 }  // namespace ft::mma

@@ -90,7 +90,7 @@ struct AmpereHalf : HalfOperands<T>, AsyncCopies {
         "r"(b.at[n][1]))
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
-      if constexpr (std::is_same_v<T, gpu::Float16>) {
+      if constexpr (kIsSame<T, gpu::Float16>) {
         FT_MMA("f16");
       } else {
         FT_MMA("bf16");

@@ -7,6 +7,7 @@ namespace {
 
 template <class Problem>
 void run_family(const gpu::Context& context, const Problem& p) {
+  if (p.mods) return mma::modded(context, p);
   const bool turing = p.path == AttentionPath::PortableSm75;
   if (p.dtype == DType::Float16) {
     turing ? mma::turing_float16(context, p) : mma::ampere_float16(context, p);

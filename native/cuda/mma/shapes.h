@@ -4,7 +4,7 @@
 // limit; with 32 rows it is the tensor cores. So warps take 32 wherever registers allow.
 #pragma once
 
-#include <cstddef>
+#include "common/portable.h"
 
 namespace ft::mma {
 

@@ -9,9 +9,9 @@ namespace ft::mma {
 
 // For sm_80 and later.
 template <class T>
-using Ampere = std::conditional_t<std::is_same_v<T, float>, AmpereFloat, AmpereHalf<T>>;
+using Ampere = Conditional<kIsSame<T, float>, AmpereFloat, AmpereHalf<T>>;
 
 template <class T>
-using Turing = std::conditional_t<std::is_same_v<T, gpu::Float16>, TuringHalf, TuringFma<T>>;
+using Turing = Conditional<kIsSame<T, gpu::Float16>, TuringHalf, TuringFma<T>>;
 
 }  // namespace ft::mma

@@ -3,11 +3,11 @@
 namespace ft::mma {
 
 void turing_bfloat16(const gpu::Context& context, const AttentionForward& problem) {
-  launch<Turing<gpu::BFloat16>, TuringForward>(context, problem);
+  launch_family<gpu::BFloat16, AttentionPath::PortableSm75>(context, problem);
 }
 
 void turing_bfloat16(const gpu::Context& context, const AttentionBackward& problem) {
-  launch<Turing<gpu::BFloat16>, TuringBackward>(context, problem);
+  launch_family<gpu::BFloat16, AttentionPath::PortableSm75>(context, problem);
 }
 
 }  // namespace ft::mma

@@ -3,11 +3,11 @@
 namespace ft::mma {
 
 void turing_float16(const gpu::Context& context, const AttentionForward& problem) {
-  launch<Turing<gpu::Float16>, TuringForward>(context, problem);
+  launch_family<gpu::Float16, AttentionPath::PortableSm75>(context, problem);
 }
 
 void turing_float16(const gpu::Context& context, const AttentionBackward& problem) {
-  launch<Turing<gpu::Float16>, TuringBackward>(context, problem);
+  launch_family<gpu::Float16, AttentionPath::PortableSm75>(context, problem);
 }
 
 }  // namespace ft::mma

@@ -3,11 +3,11 @@
 namespace ft::mma {
 
 void turing_float32(const gpu::Context& context, const AttentionForward& problem) {
-  launch<Turing<float>, TuringFloatForward>(context, problem);
+  launch_family<float, AttentionPath::PortableSm75>(context, problem);
 }
 
 void turing_float32(const gpu::Context& context, const AttentionBackward& problem) {
-  launch<Turing<float>, TuringFloatBackward>(context, problem);
+  launch_family<float, AttentionPath::PortableSm75>(context, problem);
 }
 
 }  // namespace ft::mma

@@ -13,9 +13,9 @@ FT_DEVICE uint32_t shared_address(const void* pointer) {
 // Two neighbours in a row, narrowed by one instruction where the chip has it.
 template <class T>
 FT_DEVICE auto pair_of(float first, float second) {
-  if constexpr (std::is_same_v<T, gpu::Float16>) {
+  if constexpr (kIsSame<T, gpu::Float16>) {
     return __floats2half2_rn(first, second);
-  } else if constexpr (std::is_same_v<T, gpu::BFloat16>) {
+  } else if constexpr (kIsSame<T, gpu::BFloat16>) {
     return __floats2bfloat162_rn(first, second);
   } else {
     return float2{first, second};

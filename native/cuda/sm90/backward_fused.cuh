@@ -61,24 +61,26 @@ struct BackwardFused : BackwardOverKeys<T, Shape, Variant, DqExchange<T, Shape, 
       dv.clear();
 
       Base::each_query_tile(
-          params, job, uniform<Variant>(Base::visited_tiles(params, job)), [&](int head, int tile) {
+          params, job, uniform<Variant>(Base::steps_of(params, job)), [&](int head, int step) {
             const int stage = queries.acquire();
             const auto q = shared.q[stage].all(), d_out = shared.d_out[stage].all();
-            const Patch patch{head, first_key, tile * kQueries};
             Accumulator<kQueries> scores, d_weights;
             typename Base::TileWeights weights;
             Fragments<T, kQueries> d_scores;
 
             mma_async<Overwrite>(scores, keys, transposed(q));
             mma_async<Overwrite>(d_weights, values, transposed(d_out));
+            auto visit = variant.template visit<Axis::Keys, kQueries>(job, head, first_key, step);
+            const Patch patch{head, first_key, visit.tile * kQueries};
             finish<1>(scores);
-            weights.recompute(scores, variant, job, patch, ByColumn{shared.statistics[stage].lse});
+            weights.recompute(scores, variant, job, patch, visit,
+                              ByColumn{shared.statistics[stage].lse});
             // dV runs under the work on dS, unless that still needs the weights that dropout takes.
-            if constexpr (!Variant::kGeneral) mma_async<Accumulate>(dv, weights.values, d_out);
-            finish<!Variant::kGeneral>(d_weights);
-            Base::differentiate(d_scores, d_weights, weights, params, job, patch,
+            if constexpr (!Variant::kDrops) mma_async<Accumulate>(dv, weights.values, d_out);
+            finish<!Variant::kDrops>(d_weights);
+            Base::differentiate(d_scores, d_weights, weights, params, job, patch, visit,
                                 shared.statistics[stage]);
-            if constexpr (Variant::kGeneral) {
+            if constexpr (Variant::kDrops) {
               weights.apply_dropout();
               mma_async<Accumulate>(dv, weights.values, d_out);
             }
@@ -97,7 +99,7 @@ struct BackwardFused : BackwardOverKeys<T, Shape, Variant, DqExchange<T, Shape, 
               mma_async<Accumulate>(dk, d_scores, q);
               finish<1>(dq, dv, weights.values);
               Dq& sums = static_cast<Dq*>(
-                  params.dq_sums)[params.slots.of(variant.sequence(job), head, tile)];
+                  params.dq_sums)[params.slots.of(variant.sequence(job), head, visit.tile)];
               add_dq(sums.parts[group][warp_in_group()], dq);
             } else {
               mma_async<Accumulate>(dk, d_scores, q);

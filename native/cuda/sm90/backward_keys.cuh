@@ -60,19 +60,19 @@ struct BackwardOverKeys {
     }
   };
 
-  static FT_DEVICE Span visited_tiles(const Params& params, const Job& job) {
-    return params.variant.template visible<Axis::Keys, kKeys>(job).tiles(kQueries);
+  static FT_DEVICE Span steps_of(const Params& params, const Job& job) {
+    return params.variant.template steps<Axis::Keys, kKeys, kQueries>(job);
   }
 
-  // Calls visit(query head, query tile) in the order that producer and consumers both follow.
+  // Calls visit(query head, step) in the order that producer and consumers both follow.
   template <class Visitor>
-  static FT_DEVICE void each_query_tile(const Params& params, const Job& job, Span tiles,
+  static FT_DEVICE void each_query_tile(const Params& params, const Job& job, Span steps,
                                         Visitor visit) {
 #pragma unroll 1
     for (int member = 0; member < params.group_size; ++member) {
 #pragma unroll 1
-      for (int tile = tiles.begin; tile < tiles.end; ++tile)
-        visit(job.head * params.group_size + member, tile);
+      for (int step = steps.begin; step < steps.end; ++step)
+        visit(job.head * params.group_size + member, step);
     }
   }
 
@@ -85,8 +85,8 @@ struct BackwardOverKeys {
       Barrier& ready = work.commit(2 * sizeof(shared.k[0]));
       shared.k[work.stage].load(params.k, keys, ready);
       shared.v[work.stage].load(params.v, keys, ready);
-      each_query_tile(params, job, visited_tiles(params, job), [&](int head, int tile) {
-        const int stage = queries.acquire();
+      each_query_tile(params, job, steps_of(params, job), [&](int head, int step) {
+        const int tile = job.tile_at(step), stage = queries.acquire();
         const Box box = variant.template box<Axis::Queries>(job, head, tile * kQueries);
         Barrier& filled = queries.commit(2 * sizeof(shared.q[0]) + sizeof(shared.statistics[0]));
         shared.q[stage].load(params.q, box, filled);
@@ -97,16 +97,16 @@ struct BackwardOverKeys {
     }
   }
 
-  // From dP to the gradient of the products. The bias's gradient lies on the way.
+  // From dP to the gradient of the products. Those of a bias or of a mod's tables lie on the way.
+  template <class Visit>
   static FT_DEVICE void differentiate(Fragments<T, kQueries>& d_scores,
                                       Accumulator<kQueries>& d_weights, const TileWeights& weights,
                                       const Params& params, const Job& job, Patch patch,
-                                      const RowStatistics<kQueries>& statistics) {
+                                      Visit& visit, const RowStatistics<kQueries>& statistics) {
     weights.differentiate(d_weights, params.variant, ByColumn{statistics.delta});
-    if constexpr (Variant::kGeneral) {
-      if (params.problem.d_bias.data)
-        params.variant.add_bias_gradient(params.problem.d_bias, d_weights, job, opaque(patch));
-    }
+    if constexpr (Variant::kGeneral)
+      params.variant.template add_gradients<Axis::Keys>(params.problem, d_weights, job, patch,
+                                                        visit);
     weights.narrow_gradient(d_scores, d_weights, params.variant);
   }
 };

@@ -34,8 +34,8 @@ struct BackwardOverQueries {
     }
   };
 
-  static FT_DEVICE Span visited_tiles(const Params& params, const Job& job) {
-    return params.variant.template visible<Axis::Queries, kQueries>(job).tiles(kKeys);
+  static FT_DEVICE Span steps_of(const Params& params, const Job& job) {
+    return params.variant.template steps<Axis::Queries, kQueries, kKeys>(job);
   }
 
   static FT_DEVICE void produce(const Params& params, Shared& shared) {
@@ -48,11 +48,11 @@ struct BackwardOverQueries {
       Barrier& filled = work.commit(2 * sizeof(shared.q[0]));
       shared.q[work.stage].load(params.q, queries, filled);
       shared.d_out[work.stage].load(params.d_out, queries, filled);
-      const Span tiles = visited_tiles(params, job);
-      Box box =
-          variant.template box<Axis::Keys>(job, job.head / params.group_size, tiles.begin * kKeys);
+      const Span steps = steps_of(params, job);
+      const Box origin = variant.template box<Axis::Keys>(job, job.head / params.group_size, 0);
 #pragma unroll 1
-      for (int left = tiles.size(); left > 0; --left, box.position += kKeys) {
+      for (int step = steps.begin; step < steps.end; ++step) {
+        const Box box = origin.moved(job.tile_at(step) * kKeys);
         keys.load(shared.k, params.k, box);
         values.load(shared.v, params.v, box);
       }
@@ -68,7 +68,7 @@ struct BackwardOverQueries {
     for (Work work(shared.work); work.next();) {
       const auto& job = work.job();
       const auto& sequence = variant.sequence(job);
-      const Span tiles = uniform<Variant>(visited_tiles(params, job));
+      const Span steps = uniform<Variant>(steps_of(params, job));
       const int first_query = job.position + group * kGroupRows;
       const auto q = shared.q[work.stage()].template rows<kGroupRows>(group * kGroupRows);
       const auto d_out = shared.d_out[work.stage()].template rows<kGroupRows>(group * kGroupRows);
@@ -86,18 +86,22 @@ struct BackwardOverQueries {
       dq.clear();
 
 #pragma unroll 1
-      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+      for (int step = steps.begin; step < steps.end; ++step) {
         Accumulator<kKeys> scores, d_weights;
         Weights<T, Axis::Queries, kKeys, Variant> weights;
         Fragments<T, kKeys> d_scores;
         const auto k = shared.k[keys.acquire()].all();
         mma_async<Overwrite>(scores, q, transposed(k));
         mma_async<Overwrite>(d_weights, d_out, transposed(shared.v[values.acquire()].all()));
+        auto visit = variant.template visit<Axis::Queries, kKeys>(job, job.head, first_query, step);
         finish<1>(scores);
-        weights.recompute(scores, variant, job, {job.head, first_query, tile * kKeys}, lse);
+        const Patch patch{job.head, first_query, visit.tile * kKeys};
+        weights.recompute(scores, variant, job, patch, visit, lse);
         finish(d_weights, weights.values);
         values.release();
         weights.differentiate(d_weights, variant, delta);
+        if constexpr (Variant::kGeneral)
+          variant.template add_gradients<Axis::Queries>(problem, d_weights, job, patch, visit);
         weights.narrow_gradient(d_scores, d_weights, variant);
         mma_async<Accumulate>(dq, d_scores, k);
         finish(dq, d_scores);

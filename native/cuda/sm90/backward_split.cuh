@@ -3,7 +3,7 @@
 // makes dS and dK. Each runs two products a tile, under the other's pointwise work.
 #pragma once
 
-#include "cuda/sm90/backward_keys.cuh"
+#include "cuda/sm90/backward_fused.cuh"
 
 namespace ft::sm90 {
 
@@ -22,7 +22,7 @@ struct Handover {
   FT_DEVICE void send(Writer<2, Threads>& writer, const TileWeights& weights) {
     const int stage = writer.acquire();
     put(parcels[stage][0], weights.values.pairs);
-    if constexpr (kWithSlopes) put(parcels[stage][1], weights.slopes.pairs);
+    if constexpr (TileWeights::kHasSlopes) put(parcels[stage][1], weights.slopes.pairs);
     writer.commit_stores();
   }
 
@@ -30,7 +30,7 @@ struct Handover {
   FT_DEVICE void receive(Reader<2, Threads>& reader, TileWeights& weights) const {
     const int stage = reader.acquire();
     get(weights.values.pairs, parcels[stage][0]);
-    if constexpr (kWithSlopes) get(weights.slopes.pairs, parcels[stage][1]);
+    if constexpr (TileWeights::kHasSlopes) get(weights.slopes.pairs, parcels[stage][1]);
     reader.release();
   }
 
@@ -73,25 +73,27 @@ struct BackwardSplit
       gradient.clear();
 
       Base::each_query_tile(
-          params, job, uniform<Variant>(Base::visited_tiles(params, job)), [&](int head, int tile) {
+          params, job, uniform<Variant>(Base::steps_of(params, job)), [&](int head, int step) {
             const int stage = queries.acquire();
             const auto q = shared.q[stage].all(), d_out = shared.d_out[stage].all();
-            const Patch patch{head, job.position, tile * kQueries};
             Accumulator<kQueries> product;  // S or dP.
             Fragments<T, kQueries> factor;  // P or dS.
             typename Base::TileWeights weights;
 
             mma_async<Overwrite>(product, resident, transposed(makes_dv ? q : d_out));
+            auto visit =
+                variant.template visit<Axis::Keys, kQueries>(job, head, job.position, step);
+            const Patch patch{head, job.position, visit.tile * kQueries};
             finish(product);
             if (makes_dv) {
-              weights.recompute(product, variant, job, patch,
+              weights.recompute(product, variant, job, patch, visit,
                                 ByColumn{shared.statistics[stage].lse});
               shared.exchange.send(outgoing, weights);
-              if constexpr (Variant::kGeneral) weights.apply_dropout();
+              if constexpr (Variant::kDrops) weights.apply_dropout();
               factor = weights.values;
             } else {
               shared.exchange.receive(incoming, weights);
-              Base::differentiate(factor, product, weights, params, job, patch,
+              Base::differentiate(factor, product, weights, params, job, patch, visit,
                                   shared.statistics[stage]);
             }
             mma_async<Accumulate>(gradient, factor, makes_dv ? d_out : q);
@@ -107,5 +109,9 @@ struct BackwardSplit
     }
   }
 };
+
+template <class T, class Shape, class Variant, bool kWithDq>
+using OverKeysKernel = Conditional<(Shape::kDim > 128), BackwardSplit<T, Shape, Variant>,
+                                   BackwardFused<T, Shape, Variant, kWithDq>>;
 
 }  // namespace ft::sm90

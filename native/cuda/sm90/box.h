@@ -7,6 +7,8 @@ namespace ft::sm90 {
 
 struct Box {
   int position, head, batch, shift;
+
+  FT_INLINE Box moved(int rows) const { return {position + rows, head, batch, shift}; }
 };
 
 inline constexpr int kRaggedRows = 1 << 30;

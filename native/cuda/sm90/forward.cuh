@@ -35,9 +35,9 @@ struct Forward {
 
   // Never empty: queries that see nothing take one fully masked tile, and need no path of their
   // own.
-  static FT_DEVICE Span visited_tiles(const Params& params, const Job& job) {
-    const Span tiles = params.variant.template visible<Axis::Queries, kQueries>(job).tiles(kKeys);
-    return tiles.empty() ? Span{0, 1} : tiles;
+  static FT_DEVICE Span steps_of(const Params& params, const Job& job) {
+    const Span steps = params.variant.template steps<Axis::Queries, kQueries, kKeys>(job);
+    return steps.empty() ? Span{0, 1} : steps;
   }
 
   static FT_DEVICE void produce(const Params& params, Shared& shared) {
@@ -47,16 +47,20 @@ struct Forward {
       const Job& job = work.job();
       const Box queries = variant.template box<Axis::Queries>(job, job.head, job.position);
       shared.q[work.stage].load(params.q, queries, work.commit(sizeof(shared.q[0])));
-      const Span tiles = visited_tiles(params, job);
-      Box box = variant.template box<Axis::Keys>(job, job.head / params.group_size,
-                                                 (tiles.end - 1) * kKeys);
+      const Span steps = steps_of(params, job);
+      const Box origin = variant.template box<Axis::Keys>(job, job.head / params.group_size, 0);
+      Box box = origin.moved(job.tile_at(steps.end - 1) * kKeys);
       // Keys run one tile ahead of values, as the consumers use them.
       keys.load(shared.k, params.k, box);
 #pragma unroll 1
-      for (int left = tiles.size(); left > 0; --left) {
+      for (int step = steps.end - 1; step >= steps.begin; --step) {
         const Box trailing = box;
-        box.position -= kKeys;
-        left > 1 ? keys.load(shared.k, params.k, box) : work.claim();
+        if (step > steps.begin) {
+          box = origin.moved(job.tile_at(step - 1) * kKeys);
+          keys.load(shared.k, params.k, box);
+        } else {
+          work.claim();
+        }
         values.load(shared.v, params.v, trailing);
       }
     }
@@ -70,47 +74,53 @@ struct Forward {
 
     for (Work work(shared.work); work.next();) {
       const auto& job = work.job();
-      const Span tiles = uniform<Variant>(visited_tiles(params, job));
+      const Span steps = uniform<Variant>(steps_of(params, job));
       const int first_query = job.position + group * kGroupRows;
       const auto queries = shared.q[work.stage()].template rows<kGroupRows>(group * kGroupRows);
       OnlineSoftmax softmax(variant.sink(job.head));
       Accumulator<kDim> output;
       Fragments<T, kKeys> weights;
 
+      const auto visit_at = [&](int step) {
+        return variant.template visit<Axis::Queries, kKeys>(job, job.head, first_query, step);
+      };
+
       // Turns a tile's products into weights, and waits for the next keys. That wait also ends a
       // basic block, without which ptxas hoists the wait for the value product above the softmax.
-      const auto weigh = [&](Accumulator<kKeys>& scores, int tile) {
+      const auto weigh = [&](Accumulator<kKeys>& scores, int step, auto& visit) {
         keys.release();
-        if (tile == tiles.begin) work.release();
-        const Patch patch{job.head, first_query, tile * kKeys};
-        variant.template modify<Axis::Queries>(scores, job, patch);
+        if (step == steps.begin) work.release();
+        const Patch patch{job.head, first_query, visit.tile * kKeys};
+        variant.template modify<Axis::Queries>(scores, job, patch, visit);
         const RowPair decay = softmax.absorb(scores, variant.exponent_scale);
-        if constexpr (Variant::kGeneral) {
+        if constexpr (Variant::kDrops) {
           variant.template each_dropped<Axis::Queries>(scores, job, patch,
                                                        [](float& weight) { weight = 0.f; });
         }
         scores.pin();
-        if (tile > tiles.begin) keys.acquire();
+        if (step > steps.begin) keys.acquire();
         return decay;
       };
 
       Accumulator<kKeys> opening;
       mma_async<Overwrite>(opening, queries, transposed(shared.k[keys.acquire()].all()));
       output.clear();
+      auto first_visit = visit_at(steps.end - 1);
       finish(opening);
-      weigh(opening, tiles.end - 1);
+      weigh(opening, steps.end - 1, first_visit);
       narrow(weights, opening);
 
       // `weights` trails `scores` by a tile, so each softmax runs under the last tile's product.
 #pragma unroll 1
-      for (int tile = tiles.end - 2; tile >= tiles.begin; --tile) {
+      for (int step = steps.end - 2; step >= steps.begin; --step) {
         Accumulator<kKeys> scores;
         turns.wait();
         mma_async<Overwrite>(scores, queries, transposed(shared.k[keys.stage()].all()));
         mma_async<Accumulate>(output, weights, shared.v[values.acquire()].all());
         turns.pass();
+        auto visit = visit_at(step);
         finish<1>(scores);
-        const RowPair decay = weigh(scores, tile);
+        const RowPair decay = weigh(scores, step, visit);
         finish(output, weights);
         values.release();
         narrow(weights, scores);

@@ -4,13 +4,8 @@
 
 #include "common/score.h"
 #include "cuda/sm90/variant.cuh"
-#include "gpu/elements.cuh"
 
 namespace ft::sm90 {
-
-// The derivative of softcap at each score, which the backward pass keeps beside the weights.
-template <int kColumns>
-using CapSlopes = Fragments<gpu::Float16, kColumns>;
 
 // Hides a value from the optimiser. Otherwise it works out an option's addresses ahead of the main
 // loop, and holds them in registers whether the option is on or not.
@@ -20,7 +15,8 @@ FT_DEVICE Patch opaque(Patch patch) {
 }
 
 struct GeneralVariant {
-  static constexpr bool kGeneral = true;
+  static constexpr bool kGeneral = true, kGenerated = false, kDrops = true, kHasSlopes = true;
+  using Slope = gpu::Float16;
 
   struct Job : gpu::PlannedTile {
     int head;
@@ -37,10 +33,9 @@ struct GeneralVariant {
   // them.
   float cap_scale, factor, exponent_scale;
 
-  GeneralVariant(const gpu::Context& context, const AttentionProblem& problem, Axis axis,
-                 int length)
+  GeneralVariant(const gpu::Context& context, const AttentionProblem& problem, Tiling tiling)
       : p(problem), entry_rows(int(RowSteps(p.k, p.batch, p.keys).per_entry)) {
-    const gpu::TilePlan planned = gpu::plan_tiles(context, problem, axis, length);
+    const gpu::TilePlan planned = gpu::plan_tiles(context, problem, tiling.axis, tiling.length);
     plan = planned.tiles;
     tiles = planned.count;
     cap_scale = p.softcap != 0 ? p.scale / p.softcap : 0.f;
@@ -55,15 +50,20 @@ struct GeneralVariant {
   FT_DEVICE bool has_work(Ticket ticket) const { return plan[ticket.tile].sequence.index >= 0; }
 
   FT_DEVICE Job job(Ticket ticket) const { return {plan[ticket.tile], ticket.head}; }
-  FT_DEVICE const Sequence& sequence(const Job& job) const { return job.sequence; }
+  FT_DEVICE const Sequence& sequence(const gpu::PlannedTile& job) const { return job.sequence; }
+
+  template <Axis, int, int kOtherLength>
+  FT_DEVICE Span steps(const Job& job) const {
+    return job.steps(kOtherLength);
+  }
 
   template <Axis, int>
-  FT_DEVICE Span visible(const Job& job) const {
-    return job.visible;
+  FT_DEVICE Visit visit(const Job&, int, int, int step) const {
+    return {step};
   }
 
   template <Axis kAxis>
-  FT_DEVICE Box box(const Job& job, int head, int position) const {
+  FT_DEVICE Box box(const gpu::PlannedTile& job, int head, int position) const {
     const Sequence& s = job.sequence;
     if (kAxis == Axis::Queries && p.query_offsets)
       return ragged_box(head, s.first_query, s.band.queries, position);
@@ -74,16 +74,22 @@ struct GeneralVariant {
 
   FT_DEVICE float sink(int head) const { return p.sinks ? p.sinks[head] * kLog2E : -kInfinity; }
   FT_DEVICE float keep_scale() const { return p.dropout.state ? p.dropout.scale : 1.f; }
-
-  template <Axis kDown, int kColumns>
-  FT_DEVICE void modify(Accumulator<kColumns>& scores, const Job& job, Patch patch) const {
-    CapSlopes<kColumns> unused;
-    modify<kDown>(scores, unused, job, patch);
+  FT_DEVICE bool has_slopes() const { return p.softcap != 0; }
+  FT_DEVICE float exponent(float score, float lse) const {
+    return fmaf(score, exponent_scale, -lse);
   }
 
   template <Axis kDown, int kColumns>
-  FT_DEVICE void modify(Accumulator<kColumns>& scores, CapSlopes<kColumns>& slopes, const Job& job,
-                        Patch patch) const {
+  FT_DEVICE void modify(Accumulator<kColumns>& scores, const Job& job, Patch patch,
+                        Visit visit) const {
+    Fragments<Slope, kColumns> unused;
+    modify<kDown>(scores, unused, job, patch, visit);
+  }
+
+  // `slopes` gets the derivative of softcap, which the backward pass keeps beside the weights.
+  template <Axis kDown, int kColumns>
+  FT_DEVICE void modify(Accumulator<kColumns>& scores, Fragments<Slope, kColumns>& slopes,
+                        const Job& job, Patch patch, Visit) const {
     const Sequence& sequence = job.sequence;
     if (p.softcap != 0) {
       scores.each([&](float& score, int, int) { score = tanh_approx(score * cap_scale); });
@@ -108,8 +114,8 @@ struct GeneralVariant {
   // Calls drop(weight) on each that dropout takes. Lanes l and l ^ 4 hold the two halves of the
   // same Philox groups, so each draws for every other block of 16 columns and they trade.
   template <Axis kDown, int kColumns, class Drop>
-  FT_DEVICE void each_dropped(Accumulator<kColumns>& weights, const Job& job, Patch patch,
-                              Drop drop) const {
+  FT_DEVICE void each_dropped(Accumulator<kColumns>& weights, const gpu::PlannedTile& job,
+                              Patch patch, Drop drop) const {
     static_assert(kColumns % 32 == 0, "lanes trade blocks in pairs");
     if (!p.dropout.state) return;
     constexpr bool kQueriesDown = kDown == Axis::Queries;
@@ -140,10 +146,13 @@ struct GeneralVariant {
     }
   }
 
-  // For the pass over keys, whose rows are keys.
-  template <int kColumns>
-  FT_DEVICE void add_bias_gradient(const ScoreTensor& d_bias, Accumulator<kColumns>& d_scores,
-                                   const Job& job, Patch patch) const {
+  // The pass over keys makes the bias's.
+  template <Axis kDown, int kColumns>
+  FT_DEVICE void add_gradients(const AttentionBackward& problem, Accumulator<kColumns>& d_scores,
+                               const Job& job, Patch patch, Visit) const {
+    const ScoreTensor& d_bias = problem.d_bias;
+    if (kDown != Axis::Keys || !d_bias.data) return;
+    patch = opaque(patch);
     const Sequence& s = job.sequence;
     const int key = patch.first_row + thread_row(), query = patch.first_column + thread_column();
     float* corner = static_cast<float*>(d_bias.data) +
@@ -157,7 +166,7 @@ struct GeneralVariant {
     });
   }
 
- private:
+ protected:
   // A thread's rows and columns as positions in the tensors, clamped so that padding reads in
   // bounds.
   template <Axis kDown>

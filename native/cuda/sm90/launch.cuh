@@ -9,6 +9,7 @@
 #include "cuda/sm90/forward.cuh"
 #include "cuda/sm90/shapes.h"
 #include "cuda/sm90/tensor_map.h"
+#include "gpu/attention/mods/arguments.h"
 #include "gpu/context.h"
 
 namespace ft::sm90 {
@@ -52,17 +53,23 @@ Schedule over_keys(const gpu::Context& context, const AttentionProblem& p, const
                        false);
 }
 
+// `which` is its place among a pass's kernels.
 template <class Kernel>
-void launch_persistent(const gpu::Context& context, const typename Kernel::Params& params) {
+void launch_persistent(const gpu::Context& context, const typename Kernel::Params& params,
+                       int which = 0) {
   const int64_t blocks = std::min<int64_t>(params.schedule.total, context.multiprocessors);
-  gpu::launch(context, specialised<Kernel>,
-              {blocks, kBlockThreads<Kernel>, sizeof(typename Kernel::Shared)}, params);
+  const gpu::Grid grid{blocks, kBlockThreads<Kernel>, sizeof(typename Kernel::Shared)};
+  if constexpr (decltype(params.variant)::kGenerated) {
+    gpu::launch_generated(context, params.problem, which, grid, &params);
+  } else {
+    gpu::launch(context, specialised<Kernel>, grid, params);
+  }
 }
 
 template <class T, class Shape, class Variant>
 void launch_forward(const gpu::Context& context, const AttentionForward& problem) {
   using Kernel = Forward<T, Shape, Variant>;
-  const Variant variant(context, problem, Axis::Queries, Kernel::kQueries);
+  const Variant variant(context, problem, {Axis::Queries, Kernel::kQueries, Kernel::kKeys});
   const TensorMaps maps{problem};
   launch_persistent<Kernel>(
       context, {maps.q(Kernel::kQueries), maps.k(Kernel::kKeys), maps.v(Kernel::kKeys), problem,
@@ -73,18 +80,19 @@ void launch_forward(const gpu::Context& context, const AttentionForward& problem
 template <class T, class Shape, class Variant, bool kWithDq>
 void launch_over_keys(const gpu::Context& context, const AttentionBackward& problem) {
   constexpr int kDim = Shape::kDim, kQueries = Shape::kQueries, kKeys = Shape::kKeys;
-  using Kernel = std::conditional_t<(kDim > 128), BackwardSplit<T, Shape, Variant>,
-                                    BackwardFused<T, Shape, Variant, kWithDq>>;
+  using Kernel = OverKeysKernel<T, Shape, Variant, kWithDq>;
+  // The kernels at the edges only need to know where the query tiles are.
+  using Edge = Conditional<Variant::kGenerated, GeneralVariant, Variant>;
   const QuerySlots<kQueries> slots(problem);
   const int64_t slot_count = int64_t(problem.batch) * problem.heads * slots.per_head;
-  const EdgeParams<kQueries, Variant> edges{
-      problem, Variant(context, problem, Axis::Queries, kQueries), slots,
+  const EdgeParams<kQueries, Edge> edges{
+      problem, Edge(context, problem, {Axis::Queries, kQueries, kKeys}), slots,
       context.scratch.take<RowStatistics<kQueries>>(slot_count),
       kWithDq ? context.scratch.take<float>(slot_count * kQueries * kDim) : nullptr};
-  const Variant variant(context, problem, Axis::Keys, kKeys);
+  const Variant variant(context, problem, {Axis::Keys, kKeys, kQueries});
   const TensorMaps maps{problem};
 
-  gpu::launch(context, prepare_backward<T, kDim, kQueries, Variant>, {slot_count, kEdgeThreads},
+  gpu::launch(context, prepare_backward<T, kDim, kQueries, Edge>, {slot_count, kEdgeThreads},
               edges);
   launch_persistent<Kernel>(
       context,
@@ -92,7 +100,7 @@ void launch_over_keys(const gpu::Context& context, const AttentionBackward& prob
        problem, variant, over_keys(context, problem, variant, kWithDq), problem.group_size(), slots,
        edges.statistics, edges.dq_sums});
   if constexpr (kWithDq)
-    gpu::launch(context, finish_dq<T, kDim, kQueries, Variant>, {slot_count, kEdgeThreads}, edges);
+    gpu::launch(context, finish_dq<T, kDim, kQueries, Edge>, {slot_count, kEdgeThreads}, edges);
 }
 
 // Fills `dq`, from the `softmax_d` that `launch_over_keys` leaves.
@@ -100,12 +108,13 @@ template <class T, class Shape, class Variant>
 void launch_over_queries(const gpu::Context& context, const AttentionBackward& problem) {
   using Kernel = BackwardOverQueries<T, Shape, Variant>;
   constexpr int kQueries = Kernel::kQueries, kKeys = Kernel::kKeys;
-  const Variant variant(context, problem, Axis::Queries, kQueries);
+  const Variant variant(context, problem, {Axis::Queries, kQueries, kKeys});
   const TensorMaps maps{problem};
   launch_persistent<Kernel>(
       context,
       {maps.q(kQueries), maps.k(kKeys), maps.v(kKeys), maps.like_out(problem.d_out, kQueries),
-       problem, variant, over_queries(context, problem, variant), problem.group_size()});
+       problem, variant, over_queries(context, problem, variant), problem.group_size()},
+      1);
 }
 
 // Calls visit(element, shapes) with the problem's types. TMA pads a narrower head with zeros.

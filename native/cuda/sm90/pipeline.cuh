@@ -110,8 +110,7 @@ template <class Kernel>
 inline constexpr int kBlockThreads = (1 + Kernel::kConsumers) * kWarpgroupThreads;
 
 template <class Kernel>
-__global__ void __launch_bounds__(kBlockThreads<Kernel>, 1)
-    specialised(const __grid_constant__ typename Kernel::Params params) {
+FT_DEVICE void run_roles(const typename Kernel::Params& params) {
   using Shared = typename Kernel::Shared;
   static_assert(sizeof(Shared) <= kSharedBytesLimit, "the tiles must fit one multiprocessor");
   static_assert(Kernel::kConsumers == 2 || Kernel::kConsumers == 3,
@@ -133,6 +132,12 @@ __global__ void __launch_bounds__(kBlockThreads<Kernel>, 1)
     grow_registers<Kernel::kConsumers == 2 ? 240 : 160>();
     Kernel::consume(params, shared, warpgroup - 1);
   }
+}
+
+template <class Kernel>
+__global__ void __launch_bounds__(kBlockThreads<Kernel>, 1)
+    specialised(const __grid_constant__ typename Kernel::Params params) {
+  run_roles<Kernel>(params);
 }
 
 }  // namespace ft::sm90

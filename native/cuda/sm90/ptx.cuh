@@ -1,11 +1,17 @@
 // Hopper's instructions for synchronising and for moving tiles, one thin wrapper each.
 #pragma once
 
-#include <cuda.h>
-
 #include "common/portable.h"
+#include "cuda/intrinsics.cuh"
 #include "cuda/sm90/box.h"
-#include "gpu/runtime.h"
+
+#ifndef __CUDACC_RTC__
+#include <cuda.h>
+#else
+struct alignas(64) CUtensorMap {
+  uint64_t opaque[16];
+};
+#endif
 
 namespace ft::sm90 {
 
@@ -49,6 +55,12 @@ FT_DEVICE float exp2_approx(float x) {
 FT_DEVICE float tanh_approx(float x) {
   float result;
   asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+FT_DEVICE float sqrt_approx(float x) {
+  float result;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 

@@ -1,8 +1,6 @@
 // Tiles in shared memory and in a warpgroup's registers, and the verbs that move between them.
 #pragma once
 
-#include <type_traits>
-
 #include "common/attention.h"
 #include "cuda/sm90/wgmma.cuh"
 
@@ -118,7 +116,7 @@ FT_DEVICE void scale_rows(Accumulator<kColumns>& tile, RowPair factors) {
 template <class T>
 FT_DEVICE uint32_t pack(float low, float high) {
   uint32_t pair;
-  if constexpr (std::is_same_v<T, gpu::Float16>) {
+  if constexpr (kIsSame<T, gpu::Float16>) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -128,7 +126,7 @@ FT_DEVICE uint32_t pack(float low, float high) {
 
 template <class T>
 FT_DEVICE float2 unpack(uint32_t pair) {
-  if constexpr (std::is_same_v<T, gpu::Float16>) {
+  if constexpr (kIsSame<T, gpu::Float16>) {
     return {__half2float(__ushort_as_half(pair)), __half2float(__ushort_as_half(pair >> 16))};
   } else {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};

@@ -17,6 +17,17 @@ struct Patch {
   int head, first_row, first_column;
 };
 
+// Jobs are tiles of `length` along `axis`, and visit tiles of `other_length`.
+struct Tiling {
+  Axis axis;
+  int length, other_length;
+};
+
+// What a variant makes ready for a tile, while the tile's products are still running.
+struct Visit {
+  int tile;
+};
+
 // Hides what the band hides. An interior tile costs one uniform branch, unless `forced`.
 template <Axis kDown, int kColumns>
 FT_DEVICE void apply_band(Accumulator<kColumns>& scores, const Band& band, Patch patch,
@@ -43,7 +54,8 @@ FT_DEVICE void apply_band(Accumulator<kColumns>& scores, const Band& band, Patch
 
 // Dense, causal and windowed attention over whole tensors.
 struct PlainVariant {
-  static constexpr bool kGeneral = false;
+  static constexpr bool kGeneral = false, kGenerated = false, kDrops = false, kHasSlopes = false;
+  using Slope = gpu::Float16;
 
   struct Job {
     int entry, head, position;
@@ -51,6 +63,7 @@ struct PlainVariant {
     FT_DEVICE Job for_warp() const {
       return {warp_uniform(entry), warp_uniform(head), warp_uniform(position)};
     }
+    FT_DEVICE int tile_at(int step) const { return step; }
   };
 
   Band band;
@@ -60,12 +73,12 @@ struct PlainVariant {
   float exponent_scale, sign;
   bool positive;
 
-  // For jobs that are tiles of `length` along `axis`.
-  PlainVariant(const gpu::Context&, const AttentionProblem& problem, Axis axis, int length)
+  PlainVariant(const gpu::Context&, const AttentionProblem& problem, Tiling tiling)
       : band(problem.sequence(0).band),
         batch(problem.batch),
-        tiles(ceil_div(axis == Axis::Queries ? problem.queries : problem.keys, length)),
-        tile_length(length),
+        tiles(
+            ceil_div(tiling.axis == Axis::Queries ? problem.queries : problem.keys, tiling.length)),
+        tile_length(tiling.length),
         exponent_scale(problem.scale == 0 ? 1.f : fabsf(problem.scale) * kLog2E),
         sign(float((problem.scale > 0) - (problem.scale < 0))),
         positive(problem.scale > 0) {}
@@ -79,11 +92,16 @@ struct PlainVariant {
   }
   FT_DEVICE Sequence sequence(const Job& job) const { return {0, job.entry, 0, 0, band, 0}; }
 
-  // What a job of kLength positions along kAxis sees on the other axis.
-  template <Axis kAxis, int kLength>
-  FT_DEVICE Span visible(const Job& job) const {
+  // A job of kLength positions along kAxis walks these. `tile_at` gives the tile of each.
+  template <Axis kAxis, int kLength, int kOtherLength>
+  FT_DEVICE Span steps(const Job& job) const {
     const Span own{job.position, job.position + kLength};
-    return kAxis == Axis::Queries ? band.keys_of(own) : band.queries_of(own);
+    return (kAxis == Axis::Queries ? band.keys_of(own) : band.queries_of(own)).tiles(kOtherLength);
+  }
+
+  template <Axis, int>
+  FT_DEVICE Visit visit(const Job&, int, int, int step) const {
+    return {step};
   }
 
   template <Axis>
@@ -93,9 +111,12 @@ struct PlainVariant {
 
   FT_DEVICE float sink(int) const { return -kInfinity; }
   FT_DEVICE float keep_scale() const { return 1.f; }
+  FT_DEVICE float exponent(float score, float lse) const {
+    return fmaf(score, exponent_scale, -lse);
+  }
 
   template <Axis kDown, int kColumns>
-  FT_DEVICE void modify(Accumulator<kColumns>& scores, const Job&, Patch patch) const {
+  FT_DEVICE void modify(Accumulator<kColumns>& scores, const Job&, Patch patch, Visit) const {
     apply_band<kDown>(scores, band, patch, sign, !positive);
   }
 };

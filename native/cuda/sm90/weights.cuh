@@ -33,22 +33,23 @@ struct ByColumn {
 template <class T, Axis kDown, int kColumns, class Variant>
 struct Weights {
   using Job = typename Variant::Job;
+  static constexpr bool kHasSlopes = Variant::kHasSlopes;
 
   Fragments<T, kColumns> values;  // Negated where dropped, until `apply_dropout`.
-  CapSlopes<kColumns> slopes;     // Only in the general variant.
+  Fragments<typename Variant::Slope, kColumns> slopes;  // Of each score by its product.
 
-  template <class Statistic>
+  template <class Visit, class Statistic>
   FT_DEVICE void recompute(Accumulator<kColumns>& scores, const Variant& variant, const Job& job,
-                           Patch patch, Statistic lse) {
-    if constexpr (Variant::kGeneral) {
-      variant.template modify<kDown>(scores, slopes, job, patch);
+                           Patch patch, Visit& visit, Statistic lse) {
+    if constexpr (kHasSlopes) {
+      variant.template modify<kDown>(scores, slopes, job, patch, visit);
     } else {
-      variant.template modify<kDown>(scores, job, patch);
+      variant.template modify<kDown>(scores, job, patch, visit);
     }
     scores.each([&](float& score, int half, int column) {
-      score = exp2_approx(fmaf(score, variant.exponent_scale, -lse(half, column)));
+      score = exp2_approx(variant.exponent(score, lse(half, column)));
     });
-    if constexpr (Variant::kGeneral)
+    if constexpr (Variant::kDrops)
       variant.template each_dropped<kDown>(scores, job, patch,
                                            [](float& weight) { weight = -weight; });
     narrow(values, scores);
@@ -58,7 +59,7 @@ struct Weights {
   template <class Statistic>
   FT_DEVICE void differentiate(Accumulator<kColumns>& gradient, const Variant& variant,
                                Statistic delta) const {
-    if constexpr (Variant::kGeneral) {
+    if constexpr (Variant::kDrops) {
       if (variant.p.dropout.state) {
         combine(gradient, values, [&](float d, float weight, int) {
           return weight > 0.f ? d * variant.p.dropout.scale : 0.f;
@@ -66,16 +67,16 @@ struct Weights {
       }
     }
     combine(gradient, values, [&](float d, float weight, int i) {
-      return (Variant::kGeneral ? fabsf(weight) : weight) *
+      return (Variant::kDrops ? fabsf(weight) : weight) *
              (d - delta(gradient.half_of(i), gradient.column_of(i)));
     });
   }
 
-  // Carries that gradient back through the softcap, to the products.
+  // Carries that gradient back through the softcap or the score mod, to the products.
   FT_DEVICE void narrow_gradient(Fragments<T, kColumns>& to, Accumulator<kColumns>& gradient,
                                  const Variant& variant) const {
-    if constexpr (Variant::kGeneral) {
-      if (variant.p.softcap != 0)
+    if constexpr (kHasSlopes) {
+      if (variant.has_slopes())
         combine(gradient, slopes, [](float d, float slope, int) { return d * slope; });
     }
     narrow(to, gradient);

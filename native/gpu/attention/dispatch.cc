@@ -3,6 +3,7 @@
 
 #include "cuda/sm90/attention.h"
 #include "cuda/sm90/box.h"
+#include "gpu/attention/mods/exact_gradients.h"
 #include "gpu/attention/outside.h"
 #include "gpu/attention/paths.h"
 #include "gpu/kernels.h"
@@ -87,14 +88,8 @@ class Repacker {
   std::vector<std::pair<Operand, Strided<4>>> returns_;
 };
 
-[[noreturn]] void refuse_mods() {
-  throw Error("NOT_SUPPORTED",
-              "attention: scoreMod, maskMod and blockMask run only on the CPU so far");
-}
-
 // lib/attention/paths.ts words these refusals for users.
 void expect_path(const Context& context, const AttentionProblem& p) {
-  if (p.mods) refuse_mods();
   const int least = p.path == AttentionPath::PortableSm75 ? 75 : 80;
   require(p.path == AttentionPath::Sm90
               ? context.capability == 90
@@ -117,6 +112,7 @@ bool takes_wgmma(const AttentionProblem& p) {
 // A tile of queries would be mostly padding, and there are keys enough to share out.
 bool is_decoding(const AttentionProblem& p) {
   const bool supported = !p.bias.data && !p.query_segments && !p.dropout.state && !p.query_offsets;
+  if (p.mods) return supported && p.queries <= 16 && p.mods->decodes;
   return p.pages.table || (supported && p.queries <= 16 && p.keys >= 256);
 }
 
@@ -181,10 +177,10 @@ void run(const Context& context, const AttentionBackward& given) {
   }
   pad_dims(p);
   fill_outside(context, p);
+  const ExactGradients exact(context, p);
   if (has_scores(p)) (takes_wgmma(p) ? sm90::backward : portable::backward)(context, p);
+  exact.finish();
   repacker.finish();
 }
-
-void run(const Context&, const ClassifyBlocks&) { refuse_mods(); }
 
 }  // namespace ft::gpu

@@ -3,9 +3,10 @@
 #pragma once
 
 #include "common/attention.h"
-#include "gpu/context.h"
 
 namespace ft::gpu {
+
+struct Context;
 
 // A tile of queries or of keys, for every head. Positions count from its sequence's start.
 struct alignas(16) PlannedTile {
@@ -16,6 +17,10 @@ struct alignas(16) PlannedTile {
   // and a range in which every position is in the same segment as all of the tile's, so that
   // segments need no test there. Without segments it is everything.
   Span unmixed;
+
+  // A kernel walks these, each of which is a tile of `length` on the other axis.
+  FT_INLINE Span steps(int length) const { return visible.tiles(length); }
+  FT_INLINE int tile_at(int step) const { return step; }
 };
 
 struct TilePlan {

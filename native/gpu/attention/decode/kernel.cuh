@@ -8,13 +8,21 @@
 
 namespace ft::portable::decoding {
 
-template <class Mma>
+template <class Shape>
 struct Plan {
   int32_t row_tiles;
-  Partials<Mma> partials;  // With one split it has no memory, and blocks write the results.
+  Partials<typename Shape::Mma>
+      partials;  // With one split it has no memory, and blocks write the results.
   LastBlocks last_blocks;
   bool evict_first;
   Fault* fault;
+  typename Shape::Variant::Arguments arguments;
+};
+
+template <class Shape>
+struct GeneratedParams {
+  AttentionForward problem;
+  Plan<Shape> plan;
 };
 
 template <class Shape>
@@ -31,13 +39,11 @@ union SharedMemory {
 };
 
 template <class Shape>
-__global__ void __launch_bounds__(Shape::kThreads, 1)
-    attend_split(const FT_GRID_CONSTANT AttentionForward p,
-                 const FT_GRID_CONSTANT Plan<typename Shape::Mma> plan) {
+FT_DEVICE void attend(const AttentionForward& p, const Plan<Shape>& plan) {
   extern __shared__ __align__(128) uint4 memory[];
   auto& shared = *reinterpret_cast<SharedMemory<Shape>*>(memory);
 
-  const Task<Shape> task(p, plan.row_tiles, plan.partials.splits);
+  const Task<Shape> task(p, plan.row_tiles, plan.partials.splits, plan.arguments);
   TileRing<Shape> ring(shared.tiles.slots, p, task, plan.evict_first,
                        [&] { load_queries(shared.tiles.queries, p, task); });
   WarpRows<Shape> rows(p, task);
@@ -51,7 +57,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   for (int32_t key = task.keys.begin; key < task.keys.end; key += Shape::kKeys) {
     typename WarpRows<Shape>::Scores scores{};
     add_product<Shape::kDim>(scores, queries, ring.next().from(own_key, 0).transposed());
-    rows.score(scores, key + own_key);
+    rows.score(scores, task.keys_at({key, task.keys.end}).begin + own_key);
     rows.absorb(scores);
     add_product(rows.sums, scores, ring.next().from(own_key, 0));
   }
@@ -74,6 +80,13 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     if (shared.ending.panel >= 0)
       shared.ending.combiner.finish(p, plan.partials, shared.ending.panel);
   }
+}
+
+template <class Shape>
+__global__ void __launch_bounds__(Shape::kThreads, 1)
+    attend_split(const FT_GRID_CONSTANT AttentionForward p,
+                 const FT_GRID_CONSTANT Plan<Shape> plan) {
+  attend(p, plan);
 }
 
 }  // namespace ft::portable::decoding

@@ -3,6 +3,8 @@
 
 #include "gpu/attention/decode/kernel.cuh"
 #include "gpu/attention/decode/splits.h"
+#include "gpu/attention/mods/arguments.h"
+#include "gpu/context.h"
 
 namespace ft::portable::decoding {
 
@@ -21,7 +23,7 @@ void launch_splits(const gpu::Context& context, const AttentionForward& p, int32
   using Mma = typename Shape::Mma;
   const int64_t blocks = int64_t(p.sequences) * p.kv_heads * row_tiles * splits;
   const int64_t parts = p.row_index(p.batch, 0, 0) * splits, panels = count_panels(p);
-  Plan<Mma> plan{
+  Plan<Shape> plan{
       row_tiles, {splits, nullptr, nullptr}, {}, should_evict_first(p, row_tiles), context.fault};
   if (splits > 1) {
     plan.partials.masses = context.scratch.take<Mass<Mma>>(parts);
@@ -30,16 +32,26 @@ void launch_splits(const gpu::Context& context, const AttentionForward& p, int32
       plan.last_blocks = {uint32_t(panels), context.work_counter};
     }
   }
-  gpu::launch(context, attend_split<Shape>, {blocks, Shape::kThreads, sizeof(SharedMemory<Shape>)},
-              p, plan);
+  const gpu::Grid grid{blocks, Shape::kThreads, sizeof(SharedMemory<Shape>)};
+  if constexpr (Shape::Variant::kGenerated) {
+    // One route serves all of a sequence's queries, which are at most a block of them.
+    const gpu::TilePlan tiles = gpu::plan_tiles(context, p, gpu::Axis::Queries, kBlock);
+    plan.arguments = gpu::mod_arguments(
+        context, p, tiles,
+        {gpu::Axis::Queries, kBlock, Shape::kKeys, p.group_size(), gpu::RouteOptions::ByPosition});
+    const GeneratedParams<Shape> params{p, plan};
+    gpu::launch_generated(context, p, 0, grid, &params);
+  } else {
+    gpu::launch(context, attend_split<Shape>, grid, p, plan);
+  }
   if (splits == 1 || plan.last_blocks.count > 0) return;
   gpu::launch(context, combine_splits<Mma>, {panels, kCombineWarps * gpu::kWarpSize}, p,
               plan.partials);
 }
 
-template <class Chip, class T, int kDim, WarpsShare kShare>
+template <class Chip, class Variant, class T, int kDim, WarpsShare kShare>
 void launch_shape(const gpu::Context& context, const AttentionForward& p) {
-  using Chosen = Shape<Chip, T, kDim, kShare>;
+  using Chosen = Shape<Chip, T, kDim, kShare, Variant>;
   static_assert(sizeof(SharedMemory<Chosen>) <= Chip::kSharedBytes, "a block fits on its chip");
   const int64_t row_tiles = ceil_div(packed_rows(p), Chosen::kRows);
   require(packed_rows(p) <= INT32_MAX, "fewer than 2^31 queries in a group of heads");
@@ -48,26 +60,27 @@ void launch_shape(const gpu::Context& context, const AttentionForward& p) {
   launch_splits<Chosen>(context, p, int32_t(row_tiles), splits);
 }
 
-template <class Chip, class T, int kDim>
+template <class Chip, class Variant, class T, int kDim>
 void launch_padded(const gpu::Context& context, const AttentionForward& p) {
-  if (packed_rows(p) <= kBlock) return launch_shape<Chip, T, kDim, WarpsShare::Keys>(context, p);
-  launch_shape<Chip, T, kDim, WarpsShare::Rows>(context, p);
+  if (packed_rows(p) <= kBlock)
+    return launch_shape<Chip, Variant, T, kDim, WarpsShare::Keys>(context, p);
+  launch_shape<Chip, Variant, T, kDim, WarpsShare::Rows>(context, p);
 }
 
-template <class Chip, class T>
+template <class Chip, class Variant, class T>
 void launch_typed(const gpu::Context& context, const AttentionForward& p) {
   const int32_t dims = greater(p.head_dim, p.value_dim);
-  if (dims <= 64) return launch_padded<Chip, T, 64>(context, p);
-  if (dims <= 128) return launch_padded<Chip, T, 128>(context, p);
-  launch_padded<Chip, T, 256>(context, p);
+  if (dims <= 64) return launch_padded<Chip, Variant, T, 64>(context, p);
+  if (dims <= 128) return launch_padded<Chip, Variant, T, 128>(context, p);
+  launch_padded<Chip, Variant, T, 256>(context, p);
 }
 
-template <class Chip>
+template <class Chip, class Variant = BuiltInVariant>
 void launch(const gpu::Context& context, const AttentionForward& p) {
   if (p.heads == 0) return;
-  if (p.dtype == DType::Float16) return launch_typed<Chip, gpu::Float16>(context, p);
-  if (p.dtype == DType::BFloat16) return launch_typed<Chip, gpu::BFloat16>(context, p);
-  launch_typed<Chip, float>(context, p);
+  if (p.dtype == DType::Float16) return launch_typed<Chip, Variant, gpu::Float16>(context, p);
+  if (p.dtype == DType::BFloat16) return launch_typed<Chip, Variant, gpu::BFloat16>(context, p);
+  launch_typed<Chip, Variant, float>(context, p);
 }
 
 }  // namespace ft::portable::decoding

@@ -3,6 +3,7 @@
 
 #include "gpu/attention/decode/shape.cuh"
 #include "gpu/attention/decode/task.cuh"
+#include "gpu/report.cuh"
 
 namespace ft::portable::decoding {
 
@@ -119,7 +120,8 @@ class TileRing {
     const Pages& pages = p_.pages;
     const Sequence& sequence = task_.sequence;
     unrolled<Rows::kPasses>([&](int pass) {
-      places_[pass] = {sequence.entry, sequence.first_key + unfetched_.begin + Rows::row(pass)};
+      places_[pass] = {sequence.entry,
+                       sequence.first_key + task_.keys_at(unfetched_).begin + Rows::row(pass)};
     });
     if (!pages.table) return;
     const int32_t* const table = pages.table + int64_t(sequence.index) * pages.per_sequence;
@@ -146,7 +148,8 @@ class TileRing {
   }
 
   FT_DEVICE bool exists(int pass) const {
-    return unfetched_.begin + Rows::row(pass) < unfetched_.end;
+    const Span keys = task_.keys_at(unfetched_);
+    return keys.begin + Rows::row(pass) < keys.end;
   }
 
   Slot* slots_;

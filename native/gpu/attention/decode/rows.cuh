@@ -1,8 +1,6 @@
 // A warp's rows: their scores, their online softmax, and what becomes of their sums.
 #pragma once
 
-#include <cfloat>
-
 #include "common/elementary.h"
 #include "gpu/attention/decode/partial.cuh"
 #include "gpu/attention/decode/task.cuh"
@@ -16,6 +14,7 @@ class WarpRows {
   using Scores = Accumulator<Mma, kBlock, Shape::kWarpKeys>;
   using Sums = Accumulator<Mma, kBlock, Shape::kDim>;
   static constexpr int kLaneRows = Mma::kLaneRows;
+  static constexpr bool kGenerated = Shape::Variant::kGenerated;
 
   // What the other warps that shared the keys hand to the last. A lane reads only what the same
   // lane wrote.
@@ -40,12 +39,12 @@ class WarpRows {
   FT_DEVICE void score(Scores& scores, int32_t first_key) const {
     const Sequence& sequence = task_.sequence;
     scores.scale(p_.scale);
-    if (p_.softcap != 0) {
-      const float inverse = fminf(1.f / p_.softcap, FLT_MAX);
+    if (!kGenerated && p_.softcap != 0) {
+      const float inverse = fminf(1.f / p_.softcap, 0x1.fffffep127f);
       scores.each(
           [&](float& score, int) { score = p_.softcap * elementary::tanh(score * inverse); });
     }
-    if (p_.slopes) {
+    if (!kGenerated && p_.slopes) {
       each_score(scores, first_key, [&](float& score, int i, int32_t key) {
         score -= slopes_[i] * fabsf(float(key - rows_[i].query - sequence.diagonal));
       });
@@ -56,6 +55,7 @@ class WarpRows {
           score = -kInfinity;
       });
     }
+    task_.variant.modify(scores, rows_, first_key);
   }
 
   // Turns scores into weights, and brings the sums to the new maxima. Totals stay split over the

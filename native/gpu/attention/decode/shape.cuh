@@ -12,8 +12,9 @@ enum class WarpsShare { Keys, Rows };
 // `Chip` has the `Mma` trait for each element type; a `CacheCopier`, which has the trait's `copy`
 // and is told whether L2 should give those bytes up first; the `kSharedBytes` that a block may
 // take; and `kMaxSlots`, how many tiles of keys or values are worth holding at once.
-template <class Chip, class Element, int kPaddedDim, WarpsShare kShare>
+template <class Chip, class Element, int kPaddedDim, WarpsShare kShare, class ItsVariant>
 struct Shape {
+  using Variant = ItsVariant;
   using T = Element;
   using Mma = typename Chip::template Mma<T>;
   using CacheCopier = typename Chip::CacheCopier;

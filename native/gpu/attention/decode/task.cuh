@@ -16,16 +16,41 @@ struct Row {
   bool exists;
 };
 
+// The variant that is built ahead of time, whose keys are one range. mod_variant.cuh has the other.
+struct BuiltInVariant {
+  struct Arguments {};
+  static constexpr bool kGenerated = false;
+
+  FT_DEVICE explicit BuiltInVariant(const Arguments&) {}
+
+  // The keys for the splits to share out.
+  template <int kKeys>
+  FT_DEVICE Span start(const Sequence&, int32_t, Span visible) {
+    return visible;
+  }
+
+  // Where the first tile of those that lie `ahead` begins, and where the keys to be read end.
+  template <int kKeys>
+  FT_DEVICE Span keys_at(Span ahead) const {
+    return ahead;
+  }
+
+  template <class Scores>
+  FT_DEVICE void modify(Scores&, const Row*, int32_t) const {}
+};
+
 template <class Shape>
 struct Task {
+  typename Shape::Variant variant;
   Sequence sequence;
   int32_t kv_head, split;
   Span queries, keys;
 
   // Key heads run fastest, since theirs are neighbours in a cache's rows; then the row tiles that
   // read the same keys, the longest under a causal mask first.
-  FT_DEVICE Task(const AttentionProblem& p, int32_t row_tiles, int32_t splits)
-      : group_(p.group_size()) {
+  FT_DEVICE Task(const AttentionProblem& p, int32_t row_tiles, int32_t splits,
+                 const typename Shape::Variant::Arguments& arguments)
+      : variant(arguments), group_(p.group_size()) {
     uint32_t index = blockIdx.x;
     const auto take = [&](uint32_t count) {
       const int32_t digit = index % count;
@@ -40,8 +65,12 @@ struct Task {
     queries.begin = int32_t(first_row / group_);
     first_member_ = int32_t(first_row % group_);
     queries.end = lesser(queries.begin + ceil_div(first_member_ + Shape::kRows, group_), p.queries);
-    keys = share_of(sequence.band.keys_of(queries), splits);
+    keys = share_of(
+        variant.template start<Shape::kKeys>(sequence, kv_head, sequence.band.keys_of(queries)),
+        splits);
   }
+
+  FT_DEVICE Span keys_at(Span ahead) const { return variant.template keys_at<Shape::kKeys>(ahead); }
 
   FT_DEVICE Row row(int index) const {
     const uint32_t member = first_member_ + index;

@@ -51,6 +51,7 @@ struct Backward {
     Schedule schedule;
     QuerySums sums;
     Turns turns;
+    typename Variant::Arguments arguments;
   };
 
   struct Shared {
@@ -58,7 +59,7 @@ struct Backward {
     SharedTile<Mma, kQueries, kDim> streamed[kBuffers];
     SharedTile<Mma, kQueries, kKeys> weights, d_scores;
     // Kept here to spare registers.
-    gpu::PlannedTile planned;
+    typename Variant::Tile planned;
     Schedule::Work work;
   };
 
@@ -72,10 +73,10 @@ struct Backward {
     const gpu::TilePlan& plan = params.schedule.plan;
     if (threadIdx.x == 0) {
       shared.work = params.schedule.work(params.turns.block_number());
-      shared.planned = plan.tiles[shared.work.tile];
+      shared.planned = Variant::tile(params.arguments, plan, shared.work.tile, shared.work.head);
     }
     __syncthreads();
-    const gpu::PlannedTile& planned = shared.planned;
+    const auto& planned = shared.planned;
     const Sequence& sequence = planned.sequence;
     if (sequence.index < 0) return;
 
@@ -92,14 +93,15 @@ struct Backward {
           query_rows<T>(p.d_out, sequence, step.head, p.value_dim).from(step.tile * kQueries));
     };
 
-    const Span tiles = planned.visible.tiles(kQueries);
+    const Span steps = planned.steps(kQueries);
+    const auto step_at = [&](int head, int index) { return Step{head, planned.tile_at(index)}; };
     const int first_head = shared.work.head * p.group_size();
-    const Span heads{first_head, tiles.empty() ? first_head : first_head + p.group_size()};
+    const Span heads{first_head, steps.empty() ? first_head : first_head + p.group_size()};
     if (!heads.empty()) {
       shared.k.template load<kThreads>(own_rows(p.k, p.head_dim));
       shared.v.template load<kThreads>(own_rows(p.v, p.value_dim));
-      load_q({heads.begin, tiles.end - 1});
-      if (kBuffers == 3) load_d_out({heads.begin, tiles.end - 1});
+      load_q(step_at(heads.begin, steps.end - 1));
+      if (kBuffers == 3) load_d_out(step_at(heads.begin, steps.end - 1));
     }
 
     const int warp = warp_index();
@@ -110,13 +112,14 @@ struct Backward {
 
 #pragma unroll 1
     for (int head = heads.begin; head < heads.end; ++head) {
-      const Variant variant(p, planned, gpu::Axis::Keys, head);
+      const Variant variant(p, params.arguments, planned, gpu::Axis::Keys, head);
 #pragma unroll 1
-      for (int tile = tiles.end - 1; tile >= tiles.begin; --tile) {
-        const Step step{head, tile};
-        const Step next = tile > tiles.begin ? Step{head, tile - 1} : Step{head + 1, tiles.end - 1};
+      for (int index = steps.end - 1; index >= steps.begin; --index) {
+        const Step step = step_at(head, index);
+        const Step next =
+            index > steps.begin ? step_at(head, index - 1) : step_at(head + 1, steps.end - 1);
         const bool has_next = next.head < heads.end;
-        const Corner corner{tile * kQueries + score_row, planned.position + score_column};
+        const Corner corner{step.tile * kQueries + score_row, planned.position + score_column};
         const SharedView<T> q = shared.streamed[0].view(),
                             d_out = shared.streamed[d_out_buffer].view();
         const auto add_to_dv = [&] {
@@ -136,7 +139,7 @@ struct Backward {
         if (has_scores) {
           add_product<kDim>(scores, q.from(score_row, 0),
                             shared.k.view().transposed().from(0, score_column));
-          variant.scale_and_mask(scores, corner);
+          variant.scale_and_mask(scores, corner, index);
         }
 
         if (kBuffers == 1) replace_tile([&] { load_d_out(step); });
@@ -149,7 +152,7 @@ struct Backward {
                         shared.d_scores.view().from(score_row, score_column));
         }
         if (p.deterministic)
-          params.turns.template await<kQueries>(plan, shared.work.tile, head, tile);
+          params.turns.template await<kQueries>(plan, planned, shared.work.tile, head, step.tile);
         __syncthreads();
 
         // Atomic additions drain slowly, so each half of dQ has a product to hide under.
@@ -165,7 +168,13 @@ struct Backward {
         if (has_next) load_q(next);
         add_to_dq<kQueryRounds / 2, kQueryRounds>(params, shared, step);
         if (kBuffers > 1) add_to_dv();
-        if (p.deterministic) params.turns.pass(plan, shared.work.tile, head, tile);
+        if (p.deterministic) params.turns.pass(plan, shared.work.tile, head, step.tile);
+      }
+    }
+    if constexpr (Variant::kGenerated) {
+      for (int head = first_head; p.deterministic && head < first_head + p.group_size(); ++head) {
+        params.turns.template await<kQueries>(plan, planned, shared.work.tile, head, 0);
+        params.turns.pass(plan, shared.work.tile, head, 0);
       }
     }
 
@@ -204,13 +213,14 @@ struct Backward {
   }
 
   // Stores the weights after dropout, and the gradients of the scaled products:
-  // dS = P (dP - softmax_d), times softcap's derivative.
+  // dS = P (dP - softmax_d), times the derivative of softcap or the score mod.
   static FT_DEVICE void differentiate(const AttentionBackward& p, const Variant& variant,
                                       Corner corner, const Statistics& statistics, Scores& scores,
                                       Scores& d_weights, SharedView<T> weights_to,
                                       SharedView<T> d_scores_to) {
     scores.each_block([&](auto& block, int row, int column) {
       const Corner here = corner.moved(row, column);
+      const auto unmodified = block;
       const auto derivative = variant.add_terms(block, here);
       auto gradient = d_weights.blocks[row / kBlock][column / kBlock];
       auto kept = block_of<Mma>(1.f);
@@ -228,7 +238,7 @@ struct Backward {
         gradient.at[i][j] = weight * (gradient.at[i][j] - statistics.softmax_d.at[entry]);
         block.at[i][j] = weight * kept.at[i][j];
       });
-      variant.add_bias_gradient(p.d_bias, gradient, here);
+      variant.add_gradients(p, gradient, unmodified, here);
       each_value<Mma>([&](int i, int j) { gradient.at[i][j] *= derivative.at[i][j]; });
       Mma::store(weights_to.at(row, column), weights_to.stride, block);
       Mma::store(d_scores_to.at(row, column), d_scores_to.stride, gradient);

@@ -18,6 +18,7 @@ struct Forward {
   struct Params {
     AttentionForward problem;
     Schedule schedule;
+    typename Variant::Arguments arguments;
   };
 
   // One buffer each is enough: values arrive under the product with keys, and keys under the other.
@@ -30,40 +31,41 @@ struct Forward {
     const AttentionForward& p = params.problem;
     const auto [place, head] = params.schedule.work(blockIdx.x);
     // Under a causal mask the last queries have the most to do.
-    const gpu::PlannedTile planned =
-        params.schedule.plan.tiles[params.schedule.plan.count - 1 - place];
+    const gpu::TilePlan& plan = params.schedule.plan;
+    const auto planned = Variant::tile(params.arguments, plan, plan.count - 1 - place, head);
     const Sequence& sequence = planned.sequence;
     if (sequence.index < 0) return;
 
     const auto keys = key_rows<T>(p.k, sequence, head / p.group_size(), p.head_dim);
     const auto values = key_rows<T>(p.v, sequence, head / p.group_size(), p.value_dim);
-    const Span tiles = planned.visible.tiles(kKeys);
-    if (!tiles.empty()) {
+    const Span steps = planned.steps(kKeys);
+    if (!steps.empty()) {
       shared.q.template load<kThreads>(
           query_rows<T>(p.q, sequence, head, p.head_dim).from(planned.position));
-      shared.k.template load<kThreads>(keys.from((tiles.end - 1) * kKeys));
+      shared.k.template load<kThreads>(keys.from(planned.tile_at(steps.end - 1) * kKeys));
     }
 
     const int first_row = warp_index() * kRows;
     const SharedView<T> own_rows = shared.q.view().from(first_row, 0);
-    const Variant variant(p, planned, gpu::Axis::Queries, head);
+    const Variant variant(p, params.arguments, planned, gpu::Axis::Queries, head);
     OnlineSoftmax<Mma, kRows, Variant> softmax(variant);
     Accumulator<Mma, kRows, kDim> output{};
 
 #pragma unroll 1
-    for (int tile = tiles.end - 1; tile >= tiles.begin; --tile) {
-      const Corner corner{planned.position + first_row, tile * kKeys};
+    for (int step = steps.end - 1; step >= steps.begin; --step) {
+      const Corner corner{planned.position + first_row, planned.tile_at(step) * kKeys};
       await_tiles<Mma>();
       shared.v.template load<kThreads>(values.from(corner.key));
       Accumulator<Mma, kRows, kKeys> scores{};
       add_product<kDim>(scores, own_rows, shared.k.view().transposed());
-      variant.scale_and_mask(scores, corner);
+      variant.scale_and_mask(scores, corner, step);
       scores.each_block([&](auto& block, int row, int column) {
         variant.add_terms(block, corner.moved(row, column));
       });
 
       await_tiles<Mma>();
-      if (tile > tiles.begin) shared.k.template load<kThreads>(keys.from(corner.key - kKeys));
+      if (step > steps.begin)
+        shared.k.template load<kThreads>(keys.from(planned.tile_at(step - 1) * kKeys));
       output.scale_rows(softmax.absorb(scores));
       if (variant.drops()) drop(scores, variant, corner);
       add_product(output, scores, shared.v.view());

@@ -6,9 +6,11 @@
 //   kBuffers         Backward only: for Q and dO, from 1 to 3.
 #pragma once
 
+#include "gpu/attention/mods/arguments.h"
 #include "gpu/attention/portable/backward.cuh"
 #include "gpu/attention/portable/backward_edges.cuh"
 #include "gpu/attention/portable/forward.cuh"
+#include "gpu/context.h"
 
 namespace ft::portable {
 
@@ -19,25 +21,27 @@ __global__ void __launch_bounds__(Pass::kThreads)
   Pass::run(params, *reinterpret_cast<typename Pass::Shared*>(memory));
 }
 
-template <class Pass, size_t kSharedBudget>
-void launch_pass(const gpu::Context& context, const typename Pass::Params& params) {
+// Completes `params`, if the variant is a generated one, with the routes that `options` describe.
+template <class Pass, class Variant, size_t kSharedBudget>
+void launch_pass(const gpu::Context& context, typename Pass::Params params,
+                 const gpu::RouteOptions& options) {
   constexpr size_t kBytes = sizeof(typename Pass::Shared);
   static_assert(kBytes <= kSharedBudget, "the shape fits the chip's shared memory");
-  gpu::launch(context, run_pass<Pass>, {params.schedule.blocks(), Pass::kThreads, kBytes}, params);
-}
-
-template <class T>
-T* take_zeros(const gpu::Context& context, size_t count) {
-  T* data = context.scratch.take<T>(count);
-  if (!context.rehearsal)
-    gpu::check(GPU(MemsetAsync)(data, 0, count * sizeof(T), context.stream), "clearing memory");
-  return data;
+  const gpu::Grid grid{params.schedule.blocks(), Pass::kThreads, kBytes};
+  if constexpr (Variant::kGenerated) {
+    params.arguments = gpu::mod_arguments(context, params.problem, params.schedule.plan, options);
+    gpu::launch_generated(context, params.problem, 0, grid, &params);
+  } else {
+    gpu::launch(context, run_pass<Pass>, grid, params);
+  }
 }
 
 template <class Mma, class Shape, class Variant, size_t kSharedBudget>
 void launch(const gpu::Context& context, const AttentionForward& p) {
   const Schedule schedule{plan_tiles(context, p, gpu::Axis::Queries, Shape::kQueries), p.heads};
-  launch_pass<Forward<Mma, Shape, Variant>, kSharedBudget>(context, {p, schedule});
+  launch_pass<Forward<Mma, Shape, Variant>, Variant, kSharedBudget>(
+      context, {p, schedule},
+      {gpu::Axis::Queries, Shape::kQueries, Shape::kKeys, 1, gpu::RouteOptions::LongestLast});
 }
 
 template <class Mma, class Shape, class Variant, size_t kSharedBudget>
@@ -49,12 +53,16 @@ void launch(const gpu::Context& context, const AttentionBackward& p) {
   QuerySums sums{nullptr, QuerySums::strips_for(p), Shape::kDim};
   Turns turns{};
   if (p.deterministic) {
-    turns = {take_zeros<uint32_t>(context, 1),
-             take_zeros<int32_t>(context, size_t(p.heads) * schedule.plan.count)};
+    turns = {gpu::take_zeros<uint32_t>(context, 1),
+             gpu::take_zeros<int32_t>(context, size_t(p.heads) * schedule.plan.count)};
   }
   gpu::launch(context, fill_softmax_d<typename Mma::Element>, edges, p, queries.tiles);
-  sums.data = take_zeros<float>(context, p.heads * sums.strips * kBlock * sums.dims);
-  launch_pass<Backward<Mma, Shape, Variant>, kSharedBudget>(context, {p, schedule, sums, turns});
+  sums.data = gpu::take_zeros<float>(context, p.heads * sums.strips * kBlock * sums.dims);
+  const auto order =
+      p.deterministic ? gpu::RouteOptions::ByPosition : gpu::RouteOptions::LongestFirst;
+  launch_pass<Backward<Mma, Shape, Variant>, Variant, kSharedBudget>(
+      context, {p, schedule, sums, turns},
+      {gpu::Axis::Keys, Shape::kKeys, Shape::kQueries, p.group_size(), order});
   gpu::launch(context, fill_dq<Mma>, edges, p, queries.tiles, sums);
 }
 

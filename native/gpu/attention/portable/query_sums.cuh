@@ -1,8 +1,8 @@
 // Where the backward pass gathers dQ, to which every tile of keys adds a part.
 #pragma once
 
-#include "gpu/attention/plan.h"
 #include "gpu/attention/portable/tiles.cuh"
+#include "gpu/attention/routes.h"
 
 namespace ft::portable {
 
@@ -46,18 +46,31 @@ struct Turns {
   // Waits for the nearest earlier tile that visits these queries. One thread does, so a barrier
   // must follow.
   template <int kQueries>
-  FT_DEVICE void await(const gpu::TilePlan& plan, int tile, int head, int query_tile) const {
+  FT_DEVICE void await(const gpu::TilePlan& plan, const gpu::PlannedTile&, int tile, int head,
+                       int query_tile) const {
     if (threadIdx.x != 0) return;
     const Span queries{query_tile * kQueries, (query_tile + 1) * kQueries};
     const int first_key = plan.tiles[tile].sequence.band.keys_of(queries).begin;
     for (; tile > 0 && plan.tiles[tile].position > first_key; --tile) {
       if (!plan.tiles[tile - 1].visible.tiles(kQueries).contains(query_tile)) continue;
-      const volatile int32_t& mark = progress[int64_t(head) * plan.count + tile - 1];
-      while (mark < INT32_MAX - query_tile) {
-      }
-      __threadfence();
-      return;
+      return await_mark(plan, tile - 1, head, query_tile);
     }
+  }
+
+  // Routes have gaps, so there each tile waits for the one before, whose progress then speaks for
+  // all the earlier ones. Each must end by awaiting and passing query tile 0.
+  template <int>
+  FT_DEVICE void await(const gpu::TilePlan& plan, const gpu::RoutedTile& own, int tile, int head,
+                       int query_tile) const {
+    if (threadIdx.x == 0 && tile > 0 && own.position > 0)
+      await_mark(plan, tile - 1, head, query_tile);
+  }
+
+  FT_DEVICE void await_mark(const gpu::TilePlan& plan, int tile, int head, int query_tile) const {
+    const volatile int32_t& mark = progress[int64_t(head) * plan.count + tile];
+    while (mark < INT32_MAX - query_tile) {
+    }
+    __threadfence();
   }
 
   FT_DEVICE void pass(const gpu::TilePlan& plan, int tile, int head, int query_tile) const {

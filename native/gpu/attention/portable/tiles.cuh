@@ -28,7 +28,7 @@
 #pragma once
 
 #include "common/attention.h"
-#include "gpu/elements.cuh"
+#include "gpu/pack.cuh"
 
 namespace ft::portable {
 

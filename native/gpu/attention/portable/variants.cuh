@@ -45,10 +45,21 @@ FT_DEVICE void mask_band(Accumulator<Mma, kRows, kColumns>& scores, const Band& 
   });
 }
 
+// What the variants that are built ahead of time share. mod_variant.cuh has its own of each.
+struct BuiltIn {
+  static constexpr bool kGenerated = false;
+  using Tile = gpu::PlannedTile;
+  struct Arguments {};
+
+  static FT_DEVICE const Tile& tile(const Arguments&, const gpu::TilePlan& plan, int place, int) {
+    return plan.tiles[place];
+  }
+};
+
 // No option but the band, with a positive scale. Its scores are the bare products: the scale
 // commutes with the maximum, and joins the subtraction of the level in one instruction.
 template <class Mma>
-class PlainVariant {
+class PlainVariant : public BuiltIn {
  public:
   using Block = typename Mma::Block;
   static constexpr float kLevelsPerNat = kLog2E;
@@ -59,8 +70,8 @@ class PlainVariant {
            !p.dropout.state;
   }
 
-  FT_DEVICE PlainVariant(const AttentionProblem& problem, const gpu::PlannedTile& tile, gpu::Axis,
-                         int)
+  FT_DEVICE PlainVariant(const AttentionProblem& problem, const Arguments&, const Tile& tile,
+                         gpu::Axis, int)
       : band_(tile.sequence.band), scale_(problem.scale * kLog2E) {}
 
   FT_DEVICE float level(float score) const { return score * scale_; }
@@ -69,14 +80,15 @@ class PlainVariant {
   }
 
   template <class Scores>
-  FT_DEVICE void scale_and_mask(Scores& scores, Corner tile) const {
+  FT_DEVICE void scale_and_mask(Scores& scores, Corner tile, int) const {
     mask_band(scores, band_, tile);
   }
 
   FT_DEVICE Block add_terms(Block&, Corner) const { return block_of<Mma>(1.f); }
   FT_DEVICE bool drops() const { return false; }
   FT_DEVICE Block survivors(Corner) const { return block_of<Mma>(1.f); }
-  FT_DEVICE void add_bias_gradient(const ScoreTensor&, const Block&, Corner) const {}
+  FT_DEVICE void add_gradients(const AttentionBackward&, const Block&, const Block&, Corner) const {
+  }
 
  private:
   const Band& band_;
@@ -86,13 +98,13 @@ class PlainVariant {
 // Every option, each behind a uniform branch. Its scores and levels are in natural-log units and
 // are subtracted before anything is rounded, so even a row under a bias of -1e30 stays finite.
 template <class Mma>
-class GeneralVariant {
+class GeneralVariant : public BuiltIn {
  public:
   using Block = typename Mma::Block;
   static constexpr float kLevelsPerNat = 1.f;
 
   // `axis` is the one that `tile` was planned on.
-  FT_DEVICE GeneralVariant(const AttentionProblem& problem, const gpu::PlannedTile& tile,
+  FT_DEVICE GeneralVariant(const AttentionProblem& problem, const Arguments&, const Tile& tile,
                            gpu::Axis axis, int head)
       : p_(problem), tile_(tile), sequence_(tile.sequence), axis_(axis), head_(head) {
     if (drops()) dropout_ = DropoutMask(p_.dropout, sequence_.index, head);
@@ -103,23 +115,11 @@ class GeneralVariant {
     return Mma::exp2((score - level) * kLog2E);
   }
 
-  template <int kRows, int kColumns>
-  FT_DEVICE void scale_and_mask(Accumulator<Mma, kRows, kColumns>& scores, Corner tile) const {
+  template <class Scores>
+  FT_DEVICE void scale_and_mask(Scores& scores, Corner tile, int) const {
     scores.scale(p_.scale);
     mask_band(scores, sequence_.band, tile);
-    if (!p_.query_segments) return;
-    const Span other = axis_ == gpu::Axis::Queries ? Span{tile.key, tile.key + kColumns}
-                                                   : Span{tile.query, tile.query + kRows};
-    if (tile_.unmixed.begin <= other.begin && other.end <= tile_.unmixed.end) return;
-    const int32_t* query_ids = p_.query_segments + int64_t(sequence_.entry) * p_.queries;
-    const int32_t* key_ids = p_.key_segments + int64_t(sequence_.entry) * p_.keys;
-    scores.each_block([&](Block& block, int row, int column) {
-      const Corner corner = tile.moved(row, column);
-      each_value<Mma>([&](int i, int j) {
-        if (query_ids[tensor_row(corner, i)] != key_ids[tensor_column(corner, j)])
-          block.at[i][j] = -kInfinity;
-      });
-    });
+    if (p_.query_segments) mask_segments(scores, tile);
   }
 
   // Applies softcap, ALiBi and the bias to what the masks have left. Returns the derivative. Taking
@@ -175,8 +175,9 @@ class GeneralVariant {
   }
 
   // Masked scores, those past the lengths among them, have a gradient of 0.
-  FT_DEVICE void add_bias_gradient(const ScoreTensor& d_bias, const Block& gradient,
-                                   Corner corner) const {
+  FT_DEVICE void add_gradients(const AttentionBackward& problem, const Block& gradient,
+                               const Block&, Corner corner) const {
+    const ScoreTensor& d_bias = problem.d_bias;
     if (!d_bias.data) return;
     each_value<Mma>([&](int i, int j) {
       if (gradient.at[i][j] != 0)
@@ -185,7 +186,23 @@ class GeneralVariant {
     });
   }
 
- private:
+ protected:
+  template <int kRows, int kColumns>
+  FT_DEVICE void mask_segments(Accumulator<Mma, kRows, kColumns>& scores, Corner tile) const {
+    const Span other = axis_ == gpu::Axis::Queries ? Span{tile.key, tile.key + kColumns}
+                                                   : Span{tile.query, tile.query + kRows};
+    if (tile_.unmixed.begin <= other.begin && other.end <= tile_.unmixed.end) return;
+    const int32_t* query_ids = p_.query_segments + int64_t(sequence_.entry) * p_.queries;
+    const int32_t* key_ids = p_.key_segments + int64_t(sequence_.entry) * p_.keys;
+    scores.each_block([&](Block& block, int row, int column) {
+      const Corner corner = tile.moved(row, column);
+      each_value<Mma>([&](int i, int j) {
+        if (query_ids[tensor_row(corner, i)] != key_ids[tensor_column(corner, j)])
+          block.at[i][j] = -kInfinity;
+      });
+    });
+  }
+
   // A lane's positions in the tensors. Past the sequence's end they repeat its last.
   FT_DEVICE int tensor_row(Corner corner, int i) const {
     return sequence_.first_query + lesser(corner.query + Mma::row(i), sequence_.band.queries - 1);

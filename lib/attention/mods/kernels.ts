@@ -1,0 +1,148 @@
+// Which kernels a GPU runs for a launch with mods, and compiling them. The choices are those that
+// native/gpu/attention/dispatch.cc and the launchers behind it make for the kernels' host side.
+import type { SourceFile } from '../../backend/addon';
+import { modulesOf, targetOf } from '../../backend/code';
+import type { Device } from '../../backend/device';
+import type { DType, View } from '../../backend/view';
+import type { ViewsOf } from '../../core/registry';
+import { inKernelOrder } from '../layout';
+import type { AttentionPath } from '../paths';
+import type { Problem } from '../problem';
+import type { Mods } from './launches';
+import { ELEMENT_TYPES, isDenseAt, maskSource, scoreSource } from './source';
+
+export interface Kernel {
+  /** Under native/. */
+  readonly header: string;
+  /** In terms of `Mods`. It has `Params`, `kThreads` and `run`. */
+  readonly type: string;
+  /** Whether it makes the gradients of the score mod's tensors. */
+  readonly withPartials?: boolean;
+}
+
+/** All that a launch's source depends on, beside its mods. */
+export interface Selection {
+  readonly kernels: readonly Kernel[];
+  readonly decodes?: boolean;
+  /** The namespace of the scalar functions. */
+  readonly math: string;
+  readonly dtype?: DType;
+  readonly constants: Readonly<Record<string, number | boolean>>;
+}
+
+export const CLASSIFIER: Selection = {
+  kernels: [{ header: 'gpu/attention/mods/classify.cuh', type: 'gpu::Classifier<Mods>' }],
+  math: 'scalar',
+  constants: {},
+};
+
+const PORTABLE_PATHS: Partial<Record<AttentionPath, string>> = {
+  'portable-sm75': 'PortableSm75',
+  'portable-sm86': 'PortableSm86',
+};
+
+function hopperKernels(backward: boolean, twoPasses: boolean): Kernel[] {
+  const names = !backward ? ['Forward'] : twoPasses ? ['OverKeys', 'OverQueries'] : ['Backward'];
+  return names.map((name) => ({
+    header: 'cuda/sm90/generated.cuh',
+    type: `sm90::Generated<Mods>::${name}`,
+    withPartials: name !== 'OverKeys',
+  }));
+}
+
+function portableKernel(path: AttentionPath, backward: boolean): Kernel {
+  const family = `mma::Generated<Mods, AttentionPath::${PORTABLE_PATHS[path] ?? 'PortableSm80'}>`;
+  const type = `${family}::${backward ? 'Backward' : 'Forward'}`;
+  return { header: 'cuda/mma/generated.cuh', type, withPartials: true };
+}
+
+function decodingKernel(path: AttentionPath, rows: number): Kernel {
+  const chip = `portable::decoding::${path === 'portable-sm75' ? 'Turing' : 'Ampere'}`;
+  const share = `portable::decoding::WarpsShare::${rows <= 16 ? 'Keys' : 'Rows'}`;
+  const type = `portable::decoding::Generated<Mods, ${chip}, ${share}>`;
+  return { header: 'cuda/decode/generated.cuh', type };
+}
+
+/** Nothing is selected for a problem that has no scores. */
+export function select(problem: ViewsOf<Problem>, backward: boolean): Selection | undefined {
+  const { q, k, v, layout = 'bshd', path = 'cpu', dropout, segmentIdsQ, cuSeqlensQ } = problem;
+  const [batch, queries, heads, headDim] = inKernelOrder(q.shape, layout);
+  const [, keys, kvHeads, valueDim] = inKernelOrder(v.shape, layout);
+  if (batch * queries * keys === 0 || cuSeqlensQ?.shape[0] === 1) return undefined;
+  const dim = [64, 128].find((size) => size >= Math.max(headDim, valueDim)) ?? 256;
+  const exact = backward && Boolean(problem.deterministic);
+  const decodes =
+    !backward && queries <= 16 && keys >= 256 && !(dropout || segmentIdsQ || cuSeqlensQ);
+  const hopper = !decodes && path === 'sm90' && k.dtype !== 'float32';
+  return {
+    kernels: hopper
+      ? hopperKernels(backward, exact || dim > 128)
+      : [
+          decodes
+            ? decodingKernel(path, (queries * heads) / kvHeads)
+            : portableKernel(path, backward),
+        ],
+    decodes,
+    math: hopper ? 'sm90::rough' : 'scalar',
+    dtype: q.dtype,
+    constants: {
+      ...{ kDim: dim, kDrops: Boolean(dropout), kSegments: Boolean(segmentIdsQ) },
+      ...{ kExact: exact, kReports: !backward },
+    },
+  };
+}
+
+export function sourcesOf(selection: Selection, mods: ViewsOf<Mods>): SourceFile[] {
+  const { kernels, math, dtype = 'float32', constants } = selection;
+  const declarations = Object.entries(constants).map(
+    ([name, value]) => `  static constexpr auto ${name} = ${value};`,
+  );
+  return kernels.map(({ header, type, withPartials }) => ({
+    name: 'mods.cu',
+    text: `#include "${header}"
+
+namespace ft::generated {
+
+namespace math = ${math};
+
+struct Mods {
+  using Element = ${ELEMENT_TYPES[dtype]};
+${declarations.join('\n')}
+${scoreSource(mods.scoreMod, mods.scoreTensors, withPartials)}
+${maskSource(mods.maskMod, mods.maskTensors)}
+};
+
+using Kernel = ${type};
+
+}  // namespace ft::generated
+
+using ft::generated::Kernel;
+
+extern "C" __global__ void __launch_bounds__(Kernel::kThreads, 1)
+    modded(const FT_GRID_CONSTANT Kernel::Params params) {
+  Kernel::run(params);
+}
+`,
+  }));
+}
+
+function formOf(view: View): string {
+  return `${view.dtype} ${view.shape.map((_, dim) => isDenseAt(view, dim)).join()}`;
+}
+
+/** Spares each eager call the writing of its source. */
+const loaded = new Map<string, number[]>();
+
+/** The addon's numbers for the kernels, which are compiled if no cache has them. */
+export function kernelsOf(selection: Selection, mods: ViewsOf<Mods>, device: Device): number[] {
+  const { scoreMod, maskMod, scoreTensors = [], maskTensors = [] } = mods;
+  const forms = [...scoreTensors, ...maskTensors].map(formOf).join();
+  const key = `${device} ${JSON.stringify(selection)} ${scoreMod?.structure} ${maskMod?.structure} ${forms}`;
+  const ids =
+    loaded.get(key) ??
+    modulesOf(sourcesOf(selection, mods), targetOf(device)).map(
+      (module) => module.kernels(device, ['modded'])[0].id,
+    );
+  loaded.set(key, ids);
+  return ids;
+}

@@ -1,0 +1,36 @@
+// What the host gives a kernel that was generated for some mods. Its layout does not depend on
+// them, so the host's side of each kernel is compiled ahead of time, for AnyMods.
+#pragma once
+
+#include "common/fault.h"
+#include "common/mods.h"
+#include "gpu/attention/routes.h"
+
+namespace ft::gpu {
+
+struct Grid;
+
+struct ModArguments {
+  Routes routes;
+  Fault* fault;
+  Captures score, mask;
+};
+
+ModArguments mod_arguments(const Context& context, const AttentionProblem& problem,
+                           const TilePlan& plan, const RouteOptions& options);
+
+// Launches the `which`th of the kernels that the problem's mods name. It takes `params` alone.
+void launch_generated(const Context& context, const AttentionProblem& problem, int which,
+                      const Grid& grid, const void* params);
+
+// Stands for the struct `Mods` that lib/attention/mods/source.ts writes.
+struct AnyMods {
+  using Element = void;
+  static constexpr bool kDrops = false;
+
+  struct Score {
+    static constexpr bool kHasSlope = false;
+  };
+};
+
+}  // namespace ft::gpu

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "common/fault.h"
+
+namespace ft::gpu {
+
+// One store, so that the record is whole whichever thread writes last.
+FT_DEVICE void report(Fault* record, Fault fault) {
+  *reinterpret_cast<uint4*>(record) = bit_cast<uint4>(fault);
+}
+
+}  // namespace ft::gpu
