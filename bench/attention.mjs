@@ -1,7 +1,8 @@
 // npm run bench -- [SUITE...] [--json FILE] [--no-peers]
 //
 // Times our attention and PyTorch's on one GPU, turn about, and prints Markdown tables. The suites are
-// dense, shapes, options and decode. The peers need a python3 (or $PYTHON) that has PyTorch with CUDA.
+// dense, shapes, options, gallery, causal, documents and decode. The peers need a python3
+// (or $PYTHON) that has PyTorch with CUDA.
 import { spawn } from 'node:child_process';
 import { writeFileSync } from 'node:fs';
 import { createInterface } from 'node:readline';

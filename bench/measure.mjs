@@ -1,5 +1,6 @@
 // Times one workload on our kernels, after checking what they compute.
 import * as ft from 'flashtrace';
+import { applyMods, measureDocuments, modOptions } from './mods.mjs';
 import { medianMilliseconds } from './timing.mjs';
 
 function optionsOf(w, device) {
@@ -21,11 +22,11 @@ function optionsOf(w, device) {
     const offsets = ft.tensor([0, ...w.lengths], { dtype: 'int32', device }).cumsum(0);
     Object.assign(options, { layout: 'thd', cuSeqlens: { q: offsets, kv: offsets } });
   }
-  return options;
+  return w.mod ? modOptions(w, device) : options;
 }
 
 /** Plain float32 attention over one sequence and one group of heads, with its gradients. */
-function plainSlice(w, [q, k, v, dOut]) {
+function plainSlice(w, [q, k, v, dOut], options) {
   const leaves = [q, k, v].map((x) =>
     Object.assign(x.to('float32').detach(), { requiresGrad: true }),
   );
@@ -42,16 +43,17 @@ function plainSlice(w, [q, k, v, dOut]) {
       .and(key.floorDiv(segment).eq(query.floorDiv(segment)));
     scores = ft.where(visible, scores, -Infinity);
   }
+  if (w.mod) scores = applyMods(options, scores);
   const out = scores.softmax().matmul(values).transpose(0, 1);
   return [out, ...ft.grad(out, leaves, { gradOutputs: dOut })];
 }
 
-function check(w, tensors, results) {
+function check(w, tensors, results, options) {
   const slice = (x) => {
     const rows = w.lengths ? x.narrow(0, w.lengths[0], w.lengths[1]) : x.select(0, -1);
     return rows.narrow(1, 0, rows.shape[1] / w.kvHeads).detach();
   };
-  const expected = plainSlice(w, tensors.map(slice));
+  const expected = plainSlice(w, tensors.map(slice), options);
   const norm = (x) => x.detach().pow(2).sum().sqrt().item();
   results.forEach((result, i) => {
     const error = norm(expected[i].sub(slice(result))) / norm(expected[i]);
@@ -65,6 +67,7 @@ function check(w, tensors, results) {
 /** `variant` is 'auto', 'portable' or 'deterministic'. */
 export function measure(w, variant, device) {
   ft.setAttentionPath(variant === 'portable' ? 'portable' : 'auto');
+  if (w.suite === 'documents') return measureDocuments(w, device);
   return ft.scope(() => {
     const draw = (length, heads) =>
       ft.randn([...(w.lengths ? [] : [w.batch]), length, heads, w.dim], { dtype: w.dtype, device });
@@ -88,7 +91,7 @@ export function measure(w, variant, device) {
     const backward = (out) => ft.grad(out, [q, k, v], { gradOutputs: dOut, retainGraph: true });
     ft.scope(() => {
       const out = forward({ dropout: 0 }); // Dropout has no plain twin here; the tests cover it.
-      check(w, [q, k, v, dOut], [out, ...backward(out)]);
+      check(w, [q, k, v, dOut], [out, ...backward(out)], options);
     });
     const out = forward();
     return {

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+import mod_peers
+
 BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "fa2": SDPBackend.FLASH_ATTENTION,
@@ -45,6 +47,8 @@ def packed(w):
 
 
 def flex(w):
+    if "mod" in w:
+        return mod_peers.gallery(w)
     segment, window, cap = torch.arange(w["length"]) // w["segmentLength"], w["window"], w["softcap"]
 
     def visible(batch, head, query, key):
@@ -72,6 +76,8 @@ def measure(w, peer):
     sizes = [(w["length"], w["heads"])] + 2 * [(w["keys"], w["kvHeads"])]
     inputs = [torch.randn(w["batch"], *size, w["dim"], dtype=getattr(torch, w["dtype"])) for size in sizes]
     inputs = [x[0] if "lengths" in w else x.transpose(1, 2) for x in inputs]
+    if w["suite"] == "documents":
+        return {"forward": mod_peers.documents(w, inputs)}
     attend = packed(w) if "lengths" in w else flex(w) if peer == "flex" else sdpa(w, peer)
     if w.get("decode"):
         # The better of the two layouts of the cache.

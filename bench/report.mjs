@@ -44,10 +44,10 @@ function section(suite, rows) {
         .filter((peer) => row.times[peer])
         .map((peer) => `${speedups([row], 'auto', peer, least)} ${PEERS[peer]}`)
         .join('; ');
-    return `${suite}: milliseconds, forward / backward\n\n${table(
-      [...header, 'speed-up'],
-      rows.map((row) => [...cells(row), ratios(row)]),
-    )}`;
+    const lines = rows.map((row) => [...cells(row), ratios(row)]);
+    if (suite === 'gallery' && peers.length > 0)
+      lines.push(['geometric mean', '', '', speedups(rows, 'auto', 'flex', geometricMean)]);
+    return `${suite}: milliseconds, forward / backward\n\n${table([...header, 'speed-up'], lines)}`;
   }
   const summary = present(OURS).flatMap((ours) =>
     peers.map((peer) => [

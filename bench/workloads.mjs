@@ -42,6 +42,16 @@ const decode = (batch, keys, withLengths) => ({
   peers: ['cudnn', 'fa2'],
 });
 
+const GALLERY = 'document prefix sliding dilated neighbourhood table alibi softcap'.split(' ');
+const modded = (name, mod) => causal(name, [2, 8192, 16, 128], { causal: false, mod, peers: ['flex'] });
+
+const documents = (name, rest) => ({
+  name,
+  ...{ batch: 1, length: 2048, heads: 32, dim: 128, dtype: 'float16', warmUp: 500, runs: 500 },
+  peers: rest.firstCall ? [] : ['flex'],
+  ...rest,
+});
+
 const SUITES = {
   dense,
   shapes: [
@@ -70,6 +80,14 @@ const SUITES = {
       lengths: Array.from({ length: 32 }, (_, i) => 37 + ((613 * i) % 2011)),
       peers: ['fa2'],
     }),
+  ],
+  gallery: GALLERY.map((mod) => modded(mod, mod)),
+  causal: [modded('as a mod', 'causal'), causal('built in', [2, 8192, 16, 128], { peers: [] })],
+  documents: [
+    documents('new ids on each call, compiled, wall time', { compiled: true }),
+    documents('new ids on each call, ours eager, wall time', { compiled: false }),
+    documents('first call, the second figure including the first', { firstCall: true }),
+    documents('the same from the disk cache', { firstCall: true, cached: true }),
   ],
   decode: [false, true].flatMap((withLengths) => [
     decode(1, 32768, withLengths),

@@ -2,7 +2,7 @@ import assert from 'node:assert/strict';
 import { inspect } from 'node:util';
 import * as ft from 'flashtrace';
 import { causal, document } from '../../examples/gallery.mjs';
-import { onCpu } from '../support/devices.mjs';
+import { onEachDevice } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { assertSame } from '../support/numbers.mjs';
 
@@ -14,7 +14,7 @@ function builds(fn) {
   return rows.find(({ name }) => name === 'attentionBlocks')?.calls ?? 0;
 }
 
-onCpu('a block mask', (device) => {
+onEachDevice('a block mask', (device) => {
   const draw = (length = LENGTH) => ft.randn([2, length, 2, 8], { device, dtype: 'float16' });
   const idsOf = (size) => ft.arange(LENGTH, { device }).floorDiv(size);
   const attend = (q, options) => ft.attention(q, q, q, options);

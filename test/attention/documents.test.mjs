@@ -4,7 +4,7 @@ import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import * as ft from 'flashtrace';
 import { attendToDocuments, drawDocuments, drawInputs } from '../../examples/documents.mjs';
-import { onCpu } from '../support/devices.mjs';
+import { onEachDevice } from '../support/devices.mjs';
 import { runNode } from '../support/process.mjs';
 
 /** The same results with the scores stored, in float32. */
@@ -23,7 +23,7 @@ function plainly({ dOut, ...inputs }, ids) {
   return [out, ...ft.grad(out, leaves, { gradOutputs: dOut })];
 }
 
-onCpu('the documents example', (device) => {
+onEachDevice('the documents example', (device) => {
   it('takes new ids on each of 100 calls with one graph, and gets every gradient right', () => {
     const sizes =
       device === 'cpu' ? { length: 300, heads: 2, dim: 16 } : { length: 2048, heads: 32, dim: 128 };

@@ -1,7 +1,7 @@
 import * as gallery from '../../examples/gallery.mjs';
 import { FLOATS } from '../support/attention-cases.mjs';
 import { verifyMods } from '../support/attention-mods.mjs';
-import { onCpu } from '../support/devices.mjs';
+import { onEachDevice } from '../support/devices.mjs';
 
 const [LENGTH, HEADS] = [290, 2];
 const ids = Array.from({ length: LENGTH }, (_, i) => (i > 20) + (i > 270));
@@ -23,7 +23,7 @@ const CASES = {
   softcap: [() => gallery.softcap(2)],
 };
 
-onCpu('the gallery of mods', (device) => {
+onEachDevice('the gallery of mods', (device) => {
   Object.entries(CASES).forEach(([name, [mods, tables]], seed) => {
     const dtype = FLOATS[seed % FLOATS.length];
     const sizes = { batch: 1, queries: LENGTH, heads: HEADS, kvHeads: 1, dim: seed % 2 ? 16 : 72 };

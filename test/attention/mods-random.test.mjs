@@ -1,8 +1,8 @@
 import { FLOATS } from '../support/attention-cases.mjs';
 import { randomModded, verifyMods } from '../support/attention-mods.mjs';
-import { onCpu } from '../support/devices.mjs';
+import { onEachDevice } from '../support/devices.mjs';
 
-onCpu('random mods', (device) => {
+onEachDevice('random mods', (device) => {
   // A GPU compiles several kernels for each.
   const runs = Number(process.env.FLASHTRACE_MOD_RUNS ?? (device === 'cpu' ? 36 : 8));
   for (let seed = 0; seed < runs; seed++) {

@@ -3,14 +3,14 @@ import { setImmediate } from 'node:timers/promises';
 import * as ft from 'flashtrace';
 import { causal } from '../../examples/gallery.mjs';
 import { verifyMods } from '../support/attention-mods.mjs';
-import { onCpu, onGpu } from '../support/devices.mjs';
+import { onEachDevice } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { assertSame } from '../support/numbers.mjs';
 
 const LENGTH = 40;
 const drawQ = (device) => ft.randn([2, LENGTH, 2, 8], { device, dtype: 'float16' });
 
-onCpu('a mod', (device) => {
+onEachDevice('a mod', (device) => {
   const attend = (options, q = drawQ(device)) => ft.attention(q, q, q, options).dataSync();
 
   it('rounds floorDiv and remainder down, by any divisor', () => {
@@ -19,6 +19,18 @@ onCpu('a mod', (device) => {
       verifyMods({ mods: () => ({ maskMod }) }, 'float16', device);
     }
   });
+
+  for (const [queries, heads, seed] of [[1, 4, 0], [13, 6, 2]]) {
+    it(`decodes ${queries} queries of ${heads} heads, each head with its own gaps`, () => {
+      const mods = ({ table }) => ({
+        scoreMod: (score, b, h, q, k) => score.add(table.at(h, k.sub(q).abs())),
+        maskMod: (b, h, q, k) => k.lt(4).or(k.add(q).ge(h.mul(90).add(600))),
+      });
+      const sizes = { queries, keys: 1300, heads, kvHeads: 2, dim: 16, kvLengths: [1300, 777] };
+      const tables = { table: { shape: [heads, 1300] } };
+      verifyMods({ ...sizes, seed, causal: true, sinks: true, mods, tables }, 'bfloat16', device);
+    });
+  }
 
   it('may be NaN, and index out of range, at scores that a mask hides', () => {
     const mods = ({ table }) => ({
@@ -170,13 +182,5 @@ describe('a bad mod', () => {
       warnings.map((text) => /holds (\S+)\. /.exec(text)[1]),
       ['||', '!'],
     );
-  });
-});
-
-onGpu('a mod', (device) => {
-  it('is refused by name', () => {
-    const q = drawQ(device);
-    for (const options of [{ maskMod: causal }, { scoreMod: (score) => score.neg() }])
-      assertFails(() => ft.attention(q, q, q, options), 'NOT_SUPPORTED', /scoreMod, maskMod/);
   });
 });

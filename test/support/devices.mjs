@@ -15,7 +15,3 @@ export function onEachDevice(title, suite) {
   describe(`${title} [cpu]`, () => suite('cpu'));
   onGpu(title, suite);
 }
-
-export function onCpu(title, suite) {
-  describe(`${title} [cpu]`, () => suite('cpu'));
-}

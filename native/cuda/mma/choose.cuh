@@ -19,17 +19,20 @@ void launch(const gpu::Context& context, const Problem& p) {
   }
 }
 
-template <class T, AttentionPath kPath, template <class> class Variant = portable::GeneralVariant, class Problem>
+template <class T, AttentionPath kPath, template <class> class Variant = portable::GeneralVariant,
+          class Problem>
 void launch_family(const gpu::Context& context, const Problem& p) {
   using Its = Family<T, kPath>;
-  using Shapes = Conditional<kIsSame<Problem, AttentionForward>, typename Its::Forward, typename Its::Backward>;
+  using Shapes = Conditional<kIsSame<Problem, AttentionForward>, typename Its::Forward,
+                             typename Its::Backward>;
   launch<typename Its::Mma, Shapes, Variant<typename Its::Mma>>(context, p);
 }
 
 template <class T, template <class> class Variant = portable::GeneralVariant, class Problem>
 void launch_ampere(const gpu::Context& context, const Problem& p) {
-  p.path == AttentionPath::PortableSm86 ? launch_family<T, AttentionPath::PortableSm86, Variant>(context, p)
-                                        : launch_family<T, AttentionPath::PortableSm80, Variant>(context, p);
+  p.path == AttentionPath::PortableSm86
+      ? launch_family<T, AttentionPath::PortableSm86, Variant>(context, p)
+      : launch_family<T, AttentionPath::PortableSm80, Variant>(context, p);
 }
 
 template <class T>
@@ -43,8 +46,9 @@ void launch_ampere_half(const gpu::Context& context, const AttentionForward& p) 
 template <class T>
 void launch_ampere_half(const gpu::Context& context, const AttentionBackward& p) {
   using Plain = portable::PlainVariant<Ampere<T>>;
-  p.path != AttentionPath::PortableSm86 && Plain::serves(p) ? launch<Ampere<T>, PlainBackward, Plain>(context, p)
-                   : launch_ampere<T>(context, p);
+  p.path != AttentionPath::PortableSm86&& Plain::serves(p)
+      ? launch<Ampere<T>, PlainBackward, Plain>(context, p)
+      : launch_ampere<T>(context, p);
 }
 
 }  // namespace ft::mma

@@ -99,17 +99,28 @@ class Mod {
 
   static FT_DEVICE bool is_power_of_two(int32_t x) { return x > 0 && (x & (x - 1)) == 0; }
 
+  // As in common/scalar.h, for a divisor that many scores share, and so the work on its reciprocal.
   template <bool kShifts>
   static FT_DEVICE int32_t floorDiv(int32_t x, int32_t y) {
-    return kShifts ? x >> (31 - __clz(y)) : scalar::floorDiv(x, y);
+    if constexpr (kShifts) return x >> (31 - __clz(y));
+    // Rounding down, x / y is ~(~x / y), and x / -y is ~((x - 1) / y).
+    const int32_t is_negative = y < 0, flip = -(x < is_negative);
+    const uint32_t top = scalar::sub(x, is_negative) ^ flip, bottom = greater<uint32_t>(scalar::abs(y), 1);
+    const uint32_t estimate = __umulhi(top, ~0u / bottom);
+    const uint32_t quotient = estimate + (top - estimate * bottom >= bottom);
+    return unless_zero(y, quotient ^ flip ^ -is_negative);
   }
 
   template <bool kShifts>
   static FT_DEVICE int32_t remainder(int32_t x, int32_t y) {
-    return kShifts ? x & (y - 1) : scalar::remainder(x, y);
+    if constexpr (kShifts) return x & (y - 1);
+    return unless_zero(y, scalar::sub(x, scalar::mul(floorDiv<false>(x, y), y)));
   }
 
  private:
+  // A choice would become a branch for each score.
+  static FT_DEVICE int32_t unless_zero(int32_t divisor, int32_t result) { return result & -(divisor != 0); }
+
   FT_DEVICE uint32_t last_index(int table, int dim) const {
     return captures.tables[table].sizes[dim] - 1;
   }

@@ -1,0 +1,103 @@
+// The workloads that have mods. bench/mod_peers.py has the same for FlexAttention.
+import { execFileSync } from 'node:child_process';
+import { mkdtempSync, rmSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { fileURLToPath } from 'node:url';
+import * as ft from 'flashtrace';
+import { drawDocuments } from '../examples/documents.mjs';
+import * as gallery from '../examples/gallery.mjs';
+
+const MODS = {
+  causal: () => ({ maskMod: gallery.causal }),
+  document: ({ length }, device) => gallery.document(ft.arange(length, { device }).floorDiv(1100)),
+  prefix: () => gallery.prefixLm(2000),
+  sliding: () => gallery.slidingWindow(1024),
+  dilated: () => gallery.dilatedWindow(1024, 2),
+  neighbourhood: () => gallery.neighbourhood(128, 6),
+  table: ({ heads, length }, device) =>
+    gallery.relativePosition(ft.randn([heads, length], { device })),
+  alibi: ({ heads }, device) =>
+    gallery.alibi(ft.arange(1, heads + 1, { device }).to('float32').mul(-Math.LN2 / 2).exp()),
+  softcap: () => gallery.softcap(50),
+};
+
+/** The options of a workload of the gallery, with its block mask built beforehand. */
+export function modOptions(w, device) {
+  const { scoreMod, maskMod } = MODS[w.mod](w, device);
+  const blockMask = ft.createBlockMask(maskMod, { qLen: w.length, kvLen: w.keys, device });
+  return { scoreMod, blockMask };
+}
+
+/** Applies the mods to stored scores of [head, query, key], as ordinary tensor code. */
+export function applyMods({ scoreMod, blockMask }, scores) {
+  const [h, query, key] = scores.shape.map((size, dim) =>
+    ft.arange(size, { device: scores.device }).view([1, 1, 1].with(dim, size)),
+  );
+  const modified = scoreMod?.(scores, undefined, h, query, key) ?? scores;
+  return ft.where(blockMask.maskMod(undefined, h, query, key), modified, -Infinity);
+}
+
+function documentsOf({ length, heads, dim, dtype }, device) {
+  const draw = (shape) => ft.randn(shape, { dtype, device });
+  const [q, k, v] = [1, 2, 3].map(() => draw([1, length, heads, dim]).transpose(1, 2));
+  const bias = draw([length]);
+  const attend = (ids) =>
+    ft.flexAttention(q, k, v, {
+      scoreMod: (score, b, h, qIdx, kvIdx) => score.add(bias.at(kvIdx)),
+      blockMask: ft.createBlockMask(gallery.document(ids).maskMod, { qLen: length, kvLen: length }),
+    });
+  return { q, attend };
+}
+
+/** Wall time for each call, with new ids copied in and the block mask built again. */
+function withNewIds(w, device) {
+  const batches = Array.from({ length: 16 }, () => drawDocuments(w.length, 8, device));
+  const ids = batches[0].clone();
+  const { attend } = documentsOf(w, device);
+  const step = (next) => attend(ids.copy_(next));
+  const call = w.compiled ? ft.compile(step, { fullgraph: true }) : step;
+  const time = (runs) => {
+    const start = performance.now();
+    for (let run = 0; run < runs; run++) ft.scope(() => void call(batches[run % batches.length]));
+    ft.synchronize(device);
+    return (performance.now() - start) / runs;
+  };
+  time(w.warmUp);
+  return { forward: time(w.runs) };
+}
+
+/** In a process that has started its device, and has seen no mod. */
+function firstCall(w, device) {
+  const { q, attend } = documentsOf(w, device);
+  const ids = drawDocuments(w.length, 8, device);
+  q.requiresGrad = true;
+  ft.synchronize(device);
+  const start = performance.now();
+  const elapsed = () => (ft.synchronize(device), performance.now() - start);
+  const out = attend(ids);
+  const forward = elapsed();
+  out.backward(ft.onesLike(out));
+  return { forward, backward: elapsed() };
+}
+
+function firstCallElsewhere(w, device) {
+  const cache = mkdtempSync(join(tmpdir(), 'flashtrace-'));
+  const run = () =>
+    execFileSync(process.execPath, [fileURLToPath(import.meta.url), JSON.stringify(w), device], {
+      env: { ...process.env, FLASHTRACE_CACHE_DIR: cache },
+    });
+  try {
+    if (w.cached) run();
+    return JSON.parse(run());
+  } finally {
+    rmSync(cache, { recursive: true });
+  }
+}
+
+export function measureDocuments(w, device) {
+  return w.firstCall ? firstCallElsewhere(w, device) : ft.scope(() => withNewIds(w, device));
+}
+
+if (process.argv[1] === fileURLToPath(import.meta.url))
+  console.log(JSON.stringify(firstCall(JSON.parse(process.argv[2]), process.argv[3])));
