@@ -18,7 +18,13 @@ const MODS = {
   table: ({ heads, length }, device) =>
     gallery.relativePosition(ft.randn([heads, length], { device })),
   alibi: ({ heads }, device) =>
-    gallery.alibi(ft.arange(1, heads + 1, { device }).to('float32').mul(-Math.LN2 / 2).exp()),
+    gallery.alibi(
+      ft
+        .arange(1, heads + 1, { device })
+        .to('float32')
+        .mul(-Math.LN2 / 2)
+        .exp(),
+    ),
   softcap: () => gallery.softcap(50),
 };
 

@@ -43,7 +43,8 @@ const decode = (batch, keys, withLengths) => ({
 });
 
 const GALLERY = 'document prefix sliding dilated neighbourhood table alibi softcap'.split(' ');
-const modded = (name, mod) => causal(name, [2, 8192, 16, 128], { causal: false, mod, peers: ['flex'] });
+const modded = (name, mod) =>
+  causal(name, [2, 8192, 16, 128], { causal: false, mod, peers: ['flex'] });
 
 const documents = (name, rest) => ({
   name,

@@ -46,7 +46,7 @@ onEachDevice('the documents example', (device) => {
 });
 
 describe('examples/documents.mjs', () => {
-  it('runs, and writes a Chrome trace of its calls', () => {
+  it('runs, and writes a Chrome trace that shows each mask being built', () => {
     const folder = mkdtempSync(join(tmpdir(), 'flashtrace-'));
     try {
       const file = join(folder, 'trace.json');
@@ -54,7 +54,8 @@ describe('examples/documents.mjs', () => {
       assert.equal(status, 0, stderr);
       assert.match(stdout, /calls: 100, traces: 1, compiles: 1/);
       const { traceEvents } = JSON.parse(readFileSync(file, 'utf8'));
-      assert.ok(traceEvents.filter(({ name }) => name === 'documents').length >= 99);
+      for (const op of ['documents', 'attentionBlocks', 'attentionForward', 'attentionBackward'])
+        assert.ok(traceEvents.filter(({ name }) => name === op).length >= 99, op);
     } finally {
       rmSync(folder, { recursive: true });
     }

@@ -5,6 +5,7 @@ import { causal } from '../../examples/gallery.mjs';
 import { verifyMods } from '../support/attention-mods.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
+import { codeCounts } from '../support/fusion.mjs';
 import { assertSame } from '../support/numbers.mjs';
 
 const LENGTH = 40;
@@ -20,7 +21,10 @@ onEachDevice('a mod', (device) => {
     }
   });
 
-  for (const [queries, heads, seed] of [[1, 4, 0], [13, 6, 2]]) {
+  for (const [queries, heads, seed] of [
+    [1, 4, 0],
+    [13, 6, 2],
+  ]) {
     it(`decodes ${queries} queries of ${heads} heads, each head with its own gaps`, () => {
       const mods = ({ table }) => ({
         scoreMod: (score, b, h, q, k) => score.add(table.at(h, k.sub(q).abs())),
@@ -77,15 +81,17 @@ onEachDevice('a mod', (device) => {
     const step = ft.compile((x, table, gain) =>
       ft.attention(x, x, x, { scoreMod: shifted(table, gain) }),
     );
-    for (const [size, gain] of [
+    const counts = [
       [LENGTH, 1],
       [LENGTH, 1],
       [LENGTH + 5, 2],
-    ]) {
+    ].map(([size, gain]) => {
       const table = ft.randn([size], { device });
       const eager = attend({ scoreMod: shifted(table, gain) }, q);
       assert.deepEqual(step(q, table, gain).dataSync(), eager);
-    }
+      return { ...codeCounts };
+    });
+    assert.deepEqual(counts[2], counts[0]);
     assert.deepEqual(step.stats, { calls: 3, traces: 2, compiles: 1 });
   });
 

@@ -59,7 +59,8 @@ function recordLaunches(device) {
     const table = ft.ones([2, 2], { device, requiresGrad: true });
     const scoreMod = (score, b, h, qIdx, kvIdx) => score.mul(table.at(h, qIdx.sub(kvIdx).abs()));
     const maskMod = (b, h, qIdx, kvIdx) => qIdx.add(h).ge(kvIdx.remainder(11));
-    refused(() => ft.attention(q, q, q, { scoreMod, maskMod }).sum().backward());
+    // On a GPU these name generated code, as `Generated` does.
+    if (device === 'cpu') ft.attention(q, q, q, { scoreMod, maskMod }).sum().backward();
   } finally {
     addon.launch = launch;
   }
@@ -98,7 +99,8 @@ onEachDevice('the addon', (device) => {
     const addon = addonOf(device);
     const launches = recordLaunches(device);
     // Only compiled functions launch these two, and the first runs whatever code it is given.
-    const eager = addon.kernels.filter((name) => !['Generated', 'FusedMatmul'].includes(name));
+    const spared = ['Generated', 'FusedMatmul', ...(device === 'cpu' ? [] : ['ClassifyBlocks'])];
+    const eager = addon.kernels.filter((name) => !spared.includes(name));
     assert.equal(new Set(launches.flatMap(kernelsIn)).size, eager.length);
     // Each storage has a neighbour that no launch is given.
     const ids = Array.from({ length: 32 }, () => addon.allocate(0, owner, BYTES));

@@ -24,9 +24,6 @@ describe('the registry', () => {
 
 onEachDevice('every op', (device) => {
   for (const name of Object.keys(ALL_EXAMPLES)) {
-    // GPUs refuse mods.
-    if (name === 'attentionBlocks' && device !== 'cpu') continue;
-
     it(`${name} passes opcheck`, () => {
       for (const [dtype, layout] of [
         ['float32', 'dense'],

@@ -41,7 +41,11 @@ export class Scalars implements ModTracer {
   private readonly tracked = new Set<Storage>();
   private readonly learned = new Map<Storage, number>();
 
-  constructor(private readonly device: Device) {}
+  /** With `findsLines`, each scalar knows the line that made it. */
+  constructor(
+    private readonly device: Device,
+    private readonly findsLines: boolean,
+  ) {}
 
   /** Calls `body` with every op coming here. */
   run<T>(body: () => T): T {
@@ -134,10 +138,13 @@ export class Scalars implements ModTracer {
 
   /** Every float is a float32. */
   private scalar(step: number, dtype: DType, shape: Shape = []): Tensor {
-    const storage = new Storage(this.device, 0, { trace: this, site: captureSite() });
+    const storage = new Storage(this.device, 0, {
+      trace: this,
+      site: this.findsLines ? captureSite() : {},
+    });
     this.steps.set(storage, step);
-    const layout = { offset: 0, shape, strides: denseStrides(shape) };
-    return new Tensor({ ...layout, storage, dtype: isFloating(dtype) ? 'float32' : dtype });
+    const held = isFloating(dtype) ? 'float32' : dtype;
+    return new Tensor({ storage, offset: 0, shape, strides: denseStrides(shape), dtype: held });
   }
 
   /** From the launch that `pointwise` of ops/elementwise.ts writes. */

@@ -179,7 +179,7 @@ ${terms.map((term, i) => this.partial(i, term.load, term.derivative)).join('\n')
       }
       case 'apply':
         if (this.stages[index] !== HEAD && this.dividesByConstant(step))
- return `${slot}<${perScore ? 'kShifts' : 'false'}>(${operands.join(', ')})`;
+          return `${slot}<${perScore ? 'kShifts' : 'false'}>(${operands.join(', ')})`;
         // The compiler then takes one reciprocal for all of a thread's scores.
         if (perScore && slot === 'div' && this.stages[step.operands[1]] !== SCORE)
           return `${operands[0]} * math::div(1.f, ${operands[1]})`;

@@ -121,15 +121,23 @@ function finish(kind: Kind, { list, tensors }: Scalars, results: Results): Trace
   return { expression, tensors };
 }
 
+/** Walking the stack at each op costs more than all the rest, so only a mod that fails pays, in a second trace. */
 function traceWith<T>(device: Device, body: (scalars: Scalars, input: Inputs) => T): T {
-  const scalars = new Scalars(device);
-  // Enough frames to reach the mod's line from within any op.
-  const limit = Error.stackTraceLimit;
-  Error.stackTraceLimit = Math.max(limit, 30);
+  const attempt = (scalars: Scalars): T =>
+    scalars.run(() => body(scalars, (name) => scalars.input(name)));
   try {
-    return scalars.run(() => body(scalars, (name) => scalars.input(name)));
-  } finally {
-    Error.stackTraceLimit = limit;
+    return attempt(new Scalars(device, false));
+  } catch (error) {
+    if (!(error instanceof FlashtraceError)) throw error;
+    // Enough frames to reach the mod's line from within any op.
+    const limit = Error.stackTraceLimit;
+    Error.stackTraceLimit = Math.max(limit, 30);
+    try {
+      attempt(new Scalars(device, true));
+    } finally {
+      Error.stackTraceLimit = limit;
+    }
+    throw error;
   }
 }
 

@@ -70,7 +70,8 @@ struct BackwardFused : BackwardOverKeys<T, Shape, Variant, DqExchange<T, Shape, 
 
             mma_async<Overwrite>(scores, keys, transposed(q));
             mma_async<Overwrite>(d_weights, values, transposed(d_out));
-            auto visit = variant.template visit<Axis::Keys, kQueries>(job, head, first_key, step);
+            auto visit = variant.template visit<Axis::Keys, kQueries>(
+                job, head, first_key, Base::stop_at(shared, stage, step));
             const Patch patch{head, first_key, visit.tile * kQueries};
             finish<1>(scores);
             weights.recompute(scores, variant, job, patch, visit,

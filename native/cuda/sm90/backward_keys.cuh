@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/sm90/weights.cuh"
+#include "gpu/attention/routes.h"
 
 namespace ft::sm90 {
 
@@ -52,6 +53,8 @@ struct BackwardOverKeys {
     RowStatistics<kQueries> statistics[Shape::kStages];
     WorkPipe<Job, Shape::kResidentStages> work;
     Pipe<Shape::kStages, Threads> queries;
+    // Of a route. A consumer's own load of one would queue behind its atomic additions to dQ.
+    gpu::Stop stops[Shape::kStages];
 
     FT_DEVICE void init() {
       work.init(1, kConsumers);
@@ -87,6 +90,7 @@ struct BackwardOverKeys {
       shared.v[work.stage].load(params.v, keys, ready);
       each_query_tile(params, job, steps_of(params, job), [&](int head, int step) {
         const int tile = job.tile_at(step), stage = queries.acquire();
+        if constexpr (Variant::kGenerated) shared.stops[stage] = job.stop_at(step);
         const Box box = variant.template box<Axis::Queries>(job, head, tile * kQueries);
         Barrier& filled = queries.commit(2 * sizeof(shared.q[0]) + sizeof(shared.statistics[0]));
         shared.q[stage].load(params.q, box, filled);
@@ -94,6 +98,14 @@ struct BackwardOverKeys {
         load_bulk(shared.statistics[stage],
                   params.statistics[params.slots.of(variant.sequence(job), head, tile)], filled);
       });
+    }
+  }
+
+  static FT_DEVICE auto stop_at(const Shared& shared, int stage, int step) {
+    if constexpr (Variant::kGenerated) {
+      return shared.stops[stage];
+    } else {
+      return step;
     }
   }
 

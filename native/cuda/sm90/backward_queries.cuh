@@ -93,7 +93,8 @@ struct BackwardOverQueries {
         const auto k = shared.k[keys.acquire()].all();
         mma_async<Overwrite>(scores, q, transposed(k));
         mma_async<Overwrite>(d_weights, d_out, transposed(shared.v[values.acquire()].all()));
-        auto visit = variant.template visit<Axis::Queries, kKeys>(job, job.head, first_query, step);
+        auto visit = variant.template visit<Axis::Queries, kKeys>(job, job.head, first_query,
+                                                                  job.stop_at(step));
         finish<1>(scores);
         const Patch patch{job.head, first_query, visit.tile * kKeys};
         weights.recompute(scores, variant, job, patch, visit, lse);

@@ -81,8 +81,8 @@ struct BackwardSplit
             typename Base::TileWeights weights;
 
             mma_async<Overwrite>(product, resident, transposed(makes_dv ? q : d_out));
-            auto visit =
-                variant.template visit<Axis::Keys, kQueries>(job, head, job.position, step);
+            auto visit = variant.template visit<Axis::Keys, kQueries>(
+                job, head, job.position, Base::stop_at(shared, stage, step));
             const Patch patch{head, job.position, visit.tile * kQueries};
             finish(product);
             if (makes_dv) {

@@ -82,7 +82,8 @@ struct Forward {
       Fragments<T, kKeys> weights;
 
       const auto visit_at = [&](int step) {
-        return variant.template visit<Axis::Queries, kKeys>(job, job.head, first_query, step);
+        return variant.template visit<Axis::Queries, kKeys>(job, job.head, first_query,
+                                                            job.stop_at(step));
       };
 
       // Turns a tile's products into weights, and waits for the next keys. That wait also ends a

@@ -23,6 +23,7 @@ struct GeneralVariant {
 
     // Left in shared memory: registers are scarcer than loads here.
     FT_DEVICE const Job& for_warp() const { return *this; }
+    FT_DEVICE int stop_at(int step) const { return step; }
   };
 
   AttentionProblem p;
@@ -58,8 +59,8 @@ struct GeneralVariant {
   }
 
   template <Axis, int>
-  FT_DEVICE Visit visit(const Job&, int, int, int step) const {
-    return {step};
+  FT_DEVICE Visit visit(const Job&, int, int, int stop) const {
+    return {stop};
   }
 
   template <Axis kAxis>

@@ -122,8 +122,8 @@ struct ModVariant : GeneralVariant {
 
   template <Axis kDown, int kColumns>
   FT_DEVICE ModVisit<Mods, kDown, kColumns> visit(const Job& job, int head, int first_row,
-                                                  int step) const {
-    const gpu::Stop stop{warp_uniform(job.stop_at(step).bits)};
+                                                  gpu::Stop given) const {
+    const gpu::Stop stop{warp_uniform(given.bits)};
     const Patch patch{head, first_row, stop.tile() * kColumns};
     return {stop.tile(),
             stop,

@@ -63,6 +63,7 @@ struct PlainVariant {
     FT_DEVICE Job for_warp() const {
       return {warp_uniform(entry), warp_uniform(head), warp_uniform(position)};
     }
+    FT_DEVICE int stop_at(int step) const { return step; }
     FT_DEVICE int tile_at(int step) const { return step; }
   };
 
@@ -92,7 +93,8 @@ struct PlainVariant {
   }
   FT_DEVICE Sequence sequence(const Job& job) const { return {0, job.entry, 0, 0, band, 0}; }
 
-  // A job of kLength positions along kAxis walks these. `tile_at` gives the tile of each.
+  // A job of kLength positions along kAxis walks these. A step's stop says what its tile is, and
+  // needs.
   template <Axis kAxis, int kLength, int kOtherLength>
   FT_DEVICE Span steps(const Job& job) const {
     const Span own{job.position, job.position + kLength};
@@ -100,8 +102,8 @@ struct PlainVariant {
   }
 
   template <Axis, int>
-  FT_DEVICE Visit visit(const Job&, int, int, int step) const {
-    return {step};
+  FT_DEVICE Visit visit(const Job&, int, int, int stop) const {
+    return {stop};
   }
 
   template <Axis>

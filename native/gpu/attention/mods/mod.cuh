@@ -105,7 +105,8 @@ class Mod {
     if constexpr (kShifts) return x >> (31 - __clz(y));
     // Rounding down, x / y is ~(~x / y), and x / -y is ~((x - 1) / y).
     const int32_t is_negative = y < 0, flip = -(x < is_negative);
-    const uint32_t top = scalar::sub(x, is_negative) ^ flip, bottom = greater<uint32_t>(scalar::abs(y), 1);
+    const uint32_t top = scalar::sub(x, is_negative) ^ flip,
+                   bottom = greater<uint32_t>(scalar::abs(y), 1);
     const uint32_t estimate = __umulhi(top, ~0u / bottom);
     const uint32_t quotient = estimate + (top - estimate * bottom >= bottom);
     return unless_zero(y, quotient ^ flip ^ -is_negative);
@@ -119,7 +120,9 @@ class Mod {
 
  private:
   // A choice would become a branch for each score.
-  static FT_DEVICE int32_t unless_zero(int32_t divisor, int32_t result) { return result & -(divisor != 0); }
+  static FT_DEVICE int32_t unless_zero(int32_t divisor, int32_t result) {
+    return result & -(divisor != 0);
+  }
 
   FT_DEVICE uint32_t last_index(int table, int dim) const {
     return captures.tables[table].sizes[dim] - 1;
