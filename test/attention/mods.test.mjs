@@ -21,6 +21,16 @@ onEachDevice('a mod', (device) => {
     }
   });
 
+  it('divides exactly on the way to a whole number', () => {
+    // In float32, 41 times its reciprocal is less than 1.
+    const bucket = (q, k) => q.add(k).div(41).to('int32');
+    const mods = ({ table }) => ({
+      scoreMod: (score, b, h, q, k) => score.add(table.at(bucket(q, k))),
+      maskMod: (b, h, q, k) => bucket(q, k).ne(1),
+    });
+    verifyMods({ queries: 60, mods, tables: { table: { shape: [3] } } }, 'float16', device);
+  });
+
   for (const [queries, heads, seed] of [
     [1, 4, 0],
     [13, 6, 2],

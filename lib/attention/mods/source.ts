@@ -33,11 +33,26 @@ export function isDenseAt({ shape, strides }: View, dim: number): boolean {
   return strides[dim] === 1 || shape[dim] === 1;
 }
 
+/**
+ * Where a result jumps, as an index or a comparison does, a last bit of what leads to it shows. That
+ * cannot be helped where it comes from the score, which has been rounded already.
+ */
+function exactSteps(steps: readonly Step[]): Set<number> {
+  const fromScore: boolean[] = [];
+  for (const { kind, isFloat, operands } of steps)
+    fromScore.push((kind === 'input' && isFloat) || operands.some((i) => fromScore[i]));
+  const jumps = ({ isFloat, slot }: Step): boolean =>
+    !isFloat || ['sign', 'floorDiv', 'remainder'].includes(String(slot));
+  const roots = [...steps.keys()].filter((index) => jumps(steps[index]) && !fromScore[index]);
+  return stepsBehind(steps, roots);
+}
+
 class ModWriter {
   private readonly steps: readonly Step[];
   private readonly stages: number[] = [];
-  /** What the functions of a score need, and of that what the query and the key each bring. */
-  private readonly needed: ReadonlySet<number>;
+  /** The steps that must be computed as the CPU would. */
+  private readonly exact: ReadonlySet<number>;
+  /** What the query and the key each bring to the functions of a score. */
   private readonly hoisted: Readonly<Record<number, readonly number[]>>;
 
   constructor(
@@ -52,10 +67,11 @@ class ModWriter {
     }
     const { value, slope = value, partials = [] } = results;
     const roots = partials.flatMap(({ load, derivative }) => [derivative, ...steps[load].operands]);
-    this.needed = this.behindScores([value, slope, ...roots]);
+    const needed = this.behindScores([value, slope, ...roots]);
     const brought = (stage: number): number[] =>
-      [...this.needed].filter((i) => this.stages[i] === stage && steps[i].kind !== 'input');
+      [...needed].filter((i) => this.stages[i] === stage && steps[i].kind !== 'input');
     this.hoisted = { [QUERY]: brought(QUERY), [KEY]: brought(KEY) };
+    this.exact = exactSteps(steps);
   }
 
   write(name: string, isMask: boolean, withPartials: boolean): string {
@@ -64,6 +80,8 @@ class ModWriter {
     const perScore = this.inStage(SCORE).map((index) => this.steps[index]);
     const divisors = perScore.filter((step) => this.dividesByConstant(step));
     const shifts = divisors.map(({ operands }) => `is_power_of_two(${nameOf(operands[1])})`);
+    const members = this.inStage(HEAD).map((i) => `${typeOf(this.steps[i])} ${nameOf(i)};`);
+    const assignments = this.inStage(HEAD).map((i) => `${nameOf(i)} = ${this.sourceOf(i)};`);
     const terms = withPartials ? partials : [];
     const result = isMask
       ? nameOf(value)
@@ -75,15 +93,11 @@ struct ${name} : gpu::Mod {
   static constexpr int kPartials = ${terms.length};
   using Query = gpu::Position<${this.hoisted[QUERY].length}>;
   using Key = gpu::Position<${this.hoisted[KEY].length}>;
-  ${this.inStage(HEAD)
-    .map((i) => `${typeOf(this.steps[i])} ${nameOf(i)};`)
-    .join(' ')}
+  ${members.join(' ')}
   bool shifts;
 
   FT_DEVICE ${name}(const Captures& captures, const Sequence& sequence, int32_t head) : Mod(captures) {
-    ${this.inStage(HEAD)
-      .map((i) => `${nameOf(i)} = ${this.sourceOf(i)};`)
-      .join('\n    ')}
+    ${assignments.join('\n    ')}
     shifts = ${['true', ...shifts].join(' && ')};
   }
 ${this.position('Query', QUERY)}
@@ -116,13 +130,12 @@ ${terms.map((term, i) => this.partial(i, term.load, term.derivative)).join('\n')
 
   private position(type: string, stage: number): string {
     const name = type.toLowerCase();
+    const lines = this.inStage(stage).map((index) => this.declare(index));
     const words = this.hoisted[stage].map((index) => `bit_cast<int32_t>(${nameOf(index)})`);
     return `
   FT_DEVICE ${type} ${name}(int32_t position) {
     const ${type} ${name}{position};
-    ${this.inStage(stage)
-      .map((index) => this.declare(index))
-      .join('\n    ')}
+    ${lines.join('\n    ')}
     return {position, {${words.join(', ')}}};
   }`;
   }
@@ -180,6 +193,7 @@ ${terms.map((term, i) => this.partial(i, term.load, term.derivative)).join('\n')
       case 'apply':
         if (this.stages[index] !== HEAD && this.dividesByConstant(step))
           return `${slot}<${perScore ? 'kShifts' : 'false'}>(${operands.join(', ')})`;
+        if (this.exact.has(index)) return `scalar::${slot}(${operands.join(', ')})`;
         // The compiler then takes one reciprocal for all of a thread's scores.
         if (perScore && slot === 'div' && this.stages[step.operands[1]] !== SCORE)
           return `${operands[0]} * math::div(1.f, ${operands[1]})`;
