@@ -91,7 +91,8 @@ function firstCallElsewhere(w, device) {
   const cache = mkdtempSync(join(tmpdir(), 'flashtrace-'));
   const run = () =>
     execFileSync(process.execPath, [fileURLToPath(import.meta.url), JSON.stringify(w), device], {
-      env: { ...process.env, FLASHTRACE_CACHE_DIR: cache },
+      // NVRTC has a cache of its own, in the driver's.
+      env: { ...process.env, FLASHTRACE_CACHE_DIR: cache, CUDA_CACHE_DISABLE: '1' },
     });
   try {
     if (w.cached) run();
