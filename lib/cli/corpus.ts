@@ -2,7 +2,6 @@
 import { createHash } from 'node:crypto';
 import { readdirSync, readFileSync, statSync } from 'node:fs';
 import { join } from 'node:path';
-import { setImmediate as nextTurn } from 'node:timers/promises';
 import { FlashtraceError } from '..';
 
 export const MAX_FILE_BYTES = 256 << 20;
@@ -54,46 +53,28 @@ export function readText(path: string): string {
   return text.replace(/\r\n?/g, '\n').normalize();
 }
 
-/** Work on a long text is done in slices, between which the event loop turns. */
-const SLICE_LENGTH = 1 << 18;
-
-async function eachSlice(text: string, visit: (slice: string) => void): Promise<void> {
-  for (let start = 0; start < text.length; await nextTurn()) {
-    let end = start + SLICE_LENGTH;
-    if ((text.codePointAt(end - 1) ?? 0) > 0xffff) end += 1;
-    visit(text.slice(start, end));
-    start = end;
-  }
-}
-
 export class Corpus {
-  private constructor(
-    /** The distinct characters, in order. A character's id is its place here. */
-    readonly alphabet: readonly string[],
-    readonly ids: Int32Array,
-    readonly sha256: string,
-    /** The characters that were left out, since the alphabet that was given lacks them. */
-    readonly strangers: readonly string[],
-  ) {}
+  readonly ids: Int32Array;
+  readonly sha256: string;
+  /** The characters that were left out, since the alphabet that was given lacks them. */
+  readonly strangers: readonly string[];
 
-  static async of(text: string, given?: readonly string[]): Promise<Corpus> {
-    const [seen, hash] = [new Set<string>(), createHash('sha256')];
-    await eachSlice(text, (slice) => {
-      hash.update(slice);
-      for (const character of slice) seen.add(character);
-    });
-    const alphabet = given ?? [...seen].sort();
+  constructor(
+    text: string,
+    /** The distinct characters, in order. A character's id is its place here. */
+    readonly alphabet: readonly string[] = [...new Set(text)].sort(),
+  ) {
     const idOf = new Map(alphabet.map((character, id) => [character, id]));
-    const ids = new Int32Array(text.length);
+    const [ids, strangers] = [new Int32Array(text.length), new Set<string>()];
     let count = 0;
-    await eachSlice(text, (slice) => {
-      for (const character of slice) {
-        const id = idOf.get(character);
-        if (id !== undefined) ids[count++] = id;
-      }
-    });
-    const strangers = [...seen].filter((character) => !idOf.has(character));
-    return new Corpus(alphabet, ids.subarray(0, count), hash.digest('hex'), strangers);
+    for (const character of text) {
+      const id = idOf.get(character);
+      if (id === undefined) strangers.add(character);
+      else ids[count++] = id;
+    }
+    this.ids = ids.subarray(0, count);
+    this.sha256 = createHash('sha256').update(text).digest('hex');
+    this.strangers = [...strangers];
   }
 
   /** Control characters, which a terminal would obey, are shown as U+FFFD. */

@@ -1,15 +1,15 @@
 #!/usr/bin/env node
-import { FlashtraceError } from '..';
-import { infoCommand } from './info';
-import { trainCommand } from './train';
-import { UsageError } from './usage';
+import { trainInThread } from './train-thread';
+import { reportFailure, UsageError } from './usage';
+
+/** Loaded on demand, since the main thread of `train` has no use for the library. */
+async function info(args: string[]): Promise<void> {
+  (await import('./info.js')).infoCommand(args);
+}
 
 const COMMANDS = new Map([
-  ['train', { run: trainCommand, help: 'trains a small GPT on a text file' }],
-  [
-    'info',
-    { run: infoCommand, help: 'shows what works on this machine, and why the rest does not' },
-  ],
+  ['train', { run: trainInThread, help: 'trains a small GPT on a text file' }],
+  ['info', { run: info, help: 'shows what works on this machine, and why the rest does not' }],
 ]);
 
 const USAGE = [
@@ -40,10 +40,6 @@ process.stdout.on('error', (error: NodeJS.ErrnoException) => {
   process.exit();
 });
 
-main().catch((error: unknown) => {
-  if (!(error instanceof FlashtraceError)) throw error;
-  const misused = error instanceof UsageError;
-  console.error(`flashtrace: ${error.message}`);
-  if (misused) console.error(`See flashtrace ${command ? `${name} ` : ''}--help.`);
-  process.exitCode = misused ? 2 : 1;
-});
+main().catch((error: unknown) =>
+  reportFailure(error, command ? `flashtrace ${name}` : 'flashtrace'),
+);

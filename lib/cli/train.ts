@@ -6,7 +6,7 @@ import { hasNvidiaGpu, obstacleTo } from '../ops/devices';
 import { Corpus, ownText, readText } from './corpus';
 import { parseFlags, pathFrom, settingsFrom, USAGE, type Flags, type Settings } from './flags';
 import { Gpt } from './gpt';
-import { Interruption } from './interruption';
+import type { Interruption } from './interruption';
 import { formatCount, formatSeconds, lossCurve, Progress } from './progress';
 import { expectSavable, moveGenerator, readSavedRun, sparePath, type SavedRun } from './saved-run';
 import { makeOptimizer, sample, train, validate } from './trainer';
@@ -29,13 +29,13 @@ function chooseDtype({ dtype }: Flags, device: ft.Device): 'float32' | 'bfloat16
   return dtype ?? (isSlow ? 'float32' : 'bfloat16');
 }
 
-async function loadCorpus(
+function loadCorpus(
   file: string | undefined,
   { context }: Settings,
   saved?: SavedRun,
-): Promise<{ corpus: Corpus; held: number }> {
+): { corpus: Corpus; held: number } {
   const text = file === undefined ? ownText() : readText(pathFrom(file));
-  const corpus = await Corpus.of(text, saved && [...saved.text.alphabet]);
+  const corpus = new Corpus(text, saved && [...saved.text.alphabet]);
   // The package's own text changes with each release, and must not strand a checkpoint.
   if (file !== undefined && corpus.strangers.length > 0) {
     throw new ft.FlashtraceError(
@@ -66,7 +66,7 @@ async function prepare(
     );
   await expectSavable(flags);
   const file = flags.file ?? saved?.text.file ?? undefined;
-  const { corpus, held } = await loadCorpus(file, settings, saved);
+  const { corpus, held } = loadCorpus(file, settings, saved);
   const { device, why } = chooseDevice(flags);
   const stays = saved && backendOf(saved.device) === backendOf(device);
   const dtype = flags.dtype ?? (stays ? saved.dtype : chooseDtype(flags, device));
@@ -97,6 +97,7 @@ async function fit(
   text: ft.Tensor,
   run: SavedRun,
   { save, saveEvery, resume }: Flags,
+  interruption: Interruption,
   saved?: SavedRun,
 ): Promise<number[] | undefined> {
   const { settings, step: first, dtype } = run;
@@ -112,7 +113,8 @@ async function fit(
     await ft.saveCheckpoint(path, parts, { data: { ...run, step: progress.losses.length } });
   };
 
-  using interruption = new Interruption();
+  // A thread's output waits for its event loop, and the first step may be long.
+  await new Promise((resolve) => process.stdout.write('', resolve));
   const config = { ...settings, dtype, first };
   const { calls, compiles } = await train(model, optimizer, text, config, async (loss, done) => {
     await progress.record(loss);
@@ -131,11 +133,10 @@ async function fit(
     );
     if (save) await saveTo(save).then(() => console.log(`Saved ${save}`));
   }
-  process.exitCode = interruption.exitCode;
   return interruption.exitCode ? undefined : progress.losses;
 }
 
-export async function trainCommand(args: string[]): Promise<void> {
+export async function trainCommand(args: string[], interruption: Interruption): Promise<void> {
   const flags = parseFlags(args);
   if (flags.help) return console.log(USAGE);
   const { run, saved, corpus, held } = await prepare(flags);
@@ -154,7 +155,9 @@ export async function trainCommand(args: string[]): Promise<void> {
   const [training, validation] = ft
     .tensor(corpus.ids, { device })
     .split([corpus.ids.length - held, held]);
-  const losses = await fit(model, training, run, flags, saved);
+  const losses = await interruption.deferDuring(() =>
+    fit(model, training, run, flags, interruption, saved),
+  );
   if (!losses) return;
   console.log(`Validation loss ${(await validate(model, validation, config)).toFixed(4)}\n`);
   console.log(`Training loss\n${lossCurve(losses)}`);

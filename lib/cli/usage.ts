@@ -29,3 +29,11 @@ export function splitArguments(
     throw new UsageError((error as Error).message);
   }
 }
+
+/** Prints one of our errors with no stack, and sets the exit code. Any other is a bug, and is thrown. */
+export function reportFailure(error: unknown, command: string): void {
+  if (!(error instanceof FlashtraceError)) throw error;
+  const misused = error instanceof UsageError;
+  console.error(`flashtrace: ${error.message}${misused ? `\nSee ${command} --help.` : ''}`);
+  process.exitCode = misused ? 2 : 1;
+}

@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import { spawn } from 'node:child_process';
-import { once } from 'node:events';
+import { on, once } from 'node:events';
 import { readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { setTimeout as delay } from 'node:timers/promises';
 import * as ft from 'flashtrace';
@@ -26,6 +26,10 @@ async function stopped(args, cwd, signal, ready) {
   while (child.exitCode === null && !ready(printed)) await delay(2);
   child.kill(signal);
   return { status: (await closed)[0], printed };
+}
+
+async function printing(stream, pattern) {
+  for await (const [text] of on(stream, 'data')) if (pattern.test(text)) return;
 }
 
 onEachDevice('flashtrace train, stopped and resumed', (device) => {
@@ -87,6 +91,48 @@ describe('flashtrace train, with checkpoints', () => {
       printed,
       new RegExp(`Stopped after step ${(await ft.readCheckpoint(at('run'))).data.step}\\.`),
     );
+  });
+
+  it('turns its event loop amid a long step, and quits on a second Ctrl-C', async () => {
+    // The main thread answers each byte of its input. No step of this size ends before the test does.
+    writeFileSync(
+      at('echo.cjs'),
+      `if (require('node:worker_threads').isMainThread) process.stdin.on('data', () => console.log('turned'));`,
+    );
+    const large = '--device cpu --layers 8 --heads 4 --width 512 --context 1024 --batch 8'.split(
+      ' ',
+    );
+    const child = spawn(
+      process.execPath,
+      ['--require', at('echo.cjs'), MAIN, 'train', 'text.txt', ...large],
+      {
+        cwd: at(),
+        timeout: 60_000,
+        killSignal: 'SIGKILL',
+        env: { ...process.env, FLASHTRACE_THREADS: '1', FLASHTRACE_SIMD: 'baseline' },
+      },
+    );
+    const closed = once(child, 'close');
+    try {
+      await printing(child.stdout, /^Model/m);
+      await delay(1000);
+      const waits = [];
+      for (let i = 0; i < 21; i++) {
+        const start = performance.now();
+        child.stdin.write('?');
+        await printing(child.stdout, /turned/);
+        waits.push(performance.now() - start);
+      }
+      // The median, since a busy machine delays any process now and then.
+      assert.ok(waits.sort((a, b) => a - b)[10] < 100, `the waits were ${waits}`);
+      child.kill('SIGINT');
+      await printing(child.stderr, /Saving after this step/);
+      await delay(1200);
+      child.kill('SIGINT');
+      assert.deepEqual(await closed, [null, 'SIGINT']);
+    } finally {
+      child.kill('SIGKILL');
+    }
   });
 
   it('leaves a whole checkpoint when it is killed', async () => {

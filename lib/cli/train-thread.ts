@@ -1,0 +1,28 @@
+// `flashtrace train` works in a thread of its own. A step on the CPU, a trace or a large text can
+// each take seconds, and the main thread must answer Ctrl-C meanwhile.
+import { once } from 'node:events';
+import { isMainThread, Worker, workerData } from 'node:worker_threads';
+import { Interruption } from './interruption';
+import { reportFailure } from './usage';
+
+interface Task {
+  readonly args: string[];
+  readonly shared: Interruption['shared'];
+  readonly isTTY: boolean;
+}
+
+export async function trainInThread(args: string[]): Promise<void> {
+  const interruption = new Interruption();
+  interruption.listen();
+  const task: Task = { args, shared: interruption.shared, isTTY: process.stdout.isTTY };
+  const [code] = (await once(new Worker(__filename, { workerData: task }), 'exit')) as [number];
+  process.exitCode = code || interruption.exitCode;
+}
+
+if (!isMainThread && require.main === module) {
+  const { args, shared, isTTY } = workerData as Task;
+  process.stdout.isTTY = isTTY;
+  import('./train.js')
+    .then(({ trainCommand }) => trainCommand(args, new Interruption(shared)))
+    .catch((error: unknown) => reportFailure(error, 'flashtrace train'));
+}
