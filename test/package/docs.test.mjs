@@ -9,6 +9,10 @@ describe("the docs' samples", () => {
     assert.equal(printedBy(samplesIn('custom-ops.md')[0]), '[ -1.5, 0, 0.5 ]\n');
   });
 
+  it("give one result through PyTorch's, flash-attn's and xFormers' calls", () => {
+    assert.equal(printedBy(samplesIn('porting.md')[0]), '[ 0, 0, 0 ]\n');
+  });
+
   it('profile a step', () => {
     const folder = mkdtempSync(join(tmpdir(), 'flashtrace-'));
     try {
