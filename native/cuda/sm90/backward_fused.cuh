@@ -98,9 +98,9 @@ struct BackwardFused : BackwardOverKeys<T, Shape, Variant, DqExchange<T, Shape, 
                   dq, transposed(shared.k[work.stage()].panel(Dq::panel(group))),
                   transposed(pooled.template rows<Dq::kShare>(Dq::first_query(group))));
               mma_async<Accumulate>(dk, d_scores, q);
-              finish<1>(dq, dv, weights.values);
               Dq& sums = static_cast<Dq*>(
                   params.dq_sums)[params.slots.of(variant.sequence(job), head, visit.tile)];
+              finish<1>(dq, dv, weights.values);
               add_dq(sums.parts[group][warp_in_group()], dq);
             } else {
               mma_async<Accumulate>(dk, d_scores, q);

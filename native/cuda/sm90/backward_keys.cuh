@@ -53,7 +53,7 @@ struct BackwardOverKeys {
     RowStatistics<kQueries> statistics[Shape::kStages];
     WorkPipe<Job, Shape::kResidentStages> work;
     Pipe<Shape::kStages, Threads> queries;
-    // Of a route. A consumer's own load of one would queue behind its atomic additions to dQ.
+    // Of a route. The producer passes them on, which spares consumers a load from global memory.
     gpu::Stop stops[Shape::kStages];
 
     FT_DEVICE void init() {

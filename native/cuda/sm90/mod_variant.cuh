@@ -150,6 +150,11 @@ struct ModVariant : GeneralVariant {
   FT_DEVICE void modify(Accumulator<kColumns>& scores, Fragments<Slope, kColumns>& slopes,
                         const Job& job, Patch patch, ModVisit<Mods, kDown, kColumns>& visit) const {
     constexpr bool kMasksFirst = kHasSlopes || (Mods::kReports && Score::kLoadsByScore);
+    using gpu::Stop;
+    // A full tile then takes one branch, and not one for each pass that it skips.
+    if (!Score::kExists && factor == 1.f &&
+        !visit.stop.needs(Stop::Mask | Stop::Bounds | Stop::Segments))
+      return;
     if constexpr (kMasksFirst) hide(scores, job, patch, visit);
     if constexpr (Score::kExists) {
       Accumulator<kColumns> wide_slopes;
