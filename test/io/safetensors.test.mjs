@@ -161,7 +161,9 @@ describe('safetensors files', () => {
     const [last, peakKib] = inChild(
       async (ft, path) => {
         const x = ft.zeros([2 ** 30 + 8]);
-        x.narrow(0, 2 ** 30, 8).fill_(3);
+        x.narrow(0, 2 ** 30, 8)
+          .fill_(3)
+          .dispose();
         await ft.save(path, { x });
         x.dispose();
         const loaded = await ft.load(path);
