@@ -70,6 +70,11 @@ export interface Addon {
   /** Each unit is a source and then its headers. They compile side by side. */
   compile(units: readonly (readonly SourceFile[])[], architecture: string): Uint8Array[];
   loadKernels(device: number, image: Uint8Array, entries: readonly string[]): LoadedKernel[];
+  /** These four are `Groups` of native/common/collective.h. */
+  busId(device: number): string;
+  makeWorldId(device: number): Uint8Array;
+  joinWorld(device: number, id: Uint8Array, rank: number, size: number, timeout: number): void;
+  splitWorld(device: number, color: number, key: number): number;
 }
 
 export const ROOT = join(__dirname, '..', '..');
@@ -114,7 +119,7 @@ export function translated(error: unknown): unknown {
   return new FlashtraceError(error.code as ErrorCode, error.message);
 }
 
-function translating(native: object): Addon {
+export function translating<T>(native: object): T {
   const entries = Object.entries(native).map(([name, member]: [string, unknown]) => {
     if (typeof member !== 'function') return [name, member];
     const method = member as (...args: unknown[]) => unknown;
@@ -127,7 +132,7 @@ function translating(native: object): Addon {
     };
     return [name, call];
   });
-  return Object.fromEntries(entries) as Addon;
+  return Object.fromEntries(entries) as T;
 }
 
 const loaded = new Map<BackendName, Addon>();
@@ -136,7 +141,7 @@ export function addonFor(backend: BackendName): Addon {
   let addon = loaded.get(backend);
   if (addon) return addon;
   try {
-    addon = translating(LOADERS[backend]() as object);
+    addon = translating<Addon>(LOADERS[backend]() as object);
   } catch (cause) {
     if (cause instanceof FlashtraceError) throw cause;
     const reason = (cause as Error).message.trim().split('\n')[0];

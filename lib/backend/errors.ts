@@ -19,6 +19,7 @@ export type ErrorCode =
   | 'MISSING_LIBRARY'
   | 'NO_DEVICE'
   | 'OUT_OF_MEMORY'
+  | 'DISTRIBUTED'
   | 'DEVICE_ERROR';
 
 export class FlashtraceError extends Error {

@@ -37,6 +37,8 @@ export class Storage {
   epoch = 0;
   /** Whether a leaf that requires a gradient lives here. */
   hasLeaf = false;
+  /** Set where views of a split tensor show a gathered copy, to which a write would be lost. */
+  declare isCopy?: true;
   /** The ops that are still to use it. Its memory stays until they have. */
   backlog: Backlog | undefined;
 

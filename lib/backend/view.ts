@@ -1,4 +1,5 @@
 import type { Storage } from './storage';
+import type { Sharding } from './world/mesh';
 
 /** In the order of `DType` in native/common/dtype.h. */
 export const DTYPES = ['float32', 'float16', 'bfloat16', 'int32', 'bool'] as const;
@@ -27,10 +28,24 @@ export interface Layout {
 export interface View extends Layout {
   readonly storage: Storage;
   readonly dtype: DType;
+  /** No kernel gets a view that has one. See lib/core/shards.ts. */
+  readonly sharding?: Sharding;
+}
+
+/** The shape of what this rank holds. */
+export function localShape({ shape, sharding }: Pick<View, 'shape' | 'sharding'>): Shape {
+  return sharding ? shape.map((size, dim) => size / (sharding[dim]?.ranks.length ?? 1)) : shape;
 }
 
 /** The same memory seen another way; with no `layout`, a plain copy of the view. */
 export function viewOf(view: View, layout: Partial<Layout> = {}): View {
   const { offset = view.offset, shape = view.shape, strides = view.strides } = layout;
-  return { storage: view.storage, dtype: view.dtype, offset, shape, strides };
+  return {
+    storage: view.storage,
+    dtype: view.dtype,
+    offset,
+    shape,
+    strides,
+    sharding: view.sharding,
+  };
 }

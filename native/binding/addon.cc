@@ -37,6 +37,8 @@ double number(Napi::Value value) {
 
 size_t size(Napi::Value value) { return whole(number(value), 0, kMaxCount, "a count of bytes"); }
 
+int rank(Napi::Value value) { return int(whole(number(value), 0, INT32_MAX, "a rank")); }
+
 Napi::Object object(Napi::Value value) {
   require(value.IsObject(), "an object");
   return value.As<Napi::Object>();
@@ -322,6 +324,27 @@ class Addon {
     return to_array(call.Env(), results);
   }
 
+  Napi::Value busId(const Call& call) {
+    return Napi::String::New(call.Env(), device(call)->groups().bus_id());
+  }
+
+  Napi::Value makeWorldId(const Call& call) {
+    const std::string id = device(call)->groups().make_id();
+    return Napi::Buffer<char>::Copy(call.Env(), id.data(), id.size());
+  }
+
+  Napi::Value joinWorld(const Call& call) {
+    Napi::Uint8Array id = bytes(call[1]);
+    device(call)->groups().join({id.Data(), id.Data() + id.ByteLength()}, rank(call[2]),
+                                rank(call[3]), Seconds(number(call[4])));
+    return {};
+  }
+
+  Napi::Value splitWorld(const Call& call) {
+    return Napi::Number::New(call.Env(),
+                             device(call)->groups().split(rank(call[1]), rank(call[2])));
+  }
+
  private:
   // The device that a call's first argument names, opened at first use.
   const std::shared_ptr<Device>& device(const Call& call) {
@@ -395,11 +418,14 @@ Napi::Object initialize(Napi::Env env, Napi::Object exports) {
   FT_EXPORT(compilerVersion);
   FT_EXPORT(compile);
   FT_EXPORT(loadKernels);
+  FT_EXPORT(busId);
+  FT_EXPORT(makeWorldId);
+  FT_EXPORT(joinWorld);
+  FT_EXPORT(splitWorld);
 
 #define FT_KERNEL_NAME(type) #type,
 #define FT_FUNCTION_NAME(name, inputs, exact) #name,
-  exports.Set("kernels", to_array<const char*>(
-                             env, {FT_KERNELS(FT_KERNEL_NAME) FT_GPU_KERNELS(FT_KERNEL_NAME)}));
+  exports.Set("kernels", to_array<const char*>(env, {FT_ALL_KERNELS(FT_KERNEL_NAME)}));
   exports.Set("scalarFunctions",
               to_array<const char*>(env, {FT_SCALAR_FUNCTIONS(FT_FUNCTION_NAME)}));
   return exports;

@@ -114,8 +114,7 @@ void decode_and_run(Arguments& arguments, Executor& executor) {
 }
 
 #define FT_ENTRY(type) decode_and_run<type>,
-constexpr void (*kRunners[])(Arguments&,
-                             Executor&) = {FT_KERNELS(FT_ENTRY) FT_GPU_KERNELS(FT_ENTRY)};
+constexpr void (*kRunners[])(Arguments&, Executor&) = {FT_ALL_KERNELS(FT_ENTRY)};
 #undef FT_ENTRY
 
 }  // namespace

@@ -64,8 +64,7 @@ void issue(const std::vector<double>& words, Executor& executor,
 
 // One for each kernel, in decode.cc: fills its parameters, or throws.
 #define FT_DECLARE_DECODE(type) void decode(Arguments& arguments, type& kernel);
-FT_KERNELS(FT_DECLARE_DECODE)
-FT_GPU_KERNELS(FT_DECLARE_DECODE)
+FT_ALL_KERNELS(FT_DECLARE_DECODE)
 #undef FT_DECLARE_DECODE
 
 // All of a product but the dtype of its result.

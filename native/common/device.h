@@ -6,10 +6,13 @@
 #include <string>
 #include <vector>
 
+#include "common/dropout_mask.h"
 #include "common/gpu_kernels.h"
 #include "common/heap.h"
 
 namespace ft {
+
+#define FT_ALL_KERNELS(X) FT_KERNELS(X) X(DropoutMask) FT_GPU_KERNELS(X)
 
 // Runs kernels in the order that they are given. A GPU's `run` only queues the work.
 class Executor {
@@ -17,8 +20,7 @@ class Executor {
   virtual ~Executor() = default;
 
 #define FT_DECLARE_RUN(type) virtual void run(const type&) = 0;
-  FT_KERNELS(FT_DECLARE_RUN)
-  FT_GPU_KERNELS(FT_DECLARE_RUN)
+  FT_ALL_KERNELS(FT_DECLARE_RUN)
 #undef FT_DECLARE_RUN
 };
 
@@ -57,6 +59,7 @@ class Device {
 
   virtual DeviceInfo info() = 0;
   virtual Heap& heap() = 0;
+  virtual Groups& groups() = 0;
 
   // Calls `work` with the executor for launches that run once.
   virtual void execute(const std::function<void(Executor&)>& work) = 0;

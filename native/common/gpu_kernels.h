@@ -1,6 +1,7 @@
 // The launches that only a GPU takes. common/kernels.h has the conventions.
 #pragma once
 
+#include "common/collective.h"
 #include "common/kernels.h"
 
 namespace ft {
@@ -26,6 +27,6 @@ struct FusedMatmul : Matmul {
   Array before;  // Optional, with GeluTanh: what the activation was given.
 };
 
-#define FT_GPU_KERNELS(X) X(Generated) X(FusedMatmul)
+#define FT_GPU_KERNELS(X) X(Generated) X(FusedMatmul) X(Collective)
 
 }  // namespace ft

@@ -29,6 +29,7 @@ class CpuDevice final : public Device, private Executor {
   }
 
   Heap& heap() override { return heap_; }
+  Groups& groups() override { refuse_gpu_code(); }
 
   void execute(const std::function<void(Executor&)>& work) override { work(*this); }
 
@@ -75,6 +76,15 @@ class CpuDevice final : public Device, private Executor {
   void run(const type& kernel) override { instruction_set_.kernels->run##type(context_, kernel); }
   FT_KERNELS(FT_DEFINE_RUN)
 #undef FT_DEFINE_RUN
+
+  void run(const DropoutMask& mask) override {
+    const auto draw = [](const void* closure, int64_t begin, int64_t end, int) {
+      for (int64_t span = begin; span < end; ++span)
+        static_cast<const DropoutMask*>(closure)->draw_span(span);
+    };
+    const int64_t spans = ceil_div(mask.count, DropoutMask::kSpan), grain = 4096;
+    context_.run({draw, &mask, spans, grain, spans > grain ? context_.threads() : 1});
+  }
 
 #define FT_REFUSE(type) \
   void run(const type&) override { refuse_gpu_code(); }

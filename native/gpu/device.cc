@@ -78,18 +78,19 @@ class GpuDevice final : public Device {
 
   DeviceInfo info() override { return info_; }
   Heap& heap() override { return select(), heap_; }
+  Groups& groups() override { return select(), collectives_; }
 
   void execute(const std::function<void(Executor&)>& work) override {
     HeapScratch scratch(heap());
-    StreamExecutor executor({gpu_, scratch});
+    StreamExecutor executor({gpu_, scratch}, collectives_);
     work(executor);
   }
 
   Replay prepare(Program program) override {
     std::shared_ptr<Workspace> workspace = workspace_.lock();
     if (!workspace) workspace_ = workspace = std::make_shared<Workspace>(heap_);
-    return [this, graph = std::make_shared<Graph>(gpu_, workspace, std::move(program))](
-               const auto& bindings) {
+    return [this, graph = std::make_shared<Graph>(gpu_, collectives_, workspace,
+                                                  std::move(program))](const auto& bindings) {
       select();
       graph->run(bindings);
     };
@@ -154,6 +155,7 @@ class GpuDevice final : public Device {
 
   void wait_for(Stream stream) {
     check(GPU(StreamSynchronize)(stream), "running kernels");
+    collectives_.raise_failure();
     const std::lock_guard lock(fault_mutex_);
     if (fault_->kind != Fault::None) std::exchange(*fault_, {}).raise();
   }
@@ -165,6 +167,7 @@ class GpuDevice final : public Device {
   std::mutex fault_mutex_;
   Blas blas_;
   Modules modules_;
+  Collectives collectives_{ordinal_, stream_.get()};
   const Gpu gpu_;
   const DeviceInfo info_;
   CachingAllocator allocator_;

@@ -2,6 +2,8 @@
 
 #include "common/device.h"
 #include "cuda/blas.h"
+#include "gpu/collectives.h"
+#include "gpu/dropout_mask.h"
 #include "gpu/kernels.h"
 #include "gpu/modules.h"
 
@@ -9,7 +11,8 @@ namespace ft::gpu {
 
 class StreamExecutor final : public Executor {
  public:
-  explicit StreamExecutor(const Context& context) : context_(context) {}
+  StreamExecutor(const Context& context, Collectives& collectives)
+      : context_(context), collectives_(collectives) {}
 
 #define FT_DEFINE_RUN(type)               \
   void run(const type& kernel) override { \
@@ -17,6 +20,7 @@ class StreamExecutor final : public Executor {
     gpu::run(context_, kernel);           \
   }
   FT_KERNELS(FT_DEFINE_RUN)
+  FT_DEFINE_RUN(DropoutMask)
 #undef FT_DEFINE_RUN
 
   void run(const Generated& kernel) override { context_.modules->launch(context_, kernel); }
@@ -26,8 +30,11 @@ class StreamExecutor final : public Executor {
     context_.blas->multiply(context_, kernel);
   }
 
+  void run(const Collective& kernel) override { collectives_.run(context_, kernel); }
+
  private:
   Context context_;
+  Collectives& collectives_;
 };
 
 }  // namespace ft::gpu

@@ -58,6 +58,8 @@ Graph::~Graph() {
 }
 
 void Graph::run(const std::vector<Binding>& bindings) {
+  collectives_.raise_failure();
+  collectives_.wait();
   if (last_.empty()) {
     scratch_bytes_ = rehearse(bindings);
     issue(bindings, workspace_->reserve(scratch_bytes_));
@@ -81,6 +83,7 @@ void Graph::run(const std::vector<Binding>& bindings) {
     if (placed[i].access == Binding::Read) copy(placed[i].data, bindings[i].data, placed[i].bytes);
   }
   check(GPU(GraphLaunch)(executable_, gpu_.stream), "launching a graph");
+  collectives_.watch_replay();
   for (const auto& [i, offset] : staged_) {
     if (placed[i].access == Binding::Overwrite)
       copy(bindings[i].data, placed[i].data, placed[i].bytes);
@@ -114,15 +117,16 @@ std::vector<Binding> Graph::place(const std::vector<Binding>& bindings, char* st
 size_t Graph::rehearse(const std::vector<Binding>& bindings) const {
   // Any address will do, since nothing is launched, but null stands for a tensor left out.
   LinearScratch scratch(workspace_->reserve(0));
-  StreamExecutor rehearsal({gpu_, scratch, true});
+  StreamExecutor rehearsal({gpu_, scratch, true}, collectives_);
   program_(rehearsal, bindings);
   return scratch.peak();
 }
 
 void Graph::issue(const std::vector<Binding>& bindings, char* memory) const {
   LinearScratch scratch(memory);
-  StreamExecutor executor({gpu_, scratch});
+  StreamExecutor executor({gpu_, scratch}, collectives_);
   program_(executor, bindings);
+  collectives_.wait();
 }
 
 void Graph::capture(const std::vector<Binding>& bindings, char* scratch) {

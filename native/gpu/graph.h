@@ -3,6 +3,7 @@
 #include <map>
 
 #include "common/device.h"
+#include "gpu/collectives.h"
 #include "gpu/context.h"
 
 namespace ft::gpu {
@@ -27,8 +28,12 @@ class Workspace {
 // the graph is captured again and updated in place.
 class Graph {
  public:
-  Graph(const Gpu& gpu, std::shared_ptr<Workspace> workspace, Program program)
-      : gpu_(gpu), workspace_(std::move(workspace)), program_(std::move(program)) {}
+  Graph(const Gpu& gpu, Collectives& collectives, std::shared_ptr<Workspace> workspace,
+        Program program)
+      : gpu_(gpu),
+        collectives_(collectives),
+        workspace_(std::move(workspace)),
+        program_(std::move(program)) {}
   Graph(const Graph&) = delete;
   ~Graph();
 
@@ -46,6 +51,7 @@ class Graph {
   void copy(char* to, const char* from, size_t bytes) const;
 
   const Gpu gpu_;
+  Collectives& collectives_;
   const std::shared_ptr<Workspace> workspace_;
   const Program program_;
   GPU(GraphExec_t) executable_ = nullptr;

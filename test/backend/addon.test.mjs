@@ -98,8 +98,10 @@ onEachDevice('the addon', (device) => {
   it('runs or refuses launches with a word changed, and stays within their storages', () => {
     const addon = addonOf(device);
     const launches = recordLaunches(device);
-    // Only compiled functions launch these two, and the first runs whatever code it is given.
-    const spared = ['Generated', 'FusedMatmul', ...(device === 'cpu' ? [] : ['ClassifyBlocks'])];
+    // Only compiled functions launch the first two, and the first runs whatever code it is given.
+    // The third needs NCCL.
+    const spared = ['Generated', 'FusedMatmul', 'Collective'];
+    if (device !== 'cpu') spared.push('ClassifyBlocks');
     const eager = addon.kernels.filter((name) => !spared.includes(name));
     assert.equal(new Set(launches.flatMap(kernelsIn)).size, eager.length);
     // Each storage has a neighbour that no launch is given.

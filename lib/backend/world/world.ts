@@ -1,0 +1,74 @@
+// The processes of a job, and the libraries that join them.
+import { createHash } from 'node:crypto';
+import { hostname } from 'node:os';
+import { runtimeOf, type Device } from '../device';
+import { FlashtraceError } from '../errors';
+import { seatOf, type Seat } from './launcher';
+import { hasShim, Mpi } from './mpi';
+import { Nccl } from './nccl';
+import { rendezvous } from './rendezvous';
+
+export type Engine = 'nccl' | 'mpi';
+
+export interface World {
+  readonly rank: number;
+  readonly size: number;
+  /** Among the ranks of this machine. */
+  readonly localRank: number;
+  /** Where this rank is to keep its tensors. */
+  readonly device: Device;
+  /** What carries that device's collectives. A world of one needs nothing. */
+  readonly engine: Engine | undefined;
+}
+
+export const job: { world?: World; mpi?: Mpi; nccl?: Nccl; bucketBytes: number } = {
+  bucketBytes: 25 << 20,
+};
+
+/** Without a launcher, `init` may be left out. */
+export function currentSeat(where: string): Pick<Seat, 'rank' | 'size'> {
+  const seat = job.world ?? seatOf(process.env);
+  if (job.world || seat.size === 1) return seat;
+  throw new FlashtraceError(
+    'DISTRIBUTED',
+    `${where}: this is rank ${seat.rank} of ${seat.size}. Call distributed.init() first`,
+  );
+}
+
+/** NCCL refuses two ranks on one card. */
+function anyCardIsShared(mpi: Mpi, device: Device): boolean {
+  const { addon, ordinal } = runtimeOf(device);
+  const own = createHash('sha256')
+    .update(`${hostname()} ${addon.busId(ordinal)}`)
+    .digest();
+  const cards = mpi.exchange(own).map((card) => card.join());
+  return new Set(cards).size < cards.length;
+}
+
+export function joinWorld(
+  seat: Seat,
+  device: Device,
+  wanted: Engine | undefined,
+  timeout: number,
+): World {
+  const { rank, size, localRank } = seat;
+  const needsMpi = wanted === 'mpi' || (size > 1 && device === 'cpu');
+  if (needsMpi && size > 1 && !seat.hasMpi) {
+    throw new FlashtraceError(
+      'NOT_SUPPORTED',
+      `distributed.init: collectives on ${device} would be MPI's, which ${seat.launcher} has not set up. Start the ranks with mpirun, or with srun --mpi=pmix`,
+    );
+  }
+  const prefersMpi = size > 1 && seat.hasMpi && (hasShim() || !process.env.MASTER_ADDR);
+  if (needsMpi || prefersMpi) job.mpi ??= new Mpi(seat, timeout);
+
+  const { mpi } = job;
+  const choose = (): Engine => (needsMpi || (mpi && anyCardIsShared(mpi, device)) ? 'mpi' : 'nccl');
+  const engine = wanted ?? (size > 1 ? choose() : undefined);
+  if (engine === 'nccl') {
+    job.nccl = new Nccl(device, seat, timeout, (id) =>
+      size === 1 ? id : mpi ? mpi.exchange(id)[0] : rendezvous(seat, timeout, id),
+    );
+  }
+  return (job.world = Object.freeze({ rank, size, localRank, device, engine }));
+}

@@ -1,0 +1,202 @@
+// The shim between Node and the user's own MPI. lib/backend/mpi.ts types and documents it.
+//
+// Every MPI call runs on one thread, in the order given. So a sum can overlap the backward pass,
+// and the caller can give up on a call that a missing rank will never let return.
+#include <mpi.h>
+#include <napi.h>
+
+#include <climits>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "common/collective.h"
+
+namespace ft {
+namespace {
+
+using Call = Napi::CallbackInfo;
+
+void check(int status) {
+  if (status == MPI_SUCCESS) return;
+  char text[MPI_MAX_ERROR_STRING];
+  int length;
+  MPI_Error_string(status, text, &length);
+  throw Error("DISTRIBUTED", "MPI failed: ", text);
+}
+
+class Queue {
+ public:
+  Queue() {
+    std::thread([this] {
+      for (;;) next()();
+    }).detach();
+  }
+
+  std::future<void> push(std::function<void()> call) {
+    const std::lock_guard lock(mutex_);
+    ready_.notify_one();
+    return calls_.emplace_back(std::move(call)).get_future();
+  }
+
+ private:
+  std::packaged_task<void()> next() {
+    std::unique_lock lock(mutex_);
+    ready_.wait(lock, [&] { return !calls_.empty(); });
+    auto call = std::move(calls_.front());
+    calls_.pop_front();
+    return call;
+  }
+
+  std::mutex mutex_;
+  std::condition_variable ready_;
+  std::deque<std::packaged_task<void()>> calls_;
+};
+
+struct Started {
+  std::future<void> done;
+  Napi::Reference<Napi::Uint8Array> in, out;
+};
+
+// Never destroyed, since a call that was given up on may still use it.
+struct Shim {
+  Queue queue;
+  Seconds timeout;
+  std::exception_ptr failure;   // After one, the ranks no longer agree on what comes next.
+  std::vector<MPI_Comm> comms;  // Only the queue's thread touches these.
+  int32_t groups = 0, tickets = 0;
+  std::map<int32_t, Started> started;
+
+  void await(std::future<void> done, const char* doing) {
+    if (failure) std::rethrow_exception(failure);
+    try {
+      if (done.wait_for(timeout) != std::future_status::ready) throw timed_out(doing, timeout);
+      done.get();
+    } catch (...) {
+      failure = std::current_exception();
+      throw;
+    }
+  }
+};
+
+Shim& shim() {
+  static Shim& instance = *new Shim;
+  return instance;
+}
+
+int32_t integer(Napi::Value value) { return value.As<Napi::Number>().Int32Value(); }
+
+Napi::Value init(const Call& call) {
+  static int rank, size;
+  shim().timeout = Seconds(call[0].As<Napi::Number>().DoubleValue());
+  const auto start = [] {
+    int level;
+    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &level));
+    check(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN));
+    check(MPI_Comm_rank(MPI_COMM_WORLD, &rank));
+    check(MPI_Comm_size(MPI_COMM_WORLD, &size));
+  };
+  shim().await(shim().queue.push(start), "waiting for the other ranks to start");
+  Napi::Object result = Napi::Object::New(call.Env());
+  result.Set("rank", rank);
+  result.Set("size", size);
+  return result;
+}
+
+Napi::Value group(const Call& call) {
+  const auto given = call[0].As<Napi::Int32Array>();
+  const auto form = [ranks = std::vector<int>(given.Data(), given.Data() + given.ElementLength())] {
+    MPI_Group world, members;
+    check(MPI_Comm_group(MPI_COMM_WORLD, &world));
+    check(MPI_Group_incl(world, int(ranks.size()), ranks.data(), &members));
+    check(MPI_Comm_create_group(MPI_COMM_WORLD, members, 0, &shim().comms.emplace_back()));
+    check(MPI_Comm_set_errhandler(shim().comms.back(), MPI_ERRORS_RETURN));
+    check(MPI_Group_free(&members));
+    check(MPI_Group_free(&world));
+  };
+  shim().await(shim().queue.push(form), "forming a group of ranks");
+  return Napi::Number::New(call.Env(), shim().groups++);
+}
+
+void run(const Collective& collective) {
+  require(size_t(collective.group) < shim().comms.size(), "a group that exists");
+  const MPI_Comm comm = shim().comms[collective.group];
+  int ranks;
+  check(MPI_Comm_size(comm, &ranks));
+  require(ranks == collective.ranks, "a part for each rank of the group");
+  const DType dtype = collective.in.dtype;
+  const MPI_Datatype type = dtype == DType::Float32 ? MPI_FLOAT
+                            : dtype == DType::Int32 ? MPI_INT32_T
+                            : dtype == DType::Bool  ? MPI_UINT8_T
+                                                    : MPI_UINT16_T;
+  void *const in = collective.in.data, *const out = collective.out.data;
+  const int count = int(collective.count);
+  if (collective.kind == Collective::AllGather)
+    return check(MPI_Allgather(in, count, type, out, count, type, comm));
+  if (collective.kind == Collective::AllToAll)
+    return check(MPI_Alltoall(in, count, type, out, count, type, comm));
+  require(size_of(dtype) == 4, "float32 or int32 to sum");
+  if (collective.kind == Collective::ReduceScatter)
+    return check(MPI_Reduce_scatter_block(in, out, count, type, MPI_SUM, comm));
+  check(MPI_Allreduce(in, out, count, type, MPI_SUM, comm));
+}
+
+Napi::Value start(const Call& call) {
+  const int32_t kind = integer(call[0]), ranks = integer(call[2]), type = integer(call[3]);
+  require(kind >= 0 && kind <= Collective::StartSum && ranks > 0, "a collective");
+  require(type >= 0 && type < kDTypeCount, "a dtype");
+  auto in = call[4].As<Napi::Uint8Array>(), out = call[5].As<Napi::Uint8Array>();
+  const DType dtype = DType(type);
+  Collective collective{Collective::Kind(kind), integer(call[1]),    ranks,
+                        {in.Data(), dtype},     {out.Data(), dtype}, 0};
+  const size_t part = in.ByteLength() / collective.parts_in();
+  require(out.ByteLength() == part * collective.parts_out(), "a result of the matching size");
+  collective.count = part / size_of(dtype);
+  require(collective.count <= INT_MAX, "fewer than 2^31 elements from each rank");
+  shim().started[++shim().tickets] = {shim().queue.push([collective] { run(collective); }),
+                                      Napi::Persistent(in), Napi::Persistent(out)};
+  return Napi::Number::New(call.Env(), shim().tickets);
+}
+
+Napi::Value wait(const Call& call) {
+  const auto found = shim().started.find(integer(call[0]));
+  require(found != shim().started.end(), "a ticket from start");
+  shim().await(std::move(found->second.done), "waiting for a collective");
+  shim().started.erase(found);
+  return {};
+}
+
+Napi::Value finalize(const Call&) {
+  if (!shim().failure)
+    shim().await(shim().queue.push([] { check(MPI_Finalize()); }), "waiting for the others to end");
+  return {};
+}
+
+template <Napi::Value (*kFunction)(const Call&)>
+Napi::Value guarded(const Call& call) {
+  try {
+    return kFunction(call);
+  } catch (const Error& failure) {
+    Napi::Error error = Napi::Error::New(call.Env(), failure.what());
+    error.Set("code", failure.code());
+    throw error;
+  }
+}
+
+Napi::Object initialize(Napi::Env env, Napi::Object exports) {
+  exports.Set("init", Napi::Function::New(env, guarded<init>));
+  exports.Set("group", Napi::Function::New(env, guarded<group>));
+  exports.Set("start", Napi::Function::New(env, guarded<start>));
+  exports.Set("wait", Napi::Function::New(env, guarded<wait>));
+  exports.Set("finalize", Napi::Function::New(env, guarded<finalize>));
+  return exports;
+}
+
+}  // namespace
+
+NODE_API_MODULE(flashtrace_mpi, initialize)
+
+}  // namespace ft
