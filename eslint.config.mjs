@@ -12,6 +12,7 @@ const LAYERS = [
   'attention',
   'nn',
   'optim',
+  'distributed',
   'io',
   'custom',
   'opcheck',

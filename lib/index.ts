@@ -24,5 +24,10 @@ export * from './opcheck';
 export * from './profiler';
 export * from './info';
 
+export type { Mesh, PartitionSpec } from './backend/world/mesh';
+export { markSharding } from './distributed/sharding';
+export { mesh, setGlobalMesh } from './ops/sharding/marks';
+
+export * as distributed from './distributed';
 export * as nn from './nn';
 export * as optim from './optim';

@@ -1,5 +1,6 @@
 // One call of a compiled function: all that it brings which a trace can depend on.
 import { formatShape } from '../backend/errors';
+import { describeSharding } from '../backend/world/mesh';
 import { mode } from '../core/mode';
 import { Tensor } from '../core/tensor';
 import { historyOf } from './guards';
@@ -64,7 +65,7 @@ export class Call {
       [`${name}.shape`, formatShape(tensor.shape)],
       [`${name}.strides`, formatShape(tensor.strides)],
       [`${name}.dtype`, tensor.dtype],
-      [`${name}.device`, tensor.device],
+      [`${name}.device`, tensor.device + describeSharding(tensor.sharding)],
       [`${name}.requiresGrad`, historyOf(tensor)],
       [`the memory of ${name}`, memory],
     ];

@@ -33,14 +33,15 @@ export function mapArguments(args: Arguments, replace: (view: View) => unknown):
   );
 }
 
-/** Keeps the nodes that lead to a write that `isObserved` after the run. */
+/** Keeps the nodes that lead to a write that `isObserved` after the run, or to a collective. */
 export function withoutDeadNodes(
   nodes: readonly GraphNode[],
   isObserved: (storage: Storage) => boolean,
 ): GraphNode[] {
   const needed = new Set<Storage>();
-  const alive = nodes.toReversed().filter(({ writes, uses }) => {
-    if (!writes.some((storage) => needed.has(storage) || isObserved(storage))) return false;
+  const alive = nodes.toReversed().filter(({ op, writes, uses }) => {
+    if (!op.ordered && !writes.some((storage) => needed.has(storage) || isObserved(storage)))
+      return false;
     for (const storage of uses) needed.add(storage);
     return true;
   });

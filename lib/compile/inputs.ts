@@ -1,7 +1,8 @@
 // The tensors that differ from call to call, and the fakes that stand in for them in a trace.
 import type { Place } from '../backend/launch';
 import type { Storage } from '../backend/storage';
-import { BYTES, viewOf, type View } from '../backend/view';
+import { BYTES, localShape, viewOf, type View } from '../backend/view';
+import { describeSharding } from '../backend/world/mesh';
 import { untraced } from '../core/mode';
 import { keep } from '../core/scope';
 import { spanOf } from '../core/shape';
@@ -15,9 +16,9 @@ export class Places extends Map<Storage, Place> {
   }
 
   /** Where a view from the trace is. */
-  view({ storage: traced, dtype, offset, shape, strides }: View): View {
+  view({ storage: traced, dtype, offset, shape, strides, sharding }: View): View {
     const { storage, byteOffset } = this.of(traced);
-    return { storage, dtype, offset: byteOffset / BYTES[dtype] + offset, shape, strides };
+    return { storage, dtype, offset: byteOffset / BYTES[dtype] + offset, shape, strides, sharding };
   }
 
   /** A real tensor for a view from the trace. */
@@ -30,9 +31,10 @@ export class Places extends Map<Storage, Place> {
 export class Extents {
   private readonly ranges = new Map<Storage, { start: number; end: number }>();
 
-  cover({ storage, dtype, offset, shape, strides }: View): void {
+  cover(view: View): void {
+    const { storage, dtype, offset, strides } = view;
     const start = offset * BYTES[dtype];
-    const end = start + spanOf(shape, strides) * BYTES[dtype];
+    const end = start + spanOf(localShape(view), strides) * BYTES[dtype];
     const range = this.ranges.get(storage);
     if (!range) return void this.ranges.set(storage, { start, end });
     range.start = Math.min(range.start, start);
@@ -86,7 +88,7 @@ export class Inputs {
   signature(): string {
     const describe = (tensor: Tensor): string => {
       const history = tensor.origin ? 'computed' : tensor.isLeaf;
-      return `${tensor.dtype} ${tensor.device} ${tensor.shape.join()} ${tensor.strides.join()} ${history} ${this.placeOf(tensor)} ${this.placeOf(tensor.storage)} ${this.distanceOf(tensor)}`;
+      return `${tensor.dtype} ${tensor.device} ${tensor.shape.join()} ${tensor.strides.join()} ${history} ${this.placeOf(tensor)} ${this.placeOf(tensor.storage)} ${this.distanceOf(tensor)}${describeSharding(tensor.sharding)}`;
     };
     return this.tensors.map(describe).join(';');
   }

@@ -16,7 +16,11 @@ export interface Task {
   /** Every storage that it touches, and those of them that it writes. */
   readonly uses: readonly Storage[];
   readonly writes: readonly Storage[];
+  /** A collective, which keeps its place among the others whatever it touches. */
+  readonly ordered?: boolean;
 }
+
+export type Touches = Pick<Task, 'uses' | 'writes' | 'ordered'>;
 
 export type StorageTest = (storage: Storage) => boolean;
 
@@ -36,12 +40,12 @@ export function taskOf(
 /** Each copy of a join is a task of its own, which may fuse with what feeds it. */
 export function lower(node: GraphNode): Task[] {
   const { op, args, out, device, uses, writes } = node;
-  const { name } = op;
+  const { name, ordered } = op;
   if (!isNative(op, device)) return [{ name, device, launches: [], hosted: node, uses, writes }];
   const launches = launchesOf(op, args, out, device);
   if (launches.length > 1 && launches.every(({ kernel }) => kernel === 'Pointwise'))
     return launches.map((launch) => taskOf(name, device, [launch], writes));
-  return [{ name, device, launches, uses, writes }];
+  return [{ name, device, launches, uses, writes, ordered }];
 }
 
 /** Its launch, if it has just one, of this kernel. */
@@ -79,15 +83,18 @@ export class Footprint {
   // By serial, which is equal for storages that may share memory.
   private readonly used = new Set<number>();
   private readonly written = new Set<number>();
+  private ordered = false;
 
-  add({ uses, writes }: Pick<Task, 'uses' | 'writes'>): this {
+  add({ uses, writes, ordered = false }: Touches): this {
+    this.ordered ||= ordered;
     for (const { serial } of uses) this.used.add(serial);
     for (const { serial } of writes) this.written.add(serial);
     return this;
   }
 
-  conflictsWith({ uses, writes }: Pick<Task, 'uses' | 'writes'>): boolean {
+  conflictsWith({ uses, writes, ordered = false }: Touches): boolean {
     return (
+      (ordered && this.ordered) ||
       uses.some(({ serial }) => this.written.has(serial)) ||
       writes.some(({ serial }) => this.used.has(serial))
     );

@@ -1,13 +1,15 @@
 // Reverse mode. Derivatives are ordinary ops, so under a trace the backward pass is traced too.
 import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
-import { BYTES } from '../backend/view';
+import { BYTES, localShape } from '../backend/view';
 import { check, expect, expectShape, expectTensor, KINDS, readOptions } from './checks';
+import { Debts } from './debts';
 import { listOf } from './dispatch';
 import { reachableFrom, sourcesBehind, type Input, type Node, type Source } from './history';
 import { mode, withMode } from './mode';
 import { expectCurrentHistory } from './record';
 import { temporaries } from './scope';
 import { broadcastsTo, sameShape } from './shape';
+import { localOf, wholeOf } from './shards';
 import { fromOneSite } from './site';
 import { defineMethods, Tensor } from './tensor';
 
@@ -60,11 +62,14 @@ export function propagate(
     if (earlier) for (const term of [earlier, grad]) term.dispose();
   };
 
+  const debts = new Debts(deliver);
+
   const walk = (): void => {
     for (const { source, grad } of roots) deliver(source, grad.detach());
     for (const node of nodes) {
       const inputs = useful.get(node);
       if (!inputs) continue;
+      debts.settle(node.outputs);
       const grads = node.outputs.map((origin) => pending.get(origin) ?? null);
       if (grads.some(Boolean)) {
         const needed = inputs.map(isNeeded);
@@ -73,7 +78,11 @@ export function propagate(
             .derivative(grads, needed)
             .map((grad, i) => grad && needed[i] && conform(node, grad, inputs[i])),
         );
-        results.forEach((grad, i) => grad && deliver(inputs[i].source, grad));
+        results.forEach((grad, i) => {
+          const { source, owes } = inputs[i];
+          if (grad && owes) debts.add(source, grad, owes);
+          else if (grad) deliver(source, grad);
+        });
       }
       for (const origin of node.outputs) {
         if (isWanted(origin)) continue;
@@ -82,6 +91,7 @@ export function propagate(
       }
       if (!retainGraph) node.spend();
     }
+    debts.settleAll();
   };
   withMode({ grad: false, autocast: undefined }, () => fromOneSite(walk));
   return pending;
@@ -109,10 +119,13 @@ function rootOf(where: string, output: Tensor, grad: Tensor | null | undefined):
     if (grad.device !== output.device)
       throw badArgument(where, 'the gradient', `on ${output.device}`, grad, 'DEVICE_MISMATCH');
   }
-  const seed = withMode(
-    { grad: false },
-    () => grad?.to(output.dtype) ?? output.newFull(output.shape, 1),
-  );
+  const seed = withMode({ grad: false }, () => {
+    const whole = grad?.to(output.dtype) ?? output.newFull(output.shape, 1);
+    if (!whole.sharding && !output.sharding) return whole;
+    const shard = output.newFull(localShape(output), 0);
+    wholeOf(shard, output.sharding).copy_(whole);
+    return shard;
+  });
   return { source: output.source(), grad: seed };
 }
 
@@ -130,14 +143,21 @@ function accumulate(leaf: Tensor, grad: Tensor): void {
   // Its module has been moved since the forward pass.
   if (grad.dtype !== dtype || grad.device !== device)
     return accumulate(leaf, grad.to({ dtype, device }));
+  if (!sameShape(grad.shape, localShape(leaf))) {
+    throw new FlashtraceError(
+      'AUTOGRAD',
+      `backward: a ${leaf.summary()} has been split another way since the forward pass`,
+    );
+  }
   const earlier = leaf.peekGrad();
-  if (earlier) return void earlier.add_(grad);
+  if (earlier) return void (earlier.sharding ? localOf(earlier) : earlier).add_(grad);
   const { storage } = grad;
   const isOwn =
     storage.holders === 1 &&
     grad.isContiguous() &&
     grad.numel() * BYTES[grad.dtype] === storage.bytes;
-  leaf.replaceGrad(isOwn ? grad : grad.clone());
+  const own = isOwn ? grad : grad.clone();
+  leaf.replaceGrad(leaf.sharding ? wholeOf(own, leaf.sharding) : own);
   if (!isOwn) grad.dispose();
 }
 
@@ -201,7 +221,7 @@ export function grad(
     const found = propagate(roots, (source) => wanted.has(source), retainGraph);
     return sources.map((source, i) => {
       const gradient = found.get(source);
-      if (gradient) return gradient.detach();
+      if (gradient) return wholeOf(gradient.detach(), listOf(inputs)[i].sharding);
       throw new FlashtraceError(
         'AUTOGRAD',
         `grad: the outputs do not depend on inputs[${i}]. Leave it out`,

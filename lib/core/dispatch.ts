@@ -24,6 +24,7 @@ import {
 } from './registry';
 import { temporaries } from './scope';
 import { denseStrides, spanOf } from './shape';
+import { meshes } from './shards';
 import { Tensor } from './tensor';
 
 export function register<const S extends Schema, M extends Spec | readonly Spec[]>(
@@ -53,10 +54,21 @@ export function register<const S extends Schema, M extends Spec | readonly Spec[
 function dispatch(op: Op, given: Arguments): Tensor | Tensor[] {
   const args = checked(op, given);
   if (mode.mod) return mode.mod.apply(op, args);
+  const sharded = meshes.exist && tensorsOf(args).find(({ tensor }) => tensor.sharding);
+  if (sharded) return dispatchSharded(op, args, sharded);
   const { prepare } = op;
   return prepare
     ? temporaries(() => execute(op, { ...args, ...prepare(args) }))
     : execute(op, args);
+}
+
+function dispatchSharded(op: Op, args: Arguments, { name, tensor }: NamedTensor) {
+  const { sharding } = op;
+  if (sharding) return temporaries(() => sharding(args, op));
+  throw new FlashtraceError(
+    'NOT_SUPPORTED',
+    `${op.name} has no sharding rule, and ${name} is a ${tensor.summary()}. Make it whole with markSharding, or pass distributed.shardOf() of it`,
+  );
 }
 
 /** A copy, since graphs and histories keep it. */

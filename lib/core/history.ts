@@ -1,6 +1,7 @@
 // The record that autograd walks back through.
 import { FlashtraceError } from '../backend/errors';
 import type { DType, Shape } from '../backend/view';
+import type { Debt } from './debts';
 import type { Tensor } from './tensor';
 
 /** One output of a recorded op. */
@@ -16,6 +17,8 @@ export interface Input {
   readonly source: Source;
   readonly shape: Shape;
   readonly dtype: DType;
+  /** Set where the gradient must yet be summed over some ranks. */
+  readonly owes?: Debt;
 }
 
 /** Something that the derivative reads, and the version that it had. */

@@ -1,7 +1,7 @@
 // Turns an op that has just run into a node of its outputs' history.
 import { FlashtraceError } from '../backend/errors';
 import { Storage } from '../backend/storage';
-import { viewOf } from '../backend/view';
+import { localShape, viewOf } from '../backend/view';
 import { isFloating } from './dtype';
 import { Node, type Input, type Saved } from './history';
 import type { Arguments, Op } from './registry';
@@ -16,7 +16,7 @@ export interface NamedTensor {
 }
 
 export function inputOf(tensor: Tensor): Input {
-  return { source: tensor.source(), shape: tensor.shape, dtype: tensor.dtype };
+  return { source: tensor.source(), shape: localShape(tensor), dtype: tensor.dtype };
 }
 
 export function save(name: string, tensor: Tensor): Saved {

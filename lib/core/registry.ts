@@ -49,6 +49,9 @@ type Savable<S> = (keyof S & string) | 'out' | `out[${number}]`;
 
 type Gradient = Tensor | false | null | undefined;
 
+/** Runs an op of which some argument is sharded. lib/ops/sharding/rules.ts has their makers. */
+export type ShardingRule<Args> = (args: Args, op: Op) => Tensor | Tensor[];
+
 export interface OpDefinition<S extends Schema, M extends Spec | readonly Spec[]> {
   readonly name: string;
   readonly schema: S;
@@ -58,6 +61,10 @@ export interface OpDefinition<S extends Schema, M extends Spec | readonly Spec[]
   prepare?(args: ArgumentsOf<S>): Partial<ArgumentsOf<S>>;
   /** Checks the arguments and describes the outputs. Eager mode allocates from this too. */
   meta(args: ArgumentsOf<S>): M;
+  /** Without one, sharded arguments are refused. */
+  readonly sharding?: ShardingRule<ArgumentsOf<S>>;
+  /** For a collective. Other ranks wait for it, so a graph may neither drop it nor swap two. */
+  readonly ordered?: boolean;
   /** The native kernels that fill the outputs, the same on every backend. */
   launches?(args: ViewsOf<ArgumentsOf<S>>, out: Each<M, View>): Launch | readonly Launch[];
   /** Or those of one backend. */
@@ -100,6 +107,8 @@ export interface Op {
   readonly parameters: readonly { name: string; kind: Check<unknown>; optional: boolean }[];
   readonly prepare?: (args: Arguments) => Arguments;
   readonly meta: (args: Arguments) => Spec | readonly Spec[];
+  readonly sharding?: ShardingRule<Arguments>;
+  readonly ordered?: boolean;
   readonly launches?: Launcher;
   readonly launchesOn?: { readonly [Backend in BackendName]?: Launcher };
   readonly kernels?: {

@@ -1,7 +1,8 @@
 import type { Device } from '../backend/device';
 import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
 import { Storage } from '../backend/storage';
-import type { DType, Shape, View } from '../backend/view';
+import { localShape, type DType, type Shape, type View } from '../backend/view';
+import { describeSharding, type Sharding } from '../backend/world/mesh';
 import { isFloating } from './dtype';
 import type { Origin, Source } from './history';
 import { currentScope, moveTo, type Scope } from './lifetime';
@@ -24,6 +25,7 @@ export class Tensor {
   /** In elements. */
   declare readonly strides: Shape;
   declare readonly dtype: DType;
+  /** @internal */ sharding: Sharding | undefined;
 
   /** @internal */ scope: Scope | undefined;
   /** @internal */ disposed = false;
@@ -58,6 +60,7 @@ export class Tensor {
     fields.shape = Object.freeze(view.shape);
     fields.strides = Object.freeze(view.strides);
     fields.dtype = view.dtype;
+    this.sharding = view.sharding;
     this.epoch = view.storage.epoch;
     view.storage.hasLeaf ||= this.isLeaf;
     previous?.release();
@@ -76,7 +79,8 @@ export class Tensor {
   }
 
   isContiguous(): boolean {
-    return isContiguous(this);
+    const { offset, strides } = this;
+    return isContiguous(this.sharding ? { offset, shape: localShape(this), strides } : this);
   }
 
   get requiresGrad(): boolean {
@@ -116,7 +120,8 @@ export class Tensor {
         grad instanceof Tensor &&
         grad.dtype === this.dtype &&
         grad.device === this.device &&
-        sameShape(grad.shape, this.shape)
+        sameShape(grad.shape, this.shape) &&
+        describeSharding(grad.sharding) === describeSharding(this.sharding)
       )) {
         throw badArgument('grad', 'the value', `null or a ${this.summary()}`, grad);
       }
@@ -205,7 +210,7 @@ export class Tensor {
 
   /** @internal */
   summary(): string {
-    return `${this.dtype} tensor ${formatShape(this.shape)} on ${this.device}`;
+    return `${this.dtype} tensor ${formatShape(this.shape)} on ${this.device}${describeSharding(this.sharding)}`;
   }
 
   toString(): string {

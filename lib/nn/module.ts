@@ -7,6 +7,7 @@ import { mode, refuseInTrace, untraced } from '../core/mode';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { readPlacement, type Placement } from '../ops/copies';
+import { splitAs } from '../ops/sharding/marks';
 import { Buffer, ModuleTensor, Parameter } from './parameter';
 import { compareState, type LoadResult, type StateDict } from './state';
 
@@ -142,7 +143,9 @@ export abstract class Module {
       sources.set(target, state[name]);
     }
     if (assign) {
-      replaceAll([...sources.keys()], (target) => (sources.get(target) as Tensor).contiguous());
+      replaceAll([...sources.keys()], (target) =>
+        splitAs(sources.get(target) as Tensor, target.sharding).contiguous(),
+      );
       for (const target of sources.keys()) target.grad = null;
     } else {
       untraced(() => sources.forEach((source, target) => target.copy_(source)));

@@ -15,6 +15,7 @@ import {
   type Operand,
 } from './elementwise';
 import { widened } from './precision';
+import { elementwise } from './sharding/rules';
 
 const SCHEMA = { x: 'tensor', y: 'operand' } as const;
 type Rules = Pick<OpDefinition<typeof SCHEMA, Spec>, 'saves' | 'backward'> & {
@@ -38,6 +39,7 @@ function arithmetic(
       if (dtype === 'int32' && typeof y === 'number') expectIntegerDomain(name, y);
       return { shape: commonShape(name, [x, y]), dtype };
     },
+    sharding: elementwise,
     launches: ({ x, y }, out) => pointwise(name, out.dtype, out, [x, y]),
     ...derivative,
   });
@@ -63,6 +65,7 @@ function predicate(name: string, fn = name): Binary {
       expectHeld(name, 'y', y, commonDtype([x, y]));
       return { shape: commonShape(name, [x, y]), dtype: 'bool' };
     },
+    sharding: elementwise,
     launches({ x, y }, out) {
       const dtype = commonDtype([x, y]);
       return pointwise(fn, dtype, out, [x, comparable(y, dtype)]);
@@ -142,6 +145,7 @@ const whereOp = register({
     expectHeld('where', 'y', y, dtype);
     return { shape: commonShape('where', [condition, x, y]), dtype };
   },
+  sharding: elementwise,
   launches: ({ condition, x, y }, out) => pointwise('where', out.dtype, out, [condition, x, y]),
   saves: ['condition'],
   backward: (grad, { condition }, needs) => ({
@@ -172,6 +176,7 @@ const clamp = register({
     expectHeld('clamp', 'max', operands[2], dtype);
     return { shape: commonShape('clamp', operands), dtype };
   },
+  sharding: elementwise,
   launches: ({ x, min, max }, out) =>
     pointwise('clamp', out.dtype, out, [x, ...bounds(out.dtype, min, max)]),
   saves: ['x', 'min', 'max'],

@@ -9,11 +9,14 @@ import { temporaries } from '../core/scope';
 import { axis, isContiguous, sameShape } from '../core/shape';
 import { defineMethods, type Tensor } from '../core/tensor';
 import { commonDtype, copy } from './elementwise';
+import { numbered } from './sharding/labels';
+import { byDims, elementwise } from './sharding/rules';
 
 const cast = register({
   name: 'cast',
   schema: { x: 'tensor', dtype: 'dtype' },
   meta: ({ x, dtype }) => ({ shape: x.shape, dtype }),
+  sharding: elementwise,
   launches: ({ x }, out) => copy(out, x),
   backward: (grad) => ({ x: grad }),
 });
@@ -44,6 +47,7 @@ const transfer = register({
       throw badArgument('to', 'the tensor', 'one that has data', x, 'DEVICE_MISMATCH');
     return { shape: x.shape, dtype: x.dtype, device: canonical(device) };
   },
+  sharding: elementwise,
   kernels: { cpu: throughHost, cuda: throughHost, hip: throughHost },
   backward: (grad, { x }) => ({ x: grad.to(x.device) }),
 });
@@ -70,6 +74,10 @@ const catOp = register({
     });
     return { shape: shape.with(dim, size), dtype: commonDtype(tensors) };
   },
+  sharding: byDims(({ tensors, dim }) => {
+    const labels = numbered(tensors[0].shape, dim);
+    return { args: { tensors: labels }, out: labels };
+  }),
   launches({ tensors, dim: given }, out) {
     const dim = axis('cat', 'dim', given, out.shape.length);
     let offset = out.offset;

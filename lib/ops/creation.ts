@@ -1,8 +1,10 @@
 import { badArgument } from '../backend/errors';
-import type { DType, Shape } from '../backend/view';
+import { localShape, type DType, type Shape } from '../backend/view';
 import { check, expect, expectTensor, KINDS, readOptions } from '../core/checks';
 import { register } from '../core/dispatch';
 import { fitsInt32, isFloating } from '../core/dtype';
+import { temporaries } from '../core/scope';
+import { wholeOf } from '../core/shards';
 import { defineMethods, type Tensor } from '../core/tensor';
 import { PLACEMENT, type Placement } from './copies';
 import { copy, expectHeld } from './elementwise';
@@ -93,6 +95,14 @@ function filled(
   );
 }
 
+function filledLike(where: string, x: Tensor, value: number, options: unknown): Tensor {
+  const { sharding } = expectTensor(where, 'x', x);
+  if (!sharding) return filled(where, x.shape, value, options, x);
+  return create(where, options, x, (placement) =>
+    temporaries(() => wholeOf(fullOp({ shape: localShape(x), value, ...placement }), sharding)),
+  );
+}
+
 /** Uninitialised. */
 export function empty(shape: Shape, options?: TensorOptions): Tensor {
   return create('empty', options, {}, (placement) => emptyOp({ shape, ...placement }));
@@ -117,11 +127,11 @@ export function ones(shape: Shape, options?: TensorOptions): Tensor {
 }
 
 export function zerosLike(x: Tensor, options?: TensorOptions): Tensor {
-  return filled('zerosLike', expectTensor('zerosLike', 'x', x).shape, 0, options, x);
+  return filledLike('zerosLike', x, 0, options);
 }
 
 export function onesLike(x: Tensor, options?: TensorOptions): Tensor {
-  return filled('onesLike', expectTensor('onesLike', 'x', x).shape, 1, options, x);
+  return filledLike('onesLike', x, 1, options);
 }
 
 /** From `start` (0) up to, but not including, `end`. int32 unless told otherwise. */

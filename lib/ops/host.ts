@@ -2,6 +2,7 @@
 import { inspect, type InspectOptions } from 'node:util';
 import { badArgument, formatShape } from '../backend/errors';
 import { BYTES, MAX_RANK, type DType, type Shape } from '../backend/view';
+import { describeSharding } from '../backend/world/mesh';
 import { KINDS, readOptions } from '../core/checks';
 import { fitsInt32, isFloating } from '../core/dtype';
 import { mode, untraced } from '../core/mode';
@@ -9,6 +10,7 @@ import { temporaries } from '../core/scope';
 import { countOf } from '../core/shape';
 import { defineMethods, Tensor } from '../core/tensor';
 import { create, empty, TENSOR_OPTIONS, type TensorOptions } from './creation';
+import { splitAs } from './sharding/marks';
 
 export type NestedArray<T> = T | readonly NestedArray<T>[];
 /** Spelled out, so that the package's types do not need Node's. */
@@ -128,6 +130,14 @@ function expectReadable(where: string, x: Tensor): void {
 
 /** Calls `read` with a contiguous tensor in the host's dtype: with `snapshot`, one that nothing else holds. */
 function staged<T>(x: Tensor, snapshot: boolean, read: (ready: Tensor) => T): T {
+  if (x.sharding)
+    return temporaries(() =>
+      staged(
+        untraced(() => splitAs(x, undefined)),
+        snapshot,
+        read,
+      ),
+    );
   const dtype = hostDtype(x.dtype);
   if (dtype === x.dtype && x.isContiguous() && !snapshot) return read(x);
   const ready = untraced(() => (dtype === x.dtype ? x.clone() : x.to(dtype)));
@@ -224,16 +234,16 @@ defineMethods({
 
 const PRINTED_ELEMENTS = 1000;
 
-/** For `console.log`. Printing never reads from inside a trace, and error messages (`brief`) never read. */
+/** For `console.log`. Printing never reads from inside a trace or from other ranks, and error messages (`brief`) never read. */
 function print(
   this: Tensor,
   _depth: number,
   options: InspectOptions & { brief?: boolean },
 ): string {
   if (options.brief) return `a ${this.summary()}`;
-  const title = `Tensor(${this.dtype} ${formatShape(this.shape)} on ${this.device}${this.disposed ? ', disposed' : ''})`;
+  const title = `Tensor(${this.dtype} ${formatShape(this.shape)} on ${this.device}${describeSharding(this.sharding)}${this.disposed ? ', disposed' : ''})`;
   const readable = !this.disposed && !this.storage.fake && !mode.tracer && this.device !== 'meta';
-  if (!readable || entriesOf(this.shape) > PRINTED_ELEMENTS) return title;
+  if (!readable || this.sharding || entriesOf(this.shape) > PRINTED_ELEMENTS) return title;
   const values = Float64Array.from(this.dataSync(), (value) =>
     isFloating(this.dtype) ? Number(value.toPrecision(5)) : value,
   );

@@ -7,6 +7,8 @@ import { temporaries } from '../core/scope';
 import { broadcastsTo, repeatsElements, sameShape } from '../core/shape';
 import { defineMethods, Tensor } from '../core/tensor';
 import { commonDtype, copy, expectHeld, pointwise, type Operand } from './elementwise';
+import { splitAs } from './sharding/marks';
+import { elementwise } from './sharding/rules';
 
 type Update = 'copy' | 'add' | 'sub' | 'mul' | 'div';
 
@@ -25,6 +27,8 @@ function inPlace(fn: Update): (x: Tensor, y: Operand) => Tensor {
   const validate = ({ x, y }: { x: Tensor; y: Operand }): void => {
     if (repeatsElements(x))
       throw badArgument(name, 'the target', 'a tensor that is not expanded (use clone())', x);
+    if (x.storage.isCopy)
+      throw badArgument(name, 'the target', 'other than a part of a fully sharded tensor', x);
     expectHeld(name, 'y', y, x.dtype);
     if (y instanceof Tensor && !broadcastsTo(y.shape, x.shape)) {
       throw badArgument(
@@ -45,6 +49,7 @@ function inPlace(fn: Update): (x: Tensor, y: Operand) => Tensor {
     mutates: ['x'],
     prepare: ({ x, y }) => (y instanceof Tensor && clashes(x, y) ? { y: y.clone() } : {}),
     meta: (args) => (validate(args), []),
+    sharding: elementwise,
     launches: ({ x, y }) => (fn === 'copy' ? copy(x, y) : pointwise(fn, x.dtype, x, [x, y])),
   });
 
@@ -83,7 +88,8 @@ function rewrite(name: string, x: Tensor, compute: () => Tensor): Tensor {
     );
   }
   temporaries(() => {
-    const result = compute().to(x.dtype);
+    const computed = compute().to(x.dtype);
+    const result = x.sharding || computed.sharding ? splitAs(computed, x.sharding) : computed;
     withMode({ grad: false }, () => assign(x, result));
     x.setOrigin(result.origin);
   });

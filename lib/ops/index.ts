@@ -1,6 +1,7 @@
 // Loading these registers the ops and gives `Tensor` its methods.
 import '../core/autograd';
 import './binary';
+import './collectives';
 import './copies';
 import './creation';
 import './host';

@@ -16,6 +16,8 @@ import { defineMethods, type Tensor } from '../core/tensor';
 import { dense } from './copies';
 import { full } from './creation';
 import type { Operand } from './elementwise';
+import { broadcasting, broadcastOf, numbered } from './sharding/labels';
+import { byDims } from './sharding/rules';
 
 function denseIndices(indices: readonly Tensor[]): Tensor[] {
   const shape = broadcastShapes(
@@ -46,6 +48,15 @@ const gather = register({
   meta: ({ table, indices }) => ({
     shape: gatheredShape(table.shape, indices),
     dtype: table.dtype,
+  }),
+  sharding: byDims(({ table, indices }) => {
+    const places = broadcastOf(indices);
+    const row = table.shape.map((_, dim) => (dim < indices.length ? undefined : `row ${dim}`));
+    return {
+      args: { table: row, indices: ({ shape }) => broadcasting(shape, places) },
+      out: [...numbered(places), ...row.slice(indices.length)],
+      gathers: true,
+    };
   }),
   launches: ({ table, indices }, out) => ({ kernel: 'Gather', tensors: [table, out, ...indices] }),
   saves: ['indices'],

@@ -17,6 +17,8 @@ import type { Tensor } from '../core/tensor';
 import { dense } from './copies';
 import { commonDtype, floating } from './elementwise';
 import { widened } from './precision';
+import { numbered } from './sharding/labels';
+import { byDims } from './sharding/rules';
 
 const INT32 = numberThat('a whole number that fits int32', fitsInt32);
 
@@ -58,6 +60,10 @@ const crossEntropyOp = register({
     const perRow: Spec = { shape: targets.shape, dtype: 'float32' };
     return [perRow, perRow];
   },
+  sharding: byDims(({ targets }) => {
+    const rows = numbered(targets.shape);
+    return { args: { logits: rows, targets: rows }, out: rows };
+  }),
   launches: ({ logits, targets, ignoreIndex }, out) => ({
     kernel: 'CrossEntropy',
     tensors: [logits, targets, ...out],

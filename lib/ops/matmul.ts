@@ -7,6 +7,8 @@ import { broadcastShapes, countOf, viewStrides } from '../core/shape';
 import { defineMethods, type Tensor } from '../core/tensor';
 import { dense } from './copies';
 import { lowered } from './precision';
+import { broadcasting, numbered } from './sharding/labels';
+import { byDims } from './sharding/rules';
 
 /** The kernel's [batch, rows, columns], from a stack of matrices. */
 function asBatch({ shape }: Layout): Shape {
@@ -53,6 +55,19 @@ const matmul = register({
     expectInnerMatch(x, y);
     return { shape: [...x.shape.slice(0, -1), y.shape[y.ndim - 1]], dtype: x.dtype };
   },
+  sharding: byDims(({ x, y }) => {
+    const [left, right] = [x, y].map(({ shape }) => shape.slice(0, -2));
+    const batch = broadcastShapes('matmul', [left, right]);
+    return {
+      args: {
+        x: [...broadcasting(left, batch), 'rows', 'inner'],
+        y: [...broadcasting(right, batch), 'inner', 'columns'],
+      },
+      out: [...numbered(batch), 'rows', 'columns'],
+      sums: 'inner',
+      gathers: 'lowered',
+    };
+  }),
   launches: ({ x, y }, out) => ({
     kernel: 'Matmul',
     tensors: [seen(x, asBatch), seen(y, asBatch), undefined, seen(out, asBatch)],
@@ -102,6 +117,20 @@ const linearOp = register({
     if (bias) expectDtype('linear', 'bias', bias, weight.dtype, 'weight');
     return { shape: x.shape.with(-1, outFeatures), dtype: x.dtype };
   },
+  sharding: byDims(({ x }) => {
+    const rows = numbered(x.shape.slice(0, -1));
+    return {
+      args: { x: [...rows, 'in'], weight: ['out', 'in'], bias: ['out'] },
+      out: [...rows, 'out'],
+      sums: 'in',
+      gathers: 'lowered',
+      // Of the terms that the ranks add up, only the first has the bias.
+      run({ call, args: { bias }, splitOf }) {
+        const terms = splitOf('in');
+        return call({ bias: terms ? bias?.mul(terms.index === 0 ? 1 : 0) : bias });
+      },
+    };
+  }),
   launches({ x, weight, bias }, out) {
     const transposed = viewOf(weight, {
       shape: [1, ...weight.shape.toReversed()],
@@ -141,7 +170,8 @@ defineMethods({
           .matmul(y)
           .squeeze(y.ndim === 1 ? -1 : -2);
       if (y.ndim === 1) return this.matmul(y.unsqueeze(1)).squeeze(-1);
-      if (y.ndim > 2 || this.ndim === 2) return matmul({ x: this, y });
+      if (y.ndim > 2 || this.ndim === 2 || this.sharding?.slice(1, -1).some(Boolean))
+        return matmul({ x: this, y });
       // One tall product beats a batch of short ones, and its gradient needs no sum.
       return matmul({ x: this.flatten(0, -2), y }).view(this.shape.with(-1, y.shape[1]));
     });

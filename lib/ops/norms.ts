@@ -16,6 +16,7 @@ import { sameShape } from '../core/shape';
 import type { Tensor } from '../core/tensor';
 import { dense } from './copies';
 import { widened } from './precision';
+import { alongDim } from './sharding/rules';
 
 /** Gives the gradients of x, and of the weight and the bias where their dtypes are given. */
 const normBackward = register({
@@ -64,6 +65,7 @@ function normOp(name: string, centred: boolean) {
         ...(centred ? [statistic] : []),
       ];
     },
+    sharding: alongDim,
     launches: ({ x, weight, bias, eps }, [out, rstd, mean]) => ({
       kernel: 'Norm',
       tensors: [x, weight, bias, out, rstd, mean],

@@ -11,11 +11,14 @@ import {
 import { register } from '../core/dispatch';
 import { fitsInt32, isFloating } from '../core/dtype';
 import { temporaries } from '../core/scope';
+import { denseStrides } from '../core/shape';
 import { defineMethods, type Tensor } from '../core/tensor';
 import { where } from './binary';
 import { dense, type Placement } from './copies';
 import { create, shapeFor, type TensorOptions } from './creation';
 import { drawState } from './generator';
+import { numbered } from './sharding/labels';
+import { byDims } from './sharding/rules';
 
 /** `kind` is that of `Random::Kind` in native/common/kernels.h. */
 function floatDraw(
@@ -86,7 +89,27 @@ export function randint(low: number, high: number, shape: Shape, options?: Tenso
   );
 }
 
-// The mask is never stored: the backward pass draws it again from the same state.
+/** Where `dropout` keeps the elements of a whole that lie from `first` on, at `strides`. */
+const dropoutMask = register({
+  name: 'dropoutMask',
+  schema: { state: 'tensor', p: 'probability', shape: 'shape', first: 'size', strides: 'shape' },
+  meta({ shape, strides }) {
+    if (strides.length === shape.length) return { shape, dtype: 'bool' };
+    throw badArgument(
+      'dropoutMask',
+      'strides',
+      `one for each of the ${shape.length} dims`,
+      strides,
+    );
+  },
+  launches: ({ state, p, first, strides }, out) => ({
+    kernel: 'DropoutMask',
+    tensors: [state, out],
+    numbers: [p, first, ...strides],
+  }),
+});
+
+// The mask is never stored, but for a shard's: the backward pass draws it again from the same state.
 const dropoutOp = register({
   name: 'dropout',
   schema: { x: 'tensor', state: 'tensor', p: 'probability' },
@@ -95,6 +118,16 @@ const dropoutOp = register({
     expectFloating('dropout', 'x', x);
     return { shape: x.shape, dtype: x.dtype };
   },
+  sharding: byDims(({ x: whole }) => ({
+    args: { x: numbered(whole.shape) },
+    out: numbered(whole.shape),
+    run({ args: { x, state, p }, splitOf }) {
+      const [{ shape }, strides] = [x, denseStrides(whole.shape)];
+      const starts = shape.map((size, dim) => (splitOf(dim)?.index ?? 0) * size * strides[dim]);
+      const first = starts.reduce((sum, start) => sum + start, 0);
+      return where(dropoutMask({ state, p, shape, first, strides }), x.mul(1 / (1 - p)), 0);
+    },
+  })),
   launches: ({ x, state, p }, out) => ({
     kernel: 'Dropout',
     tensors: [x, state, out],

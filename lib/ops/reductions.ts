@@ -11,6 +11,8 @@ import { where } from './binary';
 import { arange } from './creation';
 import { scatterSum } from './lookup';
 import { widened } from './precision';
+import { numbered } from './sharding/labels';
+import { alongDim, byDims } from './sharding/rules';
 
 /** [outer, length, inner] */
 function aroundDim({ shape }: Layout, given: number): Shape {
@@ -45,6 +47,19 @@ function total(name: 'sum' | 'mean') {
         throw badArgument(name, 'dtype', `floating or ${natural}`, dtype, 'DTYPE_MISMATCH');
       return { shape: x.shape.toSpliced(dim, 1), dtype: dtype ?? natural };
     },
+    sharding: byDims(({ x, dim }) => {
+      const labels = numbered(x.shape);
+      const sums = labels.at(dim);
+      return {
+        args: { x: labels },
+        out: labels.toSpliced(dim, 1),
+        sums,
+        run({ call, splitOf }) {
+          const parts = name === 'mean' && splitOf(sums)?.ranks.length;
+          return parts ? (call() as Tensor).div(parts) : call();
+        },
+      };
+    }),
     launches: ({ x, dim }, out) => ({
       kernel: 'Reduce',
       tensors: [lines(x, dim), out],
@@ -69,6 +84,10 @@ function extreme(name: 'max' | 'min' | 'argmax') {
         throw badArgument(name, 'x', 'a tensor with something to choose from', x, 'SHAPE_MISMATCH');
       return { shape: x.shape.toSpliced(dim, 1), dtype: name === 'argmax' ? 'int32' : x.dtype };
     },
+    sharding: byDims(({ x, dim }) => ({
+      args: { x: numbered(x.shape, dim) },
+      out: numbered(x.shape).toSpliced(dim, 1),
+    })),
     launches: ({ x, dim }, out) => ({
       kernel: 'Reduce',
       tensors: [lines(x, dim), out],
@@ -91,6 +110,7 @@ const cumsum = register({
   schema: { x: 'tensor', dim: 'int', reverse: 'boolean?' },
   prepare: prepareLines('cumsum'),
   meta: ({ x }) => ({ shape: x.shape, dtype: x.dtype === 'bool' ? 'int32' : x.dtype }),
+  sharding: alongDim,
   launches: ({ x, dim, reverse = false }, out) => ({
     kernel: 'Cumsum',
     tensors: [lines(x, dim), out],
@@ -114,6 +134,7 @@ const topk = register({
       { shape, dtype: 'int32' as const },
     ];
   },
+  sharding: alongDim,
   launches: ({ x, k, dim }, out) => ({
     kernel: 'TopK',
     tensors: [lines(x, dim), ...out],
@@ -149,6 +170,14 @@ const DIMS = check<number | readonly number[]>('a dim or an array of dims', (val
   KINDS.ints.test(listOf(value)),
 );
 
+/** The whole dims go first, so that the ranks have the least to add up. */
+function oneByOne(x: Tensor, dims: number[], apply: (x: Tensor, dim: number) => Tensor): Tensor {
+  if (dims.length === 0) return x;
+  const next = dims.findLast((dim) => !x.sharding?.[dim]) ?? dims[0];
+  const rest = dims.filter((dim) => dim !== next).map((dim) => (dim > next ? dim - 1 : dim));
+  return oneByOne(apply(x, next), rest, apply);
+}
+
 /** Merges the dims to be reduced into one, for an op that takes one. */
 function reduce(
   name: string,
@@ -168,11 +197,14 @@ function reduce(
   const others = all.filter((dim) => !dims.includes(dim));
   const at = dims[0] ?? 0;
   const kept = others.map((dim) => x.shape[dim]);
-  return temporaries(() => {
-    const merged = x
+  const merged = (): Tensor =>
+    x
       .permute(others.toSpliced(at, 0, ...dims))
       .reshape(kept.toSpliced(at, 0, countOf(dims.map((dim) => x.shape[dim]))));
-    return apply(merged, at).view(
+  // Split dims cannot be merged with others.
+  const isStepwise = name !== 'argmax' && dims.some((dim) => x.sharding?.[dim]);
+  return temporaries(() => {
+    return (isStepwise ? oneByOne(x, dims, apply) : apply(merged(), at)).view(
       keepdim ? x.shape.map((size, dim) => (dims.includes(dim) ? 1 : size)) : kept,
     );
   });

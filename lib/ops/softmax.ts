@@ -5,6 +5,7 @@ import { axis } from '../core/shape';
 import { defineMethods, type Tensor } from '../core/tensor';
 import { dense } from './copies';
 import { widened } from './precision';
+import { alongDim } from './sharding/rules';
 
 /** The op works along the last dim; the function that this returns, along any. */
 function softmaxOp(
@@ -21,6 +22,7 @@ function softmaxOp(
       axis(name, 'dim', -1, x.ndim);
       return { shape: x.shape, dtype: widened(x.dtype) };
     },
+    sharding: alongDim,
     launches: ({ x }, out) => ({ kernel: 'Softmax', tensors: [x, out], numbers: [log] }),
     saves: ['out'], // The gradient needs only the result, so x can be freed early.
     backward: (grad, { out }) => ({ x: slope(grad.to('float32'), out.to('float32')) }),

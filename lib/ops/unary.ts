@@ -6,6 +6,7 @@ import { defineMethods, type Tensor } from '../core/tensor';
 import { where } from './binary';
 import { floating, pointwise } from './elementwise';
 import { widened } from './precision';
+import { elementwise } from './sharding/rules';
 
 type ResultDtype = (x: Tensor, name: string) => DType;
 
@@ -28,6 +29,7 @@ function unary(
     name,
     schema: { x: 'tensor' },
     meta: ({ x }) => ({ shape: x.shape, dtype: dtype(x, name) }),
+    sharding: elementwise,
     launches: ({ x }, out) => pointwise(name, out.dtype, out, [x]),
     saves: saves && [saves],
     backward: (grad, args) => ({ x: slope(grad, args[saves ?? 'x']) }),
@@ -109,6 +111,7 @@ const reluOp = register({
   name: 'relu',
   schema: { x: 'tensor' },
   meta: ({ x }) => ({ shape: x.shape, dtype: signed(x, 'relu') }),
+  sharding: elementwise,
   launches: ({ x }, out) => pointwise('maximum', out.dtype, out, [x, 0]),
   saves: ['out'],
   backward: (grad, { out }) => ({ x: where(out.gt(0), grad, 0) }),

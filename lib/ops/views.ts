@@ -8,6 +8,8 @@ import { temporaries } from '../core/scope';
 import { axis, broadcastsTo, broadcastView, countOf, viewStrides } from '../core/shape';
 import { defineMethods, type Tensor } from '../core/tensor';
 import { cat } from './copies';
+import { broadcasting, numbered, type Labels } from './sharding/labels';
+import { alongDim, byDims, type Dims } from './sharding/rules';
 
 function showing(
   x: Tensor,
@@ -32,6 +34,25 @@ function resolve(where: string, x: Tensor, shape: Shape): Shape {
   throw badArgument(where, 'shape', expected, shape, 'SHAPE_MISMATCH');
 }
 
+/** For an op that gives `x` the `shape` that its argument of that name stands for. */
+function reshaping(shape: Shape, labels: Labels, out: Labels): Dims<{ x: Tensor; shape: Shape }> {
+  return {
+    args: { x: labels },
+    out,
+    run: ({ call, splitOf }) =>
+      call({ shape: shape.map((size, dim) => size / (splitOf(out[dim])?.ranks.length ?? 1)) }),
+  };
+}
+
+/** The dim of `shape` that takes over a split of `dim`: one with as much before it, and that divides. */
+function heirOf(x: Tensor, dim: number, shape: Shape): number | undefined {
+  const before = countOf(x.shape.slice(0, dim));
+  const starts = [...shape.keys()].filter((at) => countOf(shape.slice(0, at)) === before);
+  const heir = x.shape[dim] === 1 ? starts.at(0) : starts.at(-1);
+  const parts = x.sharding?.[dim]?.ranks.length;
+  return heir !== undefined && parts && shape[heir] % parts === 0 ? heir : undefined;
+}
+
 const view = register({
   name: 'view',
   schema: { x: 'tensor', shape: SIZES },
@@ -45,6 +66,11 @@ const view = register({
       `view: ${formatShape(x.shape)} with strides ${formatShape(x.strides)} cannot be seen as ${formatShape(shape)} without a copy. Use reshape(), or contiguous() first`,
     );
   },
+  sharding: byDims(({ x, shape: given }) => {
+    const shape = resolve('view', x, given);
+    const heirs = x.shape.map((_, dim) => heirOf(x, dim, shape));
+    return reshaping(shape, heirs, numbered(shape));
+  }),
   backward: (grad, { x }) => ({ x: grad.reshape(x.shape) }),
 });
 
@@ -62,6 +88,10 @@ const permute = register({
       strides: dims.map((dim) => x.strides[dim]),
     });
   },
+  sharding: byDims(({ x, dims }) => {
+    const labels = numbered(x.shape);
+    return { args: { x: labels }, out: dims.map((dim) => labels.at(dim)) };
+  }),
   backward: (grad, { dims }) => ({
     x: grad.permute(
       dims.map((_, place) => dims.findIndex((dim) => dim === place || dim === place - dims.length)),
@@ -69,14 +99,18 @@ const permute = register({
   }),
 });
 
+function expandedShape(x: Tensor, given: Shape): Shape {
+  return given.map((size, dim) =>
+    size === -1 ? (x.shape[dim - given.length + x.ndim] ?? -1) : size,
+  );
+}
+
 const expand = register({
   name: 'expand',
   schema: { x: 'tensor', shape: SIZES },
   aliases: 'x',
   meta({ x, shape: given }) {
-    const shape = given.map((size, dim) =>
-      size === -1 ? (x.shape[dim - given.length + x.ndim] ?? -1) : size,
-    );
+    const shape = expandedShape(x, given);
     if (broadcastsTo(x.shape, shape) && !shape.includes(-1))
       return showing(x, broadcastView(x, shape));
     throw badArgument(
@@ -87,6 +121,10 @@ const expand = register({
       'SHAPE_MISMATCH',
     );
   },
+  sharding: byDims(({ x, shape: given }) => {
+    const shape = expandedShape(x, given);
+    return reshaping(shape, broadcasting(x.shape, shape), numbered(shape));
+  }),
   backward: (grad) => ({ x: grad }),
 });
 
@@ -116,6 +154,7 @@ const narrow = register({
       'SHAPE_MISMATCH',
     );
   },
+  sharding: alongDim,
   backward(grad, { x, dim, start, length }) {
     const whole = grad.newFull(x.shape, 0);
     whole.narrow(dim, start, length).copy_(grad);
@@ -147,6 +186,7 @@ const split = register({
       'SHAPE_MISMATCH',
     );
   },
+  sharding: alongDim,
   backward: (grads, { out, dim }) => ({
     x: cat(
       grads.map((grad, i) => grad ?? out[i].newFull([], 0).expand(out[i].shape)),
@@ -184,9 +224,9 @@ defineMethods({
   },
   reshape(given) {
     const shape = resolve('reshape', this, expect('reshape', 'shape', given, SIZES));
-    return viewStrides(this, shape)
-      ? this.view(shape)
-      : temporaries(() => this.clone().view(shape));
+    // The strides are a shard's, and say nothing of the whole shape.
+    const isViewable = this.sharding ? this.isContiguous() : viewStrides(this, shape);
+    return isViewable ? this.view(shape) : temporaries(() => this.clone().view(shape));
   },
   flatten(startDim = 0, endDim = -1) {
     const rank = Math.max(this.ndim, 1);

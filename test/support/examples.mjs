@@ -87,6 +87,11 @@ export const DIFFERENTIABLE = {
   ]),
   crossEntropy: (m) => [{ logits: m.float([5, 3]), targets: m.ints([5], 3), ignoreIndex: 1 }],
   dropout: (m) => [{ x: m.float([3, 4]), state: m.ints([4], 99), p: 0.4 }],
+  ...each('allReduce allGather', (m) => [
+    { x: m.float([2, 3]), ranks: [0] },
+    { x: m.float([2, 3]), ranks: [0], replicated: true },
+  ]),
+  ...each('reduceScatter allToAll', (m) => [{ x: m.float([1, 2, 3]), ranks: [0] }]),
 };
 
 /** The rest are statistics that only the op's own backward pass reads. */
@@ -100,6 +105,10 @@ export const WITHOUT_DERIVATIVE = {
   ]),
   ...each('rand randn', (m) => [{ state: m.ints([4], 99), shape: [2, 3], dtype: m.dtype }]),
   randint: (m) => [{ state: m.ints([4], 99), low: -2, high: 5, shape: [2, 3] }],
+  dropoutMask: (m) => [
+    { state: m.ints([4], 99), p: 0.4, shape: [2, 3], first: 3, strides: [6, 1] },
+  ],
+  ...each('allReduceStart allReduceWait', (m) => [{ x: m.dense([2, 3]), ranks: [0] }]),
   nextRandomState: (m) => [{ generator: m.ints([4], 99) }],
   argmax: (m) => [{ x: m.float([2, 3]), dim: 0 }],
   empty: ({ dtype, device }) => [{ shape: [2, 0, 3], dtype, device }],

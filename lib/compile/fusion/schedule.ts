@@ -1,5 +1,5 @@
 // Gathers tasks into groups, and reorders the rest around them.
-import { Footprint, type Task } from '../task';
+import { Footprint, type Task, type Touches } from '../task';
 import { Group } from './group';
 import { memberOf } from './member';
 
@@ -7,14 +7,14 @@ import { memberOf } from './member';
 const WINDOW = 24;
 
 /** One task, or a group of them, with all that they touch. */
-export interface Unit extends Pick<Task, 'uses' | 'writes'> {
+export interface Unit extends Touches {
   readonly tasks: readonly Task[];
   readonly group: Group | undefined;
 }
 
 function unitOf(tasks: readonly Task[], group: Group | undefined): Unit {
   const [uses, writes] = [tasks.flatMap(({ uses }) => uses), tasks.flatMap(({ writes }) => writes)];
-  return { tasks, group, uses, writes };
+  return { tasks, group, uses, writes, ordered: tasks.some(({ ordered }) => ordered) };
 }
 
 /**

@@ -1,0 +1,63 @@
+// Where ranks use one tensor on different data, each finds only a term of its gradient. The terms
+// are summed as late as can be: those of one tensor at once, and those of leaves in buckets.
+import { BYTES } from '../backend/view';
+import { job } from '../backend/world/world';
+import type { Source } from './history';
+import { Tensor } from './tensor';
+
+/** A sum over some ranks. Equal ones are the same object. */
+export interface Debt {
+  /** Of tensors of one dtype and device. It runs beside later work, until its results are asked for. */
+  start(terms: readonly Tensor[]): () => Tensor[];
+}
+
+interface Bucket {
+  readonly debt: Debt;
+  /** The source that it is for, or what its leaves have in common. */
+  readonly key: Source | string;
+  readonly terms: Map<Source, Tensor>;
+  bytes: number;
+}
+
+export class Debts {
+  private readonly open = new Set<Bucket>();
+  private readonly started: (() => void)[] = [];
+
+  /** `deliver` takes each sum. */
+  constructor(private readonly deliver: (source: Source, sum: Tensor) => void) {}
+
+  /** Takes over the handle `term`. */
+  add(source: Source, term: Tensor, debt: Debt): void {
+    const isLeaf = source instanceof Tensor;
+    const key = isLeaf ? `${term.dtype} ${term.device}` : source;
+    const bucket = [...this.open].find((open) => open.debt === debt && open.key === key) ?? {
+      ...{ debt, key },
+      ...{ terms: new Map<Source, Tensor>(), bytes: 0 },
+    };
+    this.open.add(bucket);
+    const earlier = bucket.terms.get(source);
+    bucket.terms.set(source, earlier ? earlier.add(term) : term);
+    if (earlier) for (const spent of [earlier, term]) spent.dispose();
+    else bucket.bytes += term.numel() * BYTES[term.dtype];
+    if (isLeaf && bucket.bytes >= job.bucketBytes) this.started.push(this.start(bucket));
+  }
+
+  /** Delivers what is owed to the outputs of an op whose derivative comes next. */
+  settle(outputs: readonly Source[]): void {
+    for (const bucket of this.open)
+      if (outputs.includes(bucket.key as Source)) this.start(bucket)();
+  }
+
+  settleAll(): void {
+    for (const bucket of this.open) this.started.push(this.start(bucket));
+    for (const finish of this.started) finish();
+  }
+
+  private start(bucket: Bucket): () => void {
+    this.open.delete(bucket);
+    const [sources, terms] = [[...bucket.terms.keys()], [...bucket.terms.values()]];
+    const sums = bucket.debt.start(terms);
+    for (const term of terms) term.dispose();
+    return () => sums().forEach((sum, i) => this.deliver(sources[i], sum));
+  }
+}

@@ -1,0 +1,35 @@
+// A sharded tensor has the whole's shape, and the memory and strides of this rank's shard. Kernels,
+// graphs and histories see only shards, so gradients are shards too, and need no rules of their own.
+import { localShape, viewOf } from '../backend/view';
+import type { Sharding } from '../backend/world/mesh';
+import type { Debt } from './debts';
+import { Node, type Derivative } from './history';
+import { mode } from './mode';
+import { expectCurrentHistory, inputOf } from './record';
+import { Tensor } from './tensor';
+
+/** Until a mesh is made, the dispatcher looks for no sharded tensor. */
+export const meshes = { exist: false };
+
+const unchanged: Derivative = (grads) => grads;
+
+function relabelled(x: Tensor, sharding: Sharding | undefined, owes?: Debt): Tensor {
+  const shape = localShape(x).map((size, dim) => size * (sharding?.[dim]?.ranks.length ?? 1));
+  const result = new Tensor({ ...viewOf(x), shape, sharding });
+  if (x.epoch === undefined) result.epoch = undefined;
+  if (!mode.grad) return result;
+  expectCurrentHistory('shard', 'the tensor', x);
+  if (x.requiresGrad)
+    result.setOrigin(new Node('shard', [{ ...inputOf(x), owes }], 1, [], unchanged).outputs[0]);
+  return result;
+}
+
+/** This rank's part, on the same memory. With `owes`, its gradient is one term of a sum over ranks. */
+export function localOf(x: Tensor, owes?: Debt): Tensor {
+  return relabelled(x, undefined, owes);
+}
+
+/** The tensor of which `shard` is this rank's part, on the same memory. */
+export function wholeOf(shard: Tensor, sharding: Sharding | undefined): Tensor {
+  return relabelled(shard, sharding);
+}

@@ -1,0 +1,90 @@
+import { addonFor } from '../backend/addon';
+import { backendOf, canonical, type Device } from '../backend/device';
+import { badArgument, FlashtraceError } from '../backend/errors';
+import { seatOf } from '../backend/world/launcher';
+import { job, joinWorld, type Engine, type World } from '../backend/world/world';
+import { expect, KINDS, numberThat, oneOf, readOptions } from '../core/checks';
+import { refuseInTrace } from '../core/mode';
+import { temporaries } from '../core/scope';
+import { allGather } from '../ops/collectives';
+import { bestDevice } from '../ops/devices';
+import { getRngState, setRngState } from '../ops/generator';
+import { tensor } from '../ops/host';
+
+export interface InitOptions {
+  /** `'cuda'` and `'hip'` give each rank of a machine its own GPU in turn. By default, `bestDevice()`'s kind. */
+  device?: Device;
+  /** By default NCCL, and MPI on the CPU or where ranks share a GPU. */
+  engine?: Engine;
+  /** Seconds that a rank waits for the others. By default FLASHTRACE_TIMEOUT, or else 600. */
+  timeout?: number;
+  /** Gradients are summed over the ranks whenever so many bytes of them are ready: 25 MiB by default. */
+  bucketBytes?: number;
+}
+
+const WHERE = 'distributed.init';
+const TIMEOUT = numberThat(
+  'a number of seconds, above 0 and at most 1e6',
+  (t) => t > 0 && t <= 1e6,
+);
+const OPTIONS = {
+  device: KINDS.device,
+  engine: oneOf('nccl', 'mpi'),
+  timeout: TIMEOUT,
+  bucketBytes: KINDS.count,
+};
+
+function defaultTimeout(): number {
+  const given = process.env.FLASHTRACE_TIMEOUT;
+  return given ? expect(WHERE, 'FLASHTRACE_TIMEOUT', Number(given), TIMEOUT) : 600;
+}
+
+function deviceFor(given: Device, localRank: number): Device {
+  if (given === 'meta') throw badArgument(WHERE, 'device', "'cpu' or a GPU", given);
+  if (given !== 'cuda' && given !== 'hip') return canonical(given);
+  return `${given}:${localRank % addonFor(given).deviceCount()}`;
+}
+
+/** What each rank passed, one after another. It returns once all have called it. */
+export function exchange(values: Int32Array): Int32Array {
+  const { world } = job;
+  if (!world || world.size === 1) return values;
+  const ranks = [...Array(world.size).keys()];
+  return temporaries(
+    () =>
+      allGather({ x: tensor(values, { device: world.device }), ranks }).dataSync() as Int32Array,
+  );
+}
+
+/** A process's own seed is random, and would give each rank other weights. */
+function shareSeed(): void {
+  const state = getRngState();
+  const seeds = exchange(new Int32Array(Float64Array.of(state.seed).buffer));
+  setRngState({ ...state, seed: new Float64Array(seeds.buffer)[0] });
+}
+
+/**
+ * Joins the processes that mpirun, srun or torchrun started; with none of them, it is a world of one.
+ * Call it before anything random is drawn. A later call, with no options, gives the same world.
+ */
+export function init(options?: InitOptions): World {
+  const { device, engine, timeout, bucketBytes } = readOptions(WHERE, options, OPTIONS);
+  if (job.world && options !== undefined)
+    throw new FlashtraceError('DISTRIBUTED', `${WHERE}: only the first call may have options`);
+  if (job.world) return job.world;
+  refuseInTrace(WHERE);
+  const seat = seatOf(process.env);
+  const own = deviceFor(device ?? backendOf(bestDevice()), seat.localRank);
+  if (engine === 'nccl' && own === 'cpu')
+    throw badArgument(WHERE, 'engine', "'mpi' on the CPU", engine);
+  const world = joinWorld(seat, own, engine, timeout ?? defaultTimeout());
+  job.bucketBytes = bucketBytes ?? job.bucketBytes;
+  if (world.size > 1) shareSeed();
+  return world;
+}
+
+/** Returns once every rank has called it. */
+export function barrier(): void {
+  refuseInTrace('distributed.barrier');
+  exchange(Int32Array.of(0));
+}

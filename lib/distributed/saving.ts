@@ -1,0 +1,32 @@
+// What saving and loading do differently in a job of several ranks.
+import { backendOf } from '../backend/device';
+import { FlashtraceError } from '../backend/errors';
+import { job } from '../backend/world/world';
+import type { RngState } from '../ops/generator';
+import { exchange } from './init';
+
+/**
+ * Rank 0 calls `write`. Then every rank calls `catchUp`, for the collectives that it has not yet
+ * joined, and all learn how the write went.
+ */
+export async function writeOnce(
+  where: string,
+  write: () => Promise<void>,
+  catchUp: () => void,
+): Promise<void> {
+  const [outcome] = await Promise.allSettled([job.world?.rank ? undefined : write()]);
+  catchUp();
+  const [failed] = exchange(Int32Array.of(outcome.status === 'rejected' ? 1 : 0));
+  if (outcome.status === 'rejected') throw outcome.reason;
+  if (failed) throw new FlashtraceError('DISTRIBUTED', `${where}: rank 0 could not write the file`);
+}
+
+/** Rank 0's state names its own GPU, and this rank's must go on from the same offset. */
+export function forThisRank(state: RngState): RngState {
+  const { world } = job;
+  if (!world || world.size === 1 || world.device in state.offsets) return state;
+  const saved = Object.entries(state.offsets).find(([device]) =>
+    device.startsWith(backendOf(world.device)),
+  );
+  return saved ? { ...state, offsets: { ...state.offsets, [world.device]: saved[1] } } : state;
+}

@@ -1,0 +1,34 @@
+// Keeps a gathered parameter from living until the backward pass, which gathers it again.
+import { Storage } from '../../backend/storage';
+import { viewOf } from '../../backend/view';
+import type { Node } from '../../core/history';
+import { save } from '../../core/record';
+import type { Tensor } from '../../core/tensor';
+
+export interface Gathering {
+  readonly shard: Tensor;
+  readonly whole: Tensor;
+  readonly gather: (shard: Tensor) => Tensor;
+}
+
+/** Has `node` save the shard in place of whatever shows the whole. */
+export function regatherFor(node: Node, { shard, whole, gather }: Gathering): void {
+  const released = node.saved.filter(({ tensor }) => tensor.storage === whole.storage);
+  if (released.length === 0 || whole.storage === shard.storage) return;
+  const kept = save(released[0].name, shard);
+  node.saved = [...node.saved.filter((saved) => !released.includes(saved)), kept];
+
+  const nowhere = new Storage(shard.device, 0);
+  const show = (storage: Storage): void =>
+    released.forEach(({ tensor }) => tensor.point({ ...viewOf(tensor), storage }));
+  show(nowhere);
+  const { derivative } = node;
+  node.derivative = (grads, needed) => {
+    show(gather(kept.tensor).storage);
+    try {
+      return derivative(grads, needed);
+    } finally {
+      show(nowhere);
+    }
+  };
+}
