@@ -1,12 +1,15 @@
+import type { PartitionSpec } from '../backend/world/mesh';
 import { check, isPlainObject, KINDS, readOptions } from '../core/checks';
 import { temporaries } from '../core/scope';
 import { Tensor } from '../core/tensor';
+import { PARTITION_SPEC } from '../ops/sharding/marks';
 import type { AttentionLayout } from './layout';
 import { BLOCK_MASK, type BlockMask } from './mods/block-mask';
 import { moddedProblem } from './mods/problem';
 import { MASK_MOD, SCORE_MOD, type MaskMod, type ScoreMod } from './mods/trace';
 import { attentionForward } from './op';
 import { CAUSAL, LAYOUT, SOFTCAP, WINDOW } from './problem';
+import { partitioned } from './sharding';
 import { byShortcut } from './shortcut';
 
 /** One tensor for the queries and one for the keys. */
@@ -49,6 +52,8 @@ export interface AttentionOptions {
   blockMask?: BlockMask;
   /** The same bits on each run, gradients included. */
   deterministic?: boolean;
+  /** How to split q, k, v and the result: over their own mesh if they are sharded, else over the global one. */
+  partitionSpec?: PartitionSpec;
 }
 
 export const PAIR = check<TensorPair>(
@@ -77,9 +82,10 @@ const OPTIONS = {
   maskMod: MASK_MOD,
   blockMask: BLOCK_MASK,
   deterministic: KINDS.boolean,
+  partitionSpec: PARTITION_SPEC,
 };
 
-const PLANNED = ['descale', 'partitionSpec'];
+const PLANNED = ['descale'];
 
 /** Attention and each query's log-sum-exp: float32 `[B, H, Sq]`, or `[H, T]` when packed. Both are differentiable. */
 export function attentionWithLse(
@@ -88,12 +94,20 @@ export function attentionWithLse(
   v: Tensor,
   options?: AttentionOptions,
 ): { out: Tensor; lse: Tensor } {
-  const { segmentIds, cuSeqlens, scoreMod, maskMod, blockMask, ...rest } = readOptions(
-    'attention',
-    options,
-    OPTIONS,
-    PLANNED,
-  );
+  const { segmentIds, cuSeqlens, scoreMod, maskMod, blockMask, partitionSpec, ...rest } =
+    readOptions('attention', options, OPTIONS, PLANNED);
+  if (partitionSpec) {
+    return temporaries(() => {
+      const split = partitioned(
+        'attention',
+        'partitionSpec',
+        { q, k, v },
+        partitionSpec,
+        rest.layout ?? 'bshd',
+      );
+      return attentionWithLse(split.q, split.k, split.v, { ...options, partitionSpec: undefined });
+    });
+  }
   const problem = {
     ...{ q, k, v, ...rest },
     ...{ segmentIdsQ: segmentIds?.q, segmentIdsKv: segmentIds?.kv },

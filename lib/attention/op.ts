@@ -17,6 +17,7 @@ import { attentionLaunch, overScores } from './launches';
 import { kernelView, laidOutLike } from './layout';
 import { withModsOf } from './mods/launches';
 import { describeResults, OPTIONS_SCHEMA, prepareProblem, sizesOf, type Problem } from './problem';
+import { attentionSharding } from './sharding';
 
 const QKV = { q: 'tensor', k: 'tensor', v: 'tensor' } as const;
 
@@ -146,6 +147,7 @@ export const attentionForward = register({
     }
     return [...results, { shape: [sequences, heads, rows, columns], dtype: 'float32' }];
   },
+  sharding: attentionSharding,
   launches(args, [out, lse, rngState, ...sDmask]): Launch[] {
     const results = { out, lse, rngState };
     return [

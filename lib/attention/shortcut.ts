@@ -21,6 +21,7 @@ function isPlain(x: unknown): x is Tensor {
   return (
     x instanceof Tensor &&
     !x.disposed &&
+    !x.sharding &&
     !x.storage.fake &&
     !x.storage.backlog &&
     x.dtype === (mode.autocast ?? x.dtype) &&

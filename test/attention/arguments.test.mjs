@@ -141,11 +141,7 @@ describe("attention's refusals", () => {
       'INVALID_ARGUMENT',
       /cuSeqlens must be given with layout 'thd'/,
     ],
-    ...['descale', 'partitionSpec'].map((name) => [
-      attend({ [name]: {} }),
-      'NOT_SUPPORTED',
-      new RegExp(`${name} is not built yet`),
-    ]),
+    [attend({ descale: {} }), 'NOT_SUPPORTED', /descale is not built yet/],
     [
       () => ft.flashAttnFunc(x(2, 4, 5, 8), x(2, 4, 7, 8), x(2, 4, 7, 8)),
       'SHAPE_MISMATCH',
@@ -189,7 +185,7 @@ describe("attention's refusals", () => {
       'SHAPE_MISMATCH',
       /q must be \[1, 5, heads, headDim\]/,
     ],
-    [() => new ft.SplashAttentionConfig({ mesh: {} }), 'NOT_SUPPORTED', /mesh is not built yet/],
+    [() => new ft.SplashAttentionConfig({ mesh: {} }), 'INVALID_ARGUMENT', /mesh must be a mesh/],
     [() => ft.setAttentionPath('cudnn'), 'INVALID_ARGUMENT', /path must be 'auto'/],
     [
       () =>

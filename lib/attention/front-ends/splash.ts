@@ -1,12 +1,22 @@
 // Splash Attention: [batch, heads, length, headDim], a scale of 1, and masks aligned top-left.
 import { badArgument } from '../../backend/errors';
+import type { Mesh, PartitionSpec } from '../../backend/world/mesh';
 import { VALUE_KEY } from '../../compile/tree';
 import { check, isPlainObject, KINDS, readOptions } from '../../core/checks';
 import { temporaries } from '../../core/scope';
 import { Tensor } from '../../core/tensor';
+import {
+  impliedMesh,
+  MESH,
+  mesh,
+  PARTITION_SPEC,
+  readSpec,
+  resharded,
+} from '../../ops/sharding/marks';
 import { PAIR, type TensorPair } from '../attention';
 import { attentionForward } from '../op';
 import { SOFTCAP } from '../problem';
+import { partitioned } from '../sharding';
 import { readQkv } from './shared';
 
 export interface SplashSettings {
@@ -15,6 +25,19 @@ export interface SplashSettings {
   readonly blockKv?: number;
   /** A query sees the keys at most this far from it. */
   readonly slideWindowSize?: number | null;
+  /** What the two specs refer to. By default the mesh of q, k and v, or else the global one. */
+  readonly mesh?: Mesh;
+  readonly qkvPartitionSpec?: PartitionSpec;
+  readonly segmentIdsPartitionSpec?: PartitionSpec;
+}
+
+/** With the mesh as its shape. */
+export type SplashJson = Omit<SplashSettings, 'mesh'> & { readonly mesh?: Mesh['shape'] };
+
+type Tiling = Required<Pick<SplashSettings, 'blockQ' | 'blockKv' | 'slideWindowSize'>>;
+
+function frozen(spec: PartitionSpec): PartitionSpec {
+  return Object.freeze(structuredClone(spec).map((entry) => entry && Object.freeze(entry)));
 }
 
 const SETTINGS = {
@@ -24,28 +47,34 @@ const SETTINGS = {
     'null or a whole number, 0 or more',
     (value) => value === null || KINDS.size.test(value),
   ),
+  mesh: MESH,
+  qkvPartitionSpec: PARTITION_SPEC,
+  segmentIdsPartitionSpec: PARTITION_SPEC,
 };
 
 /** A value: immutable, and equal ones share a compiled function's trace. */
-export class SplashAttentionConfig implements Required<SplashSettings> {
+export class SplashAttentionConfig implements SplashSettings {
   readonly blockQ: number;
   readonly blockKv: number;
   readonly slideWindowSize: number | null;
+  declare readonly mesh?: Mesh;
+  declare readonly qkvPartitionSpec?: PartitionSpec;
+  declare readonly segmentIdsPartitionSpec?: PartitionSpec;
 
   constructor(settings?: SplashSettings) {
-    const read = readOptions('SplashAttentionConfig', settings, SETTINGS, [
-      'mesh',
-      'qkvPartitionSpec',
-      'segmentIdsPartitionSpec',
-    ]);
+    const read = readOptions('SplashAttentionConfig', settings, SETTINGS);
     this.blockQ = read.blockQ ?? 2048;
     this.blockKv = read.blockKv ?? 2048;
     this.slideWindowSize = read.slideWindowSize ?? null;
+    if (read.mesh) this.mesh = read.mesh;
+    if (read.qkvPartitionSpec) this.qkvPartitionSpec = frozen(read.qkvPartitionSpec);
+    if (read.segmentIdsPartitionSpec)
+      this.segmentIdsPartitionSpec = frozen(read.segmentIdsPartitionSpec);
     Object.freeze(this);
   }
 
   /** From what `toJSON` gave, or from its text. */
-  static fromJSON(json: SplashSettings | string): SplashAttentionConfig {
+  static fromJSON(json: SplashJson | SplashSettings | string): SplashAttentionConfig {
     const parse = (text: string): unknown => {
       try {
         return JSON.parse(text);
@@ -54,7 +83,10 @@ export class SplashAttentionConfig implements Required<SplashSettings> {
       }
     };
     const settings = typeof json === 'string' ? parse(json) : json;
-    if (isPlainObject(settings)) return new SplashAttentionConfig(settings);
+    if (isPlainObject(settings)) {
+      const axes = isPlainObject(settings.mesh) && (settings.mesh as Mesh['shape']);
+      return new SplashAttentionConfig(axes ? { ...settings, mesh: mesh(axes) } : settings);
+    }
     throw badArgument(
       'SplashAttentionConfig.fromJSON',
       'json',
@@ -63,8 +95,9 @@ export class SplashAttentionConfig implements Required<SplashSettings> {
     );
   }
 
-  toJSON(): Required<SplashSettings> {
-    return { blockQ: this.blockQ, blockKv: this.blockKv, slideWindowSize: this.slideWindowSize };
+  toJSON(): SplashJson & Tiling {
+    const { mesh, ...settings }: SplashSettings & Tiling = this;
+    return { ...settings, ...(mesh && { mesh: mesh.toJSON() }) };
   }
 
   equals(other: unknown): boolean {
@@ -118,7 +151,21 @@ export function splashAttention(
   if (!(config instanceof SplashAttentionConfig))
     throw badArgument(WHERE, 'config', 'a SplashAttentionConfig', config);
   return temporaries(() => {
-    const ready = readQkv(WHERE, { q, k, v }, 'bhsd');
+    const { qkvPartitionSpec: spec, segmentIdsPartitionSpec: idsSpec } = config;
+    const whole = readQkv(WHERE, { q, k, v }, 'bhsd');
+    const ready = spec
+      ? partitioned(WHERE, 'qkvPartitionSpec', whole, spec, 'bhsd', config.mesh)
+      : whole;
+    const split = (ids: Tensor | undefined): Tensor | undefined => {
+      if (!ids || !idsSpec) return ids;
+      const over = config.mesh ?? impliedMesh(WHERE, [ready.q]);
+      return resharded(
+        WHERE,
+        'segmentIds',
+        ids,
+        readSpec(WHERE, 'segmentIdsPartitionSpec', idsSpec, over, ids.ndim),
+      );
+    };
     const reach = config.slideWindowSize ?? -1;
     const ids = segmentIds && asPair(segmentIds);
     return attentionForward({
@@ -131,7 +178,7 @@ export function splashAttention(
         window: [reach, reach],
         topLeft: true,
       },
-      ...{ segmentIdsQ: ids?.q, segmentIdsKv: ids?.kv },
+      ...{ segmentIdsQ: split(ids?.q), segmentIdsKv: split(ids?.kv) },
     })[0];
   });
 }
