@@ -4,6 +4,7 @@ import { register } from '../core/dispatch';
 import { mode } from '../core/mode';
 import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/copies';
+import { shardwise } from '../ops/sharding/rules';
 import type { ParametersOrGroups } from './groups';
 import {
   Optimizer,
@@ -51,6 +52,7 @@ const adamStep = register({
     }
     return [];
   },
+  sharding: shardwise,
   launches: ({
     weights,
     grads,

@@ -1,9 +1,13 @@
 // Work on all of a model's gradients, in one launch for each device.
+import { axesOf, describeSharding, meshOf } from '../backend/world/mesh';
 import { expectFloating } from '../core/checks';
 import { register } from '../core/dispatch';
+import { localOf } from '../core/shards';
 import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/copies';
 import { byDevice } from './optimizer';
+import { summed } from '../ops/sharding/moves';
+import { shardwise } from '../ops/sharding/rules';
 
 const sumSquares = register({
   name: 'sumSquares',
@@ -12,6 +16,16 @@ const sumSquares = register({
   meta({ tensors }) {
     tensors.forEach((tensor, i) => expectFloating('sumSquares', `tensors[${i}]`, tensor));
     return { shape: [], dtype: 'float32' };
+  },
+  sharding: ({ tensors }): Tensor => {
+    const kinds = tensors.map(({ sharding }) => describeSharding(sharding));
+    const sums = [...new Set(kinds)].map((kind) => {
+      const alike = tensors.filter((_, i) => kinds[i] === kind);
+      const sum = sumSquares({ tensors: alike.map((tensor) => localOf(tensor)) });
+      const mesh = meshOf(alike[0].sharding);
+      return mesh ? summed(sum, mesh, axesOf(alike[0].sharding)) : sum;
+    });
+    return sums.reduce((total, sum) => total.add(sum));
   },
   launches: ({ tensors }, out) => ({ kernel: 'SumSquares', tensors: [out, ...tensors] }),
 });
@@ -22,6 +36,7 @@ const scaleAll = register({
   schema: { tensors: 'tensors', factor: 'tensor' },
   mutates: ['tensors'],
   meta: () => [],
+  sharding: shardwise,
   launches: ({ tensors, factor }) => ({ kernel: 'ScaleAll', tensors: [factor, ...tensors] }),
 });
 

@@ -1,13 +1,15 @@
 import type { Device } from '../backend/device';
 import { badArgument } from '../backend/errors';
 import type { DType, Shape } from '../backend/view';
+import { describeSharding } from '../backend/world/mesh';
 import { expect, expectFloating, KINDS } from '../core/checks';
 import { refuseInTrace, untraced, withMode } from '../core/mode';
 import { keep, temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { compareState, type StateDict } from '../nn/state';
-import { zeros } from '../ops/creation';
+import { zeros, zerosLike } from '../ops/creation';
 import { tensor } from '../ops/host';
+import { splitAs } from '../ops/sharding/marks';
 import { readGroups, type ParamGroup, type ParametersOrGroups } from './groups';
 
 export interface OptimizerOptions {
@@ -184,7 +186,7 @@ export abstract class Optimizer {
     );
   }
 
-  /** Made at first use and outside any graph, and moved when its parameter has been. */
+  /** Made at first use and outside any graph, and moved or split when its parameter has been. */
   #stateOf(weight: Tensor): Record<string, Tensor> {
     const state = this.#states.get(weight) ?? {};
     this.#states.set(weight, state);
@@ -195,15 +197,17 @@ export abstract class Optimizer {
       wanted.masterWeight = { shape: weight.shape, dtype: 'float32' };
     for (const name of new Set([...Object.keys(state), ...Object.keys(wanted)])) {
       const old = state[name] as Tensor | undefined;
-      if (old?.device === device && name in wanted) continue;
+      const sharding = wanted[name]?.shape.length ? weight.sharding : undefined;
+      const isPlaced =
+        old?.device === device && describeSharding(old.sharding) === describeSharding(sharding);
+      if (isPlaced && name in wanted) continue;
+      const make = ({ shape, dtype } = wanted[name]): Tensor => {
+        if (old && old.device !== 'meta') return splitAs(old.to(device), sharding);
+        return sharding ? zerosLike(weight, { dtype }) : zeros(shape, { dtype, device });
+      };
       untraced(() => {
         if (!(name in wanted)) delete state[name];
-        else
-          state[name] = keep(
-            old && old.device !== 'meta'
-              ? old.to(device)
-              : zeros(wanted[name].shape, { dtype: wanted[name].dtype, device }),
-          );
+        else state[name] = keep(temporaries(make));
         old?.dispose();
       });
     }
