@@ -5,6 +5,7 @@ import { badArgument, describe, FlashtraceError } from '../backend/errors';
 import { check, expect, isPlainObject, KINDS, readOptions } from '../core/checks';
 import { refuseInTrace } from '../core/mode';
 import { scope, temporaries, tensorsIn } from '../core/scope';
+import { forThisRank } from '../distributed/saving';
 import { compareState, type StateDict } from '../nn/state';
 import { getRngState, isRngState, setRngState, type RngState } from '../ops/generator';
 import { badFile, InputFile, PATH } from './files';
@@ -97,7 +98,7 @@ export async function saveCheckpoint(
         ([key, tensor]) => [`${name}.${key}`, tensor] as const,
       ),
     );
-    return writeTensors(where, path, Object.fromEntries(tensors), { metadata });
+    return writeTensors(where, path, Object.fromEntries(tensors), { metadata }, true);
   });
 }
 
@@ -211,6 +212,6 @@ export async function loadCheckpoint(
   } finally {
     for (const tensor of tensorsIn(states)) tensor.dispose();
   }
-  setRngState(rngState);
+  setRngState(forThisRank(rngState));
   return { data };
 }

@@ -2,9 +2,11 @@ import { badArgument, describe, FlashtraceError } from '../backend/errors';
 import { BYTES } from '../backend/view';
 import { expect, expectTensor, isPlainObject, KINDS, readOptions } from '../core/checks';
 import { refuseInTrace } from '../core/mode';
-import { keep } from '../core/scope';
+import { keep, temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
+import { writeOnce } from '../distributed/saving';
 import type { StateDict } from '../nn/state';
+import { splitAs } from '../ops/sharding/marks';
 import { CODES } from './encodings';
 import { accessing, CHUNK_BYTES, PATH, writeAtomically } from './files';
 import { encodeHeader, METADATA, METADATA_KEY, type Metadata } from './header';
@@ -23,6 +25,19 @@ interface Held {
   readonly tensor: Tensor;
   readonly bytes: number;
   readonly version: number;
+  /** Whether this rank has done its part in gathering it. */
+  isGathered?: boolean;
+}
+
+/** With the widest first, every tensor is aligned. */
+function widestFirst(held: readonly Held[]): Held[] {
+  return held.toSorted((a, b) => BYTES[b.tensor.dtype] - BYTES[a.tensor.dtype]);
+}
+
+/** All of it, contiguous. The caller frees it. */
+function gather(held: Held): Tensor {
+  held.isGathered = true;
+  return keep(temporaries(() => splitAs(held.tensor, undefined).contiguous()));
 }
 
 function hold(where: string, tensors: StateDict): Held[] {
@@ -53,8 +68,7 @@ function* contentsOf(
   held: readonly Held[],
   metadata: Metadata,
 ): Generator<Uint8Array> {
-  // With the widest first, every tensor is aligned.
-  const ordered = held.toSorted((a, b) => BYTES[b.tensor.dtype] - BYTES[a.tensor.dtype]);
+  const ordered = widestFirst(held);
   let filled = 0;
   const entries = ordered.map(({ name, tensor: { dtype, shape }, bytes }) => ({
     name,
@@ -66,8 +80,9 @@ function* contentsOf(
   yield encodeHeader(where, entries, metadata);
 
   const buffer = new Uint8Array(Math.min(filled, CHUNK_BYTES));
-  for (const { name, tensor, bytes, version } of ordered) {
-    using dense = keep(tensor.contiguous());
+  for (const member of ordered) {
+    const { name, tensor, bytes, version } = member;
+    using dense = gather(member);
     for (let done = 0; done < bytes; done += CHUNK_BYTES) {
       if (tensor.storage.version !== version) {
         throw new FlashtraceError(
@@ -98,19 +113,31 @@ function divide(where: string, held: readonly Held[], metadata: Metadata, limit:
   }));
 }
 
-/** `save`, for a caller named `where`. */
+/** `save`, for a caller named `where`. Every rank must call it if `isShared`, or if a tensor is sharded. */
 export async function writeTensors(
   where: string,
   path: string,
   tensors: StateDict,
   { metadata = { format: 'pt' }, maxShardBytes = 5e9 }: SaveOptions,
+  isShared = false,
 ): Promise<void> {
   const held = hold(where, tensors);
-  try {
-    await accessing(path, 'written', () =>
+  const write = (members: readonly Held[]): Promise<void> =>
+    accessing(path, 'written', () =>
       isIndex(path)
-        ? writeShards(path, divide(where, held, metadata, maxShardBytes))
-        : writeAtomically(path, contentsOf(where, held, metadata)),
+        ? writeShards(path, divide(where, members, metadata, maxShardBytes))
+        : writeAtomically(path, contentsOf(where, members, metadata)),
+    );
+  try {
+    if (!isShared && !held.some(({ tensor }) => tensor.sharding)) return await write(held);
+    // Sorted beforehand, so that the files take them in the order that the other ranks do.
+    const ordered = widestFirst(held);
+    await writeOnce(
+      where,
+      () => write(ordered),
+      () => {
+        for (const member of ordered) if (!member.isGathered) gather(member).dispose();
+      },
     );
   } finally {
     for (const { tensor } of held) tensor.dispose();
