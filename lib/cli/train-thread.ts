@@ -2,6 +2,7 @@
 // each take seconds, and the main thread must answer Ctrl-C meanwhile.
 import { once } from 'node:events';
 import { isMainThread, Worker, workerData } from 'node:worker_threads';
+import { seatOf } from '../backend/world/launcher';
 import { Interruption } from './interruption';
 import { reportFailure } from './usage';
 
@@ -14,6 +15,11 @@ interface Task {
 export async function trainInThread(args: string[]): Promise<void> {
   const interruption = new Interruption();
   interruption.listen();
+  // MPI belongs to the main thread, and a launcher answers Ctrl-C itself.
+  if (seatOf(process.env).size > 1) {
+    await (await import('./train.js')).trainCommand(args, interruption);
+    return void (process.exitCode = interruption.exitCode);
+  }
   const task: Task = { args, shared: interruption.shared, isTTY: process.stdout.isTTY };
   const [code] = (await once(new Worker(__filename, { workerData: task }), 'exit')) as [number];
   process.exitCode = code || interruption.exitCode;

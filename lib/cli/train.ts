@@ -8,6 +8,7 @@ import { parseFlags, pathFrom, settingsFrom, USAGE, type Flags, type Settings } 
 import { Gpt } from './gpt';
 import type { Interruption } from './interruption';
 import { formatCount, formatSeconds, lossCurve, Progress } from './progress';
+import { agreedExitCode, joinRanks } from './ranks';
 import { expectSavable, moveGenerator, readSavedRun, sparePath, type SavedRun } from './saved-run';
 import { makeOptimizer, sample, train, validate } from './trainer';
 import { UsageError } from './usage';
@@ -56,7 +57,7 @@ function loadCorpus(
 /** From the flags, and any checkpoint, to all that defines a run. It says what it chose. */
 async function prepare(
   flags: Flags,
-): Promise<{ run: SavedRun; saved?: SavedRun; corpus: Corpus; held: number }> {
+): Promise<{ run: SavedRun; saved?: SavedRun; corpus: Corpus; held: number; mesh?: ft.Mesh }> {
   const saved = flags.resume === undefined ? undefined : await readSavedRun(flags.resume);
   const settings = settingsFrom(flags, saved?.settings);
   const step = saved?.step ?? 0;
@@ -67,7 +68,8 @@ async function prepare(
   await expectSavable(flags);
   const file = flags.file ?? saved?.text.file ?? undefined;
   const { corpus, held } = loadCorpus(file, settings, saved);
-  const { device, why } = chooseDevice(flags);
+  const { device: kind, why } = chooseDevice(flags);
+  const { device, mesh } = joinRanks(kind, settings.batch);
   const stays = saved && backendOf(saved.device) === backendOf(device);
   const dtype = flags.dtype ?? (stays ? saved.dtype : chooseDtype(flags, device));
   const { name, architecture, processors } = ft.deviceInfo(device);
@@ -77,6 +79,10 @@ async function prepare(
     `Device  ${device}: ${name}, ${architecture}${device === 'cpu' ? `, ${processors} threads` : ''}, in ${dtype}`,
   );
   if (why) console.log(`        Not on a GPU: ${why}`);
+  if (mesh)
+    console.log(
+      `Ranks   ${mesh.shape.data}, through ${ft.distributed.init().engine?.toUpperCase()}`,
+    );
   console.log(
     `Text    ${file ?? "flashtrace's docs and source"}: ${formatCount(ids.length)} characters, ${alphabet.length} distinct`,
   );
@@ -88,7 +94,13 @@ async function prepare(
     sha256,
     alphabet: alphabet.join(''),
   };
-  return { run: { command: 'train', settings, step, device, dtype, text }, saved, corpus, held };
+  return {
+    run: { command: 'train', settings, step, device, dtype, text },
+    saved,
+    corpus,
+    held,
+    mesh,
+  };
 }
 
 /** Trains, and saves as the flags and any signal ask. Gives each step's loss, unless it was stopped. */
@@ -99,6 +111,7 @@ async function fit(
   { save, saveEvery, resume }: Flags,
   interruption: Interruption,
   saved?: SavedRun,
+  mesh?: ft.Mesh,
 ): Promise<number[] | undefined> {
   const { settings, step: first, dtype } = run;
   const optimizer = makeOptimizer(model);
@@ -115,15 +128,18 @@ async function fit(
 
   // A thread's output waits for its event loop, and the first step may be long.
   await new Promise((resolve) => process.stdout.write('', resolve));
-  const config = { ...settings, dtype, first };
+  const config = { ...settings, dtype, first, mesh };
+  let agreed = 0;
+  const exitCode = (): number => (mesh ? agreed : interruption.exitCode);
   const { calls, compiles } = await train(model, optimizer, text, config, async (loss, done) => {
     await progress.record(loss);
     if (save && saveEvery && done % saveEvery === 0 && done < settings.steps) await saveTo(save);
-    return !interruption.exitCode;
+    if (mesh) agreed = agreedExitCode(interruption.exitCode, done);
+    return !exitCode();
   });
   await progress.catchUp();
   const done = progress.losses.length;
-  if (interruption.exitCode) {
+  if (exitCode()) {
     const path = save ?? sparePath(done);
     await saveTo(path);
     console.log(`\nStopped after step ${done}. Go on with --resume ${path}`);
@@ -133,13 +149,13 @@ async function fit(
     );
     if (save) await saveTo(save).then(() => console.log(`Saved ${save}`));
   }
-  return interruption.exitCode ? undefined : progress.losses;
+  return exitCode() ? undefined : progress.losses;
 }
 
 export async function trainCommand(args: string[], interruption: Interruption): Promise<void> {
   const flags = parseFlags(args);
   if (flags.help) return console.log(USAGE);
-  const { run, saved, corpus, held } = await prepare(flags);
+  const { run, saved, corpus, held, mesh } = await prepare(flags);
   const { device } = run;
   const config = { ...run.settings, dtype: run.dtype };
   const { layers, heads, width, context } = config;
@@ -156,7 +172,7 @@ export async function trainCommand(args: string[], interruption: Interruption): 
     .tensor(corpus.ids, { device })
     .split([corpus.ids.length - held, held]);
   const losses = await interruption.deferDuring(() =>
-    fit(model, training, run, flags, interruption, saved),
+    fit(model, training, run, flags, interruption, saved, mesh),
   );
   if (!losses) return;
   console.log(`Validation loss ${(await validate(model, validation, config)).toFixed(4)}\n`);

@@ -41,17 +41,19 @@ export async function train(
   model: Gpt,
   optimizer: ft.optim.Optimizer,
   text: ft.Tensor,
-  config: TrainingConfig & { readonly first: number },
+  config: TrainingConfig & { readonly first: number; readonly mesh?: ft.Mesh },
   report: (loss: ft.Tensor, done: number) => Promise<boolean>,
 ): Promise<ft.CompileStats> {
   const { context } = model.config;
+  const { mesh } = config;
 
   // All of this is one graph, the choice of the batch included.
   const step = ft.compile(
     () => {
-      const starts = ft.randint(0, text.shape[0] - context, [config.batch, 1], {
+      const all = ft.randint(0, text.shape[0] - context, [config.batch, 1], {
         device: text.device,
       });
+      const starts = mesh ? ft.markSharding(all, mesh, ['data', null]) : all;
       optimizer.zeroGrad();
       const loss = windowLoss(model, text, starts, context, config.dtype);
       loss.backward();
