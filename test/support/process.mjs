@@ -5,7 +5,13 @@ import { fileURLToPath } from 'node:url';
 export const ROOT = fileURLToPath(new URL('../..', import.meta.url));
 
 export function runNode(args, { env, cwd = ROOT } = {}) {
-  const options = { cwd, env: { ...process.env, ...env }, encoding: 'utf8', timeout: 100_000 };
+  const options = {
+    cwd,
+    env: { ...process.env, ...env },
+    encoding: 'utf8',
+    timeout: 100_000,
+    maxBuffer: 1 << 26,
+  };
   return spawnSync(process.execPath, args, options);
 }
 

@@ -1,0 +1,70 @@
+// Jobs about what the ranks hold, save and lose.
+import { writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import * as ft from 'flashtrace';
+import { stepOf, transformer, weightsOf } from './training.mjs';
+
+/** With `sharded`, over all ranks. */
+function start(sharded) {
+  const world = ft.distributed.init({ device: 'cpu' });
+  ft.manualSeed(1);
+  const mesh = sharded && ft.mesh({ fsdp: world.size });
+  const run = transformer('cpu', mesh, { batch: 'fsdp', stored: 'fsdp' });
+  const step = ft.compile(stepOf(run));
+  const parts = { model: run.model, optimizer: run.optimizer };
+  return { ...world, parts, step: () => step(...run.draw()).item() };
+}
+
+export async function resume({ from, to, steps, sharded = true }) {
+  const { parts, step } = start(sharded);
+  if (from) await ft.loadCheckpoint(from, parts);
+  const losses = Array.from({ length: steps }, step);
+  if (to) await ft.saveCheckpoint(to, parts);
+  if (to) await ft.save(`${to}.index.json`, parts.model.stateDict(), { maxShardBytes: 20_000 });
+  const unwritable = await ft
+    .saveCheckpoint(join(from ?? to, 'inside'), parts)
+    .catch(({ code }) => code);
+  return { losses, weights: weightsOf(parts.model), unwritable };
+}
+
+/** Rank 1 meets its fate while the second checkpoint is being written. */
+export async function fail(folder, fate) {
+  writeFileSync(join(folder, `pid-${process.env.OMPI_COMM_WORLD_RANK}`), String(process.pid));
+  const sleep = () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0);
+  if (fate === 'absent' && process.env.OMPI_COMM_WORLD_RANK === '1') sleep();
+  const { rank, parts, step } = start(true);
+  const path = join(folder, 'checkpoint');
+  for (const done of [1, 2]) {
+    step();
+    if (done === 2 && rank === 1 && fate === 'killed') process.kill(process.pid, 'SIGKILL');
+    if (done === 2 && rank === 1) sleep();
+    await ft.saveCheckpoint(path, parts, { data: done });
+  }
+}
+
+/** Bytes of a model of 8 wide layers: of its state between steps, and the peak within one. */
+export function memory({ sharded, compiled }) {
+  const { size } = ft.distributed.init();
+  const before = ft.memoryStats().allocatedBytes;
+  const layers = Array.from({ length: 8 }, () => new ft.nn.Linear(256, 256));
+  const model = new ft.nn.Sequential(...layers);
+  let x = ft.randn([16, 256]);
+  if (sharded) {
+    const mesh = ft.mesh({ fsdp: size });
+    ft.distributed.fullyShard(model, mesh, 'fsdp');
+    x = ft.markSharding(x, mesh, ['fsdp', null]);
+  }
+  const optimizer = new ft.optim.AdamW(model.parameters());
+  const eager = stepOf({
+    model,
+    optimizer,
+    lossOf: (input) => ft.mseLoss(model.forward(input), input),
+  });
+  const step = compiled ? ft.compile(eager) : eager;
+  for (let i = 0; i < 3; i++) {
+    ft.resetPeakMemoryStats();
+    ft.scope(() => void step(x));
+  }
+  const { allocatedBytes, peakBytes } = ft.memoryStats();
+  return { held: allocatedBytes - before, peak: peakBytes - before };
+}

@@ -1,0 +1,103 @@
+import assert from 'node:assert/strict';
+import { mkdtempSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import * as ft from 'flashtrace';
+import { MAIN, succeeds, TEXT, TINY } from '../cli/support.mjs';
+import { runNode } from '../support/process.mjs';
+import { assertClose, attempt, mpirun, onRanks, withMpi } from '../support/ranks.mjs';
+
+withMpi('a job of several ranks', () => {
+  let folder;
+  beforeEach(() => (folder = mkdtempSync(join(tmpdir(), 'flashtrace-'))));
+  afterEach(() => rmSync(folder, { recursive: true }));
+
+  it('saves on 4 ranks what 2 ranks, and a process with no mesh, go on from', async () => {
+    const [path, other] = ['sharded', 'alone'].map((name) => join(folder, name));
+    const [alone] = onRanks(1, 'state.resume', { to: other, steps: 6, sharded: false });
+    const savers = onRanks(4, 'state.resume', { to: path, steps: 3 });
+    for (const [size, sharded] of [
+      [2, true],
+      [1, false],
+    ]) {
+      const [{ losses, weights }] = onRanks(size, 'state.resume', {
+        from: path,
+        steps: 3,
+        sharded,
+      });
+      assertClose([...savers[0].losses, ...losses], alone.losses);
+      assertClose(weights, alone.weights);
+    }
+
+    const { model } = (await ft.readCheckpoint(path)).states;
+    const saved = await ft.load(`${path}.index.json`);
+    assert.deepEqual(Object.keys(saved).sort(), Object.keys(model).sort());
+    for (const name in model) assert.deepEqual(saved[name].toArray(), model[name].toArray());
+    assert.deepEqual(
+      savers.map(({ unwritable }) => unwritable),
+      ['BAD_FILE', 'DISTRIBUTED', 'DISTRIBUTED', 'DISTRIBUTED'],
+    );
+  });
+
+  for (const compiled of [false, true]) {
+    it(`holds at most 35% of one process's state under fullyShard on 4 ranks, ${compiled ? 'compiled' : 'eager'}`, () => {
+      const [alone] = onRanks(1, 'state.memory', { compiled });
+      assert.ok(alone.held > 4 * 4 * 8 * 256 * 256);
+      for (const { held, peak } of onRanks(4, 'state.memory', { sharded: true, compiled })) {
+        assert.ok(held <= 0.35 * alone.held, `${held} of ${alone.held}`);
+        // Gathered weights that lived until the backward pass would add a quarter of the state.
+        assert.ok(peak <= 0.45 * alone.peak, `${peak} of ${alone.peak}`);
+      }
+    });
+  }
+
+  for (const [fate, timeout, pattern] of [
+    ['killed', 60, /signal 9/],
+    ['stuck', 8, /gave up after 8 s of waiting for a collective/],
+    ['absent', 1, /gave up after 1 s of waiting for the other ranks to start/],
+  ]) {
+    it(`ends with an error, and a whole checkpoint, when a rank is ${fate}`, async () => {
+      const env = { FLASHTRACE_TIMEOUT: String(timeout) };
+      const { status, stderr, results } = attempt(2, 'state.fail', [folder, fate], env);
+      assert.ok(status > 0, stderr);
+      assert.match(stderr, pattern);
+      assert.deepEqual(results, []);
+      const survivor = Number(readFileSync(join(folder, 'pid-0'), 'utf8'));
+      assert.throws(() => process.kill(survivor, 0), { code: 'ESRCH' });
+      if (fate !== 'absent')
+        assert.equal((await ft.readCheckpoint(join(folder, 'checkpoint'))).data, 1);
+    });
+  }
+
+  it('runs the example', () => {
+    const { status, stdout, stderr } = mpirun(2, ['examples/sharded.mjs']);
+    assert.equal(status, 0, stderr);
+    const [ranks, alone] = [stdout, runNode(['examples/sharded.mjs']).stdout].map((printed) =>
+      printed.match(/\d\.\d+/g).map(Number),
+    );
+    assert.ok(ranks.length === 5 && ranks[4] < ranks[0], stdout);
+    // The last printed digit may round either way.
+    ranks.forEach((loss, i) => assert.ok(Math.abs(loss - alone[i]) < 1.5e-4, stdout));
+  });
+
+  it('runs flashtrace train, which reports once and learns what one process does', async () => {
+    const [text, ...paths] = ['text.txt', 'alone', 'ranks'].map((name) => join(folder, name));
+    writeFileSync(text, TEXT);
+    const flags = [
+      'train',
+      text,
+      ...TINY,
+      ...'--device cpu --steps 20 --dropout 0.1 --sample 5'.split(' '),
+    ];
+    succeeds([...flags, '--save', paths[0]]);
+    const { status, stdout, stderr } = mpirun(2, [MAIN, ...flags, '--save', paths[1]]);
+    assert.equal(status, 0, stderr);
+    for (const line of [/^Ranks +2, through MPI$/gm, /20 replays of 1 graph/g, /^Validation/gm])
+      assert.equal(stdout.match(line).length, 1);
+    const [alone, ranks] = await Promise.all(paths.map((path) => ft.readCheckpoint(path)));
+    assertClose(ranks.states.progress.losses.dataSync(), alone.states.progress.losses.dataSync());
+
+    const refused = mpirun(2, [MAIN, ...flags, '--batch', '3']);
+    assert.match(refused.stderr, /--batch must be a multiple of the 2 ranks, but got 3/);
+  });
+});
