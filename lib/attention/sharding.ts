@@ -1,5 +1,5 @@
 // Attention on shards. Batches and heads are independent. A split of the sequence is traded for one
-// of the heads on the way in, and back on the way out (Jacobs and others, 2023: DeepSpeed Ulysses).
+// of the heads on the way in, and back on the way out.
 import { badArgument } from '../backend/errors';
 import { describeSplit, type Mesh, type PartitionSpec, type Split } from '../backend/world/mesh';
 import { expectTensor } from '../core/checks';
