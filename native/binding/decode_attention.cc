@@ -63,7 +63,7 @@ void decode_options(Arguments& arguments, AttentionProblem& p) {
       !p.pages.table || !(p.query_offsets || p.query_segments || p.bias.data || p.dropout.state),
       "pages without offsets, segments, bias or dropout");
 
-  p.path = AttentionPath(arguments.integer(0, int64_t(AttentionPath::PortableSm75)));
+  p.path = AttentionPath(arguments.integer(0, int64_t(AttentionPath::PortableMfma)));
   p.reach = {int32_t(arguments.integer(0, kMaxSequence)),
              int32_t(arguments.integer(0, kMaxSequence)), arguments.flag()};
   p.scale = float(arguments.number());

@@ -71,6 +71,7 @@ enum class AttentionPath : int32_t {
   PortableSm80,  // 163 KB
   PortableSm86,  // 99 KB
   PortableSm75,  // 64 KB, no cp.async, no bfloat16 or TF32 products
+  PortableMfma,  // AMD's gfx90a and gfx942: 64 KB, 64 lanes
 };
 
 struct Mods;  // In common/mods.h.

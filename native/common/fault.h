@@ -2,7 +2,7 @@
 
 #include "common/portable.h"
 
-#ifndef __CUDACC_RTC__
+#if !FT_AT_RUN_TIME
 #include "common/error.h"
 #endif
 
@@ -17,7 +17,7 @@ struct alignas(16) Fault {
   int32_t value;
   int64_t limit;
 
-#ifndef __CUDACC_RTC__
+#if !FT_AT_RUN_TIME
   [[noreturn]] void raise() const {
     constexpr const char* kWords[][2] = {
         {},

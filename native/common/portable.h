@@ -1,18 +1,29 @@
-// What lets one header serve the host compiler, nvcc, NVRTC and hipcc.
+// What lets one header serve the host compiler, nvcc, NVRTC, hipcc and hipRTC.
 #pragma once
 
-#ifdef __CUDACC_RTC__  // It has no standard headers, and the maths is built in.
+#if defined(__CUDACC_RTC__) || defined(__HIPCC_RTC__)
+#define FT_AT_RUN_TIME 1
+#else
+#define FT_AT_RUN_TIME 0
+#endif
+
+#if FT_AT_RUN_TIME  // There are no standard headers, and the maths is built in.
 using int32_t = int;
 using uint32_t = unsigned;
-using int64_t = long;
-using uint64_t = unsigned long;
 using uint16_t = unsigned short;
 using uint8_t = unsigned char;
 using uintptr_t = unsigned long;
 #define INT32_MAX 2147483647
 #define INT32_MIN (-INT32_MAX - 1)
 #define HUGE_VALF __builtin_bit_cast(float, 0x7f800000)
+#ifdef __HIPCC_RTC__  // ROCm 6 declares these two itself, and ROCm 7 does not.
+using int64_t = long long;
+using uint64_t = unsigned long long;
+#else
+using int64_t = long;
+using uint64_t = unsigned long;
 #define __builtin_memcpy memcpy
+#endif
 #else
 #include <math.h>
 

@@ -51,8 +51,8 @@ namespace scalar {
 // clang-format off
 template <class T> FT_INLINE T copy(T x) { return x; }
 template <class T> FT_INLINE T sign(T x) { return T(x > 0) - T(x < 0); }
-template <class T> FT_INLINE T minimum(T x, T y) { return (x < y) | (x != x) ? x : y; }
-template <class T> FT_INLINE T maximum(T x, T y) { return (x > y) | (x != x) ? x : y; }
+template <class T> FT_INLINE T minimum(T x, T y) { return ((x < y) | (x != x)) ? x : y; }
+template <class T> FT_INLINE T maximum(T x, T y) { return ((x > y) | (x != x)) ? x : y; }
 template <class T> FT_INLINE T eq(T x, T y) { return x == y; }
 template <class T> FT_INLINE T ne(T x, T y) { return x != y; }
 template <class T> FT_INLINE T lt(T x, T y) { return x < y; }

@@ -1,5 +1,5 @@
 // Matrix products through cuBLASLt. It is column-major, so out = a b is computed as out' = b' a'.
-#include "cuda/blas.h"
+#include "gpu/blas.h"
 
 #include <cublasLt.h>
 
@@ -49,29 +49,6 @@ struct Api {
     check(setter(&object, attribute, &value, sizeof(value)));
   }
 };
-
-// A row-major [rows, columns] operand as cuBLASLt takes it.
-struct Operand {
-  const void* data;
-  bool transposed;
-  int64_t pitch, batch_stride;
-};
-
-// One that has no unit stride, or whose rows overlap, is copied first.
-Operand describe(const Context& context, const Strided<3>& x, int64_t batch, int64_t rows,
-                 int64_t columns) {
-  const int64_t batch_stride = batch > 1 ? x.strides[0] : 0, row_stride = x.strides[1],
-                column_stride = x.strides[2];
-  if ((columns == 1 || column_stride == 1) && (rows == 1 || row_stride >= columns)) {
-    return {x.data, false, rows == 1 ? columns : row_stride, batch_stride};
-  }
-  if ((rows == 1 || row_stride == 1) && (columns == 1 || column_stride >= rows)) {
-    return {x.data, true, columns == 1 ? rows : column_stride, batch_stride};
-  }
-  void* packed = context.scratch.take<char>(batch * rows * columns * size_of(x.dtype));
-  copy(context, {batch, rows, columns}, {{packed, x.dtype}, {rows * columns, columns, 1}}, x);
-  return {packed, false, columns, rows * columns};
-}
 
 // Capped at 16, the most that any kernel wants, so that the choice does not vary with the address.
 uint32_t alignment_of(const void* data) {
@@ -224,12 +201,6 @@ void Blas::multiply(const Context& context, const FusedMatmul& given) {
   api.check(api.Matmul(state_->handle, &plan.operation, &one, b.data, &plan.b, a.data, &plan.a,
                        &zero, kernel.out.data, &plan.out, kernel.out.data, &plan.out,
                        &plan.choice.algo, workspace, workspace_bytes, context.stream));
-}
-
-void run(const Context& context, const Matmul& kernel) {
-  if (kernel.k > 0) return context.blas->multiply(context, {kernel, FusedMatmul::None, {}});
-  copy<2>(context, {kernel.batch * kernel.m, kernel.n}, {kernel.out, {kernel.n, 1}},
-          {kernel.bias, {0, 1}});
 }
 
 }  // namespace ft::gpu

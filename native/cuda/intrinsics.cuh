@@ -51,6 +51,11 @@ struct BFloat16 {
 
 FT_DEVICE void sync_warp() { __syncwarp(); }
 
+// A bit for each lane.
+using LaneMask = uint32_t;
+FT_DEVICE LaneMask lanes_where(bool holds) { return __ballot_sync(~0u, holds); }
+FT_DEVICE int count_lanes(LaneMask lanes) { return __popc(lanes); }
+
 template <class T>
 FT_DEVICE T shuffle_xor(T value, int lanes) {
   return __shfl_xor_sync(~0u, value, lanes);

@@ -1,8 +1,6 @@
 // Loading and launching code that was compiled at run time.
 #include "gpu/modules.h"
 
-#include <cstring>
-
 #include "cuda/driver.h"
 
 namespace ft::gpu {
@@ -70,14 +68,9 @@ std::vector<LoadedKernel> Modules::load(const std::string& image,
 }
 
 void Modules::launch(const Context& context, const Generated& kernel, const void* whole) {
-  require(size_t(kernel.function) < functions_.size(), "a kernel that has been loaded");
   const Driver& cu = driver();
-  Function& function = functions_[kernel.function];
+  Function& function = function_of(kernel);
   const auto &grid = kernel.grid, &block = kernel.block;
-  if (block[0] * block[1] * block[2] > uint32_t(function.most_threads)) {
-    throw Error("INVALID_ARGUMENT", "this kernel's block must have at most ", function.most_threads,
-                " threads, but got ", block[0] * block[1] * block[2]);
-  }
   if (kernel.shared_bytes > function.reserved_bytes) {
     cu.check(
         cu.FuncSetAttribute(CUfunction(function.handle),
@@ -87,9 +80,7 @@ void Modules::launch(const Context& context, const Generated& kernel, const void
   }
   if (context.rehearsal || !(grid[0] && grid[1] && grid[2])) return;
 
-  std::vector<char> parameters = kernel.parameters;
-  for (const size_t offset : kernel.fault_offsets)
-    std::memcpy(&parameters[offset], &context.fault, sizeof(context.fault));
+  std::vector<char> parameters = parameters_of(context, kernel);
   size_t bytes = parameters.size();
   void* extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, parameters.data(), CU_LAUNCH_PARAM_BUFFER_SIZE,
                    &bytes, CU_LAUNCH_PARAM_END};

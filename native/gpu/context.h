@@ -66,7 +66,7 @@ template <class... Parameters, class... Arguments>
 void launch(const Context& context, void (*kernel)(Parameters...), Grid grid,
             const Arguments&... arguments) {
   if (grid.blocks == 0 || context.rehearsal) return;
-  require(grid.blocks <= INT32_MAX, "fewer than 2^31 thread blocks");
+  require(grid.blocks <= most_blocks(grid.threads), "no more thread blocks than a grid holds");
   if (grid.shared_bytes > kDefaultSharedBytes)
     reserve_shared(context, reinterpret_cast<const void*>(kernel), grid.shared_bytes);
   kernel<<<unsigned(grid.blocks), grid.threads, grid.shared_bytes, context.stream>>>(arguments...);

@@ -4,8 +4,8 @@
 #include <type_traits>
 #include <utility>
 
-#include "cuda/blas.h"
 #include "gpu/allocator.h"
+#include "gpu/blas.h"
 #include "gpu/executor.h"
 #include "gpu/graph.h"
 
@@ -32,8 +32,8 @@ Shared<Event> record_event(Stream stream, unsigned flags) {
 
 Shared<Fault*> make_fault_record() {
   void* record;
-  check(GPU(HostAlloc)(&record, sizeof(Fault), GPU(HostAllocMapped)), "allocating host memory");
-  return {new (record) Fault{}, GPU(FreeHost)};
+  check(allocate_mapped(&record, sizeof(Fault)), "allocating host memory");
+  return {new (record) Fault{}, free_mapped};
 }
 
 Shared<uint32_t*> make_counter(Stream stream) {
@@ -61,7 +61,7 @@ class HeapScratch final : public Scratch {
 
 class GpuDevice final : public Device {
  public:
-  GpuDevice(int ordinal, const GPU(DeviceProp) & properties)
+  GpuDevice(int ordinal, const Properties& properties)
       : ordinal_(ordinal),
         gpu_{stream_.get(),
              properties.major * 10 + properties.minor,
@@ -70,7 +70,7 @@ class GpuDevice final : public Device {
              counter_.get(),
              &blas_,
              &modules_},
-        info_{properties.name, "sm_" + std::to_string(gpu_.capability), gpu_.multiprocessors,
+        info_{properties.name, architecture_of(properties), gpu_.multiprocessors,
               properties.totalGlobalMem},
         allocator_(stream_.get(), properties.totalGlobalMem) {}
 
@@ -180,7 +180,7 @@ class GpuDevice final : public Device {
 }  // namespace ft::gpu
 
 std::unique_ptr<ft::Device> ft::open_device(int ordinal) {
-  GPU(DeviceProp) properties;
+  gpu::Properties properties;
   gpu::check(GPU(SetDevice)(ordinal), "starting the device");
   gpu::check(GPU(GetDeviceProperties)(&properties, ordinal), "describing the device");
   return std::make_unique<gpu::GpuDevice>(ordinal, properties);

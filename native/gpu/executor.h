@@ -1,7 +1,7 @@
 #pragma once
 
 #include "common/device.h"
-#include "cuda/blas.h"
+#include "gpu/blas.h"
 #include "gpu/collectives.h"
 #include "gpu/dropout_mask.h"
 #include "gpu/kernels.h"

@@ -28,6 +28,10 @@ class Modules {
     uint32_t reserved_bytes = kDefaultSharedBytes;
   };
 
+  // Throws if the block is too large for it.
+  Function& function_of(const Generated& kernel);
+  static std::vector<char> parameters_of(const Context& context, const Generated& kernel);
+
   std::vector<void*> modules_;
   std::vector<Function> functions_;
   std::unordered_map<const void*, size_t> reserved_;

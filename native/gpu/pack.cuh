@@ -2,7 +2,12 @@
 #pragma once
 
 #include "common/dtype.h"
+
+#ifdef __HIP_PLATFORM_AMD__
+#include "hip/intrinsics.cuh"
+#else
 #include "cuda/intrinsics.cuh"
+#endif
 
 namespace ft::gpu {
 

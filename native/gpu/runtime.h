@@ -2,7 +2,12 @@
 #pragma once
 
 #include "common/error.h"
+
+#ifdef __HIP_PLATFORM_AMD__
+#include "hip/shim.h"
+#else
 #include "cuda/shim.h"
+#endif
 
 namespace ft::gpu {
 

@@ -53,14 +53,14 @@ function hopperKernels(backward: boolean, twoPasses: boolean): Kernel[] {
 function portableKernel(path: AttentionPath, backward: boolean): Kernel {
   const family = `mma::Generated<Mods, AttentionPath::${PORTABLE_PATHS[path] ?? 'PortableSm80'}>`;
   const type = `${family}::${backward ? 'Backward' : 'Forward'}`;
-  return { header: 'cuda/mma/generated.cuh', type, withPartials: true };
+  return { header: 'gpu/attention/portable/generated.cuh', type, withPartials: true };
 }
 
 function decodingKernel(path: AttentionPath, rows: number): Kernel {
   const chip = `portable::decoding::${path === 'portable-sm75' ? 'Turing' : 'Ampere'}`;
   const share = `portable::decoding::WarpsShare::${rows <= 16 ? 'Keys' : 'Rows'}`;
   const type = `portable::decoding::Generated<Mods, ${chip}, ${share}>`;
-  return { header: 'cuda/decode/generated.cuh', type };
+  return { header: 'gpu/attention/decode/generated.cuh', type };
 }
 
 /** Nothing is selected for a problem that has no scores. */

@@ -7,25 +7,13 @@
 
 namespace ft::mma {
 
-template <class Mma, class Shapes, class Variant, class Problem>
-void launch(const gpu::Context& context, const Problem& p) {
-  const int dim = greater(p.head_dim, p.value_dim);
-  if (dim <= 64) {
-    portable::launch<Mma, typename Shapes::Dim64, Variant, Shapes::kBudget>(context, p);
-  } else if (dim <= 128) {
-    portable::launch<Mma, typename Shapes::Dim128, Variant, Shapes::kBudget>(context, p);
-  } else {
-    portable::launch<Mma, typename Shapes::Dim256, Variant, Shapes::kBudget>(context, p);
-  }
-}
-
 template <class T, AttentionPath kPath, template <class> class Variant = portable::GeneralVariant,
           class Problem>
 void launch_family(const gpu::Context& context, const Problem& p) {
   using Its = Family<T, kPath>;
   using Shapes = Conditional<kIsSame<Problem, AttentionForward>, typename Its::Forward,
                              typename Its::Backward>;
-  launch<typename Its::Mma, Shapes, Variant<typename Its::Mma>>(context, p);
+  portable::launch_padded<typename Its::Mma, Shapes, Variant<typename Its::Mma>>(context, p);
 }
 
 template <class T, template <class> class Variant = portable::GeneralVariant, class Problem>
@@ -38,7 +26,7 @@ void launch_ampere(const gpu::Context& context, const Problem& p) {
 template <class T>
 void launch_ampere_half(const gpu::Context& context, const AttentionForward& p) {
   using Plain = portable::PlainVariant<Ampere<T>>;
-  Plain::serves(p) ? launch<Ampere<T>, PlainForward, Plain>(context, p)
+  Plain::serves(p) ? portable::launch_padded<Ampere<T>, PlainForward, Plain>(context, p)
                    : launch_ampere<T>(context, p);
 }
 
@@ -47,7 +35,7 @@ template <class T>
 void launch_ampere_half(const gpu::Context& context, const AttentionBackward& p) {
   using Plain = portable::PlainVariant<Ampere<T>>;
   p.path != AttentionPath::PortableSm86&& Plain::serves(p)
-      ? launch<Ampere<T>, PlainBackward, Plain>(context, p)
+      ? portable::launch_padded<Ampere<T>, PlainBackward, Plain>(context, p)
       : launch_ampere<T>(context, p);
 }
 

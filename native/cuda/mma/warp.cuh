@@ -27,7 +27,7 @@ FT_DEVICE auto pair_of(float first, float second) {
 template <class T>
 struct Warp {
   using Element = T;
-  static constexpr int kLaneRows = 2, kLaneColumns = 4, kColumnsPerDraw = 4;
+  static constexpr int kLaneRows = 2, kLaneColumns = 4, kColumnsPerDraw = 4, kRowLaneBits = 0b11;
 
   struct Block {
     float at[kLaneRows][kLaneColumns];

@@ -178,7 +178,7 @@ struct ModVariant : GeneralVariant {
   template <Axis kDown, int kColumns>
   FT_DEVICE void add_gradients(const AttentionBackward&, Accumulator<kColumns>& d_scores,
                                const Job&, Patch, ModVisit<Mods, kDown, kColumns>& visit) const {
-    gpu::add_table_gradients<Mods, kDown, 4>(visit.score.mod, [&](auto add) {
+    gpu::add_table_gradients<Mods, kDown, 2, 0b11>(visit.score.mod, [&](auto add) {
       visit.score.each([&](int i, const auto& query, const auto& key) {
         add(d_scores.values[i], query, key, visit.unmodified[i], d_scores.half_of(i),
             d_scores.column_of(i) == d_scores.column_of(d_scores.kCount - 1));

@@ -1,8 +1,6 @@
 // Chooses attention's kernels, and first brings their tensors into the form that paths.h promises.
 #include <vector>
 
-#include "cuda/sm90/attention.h"
-#include "cuda/sm90/box.h"
 #include "gpu/attention/mods/exact_gradients.h"
 #include "gpu/attention/outside.h"
 #include "gpu/attention/paths.h"
@@ -90,11 +88,7 @@ class Repacker {
 
 // lib/attention/paths.ts words these refusals for users.
 void expect_path(const Context& context, const AttentionProblem& p) {
-  const int least = p.path == AttentionPath::PortableSm75 ? 75 : 80;
-  require(p.path == AttentionPath::Sm90
-              ? context.capability == 90
-              : p.path != AttentionPath::Cpu && context.capability >= least,
-          "an attention path that this GPU has");
+  require(vendor::has_path(context, p.path), "an attention path that this GPU has");
 }
 
 void pad_dims(AttentionProblem& p) {
@@ -105,9 +99,6 @@ void pad_dims(AttentionProblem& p) {
 bool has_scores(const AttentionProblem& p) {
   return p.sequences > 0 && p.queries > 0 && p.keys > 0;
 }
-bool takes_wgmma(const AttentionProblem& p) {
-  return p.path == AttentionPath::Sm90 && p.dtype != DType::Float32;
-}
 
 // A tile of queries would be mostly padding, and there are keys enough to share out.
 bool is_decoding(const AttentionProblem& p) {
@@ -116,10 +107,10 @@ bool is_decoding(const AttentionProblem& p) {
   return p.pages.table || (supported && p.queries <= 16 && p.keys >= 256);
 }
 
-void take_keys(Repacker& repacker, AttentionProblem& p, bool by_tma) {
+void take_keys(Repacker& repacker, AttentionProblem& p, bool decoding) {
   const Operand operands[] = {like_k(p, p.k, p.head_dim), like_k(p, p.v, p.value_dim)};
   for (const Operand& operand : operands) repacker.input(operand);
-  if (!by_tma || !p.is_ragged() || sm90::has_ragged_maps(p)) return;
+  if (decoding || !vendor::needs_packed_keys(p)) return;
   for (const Operand& operand : operands) repacker.input(operand, true);
 }
 
@@ -134,7 +125,7 @@ void run(const Context& context, const AttentionForward& given) {
   repacker.output(like_q(p, p.out, p.value_dim));
   if (has_scores(p)) {
     repacker.input(like_q(p, p.q, p.head_dim));
-    take_keys(repacker, p, takes_wgmma(p) && !is_decoding(p));
+    take_keys(repacker, p, is_decoding(p));
   } else {
     repacker.clear(like_q(p, p.out, p.value_dim));
     copy<3>(context, {p.batch, p.heads, p.queries},
@@ -146,7 +137,7 @@ void run(const Context& context, const AttentionForward& given) {
     portable::decode(context, p);
   } else {
     fill_outside(context, p);
-    if (has_scores(p)) (takes_wgmma(p) ? sm90::forward : portable::forward)(context, p);
+    if (has_scores(p)) vendor::forward(context, p);
   }
   repacker.finish();
 }
@@ -165,7 +156,7 @@ void run(const Context& context, const AttentionBackward& given) {
                                  like_q(p, p.d_out, p.value_dim)}) {
       repacker.input(input);
     }
-    take_keys(repacker, p, takes_wgmma(p));
+    take_keys(repacker, p, false);
   } else {  // `out` is 0, which leaves softmax_d = 0 - d_lse.
     run(context, Pointwise{ScalarFunction::sub,
                            false,
@@ -178,7 +169,7 @@ void run(const Context& context, const AttentionBackward& given) {
   pad_dims(p);
   fill_outside(context, p);
   const ExactGradients exact(context, p);
-  if (has_scores(p)) (takes_wgmma(p) ? sm90::backward : portable::backward)(context, p);
+  if (has_scores(p)) vendor::backward(context, p);
   exact.finish();
   repacker.finish();
 }

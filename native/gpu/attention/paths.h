@@ -11,11 +11,19 @@
 #include "common/attention.h"
 #include "gpu/context.h"
 
-namespace ft::portable {
+namespace ft::vendor {
 
-// No pages. `problem.path` says whose instructions and shared memory to keep to.
+bool has_path(const gpu::Context& context, AttentionPath path);
+// Whether the next two need k and v dense, even where their strides meet the terms above.
+bool needs_packed_keys(const AttentionProblem& problem);
+
+// No pages. They run the family that `problem.path` names.
 void forward(const gpu::Context& context, const AttentionForward& problem);
 void backward(const gpu::Context& context, const AttentionBackward& problem);
+
+}  // namespace ft::vendor
+
+namespace ft::portable {
 
 // The forward pass for few queries against many keys, and for pages at any number of queries. It
 // has no bias, segments, dropout or offsets. It reports bad lengths itself, which saves a launch.

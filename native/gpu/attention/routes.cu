@@ -44,11 +44,11 @@ __global__ void list_stops(const FT_GRID_CONSTANT Router router, int32_t* all_st
   for (int32_t first = others.begin; first < others.end; first += kWarpSize) {
     const int32_t other = first + lane;
     const int32_t needs = other < others.end ? router.needs(tile, head, other) : -1;
-    const uint32_t visiting = __ballot_sync(~0u, needs >= 0);
+    const LaneMask visiting = lanes_where(needs >= 0);
     if (needs >= 0)
-      stops[tile.stop_count + __popc(visiting & ((1u << lane) - 1))] =
+      stops[tile.stop_count + count_lanes(visiting & ((LaneMask(1) << lane) - 1))] =
           other << Stop::kNeedBits | needs;
-    tile.stop_count += __popc(visiting);
+    tile.stop_count += count_lanes(visiting);
   }
   if (lane > 0) return;
   if (tile.stop_count == 0) stops[0] = Stop::Mask | Stop::Bounds | Stop::Segments;

@@ -13,8 +13,8 @@ template <class Shape, int kRows>
 struct Gather {
   using Tile = typename Shape::template Tile<kRows>;
   static constexpr int kAlong = 128 / kChunkBytes, kDown = Shape::kThreads / kAlong;
-  static constexpr int kPasses = kRows / kDown;
-  static_assert(kRows % kDown == 0, "the threads cover a tile in whole passes");
+  static constexpr int kPasses = greater(kRows / kDown, 1);
+  static_assert(kRows % kDown == 0 || kRows < kDown, "the threads cover a tile in whole passes");
 
   static FT_DEVICE int row(int pass) { return pass * kDown + threadIdx.x / kAlong; }
 
@@ -22,6 +22,7 @@ struct Gather {
   template <class Copier>
   static FT_DEVICE void copy_row(const Copier& copier, Tile& tile, int pass,
                                  const typename Shape::T* from, bool exists, int dims) {
+    if (kRows < kDown && row(pass) >= kRows) return;  // Wavefronts of 64 have threads to spare.
     unrolled<Shape::kDim / Tile::kChunk / kAlong>([&](int line) {
       const int column = (line * kAlong + threadIdx.x % kAlong) * Tile::kChunk;
       copier.copy(tile.view().at(row(pass), column), from + column, exists && column < dims);

@@ -17,14 +17,14 @@ FT_DEVICE void add_to_table(const Table& table, int64_t element, float term) {
   }
 }
 
-// A thread has two rows, which run down kDown, and kRowLanes neighbours share them. `each(visit)`
-// goes column by column, with visit(gradient, query, key, score, row, is_last_column). Terms that
-// belong to one element because its load does not vary with the row, or the column, meet in
-// registers first.
-template <class Mods, Axis kDown, int kRowLanes, int kPartial = 0, class Each>
+// A thread has kRows rows, which run down kDown, and shares them with the lanes that differ from it
+// only in kRowLaneBits. `each(visit)` goes column by column, with visit(gradient, query, key,
+// score, row, is_last_column). Terms that belong to one element because its load does not vary with
+// the row, or the column, meet in registers first.
+template <class Mods, Axis kDown, int kRows, int kRowLaneBits, int kPartial = 0, class Each>
 FT_DEVICE void add_table_gradients(typename Mods::Score& mod, Each each) {
   if constexpr (kPartial < Mods::Score::kPartials) {
-    float sums[2] = {};
+    float sums[kRows] = {};
     each([&](float gradient, const auto& query, const auto& key, float score, int row,
              bool is_last_column) {
       auto term = mod.partial(Nth<kPartial>{}, query, key, score);
@@ -34,10 +34,10 @@ FT_DEVICE void add_table_gradients(typename Mods::Score& mod, Each each) {
       float& sum = sums[kByRow ? row : 0];
       // A score that has no weight passes nothing back, even where the derivative is NaN.
       sum += gradient == 0.f ? 0.f : gradient * term.derivative;
-      if (!(kByRow || row == 1) || !(kByColumn || is_last_column)) return;
+      if (!(kByRow || row == kRows - 1) || !(kByColumn || is_last_column)) return;
 
       constexpr int kPooled =
-          (kByColumn ? 0 : kRowLanes - 1) | (kByRow ? 0 : kWarpSize - kRowLanes);
+          (kByColumn ? 0 : kRowLaneBits) | (kByRow ? 0 : (kWarpSize - 1) & ~kRowLaneBits);
 #pragma unroll
       for (int lanes = 1; lanes < kWarpSize; lanes *= 2) {
         if (kPooled & lanes) sum += shuffle_xor(sum, lanes);
@@ -46,7 +46,7 @@ FT_DEVICE void add_table_gradients(typename Mods::Score& mod, Each each) {
         add_to_table<Mods::kExact>(mod.captures.tables[Its::kTable], term.element, sum);
       sum = 0.f;
     });
-    add_table_gradients<Mods, kDown, kRowLanes, kPartial + 1>(mod, each);
+    add_table_gradients<Mods, kDown, kRows, kRowLaneBits, kPartial + 1>(mod, each);
   }
 }
 

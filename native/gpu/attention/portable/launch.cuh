@@ -66,4 +66,17 @@ void launch(const gpu::Context& context, const AttentionBackward& p) {
   gpu::launch(context, fill_dq<Mma>, edges, p, queries.tiles, sums);
 }
 
+// `Shapes` has a shape for each padded head dim.
+template <class Mma, class Shapes, class Variant, class Problem>
+void launch_padded(const gpu::Context& context, const Problem& p) {
+  const int dim = greater(p.head_dim, p.value_dim);
+  if (dim <= 64) {
+    launch<Mma, typename Shapes::Dim64, Variant, Shapes::kBudget>(context, p);
+  } else if (dim <= 128) {
+    launch<Mma, typename Shapes::Dim128, Variant, Shapes::kBudget>(context, p);
+  } else {
+    launch<Mma, typename Shapes::Dim256, Variant, Shapes::kBudget>(context, p);
+  }
+}
+
 }  // namespace ft::portable

@@ -79,9 +79,8 @@ class ModVariant : public GeneralVariant<Mma> {
 
   FT_DEVICE void add_gradients(const AttentionBackward&, const Block& gradient,
                                const Block& unmodified, Corner corner) const {
-    static_assert(Mma::kLaneRows == 2, "add_table_gradients takes two rows");
     auto score = hoisted<Score>(arguments_.score, corner);
-    gpu::add_table_gradients<Mods, gpu::Axis::Queries, kBlock / Mma::kLaneColumns>(
+    gpu::add_table_gradients<Mods, gpu::Axis::Queries, Mma::kLaneRows, Mma::kRowLaneBits>(
         score.mod, [&](auto add) {
           unrolled<Mma::kLaneColumns, Mma::kLaneRows>([&](int j, int i) {
             add(gradient.at[i][j], score.queries[i], score.keys[j], unmodified.at[i][j], i,

@@ -7,6 +7,7 @@
 //   row(i), column(j)        and these say which.
 //   kColumnsPerDraw          Each run of so many of its columns, with all its rows, lies in one of
 //                            DropoutMask's groups.
+//   kRowLaneBits             The bits in which the lanes that share a row differ.
 //   Block                    That share, as `float at[kLaneRows][kLaneColumns]`.
 //   across_row(x, combine)   Combines x over the lanes that share a row. All get the result.
 //   store(corner, stride, block)  Narrows a block into shared memory.

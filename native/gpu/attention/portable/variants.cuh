@@ -231,7 +231,7 @@ class GeneralVariant : public BuiltIn {
       load(float{}, [](float stored) { return stored; });
     } else {
       load(uint16_t{}, [&](uint16_t bits) {
-        return p_.bias.dtype == DType::Float16 ? __half2float(__ushort_as_half(bits))
+        return p_.bias.dtype == DType::Float16 ? float(bit_cast<gpu::Float16>(bits))
                                                : __uint_as_float(uint32_t(bits) << 16);
       });
     }

@@ -1,9 +1,14 @@
 // The decoding kernels that lib/attention/mods/source.ts can ask for.
 #pragma once
 
-#include "cuda/decode/traits.cuh"
 #include "gpu/attention/decode/kernel.cuh"
 #include "gpu/attention/decode/mod_variant.cuh"
+
+#ifdef __HIP_PLATFORM_AMD__
+#include "hip/mfma/decoding.cuh"
+#else
+#include "cuda/decode/traits.cuh"
+#endif
 
 namespace ft::portable::decoding {
 

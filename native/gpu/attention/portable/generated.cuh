@@ -1,10 +1,15 @@
 // The portable kernels that lib/attention/mods/source.ts can ask for.
 #pragma once
 
-#include "cuda/mma/family.cuh"
 #include "gpu/attention/portable/backward.cuh"
 #include "gpu/attention/portable/forward.cuh"
 #include "gpu/attention/portable/mod_variant.cuh"
+
+#ifdef __HIP_PLATFORM_AMD__
+#include "hip/mfma/family.cuh"
+#else
+#include "cuda/mma/family.cuh"
+#endif
 
 namespace ft::mma {
 
