@@ -119,7 +119,7 @@ const { values: flags, positionals: chosen } = parseArgs({
   options: {
     'no-peers': { type: 'boolean' },
     alone: { type: 'boolean' },
-    device: { type: 'string', default: 'cuda' },
+    device: { type: 'string', default: ft.bestDevice() === 'hip:0' ? 'hip' : 'cuda' },
     sizes: { type: 'string', default: '{}' },
   },
 });

@@ -1,7 +1,8 @@
 // Brings a checkout up to date: dependencies, TypeScript, the CPU addon and, where there are a GPU and
-// nvcc, the CUDA addon. It runs before `npm install` has, so it imports only what Node has.
+// its compiler, the CUDA or HIP addon. It runs before `npm install` has, so it imports only what Node has.
 //
 //   --cuda     build the CUDA addon even without a GPU, and fail if that fails
+//   --hip      likewise for the HIP addon
 //   --strict   also fail if ptxas serialises wgmma, or spills in a plain Hopper kernel
 import { spawnSync } from 'node:child_process';
 import { createHash } from 'node:crypto';
@@ -21,7 +22,7 @@ import { parseArgs } from 'node:util';
 
 process.chdir(fileURLToPath(new URL('..', import.meta.url)));
 const { values: flags } = parseArgs({
-  options: { cuda: { type: 'boolean' }, strict: { type: 'boolean' } },
+  options: { cuda: { type: 'boolean' }, hip: { type: 'boolean' }, strict: { type: 'boolean' } },
 });
 const JOBS = String(availableParallelism());
 
@@ -61,6 +62,15 @@ function step(title, folder, sources, make, setting = '') {
   writeFileSync(stamp, current);
 }
 
+/** Builds a GPU addon, and returns what the compilers printed. */
+function cmake(backend, settings, remedy) {
+  const cmakeJs = (...args) =>
+    run('node_modules/.bin/cmake-js', [...args, '--out', `build-${backend}`], remedy);
+  const all = Object.entries({ FLASHTRACE_BACKEND: backend, ...settings });
+  cmakeJs('configure', ...all.map(([name, value]) => `--CD${name}=${value}`));
+  return cmakeJs('build', '--parallel', JOBS);
+}
+
 function findNvcc() {
   const homes = [process.env.CUDA_HOME, '/usr/local/cuda'].filter(Boolean);
   const candidates = [
@@ -90,10 +100,7 @@ function buildCuda(chips) {
   process.env.CUDACXX = nvcc;
   const remedy =
     'The CUDA addon needs CMake 3.20 and the CUDA toolkit 12.5, or later ones, with cublasLt.h and nvrtc.h.';
-  const cmakeJs = (...args) =>
-    run('node_modules/.bin/cmake-js', [...args, '--out', 'build-cuda'], remedy);
-  cmakeJs('configure', `--CDFLASHTRACE_CHIPS=${chips}`);
-  const log = cmakeJs('build', '--parallel', JOBS);
+  const log = cmake('cuda', { FLASHTRACE_CHIPS: chips }, remedy);
   // ptxas gives a serialised wgmma only as information, though it halves a kernel's speed.
   const losses = log
     .split('\n')
@@ -106,6 +113,31 @@ function buildCuda(chips) {
   rmSync('build-cuda/CMakeFiles/flashtrace_cuda.dir/native/cuda/sm90', { recursive: true }); // So that the next build reports them again.
   throw new BuildError(losses.join('\n'));
 }
+
+function buildHip(rocm) {
+  const within = (...paths) => paths.map((path) => join(rocm, path)).find(existsSync);
+  const clang = process.env.HIPCXX ?? within('llvm/bin/clang++', 'bin/clang++');
+  const bitcode = within('amdgcn/bitcode', 'lib/amdgcn/bitcode');
+  if (!clang)
+    throw new BuildError(`${rocm} has no clang++. Install ROCm (6.2 or later), or set ROCM_PATH.`);
+  const settings = {
+    CMAKE_HIP_COMPILER: clang,
+    CMAKE_HIP_COMPILER_ROCM_ROOT: rocm,
+    CMAKE_HIP_ARCHITECTURES: 'gfx90a;gfx942',
+    CMAKE_HIP_FLAGS: `--rocm-path=${rocm}${bitcode ? ` --rocm-device-lib-path=${bitcode}` : ''}`,
+  };
+  cmake('hip', settings, 'The HIP addon needs CMake 3.21 and ROCm 6.2, or later ones.');
+}
+
+/** Each is built where one of its driver's files exists, or where its flag is given. */
+const GPU_ADDONS = {
+  cuda: { files: ['/dev/nvidiactl', '/dev/dxg'], build: buildCuda, setting: wantedChips },
+  hip: {
+    files: ['/dev/kfd'],
+    build: buildHip,
+    setting: () => process.env.ROCM_PATH ?? '/opt/rocm',
+  },
+};
 
 const SHARED = ['native/common', 'native/binding', 'native/sources.json'];
 
@@ -131,18 +163,19 @@ try {
       run('node_modules/.bin/node-gyp', ['build', '--jobs', JOBS], remedy);
     },
   );
-  if (flags.cuda || ['/dev/nvidiactl', '/dev/dxg'].some(existsSync)) {
+  for (const [backend, { files, build, setting }] of Object.entries(GPU_ADDONS)) {
+    if (!flags[backend] && !files.some(existsSync)) continue;
     try {
       step(
-        'Building the CUDA addon (a few minutes)',
-        'build-cuda',
-        [...SHARED, 'native/gpu', 'native/cuda', 'CMakeLists.txt'],
-        buildCuda,
-        wantedChips(),
+        `Building the ${backend.toUpperCase()} addon (a few minutes)`,
+        `build-${backend}`,
+        [...SHARED, 'native/gpu', `native/${backend}`, 'CMakeLists.txt'],
+        build,
+        setting(),
       );
     } catch (error) {
-      if (flags.cuda || !(error instanceof BuildError)) throw error;
-      rmSync('build-cuda/Release', { recursive: true, force: true }); // An older addon would not match.
+      if (flags[backend] || !(error instanceof BuildError)) throw error;
+      rmSync(`build-${backend}/Release`, { recursive: true, force: true }); // An older addon would not match.
       console.error(`${error.message}\nGoing on without the GPU.`);
     }
   }

@@ -5,7 +5,14 @@ import { expect, KINDS, oneOf } from '../core/checks';
 import { mode, refuseInTrace } from '../core/mode';
 
 /** In the order of `AttentionPath` in native/common/attention.h. */
-export const PATHS = ['cpu', 'sm90', 'portable-sm80', 'portable-sm86', 'portable-sm75'] as const;
+export const PATHS = [
+  'cpu',
+  'sm90',
+  'portable-sm80',
+  'portable-sm86',
+  'portable-sm75',
+  'portable-mfma',
+] as const;
 export type AttentionPath = (typeof PATHS)[number];
 
 const SETTING = oneOf(
@@ -15,6 +22,7 @@ const SETTING = oneOf(
   'portable-sm80',
   'portable-sm86',
   'portable-sm75',
+  'portable-mfma',
 );
 export type PathSetting = 'auto' | 'portable' | Exclude<AttentionPath, 'cpu'>;
 
@@ -22,9 +30,11 @@ let setting: PathSetting = 'auto';
 
 /** The paths that a device can run, fastest first. */
 export function attentionPaths(device: Device = 'cpu'): AttentionPath[] {
-  if (['cpu', 'meta'].includes(backendOf(expect('attentionPaths', 'device', device, KINDS.device))))
-    return ['cpu'];
-  const capability = Number(runtimeOf(canonical(device)).info.architecture.slice('sm_'.length));
+  const backend = backendOf(expect('attentionPaths', 'device', device, KINDS.device));
+  if (backend === 'cpu' || backend === 'meta') return ['cpu'];
+  const { architecture } = runtimeOf(canonical(device)).info;
+  if (backend === 'hip') return ['portable-mfma'];
+  const capability = Number(architecture.slice('sm_'.length));
   const runs: Record<AttentionPath, boolean> = {
     cpu: false,
     sm90: capability === 90,
@@ -32,6 +42,7 @@ export function attentionPaths(device: Device = 'cpu'): AttentionPath[] {
     'portable-sm80': [80, 87, 90].includes(capability) || (capability >= 100 && capability < 120),
     'portable-sm86': capability >= 80,
     'portable-sm75': capability === 75 || capability === 90,
+    'portable-mfma': false,
   };
   return PATHS.filter((path) => runs[path]);
 }

@@ -9,7 +9,7 @@ export type BackendName = 'cpu' | 'cuda' | 'hip';
 
 export interface DeviceInfo {
   readonly name: string;
-  /** The instruction set in use, such as `avx2` or `sm_90`. */
+  /** The instruction set in use, such as `avx2`, `sm_90` or `gfx942`. */
   readonly architecture: string;
   /** Threads or multiprocessors. */
   readonly processors: number;
@@ -80,24 +80,22 @@ export interface Addon {
 export const ROOT = join(__dirname, '..', '..');
 const load = createRequire(__filename);
 
-const LOADERS: Record<BackendName, () => unknown> = {
-  cpu: () => (load('node-gyp-build') as (root: string) => unknown)(ROOT),
-  cuda() {
-    const file = join(ROOT, 'build-cuda', 'Release', 'flashtrace_cuda.node');
-    if (!existsSync(file)) throw new Error('it has not been built');
-    return load(file) as unknown;
-  },
-  hip() {
-    throw new FlashtraceError(
-      'NOT_SUPPORTED',
-      "the 'hip' backend is not built yet: use 'cuda' or 'cpu'",
-    );
-  },
+export const GPU_ADDON_FILES = {
+  cuda: join(ROOT, 'build-cuda', 'Release', 'flashtrace_cuda.node'),
+  hip: join(ROOT, 'build-hip', 'Release', 'flashtrace_hip.node'),
 };
 
-const REMEDIES: Partial<Record<BackendName, string>> = {
+function loadAddon(backend: BackendName): unknown {
+  if (backend === 'cpu') return (load('node-gyp-build') as (root: string) => unknown)(ROOT);
+  const file = GPU_ADDON_FILES[backend];
+  if (!existsSync(file)) throw new Error('it has not been built');
+  return load(file);
+}
+
+const REMEDIES: Record<BackendName, string> = {
   cpu: `With a C++ compiler installed, run "npm run build" in ${ROOT}`,
   cuda: `With the CUDA toolkit and CMake installed, run "npm run build -- --cuda" in ${ROOT}`,
+  hip: `With ROCm and CMake installed, run "npm run build -- --hip" in ${ROOT}`,
 };
 
 type Collector = (options?: { type: 'minor' }) => void;
@@ -141,9 +139,8 @@ export function addonFor(backend: BackendName): Addon {
   let addon = loaded.get(backend);
   if (addon) return addon;
   try {
-    addon = translating<Addon>(LOADERS[backend]() as object);
+    addon = translating<Addon>(loadAddon(backend) as object);
   } catch (cause) {
-    if (cause instanceof FlashtraceError) throw cause;
     const reason = (cause as Error).message.trim().split('\n')[0];
     const message = `the ${backend} addon did not load: ${reason}. ${REMEDIES[backend]}`;
     throw new FlashtraceError('MISSING_ADDON', message, { cause });

@@ -61,7 +61,7 @@ export const USAGE = [
     ([name, { initial, help }]) =>
       `  ${`--${name} N`.padEnd(17)}${help}${initial === undefined ? '' : ` (${initial})`}`,
   ),
-  '  --device D       cpu, cuda or cuda:N (a GPU where one works)',
+  '  --device D       cpu, cuda, cuda:N, hip or hip:N (a GPU where one works)',
   '  --dtype T        float32 or bfloat16 (bfloat16 on a GPU since Ampere)',
   '  --deterministic  the same bits on each run, and after --resume',
   '  --save PATH      write a checkpoint there at the end, and when stopped',
@@ -98,7 +98,7 @@ export function parseFlags(args: string[]): Flags {
   const { device, dtype, help } = values;
   if (positionals.length > 1) throw badFlag('FILE', 'one file', positionals);
   if (device !== undefined && (!isDevice(device) || device === 'meta'))
-    throw badFlag('--device', 'cpu, cuda or cuda:N', device);
+    throw badFlag('--device', 'cpu, cuda, cuda:N, hip or hip:N', device);
   if (dtype !== undefined && dtype !== 'float32' && dtype !== 'bfloat16')
     throw badFlag('--dtype', 'float32 or bfloat16', dtype);
   if ('save-every' in values && !('save' in values))

@@ -2,7 +2,7 @@
 import * as ft from '..';
 import { backendOf } from '../backend/device';
 import { describe } from '../backend/errors';
-import { hasNvidiaGpu, obstacleTo } from '../ops/devices';
+import { deviceThatRuns } from '../ops/devices';
 import { Corpus, ownText, readText } from './corpus';
 import { parseFlags, pathFrom, settingsFrom, USAGE, type Flags, type Settings } from './flags';
 import { Gpt } from './gpt';
@@ -16,12 +16,12 @@ import { UsageError } from './usage';
 /** The GPU if this model's matrix products and attention run on it; else the CPU, and why. */
 function chooseDevice(flags: Flags): { device: ft.Device; why?: string } {
   if (flags.device) return { device: flags.device };
-  const obstacle = obstacleTo('cuda', () => {
-    const x = ft.zeros([1, 8, 8, 8], { device: 'cuda', dtype: chooseDtype(flags, 'cuda') });
+  const { device, obstacle } = deviceThatRuns((gpu) => {
+    const x = ft.zeros([1, 8, 8, 8], { device: gpu, dtype: chooseDtype(flags, gpu) });
     ft.attention(x.matmul(x), x, x);
   });
-  if (!obstacle) return { device: 'cuda' };
-  return { device: 'cpu', why: hasNvidiaGpu() ? obstacle.message : 'none was found' };
+  if (device !== 'cpu') return { device: backendOf(device) };
+  return { device, why: obstacle?.message ?? 'none was found' };
 }
 
 /** Neither the CPU nor Turing multiplies bfloat16 any faster than float32. */

@@ -65,7 +65,9 @@ export function compileKernel(
   { source, entry }: { source: string; entry: string },
   target: Target,
 ): CompiledKernel {
+  // hipRTC declares a `half` of its own, whose product with a float is ambiguous.
   const text = `#include "${target.backend}/intrinsics.cuh"
+${target.backend === 'hip' ? '#define half flashtrace_half' : ''}
 using half = ft::gpu::Float16;
 using bfloat16 = ft::gpu::BFloat16;
 #line 1
@@ -74,9 +76,10 @@ ${source}
 ${probe(entry)}`;
   const [module] = modulesOf([{ name: `${op.replace(/\W/g, '_')}.cu`, text }], target);
   const image = Buffer.from(module.image).toString('latin1');
-  const symbol = new RegExp(`\\.text\\.(${entry}|_Z${entry.length}${entry}\\w*)\0`).exec(
-    image,
-  )?.[1];
+  const name = `(${entry}|_Z${entry.length}${entry}\\w*)`;
+  // A cubin has a section for each kernel, and AMD's code object a descriptor.
+  const pattern = target.backend === 'hip' ? `\0${name}\\.kd\0` : `\\.text\\.${name}\0`;
+  const symbol = new RegExp(pattern).exec(image)?.[1];
   const letters = new RegExp(`${MARKER}([a-z?]*)\0`).exec(image)?.[1];
   if (symbol === undefined || letters === undefined) {
     throw new FlashtraceError(

@@ -54,9 +54,24 @@ function probeMatmul(device: Device): void {
   square.matmul(square);
 }
 
-/** Whether the machine has one that the user has not hidden, working or not. WSL shows it as /dev/dxg. */
-export function hasNvidiaGpu(): boolean {
-  return ['/dev/nvidiactl', '/dev/dxg'].some(existsSync) && process.env.CUDA_VISIBLE_DEVICES !== '';
+/** Each vendor's first GPU, the files that its driver makes, and the variable that hides it. */
+const GPUS = [
+  { device: 'cuda:0', files: ['/dev/nvidiactl', '/dev/dxg'], variable: 'CUDA_VISIBLE_DEVICES' },
+  { device: 'hip:0', files: ['/dev/kfd'], variable: 'HIP_VISIBLE_DEVICES' },
+] as const;
+
+/** The first GPU that runs `work`. Else the CPU, and what stopped a GPU that is there and not hidden. */
+export function deviceThatRuns(work: (gpu: Device) => void): {
+  device: Device;
+  obstacle?: FlashtraceError;
+} {
+  let obstacle: FlashtraceError | undefined;
+  for (const { device, files, variable } of GPUS) {
+    const error = obstacleTo(device, () => work(device));
+    if (!error) return { device };
+    if (files.some(existsSync) && process.env[variable] !== '') obstacle ??= error;
+  }
+  return { device: 'cpu', obstacle };
 }
 
 let best: Device | undefined;
@@ -64,13 +79,12 @@ let best: Device | undefined;
 /** A GPU where a matrix product runs on one, else `'cpu'`. It warns once of a GPU that does not work. */
 export function bestDevice(): Device {
   if (best) return best;
-  const gpu = 'cuda:0';
-  const obstacle = obstacleTo(gpu, () => probeMatmul(gpu));
-  if (obstacle && hasNvidiaGpu()) {
+  const { device, obstacle } = deviceThatRuns(probeMatmul);
+  if (obstacle) {
     process.emitWarning(
       `Using the CPU, since the GPU does not work: ${obstacle.message}`,
       'FlashtraceWarning',
     );
   }
-  return (best = obstacle ? 'cpu' : gpu);
+  return (best = device);
 }

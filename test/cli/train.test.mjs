@@ -4,7 +4,7 @@ import { once } from 'node:events';
 import { mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import { onEachDevice } from '../support/devices.mjs';
+import { NO_GPU, onEachDevice } from '../support/devices.mjs';
 import { BRIEF, fails, MAIN, succeeds, TEXT, TINY } from './support.mjs';
 
 describe('flashtrace train', () => {
@@ -49,7 +49,7 @@ describe('flashtrace train', () => {
 
   it('trains on its own source by default, and says why it is not on a GPU', () => {
     const report = succeeds(['train', ...TINY, '--batch', '256', '--steps', '1', '--sample', '0'], {
-      env: { CUDA_VISIBLE_DEVICES: '' },
+      env: NO_GPU,
     });
     assert.match(
       report,

@@ -3,7 +3,14 @@ import * as ft from 'flashtrace';
 import { gptStep } from '../../bench/models.mjs';
 import { onGpu } from '../support/devices.mjs';
 import { outcomeOf } from '../support/fusable-programs.mjs';
-import { codeCounts, inFusedOrder, modulesOf, planOf, withCompiler } from '../support/fusion.mjs';
+import {
+  codeCounts,
+  everyVerbSources,
+  inFusedOrder,
+  modulesOf,
+  planOf,
+  withCompiler,
+} from '../support/fusion.mjs';
 import { assertSame, relativeError } from '../support/numbers.mjs';
 import { inChild } from '../support/process.mjs';
 import { sampler } from '../support/tensors.mjs';
@@ -93,15 +100,7 @@ describe('what is fused', () => {
 
 withCompiler('generated source', () => {
   it('compiles for the oldest chip and for Hopper', () => {
-    const everyVerb = (x, state) => {
-      const dropped = ft.dropout(x.to('bfloat16').softmax().to('float16'), { p: 0.5 });
-      const least = dropped.min(-1, { keepdim: true });
-      return [least, dropped.gt(least).add(state.to('int32')), dropped.sum(0), dropped.sum()];
-    };
-    const { sources } = planFor(everyVerb, [
-      [4, 8],
-      [4, 8],
-    ]);
+    const sources = everyVerbSources();
     assert.equal(sources.length, 1);
     for (const architecture of ['sm_75', 'sm_90']) {
       const [{ image }] = modulesOf(sources, { backend: 'cuda', architecture });
@@ -245,21 +244,23 @@ onGpu('fused kernels', (device) => {
     }
   });
 
-  it('give way to the unfused ones without NVRTC, with one warning', () => {
-    const run = async (ft) => {
+  it('give way to the unfused ones without the run-time compiler, with one warning', () => {
+    const run = async (ft, device) => {
       const warnings = [];
       process.on('warning', ({ message }) => warnings.push(message));
       const results = [(x) => x.add(1).mul(3), (x) => x.neg().abs()].map((fn) =>
         ft
-          .compile(fn)(ft.ones([2], { device: 'cuda' }))
+          .compile(fn)(ft.ones([2], { device }))
           .toArray(),
       );
       await new Promise(setImmediate);
       return { results, warnings };
     };
-    const { results, warnings } = inChild(run, [], { env: { FLASHTRACE_NVRTC: 'absent.so' } });
+    const { results, warnings } = inChild(run, [device], {
+      env: { FLASHTRACE_NVRTC: 'absent.so', FLASHTRACE_HIPRTC: 'absent.so' },
+    });
     assert.deepEqual(results.flat(), [6, 6, 1, 1]);
     assert.equal(warnings.length, 1);
-    assert.match(warnings[0], /unfused.*NVRTC could not be loaded/);
+    assert.match(warnings[0], /unfused.*(NV|hip)RTC could not be loaded/);
   });
 });

@@ -112,7 +112,9 @@ const MISTAKES = {
     [() => gone.toArray(), /toArray/],
     [() => ft.compile((value) => value)(gone), /an argument/],
   ],
-  NOT_SUPPORTED: [[() => ft.zeros([1], { device: 'hip' }), /hip/]],
+  NOT_SUPPORTED: [
+    [() => ft.attention(...Array(3).fill(x.view([1, 2, 1, 3])), { descale: {} }), /descale/],
+  ],
 };
 
 for (const [code, mistakes] of Object.entries(MISTAKES)) {

@@ -23,17 +23,19 @@ const scaling = (type) => ({
   }),
 });
 
-function skipWithoutCompiler() {
+function skipWithoutCompiler(suite, backend) {
   try {
-    addonFor('cuda').compilerVersion();
+    addonFor(backend).compilerVersion();
   } catch (error) {
     if (!['MISSING_ADDON', 'MISSING_LIBRARY'].includes(error.code)) throw error;
-    this.skip();
+    suite.skip();
   }
 }
 
 describe("a kernel's source", () => {
-  before(skipWithoutCompiler);
+  before(function () {
+    skipWithoutCompiler(this, 'cuda');
+  });
   const compile = (source, entry = 'run') =>
     compileKernel('op', { source, entry }, { backend: 'cuda', architecture: 'sm_90' });
 
@@ -121,9 +123,12 @@ describe('what launch returns', () => {
 });
 
 onGpu('an op from source', (device) => {
-  before(skipWithoutCompiler);
+  const [backend] = device.split(':');
+  before(function () {
+    skipWithoutCompiler(this, backend);
+  });
   const sample = sampler(device);
-  const fromSource = (cuda, rest) => customOp({ kernels: { cuda }, ...rest });
+  const fromSource = (kernel, rest) => customOp({ kernels: { [backend]: kernel }, ...rest });
 
   it('takes each float dtype in any layout, and passes opcheck', () => {
     for (const [dtype, type] of Object.entries({

@@ -3,7 +3,7 @@ import { existsSync, readFileSync, realpathSync } from 'node:fs';
 import { join } from 'node:path';
 import * as ft from 'flashtrace';
 import { fails, MAIN, succeeds } from '../cli/support.mjs';
-import { onEachDevice, onGpu } from '../support/devices.mjs';
+import { NO_GPU, onEachDevice, onGpu } from '../support/devices.mjs';
 import { ROOT, runNode } from '../support/process.mjs';
 
 const named = (list, wanted) => list.find(({ name }) => name === wanted);
@@ -58,7 +58,7 @@ describe('flashtrace info', () => {
   });
 
   it('says why there is no GPU, and that HIP has not run on AMD hardware', () => {
-    const report = succeeds(['info'], { env: { CUDA_VISIBLE_DEVICES: '' } });
+    const report = succeeds(['info'], { env: NO_GPU });
     assert.match(report, /^flashtrace \d.*Node \d[^]*^ +attention +cpu: runs on cpu$/m);
     assert.match(report, /^cuda +not available: \w[^]*sm90: not available: no cuda device works$/m);
     assert.match(report, /^hip [^]*The HIP backend has not run on AMD hardware\./m);

@@ -10,7 +10,7 @@ export function customOp({ kernel = ({ x }, out) => out.copy_(x.mul(2)), ...defi
     name: `custom${++count}`,
     schema: { x: 'tensor' },
     meta: likeX,
-    kernels: { cpu: kernel, cuda: kernel },
+    kernels: { cpu: kernel, cuda: kernel, hip: kernel },
     ...definition,
   });
 }

@@ -3,6 +3,13 @@ import * as ft from 'flashtrace';
 /** The GPU, where one works. */
 export const gpu = ft.bestDevice() === 'cpu' ? undefined : ft.bestDevice();
 
+/** The environment of a process that sees no GPU. */
+export const NO_GPU = {
+  CUDA_VISIBLE_DEVICES: '',
+  HIP_VISIBLE_DEVICES: '',
+  ROCR_VISIBLE_DEVICES: '',
+};
+
 if (process.env.FLASHTRACE_REQUIRE_GPU && !gpu)
   throw new Error('FLASHTRACE_REQUIRE_GPU is set, and no GPU works');
 

@@ -1,5 +1,6 @@
 // Reaches below the public names, to test without a GPU what only a GPU's graphs go through.
 import { createRequire } from 'node:module';
+import * as ft from 'flashtrace';
 
 const load = (path) => createRequire(import.meta.url)(`../../dist/${path}.js`);
 const optimiser = load('compile/optimise');
@@ -48,6 +49,16 @@ export function planOf(fn) {
     ),
     sources: plan.flatMap(({ source }) => source ?? []),
   };
+}
+
+/** Of one chain that uses every verb of native/gpu/fused.cuh. */
+export function everyVerbSources() {
+  const everyVerb = (x, state) => {
+    const dropped = ft.dropout(x.to('bfloat16').softmax().to('float16'), { p: 0.5 });
+    const least = dropped.min(-1, { keepdim: true });
+    return [least, dropped.gt(least).add(state.to('int32')), dropped.sum(0), dropped.sum()];
+  };
+  return planOf(() => ft.compile(everyVerb)(ft.ones([4, 8]), ft.ones([4, 8]))).sources;
 }
 
 /** Calls `fn`, with the CPU running its graphs' ops in the order that fusion would put them in. */

@@ -39,6 +39,12 @@ export const CLASSIFIER: Selection = {
 const PORTABLE_PATHS: Partial<Record<AttentionPath, string>> = {
   'portable-sm75': 'PortableSm75',
   'portable-sm86': 'PortableSm86',
+  'portable-mfma': 'PortableMfma',
+};
+
+const DECODING_CHIPS: Partial<Record<AttentionPath, string>> = {
+  'portable-sm75': 'Turing',
+  'portable-mfma': 'Cdna',
 };
 
 function hopperKernels(backward: boolean, twoPasses: boolean): Kernel[] {
@@ -57,7 +63,7 @@ function portableKernel(path: AttentionPath, backward: boolean): Kernel {
 }
 
 function decodingKernel(path: AttentionPath, rows: number): Kernel {
-  const chip = `portable::decoding::${path === 'portable-sm75' ? 'Turing' : 'Ampere'}`;
+  const chip = `portable::decoding::${DECODING_CHIPS[path] ?? 'Ampere'}`;
   const share = `portable::decoding::WarpsShare::${rows <= 16 ? 'Keys' : 'Rows'}`;
   const type = `portable::decoding::Generated<Mods, ${chip}, ${share}>`;
   return { header: 'gpu/attention/decode/generated.cuh', type };

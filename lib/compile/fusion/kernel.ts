@@ -1,7 +1,7 @@
 // A group's source, and its launches.
 import type { SourceFile } from '../../backend/addon';
 import { generatedLaunch, type Module, type Parameter } from '../../backend/code';
-import { runtimeOf, type Device } from '../../backend/device';
+import type { Device } from '../../backend/device';
 import type { Launch } from '../../backend/launch';
 import { Storage } from '../../backend/storage';
 import { BYTES, type Shape, type View } from '../../backend/view';
@@ -130,7 +130,7 @@ export class FusedKernel {
     const { group } = this;
     const [dense, strided] = module.kernels(device, Object.keys(ENTRIES));
     const kernel = this.isDense ? dense : strided;
-    const { grid, block } = geometryOf(group, runtimeOf(device).info.processors, kernel.registers);
+    const { grid, block } = geometryOf(group, device, kernel.registers);
 
     const partials = group.sums.map(({ of }): View => {
       const [bands, columns] = of === 'all' ? [grid[0] * grid[1], 1] : [grid[1], group.columns];

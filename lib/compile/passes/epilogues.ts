@@ -1,4 +1,5 @@
 // Gives the pointwise op that follows a matrix product or a sum to that one's own kernel.
+import { backendOf } from '../../backend/device';
 import type { Launch } from '../../backend/launch';
 import { viewOf, type View } from '../../backend/view';
 import { isFloating } from '../../core/dtype';
@@ -43,6 +44,8 @@ export function withEpilogues(given: readonly Task[], isLocal: StorageTest): Tas
     const follower = tasks[next];
     const [out, input] = (follower && soleLaunch(follower, 'Pointwise')?.tensors) ?? [];
     if (!follower || !out || input?.storage !== storage || !isWhole(input) || !isWhole(out)) return;
+    // rocBLAS can widen its result, and has no activations.
+    if (backendOf(task.device) === 'hip' && follower.name !== 'cast') return;
     const keeps = later.length > 0 || !isLocal(storage);
     const launch = withEpilogue(first, follower.name, out, keeps);
     if (!launch) return;
