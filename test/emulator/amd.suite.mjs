@@ -1,0 +1,3 @@
+import { describeSmallMatrix } from './matrix.mjs';
+
+describeSmallMatrix('hip');

@@ -1,0 +1,41 @@
+// The kernels that are written at run time, at 64 lanes.
+import assert from 'node:assert/strict';
+import * as ft from 'flashtrace';
+import { verifyMods } from '../support/attention-mods.mjs';
+import { codeCounts } from '../support/fusion.mjs';
+import { relativeError } from '../support/numbers.mjs';
+import { sampler } from '../support/tensors.mjs';
+
+describe("generated kernels on the emulated 'hip'", () => {
+  it('run mods, with gradients that pool along rows, columns and both', () => {
+    const learned = (length) => ({ shape: [length], gain: 0.3, learned: true });
+    const tables = { byHead: learned(2), byQuery: learned(70), byKey: learned(90) };
+    const mods = ({ byHead, byQuery, byKey }) => ({
+      scoreMod: (score, b, h, q, k) => score.mul(byHead.at(h).add(byQuery.at(q))).add(byKey.at(k)),
+      maskMod: (b, h, q, k) => q.add(k).remainder(5).ne(0),
+    });
+    const sizes = { batch: 1, queries: 70, keys: 90, kvHeads: 1, dim: 16 };
+    verifyMods({ ...sizes, seed: 1, mods, tables }, 'float16', 'hip');
+  });
+
+  it('fuse a chain with sums over part of a wavefront, a whole one and several', () => {
+    const chain = (x) => {
+      const y = ft.layerNorm(x.add(1)).mul(x).softmax();
+      return [y, y.sum(0), y.sum()];
+    };
+    const compiled = ft.compile(chain);
+    const kernels = () => codeCounts.compiled + codeCounts.cached;
+    const before = kernels();
+    for (const columns of [5, 200, 264, 520, 1001]) {
+      const x = sampler('hip')([9, columns]);
+      const expected = chain(x.to('cpu'));
+      // The third call replays a captured graph.
+      for (let call = 0; call < 3; call++) {
+        compiled(x).forEach((actual, i) =>
+          assert.ok(relativeError(actual, expected[i]) < 32 * 2 ** -23, `${columns}: result ${i}`),
+        );
+      }
+    }
+    assert.ok(kernels() > before);
+  });
+});

@@ -1,0 +1,43 @@
+// An emulated sm_90 without wgmma and TMA: enough for each of the portable paths.
+#pragma once
+
+#define API(name) cuda##name
+#include "runtime.h"
+
+struct cudaDeviceProp {
+  const char* name = "emulated H100";
+  int major = 9, minor = 0, multiProcessorCount = emulator::kMultiprocessors;
+  size_t totalGlobalMem = emulator::kMemoryBytes;
+};
+DOES(GetDeviceProperties, (cudaDeviceProp * properties, int), *properties = {})
+
+enum { cudaHostAllocMapped };
+DOES(HostAlloc, (void** data, size_t bytes, unsigned), *data = std::malloc(bytes))
+DOES(FreeHost, (void* data), std::free(data))
+
+struct cudaGraphExecUpdateResultInfo {};
+DOES(GraphExecUpdate, (cudaGraphExec_t to, cudaGraph_t from, void*), *to = *from)
+
+#ifdef __CUDACC__
+#include "language.h"
+#include "nvidia/ptx.h"
+
+#define __grid_constant__
+
+template <class T>
+T __shfl_xor_sync(uint32_t, T value, int lanes) {
+  return emulator::from_lane(value, emulator::lane() ^ lanes);
+}
+template <class T>
+T __shfl_sync(uint32_t, T value, int source, int width = emulator::kLanes) {
+  return emulator::from_lane(value, emulator::lane() / width * width + source % width);
+}
+inline uint32_t __ballot_sync(uint32_t, bool holds) { return emulator::ballot(holds); }
+inline void __syncwarp() { emulator::ballot(true); }
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+
+inline size_t __cvta_generic_to_shared(const void* pointer) {
+  return static_cast<const char*>(pointer) - emulator::dynamic_shared();
+}
+inline float* __cvta_generic_to_global(float* pointer) { return pointer; }
+#endif

@@ -1,0 +1,111 @@
+// What the two vendors' runtimes share, under the prefix that API gives. Work runs as it is queued,
+// unless it is being captured. Memory is the host's, so the sanitizer guards it.
+#pragma once
+
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+#include "workgroup.h"
+
+namespace emulator {
+
+using Graph = std::vector<std::function<void()>>;
+using Instant = std::chrono::steady_clock::time_point;
+
+struct Stream {
+  Graph* capture = nullptr;
+
+  void queue(std::function<void()> work) { capture ? capture->push_back(work) : work(); }
+};
+
+inline constexpr size_t kMemoryBytes = size_t(1) << 30;
+// Blocks run one at a time. With fewer than four of these, no kernel waits for a later block.
+inline constexpr int kMultiprocessors = 3;
+
+// rewrite.mjs turns kernel<<<...>>>(arguments) into launcher(kernel, ...)(arguments).
+template <class... Parameters>
+auto launcher(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, size_t shared_bytes,
+              Stream* stream) {
+  return [=](Parameters... arguments) {
+    stream->queue(
+        [=] { run_grid({blocks}, {threads}, shared_bytes, [&] { kernel(arguments...); }); });
+  };
+}
+
+}  // namespace emulator
+
+enum API(Error_t) {
+  API(Success),
+  API(ErrorMemoryAllocation),
+  API(ErrorInvalidValue),
+  API(ErrorNotReady)
+};
+enum API(StreamCaptureStatus) { API(StreamCaptureStatusNone), API(StreamCaptureStatusActive) };
+enum { API(MemcpyHostToDevice), API(MemcpyDeviceToHost), API(MemcpyDeviceToDevice) };
+enum { API(EventDefault), API(EventBlockingSync), API(EventDisableTiming) };
+enum { API(StreamNonBlocking), API(StreamCaptureModeRelaxed) };
+
+using API(Stream_t) = emulator::Stream*;
+using API(Event_t) = emulator::Instant*;
+using API(Graph_t) = emulator::Graph*;
+using API(GraphExec_t) = emulator::Graph*;
+
+// Defines a function that cannot fail.
+#define DOES(name, parameters, ...)          \
+  inline API(Error_t) API(name) parameters { \
+    __VA_ARGS__;                             \
+    return API(Success);                     \
+  }
+
+// clang-format off
+DOES(GetLastError, ())
+DOES(GetDeviceCount, (int* count), *count = 1)
+DOES(SetDevice, (int))
+DOES(DeviceGetPCIBusId, (char* id, int bytes, int), std::snprintf(id, bytes, "0000:00:00.0"))
+DOES(DeviceGetStreamPriorityRange, (int* lowest, int* highest), *lowest = *highest = 0)
+DOES(Free, (void* data), std::free(data))
+
+DOES(StreamCreateWithFlags, (emulator::Stream** stream, unsigned), *stream = new emulator::Stream)
+DOES(StreamCreateWithPriority, (emulator::Stream** stream, unsigned, int),
+     *stream = new emulator::Stream)
+DOES(StreamWaitEvent, (emulator::Stream*, emulator::Instant*, unsigned))
+DOES(StreamDestroy, (emulator::Stream* stream), delete stream)
+DOES(StreamSynchronize, (emulator::Stream* stream),
+     if (stream->capture) emulator::fail("a stream was awaited during its capture"))
+DOES(MemsetAsync, (void* to, int byte, size_t bytes, emulator::Stream* stream),
+     stream->queue([=] { std::memset(to, byte, bytes); }))
+DOES(MemcpyAsync, (void* to, const void* from, size_t bytes, int, emulator::Stream* stream),
+     stream->queue([=] { std::memcpy(to, from, bytes); }))
+
+DOES(EventCreateWithFlags, (emulator::Instant** event, unsigned), *event = new emulator::Instant)
+DOES(EventDestroy, (emulator::Instant* event), delete event)
+DOES(EventRecord, (emulator::Instant* event, emulator::Stream*),
+     *event = std::chrono::steady_clock::now())
+DOES(EventQuery, (emulator::Instant*))
+DOES(EventSynchronize, (emulator::Instant*))
+DOES(EventElapsedTime, (float* milliseconds, emulator::Instant* from, emulator::Instant* to),
+     *milliseconds = std::chrono::duration<float, std::milli>(*to - *from).count())
+
+DOES(StreamBeginCapture, (emulator::Stream* stream, int), stream->capture = new emulator::Graph)
+DOES(StreamIsCapturing, (emulator::Stream* stream, API(StreamCaptureStatus)* status),
+     *status = stream->capture ? API(StreamCaptureStatusActive) : API(StreamCaptureStatusNone))
+DOES(StreamEndCapture, (emulator::Stream* stream, emulator::Graph** graph),
+     *graph = stream->capture, stream->capture = nullptr)
+DOES(GraphInstantiateWithFlags, (emulator::Graph** made, emulator::Graph* graph, int),
+     *made = new emulator::Graph(*graph))
+DOES(GraphLaunch, (emulator::Graph* graph, emulator::Stream* stream),
+     for (const auto& work : *graph) stream->queue(work))
+DOES(GraphDestroy, (emulator::Graph* graph), delete graph)
+DOES(GraphExecDestroy, (emulator::Graph* graph), delete graph)
+// clang-format on
+
+inline API(Error_t) API(Malloc)(void** data, size_t bytes) {
+  const bool fits = bytes <= emulator::kMemoryBytes && posix_memalign(data, 256, bytes) == 0;
+  return fits ? API(Success) : API(ErrorMemoryAllocation);
+}
+
+inline const char* API(GetErrorString)(API(Error_t) status) {
+  return status == API(ErrorMemoryAllocation) ? "out of memory" : "invalid value";
+}
