@@ -47,6 +47,12 @@ struct Api {
                 "NVRTC failed: ", GetErrorString(status));
   }
 
+  std::pair<int, int> version() const {
+    int major, minor;
+    check(Version(&major, &minor));
+    return {major, minor};
+  }
+
   template <class Measure, class Read>
   std::string bytes(nvrtcProgram program, Measure measure, Read read) const {
     size_t size;
@@ -65,8 +71,7 @@ const Api& api() {
 }  // namespace
 
 std::string compiler_version() {
-  int major, minor;
-  api().check(api().Version(&major, &minor));
+  const auto [major, minor] = api().version();
   return "NVRTC " + std::to_string(major) + "." + std::to_string(minor);
 }
 
@@ -84,8 +89,10 @@ std::string compile_code(const std::vector<SourceFile>& files, const std::string
 
   // wgmma exists only in sm_90a.
   const std::string target = "-arch=" + architecture + (architecture == "sm_90" ? "a" : "");
-  const char* options[] = {target.c_str(), "-std=c++17", "-default-device"};
-  const nvrtcResult status = nvrtc.CompileProgram(program, std::size(options), options);
+  std::vector<const char*> options = {target.c_str(), "-std=c++17", "-default-device"};
+  // It leaves out textures and the device's runtime, whose declarations are slow to read.
+  if (nvrtc.version() >= std::pair(12, 4)) options.push_back("-minimal");
+  const nvrtcResult status = nvrtc.CompileProgram(program, int(options.size()), options.data());
   if (status == NVRTC_SUCCESS) return nvrtc.bytes(program, nvrtc.GetCUBINSize, nvrtc.GetCUBIN);
 
   const std::string log =

@@ -104,6 +104,21 @@ onEachDevice("attention's memory", (device) => {
     }
   });
 
+  // With so little to compute, a race checker can follow it.
+  it('takes the last of more than 65,535 sequences, where the rest are empty', () => {
+    const x = ft.randn([70, 2, 8], { device, dtype: 'float16' });
+    const packed = (offsets) => {
+      const cu = ft.tensor(offsets, { dtype: 'int32', device });
+      return passes(x, x, x, { layout: 'thd', cuSeqlens: { q: cu, kv: cu }, deterministic: true });
+    };
+    onEachPath(device, () => {
+      const expected = packed([0, 30, 70]);
+      packed([...new Array(66000).fill(0), 30, 70]).forEach((result, i) =>
+        assert.deepEqual(result.dataSync(), expected[i].dataSync()),
+      );
+    });
+  });
+
   it('reaches rows more than 2^31 elements apart', function () {
     if (ft.deviceInfo(device).memoryBytes < 12 * 2 ** 30) this.skip();
     ft.scope(() => {
