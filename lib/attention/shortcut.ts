@@ -38,8 +38,8 @@ function keyOf(options: unknown): string | undefined {
     const value = options[name];
     if (value === undefined) continue;
     const isWindow = name === 'window' && KINDS.ints.test(value);
-    if (Object(value) === value && !isWindow) return undefined;
-    key += JSON.stringify([name, typeof value, String(value as number)]);
+    if (!isWindow && !['boolean', 'number', 'string'].includes(typeof value)) return undefined;
+    key += JSON.stringify([name, value]);
   }
   return key;
 }
