@@ -79,7 +79,12 @@ const CASES = {
 
 function inFreshProcess(command, script, ...args) {
   const cache = mkdtempSync(join(tmpdir(), 'flashtrace-bench-'));
-  const caches = { FLASHTRACE_CACHE_DIR: cache, TORCHINDUCTOR_CACHE_DIR: cache };
+  // NVRTC has a cache of its own, in the driver's.
+  const caches = {
+    FLASHTRACE_CACHE_DIR: cache,
+    TORCHINDUCTOR_CACHE_DIR: cache,
+    CUDA_CACHE_DISABLE: '1',
+  };
   try {
     const options = { env: { ...process.env, ...caches }, stdio: ['ignore', 'pipe', 'inherit'] };
     const path = fileURLToPath(new URL(script, import.meta.url));
