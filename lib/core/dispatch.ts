@@ -106,6 +106,21 @@ export function tensorsOf(args: Arguments): NamedTensor[] {
   return found;
 }
 
+/** The arguments, with each of `tensorsOf` them replaced. */
+export function mapTensors(
+  args: Arguments,
+  replace: (input: NamedTensor, place: number) => Tensor,
+): Arguments {
+  const replaced: Record<string, unknown> = { ...args };
+  tensorsOf(args).forEach((input, place) => {
+    const { name, index } = input;
+    const tensor = replace(input, place);
+    replaced[name] =
+      index === undefined ? tensor : (replaced[name] as Tensor[]).with(index, tensor);
+  });
+  return replaced;
+}
+
 export function commonDevice(op: Op, args: Arguments, inputs: readonly NamedTensor[]): Device {
   if (inputs.length === 0) return canonical(KINDS.device.test(args.device) ? args.device : 'cpu');
   const [first] = inputs;

@@ -1,7 +1,7 @@
 import type { BackendName } from '../backend/addon';
 import { backendOf } from '../backend/device';
 import { badArgument } from '../backend/errors';
-import { register, tensorsOf } from '../core/dispatch';
+import { mapTensors, register } from '../core/dispatch';
 import type {
   ArgumentsOf,
   Each,
@@ -37,23 +37,17 @@ function densifier(
   backends: readonly string[],
   mutates: readonly string[],
 ): Op['prepare'] {
-  return (args) => {
-    const dense: Record<string, Tensor | Tensor[]> = {};
-    for (const { name, index, tensor } of tensorsOf(args)) {
-      if (tensor.isContiguous() || !backends.includes(backendOf(tensor.device))) continue;
-      if (mutates.includes(name))
-        throw badArgument(
-          op,
-          name,
-          'contiguous, since a kernel that is not strided writes it',
-          tensor,
-        );
-      const copy = tensor.clone();
-      dense[name] =
-        index === undefined ? copy : ((dense[name] ?? args[name]) as Tensor[]).with(index, copy);
-    }
-    return dense;
-  };
+  return (args) =>
+    mapTensors(args, ({ name, tensor }) => {
+      if (tensor.isContiguous() || !backends.includes(backendOf(tensor.device))) return tensor;
+      if (!mutates.includes(name)) return tensor.clone();
+      throw badArgument(
+        op,
+        name,
+        'contiguous, since a kernel that is not strided writes it',
+        tensor,
+      );
+    });
 }
 
 /** Registers an op in `ops`, and returns it. To the compiler it is one opaque node. */

@@ -3,7 +3,7 @@ import type { Device } from '../backend/device';
 import { FlashtraceError } from '../backend/errors';
 import { Storage } from '../backend/storage';
 import { viewOf } from '../backend/view';
-import { commonDevice, listOf, tensorsOf } from '../core/dispatch';
+import { commonDevice, listOf, mapTensors, tensorsOf } from '../core/dispatch';
 import type { NamedTensor } from '../core/record';
 import type { Arguments, Op, OpFunction } from '../core/registry';
 import { Tensor } from '../core/tensor';
@@ -12,12 +12,6 @@ import { bytesIn } from './memory';
 
 export function labelOf({ name, index }: NamedTensor): string {
   return index === undefined ? name : `${name}[${index}]`;
-}
-
-function mapTensors(args: Arguments, replace: (tensor: Tensor) => Tensor): Arguments {
-  const map = (value: unknown): unknown =>
-    Array.isArray(value) ? value.map(map) : value instanceof Tensor ? replace(value) : value;
-  return Object.fromEntries(Object.entries(args).map(([name, value]) => [name, map(value)]));
 }
 
 export class Subject {
@@ -39,7 +33,7 @@ export class Subject {
   freshArguments(device = this.device): Arguments {
     this.rewind();
     const copies = new Map<Storage, Storage>();
-    return mapTensors(this.args, (tensor) => {
+    return mapTensors(this.args, ({ tensor }) => {
       let storage = copies.get(tensor.storage);
       if (!storage) {
         storage = new Storage(device, tensor.storage.bytes).allocate();

@@ -2,12 +2,11 @@
 import { modulesOf, targetOf } from '../../backend/code';
 import type { Device } from '../../backend/device';
 import { FlashtraceError, warnOnce } from '../../backend/errors';
-import type { Storage } from '../../backend/storage';
 import { withEpilogues } from '../passes/epilogues';
 import { withoutJoins } from '../passes/joins';
 import { withRecomputation } from '../passes/recompute';
 import type { Temporaries } from '../passes/temporaries';
-import type { StorageTest, Task } from '../task';
+import { usesByStorage, type StorageTest, type Task } from '../task';
 import { FusedKernel } from './kernel';
 import { schedule } from './schedule';
 
@@ -21,10 +20,8 @@ export function planFusion(
   const units = schedule(
     withEpilogues(withRecomputation(withoutJoins(tasks, isLocal), temporaries, isLocal), isLocal),
   );
-  const users = new Map<Storage, number>();
-  for (const storage of units.flatMap(({ uses }) => [...new Set(uses)]))
-    users.set(storage, (users.get(storage) ?? 0) + 1);
-  const isWanted: StorageTest = (storage) => users.get(storage) !== 1 || !isLocal(storage);
+  const users = usesByStorage(units);
+  const isWanted: StorageTest = (storage) => users.get(storage)?.length !== 1 || !isLocal(storage);
   return units.map(({ tasks: [task, second], group }) =>
     second && group ? new FusedKernel(group, isWanted, specialised) : task,
   );

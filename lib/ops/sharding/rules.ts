@@ -2,7 +2,7 @@
 import { badArgument } from '../../backend/errors';
 import { Storage } from '../../backend/storage';
 import { axesOf, meshOf, shardingOf, type Mesh, type Split } from '../../backend/world/mesh';
-import { listOf, tensorsOf } from '../../core/dispatch';
+import { listOf, mapTensors, tensorsOf } from '../../core/dispatch';
 import { untraced } from '../../core/mode';
 import type { NamedTensor } from '../../core/record';
 import { ops, type Arguments, type Op, type ShardingRule } from '../../core/registry';
@@ -39,17 +39,6 @@ export interface Dims<Args> {
   expect?(splitOf: Shards<Args>['splitOf']): void;
   /** Where a shard needs more than the same call. */
   run?(shards: Shards<Args>): Result;
-}
-
-function mapTensors(args: Arguments, replace: (input: NamedTensor, place: number) => Tensor) {
-  const replaced: Record<string, unknown> = { ...args };
-  tensorsOf(args).forEach((input, place) => {
-    const { name, index } = input;
-    const tensor = replace(input, place);
-    replaced[name] =
-      index === undefined ? tensor : (replaced[name] as Tensor[]).with(index, tensor);
-  });
-  return replaced;
 }
 
 /** Has the op check the whole shapes, so that its errors name those and come before any collective. */
