@@ -63,6 +63,12 @@ struct AttentionDropout {
   int32_t first_sequence, first_head;  // Of a shard, in the whole.
 };
 
+// What the elements of Float8 q, k and v stand to be multiplied by. Each is [batch, kv_heads] and
+// dense, or null for 1, and may hold any finite numbers.
+struct Descale {
+  const float *q, *k, *v;
+};
+
 // Which GPU kernels run. The order is that of `PATHS` in lib/attention/paths.ts.
 enum class AttentionPath : int32_t {
   Cpu,
@@ -82,7 +88,9 @@ struct Mods;  // In common/mods.h.
 // through `sequence`, which clamps them into the tensors; `sequence_fault` says what to report.
 // Rows outside a sequence's lengths may hold NaN, and must not reach its results.
 struct AttentionProblem {
-  DType dtype;  // Of every HeadTensor.
+  // Of every HeadTensor; but Float8 is that of q, k and v, and `out` is then BFloat16. A Float8
+  // problem is an AttentionForward that `is_plain`, with no mods.
+  DType dtype;
   AttentionPath path;
   int32_t batch, queries,
       keys;           // The tensors' sizes. Packed: 1 and the totals. Paged: all a table spans.
@@ -108,6 +116,9 @@ struct AttentionProblem {
   Pages pages;  // Forward only; never with offsets.
   // In host memory. Never with softcap, slopes, a bias or pages.
   const Mods* mods;
+  Descale descale;  // Only with Float8.
+
+  FT_INLINE DType out_dtype() const { return dtype == DType::Float8 ? DType::BFloat16 : dtype; }
 
   FT_INLINE int32_t group_size() const { return heads / kv_heads; }
 

@@ -5,13 +5,16 @@
 namespace ft {
 
 // The order is that of `DTYPES` in lib/backend/view.ts. A Bool is one byte, 0 or 1.
-enum class DType : int32_t { Float32, Float16, BFloat16, Int32, Bool };
-inline constexpr int kDTypeCount = 5;
+// Float8 is only stored: no kernels take it but copies and AttentionForward.
+enum class DType : int32_t { Float32, Float16, BFloat16, Int32, Bool, Float8 };
+inline constexpr int kDTypeCount = 6;
 
 FT_INLINE constexpr int size_of(DType dtype) {
-  return dtype == DType::Bool ? 1 : dtype == DType::Float16 || dtype == DType::BFloat16 ? 2 : 4;
+  if (dtype == DType::Bool || dtype == DType::Float8) return 1;
+  return dtype == DType::Float16 || dtype == DType::BFloat16 ? 2 : 4;
 }
 
+// Of the dtypes that kernels compute on, which leaves out Float8.
 FT_INLINE constexpr bool is_floating(DType dtype) { return dtype <= DType::BFloat16; }
 
 // Drops the fraction, saturates, and sends NaN to 0, as GPUs do.

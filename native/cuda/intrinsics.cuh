@@ -1,6 +1,7 @@
 // CUDA's spelling of what the shared kernels need, ahead of time and at run time.
 #pragma once
 
+#include "common/float8.h"
 #include "common/portable.h"
 
 #ifndef __CUDACC_RTC__
@@ -14,6 +15,8 @@
 namespace ft::gpu {
 
 inline constexpr int kWarpSize = 32;
+
+using ft::Float8;
 
 #ifndef __CUDACC_RTC__
 using Float16 = __half;

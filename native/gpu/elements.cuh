@@ -30,6 +30,8 @@ FT_DEVICE void with_element(DType dtype, Visitor visit) {
       return visit(int32_t{});
     case DType::Bool:
       return visit(bool{});
+    case DType::Float8:  // Its copies have a kernel of their own, so that no other carries it.
+      return;
   }
 }
 

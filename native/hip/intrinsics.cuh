@@ -16,6 +16,7 @@ extern "C" __device__ inline void __atomic_work_item_fence(__cl_mem_fence_flags,
 #endif
 #endif
 
+#include "common/float8.h"
 #include "common/portable.h"
 
 // Kernel parameters always stay where they lie.
@@ -25,6 +26,8 @@ namespace ft::gpu {
 
 // Every CDNA chip's wavefront.
 inline constexpr int kWarpSize = 64;
+
+using ft::Float8;
 
 // ROCm's own types differ between releases. These two only store: arithmetic is in float.
 struct Float16 {

@@ -130,7 +130,7 @@ void run(const Collective& collective) {
   const DType dtype = collective.in.dtype;
   const MPI_Datatype type = dtype == DType::Float32 ? MPI_FLOAT
                             : dtype == DType::Int32 ? MPI_INT32_T
-                            : dtype == DType::Bool  ? MPI_UINT8_T
+                            : size_of(dtype) == 1   ? MPI_UINT8_T
                                                     : MPI_UINT16_T;
   void *const in = collective.in.data, *const out = collective.out.data;
   const int count = int(collective.count);

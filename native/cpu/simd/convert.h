@@ -1,9 +1,10 @@
-// The five element types, and conversions between them and the two that arithmetic uses.
+// The element types, and conversions between them and the two that arithmetic uses.
 #pragma once
 
 #include <type_traits>
 
 #include "common/dtype.h"
+#include "common/float8.h"
 #include "cpu/simd/vector.h"
 
 namespace ft::cpu::FT_ISA {
@@ -29,6 +30,8 @@ FT_INLINE void with_elements(Array array, const Visitor& visit) {
       return visit(static_cast<int32_t*>(array.data));
     case DType::Bool:
       return visit(static_cast<Bool*>(array.data));
+    case DType::Float8:
+      return visit(static_cast<Float8*>(array.data));
   }
 }
 
@@ -78,6 +81,10 @@ FT_INLINE To convert(From x) {
     return convert<To>(bits::from_float16<float>(uint32_t(x)));
   } else if constexpr (std::is_same_v<From, BFloat16>) {
     return convert<To>(bit_cast<float>(uint32_t(x) << 16));
+  } else if constexpr (std::is_same_v<From, Float8>) {
+    return convert<To>(from_float8(x));
+  } else if constexpr (std::is_same_v<To, Float8>) {
+    return to_float8(float(x));
   } else if constexpr (std::is_same_v<To, Float16>) {
     return Float16(bits::to_float16<uint32_t>(float(x)));
   } else if constexpr (std::is_same_v<To, BFloat16>) {
@@ -142,6 +149,16 @@ FT_INLINE void store(Float16* to, Floats x) {
 #else
   store_half_words(to, __builtin_convertvector(bits::to_float16<Words>(x), HalfWords));
 #endif
+}
+
+FT_INLINE Floats load(const Float8* from) {
+  float values[kLanes];
+  for (int i = 0; i < kLanes; ++i) values[i] = from_float8(from[i]);
+  return load(values);
+}
+
+FT_INLINE void store(Float8* to, Floats x) {
+  for (int i = 0; i < kLanes; ++i) to[i] = to_float8(x[i]);
 }
 
 // Converts a dense line into another that it does not overlap.
