@@ -60,6 +60,10 @@ void decode(Arguments& arguments, Pointwise& kernel) {
     require(functor.kExact || !kernel.exact, "a function that has an integer form");
   });
 
+  require(
+      !arguments.has(DType::Float8) || (kernel.function == ScalarFunction::copy && !kernel.exact),
+      "float8 only in a copy, by way of float");
+
   const TensorView& out = arguments.tensor();
   TensorView views[4] = {out};
   for (int i = 0; i < inputs; ++i) {

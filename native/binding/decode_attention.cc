@@ -21,7 +21,8 @@ HeadTensor head_tensor(const TensorView& view, DType dtype, Sizes shape, bool ou
 
 ScoreTensor score_tensor(const TensorView& view, const AttentionProblem& p) {
   if (!view) return {};
-  require(view.dtype != kInt && view.has_shape({p.batch, p.heads, p.queries, p.keys}),
+  require((is_floating(view.dtype) || view.dtype == DType::Bool) &&
+              view.has_shape({p.batch, p.heads, p.queries, p.keys}),
           "a bias for each score");
   return {view, view.strides[0], view.strides[1], view.strides[2], view.strides[3]};
 }
@@ -77,7 +78,8 @@ void decode_options(Arguments& arguments, AttentionProblem& p) {
 
 void decode_problem(Arguments& arguments, AttentionProblem& p, bool forward) {
   const TensorView &q = arguments.tensor(), &k = arguments.tensor(), &v = arguments.tensor();
-  require(q.rank == 4 && k.rank == 4 && v.rank == 4 && is_floating(q.dtype),
+  require(q.rank == 4 && k.rank == 4 && v.rank == 4 &&
+              (is_floating(q.dtype) || q.dtype == DType::Float8),
           "floating q, k and v of rank 4");
   p.dtype = q.dtype;
   p.batch = bounded(q.sizes[0], 0, INT32_MAX);
@@ -90,18 +92,25 @@ void decode_problem(Arguments& arguments, AttentionProblem& p, bool forward) {
   p.q = head_tensor(q, p.dtype, {p.batch, p.queries, p.heads, p.head_dim});
   p.k = head_tensor(k, p.dtype, {k.sizes[0], k.sizes[1], p.kv_heads, p.head_dim});
   p.v = head_tensor(v, p.dtype, {k.sizes[0], k.sizes[1], p.kv_heads, p.value_dim});
-  p.out =
-      head_tensor(arguments.tensor(), p.dtype, {p.batch, p.queries, p.heads, p.value_dim}, forward);
+  p.out = head_tensor(arguments.tensor(), p.out_dtype(), {p.batch, p.queries, p.heads, p.value_dim},
+                      forward);
   p.lse = floats(arguments.tensor(), row_count(p));
   p.keys = decode_pages(arguments.optional(), k, p.batch, p.pages);
   require(forward || !p.pages.table, "pages only in the forward pass");
   decode_options(arguments, p);
 }
 
+void decode_descale(Arguments& arguments, AttentionProblem& p) {
+  for (const float** factors : {&p.descale.q, &p.descale.k, &p.descale.v})
+    *factors = floats(arguments.optional(), int64_t(p.batch) * p.kv_heads);
+  require(p.is_plain() && !arguments.tensors_left(), "float8 with no option but the band");
+}
+
 }  // namespace
 
 void decode(Arguments& arguments, AttentionForward& p) {
   decode_problem(arguments, p, true);
+  if (p.dtype == DType::Float8) return decode_descale(arguments, p);
   if (arguments.tensors_left()) decode_mods(arguments, p, false);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <iterator>
+#include <type_traits>
 
 #include "common/error.h"
 
@@ -41,6 +42,11 @@ const TensorView& Arguments::tensor() {
   const TensorView& view = optional();
   require(bool(view), "a tensor that is not optional");
   return view;
+}
+
+bool Arguments::has(DType dtype) const {
+  return std::any_of(tensors_.begin(), tensors_.end(),
+                     [&](const TensorView& view) { return view && view.dtype == dtype; });
 }
 
 double Arguments::number() {
@@ -106,8 +112,14 @@ TensorView read_tensor(WordReader& words, const std::vector<Binding>& bindings) 
   return view;
 }
 
+// These two say in their own checks where it may stand. The others have no code for it.
+template <class Kernel>
+constexpr bool kKnowsFloat8 =
+    std::is_same_v<Kernel, Pointwise> || std::is_same_v<Kernel, AttentionForward>;
+
 template <class Kernel>
 void decode_and_run(Arguments& arguments, Executor& executor) {
+  require(kKnowsFloat8<Kernel> || !arguments.has(DType::Float8), "tensors other than float8");
   Kernel kernel{};
   decode(arguments, kernel);
   executor.run(kernel);

@@ -36,6 +36,7 @@ class Arguments {
       : tensors_(std::move(tensors)), numbers_(numbers), numbers_left_(number_count) {}
 
   size_t tensors_left() const { return tensors_.size() - next_tensor_; }
+  bool has(DType dtype) const;  // Among all its tensors, read or not.
   const TensorView& optional();
   const TensorView& tensor();
   double number();

@@ -44,6 +44,48 @@ __global__ void __launch_bounds__(kThreads)
   store(kernel.out, offsets[0], result);
 }
 
+template <int kWidth>
+FT_DEVICE Pack<float, kWidth> load_any(const Array& array, int64_t index) {
+  if (array.dtype != DType::Float8) return load<kWidth>(array, index);
+  const auto stored = *reinterpret_cast<const Pack<Float8, kWidth>*>(
+      static_cast<const Float8*>(array.data) + index);
+  Pack<float, kWidth> values;
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) values[i] = from_float8(stored[i]);
+  return values;
+}
+
+template <int kWidth>
+FT_DEVICE void store_any(const Array& array, int64_t index, const Pack<float, kWidth>& values) {
+  if (array.dtype != DType::Float8) return store(array, index, values);
+  Pack<Float8, kWidth> stored;
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) stored[i] = to_float8(values[i]);
+  *reinterpret_cast<Pack<Float8, kWidth>*>(static_cast<Float8*>(array.data) + index) = stored;
+}
+
+// A copy from or to float8.
+template <int kWidth>
+__global__ void __launch_bounds__(kThreads)
+    copy_float8(const FT_GRID_CONSTANT Pointwise kernel, int64_t count) {
+  const int64_t index = thread_index() * kWidth;
+  if (index >= count) return;
+  int64_t offsets[2] = {};
+  locate<1>(kernel, index, offsets);
+
+  using Values = Pack<float, kWidth>;
+  const auto& input = kernel.inputs[0];
+  Values values;
+  if (!input.data) {
+    values = Values::of(float(kernel.constants[0]));
+  } else if (kWidth > 1 && input.strides[kernel.rank - 1] == 0) {
+    values = Values::of(load_any<1>(input, offsets[1])[0]);
+  } else {
+    values = load_any<kWidth>(input, offsets[1]);
+  }
+  store_any(kernel.out, offsets[0], values);
+}
+
 bool runs_wide(const Pointwise& kernel) {
   const int inner = kernel.rank - 1;
   const auto is_dense = [&](const Strided<kMaxRank>& operand) {
@@ -80,9 +122,18 @@ void launch_pointwise(const Context& context, const Pointwise& kernel) {
   launch(context, pointwise<Function, float, 1>, thread_for_each(count), kernel, count);
 }
 
+void launch_copy_float8(const Context& context, const Pointwise& kernel) {
+  const int64_t count = kernel.count();
+  if (runs_wide(kernel))
+    return launch(context, copy_float8<kWide>, thread_for_each(count / kWide), kernel, count);
+  launch(context, copy_float8<1>, thread_for_each(count), kernel, count);
+}
+
 }  // namespace
 
 void run(const Context& context, const Pointwise& kernel) {
+  if (kernel.out.dtype == DType::Float8 || kernel.inputs[0].dtype == DType::Float8)
+    return launch_copy_float8(context, kernel);
   with_functor(kernel.function,
                [&](auto function) { launch_pointwise<decltype(function)>(context, kernel); });
 }

@@ -1,6 +1,7 @@
 // Attention's forward pass: each block of queries walks its visible keys with an online softmax.
 #pragma once
 
+#include "cpu/kernels/attention_float8.h"
 #include "cpu/kernels/attention_scores.h"
 
 namespace ft::cpu::FT_ISA {
@@ -129,6 +130,7 @@ class ForwardBlock {
 };
 
 inline void run(Context& context, const AttentionForward& problem) {
+  if (problem.dtype == DType::Float8) return attend_widened(context, problem, run);
   check_sequences(problem);
   for_stray_queries(problem, [&](Span rows) {
     for (int32_t head = 0; head < problem.heads; ++head) {

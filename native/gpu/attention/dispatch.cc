@@ -9,20 +9,27 @@
 namespace ft::gpu {
 namespace {
 
-constexpr int kDimStep = 8;
+// What head dims are padded to a multiple of. A row of float8 needs more to fill 16 bytes.
+int dim_step(const AttentionProblem& p) { return p.dtype == DType::Float8 ? 16 : 8; }
 
 // One of a problem's tensors, with its sizes as [batch, position, head, dim].
 struct Operand {
   HeadTensor& tensor;
+  DType dtype;
   int64_t sizes[4];
 };
 
 Operand like_q(const AttentionProblem& p, HeadTensor& tensor, int dims) {
-  return {tensor, {p.batch, p.queries, p.heads, dims}};
+  return {tensor, p.dtype, {p.batch, p.queries, p.heads, dims}};
+}
+
+Operand out_of(AttentionProblem& p) {
+  return {p.out, p.out_dtype(), {p.batch, p.queries, p.heads, p.value_dim}};
 }
 
 Operand like_k(const AttentionProblem& p, HeadTensor& tensor, int dims) {
   return {tensor,
+          p.dtype,
           {p.pages.table ? p.pages.count : p.batch, p.pages.table ? p.pages.size : p.keys,
            p.kv_heads, dims}};
 }
@@ -31,69 +38,72 @@ Operand like_k(const AttentionProblem& p, HeadTensor& tensor, int dims) {
 // padded copy in scratch memory.
 class Repacker {
  public:
-  Repacker(const Context& context, DType dtype) : context_(context), dtype_(dtype) {}
+  Repacker(const Context& context, int dim_step) : context_(context), dim_step_(dim_step) {}
 
   void input(const Operand& operand, bool always = false) {
     if (is_ready(operand) && !always) return;
-    const Strided<4> given = strided(operand.tensor);
+    const Strided<4> given = strided(operand);
     const int64_t elements = repack(operand);
-    if (operand.sizes[3] % kDimStep)
-      copy<1>(context_, {elements}, {{operand.tensor.data, dtype_}, {1}}, {});
-    copy(context_, operand.sizes, strided(operand.tensor), given);
+    if (operand.sizes[3] % dim_step_)
+      copy<1>(context_, {elements}, {{operand.tensor.data, operand.dtype}, {1}}, {});
+    copy(context_, operand.sizes, strided(operand), given);
   }
 
   void output(const Operand& operand) {
     if (is_ready(operand)) return;
-    returns_.push_back({operand, strided(operand.tensor)});
+    returns_.push_back({operand, strided(operand)});
     repack(operand);
   }
 
-  void clear(const Operand& operand) const {
-    copy(context_, operand.sizes, strided(operand.tensor), {});
-  }
+  void clear(const Operand& operand) const { copy(context_, operand.sizes, strided(operand), {}); }
 
   void finish() const {
     for (const auto& [operand, given] : returns_)
-      copy(context_, operand.sizes, given, strided(operand.tensor));
+      copy(context_, operand.sizes, given, strided(operand));
   }
 
  private:
-  Strided<4> strided(const HeadTensor& t) const {
-    return {{t.data, dtype_}, {t.batch_stride, t.position_stride, t.head_stride, t.dim_stride}};
+  static Strided<4> strided(const Operand& operand) {
+    const HeadTensor& t = operand.tensor;
+    return {{t.data, operand.dtype},
+            {t.batch_stride, t.position_stride, t.head_stride, t.dim_stride}};
   }
 
   bool is_ready(const Operand& operand) const {
-    const Strided<4> x = strided(operand.tensor);
+    const Strided<4> x = strided(operand);
     for (int dim = 0; dim < 3; ++dim) {
-      if (operand.sizes[dim] > 1 && (x.strides[dim] == 0 || x.strides[dim] * size_of(dtype_) % 16))
+      if (operand.sizes[dim] > 1 &&
+          (x.strides[dim] == 0 || x.strides[dim] * size_of(operand.dtype) % 16))
         return false;
     }
-    return operand.sizes[3] % kDimStep == 0 && x.strides[3] == 1 &&
+    return operand.sizes[3] % dim_step_ == 0 && x.strides[3] == 1 &&
            reinterpret_cast<uintptr_t>(x.data) % 16 == 0;
   }
 
   // Returns the copy's count of elements.
   int64_t repack(const Operand& operand) const {
-    const int64_t head = round_up(operand.sizes[3], kDimStep), row = head * operand.sizes[2],
+    const int64_t head = round_up(operand.sizes[3], dim_step_), row = head * operand.sizes[2],
                   entry = row * operand.sizes[1];
-    operand.tensor = {context_.scratch.take<char>(entry * operand.sizes[0] * size_of(dtype_)),
-                      entry, row, head, 1};
+    operand.tensor = {
+        context_.scratch.take<char>(entry * operand.sizes[0] * size_of(operand.dtype)), entry, row,
+        head, 1};
     return entry * operand.sizes[0];
   }
 
   const Context& context_;
-  DType dtype_;
+  int dim_step_;
   std::vector<std::pair<Operand, Strided<4>>> returns_;
 };
 
 // lib/attention/paths.ts words these refusals for users.
 void expect_path(const Context& context, const AttentionProblem& p) {
   require(vendor::has_path(context, p.path), "an attention path that this GPU has");
+  require(p.dtype != DType::Float8 || p.path == AttentionPath::Sm90, "the sm90 path for float8");
 }
 
 void pad_dims(AttentionProblem& p) {
-  p.head_dim = round_up(p.head_dim, kDimStep);
-  p.value_dim = round_up(p.value_dim, kDimStep);
+  p.head_dim = round_up(p.head_dim, dim_step(p));
+  p.value_dim = round_up(p.value_dim, dim_step(p));
 }
 
 bool has_scores(const AttentionProblem& p) {
@@ -102,6 +112,7 @@ bool has_scores(const AttentionProblem& p) {
 
 // A tile of queries would be mostly padding, and there are keys enough to share out.
 bool is_decoding(const AttentionProblem& p) {
+  if (p.dtype == DType::Float8) return false;
   const bool supported = !p.bias.data && !p.query_segments && !p.dropout.state && !p.query_offsets;
   if (p.mods) return supported && p.queries <= 16 && p.mods->decodes;
   return p.pages.table || (supported && p.queries <= 16 && p.keys >= 256);
@@ -121,13 +132,13 @@ Array floats(const float* data) { return {const_cast<float*>(data), DType::Float
 void run(const Context& context, const AttentionForward& given) {
   AttentionForward p = given;
   expect_path(context, p);
-  Repacker repacker(context, p.dtype);
-  repacker.output(like_q(p, p.out, p.value_dim));
+  Repacker repacker(context, dim_step(p));
+  repacker.output(out_of(p));
   if (has_scores(p)) {
     repacker.input(like_q(p, p.q, p.head_dim));
     take_keys(repacker, p, is_decoding(p));
   } else {
-    repacker.clear(like_q(p, p.out, p.value_dim));
+    repacker.clear(out_of(p));
     copy<3>(context, {p.batch, p.heads, p.queries},
             {floats(p.lse), {p.row_index(1, 0, 0), p.queries, 1}}, {floats(p.sinks), {0, 1, 0}},
             -kInfinity);
@@ -145,15 +156,15 @@ void run(const Context& context, const AttentionForward& given) {
 void run(const Context& context, const AttentionBackward& given) {
   AttentionBackward p = given;
   expect_path(context, p);
-  Repacker repacker(context, p.dtype);
+  Repacker repacker(context, dim_step(p));
   for (const Operand& output :
        {like_q(p, p.dq, p.head_dim), like_k(p, p.dk, p.head_dim), like_k(p, p.dv, p.value_dim)}) {
     repacker.output(output);
     if (!has_scores(p)) repacker.clear(output);
   }
   if (has_scores(p)) {
-    for (const Operand& input : {like_q(p, p.q, p.head_dim), like_q(p, p.out, p.value_dim),
-                                 like_q(p, p.d_out, p.value_dim)}) {
+    for (const Operand& input :
+         {like_q(p, p.q, p.head_dim), out_of(p), like_q(p, p.d_out, p.value_dim)}) {
       repacker.input(input);
     }
     take_keys(repacker, p, false);
