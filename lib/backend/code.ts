@@ -99,7 +99,6 @@ export function modulesOf(
 const PARAMETER_KINDS = [
   'pointer',
   'widePointer',
-  'faultRecord',
   'bool',
   'int32',
   'int64',
@@ -110,7 +109,6 @@ const PARAMETER_KINDS = [
 /** A kernel's parameter, or a field of one. A pointer with no view is null. */
 export type Parameter =
   | readonly [kind: 'pointer' | 'widePointer', view: View | undefined]
-  | readonly [kind: 'faultRecord']
   | readonly [kind: 'bool' | 'int32' | 'int64' | 'float32' | 'float64', value: number];
 
 export interface KernelCall {
@@ -134,7 +132,7 @@ export function generatedLaunch(call: KernelCall): Launch {
   for (const [kind, value] of parameters) {
     numbers.push(PARAMETER_KINDS.indexOf(kind));
     if (typeof value === 'number') numbers.push(value);
-    else if (kind !== 'faultRecord') tensors.push(value);
+    else tensors.push(value);
   }
   return { kernel: 'Generated', tensors, numbers };
 }

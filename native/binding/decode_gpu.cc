@@ -6,13 +6,11 @@
 namespace ft {
 namespace {
 
-// Returns where it went.
 template <class T>
-size_t append(std::vector<char>& bytes, T value) {
+void append(std::vector<char>& bytes, T value) {
   const size_t offset = round_up(bytes.size(), sizeof(T));
   bytes.resize(offset + sizeof(T));
   std::memcpy(&bytes[offset], &value, sizeof(T));
-  return offset;
 }
 
 }  // namespace
@@ -36,9 +34,6 @@ void decode(Arguments& arguments, Generated& kernel) {
         append(bytes, address);
         break;
       }
-      case Generated::FaultRecord:
-        kernel.fault_offsets.push_back(append(bytes, uintptr_t(0)));
-        break;
       case Generated::Bool:
         append(bytes, arguments.flag());
         break;

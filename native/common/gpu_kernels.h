@@ -10,12 +10,11 @@ namespace ft {
 // to them is up to its source.
 struct Generated {
   // As `PARAMETER_KINDS` in lib/backend/code.ts.
-  enum Kind : int32_t { Pointer, WidePointer, FaultRecord, Bool, Int32, Int64, Float32, Float64 };
+  enum Kind : int32_t { Pointer, WidePointer, Bool, Int32, Int64, Float32, Float64 };
 
   int32_t function;  // From Device::load_kernels.
   uint32_t grid[3], block[3], shared_bytes;
-  std::vector<char> parameters;       // Each at its natural alignment.
-  std::vector<size_t> fault_offsets;  // Where the address of the device's Fault belongs.
+  std::vector<char> parameters;  // Each at its natural alignment.
 };
 
 // out = activation(a b + bias), in the product's own kernel. `out` may be float where the operands

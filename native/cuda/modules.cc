@@ -80,10 +80,9 @@ void Modules::launch(const Context& context, const Generated& kernel, const void
   }
   if (context.rehearsal || !(grid[0] && grid[1] && grid[2])) return;
 
-  std::vector<char> parameters = parameters_of(context, kernel);
-  size_t bytes = parameters.size();
-  void* extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, parameters.data(), CU_LAUNCH_PARAM_BUFFER_SIZE,
-                   &bytes, CU_LAUNCH_PARAM_END};
+  size_t bytes = kernel.parameters.size();
+  void* extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, const_cast<char*>(kernel.parameters.data()),
+                   CU_LAUNCH_PARAM_BUFFER_SIZE, &bytes, CU_LAUNCH_PARAM_END};
   cu.check(cu.LaunchKernel(CUfunction(function.handle), grid[0], grid[1], grid[2], block[0],
                            block[1], block[2], kernel.shared_bytes, context.stream,
                            whole ? const_cast<void**>(&whole) : nullptr, bytes ? extra : nullptr),

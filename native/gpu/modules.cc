@@ -1,8 +1,6 @@
 // What a launch of compiled code needs from either vendor's runtime.
 #include "gpu/modules.h"
 
-#include <cstring>
-
 namespace ft::gpu {
 
 Modules::Function& Modules::function_of(const Generated& kernel) {
@@ -14,13 +12,6 @@ Modules::Function& Modules::function_of(const Generated& kernel) {
                 " threads, but got ", block[0] * block[1] * block[2]);
   }
   return function;
-}
-
-std::vector<char> Modules::parameters_of(const Context& context, const Generated& kernel) {
-  std::vector<char> parameters = kernel.parameters;
-  for (const size_t offset : kernel.fault_offsets)
-    std::memcpy(&parameters[offset], &context.fault, sizeof(context.fault));
-  return parameters;
 }
 
 }  // namespace ft::gpu

@@ -30,7 +30,6 @@ class Modules {
 
   // Throws if the block is too large for it.
   Function& function_of(const Generated& kernel);
-  static std::vector<char> parameters_of(const Context& context, const Generated& kernel);
 
   std::vector<void*> modules_;
   std::vector<Function> functions_;

@@ -50,10 +50,9 @@ void Modules::launch(const Context& context, const Generated& kernel, const void
     require(grid[dim] <= most_blocks(block[dim]), "fewer than 2^32 threads along a grid");
   if (context.rehearsal || !(grid[0] && grid[1] && grid[2])) return;
 
-  std::vector<char> parameters = parameters_of(context, kernel);
-  size_t bytes = parameters.size();
-  void* extra[] = {HIP_LAUNCH_PARAM_BUFFER_POINTER, parameters.data(), HIP_LAUNCH_PARAM_BUFFER_SIZE,
-                   &bytes, HIP_LAUNCH_PARAM_END};
+  size_t bytes = kernel.parameters.size();
+  void* extra[] = {HIP_LAUNCH_PARAM_BUFFER_POINTER, const_cast<char*>(kernel.parameters.data()),
+                   HIP_LAUNCH_PARAM_BUFFER_SIZE, &bytes, HIP_LAUNCH_PARAM_END};
   check(
       hipModuleLaunchKernel(hipFunction_t(function.handle), grid[0], grid[1], grid[2], block[0],
                             block[1], block[2], kernel.shared_bytes, context.stream,
