@@ -3,6 +3,7 @@ import { check, isPlainObject, KINDS, readOptions } from '../core/checks';
 import { temporaries } from '../core/scope';
 import { Tensor } from '../core/tensor';
 import { PARTITION_SPEC } from '../ops/sharding/marks';
+import { DESCALE, expectSuitedOptions, type Descale } from './float8';
 import type { AttentionLayout } from './layout';
 import { BLOCK_MASK, type BlockMask } from './mods/block-mask';
 import { moddedProblem } from './mods/problem';
@@ -52,6 +53,8 @@ export interface AttentionOptions {
   blockMask?: BlockMask;
   /** The same bits on each run, gradients included. */
   deterministic?: boolean;
+  /** For float8 inputs, whose result is bfloat16. */
+  descale?: Descale;
   /** How to split q, k, v and the result: over their own mesh if they are sharded, else over the global one. */
   partitionSpec?: PartitionSpec;
 }
@@ -82,10 +85,9 @@ const OPTIONS = {
   maskMod: MASK_MOD,
   blockMask: BLOCK_MASK,
   deterministic: KINDS.boolean,
+  descale: DESCALE,
   partitionSpec: PARTITION_SPEC,
 };
-
-const PLANNED = ['descale'];
 
 /** Attention and each query's log-sum-exp: float32 `[B, H, Sq]`, or `[H, T]` when packed. Both are differentiable. */
 export function attentionWithLse(
@@ -94,8 +96,10 @@ export function attentionWithLse(
   v: Tensor,
   options?: AttentionOptions,
 ): { out: Tensor; lse: Tensor } {
-  const { segmentIds, cuSeqlens, scoreMod, maskMod, blockMask, partitionSpec, ...rest } =
-    readOptions('attention', options, OPTIONS, PLANNED);
+  const given = readOptions('attention', options, OPTIONS);
+  const { segmentIds, cuSeqlens, scoreMod, maskMod, blockMask, descale, partitionSpec, ...rest } =
+    given;
+  if (q instanceof Tensor) expectSuitedOptions(q, given);
   if (partitionSpec) {
     return temporaries(() => {
       const split = partitioned(
@@ -112,6 +116,7 @@ export function attentionWithLse(
     ...{ q, k, v, ...rest },
     ...{ segmentIdsQ: segmentIds?.q, segmentIdsKv: segmentIds?.kv },
     ...{ cuSeqlensQ: cuSeqlens?.q, cuSeqlensKv: cuSeqlens?.kv },
+    ...{ descaleQ: descale?.q, descaleK: descale?.k, descaleV: descale?.v },
   };
   const [out, lse, rngState] =
     scoreMod || maskMod || blockMask

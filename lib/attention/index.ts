@@ -1,4 +1,5 @@
 export { attention, attentionWithLse, type AttentionOptions, type TensorPair } from './attention';
+export type { Descale } from './float8';
 export type { AttentionLayout } from './layout';
 export { createBlockMask, type BlockMask, type BlockMaskOptions } from './mods/block-mask';
 export type { MaskMod, ScoreMod } from './mods/trace';

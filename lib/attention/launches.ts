@@ -1,6 +1,6 @@
 // Attention's launches, in the order that native/binding/decode_attention.cc reads.
 import type { Launch } from '../backend/launch';
-import type { View } from '../backend/view';
+import { FLOAT8, type View } from '../backend/view';
 import type { ViewsOf } from '../core/registry';
 import { broadcastView } from '../core/shape';
 import { inKernelOrder, kernelView } from './layout';
@@ -38,6 +38,7 @@ export function attentionLaunch(
       ...[problem.segmentIdsQ, problem.segmentIdsKv, problem.alibiSlopes, problem.sinks],
       overScores(problem.bias, problem),
       dropout > 0 ? results.rngState : undefined,
+      ...(q.dtype === FLOAT8 ? [problem.descaleQ, problem.descaleK, problem.descaleV] : []),
       ...rest.tensors,
     ],
     numbers: [

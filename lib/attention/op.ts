@@ -13,6 +13,7 @@ import { dense } from '../ops/copies';
 import { copy } from '../ops/elementwise';
 import { generatorOn } from '../ops/generator';
 import { lowered } from '../ops/precision';
+import { DESCALE_SCHEMA } from './float8';
 import { attentionLaunch, overScores } from './launches';
 import { kernelView, laidOutLike } from './layout';
 import { withModsOf } from './mods/launches';
@@ -119,7 +120,9 @@ export const attentionForward = register({
     maxSeqlenK: 'size?',
     /** The state that dropout takes its offset from: by default, the device's. */
     generator: 'tensor?',
+    ...DESCALE_SCHEMA,
   },
+  takesFloat8: ['q', 'k', 'v'],
   mutates: ['generator'],
   prepare(args) {
     const inputs = { q: lowered(args.q), k: lowered(args.k), v: lowered(args.v) };

@@ -1,6 +1,6 @@
 // What the two attention ops share: their arguments, and the checks on them.
 import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
-import type { Shape } from '../backend/view';
+import { FLOAT8, type Shape } from '../backend/view';
 import {
   check,
   expectDtype,
@@ -10,10 +10,12 @@ import {
   numberThat,
   oneOf,
 } from '../core/checks';
+import { refuseFloat8 } from '../core/float8';
 import type { ArgumentsOf, Spec } from '../core/registry';
 import { broadcastsTo, sameShape } from '../core/shape';
 import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/copies';
+import { expectSuitedOptions, prepareFloat8, type DESCALE_SCHEMA } from './float8';
 import { AXIS_NAMES, inKernelOrder, laidOutLike, type AttentionLayout } from './layout';
 import { MODS_SCHEMA } from './mods/launches';
 import { pathFor, PATHS, type AttentionPath } from './paths';
@@ -63,7 +65,7 @@ export const OPTIONS_SCHEMA = {
   path: oneOf(undefined, ...PATHS),
 } as const;
 
-export type Problem = ArgumentsOf<typeof OPTIONS_SCHEMA> & {
+export type Problem = ArgumentsOf<typeof OPTIONS_SCHEMA & typeof DESCALE_SCHEMA> & {
   readonly q: Tensor;
   readonly k: Tensor;
   readonly v: Tensor;
@@ -105,12 +107,10 @@ function disagreement(
   return undefined;
 }
 
+type Qkv = Pick<Problem, 'q' | 'k' | 'v' | 'blockTable'>;
+
 /** Checks q, k and v against each other. Where the other layout would fit them, the error says so. */
-export function expectQkv(
-  where: string,
-  tensors: Pick<Problem, 'q' | 'k' | 'v' | 'blockTable'>,
-  layout: AttentionLayout,
-): void {
+function expectAgreement(where: string, tensors: Qkv, layout: AttentionLayout): void {
   const { q, k, v, blockTable } = tensors;
   const shapes = [q.shape, k.shape, v.shape];
   const problem = disagreement(shapes, layout, !!blockTable);
@@ -124,9 +124,15 @@ export function expectQkv(
       mixedUp ? `${message}. ${transposeAdvice(other)}` : message,
     );
   }
-  expectFloating(where, 'q', q);
+  if (q.dtype !== FLOAT8) expectFloating(where, 'q', q);
   expectDtype(where, 'k', k, q.dtype, 'q');
   expectDtype(where, 'v', v, q.dtype, 'q');
+}
+
+/** For the front ends, none of which takes float8. */
+export function expectQkv(where: string, tensors: Qkv, layout: AttentionLayout): void {
+  refuseFloat8(where, 'q', tensors.q);
+  expectAgreement(where, tensors, layout);
 }
 
 export function transposeAdvice(seen: AttentionLayout): string {
@@ -204,7 +210,8 @@ function expectOptions(problem: Problem, { batch, sequences, heads, queries, key
 
 /** Checks all that the host can see, without launching anything, and gives the path that will run. */
 export function expectProblem(problem: Problem): AttentionPath {
-  expectQkv('attention', problem, problem.layout ?? 'bshd');
+  expectAgreement('attention', problem, problem.layout ?? 'bshd');
+  expectSuitedOptions(problem.q, problem);
   expectPacking(problem);
   expectOptions(problem, sizesOf(problem));
   return problem.path ?? pathFor(problem.q.device);
@@ -212,9 +219,9 @@ export function expectProblem(problem: Problem): AttentionPath {
 
 /** Checks a problem, and gives its options in the form that the kernels read. */
 export function prepareProblem(problem: Problem): Partial<Problem> {
-  const prepared: { -readonly [Name in keyof Problem]?: Problem[Name] } = {
-    path: expectProblem(problem),
-  };
+  const path = expectProblem(problem);
+  if (problem.q.dtype === FLOAT8) return { path, ...prepareFloat8(problem, path) };
+  const prepared: { -readonly [Name in keyof Problem]?: Problem[Name] } = { path };
   const { alibiSlopes, sinks } = problem;
   const sizes = sizesOf(problem);
   for (const name of [
@@ -237,5 +244,9 @@ export function prepareProblem(problem: Problem): Partial<Problem> {
 export function describeResults(problem: Problem): [Spec, Spec] {
   const { batch, heads, queries } = sizesOf(problem);
   const rows = problem.layout === 'thd' ? [heads, queries] : [batch, heads, queries];
-  return [laidOutLike(problem.q, problem.v.shape.at(-1)), { shape: rows, dtype: 'float32' }];
+  const out = laidOutLike(problem.q, problem.v.shape.at(-1));
+  return [
+    out.dtype === FLOAT8 ? { ...out, dtype: 'bfloat16' } : out,
+    { shape: rows, dtype: 'float32' },
+  ];
 }

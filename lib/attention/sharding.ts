@@ -1,6 +1,7 @@
 // Attention on shards. Batches and heads are independent. A split of the sequence is traded for one
 // of the heads on the way in, and back on the way out.
 import { badArgument } from '../backend/errors';
+import { FLOAT8 } from '../backend/view';
 import { describeSplit, type Mesh, type PartitionSpec, type Split } from '../backend/world/mesh';
 import { expectTensor } from '../core/checks';
 import type { Tensor } from '../core/tensor';
@@ -49,6 +50,7 @@ export const attentionSharding = byDims<Args>((args) => {
   const { layout = 'bshd', k, bias, alibiSlopes } = args;
   const unsharded = UNSHARDED.find((name) => args[name]);
   if (unsharded) throw noRule('attention', `sharded tensors with ${unsharded}`);
+  if (k.dtype === FLOAT8) throw noRule('attention', `${FLOAT8} inputs`);
   const { batch, heads, queries, keys } = sizesOf(args);
   const kvHeads = k.shape[layout.indexOf('h')];
   const packed = layout === 'thd';

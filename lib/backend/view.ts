@@ -1,8 +1,10 @@
 import type { Storage } from './storage';
 import type { Sharding } from './world/mesh';
 
+export const FLOAT8 = 'float8_e4m3';
+
 /** In the order of `DType` in native/common/dtype.h. */
-export const DTYPES = ['float32', 'float16', 'bfloat16', 'int32', 'bool'] as const;
+export const DTYPES = ['float32', 'float16', 'bfloat16', 'int32', 'bool', FLOAT8] as const;
 export type DType = (typeof DTYPES)[number];
 
 export const BYTES: Readonly<Record<DType, number>> = {
@@ -11,6 +13,7 @@ export const BYTES: Readonly<Record<DType, number>> = {
   bfloat16: 2,
   int32: 4,
   bool: 1,
+  float8_e4m3: 1,
 };
 
 export const MAX_RANK = 8;

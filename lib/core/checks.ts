@@ -1,8 +1,9 @@
 // What an argument may be. Op schemas and option objects are both written in these kinds.
 import { isDevice, type Device } from '../backend/device';
-import { badArgument, describe, FlashtraceError, formatShape } from '../backend/errors';
+import { badArgument, describe, formatShape } from '../backend/errors';
 import { DTYPES, MAX_RANK, type DType, type Shape } from '../backend/view';
 import { isFloating } from './dtype';
+import { refuseFloat8 } from './float8';
 import { countOf, sameShape } from './shape';
 import { Tensor } from './tensor';
 
@@ -77,6 +78,7 @@ export function expectTensor(where: string, name: string, value: unknown): Tenso
 }
 
 export function expectFloating(where: string, name: string, tensor: Tensor): void {
+  refuseFloat8(where, name, tensor);
   if (!isFloating(tensor.dtype))
     throw badArgument(where, name, "floating (use to('float32'))", tensor, 'DTYPE_MISMATCH');
 }
@@ -140,12 +142,11 @@ export type Checked<Spec> = {
   [Name in keyof Spec]?: Spec[Name] extends Check<infer T> ? T : never;
 };
 
-/** Checks a trailing options object. An unknown name is an error, and so is one that is `planned`. */
+/** Checks a trailing options object. An unknown name is an error. */
 export function readOptions<Spec extends Record<string, Check<unknown>>>(
   where: string,
   options: unknown,
   spec: Spec,
-  planned: readonly string[] = [],
 ): Checked<Spec> {
   if (options === undefined) return {};
   if (!isPlainObject(options)) {
@@ -159,8 +160,6 @@ export function readOptions<Spec extends Record<string, Check<unknown>>>(
   for (const name in options) {
     if (options[name] === undefined) continue;
     if (Object.hasOwn(spec, name)) expect(where, name, options[name], spec[name]);
-    else if (planned.includes(name))
-      throw new FlashtraceError('NOT_SUPPORTED', `${where}: the option ${name} is not built yet`);
     else throw badArgument(where, 'each option', `one of ${Object.keys(spec).join(', ')}`, name);
   }
   return options as Checked<Spec>;

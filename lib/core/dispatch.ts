@@ -4,8 +4,9 @@ import { backendOf, canonical, type Device } from '../backend/device';
 import { badArgument, FlashtraceError } from '../backend/errors';
 import { launch, type Launch } from '../backend/launch';
 import { Storage } from '../backend/storage';
-import { BYTES, type View } from '../backend/view';
+import { BYTES, FLOAT8, type View } from '../backend/view';
 import { expect, expectRepresentable, isPlainObject, KINDS, type Check } from './checks';
+import { refuseFloat8 } from './float8';
 import { mode, withMode } from './mode';
 import { recordHistory, type NamedTensor } from './record';
 import { recording } from './recorder';
@@ -71,6 +72,13 @@ function dispatchSharded(op: Op, args: Arguments, { name, tensor }: NamedTensor)
   );
 }
 
+function expectNoFloat8(where: string, name: string, value: unknown, kind: Check<unknown>): void {
+  if (value instanceof Tensor || (kind === KINDS.dtype && value === FLOAT8))
+    refuseFloat8(where, name, value);
+  else if (kind === KINDS.tensors)
+    (value as Tensor[]).forEach((item, index) => refuseFloat8(where, `${name}[${index}]`, item));
+}
+
 /** A copy, since graphs and histories keep it. */
 export function checked(op: Op, given: Arguments): Arguments {
   const args: Record<string, unknown> = {};
@@ -81,6 +89,9 @@ export function checked(op: Op, given: Arguments): Arguments {
     args[name] = Array.isArray(value) ? [...(value as unknown[])] : value;
     if (kind === KINDS.tensors)
       (value as Tensor[]).forEach((item, index) => item.expectUsable(op.name, `${name}[${index}]`));
+    // A mod's scalars are never float8, whatever the op could store.
+    if (name !== op.aliases && (mode.mod || !op.takesFloat8?.includes(name)))
+      expectNoFloat8(op.name, name, value, kind);
   }
   for (const name in given) {
     if (given[name] === undefined || name in op.schema) continue;

@@ -1,7 +1,12 @@
-import type { DType } from '../backend/view';
+import { FLOAT8, type DType } from '../backend/view';
 
-export function isFloating(dtype: DType): boolean {
+export function holdsFloats(dtype: DType): boolean {
   return dtype !== 'int32' && dtype !== 'bool';
+}
+
+/** The floats that ops compute on and that have gradients, which float8 is not among. */
+export function isFloating(dtype: DType): boolean {
+  return holdsFloats(dtype) && dtype !== FLOAT8;
 }
 
 export function fitsInt32(value: number): boolean {

@@ -57,6 +57,8 @@ export interface OpDefinition<S extends Schema, M extends Spec | readonly Spec[]
   readonly schema: S;
   /** True for a user's op, which may have effects that it does not declare. */
   readonly custom?: boolean;
+  /** The tensors and dtypes among its arguments that may be float8, besides what it `aliases`. */
+  readonly takesFloat8?: readonly (keyof S & string)[];
   /** Replaces arguments by what the kernel can take (a cast, a dense copy), using ordinary ops. */
   prepare?(args: ArgumentsOf<S>): Partial<ArgumentsOf<S>>;
   /** Checks the arguments and describes the outputs. Eager mode allocates from this too. */
@@ -105,6 +107,7 @@ export interface Op {
   /** True for a user's op, which may have effects that it does not declare. */
   readonly custom?: boolean;
   readonly parameters: readonly { name: string; kind: Check<unknown>; optional: boolean }[];
+  readonly takesFloat8?: readonly string[];
   readonly prepare?: (args: Arguments) => Arguments;
   readonly meta: (args: Arguments) => Spec | readonly Spec[];
   readonly sharding?: ShardingRule<Arguments>;

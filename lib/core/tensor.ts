@@ -4,6 +4,7 @@ import { Storage } from '../backend/storage';
 import { localShape, type DType, type Shape, type View } from '../backend/view';
 import { describeSharding, type Sharding } from '../backend/world/mesh';
 import { isFloating } from './dtype';
+import { refuseFloat8 } from './float8';
 import type { Origin, Source } from './history';
 import { currentScope, moveTo, type Scope } from './lifetime';
 import { mode } from './mode';
@@ -95,6 +96,7 @@ export class Tensor {
     if (required === this.requiresGrad) return;
     if (this.origin)
       throw new FlashtraceError('AUTOGRAD', 'requiresGrad can be set only on a leaf: use detach()');
+    refuseFloat8('requiresGrad', 'the tensor', this);
     if (!isFloating(this.dtype))
       throw badArgument('requiresGrad', 'the tensor', 'floating', this, 'DTYPE_MISMATCH');
     if (mode.tracer?.observe(this)) {

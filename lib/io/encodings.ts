@@ -19,6 +19,7 @@ export const CODES: Readonly<Record<DType, string>> = {
   bfloat16: 'BF16',
   int32: 'I32',
   bool: 'BOOL',
+  float8_e4m3: 'F8_E4M3',
 };
 
 interface IntegerArrayType {

@@ -3,7 +3,7 @@ import { stat } from 'node:fs/promises';
 import { join } from 'node:path';
 import type { Device } from '../backend/device';
 import { describe } from '../backend/errors';
-import { BYTES, MAX_RANK } from '../backend/view';
+import { BYTES, FLOAT8, MAX_RANK } from '../backend/view';
 import { check, expect, KINDS, oneOf, readOptions } from '../core/checks';
 import { isFloating } from '../core/dtype';
 import { refuseInTrace } from '../core/mode';
@@ -12,7 +12,7 @@ import { countOf } from '../core/shape';
 import type { Tensor } from '../core/tensor';
 import type { StateDict } from '../nn/state';
 import { empty } from '../ops/creation';
-import { ENCODINGS, type Encoding } from './encodings';
+import { CODES, ENCODINGS, type Encoding } from './encodings';
 import { accessing, badFile, CHUNK_BYTES, InputFile, PATH } from './files';
 import { readHeader, type Entry, type Header } from './header';
 import { isIndex, readIndex } from './shards';
@@ -22,6 +22,8 @@ export interface LoadOptions {
   device?: Device;
   /** For the floating tensors. */
   dtype?: 'float32' | 'float16' | 'bfloat16';
+  /** Gives `F8_E4M3` tensors as float8_e4m3, whatever `dtype` is, and not as bfloat16. */
+  keepFloat8?: boolean;
   /** Which tensors to load. */
   filter?: (name: string) => boolean;
 }
@@ -29,6 +31,7 @@ export interface LoadOptions {
 const OPTIONS = {
   device: KINDS.device,
   dtype: oneOf('float32', 'float16', 'bfloat16'),
+  keepFloat8: KINDS.boolean,
   filter: check<(name: string) => boolean>('a function', (value) => typeof value === 'function'),
 };
 
@@ -39,7 +42,7 @@ function unloadable(path: string, { name }: Entry, reason: string): Error {
   );
 }
 
-function encodingOf(path: string, entry: Entry): Encoding {
+function encodingOf(path: string, entry: Entry, { keepFloat8 }: LoadOptions): Encoding {
   const { code, shape } = entry;
   const encoding = ENCODINGS.get(code);
   if (!encoding)
@@ -54,17 +57,18 @@ function encodingOf(path: string, entry: Entry): Encoding {
       entry,
       `of shape ${describe(shape)}, past ${MAX_RANK} dims or 2^50 elements`,
     );
-  return encoding;
+  return keepFloat8 && code === CODES[FLOAT8] ? { bytes: 1, dtype: FLOAT8 } : encoding;
 }
 
 /** Makes tensors as it goes, so call it in a scope. */
 export async function readTensors(
   file: InputFile,
   { entries, dataStart }: Header,
-  { device, dtype, filter }: LoadOptions,
+  options: LoadOptions,
 ): Promise<[string, Tensor][]> {
+  const { device, dtype, filter } = options;
   const wanted = entries.filter(({ name }) => !filter || filter(name));
-  const encodings = wanted.map((entry) => encodingOf(file.path, entry));
+  const encodings = wanted.map((entry) => encodingOf(file.path, entry, options));
   const buffer = new Uint8Array(Math.min(file.size, CHUNK_BYTES));
   const tensors: [string, Tensor][] = [];
   for (const [i, entry] of wanted.entries()) {

@@ -4,6 +4,7 @@ import type { Shape } from '../backend/view';
 import { expect, KINDS, readOptions } from '../core/checks';
 import { listOf } from '../core/dispatch';
 import { isFloating } from '../core/dtype';
+import { refuseFloat8 } from '../core/float8';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { PLACEMENT, type Placement } from '../ops/copies';
@@ -23,6 +24,7 @@ export function makeParameter(
   placement: Placement,
   initialise: (tensor: Tensor) => Tensor,
 ): Parameter {
+  if (placement.dtype) refuseFloat8(where, 'the parameters', placement.dtype);
   if (placement.dtype && !isFloating(placement.dtype))
     throw badArgument(where, 'dtype', 'floating', placement.dtype, 'DTYPE_MISMATCH');
   return temporaries(() => new Parameter(initialise(empty(shape, placement))));

@@ -2,7 +2,8 @@ import { canonical, type Device } from '../backend/device';
 import { badArgument } from '../backend/errors';
 import type { DType } from '../backend/view';
 import { expect, isPlainObject, KINDS, readOptions } from '../core/checks';
-import { isFloating } from '../core/dtype';
+import { holdsFloats, isFloating } from '../core/dtype';
+import { refuseFloat8 } from '../core/float8';
 import { mode, refuseInTrace, untraced } from '../core/mode';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
@@ -86,6 +87,7 @@ export abstract class Module {
   /** Moves it in place. Each parameter keeps its identity, so an optimizer made earlier follows. */
   to(target: Device | DType | Placement): this {
     const { device, dtype } = readPlacement(target);
+    if (dtype) refuseFloat8('to', 'a module', dtype);
     if (dtype && !isFloating(dtype))
       throw badArgument('to', "a module's dtype", 'floating', dtype, 'DTYPE_MISMATCH');
     refuseInTrace('Moving a module');
@@ -129,7 +131,7 @@ export abstract class Module {
     const sources = new Map<Tensor, Tensor>();
     for (const [name, target] of targets) {
       if (!Object.hasOwn(state, name)) continue;
-      if (isFloating(target.dtype) !== isFloating(state[name].dtype)) {
+      if (holdsFloats(target.dtype) !== holdsFloats(state[name].dtype)) {
         throw badArgument(
           'loadStateDict',
           name,
@@ -138,6 +140,7 @@ export abstract class Module {
           'DTYPE_MISMATCH',
         );
       }
+      if (assign && target.requiresGrad) refuseFloat8('loadStateDict', name, state[name]);
       if (target.device === 'meta' && !assign)
         throw badArgument('loadStateDict', 'assign', "true for a module on 'meta'", assign);
       sources.set(target, state[name]);

@@ -26,6 +26,7 @@ export const ROUNDING: Readonly<Record<DType, number>> = {
   float32: 2 ** -24,
   float16: 2 ** -11,
   bfloat16: 2 ** -8,
+  float8_e4m3: 2 ** -4,
   int32: 0,
   bool: 0,
 };

@@ -1,6 +1,6 @@
 // Compares `backward` with finite differences.
 import { FlashtraceError } from '../backend/errors';
-import type { DType } from '../backend/view';
+import { FLOAT8, type DType } from '../backend/view';
 import { propagate } from '../core/autograd';
 import { tensorsOf } from '../core/dispatch';
 import { isFloating } from '../core/dtype';
@@ -38,7 +38,9 @@ const scatter = (i: number): number => ((i + 1) * 0.6180339887498949) % 1;
 
 /** The arguments that have `requiresGrad`, or if none has, all that could. */
 export function variablesOf({ op, args }: Subject): NamedTensor[] {
-  if (!op.backward) return [];
+  const hasFloat8 =
+    args.dtype === FLOAT8 || tensorsOf(args).some(({ tensor }) => tensor.dtype === FLOAT8);
+  if (!op.backward || hasFloat8) return [];
   const floats = tensorsOf(args).filter(
     ({ name, tensor }) => isFloating(tensor.dtype) && !op.mutates?.includes(name),
   );

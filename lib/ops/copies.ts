@@ -1,9 +1,10 @@
 // Ops that move elements without changing them: casts, transfers and joins.
 import { canonical, isDevice, type Device } from '../backend/device';
 import { badArgument, formatShape } from '../backend/errors';
-import { BYTES, viewOf, type DType } from '../backend/view';
+import { BYTES, FLOAT8, viewOf, type DType } from '../backend/view';
 import { expect, KINDS, readOptions } from '../core/checks';
 import { register } from '../core/dispatch';
+import { refuseGradient } from '../core/float8';
 import type { Spec } from '../core/registry';
 import { temporaries } from '../core/scope';
 import { axis, isContiguous, sameShape } from '../core/shape';
@@ -15,7 +16,11 @@ import { byDims, elementwise } from './sharding/rules';
 const cast = register({
   name: 'cast',
   schema: { x: 'tensor', dtype: 'dtype' },
-  meta: ({ x, dtype }) => ({ shape: x.shape, dtype }),
+  takesFloat8: ['x', 'dtype'],
+  meta({ x, dtype }) {
+    if (dtype === FLOAT8) refuseGradient('to', 'the tensor', x);
+    return { shape: x.shape, dtype };
+  },
   sharding: elementwise,
   launches: ({ x }, out) => copy(out, x),
   backward: (grad) => ({ x: grad }),
@@ -41,6 +46,7 @@ function throughHost({ x }: { x: Tensor }, out: Tensor): void {
 const transfer = register({
   name: 'transfer',
   schema: { x: 'tensor', device: 'device' },
+  takesFloat8: ['x'],
   prepare: ({ x }) => ({ x: dense(x) }),
   meta: ({ x, device }: { x: Tensor; device: Device }): Spec => {
     if (x.device === 'meta')
@@ -55,6 +61,7 @@ const transfer = register({
 const catOp = register({
   name: 'cat',
   schema: { tensors: 'tensors', dim: 'int' },
+  takesFloat8: ['tensors'],
   meta({ tensors, dim: given }) {
     if (tensors.length === 0) throw badArgument('cat', 'tensors', 'at least one tensor', tensors);
     const { shape } = tensors[0];

@@ -3,6 +3,7 @@ import { localShape, type DType, type Shape } from '../backend/view';
 import { check, expect, expectTensor, KINDS, readOptions } from '../core/checks';
 import { register } from '../core/dispatch';
 import { fitsInt32, isFloating } from '../core/dtype';
+import { refuseFloat8 } from '../core/float8';
 import { temporaries } from '../core/scope';
 import { wholeOf } from '../core/shards';
 import { defineMethods, type Tensor } from '../core/tensor';
@@ -27,6 +28,7 @@ export function create(
     device = defaults.device ?? 'cpu',
     requiresGrad,
   } = readOptions(where, options, TENSOR_OPTIONS);
+  if (requiresGrad) refuseFloat8(where, 'a tensor with requiresGrad', dtype);
   if (requiresGrad && !isFloating(dtype))
     throw badArgument(where, 'dtype', 'floating with requiresGrad', dtype, 'DTYPE_MISMATCH');
   const made = make({ dtype, device });
@@ -41,6 +43,7 @@ export function shapeFor(where: string, shape: unknown): Shape {
 const emptyOp = register({
   name: 'empty',
   schema: { shape: 'shape', dtype: 'dtype', device: 'device' },
+  takesFloat8: ['dtype'],
   meta: ({ shape, dtype }) => ({ shape, dtype }),
   launches: () => [],
 });
@@ -48,6 +51,7 @@ const emptyOp = register({
 const fullOp = register({
   name: 'full',
   schema: { shape: 'shape', value: 'number', dtype: 'dtype', device: 'device' },
+  takesFloat8: ['dtype'],
   meta({ shape, value, dtype }) {
     expectHeld('full', 'value', value, dtype);
     return { shape, dtype };

@@ -2,7 +2,7 @@
 import { badArgument } from '../backend/errors';
 import type { Launch } from '../backend/launch';
 import type { DType, Shape, View } from '../backend/view';
-import { category, fitsInt32, isFloating, promote } from '../core/dtype';
+import { category, fitsInt32, holdsFloats, isFloating, promote } from '../core/dtype';
 import { broadcastShapes, broadcastView } from '../core/shape';
 import type { Tensor } from '../core/tensor';
 
@@ -23,7 +23,7 @@ export function pointwise(
         typeof input === 'number' ? undefined : broadcastView(input, out.shape),
       ),
     ],
-    numbers: [fn, !isFloating(computed), ...inputs.filter((input) => typeof input === 'number')],
+    numbers: [fn, !holdsFloats(computed), ...inputs.filter((input) => typeof input === 'number')],
   };
 }
 

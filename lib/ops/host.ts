@@ -4,7 +4,7 @@ import { badArgument, formatShape } from '../backend/errors';
 import { BYTES, MAX_RANK, type DType, type Shape } from '../backend/view';
 import { describeSharding } from '../backend/world/mesh';
 import { KINDS, readOptions } from '../core/checks';
-import { fitsInt32, isFloating } from '../core/dtype';
+import { fitsInt32, holdsFloats } from '../core/dtype';
 import { mode, untraced } from '../core/mode';
 import { temporaries } from '../core/scope';
 import { countOf } from '../core/shape';
@@ -18,7 +18,7 @@ type TypedArray = ArrayBufferView & ArrayLike<number | bigint> & { [Symbol.toStr
 export type TensorData = NestedArray<number | boolean | TypedArray>;
 export type HostArray = Float32Array | Int32Array | Uint8Array;
 
-/** 16-bit floats travel as float32. */
+/** Narrower floats travel as float32. */
 function hostDtype(dtype: DType): 'float32' | 'int32' | 'bool' {
   return dtype === 'int32' || dtype === 'bool' ? dtype : 'float32';
 }
@@ -49,7 +49,7 @@ function survey(data: unknown): { shape: number[]; dtype: DType } {
 function flatten(data: unknown, shape: Shape, dtype: DType, booleansOnly: boolean): HostArray {
   const HostType = HOST_ARRAYS[hostDtype(dtype)];
   if (data instanceof HostType && dtype !== 'bool') return data;
-  if (data instanceof Float64Array && isFloating(dtype)) return new Float32Array(data);
+  if (data instanceof Float64Array && holdsFloats(dtype)) return new Float32Array(data);
   if (countOf(shape) >= 2 ** 32)
     throw badArgument('tensor', 'data', 'fewer than 2^32 elements', shape);
   const values = new HostType(countOf(shape));
@@ -245,7 +245,7 @@ function print(
   const readable = !this.disposed && !this.storage.fake && !mode.tracer && this.device !== 'meta';
   if (!readable || this.sharding || entriesOf(this.shape) > PRINTED_ELEMENTS) return title;
   const values = Float64Array.from(this.dataSync(), (value) =>
-    isFloating(this.dtype) ? Number(value.toPrecision(5)) : value,
+    holdsFloats(this.dtype) ? Number(value.toPrecision(5)) : value,
   );
   return `${title} ${inspect(nest(values, this.shape, 0, this.dtype === 'bool'), { depth: MAX_RANK, colors: options.colors })}`;
 }

@@ -1,7 +1,9 @@
 import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
+import { FLOAT8 } from '../backend/view';
 import { expect, expectTensor, KINDS } from '../core/checks';
 import { register } from '../core/dispatch';
 import { category, isFloating } from '../core/dtype';
+import { refuseGradient } from '../core/float8';
 import { mode, withMode } from '../core/mode';
 import { temporaries } from '../core/scope';
 import { broadcastsTo, repeatsElements, sameShape } from '../core/shape';
@@ -46,6 +48,7 @@ function inPlace(fn: Update): (x: Tensor, y: Operand) => Tensor {
   const op = register({
     name,
     schema: { x: 'tensor', y: 'operand' },
+    takesFloat8: fn === 'copy' ? ['x', 'y'] : [],
     mutates: ['x'],
     prepare: ({ x, y }) => (y instanceof Tensor && clashes(x, y) ? { y: y.clone() } : {}),
     meta: (args) => (validate(args), []),
@@ -56,6 +59,8 @@ function inPlace(fn: Update): (x: Tensor, y: Operand) => Tensor {
   return (x, y) => {
     expectTensor(name, 'the target', x);
     expect(name, 'y', y, KINDS.operand);
+    if (fn === 'copy' && x.dtype === FLOAT8 && y instanceof Tensor)
+      refuseGradient(name, 'source', y);
     const differentiable =
       mode.grad &&
       isFloating(x.dtype) &&

@@ -10,6 +10,7 @@ import {
 } from '../core/checks';
 import { register } from '../core/dispatch';
 import { fitsInt32 } from '../core/dtype';
+import { refuseFloat8 } from '../core/float8';
 import { firstGradient } from '../core/record';
 import type { Spec } from '../core/registry';
 import { temporaries } from '../core/scope';
@@ -114,6 +115,8 @@ export function mseLoss(x: Tensor, y: Tensor, options?: LossOptions): Tensor {
     expectTensor('mseLoss', 'x', x).shape,
     'like x',
   );
+  refuseFloat8('mseLoss', 'x', x);
+  refuseFloat8('mseLoss', 'y', y);
   const dtype = widened(floating(commonDtype([x, y])));
   return temporaries(() => {
     const squares = (y.dtype === 'float32' ? x : x.to('float32')).sub(y).pow(2);

@@ -10,6 +10,7 @@ import {
 } from '../core/checks';
 import { register } from '../core/dispatch';
 import { fitsInt32, isFloating } from '../core/dtype';
+import { refuseFloat8 } from '../core/float8';
 import { temporaries } from '../core/scope';
 import { denseStrides } from '../core/shape';
 import { defineMethods, type Tensor } from '../core/tensor';
@@ -33,6 +34,7 @@ function floatDraw(
   });
   return (caller, shape, options, defaults = {}) =>
     create(caller, options, defaults, ({ dtype, device }) => {
+      refuseFloat8(caller, 'the result', dtype);
       if (!isFloating(dtype))
         throw badArgument(caller, 'dtype', 'floating', dtype, 'DTYPE_MISMATCH');
       return temporaries(() =>

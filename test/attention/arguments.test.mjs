@@ -141,7 +141,7 @@ describe("attention's refusals", () => {
       'INVALID_ARGUMENT',
       /cuSeqlens must be given with layout 'thd'/,
     ],
-    [attend({ descale: {} }), 'NOT_SUPPORTED', /descale is not built yet/],
+    [attend({ descale: {} }), 'NOT_SUPPORTED', /descale is only for float8_e4m3 inputs/],
     [
       () => ft.flashAttnFunc(x(2, 4, 5, 8), x(2, 4, 7, 8), x(2, 4, 7, 8)),
       'SHAPE_MISMATCH',

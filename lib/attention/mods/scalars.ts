@@ -8,6 +8,7 @@ import { viewOf, type DType, type Shape, type View } from '../../backend/view';
 import { expectDtype } from '../../core/checks';
 import { listOf } from '../../core/dispatch';
 import { isFloating } from '../../core/dtype';
+import { refuseFloat8 } from '../../core/float8';
 import { mode, type ModTracer } from '../../core/mode';
 import { ops, type Arguments, type Op, type Spec } from '../../core/registry';
 import { countOf, denseStrides } from '../../core/shape';
@@ -177,6 +178,7 @@ export class Scalars implements ModTracer {
   }
 
   private load(table: Tensor, indices: number[], shape: Shape): Tensor {
+    refuseFloat8('a mod', 'a captured tensor', table);
     if (table.ndim > LIMITS.rank || table.shape.some((size) => size >= 2 ** 31)) {
       const expected = `of at most ${LIMITS.rank} dims, each under 2^31`;
       throw badArgument('at', 'a captured tensor', expected, table, 'SHAPE_MISMATCH');

@@ -3,7 +3,8 @@
 import type { DType, View } from '../../backend/view';
 import { INPUTS, isOne, stepsBehind, type Expression, type Step } from './expression';
 
-export const ELEMENT_TYPES: Readonly<Record<DType, string>> = {
+/** Neither a problem with mods nor what they capture is ever float8. */
+export const ELEMENT_TYPES: Readonly<Partial<Record<DType, string>>> = {
   float32: 'float',
   float16: 'gpu::Float16',
   bfloat16: 'gpu::BFloat16',

@@ -6,7 +6,8 @@ import type { DType, View } from '../../backend/view';
 export type Value = string;
 export type Combine = 'Sum' | 'Max' | 'Min';
 
-export const STORED: Readonly<Record<DType, string>> = {
+/** No member has a float8 tensor. */
+export const STORED: Readonly<Partial<Record<DType, string>>> = {
   float32: 'float',
   float16: 'Float16',
   bfloat16: 'BFloat16',

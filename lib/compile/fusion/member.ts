@@ -1,6 +1,6 @@
 // The built-in kernels that can join a fused one, each as work on the elements of one shape. The
 // order of each launch's arguments is that of native/binding/decode.cc.
-import { viewOf, type Shape, type View } from '../../backend/view';
+import { FLOAT8, viewOf, type Shape, type View } from '../../backend/view';
 import { isFloating } from '../../core/dtype';
 import { broadcastView, countOf, denseStrides } from '../../core/shape';
 import type { Task } from '../task';
@@ -184,6 +184,7 @@ const KERNELS: Readonly<Partial<Record<string, Describe>>> = {
 export function memberOf({ launches }: Task): Member | undefined {
   if (launches.length !== 1) return undefined;
   const [{ kernel, tensors, numbers = [] }] = launches;
+  if (tensors.some((view) => view?.dtype === FLOAT8)) return undefined;
   const member = KERNELS[kernel]?.(tensors, numbers);
   return member && countOf(member.shape) > 0 ? member : undefined;
 }

@@ -1,0 +1,301 @@
+import assert from 'node:assert/strict';
+import { inspect } from 'node:util';
+import * as ft from 'flashtrace';
+import { onEachDevice, onGpu } from '../support/devices.mjs';
+import { assertFails } from '../support/errors.mjs';
+import { FLOAT8, PRECISIONS, referenceRows } from '../support/float8.mjs';
+import { assertSame } from '../support/numbers.mjs';
+import { LAYOUTS, sampler } from '../support/tensors.mjs';
+
+/** Inputs over all of e4m3's range, with descales that differ for each batch and key head. */
+function problemOn(device, description = {}, seed = 1) {
+  const { batch = 2, heads = 2, kvHeads = heads, queries = 70, keys = 150 } = description;
+  const { dim = 64, valueDim = dim, layout } = description;
+  const sample = sampler(device, seed);
+  const draw = (shape) => sample(shape, { dtype: FLOAT8, low: -448, high: 448, layout });
+  const factors = () => sample([batch, kvHeads], { low: 0.7 / 256, high: 1.7 / 256, layout });
+  return {
+    inputs: [
+      draw([batch, queries, heads, dim]),
+      draw([batch, keys, kvHeads, dim]),
+      draw([batch, keys, kvHeads, valueDim]),
+    ],
+    descale: { q: factors(), k: factors(), v: factors() },
+  };
+}
+
+function verify([q, k, v], options) {
+  const { out, lse } = ft.attentionWithLse(q, k, v, options);
+  const [[batch, queries, heads], dims] = [q.shape, v.shape[3]];
+  assert.deepEqual([out.dtype, out.shape], ['bfloat16', [batch, queries, heads, dims]]);
+  assert.deepEqual([lse.dtype, lse.shape], ['float32', [batch, heads, queries]]);
+
+  const [outs, lses] = [out.dataSync(), lse.dataSync()];
+  const precision = q.device === 'cpu' ? PRECISIONS.cpu : PRECISIONS.sm90;
+  let [squares, roundedSquares] = [0, 0];
+  for (const row of referenceRows(q, k, v, options, precision)) {
+    const { b, h, query } = row;
+    const expectNear = (name, got, wanted, bound) => {
+      if (got === wanted || Math.abs(got - wanted) <= bound) return;
+      assert.fail(`${name} of ${inspect({ b, h, query })} is ${got}, not ${wanted} ± ${bound}`);
+    };
+    expectNear('lse', lses[(b * heads + h) * queries + query], row.lse, row.lseBound);
+    row.out.forEach((wanted, i) => {
+      const got = outs[((b * queries + query) * heads + h) * dims + i];
+      expectNear(`out[${i}]`, got, wanted, row.bound[i]);
+      squares += (got - wanted) ** 2;
+      roundedSquares += (row.rounded[i] - wanted) ** 2;
+    });
+  }
+  const ratio = squares && Math.sqrt(squares / roundedSquares);
+  assert.ok(ratio <= 2, `the RMS error is ${ratio} times that of rounding the weights`);
+  return { outs, lses };
+}
+
+const CASES = [
+  [{ dim: 1 }],
+  [{ dim: 16 }, { causal: true }],
+  [{ dim: 40 }],
+  [{ dim: 64, valueDim: 24 }, { causal: 'top-left' }],
+  [{ dim: 59, valueDim: 131, batch: 1 }],
+  ...[64, 128, 256].flatMap((dim) => [
+    [{ dim, batch: 1, queries: 129, keys: 300 }],
+    [{ dim, batch: 1, queries: 257, keys: 257 }, { causal: true }],
+  ]),
+  [{ dim: 192, valueDim: 128, batch: 1, queries: 129 }, { causal: true }],
+  [{ queries: 1, keys: 1 }],
+  [{ queries: 1, keys: 1000, heads: 4, dim: 128 }, { causal: true }],
+  [{ queries: 129, keys: 1 }],
+  [{ queries: 129, keys: 1000, batch: 1 }, { causal: true }],
+  [{ queries: 1000, keys: 129, batch: 1 }, { causal: 'top-left' }],
+  [{ queries: 1000, keys: 1000, batch: 1, heads: 1, dim: 128 }, { window: [150, 20] }],
+  [{ queries: 129, keys: 400 }, { window: [37, -1] }],
+  [
+    { queries: 300, keys: 200 },
+    { window: [5, 9], causal: 'top-left' },
+  ],
+  [{ batch: 3, heads: 6, kvHeads: 2, dim: 32 }, { causal: true }],
+  [{ heads: 4, kvHeads: 1 }, { scale: 0.05 }],
+  // More tiles than an H100 has multiprocessors.
+  [{ batch: 9, heads: 32, kvHeads: 8, queries: 3, keys: 20, dim: 16 }],
+];
+
+onEachDevice('attention on float8', (device) => {
+  before(function () {
+    if (device !== 'cpu' && !ft.attentionPaths(device).includes('sm90')) this.skip();
+  });
+
+  for (const [description, options] of CASES) {
+    it(inspect({ ...description, ...options }, { breakLength: Infinity }), () => {
+      const { inputs, descale } = problemOn(device, description);
+      verify(inputs, { ...options, descale });
+    });
+  }
+
+  it('gives 0 and -Infinity to a row that sees no key', () => {
+    const { inputs, descale } = problemOn(device, { batch: 1, heads: 1, queries: 300, keys: 40 });
+    const { outs, lses } = verify(inputs, { causal: true, descale });
+    assert.ok(outs.subarray(0, 260 * 64).every((value) => value === 0));
+    assert.equal(lses.lastIndexOf(-Infinity), 259);
+  });
+
+  it('takes tensors with no batch, no queries or no keys', () => {
+    for (const description of [{ batch: 0 }, { queries: 0 }, { keys: 0 }, { keys: 0, dim: 40 }]) {
+      const { inputs, descale } = problemOn(device, description);
+      verify(inputs, { descale });
+    }
+  });
+
+  it('takes a descale that is left out to be 1', () => {
+    const sample = sampler(device);
+    const inputs = [0, 1, 2].map(() => sample([2, 40, 2, 32], { dtype: FLOAT8 }));
+    const factors = sample([2, 2], { low: 0.5, high: 1.5 });
+    for (const descale of [undefined, {}, { q: factors }, { k: factors }, { v: factors }])
+      verify(inputs, { descale });
+  });
+
+  it('takes a scale and descales that are 0 or negative', () => {
+    const { inputs, descale } = problemOn(device, { heads: 4, dim: 32 });
+    const signed = (name, signs) => descale[name].mul(ft.tensor(signs, { shape: [2, 4], device }));
+    const mixed = {
+      q: signed('q', [-1, 1, -1, 0, 1, 1, 1, -1]),
+      k: signed('k', [1, -1, -1, 1, 0, 1, 1, 0]),
+      v: signed('v', [1, 1, -1, 1, -1, 0, -1, 1]),
+    };
+    for (const scale of [0.2, -0.2, 0]) verify(inputs, { scale, descale: mixed, window: [90, 7] });
+  });
+
+  it('takes descales that are huge and tiny', () => {
+    const { inputs, descale } = problemOn(device, { dim: 32 });
+    for (const factor of [2 ** 100, 2 ** -100]) {
+      const [q, k, v] = [descale.q.mul(factor), descale.k.div(factor), descale.v.mul(factor)];
+      verify(inputs, { descale: { q, k, v } });
+    }
+  });
+
+  for (const layout of LAYOUTS) {
+    it(`takes ${layout} inputs and descales`, () => {
+      const { inputs, descale } = problemOn(device, { layout, dim: 32, queries: 33 });
+      verify(inputs, { causal: true, descale });
+    });
+  }
+
+  it("gives the same bits for parts of one projection, and in the layout 'bhsd'", () => {
+    const parts = sampler(device)([2, 150, 3, 2, 64], { dtype: FLOAT8 }).unbind(2);
+    const { outs } = verify(parts, { causal: true });
+    const turned = parts.map((x) => x.transpose(1, 2));
+    for (const inputs of [turned, turned.map((x) => x.contiguous())]) {
+      const out = ft.attention(...inputs, { causal: true, layout: 'bhsd' });
+      assert.deepEqual(out.transpose(1, 2).dataSync(), outs);
+    }
+  });
+
+  it('repeats its bits, under autocast too', () => {
+    const sample = sampler(device);
+    const inputs = [0, 1, 2].map(() => sample([2, 40, 2, 32], { dtype: FLOAT8 }));
+    const { out } = ft.attentionWithLse(...inputs);
+    for (let call = 0; call < 2; call++) assertSame(ft.attention(...inputs), out);
+    assertSame(
+      ft.autocast('float16', () => ft.attention(...inputs)),
+      out,
+    );
+  });
+
+  for (const dim of [40, 128]) {
+    it(`gives eager mode's bits when compiled, at head dim ${dim}`, () => {
+      const attend = ([q, k, v], descale) => {
+        const halved = k.to('float32').mul(0.5).to(FLOAT8);
+        return ft.attentionWithLse(q, halved, v, { causal: true, descale });
+      };
+      const compiled = ft.compile(attend, { fullgraph: true });
+      for (const seed of [1, 2, 3, 4]) {
+        const { inputs, descale } = problemOn(device, { dim, heads: 4, kvHeads: 2 }, seed);
+        const [actual, expected] = [compiled(inputs, descale), attend(inputs, descale)];
+        assertSame(actual.out, expected.out);
+        assertSame(actual.lse, expected.lse);
+      }
+      assert.equal(compiled.stats.traces, 1);
+    });
+
+    it(`passes opcheck at head dim ${dim}`, () => {
+      const { inputs, descale } = problemOn(device, { dim, queries: 9, keys: 20, kvHeads: 1 });
+      const [q, k, v] = inputs;
+      const descales = { descaleQ: descale.q, descaleK: descale.k, descaleV: descale.v };
+      ft.opcheck(ft.ops.attentionForward, { q, k, v, causal: true, ...descales });
+    });
+  }
+});
+
+onEachDevice('attention on float8 refuses', (device) => {
+  const zeros = (shape, options) => ft.zeros(shape, { device, ...options });
+  const input = (dtype = FLOAT8) => zeros([2, 3, 4, 16], { dtype });
+  const attend = (options) => () => ft.attention(input(), input(), input(), options);
+
+  it('each other option, by name', () => {
+    const ints = (...shape) => zeros(shape, { dtype: 'int32' });
+    const maskMod = (b, h, query, key) => query.ge(key);
+    const options = {
+      softcap: 30,
+      alibiSlopes: zeros([4]),
+      bias: zeros([3, 3]),
+      sinks: zeros([4]),
+      segmentIds: { q: ints(2, 3), kv: ints(2, 3) },
+      cuSeqlens: { q: ints(3), kv: ints(3) },
+      kvLengths: ints(2),
+      dropout: 0.1,
+      scoreMod: (score) => score,
+      maskMod,
+      blockMask: ft.createBlockMask(maskMod, { qLen: 3, kvLen: 3 }),
+      deterministic: true,
+      partitionSpec: [null, null, null, null],
+    };
+    for (const [name, value] of Object.entries(options))
+      assertFails(attend({ [name]: value }), 'NOT_SUPPORTED', RegExp(`: ${name} does not go with`));
+    const [q, k, v] = [input(), input(), input()];
+    const raw = { returnSDmask: true, kvStarts: ints(2), blockTable: ints(2, 1), dropout: 0.1 };
+    for (const [name, value] of Object.entries(raw)) {
+      const call = () => ft.ops.attentionForward({ q, k, v, [name]: value });
+      assertFails(call, 'NOT_SUPPORTED', RegExp(`: ${name} does not go with`));
+    }
+  });
+
+  it('inputs of mixed dtypes, and descales for others', () => {
+    const [narrow, wide] = [input(), input('bfloat16')];
+    assertFails(() => ft.attention(narrow, narrow, wide), 'DTYPE_MISMATCH', /v must be float8/);
+    assertFails(() => ft.attention(wide, narrow, wide), 'DTYPE_MISMATCH', /k must be bfloat16/);
+    const descale = { q: zeros([2, 4]) };
+    assertFails(
+      () => ft.attention(wide, wide, wide, { descale }),
+      'NOT_SUPPORTED',
+      /descale is only for float8/,
+    );
+    assertFails(
+      () => ft.attention(wide, wide, wide, { bias: zeros([3, 3], { dtype: FLOAT8 }) }),
+      'DTYPE_MISMATCH',
+      /bias .*convert/,
+    );
+  });
+
+  it('bad descales', () => {
+    for (const descale of [2, zeros([2, 4]), { q: 2 }, { kv: zeros([2, 4]) }])
+      assertFails(attend({ descale }), 'INVALID_ARGUMENT', /descale must be \{ q, k, v \}/);
+    assertFails(
+      attend({ descale: { k: zeros([4]) } }),
+      'SHAPE_MISMATCH',
+      /descale.k must be of shape \[2, 4\]/,
+    );
+    assertFails(
+      attend({ descale: { v: zeros([2, 4], { dtype: 'bfloat16' }) } }),
+      'DTYPE_MISMATCH',
+      /descale.v must be float32/,
+    );
+  });
+
+  it('gradients', () => {
+    const descale = { q: zeros([2, 4], { requiresGrad: true }) };
+    assertFails(attend({ descale }), 'AUTOGRAD', /descale.q has requiresGrad/);
+    const [q, out, lse] = [input(), input('bfloat16'), zeros([2, 4, 3])];
+    const backward = () => ft.ops.attentionBackward({ dOut: out, q, k: q, v: q, out, lse });
+    assertFails(backward, 'DTYPE_MISMATCH', /attentionBackward: q .* forward pass/);
+  });
+
+  it('the front ends', () => {
+    for (const name of [
+      'flashAttnFunc',
+      'flashAttnWithKvcache',
+      'scaledDotProductAttention',
+      'memoryEfficientAttention',
+      'flexAttention',
+    ])
+      assertFails(
+        () => ft[name](input(), input(), input()),
+        'DTYPE_MISMATCH',
+        RegExp(`${name}: .*convert`),
+      );
+  });
+});
+
+onGpu('attention on float8, by path', (device) => {
+  afterEach(() => ft.setAttentionPath('auto'));
+
+  it('is refused on each but sm90', () => {
+    const q = ft.zeros([1, 3, 2, 16], { dtype: FLOAT8, device });
+    for (const path of ft.attentionPaths(device).filter((name) => name !== 'sm90')) {
+      ft.setAttentionPath(path);
+      assertFails(() => ft.attention(q, q, q), 'NOT_SUPPORTED', RegExp(`'sm90'.* is on '${path}'`));
+    }
+  });
+});
+
+describe("attention on float8, on 'meta'", () => {
+  it('describes its results, and takes options that are off', () => {
+    const [q, v] = [16, 24].map((dim) =>
+      ft.empty([2, 3, 4, dim], { dtype: FLOAT8, device: 'meta' }),
+    );
+    const { out, lse } = ft.attentionWithLse(q, q, v, { dropout: 0, softcap: 0 });
+    assert.deepEqual([out, lse].map(String), [
+      'bfloat16 tensor [2, 3, 4, 24] on meta',
+      'float32 tensor [2, 4, 3] on meta',
+    ]);
+  });
+});
