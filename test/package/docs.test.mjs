@@ -13,6 +13,15 @@ describe("the docs' samples", () => {
     assert.equal(printedBy(samplesIn('porting.md')[0]), '[ 0, 0, 0 ]\n');
   });
 
+  it('quantise attention to float8', () => {
+    const printed = printedBy(`
+      ${samplesIn('attention.md').find((sample) => sample.includes('descale'))}
+      const exact = ft.attention(...inputs, { causal: true });
+      const error = ft.mseLoss(out, exact).div(exact.pow(2).mean()).sqrt().item();
+      console.log(out.dtype, error < 2 ** -4);`);
+    assert.equal(printed, 'bfloat16 true\n');
+  });
+
   it('profile a step', () => {
     const folder = mkdtempSync(join(tmpdir(), 'flashtrace-'));
     try {
