@@ -6,6 +6,7 @@ import { onEachDevice } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { FLOAT8, FLOAT8_VALUES, roundedToFloat8 } from '../support/float8.mjs';
 import { scratchFolder } from '../support/folder.mjs';
+import { planOf } from '../support/fusion.mjs';
 import { assertSame, FLOATS, valuesOf } from '../support/numbers.mjs';
 import { LAYOUTS, sampler } from '../support/tensors.mjs';
 
@@ -145,6 +146,12 @@ describe('float8', () => {
   const wide = ft.ones([2, 2]);
   const indices = ft.arange(2);
   const assertRefused = (fn) => assertFails(fn, 'DTYPE_MISMATCH', /float8_e4m3.*convert/);
+
+  it('keeps its conversions out of fused kernels', () => {
+    const quantise = (given) => given.mul(2).neg().to(FLOAT8).to('float32').mul(2).abs();
+    const { names } = planOf(() => ft.compile(quantise)(wide));
+    assert.deepEqual(names, ['mul+neg', 'cast', 'cast', 'mul+abs']);
+  });
 
   it('is refused by whatever computes', () => {
     const unary =
