@@ -5,6 +5,7 @@ import { onEachDevice, onGpu } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { FLOAT8, PRECISIONS, referenceRows } from '../support/float8.mjs';
 import { assertSame } from '../support/numbers.mjs';
+import { inChild } from '../support/process.mjs';
 import { LAYOUTS, sampler } from '../support/tensors.mjs';
 
 /** Inputs over all of e4m3's range, with descales that differ for each batch and key head. */
@@ -275,10 +276,23 @@ onEachDevice('attention on float8 refuses', (device) => {
   });
 });
 
-onGpu('attention on float8, by path', (device) => {
+onGpu('attention on float8, on a GPU', (device) => {
   afterEach(() => ft.setAttentionPath('auto'));
 
-  it('is refused on each but sm90', () => {
+  it('copies q only where it is misaligned', function () {
+    if (!ft.attentionPaths(device).includes('sm90')) this.skip();
+    const peakAt = (ft, device, offset) => {
+      const options = { dtype: 'float8_e4m3', device };
+      const q = ft.zeros([2 ** 21], options).narrow(0, offset, 2 ** 20);
+      const keys = ft.zeros([1, 4, 1, 128], options);
+      ft.attention(q.view([1, 1024, 8, 128]), keys, keys);
+      return ft.memoryStats(device).peakBytes;
+    };
+    const [aligned, misaligned] = [16, 8].map((offset) => inChild(peakAt, [device, offset]));
+    assert.equal(misaligned - aligned, 2 ** 20);
+  });
+
+  it('is refused on each path but sm90', () => {
     const q = ft.zeros([1, 3, 2, 16], { dtype: FLOAT8, device });
     for (const path of ft.attentionPaths(device).filter((name) => name !== 'sm90')) {
       ft.setAttentionPath(path);
