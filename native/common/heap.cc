@@ -13,17 +13,22 @@ MemoryDebugging memory_debugging() {
   return {words && std::strstr(words, "poison"), words && std::strstr(words, "exact")};
 }
 
-// A minor collection costs microseconds and a full one tens of milliseconds, so the full one runs
+// A minor collection costs about a millisecond and a full one up to hundreds, so the full one runs
 // only when the others free too little to last. The budget then follows what is truly live.
 void Heap::make_room(size_t bytes) {
-  for (const Collection cheap : {Collection::Sweep, Collection::Minor}) {
-    collect_(cheap);
-    if (load() + bytes + budget_ / 8 <= budget_) return;
-  }
+  const auto leaves = [&](Collection effort, size_t room) {
+    collect_(effort);
+    return load() + bytes + room <= budget_;
+  };
+  if (leaves(Collection::Sweep, budget_ / 8)) return;
+  if (leaves(Collection::Minor, std::min(budget_ / 8, kHeadroom / 2))) return;
   collect_(Collection::Full);
+  // What a full collection finds alive, only another full one can free. Amid a step that is the
+  // step's own tensors, so the next step needs as much again, or each step would force one.
   const size_t live = load() + bytes;
+  const size_t ample = std::min(2 * live, allocator_.capacity_bytes() / 2);
   // It shrinks slowly, since a training step's live size swings between two far ends.
-  budget_ = std::max(live + live / 2 + kHeadroom, budget_ - budget_ / 4);
+  budget_ = std::max(std::max(ample, live + live / 2) + kHeadroom, budget_ - budget_ / 16);
 }
 
 Block Heap::allocate(size_t bytes) {

@@ -42,6 +42,21 @@ function trainFor(ft, device, style, steps) {
   });
 }
 
+/** Runs in a child process: counts the full collections that the heap asks for. */
+function holdAndDrop(ft, device, mebibytes, steps) {
+  require('node:v8').setFlagsFromString('--expose-gc');
+  const collect = require('node:vm').runInNewContext('gc');
+  const { canonical, runtimeOf } = require('./dist/backend/device.js');
+  let full = 0;
+  runtimeOf(canonical(device)).addon.setCollector((isFull) => {
+    full += isFull;
+    return isFull ? collect() : collect({ type: 'minor' });
+  });
+  const step = () => Array.from({ length: mebibytes / 16 }, () => ft.empty([2 ** 22], { device }));
+  for (let i = 0; i < steps; i++) step();
+  return { full, peakBytes: ft.memoryStats(device).peakBytes };
+}
+
 onEachDevice('a long run', (device) => {
   let scoped;
   before(() => ([, scoped] = inChild(trainFor, [device, 'scoped', 100], QUICK)));
@@ -55,6 +70,14 @@ onEachDevice('a long run', (device) => {
       const growth = { peakBytes: 4, reservedBytes: 32, held: 2, native: 32, heap: 2 };
       for (const [name, mebibytes] of Object.entries(growth))
         assert.ok(late[name] <= early[name] + mebibytes * MIB, `${name} grew: ${figures}`);
+    });
+  }
+
+  for (const mebibytes of [320, 640]) {
+    it(`of steps that each hold ${mebibytes} MiB to their end seldom forces a full collection`, () => {
+      const { full, peakBytes } = inChild(holdAndDrop, [device, mebibytes, 100], QUICK);
+      assert.ok(full > 0 && full <= 10, `100 steps forced ${full}`);
+      assert.ok(peakBytes <= (2 * mebibytes + 256) * MIB, `the peak was ${peakBytes / MIB} MiB`);
     });
   }
 
