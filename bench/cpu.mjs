@@ -1,0 +1,130 @@
+// node bench/cpu.mjs [--no-peers]
+//
+// Times our attention on the CPU beside PyTorch's, on as many threads, after checking what each
+// computes. The peer needs a python3 (or $PYTHON) that has PyTorch.
+import { spawn } from 'node:child_process';
+import { createInterface } from 'node:readline';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { fileURLToPath } from 'node:url';
+import { parseArgs } from 'node:util';
+import * as ft from 'flashtrace';
+import { table } from './report.mjs';
+
+const WORKLOADS = [
+  { batch: 8, length: 512 },
+  { batch: 1, length: 4096 },
+].flatMap((shape) => [false, true].map((causal) => ({ ...shape, heads: 8, dim: 64, causal })));
+const PASSES = ['forward', 'backward'];
+const ROUNDS = 5;
+
+/** Only a turn's first run has to wake its threads, so a short pass gets several. */
+const TURN_MILLISECONDS = 200;
+
+/** A thread pool spins for a while after its work, on the cores that the other side needs next. */
+const SETTLING_MILLISECONDS = 30;
+
+async function startPeer(threads) {
+  const python = process.env.PYTHON ?? 'python3';
+  const script = fileURLToPath(new URL('cpu_peer.py', import.meta.url));
+  const child = spawn(python, [script, threads], { stdio: ['pipe', 'pipe', 'inherit'] });
+  const lines = createInterface({ input: child.stdout })[Symbol.asyncIterator]();
+  let cause;
+  child.on('error', (error) => (cause = error));
+  const answer = async () => {
+    const { value } = await lines.next();
+    if (value !== undefined) return JSON.parse(value);
+    const remedy = 'Set PYTHON to one that has PyTorch, or pass --no-peers.';
+    throw new Error(`${python} did not run the peer. ${remedy}`, { cause });
+  };
+  const ask = (request) => (child.stdin.write(`${JSON.stringify(request)}\n`), answer());
+  return { torch: await answer(), ask, stop: () => child.stdin.end() };
+}
+
+/** Compares the last head of the last sequence with plain attention. */
+function check(workload, inputs, results) {
+  const lastHead = (x) => x.detach().select(0, -1).select(1, -1);
+  const [q, k, v, dOut] = inputs.map(lastHead);
+  for (const leaf of [q, k, v]) leaf.requiresGrad = true;
+  const key = ft.arange(workload.length);
+  const scores = q.matmul(k.transpose(0, 1)).mul(workload.dim ** -0.5);
+  const masked = workload.causal ? ft.where(key.le(key.unsqueeze(1)), scores, -Infinity) : scores;
+  const out = masked.softmax().matmul(v);
+  const norm = (x) => x.detach().pow(2).sum().sqrt().item();
+  [out, ...ft.grad(out, [q, k, v], { gradOutputs: dOut })].forEach((expected, i) => {
+    const error = norm(expected.sub(lastHead(results[i]))) / norm(expected);
+    if (error < 2e-5) return;
+    const name = ['out', 'dq', 'dk', 'dv'][i];
+    throw new Error(`${JSON.stringify(workload)}: ${name} has a relative error of ${error}`);
+  });
+}
+
+/** The two passes on fresh inputs, checked. */
+function prepare(workload) {
+  const { batch, length, heads, dim, causal } = workload;
+  const draw = (requiresGrad) => ft.randn([batch, length, heads, dim], { requiresGrad });
+  const [leaves, dOut] = [[true, true, true].map(draw), draw(false)];
+  const forward = () => ft.attention(...leaves, { causal });
+  const out = forward();
+  const backward = () => ft.grad(out, leaves, { gradOutputs: dOut, retainGraph: true });
+  ft.scope(() => check(workload, [...leaves, dOut], [out, ...backward()]));
+  return { forward, backward };
+}
+
+function milliseconds(fn) {
+  const start = performance.now();
+  ft.scope(() => void fn());
+  return performance.now() - start;
+}
+
+/** The two sides take turns, and the best run of each counts, as other load only ever adds time. */
+async function measure(workload, peer) {
+  const passes = prepare(workload);
+  await peer?.ask({ workload });
+  const sides = { ours: (pass) => milliseconds(passes[pass]) };
+  if (peer) sides.torch = (pass) => peer.ask({ pass });
+  const times = Object.fromEntries(Object.keys(sides).map((side) => [side, {}]));
+  for (const pass of PASSES) {
+    for (let round = 0; round < ROUNDS; round++) {
+      for (const [side, time] of Object.entries(sides)) {
+        await sleep(SETTLING_MILLISECONDS);
+        const end = performance.now() + TURN_MILLISECONDS;
+        do times[side][pass] = Math.min(times[side][pass] ?? Infinity, await time(pass));
+        while (performance.now() < end);
+      }
+    }
+  }
+  return times;
+}
+
+/** Runs the suite, and gives its results as plain data for `reportCpu`. */
+export async function measureCpu({ peers = true } = {}) {
+  const { name: cpu, architecture, processors: threads } = ft.deviceInfo('cpu');
+  const peer = peers ? await startPeer(threads) : undefined;
+  try {
+    const rows = [];
+    for (const workload of WORKLOADS) {
+      const name = `[${workload.batch}, ${workload.length}]${workload.causal ? ', causal' : ''}`;
+      rows.push({ name, times: await ft.scope(() => measure(workload, peer)) });
+    }
+    return { cpu, architecture, threads, torch: peer?.torch, rows };
+  } finally {
+    peer?.stop();
+  }
+}
+
+export function reportCpu({ cpu, architecture, threads, torch, rows }) {
+  const eachPass = (format) => PASSES.map(format).join(' / ');
+  const cells = ({ name, times }) => [
+    name,
+    ...Object.values(times).map((side) => eachPass((pass) => side[pass].toFixed(1))),
+    ...(torch ? [eachPass((pass) => `${(times.torch[pass] / times.ours[pass]).toFixed(2)}×`)] : []),
+  ];
+  const header = ['tokens', 'flashtrace', ...(torch ? [`PyTorch ${torch}`, 'speed-up'] : [])];
+  const title = `cpu: milliseconds, forward / backward, on ${cpu}, ${architecture}, ${threads} threads`;
+  return `${title}\n\n${table(header, rows.map(cells))}`;
+}
+
+if (process.argv[1] === fileURLToPath(import.meta.url)) {
+  const { values: flags } = parseArgs({ options: { 'no-peers': { type: 'boolean' } } });
+  console.log(reportCpu(await measureCpu({ peers: !flags['no-peers'] })));
+}
