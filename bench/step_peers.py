@@ -126,11 +126,26 @@ class Llama(nn.Module):
         x = self.tokens(ids)
         for layer in self.layers:
             x = layer(x, self.cos, self.sin)
+        return self.loss(x, targets)
+
+    def loss(self, x, targets):
         return F.cross_entropy(F.linear(self.norm(x), self.tokens.weight).flatten(0, 1), targets.flatten())
 
 
 def compiled(model):
     return torch.compile(model, fullgraph=True)
+
+
+def compiled_by_layer(llama):
+    """The layers share their code, so this takes a fraction of the time that the whole model does."""
+    for layer in llama.layers:
+        layer.compile(fullgraph=True)
+    llama.loss = compiled(llama.loss)
+    return llama
+
+
+def eager(model):
+    return model
 
 
 def language_model(model, wrap, batch, lr, calls):
@@ -144,8 +159,12 @@ def language_model(model, wrap, batch, lr, calls):
         loss.backward()
         nn.utils.clip_grad_norm_(parameters, 1)
         optimizer.step()
+        losses.append(loss.detach())
 
+    losses = []
     figures = {"firstSeconds": wall_milliseconds(step) / 1000, "ms": each_call(step, calls)}
+    if not losses[-1] < losses[0]:
+        raise ValueError(f"The loss did not fall from {losses[0]}")
     if flags.device.type == "cuda":  # PyTorch does not count the CPU's memory.
         figures["peakGib"] = torch.cuda.max_memory_allocated(flags.device) / 2**30
     return figures
@@ -155,13 +174,13 @@ def gpt2(wrap):
     return language_model(Gpt(), wrap, torch.randint(50304, (2, 16, 1024)), 6e-4, 8)
 
 
-def llama(**changes):
+def llama(wrap, **changes):
     sizes = SimpleNamespace(**flags.sizes | changes)
     sizes.dtype = torch.bfloat16 if sizes.rank else torch.float32
     model = Llama(sizes)
     for name, parameter in model.named_parameters():
         parameter.requires_grad = not sizes.rank or "lora_" in name
-    return language_model(model, compiled, torch.randint(sizes.vocab_size, (2, sizes.batch, sizes.length)), 1e-4, 3)
+    return language_model(model, wrap, torch.randint(sizes.vocab_size, (2, sizes.batch, sizes.length)), 1e-4, 3)
 
 
 def small(lowered):
@@ -194,9 +213,11 @@ def tiny_call():
 
 CASES = {
     "gpt2-compiled": lambda: gpt2(compiled),
-    "gpt2-eager": lambda: gpt2(lambda model: model),
-    "llama-full": lambda: llama(rank=0),
-    "llama-lora": llama,
+    "gpt2-eager": lambda: gpt2(eager),
+    "llama-full": lambda: llama(compiled_by_layer, rank=0),
+    "llama-lora": lambda: llama(compiled_by_layer),
+    "llama-full-eager": lambda: llama(eager, rank=0),
+    "llama-lora-eager": lambda: llama(eager),
     "small-bfloat16": lambda: small(True),
     "small-float32": lambda: small(False),
     "tiny-call": tiny_call,

@@ -62,15 +62,18 @@ function newLengths(device) {
   return { ms: times[50], worstMs: times.at(-1) };
 }
 
+function llama(compiles, changes) {
+  return (device, sizes) => train(device, llamaStep(device, { ...sizes, ...changes }), compiles, 3);
+}
+
 /** What we run, and what the peer is called. */
 const CASES = {
   'gpt2-compiled': [(device) => train(device, gptStep(device), true, 8), 'torch.compile'],
   'gpt2-eager': [(device) => train(device, gptStep(device), false, 8), 'eager'],
-  'llama-full': [
-    (on, sizes) => train(on, llamaStep(on, { ...sizes, rank: 0 }), true, 3),
-    'torch.compile',
-  ],
-  'llama-lora': [(on, sizes) => train(on, llamaStep(on, sizes), true, 3), 'torch.compile'],
+  'llama-full': [llama(true, { rank: 0 }), 'torch.compile by layer'],
+  'llama-lora': [llama(true), 'torch.compile by layer'],
+  'llama-full-eager': [llama(false, { rank: 0 }), 'eager'],
+  'llama-lora-eager': [llama(false), 'eager'],
   'small-bfloat16': [(on) => train(on, smallStep(on, 'bfloat16'), true, 200), 'CUDA graph'],
   'small-float32': [(on) => train(on, smallStep(on, 'float32'), true, 200), 'CUDA graph'],
   'tiny-call': [tinyCall, 'eager'],
@@ -107,16 +110,25 @@ function describe({ ms, firstSeconds, peakGib, worstMs }, tokens) {
 function row(name, withPeer, device, sizes) {
   const args = [name, '--device', device, '--sizes', JSON.stringify(sizes)];
   const tokens = name.startsWith('llama') && sizes.batch * sizes.length;
-  const ours = inFreshProcess(process.execPath, 'steps.mjs', '--alone', ...args);
+  // A side that fails has printed why, and the other figures are still worth having.
+  const run = (command, script, ...first) => {
+    let side;
+    try {
+      const figures = inFreshProcess(command, script, ...first, ...args);
+      side = { ms: figures.ms, text: describe(figures, tokens) };
+    } catch (error) {
+      process.exitCode = 1;
+      side = { text: `failed (${error.signal ?? error.code ?? error.status ?? error.message})` };
+    }
+    console.error(`${name}, ${script}: ${side.text}`);
+    return side;
+  };
+  const ours = run(process.execPath, 'steps.mjs', '--alone');
   const [, peer] = CASES[name];
-  if (!peer || !withPeer) return [name, describe(ours, tokens), '', ''];
-  const theirs = inFreshProcess(process.env.PYTHON ?? 'python3', 'step_peers.py', ...args);
-  return [
-    name,
-    describe(ours, tokens),
-    `${peer}: ${describe(theirs, tokens)}`,
-    `${(theirs.ms / ours.ms).toFixed(2)}×`,
-  ];
+  if (!peer || !withPeer) return [name, ours.text, '', ''];
+  const theirs = run(process.env.PYTHON ?? 'python3', 'step_peers.py');
+  const speedup = ours.ms && theirs.ms ? `${(theirs.ms / ours.ms).toFixed(2)}×` : '';
+  return [name, ours.text, `${peer}: ${theirs.text}`, speedup];
 }
 
 const { values: flags, positionals: chosen } = parseArgs({
