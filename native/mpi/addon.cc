@@ -1,4 +1,4 @@
-// The shim between Node and the user's own MPI. lib/backend/mpi.ts types and documents it.
+// The shim between Node and the user's own MPI. lib/backend/world/mpi.ts types and documents it.
 //
 // Every MPI call runs on one thread, in the order given. So a sum can overlap the backward pass,
 // and the caller can give up on a call that a missing rank will never let return.
@@ -11,6 +11,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "common/collective.h"
@@ -67,7 +68,10 @@ struct Shim {
   Seconds timeout;
   std::exception_ptr failure;   // After one, the ranks no longer agree on what comes next.
   std::vector<MPI_Comm> comms;  // Only the queue's thread touches these.
-  int32_t groups = 0, tickets = 0;
+  enum { Fresh, Running, Ended } phase = Fresh;
+  int rank = 0, size = 0;
+  std::vector<int32_t> group_sizes;
+  int32_t tickets = 0;
   std::map<int32_t, Started> started;
 
   void await(std::future<void> done, const char* doing) {
@@ -87,28 +91,57 @@ Shim& shim() {
   return instance;
 }
 
-int32_t integer(Napi::Value value) { return value.As<Napi::Number>().Int32Value(); }
+// MPI ends the process for a call that comes before its start or after its end.
+void require_running() { require(shim().phase == Shim::Running, "MPI to be running"); }
+
+double number(Napi::Value value, double least, double most, const char* expectation) {
+  require(value.IsNumber(), expectation);
+  const double given = value.As<Napi::Number>().DoubleValue();
+  require(given >= least && given <= most, expectation);
+  return given;
+}
+
+int32_t integer(Napi::Value value, int32_t most, const char* expectation) {
+  const double given = number(value, 0, most, expectation);
+  require(given == int32_t(given), expectation);
+  return int32_t(given);
+}
+
+template <class Element>
+Napi::TypedArrayOf<Element> typed_array(Napi::Value value, napi_typedarray_type type) {
+  require(value.IsTypedArray() && value.As<Napi::TypedArray>().TypedArrayType() == type,
+          "a typed array of the right type");
+  return value.As<Napi::TypedArrayOf<Element>>();
+}
 
 Napi::Value init(const Call& call) {
-  static int rank, size;
-  shim().timeout = Seconds(call[0].As<Napi::Number>().DoubleValue());
+  const Seconds timeout(number(call[0], 0, INT32_MAX, "a timeout in seconds"));
+  require(shim().phase == Shim::Fresh, "MPI to start only once");
+  shim().phase = Shim::Running;
+  shim().timeout = timeout;
   const auto start = [] {
     int level;
     check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &level));
     check(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN));
-    check(MPI_Comm_rank(MPI_COMM_WORLD, &rank));
-    check(MPI_Comm_size(MPI_COMM_WORLD, &size));
+    check(MPI_Comm_rank(MPI_COMM_WORLD, &shim().rank));
+    check(MPI_Comm_size(MPI_COMM_WORLD, &shim().size));
   };
   shim().await(shim().queue.push(start), "waiting for the other ranks to start");
   Napi::Object result = Napi::Object::New(call.Env());
-  result.Set("rank", rank);
-  result.Set("size", size);
+  result.Set("rank", shim().rank);
+  result.Set("size", shim().size);
   return result;
 }
 
 Napi::Value group(const Call& call) {
-  const auto given = call[0].As<Napi::Int32Array>();
-  const auto form = [ranks = std::vector<int>(given.Data(), given.Data() + given.ElementLength())] {
+  require_running();
+  const auto given = typed_array<int32_t>(call[0], napi_int32_array);
+  const std::vector<int> ranks(given.Data(), given.Data() + given.ElementLength());
+  const std::set<int> distinct(ranks.begin(), ranks.end());
+  require(distinct.size() == ranks.size() && distinct.count(shim().rank) &&
+              *distinct.begin() >= 0 && *distinct.rbegin() < shim().size,
+          "distinct ranks of the world, with this one among them");
+  const auto form = [ranks] {
     MPI_Group world, members;
     check(MPI_Comm_group(MPI_COMM_WORLD, &world));
     check(MPI_Group_incl(world, int(ranks.size()), ranks.data(), &members));
@@ -118,15 +151,12 @@ Napi::Value group(const Call& call) {
     check(MPI_Group_free(&world));
   };
   shim().await(shim().queue.push(form), "forming a group of ranks");
-  return Napi::Number::New(call.Env(), shim().groups++);
+  shim().group_sizes.push_back(int32_t(ranks.size()));
+  return Napi::Number::New(call.Env(), double(shim().group_sizes.size() - 1));
 }
 
 void run(const Collective& collective) {
-  require(size_t(collective.group) < shim().comms.size(), "a group that exists");
   const MPI_Comm comm = shim().comms[collective.group];
-  int ranks;
-  check(MPI_Comm_size(comm, &ranks));
-  require(ranks == collective.ranks, "a part for each rank of the group");
   const DType dtype = collective.in.dtype;
   const MPI_Datatype type = dtype == DType::Float32 ? MPI_FLOAT
                             : dtype == DType::Int32 ? MPI_INT32_T
@@ -138,20 +168,25 @@ void run(const Collective& collective) {
     return check(MPI_Allgather(in, count, type, out, count, type, comm));
   if (collective.kind == Collective::AllToAll)
     return check(MPI_Alltoall(in, count, type, out, count, type, comm));
-  require(size_of(dtype) == 4, "float32 or int32 to sum");
   if (collective.kind == Collective::ReduceScatter)
     return check(MPI_Reduce_scatter_block(in, out, count, type, MPI_SUM, comm));
   check(MPI_Allreduce(in, out, count, type, MPI_SUM, comm));
 }
 
 Napi::Value start(const Call& call) {
-  const int32_t kind = integer(call[0]), ranks = integer(call[2]), type = integer(call[3]);
-  require(kind >= 0 && kind <= Collective::StartSum && ranks > 0, "a collective");
-  require(type >= 0 && type < kDTypeCount, "a dtype");
-  auto in = call[4].As<Napi::Uint8Array>(), out = call[5].As<Napi::Uint8Array>();
-  const DType dtype = DType(type);
-  Collective collective{Collective::Kind(kind), integer(call[1]),    ranks,
-                        {in.Data(), dtype},     {out.Data(), dtype}, 0};
+  require_running();
+  const std::vector<int32_t>& sizes = shim().group_sizes;
+  const auto kind = Collective::Kind(integer(call[0], Collective::StartSum, "a collective"));
+  const int32_t group = integer(call[1], int32_t(sizes.size()) - 1, "a group that exists");
+  const int32_t ranks = integer(call[2], INT32_MAX, "a count of ranks");
+  require(ranks == sizes[group], "a part for each rank of the group");
+  const DType dtype = DType(integer(call[3], kDTypeCount - 1, "a dtype"));
+  require(kind == Collective::AllGather || kind == Collective::AllToAll || size_of(dtype) == 4,
+          "float32 or int32 to sum");
+  auto in = typed_array<uint8_t>(call[4], napi_uint8_array);
+  auto out = typed_array<uint8_t>(call[5], napi_uint8_array);
+  require(!in.ArrayBuffer().StrictEquals(out.ArrayBuffer()), "a result with memory of its own");
+  Collective collective{kind, group, ranks, {in.Data(), dtype}, {out.Data(), dtype}, 0};
   const size_t part = in.ByteLength() / collective.parts_in();
   require(out.ByteLength() == part * collective.parts_out(), "a result of the matching size");
   collective.count = part / size_of(dtype);
@@ -162,7 +197,7 @@ Napi::Value start(const Call& call) {
 }
 
 Napi::Value wait(const Call& call) {
-  const auto found = shim().started.find(integer(call[0]));
+  const auto found = shim().started.find(integer(call[0], INT32_MAX, "a ticket from start"));
   require(found != shim().started.end(), "a ticket from start");
   shim().await(std::move(found->second.done), "waiting for a collective");
   shim().started.erase(found);
@@ -170,6 +205,8 @@ Napi::Value wait(const Call& call) {
 }
 
 Napi::Value finalize(const Call&) {
+  require_running();
+  shim().phase = Shim::Ended;
   if (!shim().failure)
     shim().await(shim().queue.push([] { check(MPI_Finalize()); }), "waiting for the others to end");
   return {};

@@ -5,6 +5,7 @@ import { addonOf } from '../support/addon.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 import { EXAMPLES, examplesOf } from '../support/examples.mjs';
 import { seeded } from '../support/random.mjs';
+import { wrongValues } from '../support/wrong-values.mjs';
 
 const ODD_NUMBERS = [
   -1,
@@ -26,6 +27,12 @@ const ODD_NUMBERS = [
   2 ** 64,
 ];
 const BYTES = 256;
+
+/** The CPU's addon reads these arguments and then refuses. A GPU's would hand them to its libraries. */
+const FOR_THE_VENDOR = {
+  compile: [[[{ name: 'a.cu', text: '' }]], 'sm_90'],
+  loadKernels: [0, new Uint8Array(8), ['entry']],
+};
 
 /** The words of a launch of each kernel, as the ops write them. */
 function recordLaunches(device) {
@@ -127,8 +134,7 @@ onEachDevice('the addon', (device) => {
   it('runs or refuses any arguments to any export', async () => {
     const addon = addonOf(device);
     const random = seeded(2);
-    const detached = new Uint8Array(8);
-    structuredClone(detached.buffer, { transfer: [detached.buffer] });
+    const wrong = wrongValues();
     const pending = [];
     let refusals = 0;
     for (const name of Object.keys(addon).filter((key) => typeof addon[key] === 'function')) {
@@ -155,24 +161,7 @@ onEachDevice('the addon', (device) => {
         );
         const words = () =>
           Float64Array.from({ length: random.int(0, 5) }, () => random.pick(numbers));
-        const any = () =>
-          random.pick([
-            ...numbers,
-            ...callable,
-            undefined,
-            null,
-            'text',
-            1n,
-            Symbol(),
-            {},
-            [],
-            [owner],
-            detached,
-            new Uint8Array(8),
-            new Uint8Array(65),
-            new Int32Array(2),
-            words(),
-          ]);
+        const any = () => random.pick([...numbers, ...callable, ...wrong, words()]);
         const plausible = {
           allocate: [0, owner, 64],
           release: [storage],
@@ -188,7 +177,8 @@ onEachDevice('the addon', (device) => {
             Float64Array.of(random.pick([0, storage]), random.pick(numbers)),
             [owner],
           ],
-        }[name] ?? [0];
+          ...(device === 'cpu' && FOR_THE_VENDOR),
+        }[name] ?? [0, ...Array.from({ length: device === 'cpu' ? 5 : 0 }, any)];
         const args = plausible.map((value) => (random.next() < 0.4 ? any() : value));
         refusals += refused(() => pending.push(addon[name](...args)));
         addon.release(storage);
