@@ -14,6 +14,7 @@
 #include "binding/owned.h"
 #include "common/compiler.h"
 #include "common/error.h"
+#include "common/libraries.h"
 
 namespace ft {
 namespace {
@@ -286,6 +287,16 @@ class Addon {
     return to_array(call.Env(), ids);
   }
 
+  Napi::Value openProducts(const Call&) {
+    open_products_library();
+    return {};
+  }
+
+  Napi::Value openCollectives(const Call&) {
+    open_collectives_library();
+    return {};
+  }
+
   Napi::Value compilerVersion(const Call& call) {
     return Napi::String::New(call.Env(), compiler_version());
   }
@@ -415,6 +426,8 @@ Napi::Object initialize(Napi::Env env, Napi::Object exports) {
   FT_EXPORT(createProgram);
   FT_EXPORT(runProgram);
   FT_EXPORT(releaseProgram);
+  FT_EXPORT(openProducts);
+  FT_EXPORT(openCollectives);
   FT_EXPORT(compilerVersion);
   FT_EXPORT(compile);
   FT_EXPORT(loadKernels);

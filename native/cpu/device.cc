@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "common/compiler.h"
+#include "common/libraries.h"
 #include "cpu/allocator.h"
 #include "cpu/host.h"
 #include "cpu/instruction_set.h"
@@ -106,6 +107,9 @@ std::string ft::compiler_version() { cpu::refuse_gpu_code(); }
 std::string ft::compile_code(const std::vector<SourceFile>&, const std::string&) {
   cpu::refuse_gpu_code();
 }
+
+void ft::open_products_library() { cpu::refuse_gpu_code(); }
+void ft::open_collectives_library() { cpu::refuse_gpu_code(); }
 
 int ft::count_devices() { return 1; }
 

@@ -7,6 +7,7 @@
 #include <array>
 #include <map>
 
+#include "common/libraries.h"
 #include "cuda/libraries.h"
 
 namespace ft::gpu {
@@ -15,12 +16,8 @@ namespace {
 constexpr size_t kWorkspaceLimit = 32 << 20, kPlanLimit = 4096;
 
 struct Api {
-  Library library{{"cuBLASLt",
-                   "FLASHTRACE_CUBLASLT",
-                   {"libcublasLt.so.13", "libcublasLt.so.12"},
-                   kLibraryFolders,
-                   "Matrix products on a GPU need it: install the CUDA toolkit, or run pip install "
-                   "nvidia-cublas"}};
+  Library library{{"cuBLASLt", "FLASHTRACE_CUBLASLT", usable_files("libcublasLt"), kLibraryFolders,
+                   "Matrix products on a GPU need it: " + kToolkitRemedy}};
 
 #define FT_IMPORT(name) \
   decltype(cublasLt##name)* name = library.find<decltype(cublasLt##name)>("cublasLt" #name)
@@ -71,6 +68,9 @@ uint32_t epilogue_of(const FusedMatmul& kernel) {
       activations[kernel.activation] | (kernel.bias.data ? CUBLASLT_EPILOGUE_BIAS : 0);
   return epilogue ? epilogue : uint32_t(CUBLASLT_EPILOGUE_DEFAULT);
 }
+
+// The library refuses a description that is smaller than its own, which has grown since CUDA 12.1.
+static_assert(sizeof(cublasLtMatmulDescOpaque_t) >= 256, "cublasLt.h is too old");
 
 struct Plan {
   cublasLtMatmulDescOpaque_t operation;
@@ -204,3 +204,5 @@ void Blas::multiply(const Context& context, const FusedMatmul& given) {
 }
 
 }  // namespace ft::gpu
+
+void ft::open_products_library() { gpu::Api(); }

@@ -1,7 +1,6 @@
 // The run-time compiler, NVRTC. It needs no GPU, and may be called from several threads at once.
 #include "common/compiler.h"
 
-#include <cuda_runtime_api.h>
 #include <nvrtc.h>
 
 #include <memory>
@@ -12,21 +11,11 @@
 namespace ft {
 namespace {
 
-constexpr const char* kRemedy =
-    "Fusion and kernels from source need it: install the CUDA toolkit, or run pip install "
-    "nvidia-cuda-nvrtc";
-
-// A driver that runs this addon loads the code of its major version, and of those before.
-std::vector<std::string> usable_files() {
-  std::vector<std::string> files;
-  for (int major = CUDART_VERSION / 1000; major >= 12; --major)
-    files.push_back("libnvrtc.so." + std::to_string(major));
-  return files;
-}
+const std::string kRemedy = "Fusion, mods and kernels from source need it: " + gpu::kToolkitRemedy;
 
 struct Api {
   gpu::Library library{
-      {"NVRTC", "FLASHTRACE_NVRTC", usable_files(), gpu::kLibraryFolders, kRemedy}};
+      {"NVRTC", "FLASHTRACE_NVRTC", gpu::usable_files("libnvrtc"), gpu::kLibraryFolders, kRemedy}};
 
 #define FT_IMPORT(name) \
   decltype(nvrtc##name)* name = library.find<decltype(nvrtc##name)>("nvrtc" #name)
@@ -40,6 +29,19 @@ struct Api {
   FT_IMPORT(GetProgramLogSize);
   FT_IMPORT(Version);
 #undef FT_IMPORT
+
+  Api() {
+    const auto [major, minor] = version();
+    // It makes machine code, which any driver of the same major version loads, and no older one.
+    if (major > gpu::newest_usable_cuda()) {
+      throw Error("MISSING_LIBRARY", "the driver supports CUDA ", gpu::newest_usable_cuda(),
+                  ", and cannot load the code of NVRTC ", major, ".", minor, ". ", kRemedy,
+                  ", and unset FLASHTRACE_NVRTC");
+    }
+    // NVRTC asks for this by its bare name, and its own folder need not be on the loader's path.
+    library.open_neighbour("libnvrtc-builtins.so." + std::to_string(major) + "." +
+                           std::to_string(minor));
+  }
 
   void check(nvrtcResult status) const {
     if (status == NVRTC_SUCCESS) return;

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <glob.h>
+#include <link.h>
 
 #include <cstdlib>
 
@@ -46,6 +47,13 @@ Library::Library(const Search& search) : name_(search.name) {
   }
   throw Error("MISSING_LIBRARY", name_, " could not be loaded. ", search.remedy, ", or set ",
               search.variable, " to its file.", failures);
+}
+
+void Library::open_neighbour(const std::string& file) const {
+  const link_map* loaded;
+  if (dlinfo(handle_, RTLD_DI_LINKMAP, &loaded) != 0) return;
+  const std::string path = loaded->l_name;
+  dlopen((path.substr(0, path.rfind('/') + 1) + file).c_str(), RTLD_NOW | RTLD_LOCAL);
 }
 
 void* Library::address_of(const char* symbol) const {

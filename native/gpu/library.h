@@ -14,7 +14,7 @@ class Library {
     std::vector<std::string> files;  // Best first.
     std::vector<std::string>
         folders;  // Glob patterns. "$NAME/..." is skipped where NAME is not set.
-    const char* remedy;
+    std::string remedy;
   };
 
   // Throws MISSING_LIBRARY.
@@ -24,6 +24,9 @@ class Library {
   Function* find(const char* symbol) const {
     return reinterpret_cast<Function*>(address_of(symbol));
   }
+
+  // Loads a file from this library's folder, if it is there, for the library to find by name.
+  void open_neighbour(const std::string& file) const;
 
  private:
   void* address_of(const char* symbol) const;

@@ -1,5 +1,6 @@
 #include "gpu/nccl.h"
 
+#include "common/libraries.h"
 #include "gpu/library.h"
 #ifndef __HIP_PLATFORM_AMD__
 #include "cuda/libraries.h"
@@ -20,7 +21,7 @@ Library::Search search() {
           "FLASHTRACE_NCCL",
           {"libnccl.so.2"},
           kLibraryFolders,
-          "Install NCCL 2.18 or later, for instance with \"pip install nvidia-nccl-cu13\""};
+          "Install NCCL 2.18 or later, for instance with \"pip install nvidia-nccl-cu12\""};
 #endif
 }
 
@@ -43,3 +44,5 @@ void check(Result result, const char* doing) {
 }
 
 }  // namespace ft::gpu::nccl
+
+void ft::open_collectives_library() { gpu::nccl::api(); }

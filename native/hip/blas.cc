@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "common/libraries.h"
 #include "hip/libraries.h"
 #include "hip/rocblas.h"
 
@@ -100,3 +101,5 @@ void Blas::multiply(const Context& context, const FusedMatmul& kernel) {
 }
 
 }  // namespace ft::gpu
+
+void ft::open_products_library() { gpu::Api(); }

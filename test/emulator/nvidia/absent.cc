@@ -1,5 +1,6 @@
 // What the 32-lane emulator leaves out: NVIDIA's libraries, and Hopper's own kernels.
 #include "common/compiler.h"
+#include "common/libraries.h"
 #include "cuda/decode/chips.h"
 #include "cuda/mma/families.h"
 #include "cuda/sm90/attention.h"
@@ -17,6 +18,7 @@ namespace {
 
 int count_devices() { return 1; }
 
+void open_products_library() { lack("cuBLASLt"); }
 std::string compiler_version() { lack("NVRTC"); }
 std::string compile_code(const std::vector<SourceFile>&, const std::string&) { lack("NVRTC"); }
 
