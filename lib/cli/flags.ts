@@ -1,11 +1,10 @@
 // The command line of `flashtrace train`.
 import { resolve } from 'node:path';
 import { MAX_HEAD_DIM } from '../attention/problem';
-import { isDevice, type Device } from '../backend/device';
-import { badArgument } from '../backend/errors';
-import { isPlainObject, KINDS, type Check } from '../core/checks';
+import type { Device } from '../backend/device';
+import { isPlainObject, KINDS } from '../core/checks';
 import { MAX_FILE_BYTES } from './corpus';
-import { splitArguments, UsageError } from './usage';
+import { badFlag, deviceFlag, numberFlag, splitArguments, UsageError } from './usage';
 
 /** The defaults train in well under a minute on two cores. */
 const NUMBERS = {
@@ -73,10 +72,6 @@ export const USAGE = [
   'Exits with 0 when done, 1 on a failure, 2 on a bad flag, 130 after Ctrl-C and 143 after SIGTERM.',
 ].join('\n');
 
-function badFlag(name: string, expected: string, received: unknown): UsageError {
-  return new UsageError(badArgument('train', name, expected, received).message);
-}
-
 /** `npm start` runs in the package's folder, and says in INIT_CWD where it was typed. */
 export function pathFrom(typed: string): string {
   return resolve(
@@ -95,34 +90,26 @@ export function parseFlags(args: string[]): Flags {
       deterministic: { type: 'boolean' },
     },
   });
-  const { device, dtype, help } = values;
-  if (positionals.length > 1) throw badFlag('FILE', 'one file', positionals);
-  if (device !== undefined && (!isDevice(device) || device === 'meta'))
-    throw badFlag('--device', 'cpu, cuda, cuda:N, hip or hip:N', device);
+  const { dtype, help } = values;
+  if (positionals.length > 1) throw badFlag('train', 'FILE', 'one file', positionals);
+  const device = deviceFlag('train', values);
   if (dtype !== undefined && dtype !== 'float32' && dtype !== 'bfloat16')
-    throw badFlag('--dtype', 'float32 or bfloat16', dtype);
+    throw badFlag('train', '--dtype', 'float32 or bfloat16', dtype);
   if ('save-every' in values && !('save' in values))
     throw new UsageError('--save-every needs --save');
 
-  const numberOf = (name: string, kind: Check<number>): number | undefined => {
-    const typed = values[name] as string | undefined;
-    if (typed === undefined) return undefined;
-    if (typed.trim() === '' || !kind.test(Number(typed)))
-      throw badFlag(`--${name}`, kind.expected, typed);
-    return Number(typed) || 0; // JSON would not keep -0.
-  };
   const pathOf = (name: string): string | undefined =>
     name in values ? pathFrom(values[name] as string) : undefined;
   const numbers = Object.entries(NUMBERS)
     .filter(([name]) => name in values)
-    .map(([name, { kind }]) => [name, numberOf(name, kind)] as const);
+    .map(([name, { kind }]) => [name, numberFlag('train', name, values, kind)] as const);
   return {
     given: { ...Object.fromEntries(numbers), ...(values.deterministic && { deterministic: true }) },
     file: positionals[0],
     device,
     dtype,
     save: pathOf('save'),
-    saveEvery: numberOf('save-every', KINDS.count),
+    saveEvery: numberFlag('train', 'save-every', values, KINDS.count),
     resume: pathOf('resume'),
     help: help === true,
   };
@@ -132,7 +119,7 @@ export function parseFlags(args: string[]): Flags {
 export function settingsFrom({ given }: Flags, saved?: Settings): Settings {
   for (const name of FIXED) {
     if (saved && name in given && given[name] !== saved[name])
-      throw badFlag(`--${name}`, `${saved[name]}, as in the checkpoint`, given[name]);
+      throw badFlag('train', `--${name}`, `${saved[name]}, as in the checkpoint`, given[name]);
   }
   const initial = Object.entries(NUMBERS).map(([name, { initial }]) => [name, initial] as const);
   const settings = {
@@ -144,6 +131,7 @@ export function settingsFrom({ given }: Flags, saved?: Settings): Settings {
   const { width, heads } = settings;
   if (width % heads !== 0 || width / heads > MAX_HEAD_DIM)
     throw badFlag(
+      'train',
       '--heads',
       `a divisor of --width, ${width}, that leaves each head at most ${MAX_HEAD_DIM} dims`,
       heads,

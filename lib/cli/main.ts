@@ -2,15 +2,29 @@
 import { trainInThread } from './train-thread';
 import { reportFailure, UsageError } from './usage';
 
-/** Loaded on demand, since the main thread of `train` has no use for the library. */
-async function info(args: string[]): Promise<void> {
-  (await import('./info.js')).infoCommand(args);
+interface Command {
+  readonly help: string;
+  readonly run: (args: string[]) => Promise<void>;
 }
 
-const COMMANDS = new Map([
-  ['train', { run: trainInThread, help: 'trains a small GPT on a text file' }],
-  ['info', { run: info, help: 'shows what works on this machine, and why the rest does not' }],
-]);
+/** The others are loaded on demand, since the main thread of `train` has no use for the library. */
+const COMMANDS = new Map<string, Command>(
+  Object.entries({
+    train: { help: 'trains a small GPT on a text file', run: trainInThread },
+    info: {
+      help: 'shows what works on this machine, and why the rest does not',
+      run: async (args) => (await import('./info.js')).infoCommand(args),
+    },
+    test: {
+      help: 'checks attention against a float64 reference',
+      run: async (args) => (await import('./test.js')).testCommand(args),
+    },
+    bench: {
+      help: "times attention on a GPU, beside PyTorch's",
+      run: async (args) => (await import('./bench.js')).benchCommand(args),
+    },
+  } satisfies Record<string, Command>),
+);
 
 const USAGE = [
   'Usage: flashtrace COMMAND [options]',
@@ -26,7 +40,7 @@ const command = COMMANDS.get(name ?? '');
 async function main(): Promise<void> {
   if (command) return command.run(args);
   if (name === '--help' || name === '-h') return console.log(USAGE);
-  const names = [...COMMANDS.keys()].join(' or ');
+  const names = new Intl.ListFormat('en-GB', { type: 'disjunction' }).format(COMMANDS.keys());
   throw new UsageError(
     name === undefined
       ? `a command is needed: ${names}`
