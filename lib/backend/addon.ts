@@ -4,6 +4,7 @@ import { join } from 'node:path';
 import { setFlagsFromString } from 'node:v8';
 import { runInNewContext } from 'node:vm';
 import { FlashtraceError, type ErrorCode } from './errors';
+import { whyAbsent } from './omitted';
 
 export type BackendName = 'cpu' | 'cuda' | 'hip';
 
@@ -66,6 +67,9 @@ export interface Addon {
   /** `places` holds (storage, byte offset) for each buffer. A storage of 0 is allocated for the next owner. */
   runProgram(device: number, program: number, places: Float64Array, owners: object[]): number[];
   releaseProgram(program: number): void;
+  /** These two load the vendor's library, with no device, or throw MISSING_LIBRARY. */
+  openProducts(): void;
+  openCollectives(): void;
   compilerVersion(): string;
   /** Each unit is a source and then its headers. They compile side by side. */
   compile(units: readonly (readonly SourceFile[])[], architecture: string): Uint8Array[];
@@ -80,15 +84,20 @@ export interface Addon {
 export const ROOT = join(__dirname, '..', '..');
 const load = createRequire(__filename);
 
-export const GPU_ADDON_FILES = {
-  cuda: join(ROOT, 'build-cuda', 'Release', 'flashtrace_cuda.node'),
-  hip: join(ROOT, 'build-hip', 'Release', 'flashtrace_hip.node'),
-};
+/** A local build, where there is one, comes before the release's. */
+function gpuAddonFile(backend: BackendName): string {
+  const name = `flashtrace_${backend}.node`;
+  const built = join(ROOT, `build-${backend}`, 'Release', name);
+  const prebuilt = join(ROOT, 'prebuilds', `${process.platform}-${process.arch}`, 'gpu', name);
+  return [built, prebuilt].find(existsSync) ?? built;
+}
+
+export const GPU_ADDON_FILES = { cuda: gpuAddonFile('cuda'), hip: gpuAddonFile('hip') };
 
 function loadAddon(backend: BackendName): unknown {
   if (backend === 'cpu') return (load('node-gyp-build') as (root: string) => unknown)(ROOT);
   const file = GPU_ADDON_FILES[backend];
-  if (!existsSync(file)) throw new Error('it has not been built');
+  if (!existsSync(file)) throw new Error(whyAbsent(backend));
   return load(file);
 }
 
@@ -97,6 +106,12 @@ const REMEDIES: Record<BackendName, string> = {
   cuda: `With the CUDA toolkit and CMake installed, run "npm run build -- --cuda" in ${ROOT}`,
   hip: `With ROCm and CMake installed, run "npm run build -- --hip" in ${ROOT}`,
 };
+
+function remedyFor(backend: BackendName, reason: string): string {
+  const runtime = /^libamdhip64\.so\.(\d+): cannot open/.exec(reason);
+  if (!runtime) return REMEDIES[backend];
+  return `It needs ROCm ${runtime[1]} on the loader's path. For another version, run "npm run build -- --hip" in ${ROOT}`;
+}
 
 type Collector = (options?: { type: 'minor' }) => void;
 let collector: Collector | undefined;
@@ -142,7 +157,7 @@ export function addonFor(backend: BackendName): Addon {
     addon = translating<Addon>(loadAddon(backend) as object);
   } catch (cause) {
     const reason = (cause as Error).message.trim().split('\n')[0];
-    const message = `the ${backend} addon did not load: ${reason}. ${REMEDIES[backend]}`;
+    const message = `the ${backend} addon did not load: ${reason}. ${remedyFor(backend, reason)}`;
     throw new FlashtraceError('MISSING_ADDON', message, { cause });
   }
   addon.setCollector(collect);

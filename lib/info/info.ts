@@ -8,7 +8,7 @@ import { refuseInTrace } from '../core/mode';
 import { zeros } from '../ops/creation';
 import { obstacleTo } from '../ops/devices';
 import { failureOf, finding, type Finding } from './finding';
-import { librariesOf, type LibraryReport } from './libraries';
+import { librariesOf, mpiShim, type LibraryReport } from './libraries';
 
 export interface DeviceReport extends DeviceInfo {
   readonly device: Device;
@@ -22,7 +22,7 @@ export interface PathReport extends Finding {
 /** It is available if one of its devices starts. */
 export interface BackendReport extends Finding {
   readonly devices: readonly DeviceReport[];
-  /** The driver is the first. There are none if the addon does not load. */
+  /** A GPU's driver is the first. There are none if the addon does not load. */
   readonly libraries: readonly LibraryReport[];
   readonly attentionPaths: readonly PathReport[];
   readonly notes: readonly string[];
@@ -78,14 +78,18 @@ function survey(backend: BackendName): { devices: DeviceReport[]; failures: stri
   return { devices, failures: failures.filter((failure) => failure !== undefined) };
 }
 
+function reportLibraries(backend: BackendName, device: Device | undefined): LibraryReport[] {
+  if (failureOf(() => addonFor(backend))) return [];
+  return backend === 'cpu' ? [mpiShim()] : librariesOf(backend, device);
+}
+
 function reportBackend(backend: BackendName): BackendReport {
   const { devices, failures } = survey(backend);
   const reason = devices.length > 0 ? undefined : (failures.shift() ?? 'there is no device');
-  const hasLibraries = backend !== 'cpu' && !failureOf(() => addonFor(backend));
   return {
     ...finding(backend, reason),
     devices,
-    libraries: hasLibraries ? librariesOf(backend, devices.at(0)?.device) : [],
+    libraries: reportLibraries(backend, devices.at(0)?.device),
     attentionPaths: PATHS.filter((path) => backendFor(path) === backend).map((path) =>
       reportPath(path, devices),
     ),

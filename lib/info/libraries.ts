@@ -4,6 +4,8 @@ import { existsSync, readFileSync } from 'node:fs';
 import { basename } from 'node:path';
 import { addonFor, type BackendName } from '../backend/addon';
 import type { Device } from '../backend/device';
+import { whyAbsent } from '../backend/omitted';
+import { hasShim, SHIM_REMEDY } from '../backend/world/mpi';
 import { ones } from '../ops/creation';
 import { obstacleTo } from '../ops/devices';
 import { failureOf, finding, type Finding } from './finding';
@@ -13,7 +15,7 @@ export interface LibraryReport extends Finding {
   readonly version?: string;
 }
 
-type Role = 'driver' | 'products' | 'compiler';
+type Role = 'driver' | 'products' | 'compiler' | 'collectives';
 type GpuBackend = Exclude<BackendName, 'cpu'>;
 
 const LIBRARIES: Record<GpuBackend, Record<Role, readonly [name: string, file: string]>> = {
@@ -21,11 +23,13 @@ const LIBRARIES: Record<GpuBackend, Record<Role, readonly [name: string, file: s
     driver: ['NVIDIA driver', 'libcuda.so'],
     products: ['cuBLASLt', 'libcublasLt.so'],
     compiler: ['NVRTC', 'libnvrtc.so'],
+    collectives: ['NCCL', 'libnccl.so'],
   },
   hip: {
     driver: ['HIP runtime', 'libamdhip64.so'],
     products: ['rocBLAS', 'librocblas.so'],
     compiler: ['hipRTC', 'libhiprtc.so'],
+    collectives: ['RCCL', 'librccl.so'],
   },
 };
 
@@ -53,11 +57,17 @@ export function librariesOf(backend: GpuBackend, device: Device | undefined): Li
     driver: failureOf(() => addon.deviceCount()),
     products: device
       ? obstacleTo(device, () => multiply(device))?.message
-      : 'it is looked for only where a GPU works',
+      : failureOf(() => addon.openProducts()),
     compiler: failureOf(() => addon.compilerVersion()),
+    collectives: failureOf(() => addon.openCollectives()),
   };
   return Object.entries(LIBRARIES[backend]).map(([role, [name, file]]) => ({
     ...finding(name, reasons[role as Role]),
     ...mapped(file),
   }));
+}
+
+/** It is not loaded, since that would bring MPI's own library into a process that is no rank. */
+export function mpiShim(): LibraryReport {
+  return finding('MPI shim', hasShim() ? undefined : `${whyAbsent('mpi')}. ${SHIM_REMEDY}`);
 }

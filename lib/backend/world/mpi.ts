@@ -5,6 +5,7 @@ import { join } from 'node:path';
 import { isMainThread } from 'node:worker_threads';
 import { ROOT, translating } from '../addon';
 import { FlashtraceError } from '../errors';
+import { whyAbsent } from '../omitted';
 import { DTYPES, type DType } from '../view';
 import { COLLECTIVES, groupNumbers, type CollectiveName, type Ranks } from './collective';
 import type { Seat } from './launcher';
@@ -44,7 +45,7 @@ function loadShim(): Shim {
   process.env.OMPI_MCA_memory ??= '^patcher';
   process.env.UCX_MEM_EVENTS ??= 'no';
   try {
-    if (!hasShim()) throw new Error('it has not been built');
+    if (!hasShim()) throw new Error(whyAbsent('mpi'));
     return translating<Shim>(createRequire(__filename)(FILE) as object);
   } catch (cause) {
     const message = `the MPI shim did not load: ${(cause as Error).message}. ${SHIM_REMEDY}`;
