@@ -4,72 +4,19 @@
 //   --cuda     build the CUDA addon even without a GPU, and fail if that fails
 //   --hip      likewise for the HIP addon
 //   --strict   also fail if ptxas serialises wgmma, or spills in a plain Hopper kernel
+//   --prepare  for npm, which has just installed the dependencies: also build the MPI shim if it can
 import { spawnSync } from 'node:child_process';
-import { createHash } from 'node:crypto';
-import {
-  existsSync,
-  mkdirSync,
-  readdirSync,
-  readFileSync,
-  rmSync,
-  statSync,
-  writeFileSync,
-} from 'node:fs';
-import { availableParallelism } from 'node:os';
-import { dirname, join } from 'node:path';
-import { fileURLToPath } from 'node:url';
+import { existsSync, rmSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
 import { parseArgs } from 'node:util';
+import { buildCuda, buildHip, buildMpi, CPU_REMEDY, SOURCES } from './support/addons.mjs';
+import { compileTypeScript, installDependencies } from './support/javascript.mjs';
+import { answers, BuildError, JOBS, main, run, step } from './support/steps.mjs';
 
-process.chdir(fileURLToPath(new URL('..', import.meta.url)));
+const FLAGS = ['cuda', 'hip', 'strict', 'prepare'];
 const { values: flags } = parseArgs({
-  options: { cuda: { type: 'boolean' }, hip: { type: 'boolean' }, strict: { type: 'boolean' } },
+  options: Object.fromEntries(FLAGS.map((name) => [name, { type: 'boolean' }])),
 });
-const JOBS = String(availableParallelism());
-
-class BuildError extends Error {}
-
-/** Returns what the command printed, and shows it only if the command fails. */
-function run(command, args, remedy) {
-  const { status, error, stdout, stderr } = spawnSync(command, args, {
-    encoding: 'utf8',
-    maxBuffer: 1 << 28,
-  });
-  const log = error ? error.message : stdout + stderr;
-  if (status !== 0) throw new BuildError(`${log}\n${command} failed. ${remedy}`);
-  return log;
-}
-
-function fingerprint(paths) {
-  const hash = createHash('sha256');
-  for (const path of paths) {
-    const files = statSync(path).isDirectory()
-      ? readdirSync(path, { recursive: true }).map((name) => join(path, name))
-      : [path];
-    for (const file of files.sort())
-      if (statSync(file).isFile()) hash.update(file).update(readFileSync(file));
-  }
-  return hash.digest('hex');
-}
-
-/** Calls `make` unless the stamp in `folder` says that it last succeeded on these very sources. */
-function step(title, folder, sources, make, setting = '') {
-  const stamp = join(folder, '.stamp');
-  const current = fingerprint(sources) + setting;
-  if (existsSync(stamp) && readFileSync(stamp, 'utf8') === current) return;
-  console.error(`${title}…`);
-  make(setting);
-  mkdirSync(dirname(stamp), { recursive: true });
-  writeFileSync(stamp, current);
-}
-
-/** Builds a GPU addon, and returns what the compilers printed. */
-function cmake(backend, settings, remedy) {
-  const cmakeJs = (...args) =>
-    run('node_modules/.bin/cmake-js', [...args, '--out', `build-${backend}`], remedy);
-  const all = Object.entries({ FLASHTRACE_BACKEND: backend, ...settings });
-  cmakeJs('configure', ...all.map(([name, value]) => `--CD${name}=${value}`));
-  return cmakeJs('build', '--parallel', JOBS);
-}
 
 function findNvcc() {
   const homes = [process.env.CUDA_HOME, '/usr/local/cuda'].filter(Boolean);
@@ -78,7 +25,11 @@ function findNvcc() {
     'nvcc',
     ...homes.map((home) => join(home, 'bin', 'nvcc')),
   ];
-  return candidates.find((nvcc) => nvcc && spawnSync(nvcc, ['--version']).status === 0);
+  const found = candidates.find((nvcc) => nvcc && answers(nvcc, '--version'));
+  if (found) return found;
+  throw new BuildError(
+    'nvcc was not found. Install the CUDA toolkit (12.5 or later), or set CUDA_HOME.',
+  );
 }
 
 /** FLASHTRACE_CHIPS in CMakeLists.txt: the variable of that name, else this machine's GPUs, else all. */
@@ -91,96 +42,62 @@ function wantedChips() {
   return [...new Set(majors.map((major) => ({ 7: 75, 8: 80, 9: 90 })[major] ?? 'ptx'))].join(';');
 }
 
-function buildCuda(chips) {
-  const nvcc = findNvcc();
-  if (!nvcc)
-    throw new BuildError(
-      'nvcc was not found. Install the CUDA toolkit (12.5 or later), or set CUDA_HOME.',
-    );
-  process.env.CUDACXX = nvcc;
-  const remedy =
-    'The CUDA addon needs CMake 3.20 and the CUDA toolkit 12.5, or later ones, with cublasLt.h and nvrtc.h.';
-  const log = cmake('cuda', { FLASHTRACE_CHIPS: chips }, remedy);
-  // ptxas gives a serialised wgmma only as information, though it halves a kernel's speed.
-  const losses = log
-    .split('\n')
-    .filter((line) => /Potential Performance Loss|Registers are spilled/.test(line));
-  if (losses.length === 0) return;
-  if (!flags.strict)
-    return console.error(
-      `This nvcc makes some kernels slower than they should be:\n${losses.join('\n')}`,
-    );
-  rmSync('build-cuda/CMakeFiles/flashtrace_cuda.dir/native/cuda/sm90', { recursive: true }); // So that the next build reports them again.
-  throw new BuildError(losses.join('\n'));
-}
-
-function buildHip(rocm) {
-  const within = (...paths) => paths.map((path) => join(rocm, path)).find(existsSync);
-  const clang = process.env.HIPCXX ?? within('llvm/bin/clang++', 'bin/clang++');
-  const bitcode = within('amdgcn/bitcode', 'lib/amdgcn/bitcode');
-  if (!clang)
-    throw new BuildError(`${rocm} has no clang++. Install ROCm (6.2 or later), or set ROCM_PATH.`);
-  const settings = {
-    CMAKE_HIP_COMPILER: clang,
-    CMAKE_HIP_COMPILER_ROCM_ROOT: rocm,
-    CMAKE_HIP_ARCHITECTURES: 'gfx90a;gfx942',
-    CMAKE_HIP_FLAGS: `--rocm-path=${rocm}${bitcode ? ` --rocm-device-lib-path=${bitcode}` : ''}`,
-  };
-  cmake('hip', settings, 'The HIP addon needs CMake 3.21 and ROCm 6.2, or later ones.');
-}
-
 /** Each is built where one of its driver's files exists, or where its flag is given. */
 const GPU_ADDONS = {
-  cuda: { files: ['/dev/nvidiactl', '/dev/dxg'], build: buildCuda, setting: wantedChips },
+  cuda: {
+    vendor: 'NVIDIA',
+    files: ['/dev/nvidiactl', '/dev/dxg'],
+    setting: wantedChips,
+    build: (chips) => buildCuda('build-cuda', { nvcc: findNvcc(), chips, strict: flags.strict }),
+  },
   hip: {
+    vendor: 'AMD',
     files: ['/dev/kfd'],
-    build: buildHip,
     setting: () => process.env.ROCM_PATH ?? '/opt/rocm',
+    build: (rocm) => buildHip('build-hip', { rocm, clang: process.env.HIPCXX }),
   },
 };
 
-const SHARED = ['native/common', 'native/binding', 'native/sources.json'];
-
-try {
-  step('Installing dependencies', 'node_modules', ['package-lock.json'], () => {
-    run(
-      'npm',
-      ['ci', '--include=dev', '--ignore-scripts'],
-      'Check that the npm registry can be reached.',
-    );
-  });
-  step('Compiling TypeScript', 'dist', ['lib', 'tsconfig.json'], () => {
-    rmSync('dist', { recursive: true, force: true });
-    run('node_modules/.bin/tsc', [], 'Mend the errors above.');
-  });
-  step(
-    'Building the CPU addon (about a minute)',
-    'build',
-    [...SHARED, 'native/cpu', 'binding.gyp'],
-    () => {
-      const remedy = 'The CPU addon needs a C++17 compiler, make and Python 3.';
-      if (!existsSync('build/Makefile')) run('node_modules/.bin/node-gyp', ['configure'], remedy);
-      run('node_modules/.bin/node-gyp', ['build', '--jobs', JOBS], remedy);
-    },
-  );
-  for (const [backend, { files, build, setting }] of Object.entries(GPU_ADDONS)) {
-    if (!flags[backend] && !files.some(existsSync)) continue;
-    try {
-      step(
-        `Building the ${backend.toUpperCase()} addon (a few minutes)`,
-        `build-${backend}`,
-        [...SHARED, 'native/gpu', `native/${backend}`, 'CMakeLists.txt'],
-        build,
-        setting(),
-      );
-    } catch (error) {
-      if (flags[backend] || !(error instanceof BuildError)) throw error;
-      rmSync(`build-${backend}/Release`, { recursive: true, force: true }); // An older addon would not match.
-      console.error(`${error.message}\nGoing on without the GPU.`);
-    }
-  }
-} catch (error) {
-  if (!(error instanceof BuildError)) throw error;
-  console.error(error.message);
-  process.exitCode = 1;
+function buildCpu() {
+  if (!existsSync('build/Makefile')) run('node_modules/.bin/node-gyp', ['configure'], CPU_REMEDY);
+  run('node_modules/.bin/node-gyp', ['build', '--jobs', JOBS], CPU_REMEDY);
 }
+
+/** Returns why `build` failed, if it did, in one line. */
+function attempt(title, folder, build) {
+  try {
+    build();
+  } catch (error) {
+    if (!(error instanceof BuildError)) throw error;
+    rmSync(folder, { recursive: true, force: true }); // An older addon would not match.
+    console.error(`${error}\nGoing on without ${title}.`);
+    return error.summary();
+  }
+}
+
+/** Returns why it was left out, if it was. */
+function buildGpu(backend) {
+  const { vendor, files, setting, build } = GPU_ADDONS[backend];
+  const [title, folder] = [`the ${backend.toUpperCase()} addon`, `build-${backend}`];
+  const update = () =>
+    step(`Building ${title} (a few minutes)`, folder, SOURCES[backend], build, setting());
+  if (flags[backend]) return update();
+  if (!files.some(existsSync)) return `the machine had no ${vendor} GPU (no ${files[0]})`;
+  return attempt(title, join(folder, 'Release'), update);
+}
+
+main(() => {
+  if (!flags.prepare) installDependencies();
+  compileTypeScript();
+  step('Building the CPU addon (about a minute)', 'build', SOURCES.cpu, buildCpu);
+  const omitted = { cuda: buildGpu('cuda'), hip: buildGpu('hip') };
+  if (flags.prepare) {
+    omitted.mpi = answers(process.env.MPICC ?? 'mpicc', '-show')
+      ? attempt('the MPI shim', 'build-mpi', buildMpi)
+      : 'the machine had no mpicc';
+    for (const [name, reason] of Object.entries(omitted))
+      if (reason) console.error(`Left out ${name.toUpperCase()}: ${reason}`);
+  }
+  // npm hides what an install prints, so lib/backend/omitted.ts tells the user later.
+  writeFileSync('build/omitted.json', JSON.stringify(omitted));
+});
