@@ -165,6 +165,7 @@ describe('the docs', () => {
       'compile.md': 3,
       'custom-ops.md': 1,
       'distributed.md': 2,
+      'install.md': 1,
       'mods.md': 2,
       'porting.md': 1,
       'profiling.md': 1,
