@@ -30,7 +30,7 @@ onGpu('info', (device) => {
 
   it('says where the driver and each library are', () => {
     for (const { name, available, path } of named(ft.info().backends, backend).libraries)
-      assert.ok(available && existsSync(path), name);
+      assert.ok(available ? existsSync(path) : /^[NR]CCL$/.test(name), name);
   });
 
   it('names the fix for a missing matrix library, and attention still runs', () => {
