@@ -3,7 +3,7 @@
 //
 //   --cuda     build the CUDA addon even without a GPU, and fail if that fails
 //   --hip      likewise for the HIP addon
-//   --strict   also fail if ptxas serialises wgmma, or spills in a plain Hopper kernel
+//   --strict   also fail if ptxas serialises wgmma, or spills in a Hopper kernel
 //   --prepare  for npm, which has just installed the dependencies: also build the MPI shim if it can
 import { spawnSync } from 'node:child_process';
 import { existsSync, rmSync, writeFileSync } from 'node:fs';

@@ -1,7 +1,7 @@
 // Builds the release tarball, build-release/flashtrace-VERSION.tgz, with the three addons prebuilt.
 // Its compilers come from conda-forge, and it rebuilds only what has changed.
 //
-//   --lenient  only warn if ptxas serialises wgmma, or spills in a plain Hopper kernel
+//   --lenient  only warn if ptxas serialises wgmma, or spills in a Hopper kernel
 import { cpSync, readFileSync, rmSync, statSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join, relative, resolve } from 'node:path';
 import { parseArgs } from 'node:util';

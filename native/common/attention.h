@@ -133,11 +133,12 @@ struct AttentionProblem {
   // Whether a score is more than a scaled product.
   FT_INLINE bool has_score_terms() const { return softcap != 0 || slopes || bias.data; }
 
-  // Whether it has no option but the band.
-  FT_INLINE bool is_plain() const {
-    return !is_ragged() && !has_score_terms() && !query_segments && !sinks && !dropout.state &&
-           !pages.table;
+  FT_INLINE bool is_plain_but_for_dropout() const {
+    return !is_ragged() && !has_score_terms() && !query_segments && !sinks && !pages.table;
   }
+
+  // Whether it has no option but the band.
+  FT_INLINE bool is_plain() const { return is_plain_but_for_dropout() && !dropout.state; }
 
   // A sequence that fills the given rows of the tensors.
   FT_INLINE Sequence sequence_over(int32_t index, Span rows, Span columns) const {

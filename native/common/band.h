@@ -43,6 +43,12 @@ struct Band {
             lesser(lesser(columns.end, keys) - lowest, queries)};
   }
 
+  // The tiles of `length` keys that `covers` holds for.
+  FT_INLINE Span whole_tiles(Span rows, int32_t length) const {
+    return {ceil_div(greater(rows.end - 1 + lowest, 0), length),
+            greater(lesser(rows.begin + highest + 1, keys), 0) / length};
+  }
+
   // Whether all of `columns` exist and all of `rows` see them, so that the tile needs no mask.
   FT_INLINE bool covers(Span rows, Span columns) const {
     return columns.end <= keys && columns.end - 1 - rows.begin <= highest &&

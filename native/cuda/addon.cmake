@@ -31,10 +31,8 @@ foreach(source IN LISTS kernel_sources)
   file(RELATIVE_PATH name ${CMAKE_CURRENT_SOURCE_DIR} ${source})
   if(name MATCHES "/sm90/")
     # wgmma exists only in sm_90a. The warning is for scripts/build.mjs --strict.
-    set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
-    if(name MATCHES "/plain_")
-      set_property(SOURCE ${source} APPEND PROPERTY COMPILE_OPTIONS -Xptxas=--warn-on-spills)
-    endif()
+    set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS
+      -gencode=arch=compute_90a,code=sm_90a -Xptxas=--warn-on-spills)
   elseif(name MATCHES "/turing")
     compile_for(${source} 75 75 90) # Hopper runs every path, so that all can be tested on it.
   elseif(name MATCHES "/ampere")

@@ -22,7 +22,7 @@ function cmake(folder, settings, env, remedy) {
   return cmakeJs('build', '--parallel', JOBS);
 }
 
-/** With `strict`, it fails if ptxas serialises wgmma, or spills in a plain Hopper kernel. */
+/** With `strict`, it fails if ptxas serialises wgmma, or spills in a Hopper kernel. */
 export function buildCuda(folder, { nvcc, chips, strict, settings, env }) {
   const log = cmake(
     folder,

@@ -121,8 +121,8 @@ __global__ void __launch_bounds__(kEdgeThreads)
     const float4 sums = static_cast<const Dq*>(params.dq_sums)[tile.slot]
                             .parts[group][warp_in_group()]
                             .quads[quad][lane_index()];
-    dq.pairs[2 * quad] = pack<T>(sums.x * problem.scale, sums.y * problem.scale);
-    dq.pairs[2 * quad + 1] = pack<T>(sums.z * problem.scale, sums.w * problem.scale);
+    dq.words[2 * quad] = pack<T>(sums.x * problem.scale, sums.y * problem.scale);
+    dq.words[2 * quad + 1] = pack<T>(sums.z * problem.scale, sums.w * problem.scale);
   }
   store_transposed(staging, Dq::first_query(group), Dq::panel(group), dq);
   __syncthreads();

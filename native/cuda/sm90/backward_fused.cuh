@@ -11,7 +11,7 @@ namespace ft::sm90 {
 // there are 128 of them, else by queries.
 template <int kDim, int kQueries>
 struct DqTile {
-  static constexpr bool kSplitDims = kDim == 2 * kPanelColumns;
+  static constexpr bool kSplitDims = kDim == 2 * kPanelColumns<gpu::Float16>;
   static constexpr int kShare = kSplitDims ? kQueries : kQueries / 2;
 
   static FT_DEVICE int panel(int group) { return kSplitDims ? group : 0; }
@@ -42,6 +42,7 @@ struct BackwardFused : BackwardOverKeys<T, Shape, Variant, DqExchange<T, Shape, 
   using Base::kConsumers, Base::kDim, Base::kKeys, Base::kQueries;
   using typename Base::Params, typename Base::Shared;
   using Dq = DqTile<kDim, kQueries>;
+  static constexpr bool kDefers = kDefersDp<Variant, kDim>;
   static_assert(kKeys == kConsumers * kGroupRows && kDim <= 128,
                 "dK and dV must fit the registers");
 
@@ -69,11 +70,13 @@ struct BackwardFused : BackwardOverKeys<T, Shape, Variant, DqExchange<T, Shape, 
             Fragments<T, kQueries> d_scores;
 
             mma_async<Overwrite>(scores, keys, transposed(q));
-            mma_async<Overwrite>(d_weights, values, transposed(d_out));
+            if constexpr (!kDefers) mma_async<Overwrite>(d_weights, values, transposed(d_out));
             auto visit = variant.template visit<Axis::Keys, kQueries>(
                 job, head, first_key, Base::stop_at(shared, stage, step));
             const Patch patch{head, first_key, visit.tile * kQueries};
-            finish<1>(scores);
+            finish<!kDefers>(scores);
+            weights.modify(scores, variant, job, patch, visit);
+            if constexpr (kDefers) mma_async<Overwrite>(d_weights, values, transposed(d_out));
             weights.recompute(scores, variant, job, patch, visit,
                               ByColumn{shared.statistics[stage].lse});
             // dV runs under the work on dS, unless that still needs the weights that dropout takes.
@@ -110,7 +113,7 @@ struct BackwardFused : BackwardOverKeys<T, Shape, Variant, DqExchange<T, Shape, 
           });
       work.release();
 
-      const float kept = variant.keep_scale(), scale = problem.scale;
+      const float kept = variant.value_scale(job), scale = problem.scale;
       store_rows<T, Axis::Keys>(problem.dv, variant.sequence(job), job.head, first_key,
                                 problem.value_dim, dv, {{kept, kept}});
       store_rows<T, Axis::Keys>(problem.dk, variant.sequence(job), job.head, first_key,

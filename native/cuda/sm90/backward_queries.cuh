@@ -10,6 +10,7 @@ template <class T, class Shape, class Variant>
 struct BackwardOverQueries {
   static constexpr int kConsumers = Shape::kConsumers, kDim = Shape::kDim;
   static constexpr int kQueries = kConsumers * kGroupRows, kKeys = Shape::kKeys;
+  static constexpr bool kDefers = kDefersDp<Variant, kDim / 2>;
   using Job = typename Variant::Job;
 
   struct Params {
@@ -92,11 +93,14 @@ struct BackwardOverQueries {
         Fragments<T, kKeys> d_scores;
         const auto k = shared.k[keys.acquire()].all();
         mma_async<Overwrite>(scores, q, transposed(k));
-        mma_async<Overwrite>(d_weights, d_out, transposed(shared.v[values.acquire()].all()));
+        const auto v = shared.v[values.acquire()].all();
+        if constexpr (!kDefers) mma_async<Overwrite>(d_weights, d_out, transposed(v));
         auto visit = variant.template visit<Axis::Queries, kKeys>(job, job.head, first_query,
                                                                   job.stop_at(step));
-        finish<1>(scores);
+        finish<!kDefers>(scores);
         const Patch patch{job.head, first_query, visit.tile * kKeys};
+        weights.modify(scores, variant, job, patch, visit);
+        if constexpr (kDefers) mma_async<Overwrite>(d_weights, d_out, transposed(v));
         weights.recompute(scores, variant, job, patch, visit, lse);
         finish(d_weights, weights.values);
         values.release();

@@ -21,16 +21,16 @@ struct Handover {
   template <class TileWeights>
   FT_DEVICE void send(Writer<2, Threads>& writer, const TileWeights& weights) {
     const int stage = writer.acquire();
-    put(parcels[stage][0], weights.values.pairs);
-    if constexpr (TileWeights::kHasSlopes) put(parcels[stage][1], weights.slopes.pairs);
+    put(parcels[stage][0], weights.values.words);
+    if constexpr (TileWeights::kHasSlopes) put(parcels[stage][1], weights.slopes.words);
     writer.commit_stores();
   }
 
   template <class TileWeights>
   FT_DEVICE void receive(Reader<2, Threads>& reader, TileWeights& weights) const {
     const int stage = reader.acquire();
-    get(weights.values.pairs, parcels[stage][0]);
-    if constexpr (TileWeights::kHasSlopes) get(weights.slopes.pairs, parcels[stage][1]);
+    get(weights.values.words, parcels[stage][0]);
+    if constexpr (TileWeights::kHasSlopes) get(weights.slopes.words, parcels[stage][1]);
     reader.release();
   }
 
@@ -86,6 +86,7 @@ struct BackwardSplit
             const Patch patch{head, job.position, visit.tile * kQueries};
             finish(product);
             if (makes_dv) {
+              weights.modify(product, variant, job, patch, visit);
               weights.recompute(product, variant, job, patch, visit,
                                 ByColumn{shared.statistics[stage].lse});
               shared.exchange.send(outgoing, weights);
@@ -102,7 +103,7 @@ struct BackwardSplit
           });
       work.release();
 
-      const float scale = makes_dv ? variant.keep_scale() : problem.scale;
+      const float scale = makes_dv ? variant.value_scale(job) : problem.scale;
       store_rows<T, Axis::Keys>(makes_dv ? problem.dv : problem.dk, variant.sequence(job), job.head,
                                 job.position, makes_dv ? problem.value_dim : problem.head_dim,
                                 gradient, {{scale, scale}});

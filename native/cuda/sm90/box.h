@@ -30,7 +30,7 @@ struct RowSteps {
   FT_INLINE RowSteps(const HeadTensor& tensor, int batch, int positions)
       : pitch(positions > 1 ? tensor.position_stride
               : batch > 1   ? tensor.batch_stride
-                            : 8),
+                            : 16),
         per_entry(batch > 1 && pitch > 0 ? tensor.batch_stride / pitch : 0) {}
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/sm90/softmax.cuh"
+#include "cuda/sm90/values.cuh"
 #include "cuda/sm90/variant.cuh"
 
 namespace ft::sm90 {
@@ -11,9 +12,12 @@ struct Forward {
   static constexpr int kConsumers = Shape::kConsumers, kDim = Shape::kDim;
   static constexpr int kQueries = kConsumers * kGroupRows, kKeys = Shape::kKeys;
   using Job = typename Variant::Job;
+  using Values = ValueFormat<T, kKeys, kDim>;
+  using Scores = Accumulator<kKeys>;
 
   struct Params {
-    CUtensorMap q, k, v;
+    CUtensorMap q, k;
+    typename Values::Source v;
     AttentionForward problem;
     Variant variant;
     Schedule schedule;
@@ -22,7 +26,9 @@ struct Forward {
 
   struct Shared {
     SharedTile<T, kQueries, kDim> q[Shape::kResidentStages];
-    SharedTile<T, kKeys, kDim> k[Shape::kStages], v[Shape::kStages];
+    SharedTile<T, kKeys, kDim> k[Shape::kStages];
+    typename Values::Tile v[Shape::kStages];
+    typename Values::Sum::Room rooms[kConsumers];
     WorkPipe<Job, Shape::kResidentStages> work;
     Pipe<Shape::kStages> keys, values;
 
@@ -67,85 +73,195 @@ struct Forward {
   }
 
   static FT_DEVICE void consume(const Params& params, Shared& shared, int group) {
-    const Variant& variant = params.variant;
-    const AttentionForward& problem = params.problem;
-    Reader keys(shared.keys), values(shared.values);
-    Turns<kConsumers> turns(group);
-
-    for (Work work(shared.work); work.next();) {
-      const auto& job = work.job();
-      const Span steps = uniform<Variant>(steps_of(params, job));
-      const int first_query = job.position + group * kGroupRows;
-      const auto queries = shared.q[work.stage()].template rows<kGroupRows>(group * kGroupRows);
-      OnlineSoftmax softmax(variant.sink(job.head));
-      Accumulator<kDim> output;
-      Fragments<T, kKeys> weights;
-
-      const auto visit_at = [&](int step) {
-        return variant.template visit<Axis::Queries, kKeys>(job, job.head, first_query,
-                                                            job.stop_at(step));
-      };
-
-      // Turns a tile's products into weights, and waits for the next keys. That wait also ends a
-      // basic block, without which ptxas hoists the wait for the value product above the softmax.
-      const auto weigh = [&](Accumulator<kKeys>& scores, int step, auto& visit) {
-        keys.release();
-        if (step == steps.begin) work.release();
-        const Patch patch{job.head, first_query, visit.tile * kKeys};
-        variant.template modify<Axis::Queries>(scores, job, patch, visit);
-        const RowPair decay = softmax.absorb(scores, variant.exponent_scale);
-        if constexpr (Variant::kDrops) {
-          variant.template each_dropped<Axis::Queries>(scores, job, patch,
-                                                       [](float& weight) { weight = 0.f; });
-        }
-        scores.pin();
-        if (step > steps.begin) keys.acquire();
-        return decay;
-      };
-
-      Accumulator<kKeys> opening;
-      mma_async<Overwrite>(opening, queries, transposed(shared.k[keys.acquire()].all()));
-      output.clear();
-      auto first_visit = visit_at(steps.end - 1);
-      finish(opening);
-      weigh(opening, steps.end - 1, first_visit);
-      narrow(weights, opening);
-
-      // `weights` trails `scores` by a tile, so each softmax runs under the last tile's product.
-#pragma unroll 1
-      for (int step = steps.end - 2; step >= steps.begin; --step) {
-        Accumulator<kKeys> scores;
-        turns.wait();
-        mma_async<Overwrite>(scores, queries, transposed(shared.k[keys.stage()].all()));
-        mma_async<Accumulate>(output, weights, shared.v[values.acquire()].all());
-        turns.pass();
-        auto visit = visit_at(step);
-        finish<1>(scores);
-        const RowPair decay = weigh(scores, step, visit);
-        finish(output, weights);
-        values.release();
-        narrow(weights, scores);
-        scale_rows(output, decay);
-      }
-
-      mma_async<Accumulate>(output, weights, shared.v[values.acquire()].all());
-      const auto totals = softmax.totals(variant.keep_scale());
-      store_lse(problem, variant.sequence(job), job.head, first_query, totals.lse);
-      finish(output);
-      values.release();
-      store_rows<T, Axis::Queries>(problem.out, variant.sequence(job), job.head, first_query,
-                                   problem.value_dim, output, totals.normaliser);
+    Ends ends{Work(shared.work), Reader(shared.keys), Reader(shared.values)};
+    if constexpr (Shape::kOverlaps) {
+      const Turns<kConsumers> turns(group);
+      while (ends.work.next()) Rows(params, shared, ends, ends.work.job(), group).overlap(turns);
+    } else {
+      while (ends.work.next()) Rows(params, shared, ends, ends.work.job(), group).alternate();
     }
   }
 
-  // Two lanes of each quad write one row each.
-  static FT_DEVICE void store_lse(const AttentionForward& problem, const Sequence& sequence,
-                                  int head, int first_query, RowPair lse) {
-    const int half = lane_index() % 4, position = first_query + thread_row() + 8 * half;
-    if (half >= 2 || position >= sequence.band.queries) return;
-    problem.lse[problem.row_index(sequence.entry, head, sequence.first_query + position)] =
-        half ? lse.half[1] : lse.half[0];
-  }
+ private:
+  struct Ends {
+    Work<Job, Shape::kResidentStages> work;
+    Reader<Shape::kStages, TensorCores> keys, values;
+  };
+
+  // A warpgroup's share of one job. Steps count down.
+  class Rows {
+   public:
+    FT_DEVICE Rows(const Params& params, Shared& shared, Ends& ends, const Job& job, int group)
+        : problem_(params.problem),
+          variant_(params.variant),
+          shared_(shared),
+          ends_(ends),
+          job_(job),
+          group_(group),
+          first_query_(job.position + group * kGroupRows),
+          stage_(ends.work.stage()),
+          steps_(uniform<Variant>(steps_of(params, job))),
+          softmax_(variant_.score_scale(job), variant_.sink(job.head)),
+          output_(shared.rooms[group]) {
+      if constexpr (!Variant::kGeneral)
+        untouched_ = variant_.template untouched<kKeys>(job, first_query_);
+    }
+
+    // The weights trail the scores by a tile, so each softmax runs under the last tile's product.
+    FT_DEVICE void overlap(const Turns<kConsumers>& turns) {
+      Scores opening;
+      ends_.keys.acquire();
+      start_scores(opening);
+      output_.clear();
+      auto first_visit = visit_at(steps_.end - 1);
+      finish(opening);
+      release_keys(steps_.end - 1);
+      modify(opening, first_visit);
+      softmax_.follow(opening);
+      weigh(opening, first_visit);
+      if (steps_.size() > 1) ends_.keys.acquire();
+      narrow(weights_, opening);
+
+#pragma unroll 1
+      for (int step = steps_.end - 2; step >= steps_.begin; --step) {
+        Scores scores;
+        turns.wait();
+        start_scores(scores);
+        start_output(ends_.values.acquire());
+        turns.pass();
+        auto visit = visit_at(step);
+        finish<1>(scores);
+        release_keys(step);
+        keep_up(scores, step, visit);
+        weigh(scores, visit);
+        // This wait also ends a basic block. Left to itself, ptxas would wait for the value product
+        // ahead of the softmax, or sink much of the softmax below that.
+        if (step > steps_.begin) ends_.keys.acquire(softmax_.zero_when_summed());
+        finish_output();
+        narrow(weights_, scores);
+        output_.settle(step + group_);
+      }
+
+      start_output(ends_.values.acquire());
+      const RowPair normaliser = conclude();
+      finish_output();
+      store(normaliser);
+    }
+
+    // One thing at a time, where scores and weights do not fit the registers together. Only the
+    // other warpgroups cover the waits.
+    FT_DEVICE void alternate() {
+      output_.clear();
+      ends_.keys.acquire();
+#pragma unroll 1
+      for (int step = steps_.end - 1; step >= steps_.begin; --step) {
+        Scores scores;
+        start_scores(scores);
+        auto visit = visit_at(step);
+        const int stage = ends_.values.acquire();
+        finish(scores);
+        release_keys(step);
+        keep_up(scores, step, visit);
+        weigh(scores, visit);
+        narrow(weights_, scores);
+        start_output(stage);
+        if (step > steps_.begin) ends_.keys.acquire();
+        finish_output();
+        output_.settle(step + group_);
+      }
+      store(conclude());
+    }
+
+   private:
+    FT_DEVICE void start_scores(Scores& scores) {
+      mma_async<Overwrite>(scores, shared_.q[stage_].template rows<kGroupRows>(group_ * kGroupRows),
+                           transposed(shared_.k[ends_.keys.stage()].all()));
+    }
+
+    FT_DEVICE void release_keys(int step) {
+      ends_.keys.release();
+      if (step == steps_.begin) ends_.work.release();
+    }
+
+    FT_DEVICE void start_output(int stage) {
+      mma_async<Accumulate>(output_, weights_, Values::operand(shared_.v[stage]));
+    }
+
+    FT_DEVICE void finish_output() {
+      finish(output_, weights_);
+      ends_.values.release();
+    }
+
+    FT_DEVICE auto visit_at(int step) const {
+      return variant_.template visit<Axis::Queries, kKeys>(job_, job_.head, first_query_,
+                                                           job_.stop_at(step));
+    }
+
+    FT_DEVICE Patch patch_of(int tile) const { return {job_.head, first_query_, tile * kKeys}; }
+
+    // From products to scores.
+    template <class Visit>
+    FT_DEVICE void modify(Scores& scores, Visit& visit) const {
+      variant_.template modify<Axis::Queries>(scores, job_, patch_of(visit.tile), visit);
+      scores.pin();
+    }
+
+    // The same, and then brings the softmax's references up to the scores. A plain tile that needs
+    // neither, as most do, costs one branch for both.
+    template <class Visit>
+    FT_DEVICE void keep_up(Scores& scores, int step, Visit& visit) {
+      if constexpr (Variant::kGeneral) modify(scores, visit);
+      const bool touched = uint32_t(step - untouched_.begin) >= uint32_t(untouched_.size());
+      if (!softmax_.lags(scores, !Variant::kGeneral && touched)) return;
+      if constexpr (!Variant::kGeneral) modify(scores, visit);
+      const RowPair decay = softmax_.follow(scores);
+      finish(output_);
+      output_.scale(decay);
+    }
+
+    // From scores to weights.
+    template <class Visit>
+    FT_DEVICE void weigh(Scores& scores, const Visit& visit) {
+      softmax_.absorb(scores);
+      if constexpr (Variant::kDrops) {
+        variant_.template each_dropped<Axis::Queries>(scores, job_, patch_of(visit.tile), visit,
+                                                      [](float& weight) { weight = 0.f; });
+      }
+      scores.pin();
+    }
+
+    // Stores `lse`, two lanes of each quad a row each, and returns what the output's rows count
+    // for.
+    FT_DEVICE RowPair conclude() const {
+      const auto totals = softmax_.totals(variant_.value_scale(job_));
+      const auto& sequence = variant_.sequence(job_);
+      const int half = lane_index() % 4, position = first_query_ + thread_row() + 8 * half;
+      if (half < 2 && Span{0, sequence.band.queries}.contains(position)) {
+        problem_
+            .lse[problem_.row_index(sequence.entry, job_.head, sequence.first_query + position)] =
+            half ? totals.lse.half[1] : totals.lse.half[0];
+      }
+      return totals.normaliser;
+    }
+
+    FT_DEVICE void store(RowPair normaliser) {
+      store_rows<typename Values::Out, Axis::Queries>(problem_.out, variant_.sequence(job_),
+                                                      job_.head, first_query_, problem_.value_dim,
+                                                      output_.total(), normaliser);
+    }
+
+    const AttentionForward& problem_;
+    const Variant& variant_;
+    Shared& shared_;
+    Ends& ends_;
+    const Job& job_;
+    const int group_, first_query_, stage_;
+    const Span steps_;
+    Span untouched_{0, 0};
+    OnlineSoftmax<T> softmax_;
+    typename Values::Sum output_;
+    Fragments<T, kKeys> weights_;
+  };
 };
 
 }  // namespace ft::sm90

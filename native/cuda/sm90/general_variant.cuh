@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/score.h"
-#include "cuda/sm90/variant.cuh"
+#include "cuda/sm90/dropout.cuh"
 
 namespace ft::sm90 {
 
@@ -74,7 +74,12 @@ struct GeneralVariant {
   }
 
   FT_DEVICE float sink(int head) const { return p.sinks ? p.sinks[head] * kLog2E : -kInfinity; }
-  FT_DEVICE float keep_scale() const { return p.dropout.state ? p.dropout.scale : 1.f; }
+  FT_DEVICE float score_scale(const gpu::PlannedTile&) const { return exponent_scale; }
+  FT_DEVICE float value_scale(const gpu::PlannedTile&) const {
+    return drops() ? keep_scale() : 1.f;
+  }
+  FT_DEVICE float keep_scale() const { return p.dropout.scale; }
+  FT_DEVICE bool drops() const { return p.dropout.state; }
   FT_DEVICE bool has_slopes() const { return p.softcap != 0; }
   FT_DEVICE float exponent(float score, float lse) const {
     return fmaf(score, exponent_scale, -lse);
@@ -97,7 +102,7 @@ struct GeneralVariant {
 #pragma unroll
       for (int i = 0; i < slopes.kCount; ++i) {
         const float low = scores.values[2 * i], high = scores.values[2 * i + 1];
-        slopes.pairs[i] = pack<gpu::Float16>(1.f - low * low, 1.f - high * high);
+        slopes.words[i] = pack<gpu::Float16>(1.f - low * low, 1.f - high * high);
       }
     }
     if (factor != 1.f) scores.each([&](float& score, int, int) { score *= factor; });
@@ -109,42 +114,18 @@ struct GeneralVariant {
     // Transposed, queries past the end are columns, which would take another row's bias.
     const bool overhangs =
         kDown == Axis::Keys && patch.first_column + kColumns > sequence.band.queries;
-    apply_band<kDown>(scores, sequence.band, patch, 1.f, overhangs);
+    if (overhangs || !is_interior<kDown, kColumns>(sequence.band, patch))
+      apply_band<kDown>(scores, sequence.band, patch);
   }
 
-  // Calls drop(weight) on each that dropout takes. Lanes l and l ^ 4 hold the two halves of the
-  // same Philox groups, so each draws for every other block of 16 columns and they trade.
-  template <Axis kDown, int kColumns, class Drop>
+  template <Axis kDown, int kColumns, class AnyVisit, class Drop>
   FT_DEVICE void each_dropped(Accumulator<kColumns>& weights, const gpu::PlannedTile& job,
-                              Patch patch, Drop drop) const {
-    static_assert(kColumns % 32 == 0, "lanes trade blocks in pairs");
+                              Patch patch, const AnyVisit&, Drop drop) const {
     if (!p.dropout.state) return;
-    constexpr bool kQueriesDown = kDown == Axis::Queries;
     patch = opaque(patch);
-    const DropoutMask mask(p.dropout, job.sequence.index, patch.head);
-    const bool odd_row = thread_row() % 2;
-    const uint32_t row_group = mask.group_of(patch.first_row + thread_row());
-    const uint32_t first_group = mask.group_of(patch.first_column + 16 * odd_row + thread_column());
-#pragma unroll
-    for (int pair = 0; pair < kColumns / 32; ++pair) {
-      const uint32_t column_group = first_group + 8 * pair;
-      const RandomWords drawn =
-          kQueriesDown ? mask.draw(row_group, column_group) : mask.draw(column_group, row_group);
-#pragma unroll
-      for (int odd_column = 0; odd_column < 2; ++odd_column) {
-        const uint32_t of_even_row = drawn.word[kQueriesDown ? odd_column : 2 * odd_column];
-        const uint32_t of_odd_row = drawn.word[kQueriesDown ? 2 + odd_column : 2 * odd_column + 1];
-        const uint32_t traded = gpu::shuffle_xor(odd_row ? of_even_row : of_odd_row, 4);
-        const uint32_t words[] = {odd_row ? traded : of_even_row, odd_row ? of_odd_row : traded};
-#pragma unroll
-        for (int i = odd_column; i < 16; i += 2) {
-          const int half = weights.half_of(i), far_column = i / 4 % 2;
-          if (!mask.keeps(words[i / 8],
-                          kQueriesDown ? 2 * half + far_column : 2 * far_column + half))
-            drop(weights.values[16 * pair + i]);
-        }
-      }
-    }
+    Dropped<kColumns> dropped;
+    dropped.template draw<kDown>(DropoutMask(p.dropout, job.sequence.index, patch.head), patch);
+    dropped.each(weights, drop);
   }
 
   // The pass over keys makes the bias's.
@@ -186,10 +167,22 @@ struct GeneralVariant {
     FT_DEVICE int column(int offset) const { return min(first_column + offset, last_column); }
   };
 
-  // Keeps ptxas from starting all of a tile's loads at once, which would take more registers than
-  // are left.
-  static FT_DEVICE void end_batch_of_loads(int half, int column) {
-    if (half == 1 && column % 32 == 25) __syncwarp();
+  // `scores.each`, less the blocks of columns past the sequence's end. Their branches also keep
+  // ptxas from starting all of a tile's loads at once, which would take more registers than are
+  // left.
+  template <Axis kDown, int kColumns, class Visitor>
+  static FT_DEVICE void each_by_blocks(Accumulator<kColumns>& scores, const Band& band, Patch patch,
+                                       Visitor visit) {
+    constexpr int kBlock = 32;
+    const int left =
+        warp_uniform((kDown == Axis::Queries ? band.keys : band.queries) - patch.first_column);
+#pragma unroll
+    for (int first = 0; first < kColumns; first += kBlock) {
+      if (first >= left) break;
+      scores.each([&](float& score, int half, int column) {
+        if (column / kBlock == first / kBlock) visit(score, half, column);
+      });
+    }
   }
 
   template <Axis kDown, int kColumns>
@@ -212,10 +205,9 @@ struct GeneralVariant {
                           p.bias.offset(s.entry, patch.head, 0, 0);
       const decltype(slice) rows[] = {slice + at.row(0) * row_stride,
                                       slice + at.row(1) * row_stride};
-      scores.each([&](float& score, int half, int column) {
+      each_by_blocks<kDown>(scores, s.band, patch, [&](float& score, int half, int column) {
         const float term = bias_term(float(rows[half][at.column(column) * column_stride]), dtype);
         score = term == -kInfinity ? term : score + term;
-        end_batch_of_loads(half, column);
       });
     };
     if (p.bias.dtype == DType::Bool) return add(uint8_t{}, DType::Bool);
@@ -233,9 +225,8 @@ struct GeneralVariant {
     const int32_t* of_rows = kDown == Axis::Queries ? of_queries : of_keys;
     const int32_t* of_columns = kDown == Axis::Queries ? of_keys : of_queries;
     const int32_t ids[] = {of_rows[at.row(0)], of_rows[at.row(1)]};
-    scores.each([&](float& score, int half, int column) {
+    each_by_blocks<kDown>(scores, s.band, patch, [&](float& score, int half, int column) {
       if (of_columns[at.column(column)] != ids[half]) score = -kInfinity;
-      end_batch_of_loads(half, column);
     });
   }
 };

@@ -66,14 +66,35 @@ void launch_persistent(const gpu::Context& context, const typename Kernel::Param
   }
 }
 
+template <class T, class Shape>
+auto source_of_values(const gpu::Context& context, const AttentionForward& problem) {
+  if constexpr (kIsSame<T, Float8>) {
+    using Tile = TransposedTile<Shape::kKeys, Shape::kDim>;
+    const int tiles = ceil_div(problem.keys, Shape::kKeys);
+    const int64_t count = int64_t(problem.batch) * problem.kv_heads * tiles;
+    const TransposedValues to{context.scratch.take<uint4>(count * sizeof(Tile) / sizeof(uint4)),
+                              problem.kv_heads, tiles};
+    gpu::launch(context, transpose_values<Shape::kKeys, Shape::kDim>, {count, Tile::kThreads},
+                problem, to);
+    return to;
+  } else {
+    return TensorMaps{problem}.v(Shape::kKeys);
+  }
+}
+
 template <class T, class Shape, class Variant>
 void launch_forward(const gpu::Context& context, const AttentionForward& problem) {
   using Kernel = Forward<T, Shape, Variant>;
-  const Variant variant(context, problem, {Axis::Queries, Kernel::kQueries, Kernel::kKeys});
+  // The job with idle warpgroups had best be the first, which under a causal mask is the shortest.
+  const int spare = round_up(problem.queries, Kernel::kQueries) - problem.queries;
+  const Variant variant(
+      context, problem,
+      {Axis::Queries, Kernel::kQueries, Kernel::kKeys, spare / kGroupRows * kGroupRows});
   const TensorMaps maps{problem};
-  launch_persistent<Kernel>(
-      context, {maps.q(Kernel::kQueries), maps.k(Kernel::kKeys), maps.v(Kernel::kKeys), problem,
-                variant, over_queries(context, problem, variant), problem.group_size()});
+  launch_persistent<Kernel>(context,
+                            {maps.q(Kernel::kQueries), maps.k(Kernel::kKeys),
+                             source_of_values<T, Shape>(context, problem), problem, variant,
+                             over_queries(context, problem, variant), problem.group_size()});
 }
 
 // Fills `softmax_d`, `dk`, `dv` and `d_bias`, and with kWithDq `dq` too.
@@ -120,11 +141,12 @@ void launch_over_queries(const gpu::Context& context, const AttentionBackward& p
 // Calls visit(element, shapes) with the problem's types. TMA pads a narrower head with zeros.
 template <class Variant, class Visitor>
 void with_types(const AttentionProblem& problem, Visitor visit) {
+  constexpr bool kWithOptions = Variant::kGeneral || Variant::kDrops;
   const auto with_shapes = [&](auto element) {
     const int dim = std::max(problem.head_dim, problem.value_dim);
-    if (dim <= 64) return visit(element, Shapes<64, Variant::kGeneral>{});
-    dim <= 128 ? visit(element, Shapes<128, Variant::kGeneral>{})
-               : visit(element, Shapes<256, Variant::kGeneral>{});
+    if (dim <= 64) return visit(element, Shapes<64, kWithOptions>{});
+    dim <= 128 ? visit(element, Shapes<128, kWithOptions>{})
+               : visit(element, Shapes<256, kWithOptions>{});
   };
   problem.dtype == DType::Float16 ? with_shapes(gpu::Float16{}) : with_shapes(gpu::BFloat16{});
 }

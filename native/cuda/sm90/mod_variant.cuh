@@ -199,7 +199,7 @@ struct ModVariant : GeneralVariant {
     if (Mods::kSegments && visit.stop.needs(gpu::Stop::Segments))
       apply_segments<kDown>(scores, job.sequence, opaque(patch));
     if (!visit.stop.needs(gpu::Stop::Bounds)) return;
-    apply_band<kDown>(scores, band, patch, 1.f, true);
+    apply_band<kDown>(scores, band, patch);
     // Queries past the end are never stored, but a mod would index its tables by them.
     if constexpr (kDown == Axis::Queries && (Score::kLoadsByScore || Score::kPartials > 0)) {
       scores.each([&](float& score, int half, int) {

@@ -64,10 +64,10 @@ struct Writer : PipeEnd<kStages, kReadBy> {
     ++this->steps_;
   }
 
-  template <class Tile>
-  FT_DEVICE void load(Tile (&stages)[kStages], const CUtensorMap& map, Box box) {
+  template <class Tile, class Source>
+  FT_DEVICE void load(Tile (&stages)[kStages], const Source& source, Box box) {
     Tile& tile = stages[acquire()];
-    tile.load(map, box, commit(sizeof(Tile)));
+    tile.load(source, box, commit(sizeof(Tile)));
   }
 };
 
@@ -75,8 +75,9 @@ template <int kStages, ReadBy kReadBy>
 struct Reader : PipeEnd<kStages, kReadBy> {
   FT_DEVICE explicit Reader(Pipe<kStages, kReadBy>& pipe) : PipeEnd<kStages, kReadBy>(pipe) {}
 
-  FT_DEVICE int acquire() {
-    this->pipe_.filled[this->stage()].wait(this->parity());
+  // Whatever `zero` is computed from is done first.
+  FT_DEVICE int acquire(uint32_t zero = 0) {
+    this->pipe_.filled[this->stage()].wait(this->parity() ^ zero);
     return this->stage();
   }
 

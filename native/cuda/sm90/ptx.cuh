@@ -23,11 +23,14 @@ FT_DEVICE uint32_t shared_address(const void* pointer) {
 
 // For a value that a warp's lanes already agree on: lets ptxas keep it, and what follows from it,
 // in uniform registers, which is where wgmma takes its descriptors from.
-FT_DEVICE int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
+template <class T>
+FT_DEVICE T warp_uniform(T value) {
+  return __shfl_sync(~0u, value, 0);
+}
 
 FT_DEVICE int lane_index() { return threadIdx.x % 32; }
 FT_DEVICE int warp_in_group() { return threadIdx.x / 32 % 4; }
-FT_DEVICE int warpgroup_index() { return warp_uniform(threadIdx.x / kWarpgroupThreads); }
+FT_DEVICE int warpgroup_index() { return warp_uniform(int(threadIdx.x / kWarpgroupThreads)); }
 
 // True in one lane of the warp.
 FT_DEVICE bool elect_lane() {

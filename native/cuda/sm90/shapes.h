@@ -7,16 +7,21 @@
 
 namespace ft::sm90 {
 
-// The general variant's options need registers of their own, so its tiles of scores are smaller.
+// See `overlap` and `alternate` in forward.cuh.
+struct Overlapping {
+  static constexpr bool kOverlaps = true;
+};
+
+// Options need registers of their own, so with them (kGeneral) the tiles of scores are smaller.
 template <int kPaddedDim, bool kGeneral>
 struct Shapes;
 
 template <bool kGeneral>
 struct Shapes<64, kGeneral> {
   // Softmax costs as much as the products here, so a third warpgroup helps to cover it.
-  struct Forward {
+  struct Forward : Overlapping {
     static constexpr int kDim = 64, kConsumers = kGeneral ? 2 : 3, kKeys = 128;
-    static constexpr int kResidentStages = 2, kStages = 3;
+    static constexpr int kResidentStages = 2, kStages = 4;
   };
   struct OverKeys {
     static constexpr int kDim = 64, kQueries = kGeneral ? 64 : 128, kKeys = 128;
@@ -30,7 +35,7 @@ struct Shapes<64, kGeneral> {
 
 template <bool kGeneral>
 struct Shapes<128, kGeneral> {
-  struct Forward {
+  struct Forward : Overlapping {
     static constexpr int kDim = 128, kConsumers = 2, kKeys = 128, kResidentStages = 2, kStages = 2;
   };
   // dK and dV take 128 registers, and S and dP one for each query.
@@ -46,7 +51,7 @@ struct Shapes<128, kGeneral> {
 // Shared memory sets all of these.
 template <bool kGeneral>
 struct Shapes<256, kGeneral> {
-  struct Forward {
+  struct Forward : Overlapping {
     static constexpr int kDim = 256, kConsumers = 2, kKeys = kGeneral ? 64 : 80;
     static constexpr int kResidentStages = 1, kStages = 2;
   };
@@ -57,6 +62,22 @@ struct Shapes<256, kGeneral> {
     static constexpr int kDim = 256, kConsumers = 2, kKeys = 64;
     static constexpr int kResidentStages = 1, kKeyStages = 2, kValueStages = 1;
   };
+};
+
+// The forward pass alone. A panel is 128 elements wide, so no head dim is padded to less.
+template <int kPaddedDim>
+struct Float8Shape;
+
+// Softmax costs as much as the products, as at head dim 64 in 16 bits.
+template <>
+struct Float8Shape<128> {
+  static constexpr int kDim = 128, kConsumers = 3, kKeys = 128, kResidentStages = 1, kStages = 4;
+  static constexpr bool kOverlaps = false;
+};
+
+template <>
+struct Float8Shape<256> : Overlapping {
+  static constexpr int kDim = 256, kConsumers = 2, kKeys = 128, kResidentStages = 1, kStages = 2;
 };
 
 }  // namespace ft::sm90

@@ -9,19 +9,25 @@ namespace ft::sm90 {
 // wgmma gives each warpgroup 64 rows.
 inline constexpr int kGroupRows = 64;
 
-// Tiles are stored as panels of 64 columns, whose 128-byte rows have their 16-byte chunks swizzled.
-inline constexpr int kPanelColumns = 64;
+// Tiles are stored as panels, whose 128-byte rows have their 16-byte chunks swizzled.
 inline constexpr int kPanelRowBytes = 128;
+template <class T>
+inline constexpr int kPanelColumns = kPanelRowBytes / sizeof(T);
+
+// What one wgmma sums over.
+template <class T>
+inline constexpr int kStepDepth = 32 / sizeof(T);
 
 // Part of a SharedTile as a wgmma operand of [kRows, kColumns], after any transposition.
 template <class T, int kRows, int kColumns, int kPanelBytes, bool kTransposed>
 struct SharedMatrix {
   uint32_t address;
 
-  // Depth 16 * step onwards. Offsets are in 16-byte units: the panel pitch is the leading offset,
-  // eight rows are the stride offset, and bit 62 selects the 128-byte swizzle.
+  // From depth kStepDepth * step. Offsets are in 16-byte units: the panel pitch is the leading
+  // offset, eight rows are the stride offset, and bit 62 selects the 128-byte swizzle.
   template <bool kAcross>
   FT_DEVICE uint64_t descriptor(int step) const {
+    static_assert(!kAcross || sizeof(T) == 2, "wgmma transposes only 16-bit elements");
     const int offset =
         kAcross ? step * 16 * kPanelRowBytes : step / 4 * kPanelBytes + step % 4 * 32;
     const uint32_t low = address / 16 + (offset / 16 + (kPanelBytes / 16 << 16));
@@ -41,15 +47,15 @@ struct Corner {
 
 template <class T, int kRows, int kColumns>
 struct alignas(1024) SharedTile {
-  static_assert(kColumns % kPanelColumns == 0, "a tile is made of whole panels");
+  static_assert(kColumns % kPanelColumns<T> == 0, "a tile is made of whole panels");
   static_assert(kRows % 8 == 0 && kRows <= 256, "the swizzle spans 8 rows and a TMA box 256");
   static constexpr int kPanelBytes = kRows * kPanelRowBytes;
 
-  uint4 panels[kColumns / kPanelColumns][kRows][kPanelRowBytes / 16];
+  uint4 panels[kColumns / kPanelColumns<T>][kRows][kPanelRowBytes / 16];
 
-  // The eight elements from `column`, a multiple of 8.
+  // The 16 bytes that start at `column`.
   FT_DEVICE uint4& chunk(int row, int column) {
-    return panels[column / kPanelColumns][row][(column / 8 ^ row) % 8];
+    return panels[column / kPanelColumns<T>][row][(column / int(16 / sizeof(T)) ^ row) % 8];
   }
 
   template <int kCount>
@@ -59,16 +65,16 @@ struct alignas(1024) SharedTile {
   }
 
   FT_DEVICE auto panel(int index) const {
-    return SharedMatrix<T, kRows, kPanelColumns, kPanelBytes, false>{shared_address(panels) +
-                                                                     index * kPanelBytes};
+    return SharedMatrix<T, kRows, kPanelColumns<T>, kPanelBytes, false>{shared_address(panels) +
+                                                                        index * kPanelBytes};
   }
 
   FT_DEVICE auto all() const { return rows<kRows>(0); }
 
   FT_DEVICE void load(const CUtensorMap& map, Box box, Barrier& done) {
 #pragma unroll
-    for (int index = 0; index < kColumns / kPanelColumns; ++index)
-      load_box(panels[index], map, index * kPanelColumns, box, done);
+    for (int index = 0; index < kColumns / kPanelColumns<T>; ++index)
+      load_box(panels[index], map, index * kPanelColumns<T>, box, done);
   }
 };
 
@@ -133,16 +139,17 @@ FT_DEVICE float2 unpack(uint32_t pair) {
   }
 }
 
-// An Accumulator's elements in 16 bits, which is also how wgmma wants a left operand in registers.
+// A left operand of [64, kColumns] in registers, as wgmma wants it. In 16 bits that is the order of
+// an Accumulator's elements.
 template <class T, int kColumns>
 struct Fragments {
-  static_assert(kColumns % 16 == 0, "wgmma sums 16 columns at a time");
-  static constexpr int kCount = kColumns / 4;
-  uint32_t pairs[kCount];
+  static_assert(kColumns % kStepDepth<T> == 0, "wgmma sums whole steps");
+  static constexpr int kCount = kColumns * sizeof(T) / 8;
+  uint32_t words[kCount];
 
   FT_DEVICE void pin() {
 #pragma unroll
-    for (uint32_t& pair : pairs) asm volatile("" : "+r"(pair)::"memory");
+    for (uint32_t& word : words) asm volatile("" : "+r"(word)::"memory");
   }
 };
 
@@ -150,7 +157,28 @@ template <class T, int kColumns>
 FT_DEVICE void narrow(Fragments<T, kColumns>& to, const Accumulator<kColumns>& from) {
 #pragma unroll
   for (int i = 0; i < to.kCount; ++i)
-    to.pairs[i] = pack<T>(from.values[2 * i], from.values[2 * i + 1]);
+    to.words[i] = pack<T>(from.values[2 * i], from.values[2 * i + 1]);
+}
+
+// In float8 wgmma wants four neighbours of a row from each thread, which has two pairs 8 apart.
+// They stay with it, so place i of each 16 gets this column, and the right operand's rows must
+// follow.
+FT_DEVICE constexpr int float8_column_at(int place) {
+  return place / 4 * 2 + place % 2 + place % 4 / 2 * 8;
+}
+
+template <int kColumns>
+FT_DEVICE void narrow(Fragments<Float8, kColumns>& to, const Accumulator<kColumns>& from) {
+#pragma unroll
+  for (int i = 0; i < to.kCount; ++i) {
+    const float* pair = from.values + i / 2 * 8 + i % 2 * 2;
+    asm("{.reg .b16 low, high;\n"
+        "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+        "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+        "mov.b32 %0, {low, high};}"
+        : "=r"(to.words[i])
+        : "f"(pair[0]), "f"(pair[1]), "f"(pair[4]), "f"(pair[5]));
+  }
 }
 
 enum Product { Overwrite, Accumulate };
@@ -164,7 +192,7 @@ FT_DEVICE void mma_async(Accumulator<kN>& c,
   if constexpr (kProduct == Accumulate) c.pin();
   wgmma_fence();
 #pragma unroll
-  for (int step = 0; step < kDepth / 16; ++step) {
+  for (int step = 0; step < kDepth / kStepDepth<T>; ++step) {
     Wgmma<T, kN>::template issue<kTransposedA, !kTransposedB>(
         c.values, a.template descriptor<kTransposedA>(step),
         b.template descriptor<!kTransposedB>(step), kProduct == Accumulate || step > 0);
@@ -179,8 +207,8 @@ FT_DEVICE void mma_async(Accumulator<kN>& c, Fragments<T, kDepth>& a,
   if constexpr (kProduct == Accumulate) c.pin();
   wgmma_fence();
 #pragma unroll
-  for (int step = 0; step < kDepth / 16; ++step) {
-    Wgmma<T, kN>::template issue<!kTransposedB>(c.values, a.pairs + 4 * step,
+  for (int step = 0; step < kDepth / kStepDepth<T>; ++step) {
+    Wgmma<T, kN>::template issue<!kTransposedB>(c.values, a.words + 4 * step,
                                                 b.template descriptor<!kTransposedB>(step),
                                                 kProduct == Accumulate || step > 0);
   }
@@ -201,10 +229,10 @@ FT_DEVICE void store_transposed(SharedTile<T, kRows, kColumns>& to, int first_ro
   const int lane = lane_index();
   const uint32_t address =
       shared_address(&to.chunk(first_row + lane / 16 * 8 + lane % 8,
-                               panel * kPanelColumns + warp_in_group() * 16 + lane / 8 % 2 * 8));
+                               panel * kPanelColumns<T> + warp_in_group() * 16 + lane / 8 % 2 * 8));
 #pragma unroll
   for (int step = 0; step < kCount / 16; ++step) {
-    store_matrices_transposed(address + step * 16 * kPanelRowBytes, from.pairs + 4 * step);
+    store_matrices_transposed(address + step * 16 * kPanelRowBytes, from.words + 4 * step);
   }
 }
 
@@ -224,8 +252,8 @@ FT_DEVICE void transpose_quad(uint32_t (&words)[4]) {
   }
 }
 
-// Writes what lies within `positions` and `dims` straight from registers, 16 bytes to a lane. That
-// needs no shared memory and no barrier, so the next tile's loads run under it.
+// Writes what lies from 0 up to `positions` and `dims` straight from registers, 16 bytes to a lane.
+// That needs no shared memory and no barrier, so the next tile's loads run under it.
 template <class T, int kColumns>
 FT_DEVICE void store_rows(const HeadTensor& to, Corner corner, int positions, int dims,
                           const Accumulator<kColumns>& from, RowPair factors) {
@@ -235,7 +263,7 @@ FT_DEVICE void store_rows(const HeadTensor& to, Corner corner, int positions, in
     const int first_column = lane_index() % 4 * 8;
     T* row =
         static_cast<T*>(to.data) + to.offset(corner.batch, position, corner.head) + first_column;
-    const int limit = position < positions ? dims - first_column : 0;
+    const int limit = uint32_t(position) < uint32_t(positions) ? dims - first_column : 0;
 #pragma unroll
     for (int column = 0; column < kColumns; column += 32) {
       uint32_t words[4];
@@ -249,6 +277,8 @@ FT_DEVICE void store_rows(const HeadTensor& to, Corner corner, int positions, in
         *reinterpret_cast<uint4*>(row + column) = {words[0], words[1], words[2], words[3]};
     }
   }
+  // Or ptxas takes the whole loop over jobs for divergent, and gives it no uniform registers.
+  gpu::sync_warp();
 }
 
 }  // namespace ft::sm90

@@ -21,6 +21,7 @@ struct Patch {
 struct Tiling {
   Axis axis;
   int length, other_length;
+  int lead = 0;  // How far before position 0 the first job may start.
 };
 
 // What a variant makes ready for a tile, while the tile's products are still running.
@@ -28,29 +29,73 @@ struct Visit {
   int tile;
 };
 
-// Hides what the band hides. An interior tile costs one uniform branch, unless `forced`.
+// Bit i says whether the ith of the thread's elements in a row lies before `column`.
+FT_DEVICE uint32_t elements_before(int column) {
+  const int apart = max(column - thread_column(), 0);
+  return __funnelshift_lc(~0u, 0, apart / 8 * 2 + min(apart % 8, 2));
+}
+
+// Whether the band hides none of a tile.
 template <Axis kDown, int kColumns>
-FT_DEVICE void apply_band(Accumulator<kColumns>& scores, const Band& band, Patch patch,
-                          float factor, bool forced) {
+FT_DEVICE bool is_interior(const Band& band, Patch patch) {
   const Span down{patch.first_row, patch.first_row + kGroupRows},
       along{patch.first_column, patch.first_column + kColumns};
-  if ((kDown == Axis::Queries ? band.covers(down, along) : band.covers(along, down)) && !forced)
-    return;
+  return kDown == Axis::Queries ? band.covers(down, along) : band.covers(along, down);
+}
 
-  uint32_t begin[2], size[2];
+// Hides what the band hides. Tests of a word's bits compile to R2P, which sets seven predicates at
+// once.
+template <Axis kDown, int kColumns>
+FT_DEVICE void apply_band(Accumulator<kColumns>& scores, const Band& band, Patch patch) {
+  constexpr int kWordColumns = 128, kWords = (kColumns + kWordColumns - 1) / kWordColumns;
+  uint32_t shown[2][kWords];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = patch.first_row + thread_row() + 8 * half;
     const Span visible = kDown == Axis::Queries ? band.keys_of({row, row + 1})
                          : row < band.keys      ? band.queries_of({row, row + 1})
                                                 : Span{0, 0};
-    begin[half] = visible.begin - patch.first_column - thread_column();
-    size[half] = visible.size();
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      const int first = patch.first_column + word * kWordColumns;
+      shown[half][word] =
+          elements_before(max(visible.end, 0) - first) & ~elements_before(visible.begin - first);
+    }
   }
-  scores.each([&](float& score, int half, int column) {
-    score = column - begin[half] < size[half] ? score * factor : -kInfinity;
-  });
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) {
+      float& score = scores.values[i / 2 * 4 + 2 * half + i % 2];
+      score = shown[half][i / 32] & 1u << i % 32 ? score : -kInfinity;
+    }
+  }
 }
+
+// A scale in two parts. Scores in base 2 are `exponent` times what a variant's `modify` leaves.
+// That is positive, so that it commutes with the row maximum and keeps -infinity; the sign goes in
+// apart.
+struct SplitScale {
+  float exponent, sign;
+
+  static FT_INLINE SplitScale of(float scale) {
+    return {scale == 0 ? 1.f : fabsf(scale) * kLog2E, float((scale > 0) - (scale < 0))};
+  }
+
+  // Applies the sign and the band.
+  template <Axis kDown, int kColumns>
+  FT_DEVICE void modify(Accumulator<kColumns>& scores, const Band& band, Patch patch) const {
+    if (sign != 1.f) scores.each([&](float& score, int, int) { score *= sign; });
+    if (!is_interior<kDown, kColumns>(band, patch)) apply_band<kDown>(scores, band, patch);
+  }
+
+  // The tiles of keys in which that changes nothing for a warpgroup's queries.
+  template <int kKeys>
+  FT_DEVICE Span untouched(const Band& band, int first_query) const {
+    if (sign != 1.f) return {0, 0};
+    return band.whole_tiles({first_query, first_query + kGroupRows}, kKeys);
+  }
+};
 
 // Dense, causal and windowed attention over whole tensors.
 struct PlainVariant {
@@ -68,11 +113,8 @@ struct PlainVariant {
   };
 
   Band band;
-  int batch, tiles, tile_length;
-  // Scores in base 2 are `exponent_scale` times what `modify` leaves. It is positive, so that it
-  // commutes with the row maximum and keeps -infinity. The scale's sign goes in apart.
-  float exponent_scale, sign;
-  bool positive;
+  int batch, tiles, tile_length, lead;
+  SplitScale scale;
 
   PlainVariant(const gpu::Context&, const AttentionProblem& problem, Tiling tiling)
       : band(problem.sequence(0).band),
@@ -80,16 +122,15 @@ struct PlainVariant {
         tiles(
             ceil_div(tiling.axis == Axis::Queries ? problem.queries : problem.keys, tiling.length)),
         tile_length(tiling.length),
-        exponent_scale(problem.scale == 0 ? 1.f : fabsf(problem.scale) * kLog2E),
-        sign(float((problem.scale > 0) - (problem.scale < 0))),
-        positive(problem.scale > 0) {}
+        lead(tiling.lead),
+        scale(SplitScale::of(problem.scale)) {}
 
   // Whether jobs differ in the work that they bring.
   bool uneven() const { return band.highest < band.keys - 1 || band.lowest > 1 - band.queries; }
 
   FT_DEVICE bool has_work(Ticket) const { return true; }
   FT_DEVICE Job job(Ticket ticket) const {
-    return {ticket.batch, ticket.head, ticket.tile * tile_length};
+    return {ticket.batch, ticket.head, ticket.tile * tile_length - lead};
   }
   FT_DEVICE Sequence sequence(const Job& job) const { return {0, job.entry, 0, 0, band, 0}; }
 
@@ -99,6 +140,12 @@ struct PlainVariant {
   FT_DEVICE Span steps(const Job& job) const {
     const Span own{job.position, job.position + kLength};
     return (kAxis == Axis::Queries ? band.keys_of(own) : band.queries_of(own)).tiles(kOtherLength);
+  }
+
+  // The steps at which `modify` leaves a warpgroup's products as they are.
+  template <int kKeys>
+  FT_DEVICE Span untouched(const Job&, int first_query) const {
+    return scale.untouched<kKeys>(band, first_query);
   }
 
   template <Axis, int>
@@ -112,14 +159,15 @@ struct PlainVariant {
   }
 
   FT_DEVICE float sink(int) const { return -kInfinity; }
-  FT_DEVICE float keep_scale() const { return 1.f; }
+  FT_DEVICE float score_scale(const Job&) const { return scale.exponent; }
+  FT_DEVICE float value_scale(const Job&) const { return 1.f; }
   FT_DEVICE float exponent(float score, float lse) const {
-    return fmaf(score, exponent_scale, -lse);
+    return fmaf(score, scale.exponent, -lse);
   }
 
   template <Axis kDown, int kColumns>
   FT_DEVICE void modify(Accumulator<kColumns>& scores, const Job&, Patch patch, Visit) const {
-    apply_band<kDown>(scores, band, patch, sign, !positive);
+    scale.modify<kDown>(scores, band, patch);
   }
 };
 

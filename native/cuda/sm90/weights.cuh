@@ -30,6 +30,10 @@ struct ByColumn {
   }
 };
 
+// Whether dP starts only after `modify`, which the general variant's options have no room beside.
+template <class Variant, int kHeldFloats>
+inline constexpr bool kDefersDp = Variant::kGeneral && !Variant::kGenerated && kHeldFloats >= 128;
+
 template <class T, Axis kDown, int kColumns, class Variant>
 struct Weights {
   using Job = typename Variant::Job;
@@ -38,19 +42,26 @@ struct Weights {
   Fragments<T, kColumns> values;  // Negated where dropped, until `apply_dropout`.
   Fragments<typename Variant::Slope, kColumns> slopes;  // Of each score by its product.
 
-  template <class Visit, class Statistic>
-  FT_DEVICE void recompute(Accumulator<kColumns>& scores, const Variant& variant, const Job& job,
-                           Patch patch, Visit& visit, Statistic lse) {
+  // From products to scores.
+  template <class Visit>
+  FT_DEVICE void modify(Accumulator<kColumns>& scores, const Variant& variant, const Job& job,
+                        Patch patch, Visit& visit) {
     if constexpr (kHasSlopes) {
       variant.template modify<kDown>(scores, slopes, job, patch, visit);
     } else {
       variant.template modify<kDown>(scores, job, patch, visit);
     }
+  }
+
+  // From scores to weights.
+  template <class Visit, class Statistic>
+  FT_DEVICE void recompute(Accumulator<kColumns>& scores, const Variant& variant, const Job& job,
+                           Patch patch, const Visit& visit, Statistic lse) {
     scores.each([&](float& score, int half, int column) {
       score = exp2_approx(variant.exponent(score, lse(half, column)));
     });
     if constexpr (Variant::kDrops)
-      variant.template each_dropped<kDown>(scores, job, patch,
+      variant.template each_dropped<kDown>(scores, job, patch, visit,
                                            [](float& weight) { weight = -weight; });
     narrow(values, scores);
   }
@@ -60,9 +71,9 @@ struct Weights {
   FT_DEVICE void differentiate(Accumulator<kColumns>& gradient, const Variant& variant,
                                Statistic delta) const {
     if constexpr (Variant::kDrops) {
-      if (variant.p.dropout.state) {
+      if (variant.drops()) {
         combine(gradient, values, [&](float d, float weight, int) {
-          return weight > 0.f ? d * variant.p.dropout.scale : 0.f;
+          return weight > 0.f ? d * variant.keep_scale() : 0.f;
         });
       }
     }
@@ -85,7 +96,7 @@ struct Weights {
   // Leaves what dV sums, but for dropout's scale.
   FT_DEVICE void apply_dropout() {
 #pragma unroll
-    for (uint32_t& pair : values.pairs) pair &= ~spread_signs(pair);
+    for (uint32_t& pair : values.words) pair &= ~spread_signs(pair);
   }
 
  private:
@@ -95,7 +106,7 @@ struct Weights {
                                 Function function) {
 #pragma unroll
     for (int i = 0; i < to.kCount; i += 2) {
-      const float2 pair = unpack<Element>(with.pairs[i / 2]);
+      const float2 pair = unpack<Element>(with.words[i / 2]);
       to.values[i] = function(to.values[i], pair.x, i);
       to.values[i + 1] = function(to.values[i + 1], pair.y, i + 1);
     }

@@ -1,4 +1,5 @@
-// The warpgroup's matrix instruction: d[64, N] (+)= a[64, 16] * b[16, N], for each N in use.
+// The warpgroup's matrix instruction: d[64, N] (+)= a[64, K] * b[K, N], for each N in use.
+// K is 32 bytes: 16 elements, or 32 of float8.
 // Inline PTX has no operand arrays, so the register lists are spelled out here and nowhere else.
 #pragma once
 
@@ -7,7 +8,7 @@
 namespace ft::sm90 {
 
 // `a` is a shared-memory descriptor or four registers; `b` is a descriptor. An operand in shared
-// memory is "across" when its contiguous dim is M or N rather than the summed one.
+// memory is "across" when its contiguous dim is M or N rather than the summed one. Float8 never is.
 template <class T, int kN>
 struct Wgmma;
 
@@ -48,24 +49,28 @@ struct Wgmma;
 #define FT_FLOATS_240 FT_FLOATS_224, FT_EIGHT(112)
 #define FT_FLOATS_256 FT_FLOATS_240, FT_EIGHT(120)
 
-#define FT_OPENING(type, N, add) \
+#define FT_OPENING(types, N, add) \
   "{.reg .pred add; setp.ne.b32 add, %" #add ", 0;\n" \
-  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type " {" FT_REGISTERS_##N "}, "
+  "wgmma.mma_async.sync.aligned.m64n" #N types " {" FT_REGISTERS_##N "}, "
+
+#define FT_ACROSS(i) ", %" #i
+#define FT_NEVER_ACROSS(i) ""
 
 // i0 to i6 number the operands that follow the N / 2 accumulators.
-#define FT_WGMMA_OF(T, type, N, i0, i1, i2, i3, i4, i5, i6) \
+#define FT_WGMMA_OF(T, types, across, N, i0, i1, i2, i3, i4, i5, i6) \
   template <> \
   struct Wgmma<T, N> { \
     template <bool kAcrossA, bool kAcrossB> \
     static FT_DEVICE void issue(float (&d)[N / 2], uint64_t a, uint64_t b, bool add) { \
-      asm volatile(FT_OPENING(type, N, i0) "%" #i1 ", %" #i2 ", add, 1, 1, %" #i3 ", %" #i4 ";}" \
+      asm volatile(FT_OPENING(types, N, i0) "%" #i1 ", %" #i2 ", add, 1, 1" \
+                   across(i3) across(i4) ";}" \
                    : FT_FLOATS_##N \
                    : "r"(int(add)), "l"(a), "l"(b), "n"(int(kAcrossA)), "n"(int(kAcrossB))); \
     } \
     template <bool kAcrossB> \
     static FT_DEVICE void issue(float (&d)[N / 2], const uint32_t* a, uint64_t b, bool add) { \
-      asm volatile(FT_OPENING(type, N, i0) "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 \
-                   ", add, 1, 1, %" #i6 ";}" \
+      asm volatile(FT_OPENING(types, N, i0) "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 \
+                   ", add, 1, 1" across(i6) ";}" \
                    : FT_FLOATS_##N \
                    : "r"(int(add)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), \
                      "n"(int(kAcrossB))); \
@@ -73,7 +78,9 @@ struct Wgmma;
   };
 
 #define FT_WGMMA(...) \
-  FT_WGMMA_OF(gpu::Float16, "f16", __VA_ARGS__) FT_WGMMA_OF(gpu::BFloat16, "bf16", __VA_ARGS__)
+  FT_WGMMA_OF(gpu::Float16, "k16.f32.f16.f16", FT_ACROSS, __VA_ARGS__) \
+  FT_WGMMA_OF(gpu::BFloat16, "k16.f32.bf16.bf16", FT_ACROSS, __VA_ARGS__) \
+  FT_WGMMA_OF(Float8, "k32.f32.e4m3.e4m3", FT_NEVER_ACROSS, __VA_ARGS__)
 
 FT_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 FT_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)

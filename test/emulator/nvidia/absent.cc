@@ -40,6 +40,9 @@ void reserve_shared(const Context&, const void*, size_t) {}
 
 void sm90::plain_forward(const gpu::Context&, const AttentionForward&) { lack("wgmma"); }
 void sm90::plain_backward(const gpu::Context&, const AttentionBackward&) { lack("wgmma"); }
+void sm90::float8_forward(const gpu::Context&, const AttentionForward&) { lack("wgmma"); }
+void sm90::dropout_forward(const gpu::Context&, const AttentionForward&) { lack("wgmma"); }
+void sm90::dropout_backward(const gpu::Context&, const AttentionBackward&) { lack("wgmma"); }
 void sm90::general_forward(const gpu::Context&, const AttentionForward&) { lack("wgmma"); }
 void sm90::general_backward(const gpu::Context&, const AttentionBackward&) { lack("wgmma"); }
 void sm90::modded_forward(const gpu::Context&, const AttentionForward&) { lack("wgmma"); }

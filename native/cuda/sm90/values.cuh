@@ -1,0 +1,81 @@
+// How the forward pass loads and sums values, which is where float8 differs from 16 bits.
+#pragma once
+
+#include "cuda/sm90/sums.cuh"
+
+namespace ft::sm90 {
+
+template <class T, int kKeys, int kDim>
+struct ValueFormat {
+  using Source = CUtensorMap;
+  using Tile = SharedTile<T, kKeys, kDim>;
+  using Sum = PlainSum<kDim>;
+  using Out = T;
+
+  static FT_DEVICE auto operand(const Tile& tile) { return tile.all(); }
+};
+
+// wgmma takes float8 values only with their keys contiguous, and TMA cannot transpose. So a first
+// kernel writes each tile to scratch memory just as it will lie in shared memory.
+struct TransposedValues {
+  uint4* chunks;
+  int heads, tiles;
+};
+
+template <int kKeys, int kDim>
+struct TransposedTile : SharedTile<Float8, kDim, kKeys> {
+  static constexpr int kThreads = kKeys / 16 * (kDim / 4);
+  static constexpr int kChunks = sizeof(TransposedTile::panels) / sizeof(uint4);
+  using Image = uint4[kChunks];
+
+  FT_DEVICE void load(const TransposedValues& from, Box box, Barrier& done) {
+    const int64_t index =
+        (int64_t(box.batch) * from.heads + box.head) * from.tiles + box.position / kKeys;
+    load_bulk(reinterpret_cast<Image&>(this->panels),
+              reinterpret_cast<const Image*>(from.chunks)[index], done);
+  }
+};
+
+// A block for each tile, and a thread for 16 keys of 4 dims.
+template <int kKeys, int kDim>
+__global__ void __launch_bounds__(TransposedTile<kKeys, kDim>::kThreads)
+    transpose_values(const __grid_constant__ AttentionForward problem, TransposedValues to) {
+  using Tile = TransposedTile<kKeys, kDim>;
+  const int tile = blockIdx.x % to.tiles, slice = blockIdx.x / to.tiles;
+  const int first_dim = threadIdx.x % (kDim / 4) * 4, column = threadIdx.x / (kDim / 4) * 16;
+  __shared__ Tile staging;
+
+  uint32_t of_dim[4][4] = {};
+#pragma unroll
+  for (int place = 0; place < 16; ++place) {
+    const int key = tile * kKeys + column + float8_column_at(place);
+    const Float8* row = static_cast<const Float8*>(problem.v.data) +
+                        problem.v.offset(slice / to.heads, key, slice % to.heads);
+    const uint32_t word = key < problem.keys && first_dim < problem.value_dim
+                              ? *reinterpret_cast<const uint32_t*>(row + first_dim)
+                              : 0;
+#pragma unroll
+    for (int dim = 0; dim < 4; ++dim)
+      of_dim[dim][place / 4] |= (word >> 8 * dim & 0xff) << place % 4 * 8;
+  }
+#pragma unroll
+  for (int dim = 0; dim < 4; ++dim) {
+    const uint32_t* words = of_dim[dim];
+    staging.chunk(first_dim + dim, column) = {words[0], words[1], words[2], words[3]};
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < Tile::kChunks; i += Tile::kThreads)
+    to.chunks[int64_t(blockIdx.x) * Tile::kChunks + i] = reinterpret_cast<uint4*>(&staging)[i];
+}
+
+template <int kKeys, int kDim>
+struct ValueFormat<Float8, kKeys, kDim> {
+  using Source = TransposedValues;
+  using Tile = TransposedTile<kKeys, kDim>;
+  using Sum = TwoLevelSum<kDim>;
+  using Out = gpu::BFloat16;
+
+  static FT_DEVICE auto operand(const Tile& tile) { return transposed(tile.all()); }
+};
+
+}  // namespace ft::sm90
