@@ -1,17 +1,17 @@
 // npm run bench -- [SUITE...] [--json FILE] [--no-peers]
 //
-// Times our attention and PyTorch's on one GPU, turn about, and prints Markdown tables. The suites are
-// dense, shapes, options, gallery, causal, documents and decode. The peers need a python3
-// (or $PYTHON) that has PyTorch with CUDA.
+// Times our attention and PyTorch's, turn about, and prints Markdown tables. bench/workloads.mjs has
+// the suites. The peers need a python3 (or $PYTHON) that has PyTorch, with CUDA for all but `cpu`.
 import { spawn } from 'node:child_process';
 import { writeFileSync } from 'node:fs';
 import { createInterface } from 'node:readline';
 import { fileURLToPath } from 'node:url';
 import { parseArgs } from 'node:util';
 import * as ft from 'flashtrace';
+import { measureCpu, reportCpu } from './cpu.mjs';
 import { measure } from './measure.mjs';
 import { report } from './report.mjs';
-import { WORKLOADS } from './workloads.mjs';
+import { SUITES, WORKLOADS } from './workloads.mjs';
 
 function fail(message) {
   console.error(message);
@@ -39,29 +39,45 @@ async function startPeers() {
   };
 }
 
-const { values: flags, positionals: suites } = parseArgs({
+async function measureGpu(suites, withPeers) {
+  const device = ft.bestDevice();
+  if (device === 'cpu') fail('The benchmark needs a GPU for all but `cpu`, and none works here.');
+  const peers = withPeers ? await startPeers() : undefined;
+  const rows = [];
+  for (const workload of WORKLOADS.filter(({ suite }) => suites.includes(suite))) {
+    const { suite, name, flops } = workload;
+    if (process.stderr.isTTY) console.error(`${suite}: ${name}`);
+    const row = { suite, name, flops, times: {} };
+    for (const variant of workload.ours)
+      ({ times: row.times[variant], errors: row.errors } = measure(workload, variant, device));
+    for (const peer of peers ? workload.peers : [])
+      row.times[peer] = await peers.measure(workload, peer);
+    rows.push(row);
+  }
+  peers?.stop();
+  return { gpu: ft.deviceInfo(device).name, ...peers?.versions, rows };
+}
+
+const { values: flags, positionals: chosen } = parseArgs({
   allowPositionals: true,
   options: { json: { type: 'string' }, 'no-peers': { type: 'boolean' } },
 });
-const known = [...new Set(WORKLOADS.map(({ suite }) => suite))];
-for (const suite of suites)
-  if (!known.includes(suite)) fail(`The suites are ${known.join(', ')}, but got ${suite}.`);
-const device = ft.bestDevice();
-if (device === 'cpu') fail('The benchmark needs a GPU, and none works here.');
+for (const suite of chosen)
+  if (!SUITES.includes(suite)) fail(`The suites are ${SUITES.join(', ')}, but got ${suite}.`);
+const suites = chosen.length > 0 ? chosen : SUITES;
+const peers = !flags['no-peers'];
 
-const peers = flags['no-peers'] ? undefined : await startPeers();
-const rows = [];
-for (const workload of WORKLOADS.filter(
-  ({ suite }) => suites.length === 0 || suites.includes(suite),
-)) {
-  if (process.stderr.isTTY) console.error(`${workload.suite}: ${workload.name}`);
-  const times = {};
-  for (const variant of workload.ours) times[variant] = measure(workload, variant, device);
-  for (const peer of peers ? workload.peers : []) times[peer] = await peers.measure(workload, peer);
-  rows.push({ suite: workload.suite, name: workload.name, flops: workload.flops, times });
+const results = {};
+function keep(part, text) {
+  console.log(`${text}\n`);
+  if (flags.json) writeFileSync(flags.json, `${JSON.stringify(Object.assign(results, part))}\n`);
 }
-peers?.stop();
 
-const results = { gpu: ft.deviceInfo(device).name, ...peers?.versions, rows };
-if (flags.json) writeFileSync(flags.json, `${JSON.stringify(results)}\n`);
-console.log(report(results));
+if (suites.some((suite) => suite !== 'cpu')) {
+  const gpu = await measureGpu(suites, peers);
+  keep(gpu, report(gpu));
+}
+if (suites.includes('cpu')) {
+  const cpu = await measureCpu({ peers }).catch(({ message }) => fail(message));
+  keep({ cpu }, reportCpu(cpu));
+}

@@ -1,13 +1,11 @@
-// node bench/cpu.mjs [--no-peers]
-//
 // Times our attention on the CPU beside PyTorch's, on as many threads, after checking what each
 // computes. The peer needs a python3 (or $PYTHON) that has PyTorch.
 import { spawn } from 'node:child_process';
 import { createInterface } from 'node:readline';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
-import { parseArgs } from 'node:util';
 import * as ft from 'flashtrace';
+import { check } from './plain.mjs';
 import { table } from './report.mjs';
 
 const WORKLOADS = [
@@ -40,23 +38,7 @@ async function startPeer(threads) {
   return { torch: await answer(), ask, stop: () => child.stdin.end() };
 }
 
-/** Compares the last head of the last sequence with plain attention. */
-function check(workload, inputs, results) {
-  const lastHead = (x) => x.detach().select(0, -1).select(1, -1);
-  const [q, k, v, dOut] = inputs.map(lastHead);
-  for (const leaf of [q, k, v]) leaf.requiresGrad = true;
-  const key = ft.arange(workload.length);
-  const scores = q.matmul(k.transpose(0, 1)).mul(workload.dim ** -0.5);
-  const masked = workload.causal ? ft.where(key.le(key.unsqueeze(1)), scores, -Infinity) : scores;
-  const out = masked.softmax().matmul(v);
-  const norm = (x) => x.detach().pow(2).sum().sqrt().item();
-  [out, ...ft.grad(out, [q, k, v], { gradOutputs: dOut })].forEach((expected, i) => {
-    const error = norm(expected.sub(lastHead(results[i]))) / norm(expected);
-    if (error < 2e-5) return;
-    const name = ['out', 'dq', 'dk', 'dv'][i];
-    throw new Error(`${JSON.stringify(workload)}: ${name} has a relative error of ${error}`);
-  });
-}
+const nameOf = ({ batch, length, causal }) => `[${batch}, ${length}]${causal ? ', causal' : ''}`;
 
 /** The two passes on fresh inputs, checked. */
 function prepare(workload) {
@@ -66,7 +48,8 @@ function prepare(workload) {
   const forward = () => ft.attention(...leaves, { causal });
   const out = forward();
   const backward = () => ft.grad(out, leaves, { gradOutputs: dOut, retainGraph: true });
-  ft.scope(() => check(workload, [...leaves, dOut], [out, ...backward()]));
+  const described = { ...workload, name: nameOf(workload), kvHeads: heads, dtype: 'float32' };
+  ft.scope(() => check(described, [...leaves, dOut], [out, ...backward()]));
   return { forward, backward };
 }
 
@@ -102,10 +85,8 @@ export async function measureCpu({ peers = true } = {}) {
   const peer = peers ? await startPeer(threads) : undefined;
   try {
     const rows = [];
-    for (const workload of WORKLOADS) {
-      const name = `[${workload.batch}, ${workload.length}]${workload.causal ? ', causal' : ''}`;
-      rows.push({ name, times: await ft.scope(() => measure(workload, peer)) });
-    }
+    for (const workload of WORKLOADS)
+      rows.push({ name: nameOf(workload), times: await ft.scope(() => measure(workload, peer)) });
     return { cpu, architecture, threads, torch: peer?.torch, rows };
   } finally {
     peer?.stop();
@@ -122,9 +103,4 @@ export function reportCpu({ cpu, architecture, threads, torch, rows }) {
   const header = ['tokens', 'flashtrace', ...(torch ? [`PyTorch ${torch}`, 'speed-up'] : [])];
   const title = `cpu: milliseconds, forward / backward, on ${cpu}, ${architecture}, ${threads} threads`;
   return `${title}\n\n${table(header, rows.map(cells))}`;
-}
-
-if (process.argv[1] === fileURLToPath(import.meta.url)) {
-  const { values: flags } = parseArgs({ options: { 'no-peers': { type: 'boolean' } } });
-  console.log(reportCpu(await measureCpu({ peers: !flags['no-peers'] })));
 }

@@ -1,6 +1,8 @@
 // Times one workload on our kernels, after checking what they compute.
 import * as ft from 'flashtrace';
-import { applyMods, measureDocuments, modOptions } from './mods.mjs';
+import { measureFloat8 } from './float8.mjs';
+import { measureDocuments, modOptions } from './mods.mjs';
+import { check } from './plain.mjs';
 import { medianMilliseconds } from './timing.mjs';
 
 function optionsOf(w, device) {
@@ -25,49 +27,21 @@ function optionsOf(w, device) {
   return w.mod ? modOptions(w, device) : options;
 }
 
-/** Plain float32 attention over one sequence and one group of heads, with its gradients. */
-function plainSlice(w, [q, k, v, dOut], options) {
-  const leaves = [q, k, v].map((x) =>
-    Object.assign(x.to('float32').detach(), { requiresGrad: true }),
-  );
-  const [queries, keys, values] = leaves.map((x) => x.transpose(0, 1));
-  let scores = queries.matmul(keys.transpose(1, 2)).mul(w.dim ** -0.5);
-  if (w.softcap) scores = scores.div(w.softcap).tanh().mul(w.softcap);
-  if (w.causal) {
-    const key = ft.arange(k.shape[0], { device: q.device });
-    const query = key.unsqueeze(1);
-    const [window, segment] = [w.window ?? w.length, w.segmentLength ?? w.length];
-    const visible = key
-      .le(query)
-      .and(query.sub(key).le(window))
-      .and(key.floorDiv(segment).eq(query.floorDiv(segment)));
-    scores = ft.where(visible, scores, -Infinity);
-  }
-  if (w.mod) scores = applyMods(options, scores);
-  const out = scores.softmax().matmul(values).transpose(0, 1);
-  return [out, ...ft.grad(out, leaves, { gradOutputs: dOut })];
+/** What dropout keeps of the checked slice, in the next call. */
+function keptNext(w, tensors) {
+  const [q, k, v] = tensors.map((x) => x.detach().narrow(2, 0, x.shape[2] / w.kvHeads));
+  const { causal, dropout } = w;
+  ft.manualSeed(0);
+  const [, , , sDmask] = ft.ops.attentionForward({ q, k, v, causal, dropout, returnSDmask: true });
+  ft.manualSeed(0);
+  return sDmask.select(0, -1).gt(0);
 }
 
-function check(w, tensors, results, options) {
-  const slice = (x) => {
-    const rows = w.lengths ? x.narrow(0, w.lengths[0], w.lengths[1]) : x.select(0, -1);
-    return rows.narrow(1, 0, rows.shape[1] / w.kvHeads).detach();
-  };
-  const expected = plainSlice(w, tensors.map(slice), options);
-  const norm = (x) => x.detach().pow(2).sum().sqrt().item();
-  results.forEach((result, i) => {
-    const error = norm(expected[i].sub(slice(result))) / norm(expected[i]);
-    if (!(error < (w.dtype === 'float32' ? 2e-5 : 6e-3)))
-      throw new Error(
-        `${w.name}: ${['out', 'dq', 'dk', 'dv'][i]} has a relative error of ${error}`,
-      );
-  });
-}
-
-/** `variant` is 'auto', 'portable' or 'deterministic'. */
+/** `variant` is 'auto', 'portable' or 'deterministic'. Gives `times`, and for float8 `errors` too. */
 export function measure(w, variant, device) {
   ft.setAttentionPath(variant === 'portable' ? 'portable' : 'auto');
-  if (w.suite === 'documents') return measureDocuments(w, device);
+  if (w.suite === 'documents') return { times: measureDocuments(w, device) };
+  if (w.suite === 'float8') return ft.scope(() => measureFloat8(w, device));
   return ft.scope(() => {
     const draw = (length, heads) =>
       ft.randn([...(w.lengths ? [] : [w.batch]), length, heads, w.dim], { dtype: w.dtype, device });
@@ -83,20 +57,22 @@ export function measure(w, variant, device) {
         : undefined;
       const decode = () => ft.flashAttnWithKvcache(q, k, v, { cacheSeqlens });
       ft.scope(() => check(w, [q, k, v, dOut], [decode()]));
-      return { forward: medianMilliseconds(decode, device) };
+      return { times: { forward: medianMilliseconds(decode, device) } };
     }
     for (const leaf of [q, k, v]) leaf.requiresGrad = true;
     const options = { ...optionsOf(w, device), deterministic: variant === 'deterministic' };
-    const forward = (changes) => ft.attention(q, k, v, { ...options, ...changes });
+    const forward = () => ft.attention(q, k, v, options);
     const backward = (out) => ft.grad(out, [q, k, v], { gradOutputs: dOut, retainGraph: true });
     ft.scope(() => {
-      const out = forward({ dropout: 0 }); // Dropout has no plain twin here; the tests cover it.
-      check(w, [q, k, v, dOut], [out, ...backward(out)], options);
+      const kept = w.dropout ? keptNext(w, [q, k, v]) : undefined;
+      const out = forward();
+      check(w, [q, k, v, dOut], [out, ...backward(out)], { options, kept });
     });
     const out = forward();
-    return {
+    const times = {
       forward: medianMilliseconds(forward, device),
       backward: medianMilliseconds(() => backward(out), device),
     };
+    return { times };
   });
 }

@@ -7,6 +7,7 @@ import { fileURLToPath } from 'node:url';
 import * as ft from 'flashtrace';
 import { drawDocuments } from '../examples/documents.mjs';
 import * as gallery from '../examples/gallery.mjs';
+import { checkedError, plainAttention, sliceOf } from './plain.mjs';
 
 const MODS = {
   causal: () => ({ maskMod: gallery.causal }),
@@ -35,32 +36,27 @@ export function modOptions(w, device) {
   return { scoreMod, blockMask };
 }
 
-/** Applies the mods to stored scores of [head, query, key], as ordinary tensor code. */
-export function applyMods({ scoreMod, blockMask }, scores) {
-  const [h, query, key] = scores.shape.map((size, dim) =>
-    ft.arange(size, { device: scores.device }).view([1, 1, 1].with(dim, size)),
-  );
-  const modified = scoreMod?.(scores, undefined, h, query, key) ?? scores;
-  return ft.where(blockMask.maskMod(undefined, h, query, key), modified, -Infinity);
-}
-
-function documentsOf({ length, heads, dim, dtype }, device) {
+function documentsOf(w, device) {
+  const { length, heads, dim, dtype } = w;
   const draw = (shape) => ft.randn(shape, { dtype, device });
   const [q, k, v] = [1, 2, 3].map(() => draw([1, length, heads, dim]).transpose(1, 2));
   const bias = draw([length]);
-  const attend = (ids) =>
-    ft.flexAttention(q, k, v, {
-      scoreMod: (score, b, h, qIdx, kvIdx) => score.add(bias.at(kvIdx)),
-      blockMask: ft.createBlockMask(gallery.document(ids).maskMod, { qLen: length, kvLen: length }),
-    });
-  return { q, attend };
+  const optionsOf = (ids) => ({
+    scoreMod: (score, b, h, qIdx, kvIdx) => score.add(bias.at(kvIdx)),
+    blockMask: ft.createBlockMask(gallery.document(ids).maskMod, { qLen: length, kvLen: length }),
+  });
+  const check = (out, ids) => {
+    const [actual, ...inputs] = [out, q, k, v].map((x) => sliceOf(w, x.transpose(1, 2)));
+    const expected = plainAttention({ ...w, mod: true }, inputs, { options: optionsOf(ids) });
+    checkedError(w.name, actual, expected, 1e-3);
+  };
+  return { q, attend: (ids) => ft.flexAttention(q, k, v, optionsOf(ids)), check };
 }
 
-/** Wall time for each call, with new ids copied in and the block mask built again. */
 function withNewIds(w, device) {
   const batches = Array.from({ length: 16 }, () => drawDocuments(w.length, 8, device));
   const ids = batches[0].clone();
-  const { attend } = documentsOf(w, device);
+  const { attend, check } = documentsOf(w, device);
   const step = (next) => attend(ids.copy_(next));
   const call = w.compiled ? ft.compile(step, { fullgraph: true }) : step;
   const time = (runs) => {
@@ -70,6 +66,7 @@ function withNewIds(w, device) {
     return (performance.now() - start) / runs;
   };
   time(w.warmUp);
+  check(call(batches[1]), batches[1]);
   return { forward: time(w.runs) };
 }
 

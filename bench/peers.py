@@ -83,6 +83,8 @@ def measure(w, peer):
         # The better of the two layouts of the cache.
         layouts = inputs, [x.contiguous() for x in inputs]
         return {"forward": min(median_milliseconds(lambda: attend(*layout)) for layout in layouts)}
+    if w.get("forwardOnly"):
+        return {"forward": median_milliseconds(lambda: attend(*inputs))}
     inputs = [x.requires_grad_() for x in inputs]
     out = attend(*inputs)
     grad = torch.randn_like(out)

@@ -2,7 +2,7 @@
 
 const OURS = { auto: 'flashtrace', portable: 'portable', deterministic: 'deterministic' };
 const PEERS = { cudnn: 'cuDNN', fa2: 'FA2', efficient: 'memory-efficient', flex: 'FlexAttention' };
-const TITLES = { ...OURS, ...PEERS };
+export const TITLES = { ...OURS, ...PEERS };
 
 export function table(header, rows) {
   return [header, header.map(() => '---'), ...rows]
@@ -14,10 +14,14 @@ function eachPass(times, format) {
   return times ? Object.keys(times).map(format).join(' / ') : '';
 }
 
-function figure({ flops, times }, column) {
-  const teraflops = (pass) =>
-    Math.round(((pass === 'backward' ? 2.5 : 1) * flops) / times[column][pass] / 1e9);
-  return eachPass(times[column], flops ? teraflops : (pass) => times[column][pass].toPrecision(3));
+export function teraflops({ flops, times }, column, pass) {
+  return ((pass === 'backward' ? 2.5 : 1) * flops) / times[column][pass] / 1e9;
+}
+
+function figure(row, column) {
+  return eachPass(row.times[column], (pass) =>
+    row.flops ? Math.round(teraflops(row, column, pass)) : row.times[column][pass].toPrecision(3),
+  );
 }
 
 function speedups(rows, ours, peer, combine) {
@@ -48,6 +52,15 @@ function section(suite, rows) {
     if (suite === 'gallery' && peers.length > 0)
       lines.push(['geometric mean', '', '', speedups(rows, 'auto', 'flex', geometricMean)]);
     return `${suite}: milliseconds, forward / backward\n\n${table([...header, 'speed-up'], lines)}`;
+  }
+  if (suite === 'float8') {
+    const lines = rows.map((row) => [
+      ...cells(row),
+      speedups([row], 'auto', 'cudnn', least),
+      ...[row.errors.kernel, row.errors.total].map((error) => `${(100 * error).toFixed(1)}%`),
+    ]);
+    const titles = [...header, 'speed-up', "the kernel's error", "with the inputs' rounding"];
+    return `${suite}: TFLOP/s, forward, with the peer in bfloat16\n\n${table(titles, lines)}`;
   }
   const summary = present(OURS).flatMap((ours) =>
     peers.map((peer) => [

@@ -53,8 +53,11 @@ const documents = (name, rest) => ({
   ...rest,
 });
 
-const SUITES = {
+const GPU_SUITES = {
   dense,
+  float8: dense
+    .filter(({ dim, length }) => dim >= 128 && length === 16384)
+    .map((workload) => ({ ...workload, ours: ['auto'], peers: ['cudnn'], forwardOnly: true })),
   shapes: [
     causal('grouped', [2, 8192, 32, 128], { kvHeads: 8 }),
     causal('dropout', [4, 4096, 16, 128], { dropout: 0.1 }),
@@ -96,7 +99,10 @@ const SUITES = {
   ]),
 };
 
-export const WORKLOADS = Object.entries(SUITES).flatMap(([suite, workloads]) =>
+/** bench/cpu.mjs has the workloads of the last. */
+export const SUITES = [...Object.keys(GPU_SUITES), 'cpu'];
+
+export const WORKLOADS = Object.entries(GPU_SUITES).flatMap(([suite, workloads]) =>
   workloads.map((workload) => {
     const length = workload.lengths?.reduce((a, b) => a + b) ?? workload.length;
     return {

@@ -14,8 +14,8 @@ function usage(suites: readonly string[]): string {
   return [
     'Usage: flashtrace bench [SUITE...] [--no-peers] [--json FILE]',
     '',
-    "Checks and times attention on one GPU, beside PyTorch's kernels, and prints Markdown tables.",
-    `The suites are ${suites.join(', ')}. With none, all run.`,
+    "Checks and times attention, beside PyTorch's kernels, and prints Markdown tables.",
+    `The suites are ${suites.join(', ')}. With none, all run. All but cpu need a GPU.`,
     '',
     "  --no-peers    leave out PyTorch's kernels, which need a python3 (or $PYTHON) with PyTorch",
     '  --json FILE   also write the times there',
@@ -26,10 +26,10 @@ function usage(suites: readonly string[]): string {
 }
 
 async function knownSuites(): Promise<string[]> {
-  const { WORKLOADS } = (await import(pathToFileURL(join(FOLDER, 'workloads.mjs')).href)) as {
-    WORKLOADS: readonly { suite: string }[];
+  const { SUITES } = (await import(pathToFileURL(join(FOLDER, 'workloads.mjs')).href)) as {
+    SUITES: string[];
   };
-  return [...new Set(WORKLOADS.map(({ suite }) => suite))];
+  return SUITES;
 }
 
 export async function benchCommand(args: string[]): Promise<void> {

@@ -100,6 +100,25 @@ onEachDevice('attention on float8', (device) => {
     assert.equal(lses.lastIndexOf(-Infinity), 259);
   });
 
+  for (const dim of [128, 256]) {
+    // One level of sums would lose a quarter of these.
+    it(`loses under 2% of 16,384 values of one sign, at head dim ${dim}`, () => {
+      const sample = sampler(device);
+      const q = sample([1, 5, 1, dim], { dtype: FLOAT8 });
+      const k = sample([1, 16384, 1, dim], { dtype: FLOAT8 });
+      const v = ft.full(k.shape, 3, { device }).to(FLOAT8);
+      for (const value of ft.attention(q, k, v).dataSync())
+        assert.ok(Math.abs(value / 3 - 1) < 0.02, `${value} is not 3`);
+    });
+
+    it(`rescales long rows' sums as their scores climb, at head dim ${dim}`, () => {
+      const { inputs, descale } = problemOn(device, { batch: 1, queries: 9, keys: 3000, dim });
+      const ramp = ft.arange(3000, { device }).to('float32').div(-3000).add(1).view([1, -1, 1, 1]);
+      inputs[1] = inputs[1].to('float32').mul(ramp).to(FLOAT8);
+      verify(inputs, { descale, scale: 2 * dim ** -0.5 });
+    });
+  }
+
   it('takes tensors with no batch, no queries or no keys', () => {
     for (const description of [{ batch: 0 }, { queries: 0 }, { keys: 0 }, { keys: 0, dim: 40 }]) {
       const { inputs, descale } = problemOn(device, description);

@@ -57,6 +57,14 @@ const CASES = {
     causal: 'top-left',
   },
   'a window that hides whole tiles': { batch: 1, heads: 1, queries: 700, window: [130, 10] },
+  'dropout alone, over several tiles and grouped heads': {
+    queries: 200,
+    keys: 270,
+    heads: 2,
+    kvHeads: 1,
+    causal: true,
+    dropout: 0.17,
+  },
   'segments that hide whole tiles': { batch: 1, heads: 1, queries: 700, segments: 2 },
   'few queries against many keys': {
     queries: 3,
@@ -67,6 +75,13 @@ const CASES = {
     kvLengths: [650, 13],
   },
 };
+
+const RAMPS = [
+  [20, -0.02],
+  [-20, -0.02],
+  [0, 0.02],
+  [400, -0.9],
+];
 
 /** Makes every score the given one, give or take a few. */
 function shiftScores(p, score, signs = [1]) {
@@ -89,6 +104,17 @@ onEachDevice("attention's numbers", (device) => {
           shiftScores(problemOf({ batch: 1, queries: 67, dim, scale: 0.125 }, dtype), -120 / 0.125),
           device,
         );
+      });
+    }
+
+    // A kernel may keep a stale maximum until a tile passes it by enough, and may go either way.
+    for (const [start, slope] of RAMPS) {
+      it(`scores from ${start} that change by ${slope} a key, in ${dtype}`, () => {
+        const p = problemOf({ batch: 1, heads: 1, queries: 20, keys: 900, scale: 0.125 }, dtype);
+        const round = rounder(dtype);
+        for (let i = 0; i < p.queries; i++) p.q[i * p.dim] = i % 3 ? 8 : 0;
+        for (let j = 0; j < p.keys; j++) p.k[j * p.dim] = round(start + slope * j);
+        verify(p, device);
       });
     }
 

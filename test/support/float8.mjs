@@ -26,8 +26,8 @@ export function roundedToFloat8(value) {
  */
 export const PRECISIONS = {
   cpu: { term: 2 ** -24, weight: 2 ** -20, least: 0 },
-  // The tensor cores keep 14 bits. A weight is rounded to e4m3 at 256 times its size.
-  sm90: { term: 2 ** -13, weight: 2 ** -4, least: 2 ** -18 },
+  // The tensor cores keep 14 bits. Weights are rounded to e4m3, with the largest at 64 or more.
+  sm90: { term: 2 ** -13, weight: 2 ** -4, least: 2 ** -16 },
 };
 
 /** The keys that `query` sees, as [first, last]. */
