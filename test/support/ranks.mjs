@@ -18,9 +18,9 @@ export function withMpi(title, suite) {
   (hasMpi ? describe : describe.skip)(`${title} [mpi]`, suite);
 }
 
-/** More ranks than cores, which talk through shared memory alone. */
+/** More ranks than cores, which talk through shared memory alone: `vader` in Open MPI 4 and 5. */
 const FLAGS =
-  '--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl self,sm --mca mpi_yield_when_idle 1';
+  '--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl self,vader --mca mpi_yield_when_idle 1';
 
 export function mpirun(size, args, env) {
   return spawnSync('mpirun', [...FLAGS.split(' '), '-n', String(size), process.execPath, ...args], {
