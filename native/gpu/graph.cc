@@ -67,6 +67,7 @@ void Graph::run(const std::vector<Binding>& bindings) {
     return;
   }
 
+  unstage_what_rests(bindings);
   stage_what_moved(bindings);
   char* memory = workspace_->reserve(staged_bytes_ + scratch_bytes_);
   std::vector<Binding> placed = place(bindings, memory);
@@ -79,23 +80,42 @@ void Graph::run(const std::vector<Binding>& bindings) {
     captured_with_ = memory;
   }
 
-  for (const auto& [i, offset] : staged_) {
+  for (const auto& [i, staged] : staged_) {
     if (placed[i].access == Binding::Read) copy(placed[i].data, bindings[i].data, placed[i].bytes);
   }
   check(GPU(GraphLaunch)(executable_, gpu_.stream), "launching a graph");
   collectives_.watch_replay();
-  for (const auto& [i, offset] : staged_) {
+  for (const auto& [i, staged] : staged_) {
     if (placed[i].access == Binding::Overwrite)
       copy(bindings[i].data, placed[i].data, placed[i].bytes);
   }
 }
 
+void Graph::unstage_what_rests(const std::vector<Binding>& bindings) {
+  const size_t count = staged_.size();
+  for (auto entry = staged_.begin(); entry != staged_.end();) {
+    auto& [i, staged] = *entry;
+    staged = {bindings[i].data, bindings[i].data == staged.given ? staged.rest + 1 : 0};
+    if (staged.rest < patience_) {
+      ++entry;
+      continue;
+    }
+    last_[i] = bindings[i];
+    staged_bytes_ -= round_up(bindings[i].bytes, kAlignment);
+    entry = staged_.erase(entry);
+  }
+  if (staged_.size() == count) return;
+  captured_with_ = nullptr;
+  patience_ *= 2;
+}
+
 void Graph::stage_what_moved(const std::vector<Binding>& bindings) {
-  std::map<size_t, size_t> moved;
+  std::map<size_t, Staged> moved;
   size_t bytes = staged_bytes_;
   for (size_t i = 0; i < bindings.size(); ++i) {
     if (bindings[i].data == last_[i].data || staged_.count(i)) continue;
-    moved[i] = std::exchange(bytes, bytes + round_up(bindings[i].bytes, kAlignment));
+    moved[i] = {bindings[i].data, 0};
+    bytes += round_up(bindings[i].bytes, kAlignment);
     // This run needs a capture whatever is staged.
     if (bindings[i].access == Binding::Update || bytes > kStagingLimit) return;
   }
@@ -105,9 +125,10 @@ void Graph::stage_what_moved(const std::vector<Binding>& bindings) {
 
 std::vector<Binding> Graph::place(const std::vector<Binding>& bindings, char* staging) const {
   std::vector<Binding> placed = bindings;
-  for (const auto& [i, offset] : staged_) {
+  for (const auto& [i, staged] : staged_) {
     if (bindings[i].access != Binding::Read || !is_written_elsewhere(bindings[i], bindings))
-      placed[i].data = staging + offset;
+      placed[i].data = staging;
+    staging += round_up(bindings[i].bytes, kAlignment);
   }
   return placed;
 }

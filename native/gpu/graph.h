@@ -24,8 +24,8 @@ class Workspace {
 
 // A program that is launched plainly the first time, and is a graph from then on. A graph holds
 // addresses, and an old one must never be replayed. So a binding that is seen to move (a batch, a
-// loss) gets a fixed staging place and a copy on each run; where that would be wrong or too large,
-// the graph is captured again and updated in place.
+// loss) gets a fixed staging place and a copy on each run, until it comes to rest; where that would
+// be wrong or too large, the graph is captured again and updated in place.
 class Graph {
  public:
   Graph(const Gpu& gpu, Collectives& collectives, std::shared_ptr<Workspace> workspace,
@@ -43,6 +43,12 @@ class Graph {
   // Past this, copying takes the device longer than a capture takes the host.
   static constexpr size_t kStagingLimit = size_t(64) << 20;
 
+  struct Staged {
+    char* given;   // Where the caller last had it,
+    int64_t rest;  // and for how many runs before that.
+  };
+
+  void unstage_what_rests(const std::vector<Binding>& bindings);
   void stage_what_moved(const std::vector<Binding>& bindings);
   std::vector<Binding> place(const std::vector<Binding>& bindings, char* staging) const;
   size_t rehearse(const std::vector<Binding>& bindings) const;
@@ -57,7 +63,9 @@ class Graph {
   GPU(GraphExec_t) executable_ = nullptr;
   std::vector<Binding> last_;        // Where the last run's kernels found each binding.
   char* captured_with_ = nullptr;    // The workspace's address, while `executable_` serves `last_`.
-  std::map<size_t, size_t> staged_;  // From a binding's number to its offset in the workspace.
+  std::map<size_t, Staged> staged_;  // By the binding's number.
+  // The runs of rest that are worth a capture. It doubles with each, in case moves come in cycles.
+  int64_t patience_ = 16;
   size_t staged_bytes_ = 0, scratch_bytes_ = 0;
 };
 

@@ -41,6 +41,23 @@ onEachDevice('compiled calls', (device) => {
     assert.equal(compiled.stats.traces, 1);
   });
 
+  it('follow arguments and results that move, come to rest and move again', () => {
+    const compiled = ft.compile((x, y) => x.add(y));
+    const held = [];
+    let [x, y] = [0, 0].map(() => ft.zeros([300], { device }));
+    // A graph copies what has moved, until that has rested for 16 runs, then 32, and so on.
+    for (let run = 0; run < 250; run++) {
+      if (run < 60 || run === 140) x = x.clone();
+      if ([2, 30, 150].includes(run)) y = y.clone();
+      x.fill_(run);
+      y.fill_(1000 * run);
+      const check = () => assert.deepEqual(compiled(x, y).toArray(), Array(300).fill(1001 * run));
+      if ([3, 70].includes(run)) held.push([compiled(x, y), 1001 * run]);
+      ft.scope(check);
+    }
+    for (const [result, value] of held) assert.deepEqual(result.toArray(), Array(300).fill(value));
+  });
+
   it('take their own results as arguments', () => {
     const next = ft.compile((a, b) => [b.clone(), a.add(b)]);
     let pair = [0, 1].map((value) => ft.full([3], value, { device }));
