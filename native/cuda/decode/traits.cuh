@@ -6,11 +6,30 @@
 
 namespace ft::portable::decoding {
 
+// These wait for less than a __threadfence does.
+struct OrderedCounter {
+  static FT_DEVICE uint32_t increment(uint32_t* count, uint32_t highest) {
+    uint32_t former;
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                 : "=r"(former)
+                 : "l"(count), "r"(highest)
+                 : "memory");
+    return former;
+  }
+
+  static FT_DEVICE uint32_t read(const uint32_t* count) {
+    uint32_t value;
+    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
+    return value;
+  }
+};
+
 // For sm_80 and all later chips. Two tiles in flight for each of two blocks fill Hopper's
 // memory system, and more slow it down.
 struct Ampere {
   template <class T>
   using Mma = mma::Ampere<T>;
+  using Counter = OrderedCounter;
 
   class CacheCopier {
    public:
@@ -39,6 +58,7 @@ struct Ampere {
 struct Turing {
   template <class T>
   using Mma = mma::Turing<T>;
+  using Counter = OrderedCounter;
 
   struct CacheCopier : mma::DirectCopies {
     FT_DEVICE explicit CacheCopier(bool) {}  // L2 takes no hints before sm_80.

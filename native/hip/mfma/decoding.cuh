@@ -15,6 +15,19 @@ struct Cdna {
     FT_DEVICE explicit CacheCopier(bool) {}
   };
 
+  struct Counter {
+    static FT_DEVICE uint32_t increment(uint32_t* count, uint32_t highest) {
+      __threadfence();
+      const uint32_t former = atomicInc(count, highest);
+      return __threadfence(), former;
+    }
+
+    static FT_DEVICE uint32_t read(const volatile uint32_t* count) {
+      const uint32_t value = *count;
+      return __threadfence(), value;
+    }
+  };
+
   static constexpr int kSharedBytes = gpu::kLdsBytes, kMaxSlots = 1;
 };
 

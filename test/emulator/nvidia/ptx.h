@@ -8,6 +8,11 @@ namespace emulator::ptx {
 
 inline void ex2(const char*, float& result, float x) { result = x < -126.f ? 0.f : exp2f(x); }
 inline void red(const char*, float* sum, float term) { *sum += term; }
+inline void ld(const char*, uint32_t& value, const uint32_t* from) { value = *from; }
+inline void atom(const char*, uint32_t& former, uint32_t* count, uint32_t highest) {
+  former = atomicInc(count, highest);
+}
+inline void griddepcontrol(const char*) {}
 inline void createpolicy(const char*, uint64_t& policy) { policy = 0; }
 
 // cp.async. Its destination holds NaN until it is awaited, so a missing wait shows.

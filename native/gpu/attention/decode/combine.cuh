@@ -6,7 +6,8 @@
 namespace ft::portable::decoding {
 
 // A panel is as much of a row as one warp covers.
-inline constexpr int kLaneDims = 4, kPanelDims = kLaneDims * gpu::kWarpSize;
+inline constexpr int kPanelDims = kPartDims * gpu::kWarpSize;
+static_assert(kMaxHeadDim <= 2 * kPanelDims, "a row has one panel or two");
 
 FT_INLINE int64_t count_panels(const AttentionProblem& p) {
   return p.row_index(p.batch, 0, 0) * ceil_div(p.value_dim, kPanelDims);
@@ -18,64 +19,31 @@ template <class Mma, int kWarps>
 class Combiner {
  public:
   FT_DEVICE void finish(const AttentionProblem& p, const Partials<Mma>& partials, uint32_t panel) {
-    const uint32_t row_panels = ceil_div(p.value_dim, kPanelDims), row = panel / row_panels;
-    const int dim = panel % row_panels * kPanelDims + lane_index() * kLaneDims;
-    const auto read = [&](int32_t split) {
-      if (split >= partials.splits || dim >= p.value_dim) return Part::none();
-      const int64_t at = int64_t(row) * partials.splits + split;
-      return Part{partials.masses[at],
-                  *reinterpret_cast<const Sums*>(partials.sums + at * p.value_dim + dim)};
-    };
+    const bool has_two = p.value_dim > kPanelDims;
+    const uint32_t row = has_two ? panel / 2 : panel;
+    const int dim = (has_two ? panel % 2 * kPanelDims : 0) + lane_index() * kPartDims;
+    const auto parts = partials.parts(p, row, dim);
 
-    Part own = Part::none();
+    auto own = Part<Mma>::none();
 #pragma unroll 1
     for (int32_t first = warp_index(); first < partials.splits; first += kInFlight * kWarps) {
-      own = add_to<kInFlight>(own, [&](int i) { return read(first + i * kWarps); });
+      own = own.template plus<kInFlight>([&](int i) {
+        const int32_t split = first + i * kWarps;
+        return split < partials.splits && dim < p.value_dim ? parts.read(split) : Part<Mma>::none();
+      });
     }
     parts_[warp_index()][lane_index()] = own;
     __syncthreads();
     if (warp_index() > 0 || dim >= p.value_dim) return;
-    write(p, row, dim, add_to<kWarps - 1>(own, [&](int i) { return parts_[i + 1][lane_index()]; }));
+    const uint32_t heads_before = row / p.queries;
+    own.template plus<kWarps - 1>([&](int i) { return parts_[i + 1][lane_index()]; })
+        .write_result(p, heads_before / p.heads, heads_before % p.heads, row % p.queries, dim);
   }
 
  private:
   static constexpr int kInFlight = 8;
-  using Sums = gpu::Pack<float, kLaneDims>;
 
-  struct Part {
-    Mass<Mma> mass;
-    Sums sums;
-
-    static FT_DEVICE Part none() { return {Mass<Mma>::none(), {}}; }
-  };
-
-  template <int kCount, class Reader>
-  static FT_DEVICE Part add_to(const Part& first, Reader read) {
-    Part parts[1 + kCount] = {first}, whole = Part::none();
-    unrolled<kCount>([&](int i) { parts[1 + i] = read(i); });
-    unrolled<1 + kCount>(
-        [&](int i) { whole.mass.maximum = fmaxf(whole.mass.maximum, parts[i].mass.maximum); });
-    unrolled<1 + kCount>([&](int i) {
-      const float worth = parts[i].mass.worth_in(whole.mass);
-      whole.mass.total += parts[i].mass.total * worth;
-      unrolled<kLaneDims>([&](int j) { whole.sums[j] += parts[i].sums[j] * worth; });
-    });
-    return whole;
-  }
-
-  static FT_DEVICE void write(const AttentionProblem& p, uint32_t row, int dim, const Part& whole) {
-    using T = typename Mma::Element;
-    const int32_t query = row % p.queries, head = row / p.queries % p.heads;
-    const FinishedRow<Mma> finished(p, head, whole.mass);
-    gpu::Pack<T, kLaneDims> out;
-    unrolled<kLaneDims>([&](int i) { out[i] = T(whole.sums[i] * finished.factor); });
-    T* const to =
-        static_cast<T*>(p.out.data) + p.out.offset(row / p.queries / p.heads, query, head);
-    *reinterpret_cast<decltype(out)*>(to + dim) = out;
-    if (dim == 0) p.lse[row] = finished.lse;
-  }
-
-  Part parts_[kWarps][gpu::kWarpSize];
+  Part<Mma> parts_[kWarps][gpu::kWarpSize];
 };
 
 inline constexpr int kCombineWarps = 4;
@@ -94,13 +62,15 @@ struct LastBlocks {
   uint32_t count;     // One for each panel, or 0 where `combine_splits` follows.
   uint32_t* counter;  // Raised as each block arrives and as each of the last leaves, then 0 again.
 
-  // One thread calls this for its block. Returns the block's panel, or a negative number.
+  // One thread calls this for its block, after a barrier behind the block's writes. Returns the
+  // block's panel, or a negative number.
+  template <class Counter>
   FT_DEVICE int32_t arrive() const {
     const uint32_t highest = gridDim.x + count - 1;
-    const int32_t panel = int32_t(atomicInc(counter, highest) - (gridDim.x - count));
+    uint32_t arrived = Counter::increment(counter, highest) + 1;
+    const int32_t panel = int32_t(arrived - 1 - (gridDim.x - count));
     if (panel < 0) return panel;
-    while (*static_cast<volatile uint32_t*>(counter) < gridDim.x) continue;
-    __threadfence();
+    while (arrived < gridDim.x) arrived = Counter::read(counter);
     atomicInc(counter, highest);
     return panel;
   }

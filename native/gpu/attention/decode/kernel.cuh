@@ -4,7 +4,7 @@
 #include "common/score.h"
 #include "gpu/attention/decode/combine.cuh"
 #include "gpu/attention/decode/loading.cuh"
-#include "gpu/attention/decode/rows.cuh"
+#include "gpu/attention/decode/merge.cuh"
 
 namespace ft::portable::decoding {
 
@@ -31,7 +31,7 @@ union SharedMemory {
     typename Shape::template Tile<Shape::kRows> queries;
     typename TileRing<Shape>::Slot slots[Shape::kSlots];
   } tiles;
-  typename WarpRows<Shape>::Exchange exchange;
+  Merger<Shape> merger;
   struct {
     int32_t panel;
     Combiner<typename Shape::Mma, Shape::kWarps> combiner;
@@ -64,18 +64,14 @@ FT_DEVICE void attend(const AttentionForward& p, const Plan<Shape>& plan) {
 
   ring.report_pages(plan.fault);
   rows.settle();
-  if constexpr (Shape::kSharesKeys) rows.merge_warps(shared.exchange);
-  if (!Shape::kSharesKeys || warp_index() == Shape::kWarps - 1) {
+  if constexpr (!Shape::kSharesKeys) {
     plan.partials.splits > 1 ? rows.write_partials(plan.partials) : rows.write_results();
-  }
-
-  if constexpr (Shape::kSharesKeys) {
+  } else {
+    shared.merger.finish(p, task, rows, plan.partials);
     if (plan.last_blocks.count == 0) return;
-    if (warp_index() == Shape::kWarps - 1) {  // It alone wrote, and read the exchange last.
-      __threadfence();
-      gpu::sync_warp();
-      if (lane_index() == 0) shared.ending.panel = plan.last_blocks.arrive();
-    }
+    __syncthreads();
+    if (threadIdx.x == 0)
+      shared.ending.panel = plan.last_blocks.template arrive<typename Shape::Counter>();
     __syncthreads();
     if (shared.ending.panel >= 0)
       shared.ending.combiner.finish(p, plan.partials, shared.ending.panel);

@@ -41,12 +41,76 @@ struct FinishedRow {
   }
 };
 
+// A thread's share of one row's softmax over some of its keys.
+inline constexpr int kPartDims = 4;
+
+template <class Mma>
+struct Part {
+  using Sums = gpu::Pack<float, kPartDims>;
+
+  Mass<Mma> mass;
+  Sums sums;
+
+  static FT_DEVICE Part none() { return {Mass<Mma>::none(), {}}; }
+
+  // Adds `read(0)` to `read(kCount - 1)`, in that order. All are read before any is used.
+  template <int kCount, class Reader>
+  FT_DEVICE Part plus(Reader read) const {
+    Part parts[1 + kCount] = {*this}, whole = none();
+    unrolled<kCount>([&](int i) { parts[1 + i] = read(i); });
+    unrolled<1 + kCount>(
+        [&](int i) { whole.mass.maximum = fmaxf(whole.mass.maximum, parts[i].mass.maximum); });
+    unrolled<1 + kCount>([&](int i) {
+      const float worth = parts[i].mass.worth_in(whole.mass);
+      whole.mass.total += parts[i].mass.total * worth;
+      unrolled<kPartDims>([&](int j) { whole.sums[j] += parts[i].sums[j] * worth; });
+    });
+    return whole;
+  }
+
+  // Once it has all of the row's keys.
+  FT_DEVICE void write_result(const AttentionProblem& p, int32_t entry, int32_t head, int32_t query,
+                              int dim) const {
+    using T = typename Mma::Element;
+    const FinishedRow<Mma> finished(p, head, mass);
+    gpu::Pack<T, kPartDims> out;
+    unrolled<kPartDims>([&](int i) { out[i] = T(sums[i] * finished.factor); });
+    T* const to = static_cast<T*>(p.out.data) + p.out.offset(entry, query, head);
+    *reinterpret_cast<decltype(out)*>(to + dim) = out;
+    if (dim == 0) p.lse[p.row_index(entry, head, query)] = finished.lse;
+  }
+};
+
 // What the splits leave in scratch memory. Rows are numbered as in `lse`.
 template <class Mma>
 struct Partials {
   int32_t splits;
   Mass<Mma>* masses;  // [row, split]
   float* sums;        // [row, split, value_dim]
+
+  // A thread's dims of one row, in each split.
+  struct Parts {
+    using Sums = typename Part<Mma>::Sums;
+
+    Mass<Mma>* masses;
+    Sums* sums;
+    int32_t stride;
+
+    FT_DEVICE Part<Mma> read(int32_t split) const { return {masses[split], sums[split * stride]}; }
+  };
+
+  FT_DEVICE Parts parts(const AttentionProblem& p, int64_t row, int dim) const {
+    float* const first = sums + row * splits * p.value_dim + dim;
+    return {masses + row * splits, reinterpret_cast<typename Parts::Sums*>(first),
+            p.value_dim / kPartDims};
+  }
+
+  FT_DEVICE void write(const AttentionProblem& p, int64_t row, int32_t split, int dim,
+                       const Part<Mma>& part) const {
+    const Parts to = parts(p, row, dim);
+    if (dim == 0) to.masses[split] = part.mass;
+    to.sums[split * to.stride] = part.sums;
+  }
 };
 
 }  // namespace ft::portable::decoding

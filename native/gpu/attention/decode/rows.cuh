@@ -16,14 +16,6 @@ class WarpRows {
   static constexpr int kLaneRows = Mma::kLaneRows;
   static constexpr bool kGenerated = Shape::Variant::kGenerated;
 
-  // What the other warps that shared the keys hand to the last. A lane reads only what the same
-  // lane wrote.
-  struct Share {
-    Mass<Mma> masses[kLaneRows][gpu::kWarpSize];
-    gpu::Pack<float, Mma::kLaneColumns> sums[Sums::kAlong][kLaneRows][gpu::kWarpSize];
-  };
-  using Exchange = Share[greater(Shape::kKeyWarps - 1, 1)];
-
   Sums sums{};  // Of the values, weighted against each row's maximum so far.
 
   FT_DEVICE WarpRows(const AttentionProblem& p, const Task<Shape>& task) : p_(p), task_(task) {
@@ -83,30 +75,11 @@ class WarpRows {
     });
   }
 
-  // Leaves the whole block's masses and sums with its last warp.
-  FT_DEVICE void merge_warps(Exchange& exchange) {
-    constexpr int kLast = Shape::kKeyWarps - 1;
-    const int warp = warp_index(), lane = lane_index();
-    __syncthreads();  // The exchange lies over the tiles.
-    if (warp < kLast) {
-      unrolled<kLaneRows>([&](int i) { exchange[warp].masses[i][lane] = masses_[i]; });
-      each_shared(exchange[warp], [](float own, float& passed, int) { passed = own; });
-    }
-    __syncthreads();
-    if (warp < kLast) return;
-#pragma unroll 1
-    for (Share& share : exchange) {
-      RowVector<Mma, kBlock> ours, theirs;
-      unrolled<kLaneRows>([&](int i) {
-        const Mass<Mma> other = share.masses[i][lane], whole = masses_[i] + other;
-        ours.at[i] = masses_[i].worth_in(whole);
-        theirs.at[i] = other.worth_in(whole);
-        masses_[i] = whole;
-      });
-      each_shared(share, [&](float& own, float passed, int i) {
-        own = own * ours.at[i] + passed * theirs.at[i];
-      });
-    }
+  // For `Merger`: the lane's share of its ith row, dims past the problem's included.
+  FT_DEVICE void hand_over(int i, Mass<Mma>& mass, float* to) const {
+    if (Mma::column(0) == 0) mass = masses_[i];
+    unrolled<Sums::kAlong, Mma::kLaneColumns>(
+        [&](int n, int j) { to[n * kBlock + Mma::column(j)] = sums.blocks[0][n].at[i][j]; });
   }
 
   FT_DEVICE void write_partials(const Partials<Mma>& partials) const {
@@ -133,15 +106,6 @@ class WarpRows {
     scores.each_block([&](auto& block, int, int column) {
       unrolled<kLaneRows, Mma::kLaneColumns>(
           [&](int i, int j) { visit(block.at[i][j], i, first_key + column + Mma::column(j)); });
-    });
-  }
-
-  // visit(sum, its place in a share, which of the lane's rows)
-  template <class Visitor>
-  FT_DEVICE void each_shared(Share& share, Visitor visit) {
-    unrolled<Sums::kAlong, kLaneRows>([&](int n, int i) {
-      auto& passed = share.sums[n][i][lane_index()];
-      unrolled<Mma::kLaneColumns>([&](int j) { visit(sums.blocks[0][n].at[i][j], passed[j], i); });
     });
   }
 

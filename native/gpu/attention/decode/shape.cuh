@@ -10,14 +10,16 @@ namespace ft::portable::decoding {
 enum class WarpsShare { Keys, Rows };
 
 // `Chip` has the `Mma` trait for each element type; a `CacheCopier`, which has the trait's `copy`
-// and is told whether L2 should give those bytes up first; the `kSharedBytes` that a block may
-// take; and `kMaxSlots`, how many tiles of keys or values are worth holding at once.
+// and is told whether L2 should give those bytes up first; a `Counter`, whose `increment` is an
+// atomicInc that releases and acquires, and whose `read` acquires; the `kSharedBytes` that a block
+// may take; and `kMaxSlots`, how many tiles of keys or values are worth holding at once.
 template <class Chip, class Element, int kPaddedDim, WarpsShare kShare, class ItsVariant>
 struct Shape {
   using Variant = ItsVariant;
   using T = Element;
   using Mma = typename Chip::template Mma<T>;
   using CacheCopier = typename Chip::CacheCopier;
+  using Counter = typename Chip::Counter;
   static constexpr int kDim = kPaddedDim;
   static constexpr bool kSharesKeys = kShare == WarpsShare::Keys;
 

@@ -58,13 +58,19 @@ struct Task {
       return digit;
     };
     kv_head = take(p.kv_heads);
-    const uint32_t first_row = (row_tiles - 1 - take(row_tiles)) * Shape::kRows;
+    // Warps share out keys only where there is one tile, which spares the first loads some
+    // divisions.
+    const uint32_t first_row =
+        Shape::kSharesKeys ? 0 : (row_tiles - 1 - take(row_tiles)) * Shape::kRows;
     split = take(splits);
     sequence = p.sequence(index);
 
     queries.begin = int32_t(first_row / group_);
     first_member_ = int32_t(first_row % group_);
-    queries.end = lesser(queries.begin + ceil_div(first_member_ + Shape::kRows, group_), p.queries);
+    queries.end =
+        Shape::kSharesKeys
+            ? p.queries
+            : lesser(queries.begin + ceil_div(first_member_ + Shape::kRows, group_), p.queries);
     keys = share_of(
         variant.template start<Shape::kKeys>(sequence, kv_head, sequence.band.keys_of(queries)),
         splits);
@@ -80,10 +86,10 @@ struct Task {
 
  private:
   // Whole tiles, counted from the first visible key so that none before it is ever read.
-  FT_DEVICE Span share_of(Span visible, int32_t splits) const {
-    const int32_t tiles = ceil_div(visible.size(), Shape::kKeys);
-    const auto start = [&](int32_t of) {
-      return (tiles / splits * of + lesser(of, tiles % splits)) * Shape::kKeys;
+  FT_DEVICE Span share_of(Span visible, uint32_t splits) const {
+    const uint32_t tiles = ceil_div(visible.size(), Shape::kKeys);
+    const auto start = [&](uint32_t of) {
+      return int32_t(tiles / splits * of + lesser(of, tiles % splits)) * Shape::kKeys;
     };
     return visible.part(start(split), start(split + 1));
   }
