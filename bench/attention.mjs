@@ -2,14 +2,12 @@
 //
 // Times our attention and PyTorch's, turn about, and prints Markdown tables. bench/workloads.mjs has
 // the suites. The peers need a python3 (or $PYTHON) that has PyTorch, with CUDA for all but `cpu`.
-import { spawn } from 'node:child_process';
 import { writeFileSync } from 'node:fs';
-import { createInterface } from 'node:readline';
-import { fileURLToPath } from 'node:url';
 import { parseArgs } from 'node:util';
 import * as ft from 'flashtrace';
 import { measureCpu, reportCpu } from './cpu.mjs';
 import { measure } from './measure.mjs';
+import { startPeer } from './peer.mjs';
 import { report } from './report.mjs';
 import { SUITES, WORKLOADS } from './workloads.mjs';
 
@@ -18,31 +16,12 @@ function fail(message) {
   process.exit(1);
 }
 
-async function startPeers() {
-  const python = process.env.PYTHON ?? 'python3';
-  const stopped = () =>
-    fail(
-      `${python} did not run the peers. Set PYTHON to one that has PyTorch with CUDA, or pass --no-peers.`,
-    );
-  const child = spawn(python, [fileURLToPath(new URL('peers.py', import.meta.url))], {
-    stdio: ['pipe', 'pipe', 'inherit'],
-  }).on('error', stopped);
-  const lines = createInterface({ input: child.stdout })[Symbol.asyncIterator]();
-  const answer = async () => JSON.parse((await lines.next()).value ?? stopped());
-  return {
-    versions: await answer(),
-    measure: (workload, peer) => (
-      child.stdin.write(`${JSON.stringify({ workload, peer })}\n`),
-      answer()
-    ),
-    stop: () => child.stdin.end(),
-  };
-}
-
 async function measureGpu(suites, withPeers) {
   const device = ft.bestDevice();
   if (device === 'cpu') fail('The benchmark needs a GPU for all but `cpu`, and none works here.');
-  const peers = withPeers ? await startPeers() : undefined;
+  const peers = withPeers
+    ? await startPeer('peers.py').catch(({ message }) => fail(message))
+    : undefined;
   const rows = [];
   for (const workload of WORKLOADS.filter(({ suite }) => suites.includes(suite))) {
     const { suite, name, flops } = workload;
@@ -51,11 +30,11 @@ async function measureGpu(suites, withPeers) {
     for (const variant of workload.ours)
       ({ times: row.times[variant], errors: row.errors } = measure(workload, variant, device));
     for (const peer of peers ? workload.peers : [])
-      row.times[peer] = await peers.measure(workload, peer);
+      row.times[peer] = await peers.ask({ workload, peer });
     rows.push(row);
   }
   peers?.stop();
-  return { gpu: ft.deviceInfo(device).name, ...peers?.versions, rows };
+  return { gpu: ft.deviceInfo(device).name, ...peers?.greeting, rows };
 }
 
 const { values: flags, positionals: chosen } = parseArgs({

@@ -1,10 +1,8 @@
 // Times our attention on the CPU beside PyTorch's, on as many threads, after checking what each
-// computes. The peer needs a python3 (or $PYTHON) that has PyTorch.
-import { spawn } from 'node:child_process';
-import { createInterface } from 'node:readline';
+// computes.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { fileURLToPath } from 'node:url';
 import * as ft from 'flashtrace';
+import { startPeer } from './peer.mjs';
 import { check } from './plain.mjs';
 import { table } from './report.mjs';
 
@@ -20,23 +18,6 @@ const TURN_MILLISECONDS = 200;
 
 /** A thread pool spins for a while after its work, on the cores that the other side needs next. */
 const SETTLING_MILLISECONDS = 30;
-
-async function startPeer(threads) {
-  const python = process.env.PYTHON ?? 'python3';
-  const script = fileURLToPath(new URL('cpu_peer.py', import.meta.url));
-  const child = spawn(python, [script, threads], { stdio: ['pipe', 'pipe', 'inherit'] });
-  const lines = createInterface({ input: child.stdout })[Symbol.asyncIterator]();
-  let cause;
-  child.on('error', (error) => (cause = error));
-  const answer = async () => {
-    const { value } = await lines.next();
-    if (value !== undefined) return JSON.parse(value);
-    const remedy = 'Set PYTHON to one that has PyTorch, or pass --no-peers.';
-    throw new Error(`${python} did not run the peer. ${remedy}`, { cause });
-  };
-  const ask = (request) => (child.stdin.write(`${JSON.stringify(request)}\n`), answer());
-  return { torch: await answer(), ask, stop: () => child.stdin.end() };
-}
 
 const nameOf = ({ batch, length, causal }) => `[${batch}, ${length}]${causal ? ', causal' : ''}`;
 
@@ -82,12 +63,12 @@ async function measure(workload, peer) {
 /** Runs the suite, and gives its results as plain data for `reportCpu`. */
 export async function measureCpu({ peers = true } = {}) {
   const { name: cpu, architecture, processors: threads } = ft.deviceInfo('cpu');
-  const peer = peers ? await startPeer(threads) : undefined;
+  const peer = peers ? await startPeer('cpu_peer.py', threads) : undefined;
   try {
     const rows = [];
     for (const workload of WORKLOADS)
       rows.push({ name: nameOf(workload), times: await ft.scope(() => measure(workload, peer)) });
-    return { cpu, architecture, threads, torch: peer?.torch, rows };
+    return { cpu, architecture, threads, torch: peer?.greeting, rows };
   } finally {
     peer?.stop();
   }

@@ -57,8 +57,9 @@ function withNewIds(w, device) {
   const batches = Array.from({ length: 16 }, () => drawDocuments(w.length, 8, device));
   const ids = batches[0].clone();
   const { attend, check } = documentsOf(w, device);
-  const step = (next) => attend(ids.copy_(next));
-  const call = w.compiled ? ft.compile(step, { fullgraph: true }) : step;
+  const step = w.compiled ? ft.compile(attend, { fullgraph: true }) : attend;
+  // As for the peer, the ids are copied into place before the compiled code runs.
+  const call = (next) => step(ids.copy_(next));
   const time = (runs) => {
     const start = performance.now();
     for (let run = 0; run < runs; run++) ft.scope(() => void call(batches[run % batches.length]));
