@@ -37,6 +37,10 @@ foreach(source IN LISTS kernel_sources)
     compile_for(${source} 75 75 90) # Hopper runs every path, so that all can be tested on it.
   elseif(name MATCHES "/ampere")
     compile_for(${source} 80 80 90 ptx)
+  elseif(name MATCHES "/routes")
+    # Its kernels start early on Hopper, and only compute_90 has the instruction that they wait with.
+    compile_for(${source} 75 75 80 ptx)
+    set_property(SOURCE ${source} APPEND PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90,code=sm_90)
   else()
     compile_for(${source} 75 75 80 90 ptx)
   endif()

@@ -64,6 +64,19 @@ FT_DEVICE T shuffle_xor(T value, int lanes) {
   return __shfl_xor_sync(~0u, value, lanes);
 }
 
+// The two halves of `Start::Early`, in gpu/context.h.
+FT_DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+FT_DEVICE void await_last_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
+
 }  // namespace ft::gpu
 
 #ifdef __CUDACC_RTC__

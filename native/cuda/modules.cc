@@ -12,6 +12,7 @@ struct Driver {
   FT_IMPORT(FuncSetAttribute);
   FT_IMPORT(GetErrorString);
   FT_IMPORT(LaunchKernel);
+  FT_IMPORT(LaunchKernelEx);
   FT_IMPORT(ModuleGetFunction);
   FT_IMPORT(ModuleLoadData);
   FT_IMPORT(ModuleUnload);
@@ -43,6 +44,28 @@ const Driver& driver() {
   return found;
 }
 
+// Only Hopper's code is sure to have the wait in it, and a graph holds such a launch from
+// CUDA 12.3.
+bool can_start_early(const Context& context) {
+  static const int version = [] {
+    int found;
+    check(cudaDriverGetVersion(&found), "asking the driver's version");
+    return found;
+  }();
+  return context.capability == 90 && version >= 12030;
+}
+
+void launch_function_early(const Context& context, CUfunction function, const Grid& grid,
+                           const void* params) {
+  CUlaunchAttribute early{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  early.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config{
+      uint32_t(grid.blocks), 1,      1, uint32_t(grid.threads), 1, 1, uint32_t(grid.shared_bytes),
+      context.stream,        &early, 1};
+  driver().check(driver().LaunchKernelEx(&config, function, const_cast<void**>(&params), nullptr),
+                 "launching a kernel");
+}
+
 }  // namespace
 
 Modules::~Modules() {
@@ -67,7 +90,8 @@ std::vector<LoadedKernel> Modules::load(const std::string& image,
   return kernels;
 }
 
-void Modules::launch(const Context& context, const Generated& kernel, const void* whole) {
+void Modules::launch(const Context& context, const Generated& kernel, const void* whole,
+                     Start start) {
   const Driver& cu = driver();
   Function& function = function_of(kernel);
   const auto &grid = kernel.grid, &block = kernel.block;
@@ -79,6 +103,10 @@ void Modules::launch(const Context& context, const Generated& kernel, const void
     function.reserved_bytes = kernel.shared_bytes;
   }
   if (context.rehearsal || !(grid[0] && grid[1] && grid[2])) return;
+  if (start == Start::Early && can_start_early(context)) {
+    return launch_function_early(context, CUfunction(function.handle),
+                                 {grid[0], int(block[0]), kernel.shared_bytes}, whole);
+  }
 
   size_t bytes = kernel.parameters.size();
   void* extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, const_cast<char*>(kernel.parameters.data()),
@@ -87,6 +115,14 @@ void Modules::launch(const Context& context, const Generated& kernel, const void
                            block[1], block[2], kernel.shared_bytes, context.stream,
                            whole ? const_cast<void**>(&whole) : nullptr, bytes ? extra : nullptr),
            "launching a compiled kernel");
+}
+
+bool start_early(const Context& context, const void* kernel, const Grid& grid, const void* params) {
+  if (context.rehearsal || grid.blocks == 0 || !can_start_early(context)) return false;
+  require(grid.blocks <= most_blocks(grid.threads), "no more thread blocks than a grid holds");
+  cudaFunction_t function;
+  check(cudaGetFuncBySymbol(&function, kernel), "finding a kernel");
+  return launch_function_early(context, function, grid, params), true;
 }
 
 void Modules::reserve_shared(const void* kernel, size_t bytes) {

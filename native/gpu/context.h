@@ -55,13 +55,22 @@ T* take_zeros(const Context& context, size_t count) {
 inline constexpr uint32_t kDefaultSharedBytes = 48 * 1024;
 void reserve_shared(const Context& context, const void* kernel, size_t bytes);
 
-#if defined(__CUDACC__) || defined(__HIPCC__)
 struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
 };
 
+// A kernel that starts early calls `await_last_kernel` before it touches memory, and may be placed
+// once the one before has called `admit_next_kernel`. That hides its launch in a chain of short
+// ones.
+enum class Start { InOrder, Early };
+
+// Does nothing, and gives false, where the GPU or its driver cannot. `params` is the only
+// parameter.
+bool start_early(const Context& context, const void* kernel, const Grid& grid, const void* params);
+
+#if defined(__CUDACC__) || defined(__HIPCC__)
 template <class... Parameters, class... Arguments>
 void launch(const Context& context, void (*kernel)(Parameters...), Grid grid,
             const Arguments&... arguments) {
@@ -71,6 +80,12 @@ void launch(const Context& context, void (*kernel)(Parameters...), Grid grid,
     reserve_shared(context, reinterpret_cast<const void*>(kernel), grid.shared_bytes);
   kernel<<<unsigned(grid.blocks), grid.threads, grid.shared_bytes, context.stream>>>(arguments...);
   check(GPU(GetLastError)(), "launching a kernel");
+}
+
+template <class Params>
+void launch_early(const Context& context, void (*kernel)(Params), Grid grid, const Params& params) {
+  if (!start_early(context, reinterpret_cast<const void*>(kernel), grid, &params))
+    launch(context, kernel, grid, params);
 }
 #endif
 

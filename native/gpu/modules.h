@@ -16,7 +16,8 @@ class Modules {
 
   std::vector<LoadedKernel> load(const std::string& image, const std::vector<std::string>& entries);
   // With `whole`, the kernel's only parameter is that struct, which the driver places.
-  void launch(const Context& context, const Generated& kernel, const void* whole = nullptr);
+  void launch(const Context& context, const Generated& kernel, const void* whole = nullptr,
+              Start start = Start::InOrder);
 
   // For a kernel that was built ahead of time. Asking the runtime each time would slow each launch.
   void reserve_shared(const void* kernel, size_t bytes);

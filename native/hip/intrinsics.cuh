@@ -69,4 +69,8 @@ FT_DEVICE T shuffle_xor(T value, int lanes) {
   return __shfl_xor(value, lanes);
 }
 
+// No kernel starts early here.
+FT_DEVICE void admit_next_kernel() {}
+FT_DEVICE void await_last_kernel() {}
+
 }  // namespace ft::gpu

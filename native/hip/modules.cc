@@ -42,7 +42,7 @@ std::vector<LoadedKernel> Modules::load(const std::string& image,
   return kernels;
 }
 
-void Modules::launch(const Context& context, const Generated& kernel, const void* whole) {
+void Modules::launch(const Context& context, const Generated& kernel, const void* whole, Start) {
   const Function& function = function_of(kernel);
   const auto &grid = kernel.grid, &block = kernel.block;
   expect_lds(kernel.shared_bytes, function.reserved_bytes);
@@ -59,6 +59,8 @@ void Modules::launch(const Context& context, const Generated& kernel, const void
                             whole ? const_cast<void**>(&whole) : nullptr, bytes ? extra : nullptr),
       "launching a compiled kernel");
 }
+
+bool start_early(const Context&, const void*, const Grid&, const void*) { return false; }
 
 void reserve_shared(const Context&, const void*, size_t bytes) { expect_lds(bytes, kLdsBytes); }
 

@@ -46,6 +46,19 @@ onEachDevice('a mod', (device) => {
     });
   }
 
+  // On a GPU one block lists and sorts up to 32 routes: here, two tiles for each head.
+  for (const heads of [16, 17]) {
+    it(`gives each of ${heads} heads its own tiles, the longest of them first or last`, () => {
+      const maskMod = (b, h, q, k) =>
+        q
+          .lt(128)
+          .eq(h.remainder(2).eq(0))
+          .or(k.ge(h.add(128)));
+      const sizes = { batch: 1, queries: 150, heads, dim: 8 };
+      verifyMods({ ...sizes, mods: () => ({ maskMod }) }, 'float16', device);
+    });
+  }
+
   it('may be NaN, and index out of range, at scores that a mask hides', () => {
     const mods = ({ table }) => ({
       scoreMod: (score, b, h, q, k) => score.mul(q.sub(k).add(1).sqrt()).add(table.at(q.sub(k))),

@@ -16,7 +16,7 @@ else
   LANGUAGE := -D__CUDACC__ -D__CUDA_ARCH__=900 -include cuda_runtime.h
   OWN := $(filter-out %/mods.cu,$(call sources_in,native/cuda/mma native/cuda/decode)) \
     native/cuda/paths.cc $(HERE)/nvidia/absent.cc
-  WITH_PTX := $(shell cd native && grep -lw asm cuda/mma/*.cuh cuda/decode/*.cuh)
+  WITH_PTX := $(shell cd native && grep -lw asm cuda/*.cuh cuda/mma/*.cuh cuda/decode/*.cuh)
   ADDONS := $(OUT)/addon.node
 endif
 

@@ -93,7 +93,7 @@ export function select(problem: ViewsOf<Problem>, backward: boolean): Selection 
     dtype: q.dtype,
     constants: {
       ...{ kDim: dim, kDrops: Boolean(dropout), kSegments: Boolean(segmentIdsQ) },
-      ...{ kExact: exact, kReports: !backward },
+      ...{ kExact: exact, kForward: !backward },
     },
   };
 }

@@ -134,6 +134,7 @@ ${terms.map((term, i) => this.partial(i, term.load, term.derivative)).join('\n')
     const lines = this.inStage(stage).map((index) => this.declare(index));
     const words = this.hoisted[stage].map((index) => `bit_cast<int32_t>(${nameOf(index)})`);
     return `
+  template <class Reader>
   FT_DEVICE ${type} ${name}(int32_t position) {
     const ${type} ${name}{position};
     ${lines.join('\n    ')}
@@ -189,7 +190,8 @@ ${terms.map((term, i) => this.partial(i, term.load, term.derivative)).join('\n')
       case 'load': {
         const table = this.tensors[+slot];
         const form = `${ELEMENT_TYPES[table.dtype]}, ${isDenseAt(table, operands.length - 1)}`;
-        return `load<${form}>(${[slot, perScore ? 'counts' : 'true', ...operands].join(', ')})`;
+        const reader = this.stages[index] in this.hoisted ? ', Reader' : '';
+        return `load<${form}${reader}>(${[slot, perScore ? 'counts' : 'true', ...operands].join(', ')})`;
       }
       case 'apply':
         if (this.stages[index] !== HEAD && this.dividesByConstant(step))

@@ -110,10 +110,11 @@ struct Forward {
     // The weights trail the scores by a tile, so each softmax runs under the last tile's product.
     FT_DEVICE void overlap(const Turns<kConsumers>& turns) {
       Scores opening;
-      ends_.keys.acquire();
-      start_scores(opening);
-      output_.clear();
-      auto first_visit = visit_at(steps_.end - 1);
+      auto first_visit = visit_under(steps_.end - 1, [&] {
+        ends_.keys.acquire();
+        start_scores(opening);
+        output_.clear();
+      });
       finish(opening);
       release_keys(steps_.end - 1);
       modify(opening, first_visit);
@@ -125,11 +126,12 @@ struct Forward {
 #pragma unroll 1
       for (int step = steps_.end - 2; step >= steps_.begin; --step) {
         Scores scores;
-        turns.wait();
-        start_scores(scores);
-        start_output(ends_.values.acquire());
-        turns.pass();
-        auto visit = visit_at(step);
+        auto visit = visit_under(step, [&] {
+          turns.wait();
+          start_scores(scores);
+          start_output(ends_.values.acquire());
+          turns.pass();
+        });
         finish<1>(scores);
         release_keys(step);
         keep_up(scores, step, visit);
@@ -195,6 +197,16 @@ struct Forward {
     FT_DEVICE auto visit_at(int step) const {
       return variant_.template visit<Axis::Queries, kKeys>(job_, job_.head, first_query_,
                                                            job_.stop_at(step));
+    }
+
+    // Makes a visit ready under the products that `start` issues. A mod's goes first, since it
+    // waits on loads, and issuing both products takes as long as the first of them runs.
+    template <class Start>
+    FT_DEVICE auto visit_under(int step, Start start) const {
+      if constexpr (!Variant::kGenerated) start();
+      auto visit = visit_at(step);
+      if constexpr (Variant::kGenerated) start();
+      return visit;
     }
 
     FT_DEVICE Patch patch_of(int tile) const { return {job_.head, first_query_, tile * kKeys}; }

@@ -35,10 +35,13 @@ struct GeneralVariant {
   float cap_scale, factor, exponent_scale;
 
   GeneralVariant(const gpu::Context& context, const AttentionProblem& problem, Tiling tiling)
-      : p(problem), entry_rows(int(RowSteps(p.k, p.batch, p.keys).per_entry)) {
-    const gpu::TilePlan planned = gpu::plan_tiles(context, problem, tiling.axis, tiling.length);
-    plan = planned.tiles;
-    tiles = planned.count;
+      : GeneralVariant(problem, gpu::plan_tiles(context, problem, tiling.axis, tiling.length)) {}
+
+  GeneralVariant(const AttentionProblem& problem, const gpu::TilePlan& planned)
+      : p(problem),
+        plan(planned.tiles),
+        tiles(planned.count),
+        entry_rows(int(RowSteps(p.k, p.batch, p.keys).per_entry)) {
     cap_scale = p.softcap != 0 ? p.scale / p.softcap : 0.f;
     const float remaining = p.softcap != 0 ? p.softcap : p.scale;
     const bool folds = remaining > 0 && !p.slopes && !p.bias.data;

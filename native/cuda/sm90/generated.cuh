@@ -37,7 +37,11 @@ struct Generated {
     using Params = typename Kernel::Params;
     static constexpr int kThreads = kBlockThreads<Kernel>;
 
-    static FT_DEVICE void run(const Params& params) { run_roles<Kernel>(params); }
+    static FT_DEVICE void run(const Params& params) {
+      if (threadIdx.x == 0) prefetch_map(params.q), prefetch_map(params.k), prefetch_map(params.v);
+      gpu::await_last_kernel();
+      run_roles<Kernel>(params);
+    }
   };
 
   using Forward = Entry<sm90::Forward<T, typename Its::Forward, Variant>>;

@@ -37,11 +37,13 @@ Schedule make_schedule(const gpu::Context& context, const Variant& variant, int 
           last_first && variant.uneven()};
 }
 
-// Under a causal mask the last queries see the most keys.
+// Under a causal mask the last queries see the most keys. A block mask can make rows so short that
+// Q and O push as much out of L2 as K and V bring in, so then they count too.
 template <class Variant>
 Schedule over_queries(const gpu::Context& context, const AttentionProblem& p,
                       const Variant& variant) {
-  const int64_t streamed = 2 * int64_t(p.keys) * (p.head_dim + p.value_dim);
+  const int64_t rows = p.keys + (Variant::kGenerated ? int64_t(p.queries) * p.group_size() : 0);
+  const int64_t streamed = 2 * rows * (p.head_dim + p.value_dim);
   return make_schedule(context, variant, p.heads, streamed, p.group_size(), true);
 }
 
@@ -60,7 +62,7 @@ void launch_persistent(const gpu::Context& context, const typename Kernel::Param
   const int64_t blocks = std::min<int64_t>(params.schedule.total, context.multiprocessors);
   const gpu::Grid grid{blocks, kBlockThreads<Kernel>, sizeof(typename Kernel::Shared)};
   if constexpr (decltype(params.variant)::kGenerated) {
-    gpu::launch_generated(context, params.problem, which, grid, &params);
+    gpu::launch_generated(context, params.problem, which, grid, &params, gpu::Start::Early);
   } else {
     gpu::launch(context, specialised<Kernel>, grid, params);
   }

@@ -8,9 +8,23 @@
 
 namespace ft::sm90 {
 
+// ptxas sinks a read-only load down to its use, past the waits that would have hidden it. These
+// stay where they are, and L1 still serves them.
+struct PinnedReader {
+  template <class T>
+  static FT_DEVICE T read(const T* from) {
+    uint32_t bits;
+    asm volatile("ld.relaxed.cta.global.u%2 %0, [%1];"
+                 : "=r"(bits)
+                 : "l"(from), "n"(8 * sizeof(T)));
+    if constexpr (sizeof(T) == 4) return bit_cast<T>(bits);
+    return T(bits);
+  }
+};
+
 // A mod, with what it hoists out of a warpgroup's tile. Each lane works out one column in 32, and
 // hands it to the lanes that hold its scores.
-template <class Mod, Axis kDown, int kColumns>
+template <class Mod, class Reader, Axis kDown, int kColumns>
 class Hoisted {
  public:
   static_assert(kColumns % 32 == 0, "the lanes share out the columns");
@@ -22,12 +36,12 @@ class Hoisted {
       : mod(captures, sequence, patch.head), first_column_(patch.first_column + thread_column()) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      rows_[half] = pinned(
-          gpu::position_of<kDown>(mod, sequence.band, patch.first_row + thread_row() + 8 * half));
+      rows_[half] = pinned(gpu::position_of<kDown, Reader>(
+          mod, sequence.band, patch.first_row + thread_row() + 8 * half));
 #pragma unroll
     for (int i = 0; i < kColumns / 32; ++i)
-      columns_[i] = pinned(
-          gpu::position_of<kAlong>(mod, sequence.band, patch.first_column + 32 * i + lane_index()));
+      columns_[i] = pinned(gpu::position_of<kAlong, Reader>(
+          mod, sequence.band, patch.first_column + 32 * i + lane_index()));
   }
 
   // visit(which of an Accumulator's values, query, key), column by column.
@@ -72,10 +86,13 @@ class Hoisted {
 
 template <class Mods, Axis kDown, int kColumns>
 struct ModVisit {
+  // The backward pass has no registers to spare for loads that it may not use.
+  using Reader = Conditional<Mods::kForward, PinnedReader, gpu::FreeReader>;
+
   int tile;
   gpu::Stop stop;
-  Hoisted<typename Mods::Score, kDown, kColumns> score;
-  Hoisted<typename Mods::Mask, kDown, kColumns> mask;
+  Hoisted<typename Mods::Score, Reader, kDown, kColumns> score;
+  Hoisted<typename Mods::Mask, Reader, kDown, kColumns> mask;
   // These take registers only where a table's gradient depends on them.
   float unmodified[Accumulator<kColumns>::kCount];
 };
@@ -95,11 +112,11 @@ struct ModVariant : GeneralVariant {
   gpu::ModArguments arguments;
 
   ModVariant(const gpu::Context& context, const AttentionProblem& problem, Tiling tiling)
-      : GeneralVariant(context, problem, tiling) {
+      : GeneralVariant(problem, gpu::bare_plan(problem, tiling.axis, tiling.length)) {
     using Options = gpu::RouteOptions;
     const bool of_keys = tiling.axis == Axis::Keys;
     arguments = gpu::mod_arguments(
-        context, problem, {plan, tiles},
+        context, problem,
         {tiling.axis, tiling.length, tiling.other_length, of_keys ? problem.group_size() : 1,
          of_keys ? Options::LongestFirst : Options::LongestLast});
     // A mod's scores are brought to base 2 before the row's maximum is taken. Otherwise its
@@ -149,7 +166,7 @@ struct ModVariant : GeneralVariant {
   template <Axis kDown, int kColumns>
   FT_DEVICE void modify(Accumulator<kColumns>& scores, Fragments<Slope, kColumns>& slopes,
                         const Job& job, Patch patch, ModVisit<Mods, kDown, kColumns>& visit) const {
-    constexpr bool kMasksFirst = kHasSlopes || (Mods::kReports && Score::kLoadsByScore);
+    constexpr bool kMasksFirst = kHasSlopes || (Mods::kForward && Score::kLoadsByScore);
     using gpu::Stop;
     // A full tile then takes one branch, and not one for each pass that it skips.
     if (!Score::kExists && factor == 1.f &&
@@ -168,7 +185,7 @@ struct ModVariant : GeneralVariant {
         wide_slopes.values[i] = modified.slope;
       });
       narrow(slopes, wide_slopes);
-      if (Mods::kReports && job.stop_count > 0) visit.score.mod.report_indices(arguments.fault);
+      if (Mods::kForward && job.stop_count > 0) visit.score.mod.report_indices(arguments.fault);
     } else if (factor != 1.f) {
       scores.each([&](float& score, int, int) { score *= factor; });
     }

@@ -119,6 +119,10 @@ class Barrier {
   uint64_t state_;
 };
 
+FT_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 // What lies outside the map arrives as zeros.
 FT_DEVICE void load_box(void* shared, const CUtensorMap& map, int dim, Box box, Barrier& done) {
   asm volatile(

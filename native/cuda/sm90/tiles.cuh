@@ -236,45 +236,29 @@ FT_DEVICE void store_transposed(SharedTile<T, kRows, kColumns>& to, int first_ro
   }
 }
 
-// Transposes the 4 x 4 words of a quad, so that each lane holds eight neighbouring columns.
-FT_DEVICE void transpose_quad(uint32_t (&words)[4]) {
-#pragma unroll
-  for (int distance = 1; distance <= 2; distance *= 2) {
-    const bool upper = lane_index() & distance;
-#pragma unroll
-    for (int low = 0; low < 4; ++low) {
-      if (low & distance) continue;
-      uint32_t &first = words[low], &second = words[low + distance];
-      const uint32_t received = gpu::shuffle_xor(upper ? first : second, distance);
-      first = upper ? received : first;
-      second = upper ? second : received;
-    }
-  }
-}
-
-// Writes what lies from 0 up to `positions` and `dims` straight from registers, 16 bytes to a lane.
-// That needs no shared memory and no barrier, so the next tile's loads run under it.
+// Writes what lies from 0 up to `positions` and `dims` straight from registers. That needs no
+// shared memory and no barrier, so the next tile's loads run under it. Neighbouring lanes trade a
+// pair of columns, so that each has four in a row and a quad fills a 32-byte sector.
 template <class T, int kColumns>
 FT_DEVICE void store_rows(const HeadTensor& to, Corner corner, int positions, int dims,
                           const Accumulator<kColumns>& from, RowPair factors) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int position = corner.position + thread_row() + 8 * half;
-    const int first_column = lane_index() % 4 * 8;
+    const int is_odd = lane_index() % 2, first_column = is_odd * 8 + lane_index() / 2 % 2 * 4;
     T* row =
         static_cast<T*>(to.data) + to.offset(corner.batch, position, corner.head) + first_column;
     const int limit = uint32_t(position) < uint32_t(positions) ? dims - first_column : 0;
+    const auto pair_at = [&](int column) {
+      const float* pair = from.values + column / 2 + 2 * half;
+      return pack<T>(pair[0] * factors.half[half], pair[1] * factors.half[half]);
+    };
 #pragma unroll
-    for (int column = 0; column < kColumns; column += 32) {
-      uint32_t words[4];
-#pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        const float* pair = from.values + column / 2 + 4 * word + 2 * half;
-        words[word] = pack<T>(pair[0] * factors.half[half], pair[1] * factors.half[half]);
-      }
-      transpose_quad(words);
+    for (int column = 0; column < kColumns; column += 16) {
+      const uint32_t left = pair_at(column), right = pair_at(column + 8);
+      const uint32_t traded = gpu::shuffle_xor(is_odd ? left : right, 1);
       if (column < limit)
-        *reinterpret_cast<uint4*>(row + column) = {words[0], words[1], words[2], words[3]};
+        *reinterpret_cast<uint2*>(row + column) = {is_odd ? traded : left, is_odd ? right : traded};
     }
   }
   // Or ptxas takes the whole loop over jobs for divergent, and gives it no uniform registers.

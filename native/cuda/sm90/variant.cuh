@@ -47,27 +47,23 @@ FT_DEVICE bool is_interior(const Band& band, Patch patch) {
 // once.
 template <Axis kDown, int kColumns>
 FT_DEVICE void apply_band(Accumulator<kColumns>& scores, const Band& band, Patch patch) {
-  constexpr int kWordColumns = 128, kWords = (kColumns + kWordColumns - 1) / kWordColumns;
-  uint32_t shown[2][kWords];
+  static_assert(kColumns <= 128, "a word has a bit for each of a thread's elements in a row");
+  uint32_t shown[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = patch.first_row + thread_row() + 8 * half;
     const Span visible = kDown == Axis::Queries ? band.keys_of({row, row + 1})
                          : row < band.keys      ? band.queries_of({row, row + 1})
                                                 : Span{0, 0};
-#pragma unroll
-    for (int word = 0; word < kWords; ++word) {
-      const int first = patch.first_column + word * kWordColumns;
-      shown[half][word] =
-          elements_before(max(visible.end, 0) - first) & ~elements_before(visible.begin - first);
-    }
+    shown[half] = elements_before(max(visible.end, 0) - patch.first_column) &
+                  ~elements_before(visible.begin - patch.first_column);
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
 #pragma unroll
     for (int i = 0; i < kColumns / 4; ++i) {
       float& score = scores.values[i / 2 * 4 + 2 * half + i % 2];
-      score = shown[half][i / 32] & 1u << i % 32 ? score : -kInfinity;
+      score = shown[half] & 1u << i ? score : -kInfinity;
     }
   }
 }

@@ -1,18 +1,7 @@
-#include "gpu/attention/plan.h"
-#include "gpu/elements.cuh"
+#include "gpu/attention/planner.cuh"
 
 namespace ft::gpu {
 namespace {
-
-struct Planner {
-  AttentionProblem problem;
-  Axis axis;
-  int length;
-
-  FT_DEVICE int positions(const Sequence& sequence) const {
-    return axis == Axis::Queries ? sequence.band.queries : sequence.band.keys;
-  }
-};
 
 // counts[s] <- how many tiles sequence s has.
 __global__ void count_tiles(const FT_GRID_CONSTANT Planner planner, int32_t* counts) {
@@ -21,98 +10,45 @@ __global__ void count_tiles(const FT_GRID_CONSTANT Planner planner, int32_t* cou
     counts[index] = ceil_div(planner.positions(planner.problem.sequence(index)), planner.length);
 }
 
-template <class Combine>
-FT_DEVICE int32_t across_warp(int32_t value, Combine combine) {
-  for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2)
-    value = combine(value, shuffle_xor(value, lanes));
-  return value;
-}
-
-// Narrows what a tile sees to the hull of the positions whose ids lie between its own least and
-// greatest. That is exact for ids in order, and safe for any.
-FT_DEVICE void apply_segments(PlannedTile& tile, Span own, const int32_t* own_ids,
-                              const int32_t* other_ids) {
-  const int lane = threadIdx.x % kWarpSize;
-  int32_t least = INT32_MAX, greatest = INT32_MIN;
-  for (int at = own.begin + lane; at < own.end; at += kWarpSize) {
-    least = lesser(least, own_ids[at]);
-    greatest = greater(greatest, own_ids[at]);
-  }
-  least = across_warp(least, lesser<int32_t>);
-  greatest = across_warp(greatest, greater<int32_t>);
-
-  int32_t first = INT32_MAX, last = -1, matches = 0;
-#pragma unroll 8
-  for (int at = tile.visible.begin + lane; at < tile.visible.end; at += kWarpSize) {
-    const int32_t id = other_ids[at];
-    if (least <= id && id <= greatest) first = lesser(first, at), last = at, ++matches;
-  }
-  matches = across_warp(matches, [](int32_t a, int32_t b) { return a + b; });
-  const Span hull{across_warp(first, lesser<int32_t>), across_warp(last, greater<int32_t>) + 1};
-  tile.visible = matches ? hull : Span{0, 0};
-  tile.unmixed = least == greatest && matches == tile.visible.size() ? tile.visible : Span{0, 0};
-}
-
-// A warp to a tile. `ends` holds the running sums of the counts, or is null if all are `even`.
-__global__ void describe_tiles(const FT_GRID_CONSTANT Planner planner, const int32_t* ends,
-                               int even, PlannedTile* tiles, int count) {
-  const AttentionProblem& p = planner.problem;
+// A warp to a tile.
+__global__ void describe_tiles(const FT_GRID_CONSTANT Planner planner, PlannedTile* tiles) {
   const int64_t index = thread_index() / kWarpSize;
-  if (index >= count) return;
-  int owner = ends ? 0 : index / even;
-  for (int high = ends ? p.sequences : 0; owner < high;) {
-    const int middle = owner + (high - owner) / 2;
-    ends[middle] <= index ? owner = middle + 1 : high = middle;
-  }
-
-  PlannedTile tile{{-1}};
-  if (owner < p.sequences) {
-    const Sequence sequence = p.sequence(owner);
-    // Offsets that overlap can make the sums wrap around.
-    const int64_t position =
-        (index - (ends ? (owner ? ends[owner - 1] : 0) : owner * even)) * planner.length;
-    if (position >= 0 && position < planner.positions(sequence)) {
-      const bool of_queries = planner.axis == Axis::Queries;
-      const Span own{int32_t(position),
-                     lesser(int32_t(position) + planner.length, planner.positions(sequence))};
-      const Span visible = of_queries ? sequence.band.keys_of(own) : sequence.band.queries_of(own);
-      tile = {sequence, own.begin, visible.empty() ? Span{0, 0} : visible, {0, INT32_MAX}};
-      if (p.query_segments) {
-        const int32_t* query_ids =
-            p.query_segments + int64_t(sequence.entry) * p.queries + sequence.first_query;
-        const int32_t* key_ids =
-            p.key_segments + int64_t(sequence.entry) * p.keys + sequence.first_key;
-        apply_segments(tile, own, of_queries ? query_ids : key_ids,
-                       of_queries ? key_ids : query_ids);
-      }
-    }
-  }
+  if (index >= planner.count) return;
+  const PlannedTile tile = planner.tile(index);
   if (threadIdx.x % kWarpSize == 0) tiles[index] = tile;
 }
 
 }  // namespace
 
+TilePlan bare_plan(const AttentionProblem& problem, Axis axis, int length) {
+  const int64_t even = ceil_div(axis == Axis::Queries ? problem.queries : problem.keys, length);
+  const int64_t count = problem.query_offsets ? even + problem.sequences : even * problem.sequences;
+  require(count <= INT32_MAX, "fewer than 2^31 attention tiles");
+  return {nullptr, int32_t(count)};
+}
+
+Planner::Planner(const Context& context, const AttentionProblem& problem, Axis axis, int length)
+    : problem(problem),
+      axis(axis),
+      length(length),
+      count(bare_plan(problem, axis, length).count),
+      ends(nullptr) {
+  if (!problem.query_offsets && !(axis == Axis::Keys && problem.is_ragged())) return;
+  const int64_t sequences = problem.sequences;
+  int32_t *const counts = context.scratch.take<int32_t>(2 * sequences), *sums = counts + sequences;
+  launch(context, count_tiles, thread_for_each(sequences), *this, counts);
+  run(context,
+      Cumsum{{{{counts, DType::Int32}, {0, 1, 0}}, 1, sequences, 1}, {sums, DType::Int32}, false});
+  ends = sums;
+}
+
 TilePlan plan_tiles(const Context& context, const AttentionProblem& problem, Axis axis,
                     int length) {
-  const Planner planner{problem, axis, length};
-  const int64_t sequences = problem.sequences;
-  const int even = ceil_div(axis == Axis::Queries ? problem.queries : problem.keys, length);
-  const int64_t count = problem.query_offsets ? even + sequences : even * sequences;
-  require(count <= INT32_MAX, "fewer than 2^31 attention tiles");
-
-  int32_t* ends = nullptr;
-  if (problem.query_offsets || (axis == Axis::Keys && problem.is_ragged())) {
-    int32_t* counts = context.scratch.take<int32_t>(2 * sequences);
-    ends = counts + sequences;
-    launch(context, count_tiles, thread_for_each(sequences), planner, counts);
-    run(context,
-        Cumsum{
-            {{{counts, DType::Int32}, {0, 1, 0}}, 1, sequences, 1}, {ends, DType::Int32}, false});
-  }
-  PlannedTile* tiles = context.scratch.take<PlannedTile>(count);
-  launch(context, describe_tiles, thread_for_each(count * kWarpSize), planner, ends, even, tiles,
-         int(count));
-  return {tiles, int32_t(count)};
+  const Planner planner(context, problem, axis, length);
+  PlannedTile* tiles = context.scratch.take<PlannedTile>(planner.count);
+  launch(context, describe_tiles, thread_for_each(int64_t(planner.count) * kWarpSize), planner,
+         tiles);
+  return {tiles, planner.count};
 }
 
 }  // namespace ft::gpu

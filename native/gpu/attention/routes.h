@@ -49,7 +49,8 @@ struct RouteOptions {
   Order order;
 };
 
-Routes route_tiles(const Context& context, const AttentionProblem& problem, const TilePlan& plan,
+// Plans the tiles too. Each head has as many routes as `bare_plan` counts.
+Routes route_tiles(const Context& context, const AttentionProblem& problem,
                    const RouteOptions& options);
 
 }  // namespace ft::gpu

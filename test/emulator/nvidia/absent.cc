@@ -33,7 +33,8 @@ Modules::~Modules() = default;
 std::vector<LoadedKernel> Modules::load(const std::string&, const std::vector<std::string>&) {
   lack("NVRTC");
 }
-void Modules::launch(const Context&, const Generated&, const void*) { lack("NVRTC"); }
+void Modules::launch(const Context&, const Generated&, const void*, Start) { lack("NVRTC"); }
+bool start_early(const Context&, const void*, const Grid&, const void*) { return false; }
 void reserve_shared(const Context&, const void*, size_t) {}
 
 }  // namespace gpu

@@ -35,9 +35,8 @@ void launch_splits(const gpu::Context& context, const AttentionForward& p, int32
   const gpu::Grid grid{blocks, Shape::kThreads, sizeof(SharedMemory<Shape>)};
   if constexpr (Shape::Variant::kGenerated) {
     // One route serves all of a sequence's queries, which are at most a block of them.
-    const gpu::TilePlan tiles = gpu::plan_tiles(context, p, gpu::Axis::Queries, kBlock);
     plan.arguments = gpu::mod_arguments(
-        context, p, tiles,
+        context, p,
         {gpu::Axis::Queries, kBlock, Shape::kKeys, p.group_size(), gpu::RouteOptions::ByPosition});
     const GeneratedParams<Shape> params{p, plan};
     gpu::launch_generated(context, p, 0, grid, &params);

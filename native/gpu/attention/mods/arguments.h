@@ -9,6 +9,7 @@
 namespace ft::gpu {
 
 struct Grid;
+enum class Start;
 
 struct ModArguments {
   Routes routes;
@@ -17,11 +18,11 @@ struct ModArguments {
 };
 
 ModArguments mod_arguments(const Context& context, const AttentionProblem& problem,
-                           const TilePlan& plan, const RouteOptions& options);
+                           const RouteOptions& options);
 
 // Launches the `which`th of the kernels that the problem's mods name. It takes `params` alone.
 void launch_generated(const Context& context, const AttentionProblem& problem, int which,
-                      const Grid& grid, const void* params);
+                      const Grid& grid, const void* params, Start start = {});
 
 // Stands for the struct `Mods` that lib/attention/mods/source.ts writes.
 struct AnyMods {

@@ -18,6 +18,7 @@ struct Classifier {
   };
 
   static FT_DEVICE void run(const Params& params) {
+    admit_next_kernel();
     const auto [sequence, head, queries, keys] = params.table.block(params.problem, blockIdx.x);
     bool any = false, all = true;
     if (!queries.empty() && !keys.empty()) {
@@ -27,11 +28,11 @@ struct Classifier {
         typename Mods::Mask::Key own[kLaneKeys];
 #pragma unroll
         for (int i = 0; i < kLaneKeys; ++i)
-          own[i] = mask.key(
+          own[i] = mask.template key<FreeReader>(
               lesser<int32_t>(first + i * kWarpSize + threadIdx.x % kWarpSize, keys.end - 1));
-#pragma unroll 4
+#pragma unroll 16
         for (int32_t at = queries.begin + threadIdx.x / kWarpSize; at < queries.end; at += kWarps) {
-          const auto query = mask.query(at);
+          const auto query = mask.template query<FreeReader>(at);
 #pragma unroll
           for (const auto& key : own) {
             const bool sees = mask.template at<false>(query, key, 0.f, true);

@@ -15,19 +15,19 @@ __global__ void round_sums(const ExactSum* sums, float* gradient, int64_t count)
 }  // namespace
 
 ModArguments mod_arguments(const Context& context, const AttentionProblem& problem,
-                           const TilePlan& plan, const RouteOptions& options) {
-  return {route_tiles(context, problem, plan, options), context.fault, problem.mods->score.captures,
+                           const RouteOptions& options) {
+  return {route_tiles(context, problem, options), context.fault, problem.mods->score.captures,
           problem.mods->mask.captures};
 }
 
 void launch_generated(const Context& context, const AttentionProblem& problem, int which,
-                      const Grid& grid, const void* params) {
+                      const Grid& grid, const void* params, Start start) {
   require(grid.blocks <= INT32_MAX, "fewer than 2^31 thread blocks");
   const Generated kernel{problem.mods->kernels[which],
                          {uint32_t(grid.blocks), 1, 1},
                          {uint32_t(grid.threads), 1, 1},
                          uint32_t(grid.shared_bytes)};
-  context.modules->launch(context, kernel, params);
+  context.modules->launch(context, kernel, params, start);
 }
 
 void run(const Context& context, const ClassifyBlocks& problem) {

@@ -2,8 +2,8 @@
 //
 //   kExists                     False where there is no such mod. The rest is then an identity.
 //   (captures, sequence, head)  A constructor, which computes what varies with neither position.
-//   Query query(position)       What varies with the query alone, and likewise with the key. The
-//   Key key(position)           position must be within the sequence.
+//   query<Reader>(position)     A Query: what varies with the query alone, and likewise a Key. The
+//   key<Reader>(position)       position must be within the sequence.
 //   at<kShifts>(query, key, score, counts)  The rest: a bool, or a Modified. An index out of range
 //                               is noted only if the score `counts`.
 //   kLoadsByScore               Whether that reads any table.
@@ -47,6 +47,14 @@ struct Term {
 template <int>
 struct Nth {};
 
+// How a table is read. The compiler may move these loads, and share them.
+struct FreeReader {
+  template <class T>
+  static FT_DEVICE T read(const T* from) {
+    return __ldg(from);
+  }
+};
+
 class Mod {
  public:
   FT_DEVICE explicit Mod(const Captures& its) : captures(its) {}
@@ -67,7 +75,7 @@ class Mod {
 
  protected:
   // With kDense, the last index has a stride of 1.
-  template <class T, bool kDense, class... Indices>
+  template <class T, bool kDense, class Reader = FreeReader, class... Indices>
   FT_DEVICE auto load(int table, bool counts, Indices... indices) {
     const T* from = static_cast<const T*>(captures.tables[table].data);
     [[maybe_unused]] int dim = 0;
@@ -80,9 +88,9 @@ class Mod {
     };
     (descend(indices), ...);
     if constexpr (sizeof(T) == 2) {
-      return float(bit_cast<T>(__ldg(reinterpret_cast<const uint16_t*>(from))));
+      return float(bit_cast<T>(Reader::read(reinterpret_cast<const uint16_t*>(from))));
     } else {
-      return __ldg(from);
+      return Reader::read(from);
     }
   }
 
@@ -140,20 +148,26 @@ struct NoMod : Mod {
   using Key = Position<0>;
 
   FT_DEVICE NoMod(const Captures& its, const Sequence&, int32_t) : Mod(its) {}
-  FT_DEVICE Query query(int32_t position) const { return {position}; }
-  FT_DEVICE Key key(int32_t position) const { return {position}; }
+  template <class>
+  FT_DEVICE Query query(int32_t position) const {
+    return {position};
+  }
+  template <class>
+  FT_DEVICE Key key(int32_t position) const {
+    return {position};
+  }
 };
 
 // A position that may lie past its sequence's end, where the hoisted values are those of the last.
-template <Axis kAxis, class AMod>
+template <Axis kAxis, class Reader = FreeReader, class AMod>
 FT_DEVICE auto position_of(AMod& mod, const Band& band, int32_t index) {
   const int32_t within =
       greater(lesser(index, (kAxis == Axis::Queries ? band.queries : band.keys) - 1), 0);
   if constexpr (kAxis == Axis::Queries) {
-    auto query = mod.query(within);
+    auto query = mod.template query<Reader>(within);
     return query.index = index, query;
   } else {
-    auto key = mod.key(within);
+    auto key = mod.template key<Reader>(within);
     return key.index = index, key;
   }
 }

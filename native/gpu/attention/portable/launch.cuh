@@ -21,6 +21,12 @@ __global__ void __launch_bounds__(Pass::kThreads)
   Pass::run(params, *reinterpret_cast<typename Pass::Shared*>(memory));
 }
 
+template <class Variant>
+gpu::TilePlan plan_for(const gpu::Context& context, const AttentionProblem& p, gpu::Axis axis,
+                       int length) {
+  return Variant::kGenerated ? bare_plan(p, axis, length) : plan_tiles(context, p, axis, length);
+}
+
 // Completes `params`, if the variant is a generated one, with the routes that `options` describe.
 template <class Pass, class Variant, size_t kSharedBudget>
 void launch_pass(const gpu::Context& context, typename Pass::Params params,
@@ -29,7 +35,7 @@ void launch_pass(const gpu::Context& context, typename Pass::Params params,
   static_assert(kBytes <= kSharedBudget, "the shape fits the chip's shared memory");
   const gpu::Grid grid{params.schedule.blocks(), Pass::kThreads, kBytes};
   if constexpr (Variant::kGenerated) {
-    params.arguments = gpu::mod_arguments(context, params.problem, params.schedule.plan, options);
+    params.arguments = gpu::mod_arguments(context, params.problem, options);
     gpu::launch_generated(context, params.problem, 0, grid, &params);
   } else {
     gpu::launch(context, run_pass<Pass>, grid, params);
@@ -38,7 +44,8 @@ void launch_pass(const gpu::Context& context, typename Pass::Params params,
 
 template <class Mma, class Shape, class Variant, size_t kSharedBudget>
 void launch(const gpu::Context& context, const AttentionForward& p) {
-  const Schedule schedule{plan_tiles(context, p, gpu::Axis::Queries, Shape::kQueries), p.heads};
+  const Schedule schedule{plan_for<Variant>(context, p, gpu::Axis::Queries, Shape::kQueries),
+                          p.heads};
   launch_pass<Forward<Mma, Shape, Variant>, Variant, kSharedBudget>(
       context, {p, schedule},
       {gpu::Axis::Queries, Shape::kQueries, Shape::kKeys, 1, gpu::RouteOptions::LongestLast});
@@ -48,7 +55,7 @@ template <class Mma, class Shape, class Variant, size_t kSharedBudget>
 void launch(const gpu::Context& context, const AttentionBackward& p) {
   const gpu::TilePlan queries = plan_tiles(context, p, gpu::Axis::Queries, kEdgeRows);
   const gpu::Grid edges{int64_t(queries.count) * p.heads, kEdgeThreads};
-  const Schedule schedule{plan_tiles(context, p, gpu::Axis::Keys, Shape::kKeys), p.kv_heads};
+  const Schedule schedule{plan_for<Variant>(context, p, gpu::Axis::Keys, Shape::kKeys), p.kv_heads};
 
   QuerySums sums{nullptr, QuerySums::strips_for(p), Shape::kDim};
   Turns turns{};
