@@ -9,7 +9,7 @@ const ASM = /\basm(?: volatile)?\(("(\w+).*?;")(.*?)\)(?=;|\n#)/gs;
 const CONSTRAINT = /[:,\s\\]*"[=+]?\w"(?=\()/g;
 
 function call(_, text, instruction, operands) {
-  const list = operands.replace(/:\s*"memory"/, '').replace(CONSTRAINT, ', ');
+  const list = operands.replace(/[:\s]*"memory"/, '').replace(CONSTRAINT, ', ');
   return `emulator::ptx::${instruction}(${text}${list})`;
 }
 
