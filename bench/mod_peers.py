@@ -1,6 +1,7 @@
 """FlexAttention on the workloads of bench/mods.mjs."""
 
 import itertools
+import statistics
 import time
 
 import torch
@@ -59,4 +60,4 @@ def documents(w, qkv):
         return (time.perf_counter() - start) * 1e3 / runs
 
     wall(w["warmUp"])
-    return wall(w["runs"])
+    return statistics.median(wall(w["runs"]) for _ in range(w["rounds"]))

@@ -68,7 +68,8 @@ function withNewIds(w, device) {
   };
   time(w.warmUp);
   check(call(batches[1]), batches[1]);
-  return { forward: time(w.runs) };
+  const times = Array.from({ length: w.rounds }, () => time(w.runs));
+  return { forward: times.sort((a, b) => a - b)[w.rounds >> 1] };
 }
 
 /** In a process that has started its device, and has seen no mod. */

@@ -49,6 +49,8 @@ const modded = (name, mod) =>
 const documents = (name, rest) => ({
   name,
   ...{ batch: 1, length: 2048, heads: 32, dim: 128, dtype: 'float16', warmUp: 500, runs: 500 },
+  // A round is so short that one pause of the host's shows, so each side's median counts.
+  rounds: 9,
   peers: rest.firstCall ? [] : ['flex'],
   ...rest,
 });
