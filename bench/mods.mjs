@@ -8,6 +8,7 @@ import * as ft from 'flashtrace';
 import { drawDocuments } from '../examples/documents.mjs';
 import * as gallery from '../examples/gallery.mjs';
 import { checkedError, plainAttention, sliceOf } from './plain.mjs';
+import { median } from './timing.mjs';
 
 const MODS = {
   causal: () => ({ maskMod: gallery.causal }),
@@ -68,8 +69,7 @@ function withNewIds(w, device) {
   };
   time(w.warmUp);
   check(call(batches[1]), batches[1]);
-  const times = Array.from({ length: w.rounds }, () => time(w.runs));
-  return { forward: times.sort((a, b) => a - b)[w.rounds >> 1] };
+  return { forward: median(Array.from({ length: w.rounds }, () => time(w.runs))) };
 }
 
 /** In a process that has started its device, and has seen no mod. */

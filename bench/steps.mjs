@@ -12,6 +12,7 @@ import { parseArgs } from 'node:util';
 import * as ft from 'flashtrace';
 import { gptStep, LLAMA, llamaStep, smallStep } from './models.mjs';
 import { table } from './report.mjs';
+import { median } from './timing.mjs';
 
 /** Until the device has finished. */
 function wallMilliseconds(fn) {
@@ -26,7 +27,7 @@ function wallMilliseconds(fn) {
 function eachCall(call, calls) {
   const round = () => wallMilliseconds(() => Array.from({ length: calls }, () => void call()));
   const [, ...rounds] = Array.from({ length: 6 }, round);
-  return rounds.sort((a, b) => a - b)[2] / calls;
+  return median(rounds) / calls;
 }
 
 function train(device, [step, args], compiles, calls) {
@@ -58,8 +59,7 @@ function newLengths(device) {
     }),
   );
   if (run.stats.compiles !== 1) throw new Error(`It took ${run.stats.compiles} compiles`);
-  times.sort((a, b) => a - b);
-  return { ms: times[50], worstMs: times.at(-1) };
+  return { ms: median(times), worstMs: Math.max(...times) };
 }
 
 function llama(compiles, changes) {

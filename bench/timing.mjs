@@ -4,6 +4,11 @@ import { runtimeOf } from '../dist/backend/device.js';
 /** 256 MiB: several times any GPU's L2. */
 const FLUSH_ELEMENTS = 64 << 20;
 
+/** Of an even count, the higher of the middle two. */
+export function median(values) {
+  return values.toSorted((a, b) => a - b)[values.length >> 1];
+}
+
 /** The median milliseconds of `fn` between two device events, over about `budget` milliseconds of runs. */
 export function medianMilliseconds(fn, device, budget = 80) {
   const { addon, ordinal } = runtimeOf(device);
@@ -20,7 +25,7 @@ export function medianMilliseconds(fn, device, budget = 80) {
       }
       const marks = addon.takeMarks(ordinal);
       const spans = Array.from({ length: runs }, (_, run) => marks[2 * run + 1] - marks[2 * run]);
-      return spans.sort((a, b) => a - b)[runs >> 1];
+      return median(spans);
     });
   return time(Math.min(Math.max(Math.round(budget / time(3)), 5), 100));
 }
