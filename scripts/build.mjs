@@ -10,6 +10,7 @@ import { existsSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { parseArgs } from 'node:util';
 import { buildCuda, buildHip, buildMpi, CPU_REMEDY, SOURCES } from './support/addons.mjs';
+import { nodeHeaders } from './support/headers.mjs';
 import { compileTypeScript, installDependencies } from './support/javascript.mjs';
 import { answers, BuildError, JOBS, main, run, step } from './support/steps.mjs';
 
@@ -59,8 +60,10 @@ const GPU_ADDONS = {
 };
 
 function buildCpu() {
-  if (!existsSync('build/Makefile')) run('node_modules/.bin/node-gyp', ['configure'], CPU_REMEDY);
-  run('node_modules/.bin/node-gyp', ['build', '--jobs', JOBS], CPU_REMEDY);
+  const env = nodeHeaders();
+  const nodeGyp = (...args) => run('node_modules/.bin/node-gyp', args, CPU_REMEDY, { env });
+  if (!existsSync('build/Makefile')) nodeGyp('configure');
+  nodeGyp('build', '--jobs', JOBS);
 }
 
 /** Returns why `build` failed, if it did, in one line. */

@@ -7,6 +7,7 @@ import { join, relative, resolve } from 'node:path';
 import { parseArgs } from 'node:util';
 import { buildCuda, buildHip, CPU_REMEDY, SOURCES } from './support/addons.mjs';
 import { auditAddon } from './support/audit.mjs';
+import { nodeHeaders } from './support/headers.mjs';
 import { compileTypeScript, installDependencies } from './support/javascript.mjs';
 import { answers, BuildError, JOBS, main, ROOT, run, step } from './support/steps.mjs';
 import { provide } from './support/toolchains.mjs';
@@ -34,7 +35,7 @@ function prebuildCpu(folder) {
     const args = ['--napi', '--target', process.versions.node];
     run(resolve('node_modules/.bin/prebuildify'), args, CPU_REMEDY, {
       cwd: folder,
-      env: { ...env, JOBS },
+      env: { ...env, ...nodeHeaders(), JOBS },
     });
   };
   const sources = [...SOURCES.cpu, EXPORTS, join(provide('gcc'), '.stamp')];
