@@ -6,6 +6,7 @@ import tseslint from 'typescript-eslint';
 const LAYERS = [
   'backend',
   'core',
+  'conditions',
   'ops',
   'checkpoint',
   'compile',

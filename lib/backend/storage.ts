@@ -7,7 +7,7 @@ export interface Fake {
   /** Set where it was to be real, and the graph that was to fill it has failed. */
   readonly failed?: boolean;
   /** Holds the stack of the call that made it. */
-  readonly site: { stack?: string };
+  readonly site: { stack?: unknown };
 }
 
 /** Ops that have been recorded and have yet to run. */

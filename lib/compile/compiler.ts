@@ -1,4 +1,5 @@
 // Serves the calls of one compiled function: from its traces, or lazily once its graph has broken.
+import { checkParameters } from '../conditions';
 import { mode, withMode } from '../core/mode';
 import { CompiledBackward } from './backward';
 import { expectBreakAllowed, withBreaks, withoutBreaks } from './breaks';
@@ -108,6 +109,7 @@ export class Compiler {
       lazy.hostRead(what);
     };
     const trace = new Trace(call.inputs, { onBreak, details });
+    checkParameters(this.fn, call.args);
     const args = call.argsWith(trace.standIns);
     const mirror = new Mirror(call.args, args);
     let attempt!: Attempt;

@@ -1,6 +1,7 @@
 // Runs a function on fake tensors, and records its ops and all that it read from outside.
 import type { Device } from '../backend/device';
 import { Storage } from '../backend/storage';
+import { checkConditions } from '../conditions';
 import { currentScope, type Scope } from '../core/lifetime';
 import { withMode, type Tracer } from '../core/mode';
 import type { Arguments, Op } from '../core/registry';
@@ -89,6 +90,7 @@ export class Trace implements Tracer {
 
   adopt(tensor: Tensor): void {
     this.tensors.add(tensor);
+    checkConditions(allocationSite());
   }
 
   observe(tensor: Tensor): boolean {

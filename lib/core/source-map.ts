@@ -18,9 +18,11 @@ interface FoundMap {
 
 const maps = new Map<string, FoundMap | undefined>();
 
-function readMap(file: string): FoundMap | undefined {
+function readMap(file: string, code?: string): FoundMap | undefined {
   try {
-    const comments = readFileSync(file, 'utf8').matchAll(/^\/\/# sourceMappingURL=(\S+)\s*$/gm);
+    const comments = (code ?? readFileSync(file, 'utf8')).matchAll(
+      /^\/\/# sourceMappingURL=(\S+)\s*$/gm,
+    );
     const address = [...comments].at(-1)?.[1];
     if (!address) return undefined;
     const inline = /^data:[^,]*;base64,(.*)/.exec(address)?.[1];
@@ -35,11 +37,14 @@ function readMap(file: string): FoundMap | undefined {
   }
 }
 
-/** Where the code at `position` was written. Without a map, that is `position` itself. */
-export function originalOf(position: Position): Position {
+/**
+ * Where the code at `position` was written. Without a map, that is `position` itself. `code` is the
+ * text that runs, which under a loader is not the file's.
+ */
+export function originalOf(position: Position, code?: string): Position {
   const { file, line, column } = position;
   if (!maps.has(file)) maps.set(file, readMap(file));
-  const found = maps.get(file);
+  const found = code === undefined ? maps.get(file) : readMap(file, code);
   const entry = found?.map.findEntry(line - 1, column - 1);
   if (!found || !entry || !('originalSource' in entry) || !entry.originalSource) return position;
   const source = new URL(entry.originalSource, found.base);

@@ -9,11 +9,14 @@ import type { Origin, Source } from './history';
 import { currentScope, moveTo, type Scope } from './lifetime';
 import { mode } from './mode';
 import { countOf, isContiguous, sameShape } from './shape';
-import { userLine } from './site';
+import { captureSite, userLine, type Site } from './site';
 import { usage } from './usage';
 
 const OPERATORS =
   "JavaScript's operators do not work on tensors. Use add, sub, mul, div, remainder, pow and neg for + - * / % ** and -x; lt, le, gt and ge for < <= > and >=; or item() for the number in it";
+
+/** `array[tensor]` converts to a string just as printing does. lib/conditions tells them apart. */
+export const stringConversion: { check?: (site: Site) => void } = {};
 
 /**
  * A handle on strided elements of a storage. Make one with `tensor`, `zeros`, `randn` and the like.
@@ -220,8 +223,12 @@ export class Tensor {
   }
 
   [Symbol.toPrimitive](hint: string): string {
-    if (hint === 'string') return this.summary();
-    throw new FlashtraceError('INVALID_ARGUMENT', OPERATORS);
+    if (hint !== 'string') {
+      const place = mode.tracer && !mode.mod ? `at ${userLine(captureSite())}: ` : '';
+      throw new FlashtraceError('INVALID_ARGUMENT', place + OPERATORS);
+    }
+    if ((mode.tracer ?? mode.mod) && this.numel() === 1) stringConversion.check?.(captureSite());
+    return this.summary();
   }
 }
 

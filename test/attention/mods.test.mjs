@@ -1,5 +1,4 @@
 import assert from 'node:assert/strict';
-import { setImmediate } from 'node:timers/promises';
 import * as ft from 'flashtrace';
 import { causal } from '../../examples/gallery.mjs';
 import { verifyMods } from '../support/attention-mods.mjs';
@@ -137,17 +136,19 @@ onEachDevice('a mod', (device) => {
 describe('a bad mod', () => {
   const q = drawQ('cpu');
   const ids = ft.zeros([LENGTH], { dtype: 'int32' });
-  const same = (qIdx, kvIdx) => ids.at(qIdx).eq(ids.at(kvIdx));
   const thisLine = () => /mods\.test\.mjs:(\d+)/.exec(new Error().stack.split('\n')[2])[1];
 
   // prettier-ignore
   const CASES = [
     [thisLine(), 'maskMod', (b, h, i, j) => i >= j, 'INVALID_ARGUMENT', /lt, le, gt and ge/],
-    [thisLine(), 'maskMod', (b, h, i, j) => i.ge(j) && j.lt(9), 'TRACING', /result of ge is never used/],
-    [thisLine(), 'maskMod', (b, h, i, j) => (i.lt(j) ? i.ge(0) : j.ge(0)), 'TRACING', /lt is never used/],
-    [thisLine(), 'scoreMod', (s, b, h, i) => ids.at(i) && s, 'TRACING', /at is never used/],
-    [thisLine(), 'maskMod', (b, h, i, j) => i.ge(j).and(i === j), 'INVALID_ARGUMENT', /but got false/],
-    [thisLine(), 'maskMod', (b, h, i, j) => ids.at(i) === ids.at(j), 'INVALID_ARGUMENT', /got false.*eq/],
+    [thisLine(), 'maskMod', (b, h, i, j) => i.ge(j) && j.lt(9), 'TRACING', /condition of &&/],
+    [thisLine(), 'maskMod', (b, h, i, j) => (i.lt(j) ? i.ge(0) : j.ge(0)), 'TRACING', /condition of \?:/],
+    [thisLine(), 'scoreMod', (s, b, h, i) => ids.at(i) && s, 'TRACING', /condition of &&/],
+    [thisLine(), 'maskMod', (b, h, i, j) => i.ge(j).and(i === j), 'TRACING', /compared by ===/],
+    [thisLine(), 'maskMod', (b, h, i, j) => i.ge(j).and(false), 'INVALID_ARGUMENT', /but got false/],
+    [thisLine(), 'maskMod', (b, h, i, j) => [i.ge(j), j.lt(9)].reduce((x, y) => x && y), 'TRACING', /result of ge is never used/],
+    [thisLine(), 'scoreMod', (s, b, h, i) => [ids.at(i)].every(Boolean) && s, 'TRACING', /at is never used/],
+    [thisLine(), 'maskMod', (b, h, i, j) => ids.at(i) === ids.at(j), 'TRACING', /compared by ===.*eq/],
     [thisLine(), 'maskMod', (b, h, i, j) => i.sub(j), 'INVALID_ARGUMENT', /must be a bool scalar/],
     [thisLine(), 'scoreMod', (s) => void s.add(1), 'INVALID_ARGUMENT', /but got undefined/],
     [thisLine(), 'scoreMod', (s) => s.gt(0), 'INVALID_ARGUMENT', /not a bool/],
@@ -159,7 +160,7 @@ describe('a bad mod', () => {
     [thisLine(), 'scoreMod', (s) => s.mul_(2), 'TRACING', /no scalar form/],
     [thisLine(), 'scoreMod', (s, b) => s.add(q.at(b)), 'SHAPE_MISMATCH', /one for each dim/],
     [thisLine(), 'scoreMod', (s) => s.add(ids.at(s)), 'DTYPE_MISMATCH', /int32/],
-    [thisLine(), 'maskMod', ft.orMasks(causal, (b, h, i) => i.ge(1) && i.le(2)), 'TRACING', /never used/],
+    [thisLine(), 'maskMod', ft.orMasks(causal, (b, h, i) => i.ge(1) && i.le(2)), 'TRACING', /condition of &&/],
   ];
 
   for (const [line, option, mod, code, pattern] of CASES) {
@@ -188,28 +189,5 @@ describe('a bad mod', () => {
       /at most 8/,
     );
     assertFails(attend(5), 'INVALID_ARGUMENT', /scoreMod must be a function/);
-  });
-
-  it('is warned of, once, if its source holds || or a negation', async () => {
-    const warnings = [];
-    const listeners = process.listeners('warning');
-    process.removeAllListeners('warning').on('warning', ({ message }) => warnings.push(message));
-    const limit = 0;
-    for (const round of [1, 2]) {
-      for (const maskMod of [
-        (b, h, i, j) => i.ge(j) || same(i, j),
-        ft.andMasks((b, h, i, j) => i.ge(j).and(Number(!limit))),
-        (b, h, i, j) => i.ge(j).and(Number(round !== '|| !'.length)), // Neither || nor ! counts here.
-      ]) {
-        ft.attention(q, q, q, { maskMod });
-      }
-    }
-    await setImmediate();
-    process.removeAllListeners('warning');
-    for (const listener of listeners) process.on('warning', listener);
-    assert.deepEqual(
-      warnings.map((text) => /holds (\S+)\. /.exec(text)[1]),
-      ['||', '!'],
-    );
   });
 });

@@ -5,6 +5,7 @@ import { badArgument, FlashtraceError, formatShape } from '../../backend/errors'
 import type { Launch } from '../../backend/launch';
 import { Storage, type Fake } from '../../backend/storage';
 import { viewOf, type DType, type Shape, type View } from '../../backend/view';
+import { checkModOp } from '../../conditions';
 import { expectDtype } from '../../core/checks';
 import { listOf } from '../../core/dispatch';
 import { isFloating } from '../../core/dtype';
@@ -73,6 +74,7 @@ export class Scalars implements ModTracer {
   }
 
   apply(op: Op, args: Arguments): Tensor | Tensor[] {
+    checkModOp(op.name);
     if (op.name === 'gather') return this.gather(op, args);
     // A view of a captured tensor is captured in its turn, and so is the data of `tensor`.
     const base = op.aliases && (args[op.aliases] as Tensor);

@@ -1,9 +1,10 @@
 // Calls a user's mod once, on scalars, and refuses what JavaScript would let pass in silence.
 import type { Device } from '../../backend/device';
 import { badArgument, describe, FlashtraceError } from '../../backend/errors';
+import { callChecked, ConditionError } from '../../conditions';
 import { check } from '../../core/checks';
 import { mode } from '../../core/mode';
-import { captureSite, userLine } from '../../core/site';
+import { captureSite, userLine, type Site } from '../../core/site';
 import { Tensor } from '../../core/tensor';
 import { Expression, LIMITS, stepsBehind, type InputName, type Results } from './expression';
 import { Scalars, siteOf } from './scalars';
@@ -37,30 +38,14 @@ type Kind = 'scoreMod' | 'maskMod';
 /** Errors that already name their mod, which may have been called by another. */
 const located = new WeakSet<Error>();
 
-function locate(error: FlashtraceError, kind: Kind, site: { stack?: string } = error): Error {
+function locate(error: FlashtraceError, kind: Kind, site: Site = error): Error {
   if (located.has(error)) return error;
-  const placed = new FlashtraceError(error.code, `${kind} at ${userLine(site)}: ${error.message}`);
+  const place = error instanceof ConditionError ? '' : `at ${userLine(site)}: `;
+  const placed = new FlashtraceError(error.code, `${kind} ${place}${error.message}`);
   // The first one's frames lead into the mod.
   placed.stack = error.stack?.replace(error.message, () => placed.message);
   located.add(placed);
   return placed;
-}
-
-/** Comments, strings and templates, in which an operator means nothing. */
-const INERT = /\/\/.*|\/\*[^]*?\*\/|(["'`])(?:\\[^]|(?!\1)[^\\])*\1/g;
-const inspected = new Set<string>();
-
-/** `a || b` is `a`, and `!a` is false, and neither leaves a trace of what was meant. */
-function warnOfOperators(kind: Kind, mod: (...args: never[]) => unknown): void {
-  const source = Function.prototype.toString.call(mod);
-  if (inspected.has(source)) return;
-  inspected.add(source);
-  const [operator] = /\|\||!(?!=)/.exec(source.replace(INERT, '')) ?? [];
-  if (!operator) return;
-  process.emitWarning(`the ${kind} ${describe(source)} holds ${operator}. ${OPERATORS}`, {
-    type: 'FlashtraceWarning',
-    code: 'MOD_OPERATOR',
-  });
 }
 
 function expectResult(kind: Kind, result: unknown, scalars: Scalars): Tensor {
@@ -84,11 +69,10 @@ export function callMod<Args extends Tensor[]>(
 ): Tensor {
   const scalars = mode.mod;
   if (!(scalars instanceof Scalars)) return mod(...args);
-  warnOfOperators(kind, mod);
   const first = scalars.calls.length;
   let given: unknown, result: Tensor;
   try {
-    given = mod(...args);
+    given = callChecked(mod, args);
   } catch (error) {
     throw error instanceof FlashtraceError ? locate(error, kind) : error;
   }

@@ -1,0 +1,114 @@
+// What a stack shows to be a tensor: the result of the user's call into the library, and then of
+// each function that returns it.
+import type { AnyNode, CallExpression } from 'acorn';
+import { basename, dirname } from 'node:path';
+import { mode } from '../core/mode';
+import { framesOf, isOwn, type Site } from '../core/site';
+import { Doubt, doubted, Flow, type Value } from './flow';
+import { givesBool, isTensorFunction, isTensorMethod, WRAPPERS } from './library';
+import { ConditionError, type Misuse } from './misuse';
+import { positionIn, scriptOf, type Parsed } from './scripts';
+import { calleeOf, isFunction, lastNameOf, type Syntax } from './syntax';
+
+type Frame = NodeJS.CallSite;
+
+/** The array methods that take their callback's result as a condition. */
+const SEARCHES = /^(every|some|filter|find(Last)?(Index)?)$/;
+
+const isLibrary = (frame: Frame): boolean => isOwn(frame.getFileName() ?? '');
+const isBuiltIn = (frame: Frame): boolean => frame.getLineNumber() === null;
+const isUser = (frame: Frame): boolean => !isLibrary(frame) && !isBuiltIn(frame);
+const nameOf = (frame: Frame): string => frame.getFunctionName() ?? '';
+const folderOf = (frame: Frame): string => basename(dirname(frame.getFileName() ?? ''));
+
+/** Stacks with nothing to refuse, each as far as a tensor could be returned along it. */
+const passed = new Set<string>();
+
+function refuse({ script }: Parsed, misuse: Misuse): never {
+  throw new ConditionError(misuse, positionIn(script, misuse.node.start), !!mode.mod);
+}
+
+/** Whether the call that enters the library at `frame` gives a tensor. */
+function givesTensor(frame: Frame): boolean {
+  const name = nameOf(frame);
+  const folder = folderOf(frame);
+  if (!isLibrary(frame) || folder === 'compile') return false;
+  return isTensorFunction(name) || (isTensorMethod(name) && ['ops', 'core'].includes(folder));
+}
+
+/** The user's frames from `first` on, and past `noGrad` and the like, up to the mod or the body. */
+function callersFrom(frames: readonly Frame[], first: number): Frame[] {
+  const callers: Frame[] = [];
+  for (let i = first; i < frames.length; i++) {
+    const frame = frames[i];
+    if (!isLibrary(frame)) callers.push(frame);
+    else if (folderOf(frame) !== 'core') break;
+    else if (frames[i + 1] && !isLibrary(frames[i + 1]) && !WRAPPERS.has(nameOf(frame))) break;
+  }
+  return callers;
+}
+
+/** Whether a call reaches one function on every run. A method or a callback may be replaced. */
+function isFixed(syntax: Syntax, call: CallExpression): boolean {
+  const callee = calleeOf(call);
+  const root = callee.type === 'MemberExpression' && !callee.computed ? callee.object : callee;
+  const { declaration, writes = [] } = syntax.variableOf(root) ?? {};
+  const init = declaration?.type === 'VariableDeclarator' ? declaration.init : undefined;
+  const isImported = declaration?.type.startsWith('Import') ?? false;
+  const isRequired = init?.type === 'CallExpression' && lastNameOf(init.callee) === 'require';
+  return isFunction(syntax.definitionOf(callee)) || ((isImported || isRequired) && !writes.length);
+}
+
+function followReturns(entry: string, callers: readonly Frame[]): void {
+  const inMod = !!mode.mod;
+  let value: Value | undefined = { doubt: Doubt.None, decides: givesBool(entry) };
+  for (const [i, frame] of callers.entries()) {
+    const isSearch = isBuiltIn(frame) && SEARCHES.test(nameOf(frame));
+    const user = isSearch ? (callers[i + 1] as Frame | undefined) : frame;
+    const parsed = user && isUser(user) ? scriptOf(user) : undefined;
+    const call = user && parsed?.syntax.at(user.getPosition());
+    if (!value || !parsed || call?.type !== 'CallExpression') return;
+    if (isSearch) {
+      const misuse = { node: call, use: 'condition', operator: `${nameOf(frame)}()` } as const;
+      return value.doubt === Doubt.None ? refuse(parsed, misuse) : undefined;
+    }
+    const { syntax } = parsed;
+    const isDirect = i === 0 && entry !== 'forward' && lastNameOf(calleeOf(call)) === entry;
+    if (!isDirect && !isFixed(syntax, call)) value = doubted(value, Doubt.Result);
+    const rules = { inMod, infers: false, report: (misuse: Misuse) => refuse(parsed, misuse) };
+    const flow: Flow = new Flow({ syntax }, syntax.functionAround(call), rules);
+    value = flow.fromExpression(call, value).result;
+  }
+}
+
+/**
+ * Throws if the user's code uses the tensor that an op gives as a condition. `site` is from within
+ * that op. For a stack that it has seen, it only reads the frames.
+ */
+export function checkConditions(site: Site): void {
+  const frames = framesOf(site);
+  const first = frames.findIndex(isUser);
+  if (first < 1 || !givesTensor(frames[first - 1])) return;
+  // The ops of the library's own mods are none of attention's caller's.
+  if (frames.slice(0, first).some((frame) => nameOf(frame) === 'callChecked')) return;
+  const entry = nameOf(frames[first - 1]);
+  const callers = callersFrom(frames, first);
+  const places = callers.map((frame) => `${frame.getScriptHash()}${frame.getPosition()}`);
+  const key = `${entry} ${!!mode.mod} ${places.join()}`;
+  if (passed.has(key)) return;
+  followReturns(entry, callers);
+  passed.add(key);
+}
+
+/** Throws if `site`, in a tensor's conversion to a string, is for `array[tensor]`. */
+export function checkIndex(site: Site): void {
+  const frame = framesOf(site).find((found) => !isLibrary(found));
+  const parsed = frame && isUser(frame) ? scriptOf(frame) : undefined;
+  const member = frame && parsed?.syntax.at(frame.getPosition());
+  if (!parsed || member?.type !== 'MemberExpression') return;
+  // In `${tensors[0]}` the conversion has no position of its own, and V8 gives the one before.
+  const isPrinting = (outer: AnyNode): boolean => outer.type === 'TemplateLiteral';
+  const outer = parsed.syntax.around(member, (node) => isPrinting(node) || isFunction(node));
+  if (!outer || !isPrinting(outer))
+    refuse(parsed, { node: member.property, use: 'index', operator: '[]' });
+}
