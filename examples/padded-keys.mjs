@@ -20,10 +20,12 @@ export class PaddedKeysAttention extends ft.nn.Module {
   forward(x, lengths) {
     const packed = [1, BATCH * LENGTH, 3, HEADS, WIDTH / HEADS];
     const [q, k, v] = this.qkv.forward(x).reshape(packed).unbind(2);
+    // Queries lie end to end and keys in slots of LENGTH. The rows after the last query give 0.
+    const seqlens = this.readsLengths ? lengths.toArray() : lengths;
     const attnBias = BlockDiagonalCausalWithOffsetPaddedKeysMask.fromSeqlens({
-      qSeqlen: new Array(BATCH).fill(LENGTH),
+      qSeqlen: seqlens,
       kvPadding: LENGTH,
-      kvSeqlen: this.readsLengths ? lengths.toArray() : lengths,
+      kvSeqlen: seqlens,
     });
     const mixed = ft.memoryEfficientAttention(q, k, v, { attnBias });
     return this.dropout.forward(this.output.forward(mixed.reshape(x.shape)));

@@ -32,18 +32,13 @@ function onDevice(lengths: Lengths, device: Device): Tensor {
     : tensor(lengths, { dtype: 'int32', device });
 }
 
-/** Where each sequence starts in `x`, and where the last ends. */
+/** Where each sequence starts in `x`, and where the last ends. The rows after that are in none. */
 function offsets(name: string, lengths: Lengths, x: Tensor): Tensor {
-  const total =
-    lengths instanceof Tensor ? x.shape[1] : lengths.reduce((sum, length) => sum + length, 0);
-  if (x.shape[0] !== 1 || x.shape[1] !== total) {
-    throw badArgument(
-      USER,
-      name,
-      `[1, ${total}, heads, headDim], for this attnBias`,
-      x,
-      'SHAPE_MISMATCH',
-    );
+  // The kernels check the sum of a tensor.
+  const total = lengths instanceof Tensor ? 0 : lengths.reduce((sum, length) => sum + length, 0);
+  if (x.shape[0] !== 1 || x.shape[1] < total) {
+    const expected = `[1, ${total || 'length'}, heads, headDim], or longer, for this attnBias`;
+    throw badArgument(USER, name, expected, x, 'SHAPE_MISMATCH');
   }
   const counts = onDevice(lengths, x.device);
   return cat([counts.newFull([1], 0), counts.cumsum(0)]);
@@ -148,6 +143,7 @@ export class BlockDiagonalCausalFromBottomRightMask extends BlockDiagonalMask {
 }
 
 export interface PaddedKeys {
+  /** They may add up to fewer than q's rows. The rest then give 0. */
   qSeqlen: Lengths;
   /** The room that each sequence's keys have. */
   kvPadding: number;
@@ -181,8 +177,14 @@ export class BlockDiagonalCausalWithOffsetPaddedKeysMask extends AttentionBias {
     this.lengths = { qSeqlen, kvPadding, kvSeqlen };
   }
 
-  static fromSeqlens(lengths: PaddedKeys): BlockDiagonalCausalWithOffsetPaddedKeysMask {
-    return new BlockDiagonalCausalWithOffsetPaddedKeysMask(lengths);
+  /** Takes the three by name, or in xFormers' order. */
+  static fromSeqlens(
+    qSeqlen: Lengths | PaddedKeys,
+    kvPadding?: number,
+    kvSeqlen?: Lengths,
+  ): BlockDiagonalCausalWithOffsetPaddedKeysMask {
+    const lengths = isPlainObject(qSeqlen) ? qSeqlen : { qSeqlen, kvPadding, kvSeqlen };
+    return new BlockDiagonalCausalWithOffsetPaddedKeysMask(lengths as PaddedKeys);
   }
 
   /** @internal */
