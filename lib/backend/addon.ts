@@ -1,8 +1,7 @@
 import { existsSync } from 'node:fs';
 import { createRequire } from 'node:module';
 import { join } from 'node:path';
-import { setFlagsFromString } from 'node:v8';
-import { runInNewContext } from 'node:vm';
+import { collect, expectCollector } from './collector';
 import { FlashtraceError, type ErrorCode } from './errors';
 import { whyAbsent } from './omitted';
 
@@ -113,18 +112,6 @@ function remedyFor(backend: BackendName, reason: string): string {
   return `It needs ROCm ${runtime[1]} on the loader's path. For another version, run "npm run build -- --hip" in ${ROOT}`;
 }
 
-type Collector = (options?: { type: 'minor' }) => void;
-let collector: Collector | undefined;
-
-function collect(full: boolean): void {
-  if (!collector) {
-    setFlagsFromString('--expose-gc');
-    collector = runInNewContext('gc') as Collector;
-  }
-  if (full) collector();
-  else collector({ type: 'minor' });
-}
-
 /** The addons throw plain errors with a `code`. */
 export function translated(error: unknown): unknown {
   if (error instanceof FlashtraceError || !(error instanceof Error && 'code' in error))
@@ -153,6 +140,7 @@ const loaded = new Map<BackendName, Addon>();
 export function addonFor(backend: BackendName): Addon {
   let addon = loaded.get(backend);
   if (addon) return addon;
+  expectCollector();
   try {
     addon = translating<Addon>(loadAddon(backend) as object);
   } catch (cause) {

@@ -1,0 +1,31 @@
+// Running JavaScript's collector on demand, which is how a loop that never awaits gets memory back.
+import { setFlagsFromString } from 'node:v8';
+import { runInNewContext } from 'node:vm';
+import { FlashtraceError } from './errors';
+
+const { Bun } = globalThis as { Bun?: { gc(synchronous: boolean): void } };
+
+let gc: ((options?: { type: 'minor' }) => void) | undefined;
+
+/**
+ * When it returns, the addons' weak references to what it collected are empty. Under Bun every
+ * collection is full, and a stale word on the stack can keep an unreachable object through one.
+ */
+export function collect(full: boolean): void {
+  if (Bun) return Bun.gc(true);
+  if (!gc) {
+    setFlagsFromString('--expose-gc');
+    gc = runInNewContext('gc') as NonNullable<typeof gc>;
+  }
+  if (full) gc();
+  else gc({ type: 'minor' });
+}
+
+/** Deno empties no weak N-API reference amid synchronous code, even in a forced collection. */
+export function expectCollector(): void {
+  if (!process.versions.deno) return;
+  throw new FlashtraceError(
+    'NOT_SUPPORTED',
+    `flashtrace does not run under Deno (this is ${process.versions.deno}), which cannot free tensors' memory during a loop. Use Node or Bun`,
+  );
+}
