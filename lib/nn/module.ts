@@ -1,7 +1,7 @@
 import { canonical, type Device } from '../backend/device';
-import { badArgument } from '../backend/errors';
+import { badArgument, describe, FlashtraceError } from '../backend/errors';
 import type { DType } from '../backend/view';
-import { expect, isPlainObject, KINDS, readOptions } from '../core/checks';
+import { expect, KINDS, readOptions } from '../core/checks';
 import { holdsFloats, isFloating } from '../core/dtype';
 import { refuseFloat8 } from '../core/float8';
 import { mode, refuseInTrace, untraced } from '../core/mode';
@@ -9,53 +9,51 @@ import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { readPlacement, type Placement } from '../ops/copies';
 import { splitAs } from '../ops/sharding/marks';
+import { watchMethods } from './calls';
+import { expectAllSaved, expectModeReaches, noteListing, noteRead } from './hidden';
+import { enrol, isModule, membersOf, type Member } from './members';
 import { Buffer, ModuleTensor, Parameter } from './parameter';
 import { compareState, type LoadResult, type StateDict } from './state';
 
-type Member = [name: string, member: Module | ModuleTensor];
-
-/** Every module and module tensor under `value`, by dotted path. A tied one comes once for each path. */
-function* walk(value: unknown, path: string, ancestors: readonly unknown[]): Generator<Member> {
-  if (value instanceof ModuleTensor || value instanceof Module) yield [path, value];
-  const walkable =
-    value instanceof Module || value instanceof Map || Array.isArray(value) || isPlainObject(value);
-  if (!walkable) return;
-  const lineage = [...ancestors, value];
-  const children: Iterable<[unknown, unknown]> =
-    value instanceof Map ? value : Object.entries(value);
-  for (const [name, child] of children) {
-    if (typeof child === 'object' && !lineage.includes(child))
-      yield* walk(child, path ? `${path}.${String(name)}` : String(name), lineage);
-  }
-}
-
-/** Its parameters are found in its enumerable fields, through modules, arrays, maps and plain objects. */
+/**
+ * Its parameters are found in its enumerable fields, through modules, arrays, maps, sets and other
+ * objects. Training one that it keeps elsewhere, as in a `#private` field, is an error.
+ */
 export abstract class Module {
   #training = true;
+  #isModeSet = false;
+
+  constructor() {
+    enrol(this, 'module');
+    watchMethods(new.target.prototype, Module.prototype);
+  }
 
   abstract forward(...inputs: never[]): unknown;
 
   get training(): boolean {
     mode.tracer?.guard(() => this.#training, `${this.constructor.name}.training`);
+    if (!this.#isModeSet) expectModeReaches(this);
     return this.#training;
   }
 
   set training(training: boolean) {
     expect('train', 'training', training, KINDS.boolean);
+    this.#isModeSet = true;
     if (training !== this.training) refuseInTrace('Switching between train() and eval()');
     this.#training = training;
   }
 
-  #named<T extends Member[1]>(kind: abstract new (...args: never[]) => T): [string, T][] {
-    const found = new Map<T, string>();
-    for (const [name, member] of walk(this, '', []))
-      if (member instanceof kind && !found.has(member)) found.set(member, name);
-    return [...found].map(([member, name]) => [name, member]);
+  /** @internal `training`, for bookkeeping that no result depends on. */
+  peekTraining(): boolean {
+    return this.#training;
   }
 
   /** A tied parameter comes once, under its first name. */
   namedParameters(): [string, Parameter][] {
-    return this.#named(Parameter);
+    const members = membersOf(this);
+    const named = firstNames(members, Parameter);
+    noteListing(this, members.map(({ member }) => member).filter(isModule), named);
+    return named;
   }
 
   parameters(): Parameter[] {
@@ -63,12 +61,12 @@ export abstract class Module {
   }
 
   namedBuffers(): [string, Buffer][] {
-    return this.#named(Buffer);
+    return firstNames(membersOf(this), Buffer);
   }
 
   /** This module and all those under it. */
   modules(): Module[] {
-    return this.#named(Module).map(([, module]) => module);
+    return firstNames(membersOf(this), Module).map(([, module]) => module);
   }
 
   train(training = true): this {
@@ -91,9 +89,11 @@ export abstract class Module {
     if (dtype && !isFloating(dtype))
       throw badArgument('to', "a module's dtype", 'floating', dtype, 'DTYPE_MISMATCH');
     refuseInTrace('Moving a module');
-    const members = [...this.namedParameters(), ...this.namedBuffers()].map(([, member]) => member);
+    const members = new Set(membersOf(this).map(({ member }) => member));
     replaceAll(
-      members.flatMap((member) => [member, member.peekGrad() ?? []].flat()),
+      [...members]
+        .filter((member) => member instanceof ModuleTensor)
+        .flatMap((member) => [member, member.peekGrad() ?? []].flat()),
       (tensor) => {
         const placement = {
           device: canonical(device ?? tensor.device),
@@ -107,16 +107,27 @@ export abstract class Module {
 
   #state(): Map<string, ModuleTensor> {
     const state = new Map<string, ModuleTensor>();
-    for (const [name, member] of walk(this, '', [])) {
-      if (member instanceof Parameter || (member instanceof Buffer && member.persistent))
-        state.set(name, member);
+    for (const { name, member } of membersOf(this)) {
+      if (!(member instanceof Parameter || (member instanceof Buffer && member.persistent)))
+        continue;
+      if ((state.get(name) ?? member) !== member) {
+        throw new FlashtraceError(
+          'INVALID_ARGUMENT',
+          `two tensors of ${this.constructor.name} have the name ${describe(name)}, so its state would hold only one. Rename a field or a key`,
+        );
+      }
+      state.set(name, member);
     }
     return state;
   }
 
   /** Parameters and buffers by name. They share the module's memory: clone them to keep a snapshot. */
   stateDict(): StateDict {
-    return Object.fromEntries([...this.#state()].map(([name, member]) => [name, member.detach()]));
+    const state = this.#state();
+    // A subclass's own `stateDict` may add what this one cannot find.
+    if (this.stateDict === Module.prototype.stateDict) expectAllSaved('stateDict', this);
+    noteRead(this, state.values());
+    return Object.fromEntries([...state].map(([name, member]) => [name, member.detach()]));
   }
 
   /** Copies in place, or with `assign` takes over the given tensors' memory, dtype and device. */
@@ -155,6 +166,16 @@ export abstract class Module {
     }
     return result;
   }
+}
+
+function firstNames<T extends Member['member']>(
+  members: readonly Member[],
+  kind: abstract new (...args: never[]) => T,
+): [string, T][] {
+  const found = new Map<T, string>();
+  for (const { name, member } of members)
+    if (member instanceof kind && !found.has(member)) found.set(member, name);
+  return [...found].map(([member, name]) => [name, member]);
 }
 
 /** Makes every replacement before it uses any, so that running out of memory changes nothing. */

@@ -1,8 +1,11 @@
 import { expectFloating, expectTensor, KINDS, readOptions } from '../core/checks';
 import { isFloating } from '../core/dtype';
+import type { Source } from '../core/history';
 import { refuseInTrace, untraced } from '../core/mode';
 import { keep } from '../core/scope';
 import { Tensor } from '../core/tensor';
+import { noteGradient, noteUse } from './hidden';
+import { enrol } from './members';
 
 /** A tensor that is part of a module's state. It shares `data`'s memory if that is contiguous. */
 export abstract class ModuleTensor extends Tensor {
@@ -12,6 +15,7 @@ export abstract class ModuleTensor extends Tensor {
     super(source);
     source.dispose();
     keep(this);
+    enrol(this, 'tensor');
   }
 }
 
@@ -22,6 +26,18 @@ export class Parameter extends ModuleTensor {
     if (requiresGrad) expectFloating('Parameter', 'data', expectTensor('Parameter', 'data', data));
     super(data);
     this.requiresGrad = requiresGrad ?? isFloating(this.dtype);
+  }
+
+  /** @internal */
+  override source(): Source {
+    noteUse(this);
+    return super.source();
+  }
+
+  /** @internal */
+  override replaceGrad(grad: Tensor | null): void {
+    if (grad) noteGradient(this);
+    super.replaceGrad(grad);
   }
 }
 

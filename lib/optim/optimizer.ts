@@ -6,6 +6,8 @@ import { expect, expectFloating, KINDS } from '../core/checks';
 import { refuseInTrace, untraced, withMode } from '../core/mode';
 import { keep, temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
+import { expectAllTrained, noteOptimizer } from '../nn/hidden';
+import { enrol } from '../nn/members';
 import { compareState, type StateDict } from '../nn/state';
 import { zeros, zerosLike } from '../ops/creation';
 import { tensor } from '../ops/host';
@@ -83,6 +85,8 @@ export abstract class Optimizer {
         );
     });
     this.#masterWeights = masterWeights;
+    for (const holder of [this, ...this.paramGroups]) enrol(holder, 'optimizer');
+    noteOptimizer(this.parameters);
   }
 
   /** The rate of the groups that were made without their own. */
@@ -109,6 +113,7 @@ export abstract class Optimizer {
 
   /** Updates each parameter that has a gradient. */
   step(): void {
+    expectAllTrained(this.parameters);
     withMode({ grad: false, autocast: undefined }, () => {
       this.parameters.forEach((weight, i) => weight.expectUsable('step', `parameters[${i}]`));
       // All state is made first, so that running out of memory for it leaves no group a step ahead.

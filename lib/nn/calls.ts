@@ -1,0 +1,45 @@
+// Which modules' methods are running. That is the only sign of a layer that no field leads to.
+import { isModule } from './members';
+import type { Module } from './module';
+
+export interface Call {
+  readonly module: Module;
+  readonly args: readonly unknown[];
+}
+
+/** Outermost first. */
+export const calls: Call[] = [];
+
+type Method = (...args: unknown[]) => unknown;
+
+const NOTING: ProxyHandler<Method> = {
+  apply(method, module: unknown, args: unknown[]) {
+    if (!isModule(module)) return method.apply(module, args);
+    calls.push({ module, args });
+    try {
+      return method.apply(module, args);
+    } finally {
+      calls.pop();
+    }
+  },
+};
+
+const watched = new WeakSet<object>();
+
+/** A proxy keeps the method's name, length and properties. */
+export function watchMethod(holder: object, name: string): void {
+  const method: unknown = Object.getOwnPropertyDescriptor(holder, name)?.value;
+  if (typeof method !== 'function' || watched.has(method)) return;
+  const value = new Proxy(method as Method, NOTING);
+  watched.add(value);
+  Reflect.defineProperty(holder, name, { value });
+}
+
+/** The methods of a class and its ancestors, up to `base`. */
+export function watchMethods(prototype: object, base: object): void {
+  if (prototype === base || watched.has(prototype)) return;
+  watched.add(prototype);
+  for (const name of Object.getOwnPropertyNames(prototype))
+    if (name !== 'constructor') watchMethod(prototype, name);
+  watchMethods(Object.getPrototypeOf(prototype) as object, base);
+}

@@ -1,0 +1,180 @@
+// Layers that a module uses and cannot find, as in a #private field or a closure. One counts once it
+// has had a gradient, so a frozen layer, or a teacher under noGrad, may well be kept that way.
+import { FlashtraceError, formatShape } from '../backend/errors';
+import { captureSite, userLine } from '../core/site';
+import type { Tensor } from '../core/tensor';
+import { calls, watchMethod } from './calls';
+import { isFoundIn, membersOf } from './members';
+import type { Module } from './module';
+
+/** What is known of a module. It does not refer to the module, which parameters may outlive. */
+class Ledger {
+  /** The parameters and layers whose use has been looked into. */
+  readonly examined = new WeakSet<object>();
+  /** The hidden parameters that have had a gradient, each with its layer's description. */
+  readonly hidden = new Map<Tensor, string>();
+  /** The ledgers of the modules that were under this one when it was asked for its parameters. */
+  readonly listed = new Set<Ledger>();
+}
+
+/** What is known of a parameter. */
+class Standing {
+  /** The modules that have given it as one of theirs. */
+  readonly listers = new Set<Ledger>();
+  /** The modules that hide it, until its next gradient. */
+  readonly hiders = new Map<Ledger, string>();
+  isOptimized = false;
+  /** Whether the program has asked for it by itself, as for a model of its own. */
+  isKnown = false;
+}
+
+function lazily<Key extends object, T>(make: () => T): (key: Key) => T {
+  const made = new WeakMap<Key, T>();
+  return (key) => made.get(key) ?? (made.set(key, make()).get(key) as T);
+}
+
+const ledgerOf = lazily<Module, Ledger>(() => new Ledger());
+const standingOf = lazily<Tensor, Standing>(() => new Standing());
+
+/** Until these are true, a gradient and a step have nothing to check. */
+let [isAnySuspected, isAnyHidden] = [false, false];
+
+const classOf = (module: object): string => module.constructor.name || 'an unnamed module';
+
+function privateNames(module: Module): string[] {
+  return [...new Set(String(module.constructor).match(/(?<=this\.)#[\w$]+/g))];
+}
+
+/** A callback may use any layer of the caller's, which is likelier where the host has none private. */
+function isLent(target: object, host: Module): boolean {
+  const [{ args }] = calls;
+  const hasCallback = args.some((arg) => typeof arg === 'function');
+  return (hasCallback && privateNames(host).length === 0) || isFoundIn(args, target);
+}
+
+/** The running module that hides `target`, if one does, and the layer that it called. */
+function findHider(target: object): { host: Module; layer?: Module } | undefined {
+  const { examined } = ledgerOf(calls[0].module);
+  if (examined.has(target)) return undefined;
+  const members = membersOf(calls[0].module);
+  for (const { member } of members) examined.add(member);
+  if (examined.has(target)) return undefined;
+  examined.add(target);
+  const modules = calls.map(({ module }) => module);
+  const layer = modules.find((module) => isFoundIn([module], target));
+  const host = modules[(layer ? modules.indexOf(layer) : modules.length) - 1];
+  return isLent(target, host) ? undefined : { host, layer };
+}
+
+function usedBy(host: Module): string {
+  const names = privateNames(host).join(', ');
+  const hint = names && ` (its private members: ${names})`;
+  return `that ${classOf(host)} uses at ${userLine(captureSite())} is in none of its public fields${hint}`;
+}
+
+/** An op is recording that its result depends on `parameter`. */
+export function noteUse(parameter: Tensor): void {
+  const found = calls.length > 0 && findHider(parameter);
+  if (!found) return;
+  const { host, layer } = found;
+  // A layer that has been put in eval mode by itself is not meant to learn.
+  if (layer && !layer.peekTraining() && host.peekTraining()) return;
+  const name = layer && membersOf(layer).find(({ member }) => member === parameter)?.name;
+  const shape = formatShape(parameter.shape);
+  const what = layer ? `${classOf(layer)} (${name} ${shape})` : `Parameter ${shape}`;
+  standingOf(parameter).hiders.set(ledgerOf(host), `the ${what} ${usedBy(host)}`);
+  isAnySuspected = true;
+}
+
+export function noteGradient(parameter: Tensor): void {
+  if (!isAnySuspected) return;
+  const { hiders } = standingOf(parameter);
+  for (const [{ hidden }, description] of hiders) hidden.set(parameter, description);
+  isAnyHidden ||= hiders.size > 0;
+  hiders.clear();
+}
+
+/** `module` is giving out these of its parameters. */
+export function noteRead(module: Module, parameters: Iterable<Tensor>): void {
+  if (calls.some((call) => call.module !== module)) return;
+  for (const parameter of parameters) standingOf(parameter).isKnown = true;
+}
+
+/** `root` is giving these as all of its parameters. */
+export function noteListing(
+  root: Module,
+  modules: readonly Module[],
+  named: readonly (readonly [string, Tensor])[],
+): void {
+  const ledger = ledgerOf(root);
+  ledger.listed.clear();
+  for (const module of modules) {
+    ledger.listed.add(ledgerOf(module));
+    // As a field, it did not yet exist when `Module`'s constructor ran.
+    watchMethod(module, 'forward');
+  }
+  for (const [, parameter] of named) standingOf(parameter).listers.add(ledger);
+  noteRead(
+    root,
+    named.map(([, parameter]) => parameter),
+  );
+}
+
+export function noteOptimizer(parameters: readonly Tensor[]): void {
+  for (const parameter of parameters) standingOf(parameter).isOptimized = true;
+}
+
+/** The learning parameters that these modules hide, but for those that a larger model shares with them. */
+function* hiddenIn(ledgers: Iterable<Ledger>): Generator<[Tensor, string]> {
+  for (const ledger of ledgers) {
+    for (const [parameter, description] of ledger.hidden) {
+      const isShared = [...standingOf(parameter).listers].some(({ listed }) => listed.has(ledger));
+      if (!isShared && parameter.isLeaf && !parameter.disposed) yield [parameter, description];
+    }
+  }
+}
+
+const REMEDY =
+  'Keep it in a public field or, if it is not to learn, freeze it or call it under noGrad';
+
+/** Before a step on parameters that modules gave as all of theirs. */
+export function expectAllTrained(parameters: readonly Tensor[]): void {
+  if (!isAnyHidden) return;
+  const listers = new Set(parameters.flatMap((parameter) => [...standingOf(parameter).listers]));
+  for (const [parameter, description] of hiddenIn([...listers].flatMap((l) => [...l.listed]))) {
+    if (standingOf(parameter).isOptimized) continue;
+    throw new FlashtraceError(
+      'INVALID_ARGUMENT',
+      `step: ${description}, so parameters() misses it. It has a gradient, and no optimizer would update it. ${REMEDY}`,
+    );
+  }
+}
+
+/** Before the state of `root` is taken. `isElsewhere` says which parameters are someone else's to save. */
+export function expectAllSaved(
+  where: string,
+  root: Module,
+  isElsewhere = (parameter: Tensor): boolean => standingOf(parameter).isKnown,
+): void {
+  if (!isAnyHidden) return;
+  const members = new Set<object>(membersOf(root).map(({ member }) => member));
+  const ledgers = root.modules().map(ledgerOf);
+  for (const [parameter, description] of hiddenIn(ledgers)) {
+    if (members.has(parameter) || isElsewhere(parameter)) continue;
+    throw new FlashtraceError(
+      'INVALID_ARGUMENT',
+      `${where}: ${description}, so the state would lack it, though it has had a gradient. ${REMEDY}`,
+    );
+  }
+}
+
+/** `layer`, on which neither train() nor eval() has ever been called, is about to act on its mode. */
+export function expectModeReaches(layer: Module): void {
+  const found = calls.length > 0 && !calls[0].module.peekTraining() && findHider(layer);
+  if (!found) return;
+  ledgerOf(calls[0].module).examined.delete(layer);
+  throw new FlashtraceError(
+    'INVALID_ARGUMENT',
+    `the ${classOf(layer)} ${usedBy(found.host)}, so eval() has left it in training mode. Keep it in a public field, or call its own train() or eval()`,
+  );
+}
