@@ -1,29 +1,24 @@
 // A training checkpoint: one safetensors file. docs/checkpoints.md defines the format.
 import { isDeepStrictEqual } from 'node:util';
 import type { Device } from '../backend/device';
-import { badArgument, describe, FlashtraceError } from '../backend/errors';
+import { badArgument, describe } from '../backend/errors';
 import { check, expect, isPlainObject, KINDS, readOptions } from '../core/checks';
 import { refuseInTrace } from '../core/mode';
 import { scope, temporaries, tensorsIn } from '../core/scope';
 import { forThisRank } from '../distributed/saving';
-import { compareState, type StateDict } from '../nn/state';
+import type { StateDict } from '../nn/state';
 import { getRngState, isRngState, setRngState, type RngState } from '../ops/generator';
 import { badFile, InputFile, PATH } from './files';
+import { completeFormat1 } from './format1';
 import { parseObject, readHeader, type Metadata } from './header';
 import { readTensors } from './load';
+import { indicesOf, isStateful, restore, stateOf, type Indices, type Stateful } from './parts';
 import { writeTensors } from './save';
 import { isIndex } from './shards';
 
-const VERSION = 1;
+const VERSION = 2;
 const VERSION_KEY = 'flashtrace.checkpoint';
 const MANIFEST_KEY = 'flashtrace.manifest';
-
-/** Such as a module, an optimizer or a `GradScaler`. */
-export interface Stateful {
-  stateDict(): StateDict;
-  /** The tensors are disposed of afterwards, so it must copy or detach what it keeps. */
-  loadStateDict(state: StateDict): unknown;
-}
 
 export interface Checkpoint {
   /** Of the file's format. */
@@ -33,11 +28,6 @@ export interface Checkpoint {
   readonly rngState: RngState;
   /** What `saveCheckpoint` was given, or null. */
   readonly data: unknown;
-}
-
-function isStateful(value: unknown): value is Stateful {
-  const { stateDict, loadStateDict } = (value ?? {}) as Record<string, unknown>;
-  return typeof stateDict === 'function' && typeof loadStateDict === 'function';
 }
 
 /** A part's name ends at the first dot of a tensor's. */
@@ -90,32 +80,38 @@ export async function saveCheckpoint(
     'a module, an optimizer or a state dict',
     (part) => isStateful(part) || isPlainObject(part),
   );
-  const manifest = { parts: Object.keys(parts), rng: getRngState(), data };
+  const manifest = {
+    parts: Object.keys(parts),
+    indices: indicesOf(named),
+    rng: getRngState(),
+    data,
+  };
   const metadata = { [VERSION_KEY]: String(VERSION), [MANIFEST_KEY]: JSON.stringify(manifest) };
-  await scope(() => {
-    const tensors = named.flatMap(([name, part]) =>
-      Object.entries(isStateful(part) ? part.stateDict() : part).map(
-        ([key, tensor]) => [`${name}.${key}`, tensor] as const,
-      ),
-    );
-    return writeTensors(where, path, Object.fromEntries(tensors), { metadata }, true);
-  });
+  await scope(() => writeTensors(where, path, stateOf(where, named), { metadata }, true));
+}
+
+function isIndices(value: unknown): value is Indices {
+  const isTable = (table: unknown): boolean =>
+    isPlainObject(table) && Object.values(table).every((index) => KINDS.size.test(index));
+  return isPlainObject(value) && Object.values(value).every(isTable);
 }
 
 function readManifest(
   path: string,
   metadata: Metadata,
-): { parts: string[]; rng: RngState; data: unknown } {
+): { version: number; parts: string[]; indices: Indices; rng: RngState; data: unknown } {
   if (!Object.hasOwn(metadata, VERSION_KEY))
     throw badFile(path, 'holds tensors, but is not a training checkpoint. Read it with load()');
-  if (metadata[VERSION_KEY] !== String(VERSION)) {
+  const version = [1, VERSION].find((known) => String(known) === metadata[VERSION_KEY]);
+  if (!version) {
     throw badFile(
       path,
-      `is a checkpoint of format ${describe(metadata[VERSION_KEY])}, and this release reads format ${VERSION}. Update flashtrace`,
+      `is a checkpoint of format ${describe(metadata[VERSION_KEY])}, and this release reads formats up to ${VERSION}. Update flashtrace`,
     );
   }
   const {
     parts,
+    indices = {},
     rng,
     data = null,
   } = parseObject(path, 'a manifest', Buffer.from(metadata[MANIFEST_KEY] ?? ''));
@@ -124,7 +120,9 @@ function readManifest(
       path,
       `has a manifest whose parts or rng is not valid: ${describe({ parts, rng })}`,
     );
-  return { parts, rng, data };
+  if (!isIndices(indices))
+    throw badFile(path, `has a manifest whose indices are not valid: ${describe(indices)}`);
+  return { version, parts, indices, rng, data };
 }
 
 /** Reads the tensors of the parts that `wants` takes. */
@@ -132,10 +130,10 @@ function readParts(
   path: string,
   device: Device,
   wants: (part: string) => boolean,
-): Promise<Checkpoint> {
+): Promise<Checkpoint & { indices: Indices }> {
   return InputFile.with(path, async (file) => {
     const header = await readHeader(file);
-    const { parts, rng, data } = readManifest(path, header.metadata);
+    const { version, parts, indices, rng, data } = readManifest(path, header.metadata);
     const states = new Map(parts.map((part) => [part, new Map<string, StateDict[string]>()]));
     const partOf = (name: string): string => name.slice(0, Math.max(name.indexOf('.'), 0));
     const stray = header.entries.find(({ name }) => !states.has(partOf(name)));
@@ -145,7 +143,8 @@ function readParts(
     for (const [name, tensor] of await readTensors(file, header, { device, filter }))
       states.get(partOf(name))?.set(name.slice(name.indexOf('.') + 1), tensor);
     return {
-      version: VERSION,
+      version,
+      indices,
       states: Object.fromEntries(
         [...states].map(([part, state]) => [part, Object.fromEntries(state)]),
       ),
@@ -163,32 +162,15 @@ export async function readCheckpoint(
   refuseInTrace('readCheckpoint');
   expect('readCheckpoint', 'path', path, PATH);
   const { device = 'cpu' } = readOptions('readCheckpoint', options, { device: KINDS.device });
-  return await scope(() => readParts(path, device, () => true));
-}
-
-function expectFit(path: string, name: string, part: Stateful, states: Checkpoint['states']): void {
-  if (!Object.hasOwn(states, name))
-    throw badArgument(
-      'loadCheckpoint',
-      'each part',
-      `one that ${path} has (${Object.keys(states).join(', ')})`,
-      name,
-    );
-  try {
-    temporaries(() => compareState(states[name], new Map(Object.entries(part.stateDict())), true));
-  } catch (cause) {
-    if (!(cause instanceof FlashtraceError)) throw cause;
-    throw new FlashtraceError(
-      cause.code,
-      `loadCheckpoint: ${path} does not fit parts.${name}: ${cause.message}`,
-      { cause },
-    );
-  }
+  const { version, states, rngState, data } = await scope(() =>
+    readParts(path, device, () => true),
+  );
+  return { version, states, rngState, data };
 }
 
 /**
- * Restores the given parts, in place, and the random generator. It changes nothing until the file
- * has been read and every part's names and shapes fit. Gives the `data` that was saved.
+ * Restores the given parts, in place, and the random generator: all of them or, if it throws, none.
+ * Gives the `data` that was saved.
  */
 export async function loadCheckpoint(
   path: string,
@@ -203,12 +185,19 @@ export async function loadCheckpoint(
     'a module, an optimizer or another object with stateDict and loadStateDict',
     isStateful,
   );
-  const { states, rngState, data } = await scope(() =>
-    readParts(path, 'cpu', (name) => Object.hasOwn(parts, name)),
+  const wants = (name: string): boolean => Object.hasOwn(parts, name);
+  const { version, states, indices, rngState, data } = await scope(() =>
+    readParts(path, 'cpu', wants),
   );
+  // No scope goes around this, since it would free what a part keeps.
   try {
-    for (const [name, part] of named) expectFit(path, name, part, states);
-    for (const [name, part] of named) part.loadStateDict(states[name]);
+    const lacking = Object.keys(parts).find((name) => !Object.hasOwn(states, name));
+    if (lacking !== undefined) {
+      const expected = `one that ${path} has (${Object.keys(states).join(', ')})`;
+      throw badArgument(where, 'each part', expected, lacking);
+    }
+    if (version === 1) temporaries(() => completeFormat1(path, named, states));
+    restore(path, named, states, indices);
   } finally {
     for (const tensor of tensorsIn(states)) tensor.dispose();
   }

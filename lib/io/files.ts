@@ -62,8 +62,25 @@ export class InputFile {
   }
 }
 
+/** A file's bytes, in order. It may end by returning others for the file's start, known only then. */
+export type Contents = Iterator<Uint8Array, Uint8Array | void>;
+
+export async function writeContents(handle: FileHandle, contents: Contents): Promise<void> {
+  try {
+    let next;
+    while (!(next = contents.next()).done) await writeFile(handle, next.value);
+    const start = next.value ?? new Uint8Array();
+    for (let done = 0; done < start.length;)
+      done += (await handle.write(start, done, start.length - done, done)).bytesWritten;
+    await handle.sync();
+  } finally {
+    contents.return?.();
+    await handle.close();
+  }
+}
+
 /** `path` holds its old contents until all the new ones are on the disk. */
-export function writeAtomically(path: string, chunks: Iterable<Uint8Array>): Promise<void> {
+export function writeAtomically(path: string, contents: Contents): Promise<void> {
   return accessing(path, 'written', async () => {
     const old = await stat(path).catch(() => undefined);
     if (old && !old.isFile()) throw badFile(path, 'cannot be written: it is not a regular file');
@@ -71,12 +88,7 @@ export function writeAtomically(path: string, chunks: Iterable<Uint8Array>): Pro
     const draft = join(dirname(target), `.flashtrace-${randomBytes(6).toString('hex')}.tmp`);
     const handle = await open(draft, 'wx', old?.mode);
     try {
-      try {
-        await writeFile(handle, chunks);
-        await handle.sync();
-      } finally {
-        await handle.close();
-      }
+      await writeContents(handle, contents);
       await rename(draft, target);
     } catch (error) {
       await rm(draft, { force: true });

@@ -3,10 +3,11 @@ import { badArgument, describe, formatShape } from '../backend/errors';
 import type { Shape } from '../backend/view';
 import { check, isPlainObject, KINDS } from '../core/checks';
 import { countOf } from '../core/shape';
+import { readChecksums } from './checksums';
 import { ENCODINGS } from './encodings';
 import { badFile, type InputFile } from './files';
 
-/** Room for some 150,000 tensors. It bounds an index too. */
+/** Room for some 130,000 tensors. It bounds an index too. */
 export const MAX_HEADER_BYTES = 16 << 20;
 export const METADATA_KEY = '__metadata__';
 const LENGTH_BYTES = 8;
@@ -32,6 +33,8 @@ export interface Header {
   readonly entries: readonly Entry[];
   readonly metadata: Metadata;
   readonly dataStart: number;
+  /** By each tensor's name. Empty where the file has none, or is not to be verified. */
+  readonly checksums: ReadonlyMap<string, string>;
 }
 
 /** What people take for a safetensors file, by its first bytes. */
@@ -121,7 +124,7 @@ async function readLength(file: InputFile): Promise<number> {
   return Number(length);
 }
 
-export async function readHeader(file: InputFile): Promise<Header> {
+export async function readHeader(file: InputFile, verify = true): Promise<Header> {
   const { path, size } = file;
   const length = await readLength(file);
   const fields = parseObject(
@@ -140,7 +143,8 @@ export async function readHeader(file: InputFile): Promise<Header> {
     .map((name) => parseEntry(path, name, fields[name]));
   const dataStart = LENGTH_BYTES + length;
   expectTiling(path, entries, size - dataStart);
-  return { entries, metadata, dataStart };
+  const checksums = verify ? readChecksums(path, { entries, metadata }) : new Map<string, string>();
+  return { entries, metadata, dataStart, checksums };
 }
 
 /** Padded with spaces, so that the data is aligned for readers that map the file. */

@@ -12,6 +12,7 @@ import { countOf } from '../core/shape';
 import type { Tensor } from '../core/tensor';
 import type { StateDict } from '../nn/state';
 import { empty } from '../ops/creation';
+import { damaged, finishChecksum, startChecksum } from './checksums';
 import { CODES, ENCODINGS, type Encoding } from './encodings';
 import { accessing, badFile, CHUNK_BYTES, InputFile, PATH } from './files';
 import { readHeader, type Entry, type Header } from './header';
@@ -26,12 +27,15 @@ export interface LoadOptions {
   keepFloat8?: boolean;
   /** Which tensors to load. */
   filter?: (name: string) => boolean;
+  /** False reads a file that does not match its checksums, to save what is left of it. */
+  verify?: boolean;
 }
 
 const OPTIONS = {
   device: KINDS.device,
   dtype: oneOf('float32', 'float16', 'bfloat16'),
   keepFloat8: KINDS.boolean,
+  verify: KINDS.boolean,
   filter: check<(name: string) => boolean>('a function', (value) => typeof value === 'function'),
 };
 
@@ -63,7 +67,7 @@ function encodingOf(path: string, entry: Entry, { keepFloat8 }: LoadOptions): En
 /** Makes tensors as it goes, so call it in a scope. */
 export async function readTensors(
   file: InputFile,
-  { entries, dataStart }: Header,
+  { entries, dataStart, checksums }: Header,
   options: LoadOptions,
 ): Promise<[string, Tensor][]> {
   const { device, dtype, filter } = options;
@@ -81,11 +85,14 @@ export async function readTensors(
       );
     };
     using tensor = empty(entry.shape, { dtype: own, device });
+    const hash = checksums.has(entry.name) && device !== 'meta' ? startChecksum() : undefined;
     for (let at = entry.begin; at < entry.end && device !== 'meta'; at += CHUNK_BYTES) {
       const chunk = await file.read(dataStart + at, buffer.subarray(0, entry.end - at));
+      hash?.update(chunk);
       const values = decode?.(chunk.buffer, chunk.length / bytes, refuse) ?? chunk;
       tensor.storage.write(((at - entry.begin) / bytes) * BYTES[own], values);
     }
+    if (hash && finishChecksum(hash) !== checksums.get(entry.name)) throw damaged(file.path, entry);
     tensors.push([entry.name, tensor.to(dtype && isFloating(own) ? dtype : own)]);
   }
   return tensors;
@@ -94,7 +101,7 @@ export async function readTensors(
 async function readShards(index: string, options: LoadOptions): Promise<[string, Tensor][]> {
   const shards = [...(await readIndex(index))];
   const listedIn = async (file: InputFile, names: ReadonlySet<string>): Promise<Header> => {
-    const header = await readHeader(file);
+    const header = await readHeader(file, options.verify);
     const present = new Set(header.entries.map(({ name }) => name));
     const absent = [...names].find((name) => !present.has(name));
     if (absent !== undefined)
@@ -132,7 +139,9 @@ export async function load(path: string, options?: LoadOptions): Promise<StateDi
   const tensors = await scope(() =>
     isIndex(found)
       ? readShards(found, read)
-      : InputFile.with(found, async (file) => readTensors(file, await readHeader(file), read)),
+      : InputFile.with(found, async (file) =>
+          readTensors(file, await readHeader(file, read.verify), read),
+        ),
   );
   return Object.fromEntries(tensors);
 }

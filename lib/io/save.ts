@@ -7,6 +7,7 @@ import type { Tensor } from '../core/tensor';
 import { writeOnce } from '../distributed/saving';
 import type { StateDict } from '../nn/state';
 import { splitAs } from '../ops/sharding/marks';
+import { finishChecksum, startChecksum, withChecksums } from './checksums';
 import { CODES } from './encodings';
 import { accessing, CHUNK_BYTES, PATH, writeAtomically } from './files';
 import { encodeHeader, METADATA, METADATA_KEY, type Metadata } from './header';
@@ -67,7 +68,7 @@ function* contentsOf(
   where: string,
   held: readonly Held[],
   metadata: Metadata,
-): Generator<Uint8Array> {
+): Generator<Uint8Array, Uint8Array> {
   const ordered = widestFirst(held);
   let filled = 0;
   const entries = ordered.map(({ name, tensor: { dtype, shape }, bytes }) => ({
@@ -77,12 +78,16 @@ function* contentsOf(
     begin: filled,
     end: (filled += bytes),
   }));
-  yield encodeHeader(where, entries, metadata);
+  const checksums = new Map<string, string>();
+  const header = (): Uint8Array =>
+    encodeHeader(where, entries, withChecksums(metadata, entries, checksums));
+  yield header();
 
   const buffer = new Uint8Array(Math.min(filled, CHUNK_BYTES));
   for (const member of ordered) {
     const { name, tensor, bytes, version } = member;
     using dense = gather(member);
+    const hash = startChecksum();
     for (let done = 0; done < bytes; done += CHUNK_BYTES) {
       if (tensor.storage.version !== version) {
         throw new FlashtraceError(
@@ -92,9 +97,12 @@ function* contentsOf(
       }
       const chunk = buffer.subarray(0, bytes - done);
       dense.storage.read(dense.offset * BYTES[dense.dtype] + done, chunk);
+      hash.update(chunk);
       yield chunk;
     }
+    checksums.set(name, finishChecksum(hash));
   }
+  return header();
 }
 
 function divide(where: string, held: readonly Held[], metadata: Metadata, limit: number): Shard[] {

@@ -3,7 +3,7 @@ import { existsSync } from 'node:fs';
 import { rm } from 'node:fs/promises';
 import { basename, dirname, join } from 'node:path';
 import { describe } from '../backend/errors';
-import { badFile, InputFile, PATH, writeAtomically } from './files';
+import { badFile, InputFile, PATH, writeAtomically, type Contents } from './files';
 import { MAX_HEADER_BYTES, METADATA, parseObject } from './header';
 
 export function isIndex(path: string): boolean {
@@ -35,7 +35,7 @@ export function readIndex(path: string): Promise<Map<string, Set<string>>> {
 export interface Shard {
   readonly names: readonly string[];
   readonly bytes: number;
-  readonly contents: Iterable<Uint8Array>;
+  readonly contents: Contents;
 }
 
 /** The usual names, or others where a file has one: the old shards must last until the new index is there. */
@@ -69,7 +69,7 @@ export async function writeShards(path: string, shards: readonly Shard[]): Promi
     Promise.all(files.map((file) => rm(file, { force: true })));
   try {
     for (const [i, { contents }] of shards.entries()) await writeAtomically(paths[i], contents);
-    await writeAtomically(path, [text]);
+    await writeAtomically(path, [text].values());
   } catch (error) {
     await remove(paths.filter(existsSync));
     throw error;

@@ -4,7 +4,7 @@ import { FlashtraceError, formatShape } from '../backend/errors';
 import { captureSite, userLine } from '../core/site';
 import type { Tensor } from '../core/tensor';
 import { calls, watchMethod } from './calls';
-import { isFoundIn, membersOf } from './members';
+import { isFoundIn, isModule, membersOf, type Member } from './members';
 import type { Module } from './module';
 
 /** What is known of a module. It does not refer to the module, which parameters may outlive. */
@@ -23,6 +23,8 @@ class Standing {
   readonly listers = new Set<Ledger>();
   /** The modules that hide it, until its next gradient. */
   readonly hiders = new Map<Ledger, string>();
+  /** What the largest of those calls it, and how many members that one has. */
+  naming?: { readonly lister: Ledger; readonly size: number; readonly names: string[] };
   isOptimized = false;
   /** Whether the program has asked for it by itself, as for a model of its own. */
   isKnown = false;
@@ -100,24 +102,35 @@ export function noteRead(module: Module, parameters: Iterable<Tensor>): void {
   for (const parameter of parameters) standingOf(parameter).isKnown = true;
 }
 
-/** `root` is giving these as all of its parameters. */
+/** `root`, which has these members, is giving `parameters` as all of its own. */
 export function noteListing(
   root: Module,
-  modules: readonly Module[],
-  named: readonly (readonly [string, Tensor])[],
+  members: readonly Member[],
+  parameters: readonly Tensor[],
 ): void {
-  const ledger = ledgerOf(root);
-  ledger.listed.clear();
-  for (const module of modules) {
-    ledger.listed.add(ledgerOf(module));
+  const lister = ledgerOf(root);
+  const size = members.length;
+  const names = new Map<object, string[]>(parameters.map((parameter) => [parameter, []]));
+  lister.listed.clear();
+  for (const { name, member } of members) {
+    names.get(member)?.push(name);
+    if (!isModule(member)) continue;
+    lister.listed.add(ledgerOf(member));
     // As a field, it did not yet exist when `Module`'s constructor ran.
-    watchMethod(module, 'forward');
+    watchMethod(member, 'forward');
   }
-  for (const [, parameter] of named) standingOf(parameter).listers.add(ledger);
-  noteRead(
-    root,
-    named.map(([, parameter]) => parameter),
-  );
+  for (const parameter of parameters) {
+    const standing = standingOf(parameter);
+    standing.listers.add(lister);
+    if (standing.naming?.lister === lister || size >= (standing.naming?.size ?? 0))
+      standing.naming = { lister, size, names: names.get(parameter) ?? [] };
+  }
+  noteRead(root, parameters);
+}
+
+/** Its dotted paths in the largest module that has listed it. */
+export function namesOf(parameter: Tensor): readonly string[] {
+  return standingOf(parameter).naming?.names ?? [];
 }
 
 export function noteOptimizer(parameters: readonly Tensor[]): void {

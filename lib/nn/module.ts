@@ -11,7 +11,7 @@ import { readPlacement, type Placement } from '../ops/copies';
 import { splitAs } from '../ops/sharding/marks';
 import { watchMethods } from './calls';
 import { expectAllSaved, expectModeReaches, noteListing, noteRead } from './hidden';
-import { enrol, isModule, membersOf, type Member } from './members';
+import { enrol, membersOf, type Member } from './members';
 import { Buffer, ModuleTensor, Parameter } from './parameter';
 import { compareState, type LoadResult, type StateDict } from './state';
 
@@ -52,7 +52,11 @@ export abstract class Module {
   namedParameters(): [string, Parameter][] {
     const members = membersOf(this);
     const named = firstNames(members, Parameter);
-    noteListing(this, members.map(({ member }) => member).filter(isModule), named);
+    noteListing(
+      this,
+      members,
+      named.map(([, parameter]) => parameter),
+    );
     return named;
   }
 

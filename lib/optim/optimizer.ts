@@ -1,8 +1,8 @@
 import type { Device } from '../backend/device';
-import { badArgument } from '../backend/errors';
+import { badArgument, describe, FlashtraceError } from '../backend/errors';
 import type { DType, Shape } from '../backend/view';
 import { describeSharding } from '../backend/world/mesh';
-import { expect, expectFloating, KINDS } from '../core/checks';
+import { expect, expectFloating, isPlainObject, KINDS } from '../core/checks';
 import { refuseInTrace, untraced, withMode } from '../core/mode';
 import { keep, temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
@@ -13,6 +13,14 @@ import { zeros, zerosLike } from '../ops/creation';
 import { tensor } from '../ops/host';
 import { splitAs } from '../ops/sharding/marks';
 import { readGroups, type ParamGroup, type ParametersOrGroups } from './groups';
+import {
+  distinctNames,
+  indexEntries,
+  matchByName,
+  readIndexEntries,
+  renumbered,
+  type Names,
+} from './names';
 
 export interface OptimizerOptions {
   lr?: number;
@@ -46,6 +54,12 @@ export interface StepSettings {
 /** The first group's rate keeps the name that an optimizer with no groups gives it. */
 const rateName = (group: number): string => (group === 0 ? 'lr' : `paramGroups.${group}.lr`);
 
+const isGradient = (key: string): boolean => /^\d+\.grad$/.test(key);
+
+export function withoutGradients(state: StateDict): StateDict {
+  return Object.fromEntries(Object.entries(state).filter(([key]) => !isGradient(key)));
+}
+
 export function byDevice<T>(items: readonly T[], tensorOf: (item: T) => Tensor): Map<Device, T[]> {
   const groups = new Map<Device, T[]>();
   for (const item of items) {
@@ -61,6 +75,9 @@ export abstract class Optimizer {
   readonly paramGroups: readonly ParamGroup[];
   readonly #masterWeights: boolean;
   readonly #states = new Map<Tensor, Record<string, Tensor>>();
+  readonly #names: readonly Names[];
+  /** Which gradient of each parameter the last step used. */
+  readonly #used = new Map<Tensor, { serial: number; version: number }>();
   #skip: Tensor | undefined;
 
   /** @internal */
@@ -85,6 +102,7 @@ export abstract class Optimizer {
         );
     });
     this.#masterWeights = masterWeights;
+    this.#names = distinctNames(this.parameters);
     for (const holder of [this, ...this.paramGroups]) enrol(holder, 'optimizer');
     noteOptimizer(this.parameters);
   }
@@ -133,6 +151,8 @@ export abstract class Optimizer {
             }),
           );
         }
+        for (const { weight, grad } of updates)
+          this.#used.set(weight, { serial: grad.storage.serial, version: grad.storage.version });
       });
     });
   }
@@ -147,21 +167,25 @@ export abstract class Optimizer {
     }
   }
 
-  /** The rates, and each parameter's state under its index, as `0.step`. It shares the optimizer's memory. */
+  /**
+   * The rates, each parameter's state under an index, as `0.step`, and the index of each parameter's
+   * name, as `parameterIndex.head.weight`. It shares the optimizer's memory.
+   */
   stateDict(): StateDict {
     const state: StateDict = Object.fromEntries(
       this.paramGroups.map(({ lr }, i) => [rateName(i), tensor(lr)]),
     );
     for (const [name, value] of this.#flatState()) state[name] = value.detach();
-    return state;
+    return { ...state, ...Object.fromEntries(indexEntries(this.#names)) };
   }
 
-  /** Copies in place, so that compiled steps go on as they are. */
-  loadStateDict(state: StateDict): void {
+  /** Gives each parameter the state that has its name. It copies in place, so compiled steps go on. */
+  loadStateDict(given: StateDict): void {
     refuseInTrace('loadStateDict');
+    const state = this.inOwnOrder(given);
     const targets = this.#flatState();
     compareState(
-      state,
+      withoutGradients(state),
       new Map<string, Pick<Tensor, 'shape' | 'device'>>([
         ...this.paramGroups.map((_, i) => [rateName(i), { shape: [], device: 'cpu' }] as const),
         ...targets,
@@ -174,6 +198,52 @@ export abstract class Optimizer {
       )
       .forEach((lr, i) => (this.paramGroups[i].lr = lr));
     untraced(() => targets.forEach((target, name) => target.copy_(state[name])));
+    this.loadGradients(state);
+  }
+
+  /**
+   * @internal A saved state under this optimizer's indices, with its gradients checked. A checkpoint
+   * knows more of the parameters' names: those that were `saved`, and those that they have `now`.
+   */
+  inOwnOrder(
+    given: StateDict,
+    saved: Readonly<Record<string, number>> = {},
+    now: readonly Names[] = [],
+  ): StateDict {
+    if (!isPlainObject(given))
+      throw badArgument('loadStateDict', 'state', 'an object of tensors by name', given);
+    const inFile = Object.entries(saved).map(([name, i]) => [`parts.${name}`, i] as const);
+    const names = this.#names.map((own, i) => [
+      ...(now.at(i) ?? []).map((name) => `parts.${name}`),
+      ...own,
+    ]);
+    const order = matchByName(new Map([...inFile, ...readIndexEntries(given)]), names);
+    this.#expectSameGroups(order, names);
+    const state = renumbered(given, order);
+    const gradients = Object.fromEntries(Object.entries(state).filter(([key]) => isGradient(key)));
+    const weights = this.parameters.map((weight, i) => [`${i}.grad`, weight] as const);
+    compareState(gradients, new Map(weights.filter(([key]) => key in gradients)), true);
+    return state;
+  }
+
+  /** @internal Those that no step has used yet, as amid an accumulation, under keys such as `0.grad`. */
+  pendingGradients(): StateDict {
+    return Object.fromEntries(
+      this.parameters.flatMap((weight, i) => {
+        const [grad, used] = [weight.peekGrad(), this.#used.get(weight)];
+        const isUsed =
+          grad?.storage.serial === used?.serial && grad?.storage.version === used?.version;
+        return grad && !isUsed ? [[`${i}.grad`, grad.detach()]] : [];
+      }),
+    );
+  }
+
+  /** @internal */
+  loadGradients(state: StateDict): void {
+    this.parameters.forEach((weight, i) => {
+      const grad = state[`${i}.grad`] as Tensor | undefined;
+      if (grad) untraced(() => weight.replaceGrad(zerosLike(weight).copy_(grad)));
+    });
   }
 
   /** @internal The state that a parameter needs, beside any master weights. It starts as zeros. */
@@ -181,6 +251,17 @@ export abstract class Optimizer {
 
   /** @internal Updates parameters that are on one device. */
   protected abstract update(updates: readonly Update[], settings: StepSettings): void;
+
+  /** Rates, and a scheduler's state, go by the groups' order. */
+  #expectSameGroups(order: readonly number[], names: readonly Names[]): void {
+    const groupOf = this.paramGroups.flatMap(({ params }, group) => params.map(() => group));
+    const moved = order.findIndex((saved, i) => groupOf[saved] !== groupOf[i]);
+    if (moved < 0) return;
+    throw new FlashtraceError(
+      'INVALID_ARGUMENT',
+      `loadStateDict: the parameter ${describe(names[moved].at(-1) ?? moved)} is in group ${groupOf[moved]}, and was saved from another. Give the optimizer the same groups, in the same order`,
+    );
+  }
 
   #flatState(): Map<string, Tensor> {
     return new Map(

@@ -1,4 +1,5 @@
 import assert from 'node:assert/strict';
+import { once } from 'node:events';
 import * as ft from 'flashtrace';
 import { onEachDevice } from '../support/devices.mjs';
 import { failure } from '../support/errors.mjs';
@@ -79,6 +80,72 @@ onEachDevice('a training checkpoint', (device) => {
     assert.deepEqual([ft.getRngState().seed, ft.getRngState().offsets.cpu], [7, 2]);
     assert.equal((await ft.readCheckpoint(path)).version, 1);
   });
+
+  it('opens from format 2', async () => {
+    const path = fixturePath('checkpoints/v2.safetensors');
+    const model = new (class extends ft.nn.Module {
+      b = new ft.nn.Parameter(ft.zeros([1], { device }));
+      a = new ft.nn.Parameter(ft.zeros([1], { device }));
+    })();
+    const optimizer = new ft.optim.SGD(model.parameters(), { momentum: 0.5 });
+    assert.deepEqual(await ft.loadCheckpoint(path, { model, optimizer }), { data: { step: 1 } });
+    // From a = 1 and b = 2, with lr 0.25: a step on gradients of 4 and -8, and then 1 and 2 pending.
+    assert.deepEqual([model.a.item(), model.b.item()], [0, 4]);
+    optimizer.step();
+    assert.deepEqual([model.a.item(), model.b.item()], [-0.75, 4.5]);
+    assert.deepEqual([ft.getRngState().seed, (await ft.readCheckpoint(path)).version], [7, 2]);
+  });
+
+  it('resumes amid an accumulation, and stores no gradient that a step has used', async () => {
+    const make = () => {
+      const { model, optimizer } = training(1, { device }).parts;
+      const add = (x) =>
+        model
+          .forward(ft.full([1, 8], x, { device }))
+          .sum()
+          .backward();
+      return { parts: { model, optimizer }, add, optimizer };
+    };
+    const [unbroken, resumed] = [make(), make()];
+    unbroken.add(1);
+    await ft.saveCheckpoint(at('amid'), unbroken.parts);
+    const finish = ({ add, optimizer, parts }) => (add(2), optimizer.step(), snapshot(parts));
+    const expected = finish(unbroken);
+    resumed.add(5);
+    await ft.loadCheckpoint(at('amid'), resumed.parts);
+    assert.deepEqual(finish(resumed), expected);
+
+    await ft.saveCheckpoint(at('after'), unbroken.parts);
+    await ft.loadCheckpoint(at('after'), resumed.parts);
+    assert.ok(resumed.optimizer.parameters.every(({ grad }) => grad === null));
+  });
+
+  it('puts every part back when one throws', async () => {
+    const own = (value) => ({
+      value: ft.full([2], value, { device }),
+      stateDict() {
+        return { value: this.value };
+      },
+      loadStateDict({ value }) {
+        this.value = value.to(device);
+      },
+    });
+    const saved = training(1, { device });
+    saved.run(1);
+    await ft.saveCheckpoint(at('file'), { ...saved.parts, own: own(1), faulty: own(1) });
+    const { parts, run } = training(2, { device });
+    run(2);
+    const faulty = own(2);
+    faulty.loadStateDict = ({ value }) => {
+      if (faulty.value.copy_(value).sum().item() === 2) throw new RangeError('not this one');
+    };
+    const all = { ...parts, own: own(2), faulty };
+    const before = snapshot(all);
+    await assert.rejects(ft.loadCheckpoint(at('file'), all), RangeError);
+    assert.deepEqual([snapshot(all), parts.optimizer.lr], [before, 0.02]);
+    await ft.loadCheckpoint(at('file'), { own: all.own });
+    assert.deepEqual(all.own.value.toArray(), [1, 1]);
+  });
 });
 
 describe('a training checkpoint', () => {
@@ -90,10 +157,51 @@ describe('a training checkpoint', () => {
     await ft.saveCheckpoint(at('file'), { model, none: {} });
     ft.manualSeed(99);
     const { states, ...rest } = await ft.readCheckpoint(at('file'));
-    assert.deepEqual(rest, { version: 1, rngState: saved, data: null });
+    assert.deepEqual(rest, { version: 2, rngState: saved, data: null });
     assert.deepEqual([contentsOf(states.model), states.none], [contentsOf(model), {}]);
     assert.equal(ft.getRngState().seed, 99);
     assert.deepEqual(Object.keys(await ft.load(at('file'))), ['model.a.b']);
+  });
+
+  it('opens from format 1 for a model with layers that the format left out', async () => {
+    const { Linear, Module } = ft.nn;
+    const model = Object.assign(new (class extends Module {})(), {
+      extra: new Set([new Linear(1, 1, { bias: false })]),
+      weight: new Linear(2, 1, { dtype: 'bfloat16' }).weight,
+      bias: new Linear(2, 1, { dtype: 'bfloat16' }).bias,
+    });
+    const [{ weight }] = model.extra;
+    const before = weight.item();
+    const optimizer = new ft.optim.AdamW([weight, model.weight, model.bias]);
+    const warned = once(process, 'warning');
+    await ft.loadCheckpoint(fixturePath('checkpoints/v1.safetensors'), { model, optimizer });
+    assert.match((await warned)[0].message, /such as extra\.0\.weight/);
+    const state = optimizer.stateDict();
+    assert.deepEqual(
+      [weight.item(), model.weight.toArray(), state['0.step'].item(), state['1.expAvg'].toArray()],
+      [before, [[0.75, 2.25]], 0, [[2, -4]]],
+    );
+  });
+
+  it("refuses a module's private layer that the optimizer has, unless a part holds it", async () => {
+    const head = new ft.nn.Linear(1, 1);
+    const model = new (class extends ft.nn.Module {
+      first = new ft.nn.Linear(1, 1);
+      forward(x) {
+        return head.forward(this.first.forward(x));
+      }
+    })();
+    const optimizer = new ft.optim.SGD([...model.parameters(), ...head.parameters()]);
+    model
+      .forward(ft.ones([1, 1]))
+      .sum()
+      .backward();
+    optimizer.step();
+    await assert.rejects(
+      ft.saveCheckpoint(at('file'), { model, optimizer }),
+      failure('INVALID_ARGUMENT', /saveCheckpoint: the Linear/),
+    );
+    await ft.saveCheckpoint(at('file'), { model, optimizer, head });
   });
 
   it('restores only the parts that are asked for', async () => {
@@ -136,7 +244,7 @@ describe('a training checkpoint', () => {
     });
     for (const [metadata, pattern] of [
       [{}, /not a training checkpoint\. Read it with load/],
-      [{ 'flashtrace.checkpoint': '2' }, /format '2'.*Update flashtrace/],
+      [{ 'flashtrace.checkpoint': '3' }, /format '3'.*Update flashtrace/],
       [{ 'flashtrace.checkpoint': '1' }, /a manifest that is not JSON/],
       [marked({ parts: ['model'], rng: {} }), /parts or rng is not valid/],
       [marked({ parts: [], rng: ft.getRngState() }), /'model\.x' that is in none/],
