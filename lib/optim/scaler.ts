@@ -37,6 +37,9 @@ const SCALE = numberThat(
   (value) => KINDS.finite.test(value) && Math.fround(value) > 0,
 );
 
+/** Below it the scale's reciprocal overflows, and every later step would be skipped. */
+const LEAST_SCALE = 2 ** -126;
+
 const OPTIONS = {
   initScale: SCALE,
   growthFactor: numberThat(
@@ -171,7 +174,8 @@ export class GradScaler {
           const due = streak.ge(this.growthInterval);
           const grown = scale.mul(this.growthFactor);
           const kept = where(due.and(grown.lt(Infinity)), grown, scale);
-          scale.copy_(where(overflowed, scale.mul(this.backoffFactor), kept));
+          const shrunk = scale.mul(this.backoffFactor).maximum(LEAST_SCALE);
+          scale.copy_(where(overflowed, shrunk, kept));
           growthTracker.copy_(where(due, 0, streak));
         }
         overflowed.fill_(false);

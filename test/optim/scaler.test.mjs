@@ -180,3 +180,18 @@ describe('GradScaler', () => {
     assertFails(() => scaler.loadStateDict({}), 'INVALID_ARGUMENT', /same keys/);
   });
 });
+
+onEachDevice('a GradScaler after a long run of overflows', (device) => {
+  it('takes steps again', () => {
+    const weight = new ft.nn.Parameter(ft.zeros([1], { device }));
+    const optimizer = new ft.optim.SGD([weight], { lr: 1 });
+    const scaler = new ft.optim.GradScaler();
+    for (const factor of [...new Array(200).fill(NaN), 1]) {
+      optimizer.zeroGrad();
+      scaler.scale(weight.mul(factor).sum()).backward();
+      scaler.step(optimizer);
+      scaler.update();
+    }
+    assert.equal(weight.item(), -1);
+  });
+});
