@@ -1,54 +1,32 @@
 // Memory for what lives only during a run.
 import type { Device } from '../backend/device';
+import { pack, type Tenant } from '../backend/packing';
 import { Storage } from '../backend/storage';
 import { overwrites } from './passes/overwrite';
 import type { StorageTest, Task } from './task';
-
-const ALIGNMENT = 512;
-
-interface Tenant {
-  readonly storage: Storage;
-  readonly first: number;
-  last: number;
-  offset: number;
-}
 
 export interface ArenaPlan {
   readonly offsets: ReadonlyMap<Storage, number>;
   readonly bytes: ReadonlyMap<Device, number>;
 }
 
-/** Largest first, each storage takes the lowest gap that is free from its first use to its last. */
+/** Each storage has its place from its first use to its last. */
 export function planArena(tasks: readonly Task[], isTemporary: StorageTest): ArenaPlan {
   const hosts = overwrites(tasks, isTemporary);
   const tenants = new Map<Storage, Tenant>();
+  const byDevice = new Map<Device, Tenant[]>();
   tasks.forEach(({ uses }, time) => {
     for (const storage of uses.filter(isTemporary).map((used) => hosts.get(used) ?? used)) {
-      const tenant = tenants.get(storage) ?? { storage, first: time, last: time, offset: 0 };
+      const { device, bytes } = storage;
+      if (!byDevice.has(device)) byDevice.set(device, []);
+      const tenant = tenants.get(storage) ?? { bytes, first: time, last: time, offset: 0 };
+      if (!tenants.has(storage)) byDevice.get(device)?.push(tenant);
       tenant.last = time;
       tenants.set(storage, tenant);
     }
   });
-
-  const placed: Tenant[] = [];
-  const bytes = new Map<Device, number>();
-  for (const tenant of [...tenants.values()].sort((a, b) => b.storage.bytes - a.storage.bytes)) {
-    const { device, bytes: size } = tenant.storage;
-    const rivals = placed.filter(
-      ({ storage, first, last }) =>
-        storage.device === device && first <= tenant.last && tenant.first <= last,
-    );
-    for (const rival of rivals.sort((a, b) => a.offset - b.offset)) {
-      if (tenant.offset + size <= rival.offset) break;
-      tenant.offset = Math.max(
-        tenant.offset,
-        Math.ceil((rival.offset + rival.storage.bytes) / ALIGNMENT) * ALIGNMENT,
-      );
-    }
-    placed.push(tenant);
-    bytes.set(device, Math.max(bytes.get(device) ?? 0, tenant.offset + size));
-  }
-  const offsets = new Map(placed.map(({ storage, offset }) => [storage, offset]));
+  const bytes = new Map([...byDevice].map(([device, list]) => [device, pack(list)]));
+  const offsets = new Map([...tenants].map(([storage, { offset }]) => [storage, offset]));
   for (const [guest, host] of hosts) offsets.set(guest, offsets.get(host) ?? 0);
   return { offsets, bytes };
 }

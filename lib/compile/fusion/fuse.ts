@@ -43,10 +43,9 @@ export function fused(
   try {
     const sources = kernels.map(({ source }) => source);
     const modules = modulesOf(sources, targetOf(device));
+    let next = 0;
     return plan.map((item) =>
-      item instanceof FusedKernel
-        ? item.task(modules[kernels.indexOf(item)], device, temporaries)
-        : item,
+      item instanceof FusedKernel ? item.task(modules[next++], device, temporaries) : item,
     );
   } catch (error) {
     if (!(error instanceof FlashtraceError) || error.code !== 'MISSING_LIBRARY') throw error;

@@ -7,7 +7,7 @@ import type { Member, Sum } from './member';
 
 /** Each load holds eight registers, and a kernel's parameters may take 4 KB. */
 const MAX_LOADS = 12;
-const MAX_MEMBERS = 40;
+export const MAX_MEMBERS = 40;
 /** A kernel counts its rows, and a grid its blocks, in 31 bits. */
 const MAX_ROWS = 2 ** 31;
 /** Rows are up to three dims of `Space` in native/gpu/fused.cuh, and the columns are one. */
@@ -97,7 +97,7 @@ export class Group {
   static of(given: readonly Part[]): Group | undefined {
     const [columns, other] = new Set(given.flatMap(({ member }) => member.columns ?? []));
     const fine = commonRefinement(given.map(({ member }) => member.shape));
-    if (!fine || other !== undefined || given.length > MAX_MEMBERS) return undefined;
+    if (!fine || other !== undefined) return undefined;
     const refined = given.map(({ member }) =>
       reshaped(member, fine, (view) => viewStrides(view, fine) as Shape),
     );

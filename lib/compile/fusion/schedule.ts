@@ -1,6 +1,6 @@
 // Gathers tasks into groups, and reorders the rest around them.
 import { Footprint, type Task, type Touches } from '../task';
-import { Group } from './group';
+import { Group, MAX_MEMBERS } from './group';
 import { memberOf } from './member';
 
 /** How many units back a task looks for company. Moving work further would keep memory for longer. */
@@ -26,6 +26,7 @@ function joinEarlier(units: Unit[], place: number): number | undefined {
   const used = new Set(unit.uses);
   for (let other = place - 1; other >= Math.max(place - WINDOW, 0); other--) {
     const earlier = units[other];
+    if (earlier.tasks.length + unit.tasks.length > MAX_MEMBERS) continue;
     if (!unit.group || !earlier.group || !earlier.uses.some((storage) => used.has(storage)))
       continue;
     const [upstream, dependents] = [new Footprint().add(earlier), new Footprint()];

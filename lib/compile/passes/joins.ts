@@ -12,12 +12,12 @@ export function withoutJoins(given: readonly Task[], isLocal: StorageTest): Task
     if (!part || source?.dtype !== part.dtype || !isWhole(source) || !isLocal(source.storage))
       return;
     const { storage } = source;
-    const [first, ...others] = uses.get(storage) ?? [];
+    const [first, , third] = uses.get(storage) ?? [];
     const writer = tasks[first];
     const launch =
       writer && (soleLaunch(writer, 'AttentionBackward') ?? soleLaunch(writer, 'AttentionForward'));
     const at = launch?.tensors.findIndex((view) => view?.storage === storage) ?? -1;
-    if (!launch || at < 0 || others.length > 1) return;
+    if (!launch || at < 0 || third !== undefined) return;
 
     // The results that are [batch, position, head, dim] may have any strides.
     const result = launch.tensors[at] as View;

@@ -3,7 +3,6 @@
 import { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
 import {
-  Footprint,
   isWhole,
   redirected,
   sameView,
@@ -24,6 +23,17 @@ function readsAll(task: Task, inputs: readonly View[]): boolean {
   return inputs.every((input) => read.some((view) => view && sameView(view, input)));
 }
 
+/** For each task, the place of the next that writes anything that it uses. */
+function nextChanges(tasks: readonly Task[]): number[] {
+  const next = new Map<number, number>();
+  const changes = tasks.toReversed().map(({ uses, writes }, i) => {
+    const places = uses.map(({ serial }) => next.get(serial) ?? Infinity);
+    for (const { serial } of writes) next.set(serial, tasks.length - 1 - i);
+    return places.reduce((a, b) => Math.min(a, b), Infinity);
+  });
+  return changes.reverse();
+}
+
 export function withRecomputation(
   given: readonly Task[],
   temporaries: Temporaries,
@@ -31,6 +41,7 @@ export function withRecomputation(
 ): Task[] {
   const tasks = [...given];
   const uses = usesByStorage(tasks);
+  const changes = nextChanges(given);
   const repeats = new Map<number, Task[]>();
   given.forEach((task, place) => {
     if (!soleLaunch(task, 'Pointwise')) return;
@@ -41,14 +52,11 @@ export function withRecomputation(
     if (resumed < 0 || !isLocal(out.storage)) return;
     const late = places.slice(resumed);
 
-    const companion = uses
-      .get(inputs[0].storage)
-      ?.find((at) => Math.abs(at - late[0]) <= NEAR && readsAll(tasks[at], inputs));
+    const near = Array.from({ length: 2 * NEAR + 1 }, (_, i) => late[0] - NEAR + i);
+    const companion = near.find((at) => at in tasks && readsAll(tasks[at], inputs));
     // A companion that reads the result too would gain nothing.
     if (companion === undefined || late.includes(companion)) return;
-    const touched = new Footprint().add({ uses: task.uses, writes: [] });
-    const since = given.slice(place + 1, late[late.length - 1] + 1);
-    if (since.some((other) => touched.conflictsWith(other))) return;
+    if (changes[place] <= late[late.length - 1]) return;
 
     const again = temporaries.add(new Storage(task.device, out.storage.bytes));
     for (const at of late) tasks[at] = redirected(tasks[at], out.storage, again);
