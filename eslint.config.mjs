@@ -22,6 +22,29 @@ const LAYERS = [
   'cli',
 ];
 
+// Refuses a tensor as a condition, as docs/conditions.md advises. The rule has no option to allow
+// `false | Tensor`, which derivatives are written with, so those reports are dropped.
+const CONDITIONS = {
+  rules: {
+    '@typescript-eslint/strict-boolean-expressions': [
+      'error',
+      {
+        allowAny: true,
+        allowNullableBoolean: true,
+        allowNullableEnum: true,
+        allowNullableNumber: true,
+        allowNullableString: true,
+      },
+    ],
+  },
+  processor: {
+    meta: { name: 'mixed-conditions' },
+    supportsAutofix: true,
+    preprocess: (text) => [text],
+    postprocess: ([found]) => found.filter(({ messageId }) => messageId !== 'conditionErrorOther'),
+  },
+};
+
 export default tseslint.config(
   { ignores: ['build*/', 'dist/', '.*/'] },
   js.configs.recommended,
@@ -29,7 +52,7 @@ export default tseslint.config(
   { files: ['test/**'], languageOptions: { globals: globals.mocha } },
   {
     files: ['lib/**/*.{ts,mts}'],
-    extends: [tseslint.configs.recommendedTypeChecked],
+    extends: [tseslint.configs.recommendedTypeChecked, CONDITIONS],
     languageOptions: {
       parserOptions: { projectService: true, tsconfigRootDir: import.meta.dirname },
     },

@@ -43,7 +43,8 @@ function callersFrom(frames: readonly Frame[], first: number): Frame[] {
     const frame = frames[i];
     if (!isLibrary(frame)) callers.push(frame);
     else if (folderOf(frame) !== 'core') break;
-    else if (frames[i + 1] && !isLibrary(frames[i + 1]) && !WRAPPERS.has(nameOf(frame))) break;
+    else if (i + 1 < frames.length && !isLibrary(frames[i + 1]) && !WRAPPERS.has(nameOf(frame)))
+      break;
   }
   return callers;
 }

@@ -22,8 +22,8 @@ export function planFusion(
   );
   const users = usesByStorage(units);
   const isWanted: StorageTest = (storage) => users.get(storage)?.length !== 1 || !isLocal(storage);
-  return units.map(({ tasks: [task, second], group }) =>
-    second && group ? new FusedKernel(group, isWanted, specialised) : task,
+  return units.map(({ tasks, group }) =>
+    tasks.length > 1 && group ? new FusedKernel(group, isWanted, specialised) : tasks[0],
   );
 }
 
