@@ -56,6 +56,8 @@ export default tseslint.config(
     languageOptions: {
       parserOptions: { projectService: true, tsconfigRootDir: import.meta.dirname },
     },
+    // A public class's method must declare each argument that it is passed.
+    rules: { '@typescript-eslint/no-unused-vars': ['error', { argsIgnorePattern: '^_' }] },
   },
   LAYERS.slice(0, -1).map((layer, i) => ({
     files: [`lib/${layer}/**`],

@@ -1,3 +1,13 @@
+import './ops';
+import { BlockMask } from './attention/mods/block-mask';
+import { Mesh } from './backend/world/mesh';
+import { Explanation } from './compile/explanation';
+import { checkedExports, checkMethods } from './core/arity';
+import { refuseLostAssignments } from './core/assignments';
+import { Tensor } from './core/tensor';
+import { ParamGroup } from './optim/groups';
+import { Profile } from './profiler/profile';
+
 export type { DeviceInfo, MemoryStats } from './backend/addon';
 export type { Device } from './backend/device';
 export { FlashtraceError, type ErrorCode } from './backend/errors';
@@ -31,3 +41,9 @@ export { mesh, setGlobalMesh } from './ops/sharding/marks';
 export * as distributed from './distributed';
 export * as nn from './nn';
 export * as optim from './optim';
+
+// Users get instances of these classes, and never construct one.
+[Tensor, BlockMask, Explanation, Mesh, ParamGroup, Profile].forEach(checkMethods);
+refuseLostAssignments();
+// Node finds the names for `import` by reading this file, and forgets them at an assignment to `exports`.
+Object.assign(module, { exports: checkedExports(module.exports as object, [Tensor]) });

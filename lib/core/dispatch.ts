@@ -5,6 +5,7 @@ import { badArgument, FlashtraceError } from '../backend/errors';
 import { launch, type Launch } from '../backend/launch';
 import { Storage } from '../backend/storage';
 import { BYTES, FLOAT8, type View } from '../backend/view';
+import { withoutSurplus } from './arity';
 import { expect, expectRepresentable, isPlainObject, KINDS, type Check } from './checks';
 import { refuseFloat8 } from './float8';
 import { mode, withMode } from './mode';
@@ -39,13 +40,17 @@ export function register<const S extends Schema, M extends Spec | readonly Spec[
     return { name: parameter, kind: known[kind.replace(/\?$/, '')], optional: kind.endsWith('?') };
   });
   const op = { ...definition, parameters } as unknown as Op;
-  const call = (...given: unknown[]): unknown =>
-    dispatch(
+  const call = (...all: unknown[]): unknown => {
+    const isByName = isPlainObject(all[0]);
+    const most = isByName ? 1 : parameters.length;
+    const given = all.length > most ? withoutSurplus(name, most, all) : all;
+    return dispatch(
       op,
-      isPlainObject(given[0])
-        ? given[0]
+      isByName
+        ? (given[0] as Arguments)
         : Object.fromEntries(parameters.map((p, i) => [p.name, given[i]])),
     );
+  };
   Object.defineProperties(call, { name: { value: name }, schema: { value: schema } });
   Object.defineProperty(ops, name, { value: call, enumerable: true });
   definitions.set(call, op);

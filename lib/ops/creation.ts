@@ -142,8 +142,10 @@ export function onesLike(x: Tensor, options?: TensorOptions): Tensor {
 export function arange(end: number, options?: TensorOptions): Tensor;
 export function arange(start: number, end: number, options?: TensorOptions): Tensor;
 export function arange(start: number, end: number, step: number, options?: TensorOptions): Tensor;
-export function arange(first: number, ...rest: unknown[]): Tensor {
-  const options = typeof rest.at(-1) === 'number' ? undefined : rest.pop();
+export function arange(first: number, second?: unknown, third?: unknown, fourth?: unknown): Tensor {
+  const rest = [second, third, fourth];
+  while (rest.length > 0 && rest.at(-1) === undefined) rest.pop();
+  const options = typeof rest.at(-1) === 'number' && rest.length < 3 ? undefined : rest.pop();
   const [start, end, step = 1] = (rest.length > 0 ? [first, ...rest] : [0, first]) as number[];
   return create('arange', options, { dtype: 'int32' }, (placement) =>
     arangeOp({ start, end, step, ...placement }),

@@ -184,12 +184,15 @@ function nest(
 }
 
 declare module '../core/tensor' {
-  interface Tensor {
+  // Iterating gives the entries of `toArray()`, and `unbind` gives them as tensors.
+  interface Tensor extends Iterable<NestedArray<number | boolean>> {
     /** The values as they are now, in row-major order, without blocking the event loop. */
     data(): Promise<HostArray>;
     dataSync(): HostArray;
     /** Nested arrays of numbers, or of booleans for a bool tensor. */
     toArray(): NestedArray<number | boolean>;
+    /** For `JSON.stringify`: what `toArray` gives. */
+    toJSON(): NestedArray<number | boolean>;
     /** The only element. A bool gives 0 or 1. */
     item(): number;
   }
@@ -219,6 +222,9 @@ defineMethods({
     }
     return nest(readNow('toArray', this), this.shape, 0, this.dtype === 'bool');
   },
+  toJSON() {
+    return this.toArray();
+  },
   item() {
     if (this.numel() !== 1)
       throw badArgument(
@@ -231,6 +237,18 @@ defineMethods({
     return readNow('item', this)[0];
   },
 });
+
+Tensor.prototype[Symbol.iterator] = function (this: Tensor) {
+  if (this.ndim === 0)
+    throw badArgument(
+      'iteration',
+      'the tensor',
+      'one with a dim (use item())',
+      this,
+      'SHAPE_MISMATCH',
+    );
+  return (this.toArray() as NestedArray<number | boolean>[]).values();
+};
 
 const PRINTED_ELEMENTS = 1000;
 

@@ -7,8 +7,8 @@ import { ROOT } from '../support/process.mjs';
 
 export const REPORT = fileURLToPath(new URL('api.txt', import.meta.url));
 
-/** Each export, each member of a class (`#`) or an interface, and each string of a union. */
-export function publicNames() {
+/** The built declarations, and the test of whether one is the package's own and public. */
+export function declarations() {
   const entry = join(ROOT, 'dist', 'index.d.ts');
   const program = ts.createProgram([entry], {
     lib: ['lib.es2023.d.ts', 'lib.esnext.disposable.d.ts'],
@@ -18,6 +18,19 @@ export function publicNames() {
   const isPublic = (declaration) =>
     !program.isSourceFileDefaultLibrary(declaration.getSourceFile()) &&
     !(ts.getCombinedModifierFlags(declaration) & ts.ModifierFlags.NonPublicAccessibilityModifier);
+  const resolved = (symbol) =>
+    symbol.flags & ts.SymbolFlags.Alias ? checker.getAliasedSymbol(symbol) : symbol;
+  return {
+    checker,
+    root: checker.getSymbolAtLocation(program.getSourceFile(entry)),
+    isPublic,
+    resolved,
+  };
+}
+
+/** Each export, each member of a class (`#`) or an interface, and each string of a union. */
+export function publicNames() {
+  const { checker, root, isPublic, resolved } = declarations();
   const membersOf = (type) =>
     checker
       .getPropertiesOfType(type)
@@ -27,8 +40,7 @@ export function publicNames() {
   const namesIn = (module, prefix) =>
     checker.getExportsOfModule(module).flatMap((exported) => {
       const name = prefix + exported.name;
-      const symbol =
-        exported.flags & ts.SymbolFlags.Alias ? checker.getAliasedSymbol(exported) : exported;
+      const symbol = resolved(exported);
       if (symbol.flags & ts.SymbolFlags.ValueModule) return namesIn(symbol, `${name}.`);
       const [value, type] = [
         checker.getTypeOfSymbol(symbol),
@@ -43,7 +55,7 @@ export function publicNames() {
           .map(({ value }) => `${name} '${value}'`),
       ];
     });
-  return namesIn(checker.getSymbolAtLocation(program.getSourceFile(entry)), '').sort();
+  return namesIn(root, '').sort();
 }
 
 if (process.argv[1] === fileURLToPath(import.meta.url))

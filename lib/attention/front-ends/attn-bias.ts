@@ -78,7 +78,7 @@ export class LowerTriangularMask extends AttentionBias {
   }
 
   /** @internal */
-  toOptions(): AttentionOptions {
+  toOptions(_q: Tensor, _k: Tensor): AttentionOptions {
     return { causal: 'top-left', bias: this.bias };
   }
 }
@@ -86,7 +86,7 @@ export class LowerTriangularMask extends AttentionBias {
 /** The last query sees the last key. */
 export class LowerTriangularFromBottomRightMask extends AttentionBias {
   /** @internal */
-  toOptions(): AttentionOptions {
+  toOptions(_q: Tensor, _k: Tensor): AttentionOptions {
     return { causal: 'bottom-right' };
   }
 }
