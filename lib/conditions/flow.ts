@@ -1,5 +1,5 @@
 // Follows a tensor from an expression to its uses: through variables, into helpers and out of them.
-import type { AnyNode, CallExpression } from 'acorn';
+import type { AnyNode, ArrayExpression, CallExpression } from 'acorn';
 import { Tensor } from '../core/tensor';
 import { givesBool, isTensorMethod } from './library';
 import type { Misuse } from './misuse';
@@ -73,9 +73,12 @@ export class Flow {
   }
 
   fromParameter(index: number, value: Value): this {
-    const parameter = this.fn?.params[index];
-    const name = parameter?.type === 'AssignmentPattern' ? parameter.left : parameter;
-    if (name) this.assign(name, name, value);
+    const { syntax, fn } = this;
+    const names = fn?.params.map((p) => (p.type === 'AssignmentPattern' ? p.left : p)) ?? [];
+    // A function that asks for a parameter's type has code for plain values too.
+    const reads = names.flatMap((name) => syntax.variableOf(name)?.reads ?? []);
+    if (index < names.length && !reads.some((read) => isTypeTested(syntax, read)))
+      this.assign(names[index], names[index], value);
     return this.drain();
   }
 
@@ -135,6 +138,8 @@ export class Flow {
         if (parent.operator !== '=') return;
         this.assign(parent.left, parent, value);
         return this.reach(parent, value);
+      case 'ArrayExpression':
+        return this.destructure(parent, node, value);
       case 'SequenceExpression':
         return parent.expressions.at(-1) === node ? this.reach(parent, value) : undefined;
       case 'ChainExpression':
@@ -183,6 +188,15 @@ export class Flow {
     for (const read of readsOf(syntax, variable, assignment, isAlike)) this.reach(read, value);
   }
 
+  /** `const [a, b] = [x, y]` */
+  private destructure(array: ArrayExpression, element: AnyNode, value: Value): void {
+    const declarator = this.syntax.parentOf(array);
+    if (declarator.type !== 'VariableDeclarator' || declarator.id.type !== 'ArrayPattern') return;
+    if (array.elements.some((item) => item?.type === 'SpreadElement')) return;
+    const target = declarator.id.elements[array.elements.findIndex((item) => item === element)];
+    if (target) this.assign(target, declarator, value);
+  }
+
   private callMethod(member: AnyNode, { doubt }: Value): void {
     const call = this.syntax.parentOf(member);
     const name = lastNameOf(member);
@@ -197,7 +211,7 @@ export class Flow {
     const { syntax, code, rules, depth } = this;
     const args: readonly AnyNode[] = call.arguments;
     const index = args.indexOf(argument);
-    if (index < 0 || depth === DEPTH || !(value.decides || rules.inMod)) return;
+    if (index < 0 || depth === DEPTH || !(value.decides || rules.inMod || rules.infers)) return;
     if (args.slice(0, index).some(({ type }) => type === 'SpreadElement')) return;
     const local = syntax.definitionOf(calleeOf(call));
     const helper = isFunction(local) ? { code, fn: local, bound: 0 } : code.resolve?.(local);

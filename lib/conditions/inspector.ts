@@ -17,9 +17,12 @@ export interface Script {
   readonly startColumn: number;
 }
 
+/** Bun's engine has neither V8's inspector nor its call sites. */
+export const IS_V8 = !('bun' in process.versions);
+
 /** Undefined where Node has no inspector, or its permission model denies it. */
 function inspecting<T>(body: (ask: Ask, session: Inspector.Session) => T): T | undefined {
-  if (!process.features.inspector || 'permission' in process) return undefined;
+  if (!IS_V8 || !process.features.inspector || 'permission' in process) return undefined;
   const { Session } = createRequire(__filename)('node:inspector') as typeof Inspector;
   const session = new Session();
   const ask: Ask = <Reply>(method: string, parameters = {}) => {
@@ -55,7 +58,7 @@ export interface Internals {
   readonly location?: Required<Inspector.Debugger.Location>;
   /** The variables that it can see, innermost first, as objects. */
   readonly scopes: readonly object[];
-  /** Of a bound function. */
+  /** Of a bound function, or a proxy. */
   readonly target?: Callable;
   readonly boundThis?: unknown;
   readonly boundArgs?: readonly unknown[];
@@ -91,7 +94,7 @@ export function internalsOf(fn: Callable): Internals {
   return {
     location: found['[[FunctionLocation]]'] as Internals['location'],
     scopes: Array.from(scopes, ({ object }) => object),
-    target: found['[[TargetFunction]]'] as Internals['target'],
+    target: (found['[[TargetFunction]]'] ?? found['[[Target]]']) as Internals['target'],
     boundThis: found['[[BoundThis]]'],
     boundArgs: found['[[BoundArgs]]'] as Internals['boundArgs'],
   };

@@ -8,7 +8,7 @@ const PREDICATES = words('eq ne lt le gt ge and or not');
 const OTHER_METHODS = words(`backward data dataSync dispose isContiguous item numel split topk
   toArray unbind constructor toString`);
 
-const FUNCTIONS = words(`arange attention cat crossEntropy dropout embedding empty forward full gelu
+const FUNCTIONS = words(`arange attention cat crossEntropy dropout embedding empty full gelu
   layerNorm linear memoryEfficientAttention mseLoss ones onesLike rand randint randn randnLike relu
   rmsNorm rotary sampleLogits scaledDotProductAttention silu splashAttention stack tensor where zeros
   zerosLike`);

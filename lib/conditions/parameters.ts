@@ -6,7 +6,7 @@ import { isProxy } from 'node:util/types';
 import { mode } from '../core/mode';
 import { isOwn, pathOf } from '../core/site';
 import { Tensor } from '../core/tensor';
-import { Doubt, Flow, type Code, type Rules } from './flow';
+import { Doubt, Flow, type Code, type Rules, type Value } from './flow';
 import { internalsOf, type Callable, type Internals } from './inspector';
 import { isTensorFunction, isTensorMethod } from './library';
 import { ConditionError, type Misuse } from './misuse';
@@ -26,7 +26,8 @@ export function sourceOf(fn: Callable): string {
   return Function.prototype.toString.call(fn);
 }
 
-function isBound(fn: Callable): boolean {
+/** A bound function, a proxy or a built-in. */
+function isOpaque(fn: Callable): boolean {
   return sourceOf(fn) === 'function () { [native code] }';
 }
 
@@ -73,8 +74,8 @@ class Closure implements Code {
     self: unknown,
     opened = new Map<Callable, Closure>(),
   ): ReturnType<Closure['resolve']> {
-    if (isBound(fn)) {
-      const { target, boundThis, boundArgs = [] } = internalsOf(fn);
+    if (isOpaque(fn)) {
+      const { target, boundThis = self, boundArgs = [] } = internalsOf(fn);
       const inner = target && Closure.of(target, boundThis, opened);
       return inner && { ...inner, bound: inner.bound + boundArgs.length };
     }
@@ -94,7 +95,7 @@ class Closure implements Code {
     const name = lastNameOf(callee);
     if (isMember && (isTensorMethod(name) || isTensorFunction(name))) return undefined;
     const fn = this.valueAt(callee);
-    if (typeof fn !== 'function' || isProxy(fn)) return undefined;
+    if (typeof fn !== 'function') return undefined;
     return Closure.of(
       fn as Callable,
       isMember ? this.valueAt(callee.object) : undefined,
@@ -134,21 +135,28 @@ class Closure implements Code {
   }
 }
 
+/** For each function, the kinds of arguments that it has passed with. */
+const passed = new WeakMap<Callable, Set<string>>();
+
 /** Throws if `fn`, which is about to be called with `args`, uses one of them as a condition. */
 export function checkParameters(fn: Callable, args: readonly unknown[]): void {
   const inMod = !!mode.mod;
-  const root = args.some((arg) => arg instanceof Tensor) ? Closure.of(fn, undefined) : undefined;
+  const values = args.map((arg): Value | undefined => {
+    if (!(arg instanceof Tensor)) return undefined;
+    if (inMod) return { doubt: Doubt.None, decides: true };
+    // A compiled body's argument may be optional, so only a single bool can be a misuse.
+    return { doubt: Doubt.Parameter, decides: arg.dtype === 'bool' && arg.numel() === 1 };
+  });
+  const [kinds, kind] = [passed.get(fn) ?? new Set<string>(), JSON.stringify(values)];
+  const root = values.some(Boolean) && !kinds.has(kind) ? Closure.of(fn, undefined) : undefined;
   if (!root) return;
   const rules: Rules = {
     inMod,
     infers: true,
     report: (misuse, code) => (code as Closure).refuse(misuse, code !== root.code),
   };
-  args.forEach((arg, i) => {
-    if (!(arg instanceof Tensor)) return;
-    // A compiled body's argument may be optional, so only a single bool can be a misuse.
-    const decides = inMod || (arg.dtype === 'bool' && arg.numel() === 1);
-    const value = { doubt: inMod ? Doubt.None : Doubt.Parameter, decides };
-    new Flow(root.code, root.fn, rules).fromParameter(root.bound + i, value);
+  values.forEach((value, i) => {
+    if (value) new Flow(root.code, root.fn, rules).fromParameter(root.bound + i, value);
   });
+  passed.set(fn, kinds.add(kind));
 }

@@ -5,6 +5,7 @@ import { basename, dirname } from 'node:path';
 import { mode } from '../core/mode';
 import { framesOf, isOwn, type Site } from '../core/site';
 import { Doubt, doubted, Flow, type Value } from './flow';
+import { IS_V8 } from './inspector';
 import { givesBool, isTensorFunction, isTensorMethod, WRAPPERS } from './library';
 import { ConditionError, type Misuse } from './misuse';
 import { positionIn, scriptOf, type Parsed } from './scripts';
@@ -20,6 +21,10 @@ const isBuiltIn = (frame: Frame): boolean => frame.getLineNumber() === null;
 const isUser = (frame: Frame): boolean => !isLibrary(frame) && !isBuiltIn(frame);
 const nameOf = (frame: Frame): string => frame.getFunctionName() ?? '';
 const folderOf = (frame: Frame): string => basename(dirname(frame.getFileName() ?? ''));
+
+/** The trap of a proxy around a module's method, which gives what that does. */
+const isRelay = (frame: Frame): boolean =>
+  nameOf(frame) === 'apply' && isLibrary(frame) && folderOf(frame) === 'nn';
 
 /** Stacks with nothing to refuse, each as far as a tensor could be returned along it. */
 const passed = new Set<string>();
@@ -74,7 +79,7 @@ function followReturns(entry: string, callers: readonly Frame[]): void {
       return value.doubt === Doubt.None ? refuse(parsed, misuse) : undefined;
     }
     const { syntax } = parsed;
-    const isDirect = i === 0 && entry !== 'forward' && lastNameOf(calleeOf(call)) === entry;
+    const isDirect = i === 0 && lastNameOf(calleeOf(call)) === entry;
     if (!isDirect && !isFixed(syntax, call)) value = doubted(value, Doubt.Result);
     const rules = { inMod, infers: false, report: (misuse: Misuse) => refuse(parsed, misuse) };
     const flow: Flow = new Flow({ syntax }, syntax.functionAround(call), rules);
@@ -87,7 +92,7 @@ function followReturns(entry: string, callers: readonly Frame[]): void {
  * that op. For a stack that it has seen, it only reads the frames.
  */
 export function checkConditions(site: Site): void {
-  const frames = framesOf(site);
+  const frames = IS_V8 ? framesOf(site).filter((frame) => !isRelay(frame)) : [];
   const first = frames.findIndex(isUser);
   if (first < 1 || !givesTensor(frames[first - 1])) return;
   // The ops of the library's own mods are none of attention's caller's.
@@ -103,7 +108,7 @@ export function checkConditions(site: Site): void {
 
 /** Throws if `site`, in a tensor's conversion to a string, is for `array[tensor]`. */
 export function checkIndex(site: Site): void {
-  const frame = framesOf(site).find((found) => !isLibrary(found));
+  const frame = IS_V8 ? framesOf(site).find((found) => !isLibrary(found)) : undefined;
   const parsed = frame && isUser(frame) ? scriptOf(frame) : undefined;
   const member = frame && parsed?.syntax.at(frame.getPosition());
   if (!parsed || member?.type !== 'MemberExpression') return;

@@ -87,6 +87,7 @@ describe('a tensor as a condition in a mod', () => {
     (s, b, h, q, k) => (`${q} ${[k][0]}`.length > 0 && q.dtype === k.dtype ? s.add(q.sub(k).abs()) : s),
     (s, b, h, q, k) => s.add(q.sub(k).abs()).mul([1, 2].filter((q) => q === 1 || !q).length),
     (s, b, h, q, k) => { assert.ok(q); assert.notEqual(q, k); return ft.where(q.ge(k), s.add(q.sub(k)), s.add(k.sub(q))); },
+    (s, b, h, q, k) => (typeof q === 'number' ? (k === 0 || !h ? s : 0) : s.add(q.sub(k).abs())),
     ((flag, s, b, h, q, k) => (flag ? s.add(q.sub(k).abs()) : s)).bind(null, true),
   ];
 
@@ -123,6 +124,15 @@ describe('a tensor as a condition in a mod', () => {
 describe('a tensor as a condition in a compiled body', () => {
   const layer = new ft.nn.Linear(1, 1);
   const checks = { isLarge: (x) => x.gt(10) };
+  const gate = new (class extends ft.nn.Module {
+    isOpen(x) {
+      return x.sum().gt(0);
+    }
+
+    forward(x) {
+      return pick(x.gt(0), x, x.neg());
+    }
+  })();
   const [on, table] = [true, [5, 6]];
 
   // prettier-ignore
@@ -147,6 +157,9 @@ describe('a tensor as a condition in a compiled body', () => {
     [here(), '?:', (x) => (checks.isLarge(x) ? x : x.neg())],
     [here(), '?:', (x) => (ft.noGrad(() => x.gt(10)) ? x : x.neg())],
     [here(), '?:', (x) => [1, 2].map((n) => (x.gt(n) ? x : x.neg()))],
+    [here(), '&&', (x) => { const [low, high] = [x.gt(0), x.lt(10)]; return ft.where(low && high, x, 0); }],
+    [here(), '?:', (x) => (gate.isOpen(x) ? x : x.neg())],
+    [inHelper('pick'), '?:', (x) => gate.forward(x)],
     [here(), '?:', (x, flag) => (flag ? x : x.neg())],
     [here(), 'index', (x) => x.mul(table[x.argmax()] ?? 1)],
     [here(), 'index', (x) => { [0, 0][x.argmax()] = 1; return x; }],
@@ -200,6 +213,7 @@ describe('a tensor as a condition in a compiled body', () => {
     (x, bias) => (bias ? x.add(bias) : x),
     (x, bias, mask) => (mask ? x.mul(mask) : x.add(bias)),
     (x, bias, mask) => masked(masked(masked(x, x.gt(0)), mask)),
+    (x, bias, mask) => (mask ? (({ mask: kept }) => x.mul(kept))({ mask }) : x),
     (x, bias) => biased(x, bias.mul(2)),
     (x, bias) => (bias ? x.mul(3) : x),
     (x) => withDefault(x, x.gt(0)),
