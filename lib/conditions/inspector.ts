@@ -20,17 +20,22 @@ export interface Script {
 /** Bun's engine has neither V8's inspector nor its call sites. */
 export const IS_V8 = !('bun' in process.versions);
 
+function connect(): Inspector.Session {
+  const { Session } = createRequire(__filename)('node:inspector') as typeof Inspector;
+  const session = new Session();
+  session.connect();
+  return session;
+}
+
 /** Undefined where Node has no inspector, or its permission model denies it. */
 function inspecting<T>(body: (ask: Ask, session: Inspector.Session) => T): T | undefined {
   if (!IS_V8 || !process.features.inspector || 'permission' in process) return undefined;
-  const { Session } = createRequire(__filename)('node:inspector') as typeof Inspector;
-  const session = new Session();
+  const session = connect();
   const ask: Ask = <Reply>(method: string, parameters = {}) => {
     let reply: unknown;
     session.post(method, parameters, (_, result) => (reply = result));
     return (reply ?? {}) as Reply;
   };
-  session.connect();
   try {
     return body(ask, session);
   } finally {
@@ -38,8 +43,19 @@ function inspecting<T>(body: (ask: Ask, session: Inspector.Session) => T): T | u
   }
 }
 
+let keeper: Inspector.Session | undefined;
+
+/** V8 drops the counts of block coverage when its last debugger leaves, so one that never pauses stays. */
+function keepDebugger(): void {
+  if (keeper) return;
+  keeper = connect();
+  keeper.post('Debugger.enable');
+  keeper.post('Debugger.setSkipAllPauses', { skip: true });
+}
+
 export function findScript(test: (script: ParsedScript) => boolean): Script | undefined {
   return inspecting((ask, session) => {
+    keepDebugger();
     let found: ParsedScript | undefined;
     session.on('Debugger.scriptParsed', ({ params }) => {
       if (test(params)) found = params;

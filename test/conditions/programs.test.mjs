@@ -83,6 +83,22 @@ describe('a tensor as a condition', () => {
     assertPlaces(['--require', write('hook.cjs', hook), write('main.ts', TYPED)], 'main.ts', 7);
   });
 
+  it("leaves a test runner's coverage whole, and pauses nowhere", () => {
+    const covered = `const session = new (require('inspector').Session)();
+      session.connect();
+      session.post('Profiler.enable');
+      session.post('Profiler.startPreciseCoverage', { callCount: true, detailed: true });
+      const half = vm.runInThisContext('(a) => (a ? 1 : 2)', { filename: 'half' });
+      half(true);
+      const ft = require(${LIBRARY});
+      ft.compile((x) => x.neg())(ft.ones([1]));
+      debugger;
+      session.post('Profiler.takePreciseCoverage', (_, { result }) =>
+        console.log(result.find(({ url }) => url === 'half').functions.at(-1).isBlockCoverage));`;
+    const { stdout, stderr } = runNode(['-e', covered]);
+    assert.deepEqual({ stdout, stderr }, { stdout: 'true\n', stderr: '' });
+  });
+
   it('is not looked for in a file that has changed since it was loaded', () => {
     const sound = `const ft = require(${LIBRARY});
       const f = (x) => (x.gt(0).item() ? 1 : 2);
