@@ -59,8 +59,18 @@ export function exchange(values: Int32Array): Int32Array {
 /** A process's own seed is random, and would give each rank other weights. */
 function shareSeed(): void {
   const state = getRngState();
-  const seeds = exchange(new Int32Array(Float64Array.of(state.seed).buffer));
-  setRngState({ ...state, seed: new Float64Array(seeds.buffer)[0] });
+  const drawn = Number(Object.values(state.offsets).some(Boolean));
+  const all = new Float64Array(
+    exchange(new Int32Array(Float64Array.of(state.seed, drawn).buffer)).buffer,
+  );
+  const [seeds, counts] = [0, 1].map((field) => all.filter((_, i) => i % 2 === field));
+  if (counts.some(Boolean) && new Set(seeds).size > 1) {
+    throw new FlashtraceError(
+      'DISTRIBUTED',
+      `${WHERE}: the ranks have already drawn random numbers, each from a seed of its own, so a model's weights would differ among them. Call it before making a model, or call manualSeed first`,
+    );
+  }
+  setRngState({ ...state, seed: seeds[0] });
 }
 
 /**
