@@ -5,20 +5,42 @@ import { job } from '../backend/world/world';
 import type { RngState } from '../ops/generator';
 import { exchange } from './init';
 
+/** Runs collectives that are a save's own. */
+export function asPartOfSave<T>(fn: () => T): T {
+  const { saving } = job;
+  job.saving = undefined;
+  try {
+    return fn();
+  } finally {
+    job.saving = saving;
+  }
+}
+
+let lastSave: Promise<unknown> = Promise.resolve();
+
 /**
  * Rank 0 calls `write`. Then every rank calls `catchUp`, for the collectives that it has not yet
- * joined, and all learn how the write went.
+ * joined, and all learn how the write went. Saves take turns, so that those come in one order.
  */
-export async function writeOnce(
+export function writeOnce(
   where: string,
   write: () => Promise<void>,
   catchUp: () => void,
 ): Promise<void> {
-  const [outcome] = await Promise.allSettled([job.world?.rank ? undefined : write()]);
-  catchUp();
-  const [failed] = exchange(Int32Array.of(outcome.status === 'rejected' ? 1 : 0));
-  if (outcome.status === 'rejected') throw outcome.reason;
-  if (failed) throw new FlashtraceError('DISTRIBUTED', `${where}: rank 0 could not write the file`);
+  const { world } = job;
+  if (!world || world.size === 1) return write();
+  const done = lastSave.then(async () => {
+    job.saving = where;
+    const [outcome] = await Promise.allSettled([world.rank === 0 && write()]);
+    job.saving = undefined;
+    catchUp();
+    const [failed] = exchange(Int32Array.of(outcome.status === 'rejected' ? 1 : 0));
+    if (outcome.status === 'rejected') throw outcome.reason;
+    if (failed)
+      throw new FlashtraceError('DISTRIBUTED', `${where}: rank 0 could not write the file`);
+  });
+  lastSave = done.catch(() => undefined);
+  return done;
 }
 
 /** Rank 0's state names its own GPU, and this rank's must go on from the same offset. */

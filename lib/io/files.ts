@@ -1,7 +1,6 @@
-// Reading and writing files so that a failure names the file and destroys nothing.
-import { randomBytes } from 'node:crypto';
-import { open, realpath, rename, rm, stat, writeFile, type FileHandle } from 'node:fs/promises';
-import { dirname, join } from 'node:path';
+// Reading and writing files so that a failure names the file.
+import type { BigIntStats } from 'node:fs';
+import { open, stat, writeFile, type FileHandle } from 'node:fs/promises';
 import { FlashtraceError } from '../backend/errors';
 import { check } from '../core/checks';
 
@@ -31,30 +30,57 @@ export async function accessing<T>(
   }
 }
 
+export const isMissing = (error: unknown): boolean =>
+  (error as Partial<NodeJS.ErrnoException> | undefined)?.code === 'ENOENT';
+
+/** It differs once a path leads to another file. */
+export const identityOf = (stats: BigIntStats | undefined): string | undefined =>
+  stats && `${stats.ino} ${stats.mtimeNs}`;
+
+/** While it is open, a save that replaces or removes it does not show. */
 export class InputFile {
+  readonly size: number;
+
   private constructor(
     readonly path: string,
-    readonly size: number,
+    private readonly stats: BigIntStats,
     private readonly handle: FileHandle,
-  ) {}
+  ) {
+    this.size = Number(stats.size);
+  }
 
-  /** The file is open while `work` runs, so a save that replaces it meanwhile does not show. */
-  static with<T>(path: string, work: (file: InputFile) => Promise<T>): Promise<T> {
+  static open(path: string): Promise<InputFile> {
     return accessing(path, 'read', async () => {
       // Opening a pipe would wait for ever.
       if (!(await stat(path)).isFile()) throw badFile(path, 'is not a regular file');
       const handle = await open(path);
-      try {
-        return await work(new InputFile(path, (await handle.stat()).size, handle));
-      } finally {
-        await handle.close();
-      }
+      return new InputFile(path, await handle.stat({ bigint: true }), handle);
     });
+  }
+
+  static async with<T>(path: string, work: (file: InputFile) => Promise<T>): Promise<T> {
+    const file = await InputFile.open(path);
+    try {
+      return await work(file);
+    } finally {
+      await file.close();
+    }
+  }
+
+  close(): Promise<void> {
+    return this.handle.close();
+  }
+
+  async isReplaced(): Promise<boolean> {
+    const now = await accessing(this.path, 'read', () => stat(this.path, { bigint: true }));
+    return identityOf(now) !== identityOf(this.stats);
   }
 
   async read(position: number, into: Uint8Array): Promise<Uint8Array> {
     for (let done = 0; done < into.length;) {
-      const { bytesRead } = await this.handle.read(into, done, into.length - done, position + done);
+      const { bytesRead } = await accessing(this.path, 'read', () =>
+        this.handle.read(into, done, into.length - done, position + done),
+      );
       if (bytesRead === 0) throw badFile(this.path, 'was truncated while it was being read');
       done += bytesRead;
     }
@@ -65,7 +91,9 @@ export class InputFile {
 /** A file's bytes, in order. It may end by returning others for the file's start, known only then. */
 export type Contents = Iterator<Uint8Array, Uint8Array | void>;
 
-export async function writeContents(handle: FileHandle, contents: Contents): Promise<void> {
+/** Fills an empty file that exists, and flushes it to the disk. */
+export async function writeContents(path: string, contents: Contents): Promise<void> {
+  const handle = await open(path, 'r+');
   try {
     let next;
     while (!(next = contents.next()).done) await writeFile(handle, next.value);
@@ -77,22 +105,4 @@ export async function writeContents(handle: FileHandle, contents: Contents): Pro
     contents.return?.();
     await handle.close();
   }
-}
-
-/** `path` holds its old contents until all the new ones are on the disk. */
-export function writeAtomically(path: string, contents: Contents): Promise<void> {
-  return accessing(path, 'written', async () => {
-    const old = await stat(path).catch(() => undefined);
-    if (old && !old.isFile()) throw badFile(path, 'cannot be written: it is not a regular file');
-    const target = old ? await realpath(path) : path;
-    const draft = join(dirname(target), `.flashtrace-${randomBytes(6).toString('hex')}.tmp`);
-    const handle = await open(draft, 'wx', old?.mode);
-    try {
-      await writeContents(handle, contents);
-      await rename(draft, target);
-    } catch (error) {
-      await rm(draft, { force: true });
-      throw error;
-    }
-  });
 }

@@ -1,6 +1,5 @@
-import { existsSync } from 'node:fs';
 import { stat } from 'node:fs/promises';
-import { join } from 'node:path';
+import { dirname, join } from 'node:path';
 import type { Device } from '../backend/device';
 import { describe } from '../backend/errors';
 import { BYTES, FLOAT8, MAX_RANK } from '../backend/view';
@@ -15,6 +14,7 @@ import { empty } from '../ops/creation';
 import { damaged, finishChecksum, startChecksum } from './checksums';
 import { CODES, ENCODINGS, type Encoding } from './encodings';
 import { accessing, badFile, CHUNK_BYTES, InputFile, PATH } from './files';
+import { modelIn } from './folders';
 import { readHeader, type Entry, type Header } from './header';
 import { isIndex, readIndex } from './shards';
 
@@ -98,36 +98,56 @@ export async function readTensors(
   return tensors;
 }
 
-async function readShards(index: string, options: LoadOptions): Promise<[string, Tensor][]> {
-  const shards = [...(await readIndex(index))];
-  const listedIn = async (file: InputFile, names: ReadonlySet<string>): Promise<Header> => {
-    const header = await readHeader(file, options.verify);
-    const present = new Set(header.entries.map(({ name }) => name));
-    const absent = [...names].find((name) => !present.has(name));
-    if (absent !== undefined)
-      throw badFile(file.path, `lacks the tensor ${describe(absent)}, which ${index} puts there`);
-    return { ...header, entries: header.entries.filter(({ name }) => names.has(name)) };
-  };
-  // A bad last shard should not cost the time to read all the others.
-  for (const [path, names] of shards) await InputFile.with(path, (file) => listedIn(file, names));
-  const tensors: [string, Tensor][][] = [];
-  for (const [path, names] of shards) {
-    tensors.push(
-      await InputFile.with(path, async (file) =>
-        readTensors(file, await listedIn(file, names), options),
-      ),
-    );
-  }
-  return tensors.flat();
+/** The part of a shard's header that the index puts there. */
+async function listedIn(
+  file: InputFile,
+  names: ReadonlySet<string>,
+  index: string,
+  { verify }: LoadOptions,
+): Promise<Header> {
+  const header = await readHeader(file, verify);
+  const present = new Set(header.entries.map(({ name }) => name));
+  const absent = [...names].find((name) => !present.has(name));
+  if (absent !== undefined)
+    throw badFile(file.path, `lacks the tensor ${describe(absent)}, which ${index} puts there`);
+  return { ...header, entries: header.entries.filter(({ name }) => names.has(name)) };
 }
 
-const USUAL_NAMES = ['model.safetensors', 'model.safetensors.index.json'];
+/** All shards are opened first, so that no save can take one away. Null where one already has. */
+async function readShards(
+  index: InputFile,
+  options: LoadOptions,
+): Promise<[string, Tensor][] | null> {
+  const { shards } = await readIndex(index);
+  const files: InputFile[] = [];
+  try {
+    try {
+      for (const shard of shards.keys())
+        files.push(await InputFile.open(join(dirname(index.path), shard)));
+    } catch (error) {
+      if (await index.isReplaced()) return null;
+      throw error;
+    }
+    // A bad last shard should not cost the time to read all the others.
+    const headers: Header[] = [];
+    for (const [i, names] of [...shards.values()].entries())
+      headers.push(await listedIn(files[i], names, index.path, options));
+    const tensors: [string, Tensor][][] = [];
+    for (const [i, file] of files.entries())
+      tensors.push(await readTensors(file, headers[i], options));
+    return tensors.flat();
+  } finally {
+    for (const file of files) await file.close();
+  }
+}
 
-async function locate(path: string): Promise<string> {
-  if (!(await accessing(path, 'read', () => stat(path))).isDirectory()) return path;
-  const found = USUAL_NAMES.map((name) => join(path, name)).find(existsSync);
-  if (!found) throw badFile(path, `is a folder with neither ${USUAL_NAMES.join(' nor ')}`);
-  return found;
+async function readAll(path: string, options: LoadOptions): Promise<[string, Tensor][]> {
+  const tensors = await InputFile.with(path, async (file) =>
+    isIndex(path)
+      ? readShards(file, options)
+      : readTensors(file, await readHeader(file, options.verify), options),
+  );
+  return tensors ?? readAll(path, options);
 }
 
 /** Reads a safetensors file, an index of shards, or a folder with either under its usual name. */
@@ -135,13 +155,8 @@ export async function load(path: string, options?: LoadOptions): Promise<StateDi
   refuseInTrace('load');
   expect('load', 'path', path, PATH);
   const read = readOptions('load', options, OPTIONS);
-  const found = await locate(path);
-  const tensors = await scope(() =>
-    isIndex(found)
-      ? readShards(found, read)
-      : InputFile.with(found, async (file) =>
-          readTensors(file, await readHeader(file, read.verify), read),
-        ),
+  const found = await accessing(path, 'read', async () =>
+    (await stat(path)).isDirectory() ? modelIn(path) : path,
   );
-  return Object.fromEntries(tensors);
+  return Object.fromEntries(await scope(() => readAll(found, read)));
 }

@@ -4,14 +4,16 @@ import { expect, expectTensor, isPlainObject, KINDS, readOptions } from '../core
 import { refuseInTrace } from '../core/mode';
 import { keep, temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
-import { writeOnce } from '../distributed/saving';
+import { asPartOfSave, writeOnce } from '../distributed/saving';
 import type { StateDict } from '../nn/state';
 import { splitAs } from '../ops/sharding/marks';
 import { finishChecksum, startChecksum, withChecksums } from './checksums';
+import { ignore, removeAbandoned, removeDraftsFolder, Replacement } from './drafts';
 import { CODES } from './encodings';
-import { accessing, CHUNK_BYTES, PATH, writeAtomically } from './files';
+import { accessing, CHUNK_BYTES, PATH, writeContents } from './files';
+import { precedenceOf } from './folders';
 import { encodeHeader, METADATA, METADATA_KEY, type Metadata } from './header';
-import { isIndex, writeShards, type Shard } from './shards';
+import { isIndex, removeSpareShards, writeShards, type Shard } from './shards';
 
 export interface SaveOptions {
   /** Stored in the header. `{ format: 'pt' }` by default, which `transformers` looks for. */
@@ -38,7 +40,7 @@ function widestFirst(held: readonly Held[]): Held[] {
 /** All of it, contiguous. The caller frees it. */
 function gather(held: Held): Tensor {
   held.isGathered = true;
-  return keep(temporaries(() => splitAs(held.tensor, undefined).contiguous()));
+  return asPartOfSave(() => keep(temporaries(() => splitAs(held.tensor, undefined).contiguous())));
 }
 
 function hold(where: string, tensors: StateDict): Held[] {
@@ -121,21 +123,48 @@ function divide(where: string, held: readonly Held[], metadata: Metadata, limit:
   }));
 }
 
+async function tidy(folder: string): Promise<void> {
+  await removeAbandoned(folder).catch(ignore);
+  await removeSpareShards(folder).catch(ignore);
+  await removeDraftsFolder(folder);
+}
+
+async function writeFiles(
+  where: string,
+  path: string,
+  held: readonly Held[],
+  { metadata = { format: 'pt' }, maxShardBytes = 5e9 }: SaveOptions,
+): Promise<void> {
+  // An index names files beside itself, so it cannot be written to where a link leads.
+  const replacement = new Replacement(path, !isIndex(path));
+  try {
+    await replacement.complete(async () => {
+      // This save may need the room that a killed one has taken.
+      await tidy(replacement.folder);
+      const precedence = await precedenceOf(path, replacement.calledAt);
+      await (isIndex(path)
+        ? writeShards(replacement, divide(where, held, metadata, maxShardBytes), precedence)
+        : writeContents(
+            replacement.draft.data,
+            contentsOf(where, held, { ...metadata, ...precedence }),
+          ));
+    });
+  } finally {
+    await tidy(replacement.folder);
+  }
+}
+
 /** `save`, for a caller named `where`. Every rank must call it if `isShared`, or if a tensor is sharded. */
 export async function writeTensors(
   where: string,
   path: string,
   tensors: StateDict,
-  { metadata = { format: 'pt' }, maxShardBytes = 5e9 }: SaveOptions,
+  options: SaveOptions,
   isShared = false,
 ): Promise<void> {
   const held = hold(where, tensors);
   const write = (members: readonly Held[]): Promise<void> =>
-    accessing(path, 'written', () =>
-      isIndex(path)
-        ? writeShards(path, divide(where, members, metadata, maxShardBytes))
-        : writeAtomically(path, contentsOf(where, members, metadata)),
-    );
+    accessing(path, 'written', () => writeFiles(where, path, members, options));
   try {
     if (!isShared && !held.some(({ tensor }) => tensor.sharding)) return await write(held);
     // Sorted beforehand, so that the files take them in the order that the other ranks do.

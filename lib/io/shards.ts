@@ -1,36 +1,50 @@
 // Hugging Face's sharded layout: a JSON index, beside the files that it names.
-import { existsSync } from 'node:fs';
-import { rm } from 'node:fs/promises';
-import { basename, dirname, join } from 'node:path';
+import { existsSync, readdirSync, writeFileSync } from 'node:fs';
+import { readFile, rm, utimes } from 'node:fs/promises';
+import { basename, join } from 'node:path';
 import { describe } from '../backend/errors';
-import { badFile, InputFile, PATH, writeAtomically, type Contents } from './files';
-import { MAX_HEADER_BYTES, METADATA, parseObject } from './header';
+import { isPlainObject } from '../core/checks';
+import { createHidden, draftsIn, ignore, type Draft, type Replacement } from './drafts';
+import { badFile, InputFile, PATH, writeContents, type Contents } from './files';
+import { MAX_HEADER_BYTES, METADATA, parseObject, type Metadata } from './header';
 
 export function isIndex(path: string): boolean {
   return path.endsWith('.json');
 }
 
-/** The names of the tensors, by the path of their shard. */
-export function readIndex(path: string): Promise<Map<string, Set<string>>> {
-  return InputFile.with(path, async (file) => {
-    if (file.size > MAX_HEADER_BYTES)
-      throw badFile(path, `is past the limit of ${MAX_HEADER_BYTES >> 20} MiB for an index`);
-    const index = parseObject(path, 'an index', await file.read(0, new Uint8Array(file.size)));
-    if (!METADATA.test(index.weight_map))
-      throw badFile(path, "is not an index: it needs a weight_map, from tensors' names to files");
-    const shards = new Map<string, Set<string>>();
-    for (const [name, shard] of Object.entries(index.weight_map)) {
-      if (shard !== basename(shard) || !PATH.test(shard))
-        throw badFile(
-          path,
-          `puts ${describe(name)} in ${describe(shard)}, which is not a file beside it`,
-        );
-      const shardPath = join(dirname(path), shard);
-      shards.set(shardPath, (shards.get(shardPath) ?? new Set<string>()).add(name));
-    }
-    return shards;
-  });
+export interface Index {
+  /** The names of the tensors, by the name of their shard. */
+  readonly shards: ReadonlyMap<string, ReadonlySet<string>>;
+  readonly metadata: Readonly<Record<string, unknown>>;
 }
+
+const isFileName = (name: unknown): name is string => PATH.test(name) && name === basename(name);
+
+export async function readIndex(file: InputFile): Promise<Index> {
+  const { path, size } = file;
+  if (size > MAX_HEADER_BYTES)
+    throw badFile(path, `is past the limit of ${MAX_HEADER_BYTES >> 20} MiB for an index`);
+  const index = parseObject(path, 'an index', await file.read(0, new Uint8Array(size)));
+  if (!METADATA.test(index.weight_map))
+    throw badFile(path, "is not an index: it needs a weight_map, from tensors' names to files");
+  const shards = new Map<string, Set<string>>();
+  for (const [name, shard] of Object.entries(index.weight_map)) {
+    if (!isFileName(shard))
+      throw badFile(
+        path,
+        `puts ${describe(name)} in ${describe(shard)}, which is not a file beside it`,
+      );
+    shards.set(shard, (shards.get(shard) ?? new Set<string>()).add(name));
+  }
+  return { shards, metadata: isPlainObject(index.metadata) ? index.metadata : {} };
+}
+
+async function shardsOf(index: string): Promise<string[]> {
+  return existsSync(index) ? [...(await InputFile.with(index, readIndex)).shards.keys()] : [];
+}
+
+const stemOf = (index: string): string =>
+  basename(index).replace(/(\.safetensors)?(\.index)?\.json$/, '');
 
 export interface Shard {
   readonly names: readonly string[];
@@ -38,42 +52,93 @@ export interface Shard {
   readonly contents: Contents;
 }
 
-/** The usual names, or others where a file has one: the old shards must last until the new index is there. */
-function freePaths(stem: string, count: number): string[] {
+/** The usual names for a first save. A later one's are its own, so that no name ever changes hands. */
+function namesFor(replacement: Replacement, count: number): string[] {
+  const { target, folder, draft } = replacement;
   const digits = (number: number): string => String(number).padStart(5, '0');
-  for (let attempt = 0; ; attempt++) {
-    const paths = Array.from(
+  const names = (tag: string): string[] =>
+    Array.from(
       { length: count },
-      (_, i) =>
-        `${stem}-${digits(i + 1)}-of-${digits(count)}${attempt ? `.${attempt}` : ''}.safetensors`,
+      (_, i) => `${stemOf(target)}-${digits(i + 1)}-of-${digits(count)}${tag}.safetensors`,
     );
-    if (!paths.some(existsSync)) return paths;
-  }
+  const isFirst =
+    replacement.rivals().length === 1 &&
+    ![target, ...names('').map((name) => join(folder, name))].some(existsSync);
+  return names(isFirst ? '' : `.${draft.tag}`);
 }
 
-/** The index is written last, so `path` always leads to one whole set of shards. */
-export async function writeShards(path: string, shards: readonly Shard[]): Promise<void> {
-  const stem = join(dirname(path), basename(path).replace(/(\.safetensors)?(\.index)?\.json$/, ''));
-  const old = existsSync(path) ? [...(await readIndex(path)).keys()] : [];
-  const paths = freePaths(stem, shards.length);
+/** The shards that a save makes or replaces. When it is over, those that `index` lacks are to go. */
+interface Journal {
+  readonly index: string;
+  readonly shards: readonly string[];
+}
+
+/** Fills the shards, and the draft of their index, which leads to them only once they are whole. */
+export async function writeShards(
+  replacement: Replacement,
+  shards: readonly Shard[],
+  metadata: Metadata,
+): Promise<void> {
+  const { target, folder, draft } = replacement;
+  const old = await shardsOf(target);
+  const files = namesFor(replacement, shards.length);
   const index = {
-    metadata: { total_size: shards.reduce((sum, { bytes }) => sum + bytes, 0) },
+    metadata: { total_size: shards.reduce((sum, { bytes }) => sum + bytes, 0), ...metadata },
     weight_map: Object.fromEntries(
-      shards.flatMap(({ names }, i) => names.map((name) => [name, basename(paths[i])])),
+      shards.flatMap(({ names }, i) => names.map((name) => [name, files[i]])),
     ),
   };
   const text = Buffer.from(`${JSON.stringify(index, null, 2)}\n`);
   if (text.length > MAX_HEADER_BYTES)
-    throw badFile(path, `would be past the limit of ${MAX_HEADER_BYTES >> 20} MiB for an index`);
-  const remove = (files: string[]): Promise<unknown> =>
-    Promise.all(files.map((file) => rm(file, { force: true })));
-  try {
-    for (const [i, { contents }] of shards.entries()) await writeAtomically(paths[i], contents);
-    await writeAtomically(path, [text].values());
-  } catch (error) {
-    await remove(paths.filter(existsSync));
-    throw error;
+    throw badFile(target, `would be past the limit of ${MAX_HEADER_BYTES >> 20} MiB for an index`);
+
+  const journal = JSON.stringify({ index: basename(target), shards: [...old, ...files] });
+  createHidden(draft.journal, journal);
+  // All are made now, so that none can appear after a later save has cleared up for this one.
+  for (const file of files) writeFileSync(join(folder, file), '', { flag: 'wx' });
+  if (!draft.isPending) createHidden(draft.journal, journal);
+  for (const [i, { contents }] of shards.entries()) {
+    await writeContents(join(folder, files[i]), contents);
+    // To other machines, this shows that the save is alive.
+    await utimes(draft.data, new Date(), new Date()).catch(ignore);
   }
-  // Shards under another stem may belong to another index too.
-  await remove(old.filter((file) => file.startsWith(`${stem}-`) && !paths.includes(file)));
+  await writeContents(draft.data, [text].values());
+}
+
+/** A journal that was cut short has no shards yet. */
+async function readJournal({ journal }: Draft): Promise<Journal | undefined> {
+  const text = await readFile(journal, 'utf8');
+  if (!text.endsWith('}')) return undefined;
+  const { index, shards } = parseObject(journal, 'a journal', Buffer.from(text));
+  const isValid = isFileName(index) && Array.isArray(shards) && shards.every(isFileName);
+  return isValid ? { index, shards } : undefined;
+}
+
+/** Removes a finished save's spare shards. Gives whether its index still has others of them. */
+async function removeSpare(folder: string, { index, shards }: Journal): Promise<boolean> {
+  const current = new Set(await shardsOf(join(folder, index)));
+  // Shards under another stem may belong to another index, and so may those of a copied index.
+  const spare = new Set(
+    shards.filter((shard) => !current.has(shard) && shard.startsWith(`${stemOf(index)}-`)),
+  );
+  const isOtherIndex = (name: string): boolean => name.endsWith('.index.json') && name !== index;
+  for (const other of spare.size > 0 ? readdirSync(folder).filter(isOtherIndex) : [])
+    for (const shard of await shardsOf(join(folder, other)).catch(() => [])) spare.delete(shard);
+  for (const shard of spare) await rm(join(folder, shard), { force: true });
+  return shards.some((shard) => current.has(shard));
+}
+
+/** Clears up after the sharded saves in a folder that have ended, well or not. */
+export async function removeSpareShards(folder: string): Promise<void> {
+  const clear = async (draft: Draft): Promise<void> => {
+    const isContested = draftsIn(folder).some(
+      (other) => other.target === draft.target && other.isPending,
+    );
+    const journal = await readJournal(draft);
+    const isInUse = journal && (await removeSpare(folder, journal));
+    // A save that began before this one's index was there does not know its shards.
+    if (!(isInUse && isContested)) await rm(draft.journal, { force: true });
+  };
+  for (const draft of draftsIn(folder))
+    if (!draft.isPending && existsSync(draft.journal)) await clear(draft).catch(ignore);
 }

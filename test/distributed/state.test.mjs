@@ -39,6 +39,23 @@ withMpi('a job of several ranks', () => {
     );
   });
 
+  it('takes overlapping saves in turn, and refuses other collectives meanwhile', () => {
+    const results = onRanks(2, 'state.overlap', join(folder, 'file'));
+    assert.match(results[0].refusal, /still in save\(\)/);
+    for (const { values } of results)
+      assert.deepEqual(
+        values,
+        [3, 4].map((value) => new Array(4).fill(value)),
+      );
+  });
+
+  it("refuses to start once the ranks' weights differ", () => {
+    for (const message of onRanks(2, 'state.initLate', null))
+      assert.match(message, /already drawn/);
+    const [first, second] = onRanks(2, 'state.initLate', 5);
+    assert.deepEqual([first.length, first], [2, second]);
+  });
+
   for (const compiled of [false, true]) {
     it(`holds at most 35% of one process's state under fullyShard on 4 ranks, ${compiled ? 'compiled' : 'eager'}`, () => {
       const [alone] = onRanks(1, 'state.memory', { compiled });

@@ -21,12 +21,25 @@ export interface World {
   readonly engine: Engine | undefined;
 }
 
-export const job: { world?: World; mpi?: Mpi; nccl?: Nccl; bucketBytes: number } = {
+export const job: {
+  world?: World;
+  mpi?: Mpi;
+  nccl?: Nccl;
+  bucketBytes: number;
+  /** The function whose save is under way. The other ranks are waiting in its collectives. */
+  saving?: string;
+} = {
   bucketBytes: 25 << 20,
 };
 
 /** Without a launcher, `init` may be left out. */
 export function currentSeat(where: string): Pick<Seat, 'rank' | 'size'> {
+  if (job.saving) {
+    throw new FlashtraceError(
+      'DISTRIBUTED',
+      `${where}: the ranks are still in ${job.saving}(). With several ranks, await it first`,
+    );
+  }
   const seat = job.world ?? seatOf(process.env);
   if (job.world || seat.size === 1) return seat;
   throw new FlashtraceError(

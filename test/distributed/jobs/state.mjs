@@ -27,6 +27,34 @@ export async function resume({ from, to, steps, sharded = true }) {
   return { losses, weights: weightsOf(parts.model), unwritable };
 }
 
+/** Two sharded saves at once, of 1s and 2s and then of 3s and 4s. */
+export async function overlap(path) {
+  const mesh = ft.mesh({ fsdp: ft.distributed.init({ device: 'cpu' }).size });
+  const part = (value) => ft.markSharding(ft.full([4], value), mesh, ['fsdp']);
+  const saves = [1, 3].map((value) => ft.save(path, { a: part(value), b: part(value + 1) }));
+  await new Promise(setImmediate);
+  let refusal = null;
+  try {
+    // Only rank 0 gets here before the saves are over.
+    if (ft.distributed.init().rank === 0) ft.distributed.barrier();
+  } catch ({ message }) {
+    refusal = message;
+  }
+  await Promise.all(saves);
+  return { refusal, values: Object.values(await ft.load(path)).map((tensor) => tensor.toArray()) };
+}
+
+export function initLate(seed) {
+  if (seed !== null) ft.manualSeed(seed);
+  const weights = new ft.nn.Linear(2, 2).weight.toArray();
+  try {
+    ft.distributed.init({ device: 'cpu' });
+    return weights;
+  } catch ({ message }) {
+    return message;
+  }
+}
+
 /** Rank 1 meets its fate while the second checkpoint is being written. */
 export async function fail(folder, fate) {
   writeFileSync(join(folder, `pid-${process.env.OMPI_COMM_WORLD_RANK}`), String(process.pid));
