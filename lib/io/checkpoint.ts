@@ -1,6 +1,6 @@
 // A training checkpoint: one safetensors file. docs/checkpoints.md defines the format.
 import { isDeepStrictEqual } from 'node:util';
-import type { Device } from '../backend/device';
+import { isDevice, type Device } from '../backend/device';
 import { badArgument, describe } from '../backend/errors';
 import { check, expect, isPlainObject, KINDS, readOptions } from '../core/checks';
 import { refuseInTrace } from '../core/mode';
@@ -12,7 +12,15 @@ import { badFile, InputFile, PATH } from './files';
 import { completeFormat1 } from './format1';
 import { parseObject, readHeader, type Metadata } from './header';
 import { readTensors } from './load';
-import { indicesOf, isStateful, restore, stateOf, type Indices, type Stateful } from './parts';
+import {
+  devicesOf,
+  indicesOf,
+  isStateful,
+  restore,
+  stateOf,
+  type Indices,
+  type Stateful,
+} from './parts';
 import { writeTensors } from './save';
 import { isIndex } from './shards';
 
@@ -83,6 +91,7 @@ export async function saveCheckpoint(
   const manifest = {
     parts: Object.keys(parts),
     indices: indicesOf(named),
+    devices: devicesOf(named),
     rng: getRngState(),
     data,
   };
@@ -96,10 +105,16 @@ function isIndices(value: unknown): value is Indices {
   return isPlainObject(value) && Object.values(value).every(isTable);
 }
 
-function readManifest(
-  path: string,
-  metadata: Metadata,
-): { version: number; parts: string[]; indices: Indices; rng: RngState; data: unknown } {
+interface Manifest {
+  readonly version: number;
+  readonly parts: string[];
+  readonly indices: Indices;
+  readonly devices: Device[];
+  readonly rng: RngState;
+  readonly data: unknown;
+}
+
+function readManifest(path: string, metadata: Metadata): Manifest {
   if (!Object.hasOwn(metadata, VERSION_KEY))
     throw badFile(path, 'holds tensors, but is not a training checkpoint. Read it with load()');
   const version = [1, VERSION].find((known) => String(known) === metadata[VERSION_KEY]);
@@ -112,6 +127,7 @@ function readManifest(
   const {
     parts,
     indices = {},
+    devices = [],
     rng,
     data = null,
   } = parseObject(path, 'a manifest', Buffer.from(metadata[MANIFEST_KEY] ?? ''));
@@ -120,9 +136,12 @@ function readManifest(
       path,
       `has a manifest whose parts or rng is not valid: ${describe({ parts, rng })}`,
     );
-  if (!isIndices(indices))
-    throw badFile(path, `has a manifest whose indices are not valid: ${describe(indices)}`);
-  return { version, parts, indices, rng, data };
+  if (!isIndices(indices) || !Array.isArray(devices) || !devices.every(isDevice))
+    throw badFile(
+      path,
+      `has a manifest whose indices or devices are not valid: ${describe({ indices, devices })}`,
+    );
+  return { version, parts, indices, devices, rng, data };
 }
 
 /** Reads the tensors of the parts that `wants` takes. */
@@ -130,11 +149,13 @@ function readParts(
   path: string,
   device: Device,
   wants: (part: string) => boolean,
-): Promise<Checkpoint & { indices: Indices }> {
+): Promise<Manifest & Pick<Checkpoint, 'states'>> {
   return InputFile.with(path, async (file) => {
     const header = await readHeader(file);
-    const { version, parts, indices, rng, data } = readManifest(path, header.metadata);
-    const states = new Map(parts.map((part) => [part, new Map<string, StateDict[string]>()]));
+    const manifest = readManifest(path, header.metadata);
+    const states = new Map(
+      manifest.parts.map((part) => [part, new Map<string, StateDict[string]>()]),
+    );
     const partOf = (name: string): string => name.slice(0, Math.max(name.indexOf('.'), 0));
     const stray = header.entries.find(({ name }) => !states.has(partOf(name)));
     if (stray)
@@ -143,13 +164,10 @@ function readParts(
     for (const [name, tensor] of await readTensors(file, header, { device, filter }))
       states.get(partOf(name))?.set(name.slice(name.indexOf('.') + 1), tensor);
     return {
-      version,
-      indices,
+      ...manifest,
       states: Object.fromEntries(
         [...states].map(([part, state]) => [part, Object.fromEntries(state)]),
       ),
-      rngState: rng,
-      data,
     };
   });
 }
@@ -162,10 +180,20 @@ export async function readCheckpoint(
   refuseInTrace('readCheckpoint');
   expect('readCheckpoint', 'path', path, PATH);
   const { device = 'cpu' } = readOptions('readCheckpoint', options, { device: KINDS.device });
-  const { version, states, rngState, data } = await scope(() =>
-    readParts(path, device, () => true),
-  );
-  return { version, states, rngState, data };
+  const { version, states, rng, data } = await scope(() => readParts(path, device, () => true));
+  return { version, states, rngState: rng, data };
+}
+
+/** Each device counts its own draws, so a run that has moved would make its earlier ones again. */
+function movedTo(now: readonly Device[], { devices, rng: { seed, offsets } }: Manifest): RngState {
+  const moved = now
+    .filter((device) => !devices.includes(device))
+    .map(
+      (device) =>
+        [device, Math.max(...[device, ...devices].map((each) => offsets[each] ?? 0))] as const,
+    )
+    .filter(([, offset]) => offset > 0);
+  return { seed, offsets: { ...offsets, ...Object.fromEntries(moved) } };
 }
 
 /**
@@ -186,9 +214,7 @@ export async function loadCheckpoint(
     isStateful,
   );
   const wants = (name: string): boolean => Object.hasOwn(parts, name);
-  const { version, states, indices, rngState, data } = await scope(() =>
-    readParts(path, 'cpu', wants),
-  );
+  const { states, ...manifest } = await scope(() => readParts(path, 'cpu', wants));
   // No scope goes around this, since it would free what a part keeps.
   try {
     const lacking = Object.keys(parts).find((name) => !Object.hasOwn(states, name));
@@ -196,11 +222,11 @@ export async function loadCheckpoint(
       const expected = `one that ${path} has (${Object.keys(states).join(', ')})`;
       throw badArgument(where, 'each part', expected, lacking);
     }
-    if (version === 1) temporaries(() => completeFormat1(path, named, states));
-    restore(path, named, states, indices);
+    if (manifest.version === 1) temporaries(() => completeFormat1(path, named, states));
+    restore(path, named, states, manifest.indices);
   } finally {
     for (const tensor of tensorsIn(states)) tensor.dispose();
   }
-  setRngState(forThisRank(rngState));
-  return { data };
+  setRngState(forThisRank(movedTo(devicesOf(named), manifest)));
+  return { data: manifest.data };
 }

@@ -1,4 +1,5 @@
 // The parts of a training checkpoint: taking their states, and restoring all of them or none.
+import type { Device } from '../backend/device';
 import { FlashtraceError } from '../backend/errors';
 import { untraced } from '../core/mode';
 import { temporaries, tensorsIn } from '../core/scope';
@@ -6,6 +7,7 @@ import type { Tensor } from '../core/tensor';
 import { expectAllSaved } from '../nn/hidden';
 import { membersOf } from '../nn/members';
 import { Module } from '../nn/module';
+import { Parameter } from '../nn/parameter';
 import { compareState, type StateDict } from '../nn/state';
 import { INDEX_PREFIX, indexByName, type Names } from '../optim/names';
 import { Optimizer, withoutGradients } from '../optim/optimizer';
@@ -47,6 +49,15 @@ export function indicesOf(parts: Parts<unknown>): Indices {
       Object.fromEntries(indexByName(namesInFile(parts, optimizer))),
     ]),
   );
+}
+
+/** Where the parts' parameters are. */
+export function devicesOf(parts: Parts<unknown>): Device[] {
+  const members = modulesIn(parts).flatMap(([, module]) => membersOf(module));
+  const weights = members
+    .map(({ member }) => member)
+    .filter((member) => member instanceof Parameter);
+  return [...new Set(weights.map(({ device }) => device))].filter((device) => device !== 'meta');
 }
 
 /** Every part's tensors, as `PART.KEY`. Call it in a scope. */

@@ -204,6 +204,27 @@ describe('a training checkpoint', () => {
     await ft.saveCheckpoint(at('file'), { model, optimizer, head });
   });
 
+  it('repeats no random draw of a run that was on another device', async () => {
+    const model = new ft.nn.Linear(1, 1, { bias: false });
+    for (const [devices, expected] of [
+      [['cuda:0'], 50],
+      [['cpu'], 3],
+    ]) {
+      const manifest = {
+        parts: ['model'],
+        devices,
+        rng: { seed: 1, offsets: { cpu: 3, 'cuda:0': 50 } },
+      };
+      const metadata = {
+        'flashtrace.checkpoint': '2',
+        'flashtrace.manifest': JSON.stringify(manifest),
+      };
+      await ft.save(at('file'), { 'model.weight': model.weight }, { metadata });
+      await ft.loadCheckpoint(at('file'), { model });
+      assert.equal(ft.getRngState().offsets.cpu, expected);
+    }
+  });
+
   it('restores only the parts that are asked for', async () => {
     const [saved, other] = [training(1).parts, training(2).parts];
     await ft.saveCheckpoint(at('file'), saved);
