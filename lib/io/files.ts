@@ -33,7 +33,7 @@ export async function accessing<T>(
 export const isMissing = (error: unknown): boolean =>
   (error as Partial<NodeJS.ErrnoException> | undefined)?.code === 'ENOENT';
 
-/** It differs once a path leads to another file. */
+/** @internal It differs once a path leads to another file. */
 export const identityOf = (stats: BigIntStats | undefined): string | undefined =>
   stats && `${stats.ino} ${stats.mtimeNs}`;
 
