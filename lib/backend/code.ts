@@ -104,10 +104,12 @@ const PARAMETER_KINDS = [
   'int64',
   'float32',
   'float64',
+  'faultRecord',
 ] as const;
 
-/** A kernel's parameter, or a field of one. A pointer with no view is null. */
+/** A kernel's parameter, or a field of one. A pointer with no view is null, and a `faultRecord` is the device's `Fault*`. */
 export type Parameter =
+  | readonly [kind: 'faultRecord']
   | readonly [kind: 'pointer' | 'widePointer', view: View | undefined]
   | readonly [kind: 'bool' | 'int32' | 'int64' | 'float32' | 'float64', value: number];
 
@@ -132,7 +134,7 @@ export function generatedLaunch(call: KernelCall): Launch {
   for (const [kind, value] of parameters) {
     numbers.push(PARAMETER_KINDS.indexOf(kind));
     if (typeof value === 'number') numbers.push(value);
-    else tensors.push(value);
+    else if (kind !== 'faultRecord') tensors.push(value);
   }
   return { kernel: 'Generated', tensors, numbers };
 }

@@ -3,6 +3,7 @@ import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
 import type { Shape } from '../backend/view';
 import { check, expect, isPlainObject, KINDS } from '../core/checks';
 import { listOf, tensorsOf } from '../core/dispatch';
+import { isFloating } from '../core/dtype';
 import { mode } from '../core/mode';
 import type { Arguments, Op, Spec } from '../core/registry';
 import { broadcastsTo, repeatsElements } from '../core/shape';
@@ -49,15 +50,31 @@ function expectWritable(op: string, name: string, tensor: Tensor): void {
   );
 }
 
+/** For an op with no derivative: what it writes would depend on an argument, with no history. */
+function expectNoLostGradient(op: string, args: Arguments, mutates: readonly string[]): void {
+  const tensors = tensorsOf(args);
+  const target = tensors.find(
+    ({ name, tensor }) => mutates.includes(name) && isFloating(tensor.dtype),
+  );
+  const source = mode.grad && target && tensors.find(({ tensor }) => tensor.requiresGrad);
+  if (!source) return;
+  throw new FlashtraceError(
+    'AUTOGRAD',
+    `${op}: ${source.name} has requiresGrad, and gradients cannot follow the change to ${target.name}. Pass its detach(), or call the op inside noGrad()`,
+  );
+}
+
 export function checkedMeta(
   op: string,
   meta: (args: Arguments) => unknown,
   mutates: readonly string[],
+  hasDerivative: boolean,
 ): Op['meta'] {
   const where = `${op}'s meta`;
   return (args) => {
     for (const { name, tensor } of tensorsOf(args))
       if (mutates.includes(name)) expectWritable(op, name, tensor);
+    if (!hasDerivative) expectNoLostGradient(op, args, mutates);
     const specs = meta({ ...args });
     return Array.isArray(specs)
       ? Array.from(specs, (spec, i) => readSpec(where, `result[${i}]`, spec))

@@ -73,7 +73,7 @@ export function defineOp<const S extends OpSchema, M extends OutputSpec | readon
     schema,
     custom: true,
     prepare: denseOn.length > 0 ? densifier(name, denseOn, mutates) : undefined,
-    meta: checkedMeta(name, meta, mutates),
+    meta: checkedMeta(name, meta, mutates, backward !== undefined),
     kernels: functions,
     launchesOn,
     backward: backward && checkedBackward(name, schema, backward),

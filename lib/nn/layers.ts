@@ -9,7 +9,7 @@ import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { PLACEMENT, type Placement } from '../ops/copies';
 import { empty } from '../ops/creation';
-import { embedding } from '../ops/lookup';
+import { embedding, readPaddingIdx, type EmbeddingOptions } from '../ops/lookup';
 import { linear } from '../ops/matmul';
 import { LAYER_NORM_EPS, layerNorm, RMS_NORM_EPS, rmsNorm } from '../ops/norms';
 import { dropout, DROPOUT_P } from '../ops/random';
@@ -59,25 +59,31 @@ export class Linear extends Module {
 
 export class Embedding extends Module {
   weight: Parameter;
+  /** A row that starts as zeros, and gets no gradient. */
+  readonly paddingIdx: number | undefined;
 
   constructor(
     readonly numEmbeddings: number,
     readonly embeddingDim: number,
-    options?: Placement,
+    options?: Placement & EmbeddingOptions,
   ) {
     super();
     expect('Embedding', 'numEmbeddings', numEmbeddings, KINDS.count);
     expect('Embedding', 'embeddingDim', embeddingDim, KINDS.count);
-    this.weight = makeParameter(
-      'Embedding',
-      [numEmbeddings, embeddingDim],
-      readOptions('Embedding', options, PLACEMENT),
-      normal_,
-    );
+    const { paddingIdx, ...placement } = readOptions('Embedding', options, {
+      paddingIdx: KINDS.int,
+      ...PLACEMENT,
+    });
+    this.paddingIdx = readPaddingIdx('Embedding', paddingIdx, numEmbeddings);
+    this.weight = makeParameter('Embedding', [numEmbeddings, embeddingDim], placement, (table) => {
+      normal_(table);
+      if (this.paddingIdx !== undefined) table.select(0, this.paddingIdx).zero_();
+      return table;
+    });
   }
 
   forward(ids: Tensor): Tensor {
-    return embedding(ids, this.weight);
+    return embedding(ids, this.weight, { paddingIdx: this.paddingIdx });
   }
 }
 

@@ -87,8 +87,10 @@ export abstract class Module {
   }
 
   /** Moves it in place. Each parameter keeps its identity, so an optimizer made earlier follows. */
-  to(target: Device | DType | Placement): this {
-    const { device, dtype } = readPlacement(target);
+  to(target: Device | DType | Placement): this;
+  to(device: Device, dtype?: DType): this;
+  to(target: Device | DType | Placement, newDtype?: DType): this {
+    const { device, dtype } = readPlacement(target, newDtype);
     if (dtype) refuseFloat8('to', 'a module', dtype);
     if (dtype && !isFloating(dtype))
       throw badArgument('to', "a module's dtype", 'floating', dtype, 'DTYPE_MISMATCH');

@@ -1,10 +1,12 @@
 // Broadcasting ops of two and three operands.
 import { badArgument } from '../backend/errors';
 import type { DType, View } from '../backend/view';
-import { expectDtype } from '../core/checks';
+import { expect, expectDtype, KINDS, oneOf, readOptions } from '../core/checks';
 import { register } from '../core/dispatch';
 import { isFloating, roundTo } from '../core/dtype';
+import { DIVISIONS } from '../core/faults';
 import type { OpDefinition, Spec } from '../core/registry';
+import { temporaries } from '../core/scope';
 import { defineMethods, type Tensor } from '../core/tensor';
 import {
   commonDtype,
@@ -33,7 +35,7 @@ function arithmetic(
     meta({ x, y }): Spec {
       const dtype = resultDtype(commonDtype([x, y]));
       expectHeld(name, 'y', y, dtype);
-      if (dtype === 'bool' && ['sub', 'pow', 'floorDiv', 'remainder'].includes(name)) {
+      if (dtype === 'bool' && ['sub', 'pow', ...DIVISIONS].includes(name)) {
         throw badArgument(name, 'x', "a number tensor (use to('int32'))", x, 'DTYPE_MISMATCH');
       }
       if (dtype === 'int32' && typeof y === 'number') expectIntegerDomain(name, y);
@@ -48,7 +50,7 @@ function arithmetic(
 
 function expectIntegerDomain(name: string, y: number): void {
   if (name === 'pow' && y < 0) throw badArgument(name, 'y', '0 or more for an int32 tensor', y);
-  if ((name === 'floorDiv' || name === 'remainder') && y === 0)
+  if (DIVISIONS.includes(name) && y === 0)
     throw badArgument(name, 'y', 'other than 0 for an int32 tensor', y);
 }
 
@@ -85,20 +87,60 @@ function extremum(name: string, loses: 'gt' | 'lt'): Binary {
   });
 }
 
-const FUNCTIONS = {
+function roundedQuotient(name: string): Binary {
+  return arithmetic(name, {
+    backward(grad) {
+      const zero = grad.newFull(grad.shape, 0);
+      return { x: zero, y: zero };
+    },
+  });
+}
+
+const SUMS = {
   add: arithmetic('add', { backward: (grad) => ({ x: grad, y: grad }) }),
   sub: arithmetic('sub', { backward: (grad, _, needs) => ({ x: grad, y: needs.y && grad.neg() }) }),
-  mul: arithmetic('mul', {
-    saves: (needs) => [needs.x && 'y', needs.y && 'x'],
-    backward: (grad, { x, y }, needs) => ({ x: needs.x && grad.mul(y), y: needs.y && grad.mul(x) }),
-  }),
-  div: arithmetic('div', {
+};
+
+/** By rounding mode. */
+const QUOTIENTS = {
+  none: arithmetic('div', {
     dtype: floating,
     saves: (needs) => ['y', needs.y && 'x'],
     backward(grad, { x, y }, needs) {
       const scaled = grad.div(y);
       return { x: scaled, y: needs.y && scaled.mul(x.div(y)).neg() };
     },
+  }),
+  floor: roundedQuotient('floorDiv'),
+  trunc: roundedQuotient('truncDiv'),
+};
+
+export interface AddOptions {
+  /** Multiplies `y`. */
+  alpha?: number;
+}
+
+export interface DivOptions {
+  /** Rounds the quotient down or toward zero. Integers then give integers. */
+  roundingMode?: 'floor' | 'trunc' | null;
+}
+
+export const DIV_OPTIONS = { roundingMode: oneOf('floor', 'trunc', null) };
+
+/** `y` times the `alpha` of `options`, for a sum with `x`. A float product is kept in float32. */
+export function timesAlpha(caller: string, x: Tensor, y: Operand, options: unknown): Operand {
+  const { alpha = 1 } = readOptions(caller, options, { alpha: KINDS.number });
+  if (alpha === 1) return y;
+  const isExact = !isFloating(commonDtype([x, expect(caller, 'y', y, KINDS.operand)]));
+  if (isExact) expectHeld(caller, 'alpha', alpha, 'int32');
+  if (typeof y === 'number') return y * alpha;
+  return (isExact ? y : y.to('float32')).mul(alpha);
+}
+
+const FUNCTIONS = {
+  mul: arithmetic('mul', {
+    saves: (needs) => [needs.x && 'y', needs.y && 'x'],
+    backward: (grad, { x, y }, needs) => ({ x: needs.x && grad.mul(y), y: needs.y && grad.mul(x) }),
   }),
   pow: arithmetic('pow', {
     dtype: widened,
@@ -113,12 +155,7 @@ const FUNCTIONS = {
       y: needs.y && where(x.eq(0), 0, grad.mul(out).mul(x.log())),
     }),
   }),
-  floorDiv: arithmetic('floorDiv', {
-    backward(grad) {
-      const zero = grad.newFull(grad.shape, 0);
-      return { x: zero, y: zero };
-    },
-  }),
+  floorDiv: QUOTIENTS.floor,
   remainder: arithmetic('remainder', {
     saves: (needs) => (needs.y ? ['x', 'y'] : []),
     backward: (grad, { x, y }, needs) => ({ x: grad, y: needs.y && grad.mul(x.floorDiv(y)).neg() }),
@@ -195,11 +232,11 @@ const clamp = register({
 
 declare module '../core/tensor' {
   interface Tensor {
-    add(y: Operand): Tensor;
-    sub(y: Operand): Tensor;
+    add(y: Operand, options?: AddOptions): Tensor;
+    sub(y: Operand, options?: AddOptions): Tensor;
     mul(y: Operand): Tensor;
-    /** Always gives a float. */
-    div(y: Operand): Tensor;
+    /** Gives a float, unless there is a `roundingMode`. */
+    div(y: Operand, options?: DivOptions): Tensor;
     pow(y: Operand): Tensor;
     /** Rounds down, as Python's `//` does. */
     floorDiv(y: Operand): Tensor;
@@ -213,6 +250,7 @@ declare module '../core/tensor' {
     le(y: Operand): Tensor;
     gt(y: Operand): Tensor;
     ge(y: Operand): Tensor;
+    /** Logical, like `or` and `not`. An int32 operand must hold only 0 and 1. */
     and(y: Operand): Tensor;
     or(y: Operand): Tensor;
     not(): Tensor;
@@ -229,9 +267,24 @@ for (const [name, apply] of Object.entries(FUNCTIONS)) {
   });
 }
 
+for (const [name, apply] of Object.entries(SUMS)) {
+  defineMethods({
+    [name](this: Tensor, y: Operand, options?: AddOptions) {
+      if (options === undefined) return apply(this, y);
+      return temporaries(() =>
+        apply(this, timesAlpha(name, this, y, options)).to(commonDtype([this, y])),
+      );
+    },
+  });
+}
+
 defineMethods({
+  div(y, options) {
+    return QUOTIENTS[readOptions('div', options, DIV_OPTIONS).roundingMode ?? 'none'](this, y);
+  },
   not() {
-    return this.eq(0);
+    // `or` checks that integers are 0 or 1.
+    return this.dtype === 'int32' ? temporaries(() => this.or(0).eq(0)) : this.eq(0);
   },
   clamp(min, max) {
     return clamp({ x: this, min: min ?? undefined, max: max ?? undefined });

@@ -138,7 +138,13 @@ export interface Placement {
 export const PLACEMENT = { dtype: KINDS.dtype, device: KINDS.device };
 
 /** What `to` accepts. */
-export function readPlacement(target: unknown): Placement {
+export function readPlacement(target: unknown, dtype?: unknown): Placement {
+  if (dtype !== undefined) {
+    return {
+      device: expect('to', 'the first of two arguments', target, KINDS.device),
+      dtype: expect('to', 'dtype', dtype, KINDS.dtype),
+    };
+  }
   if (isDevice(target)) return { device: target };
   if (KINDS.dtype.test(target)) return { dtype: target };
   if (typeof target === 'object') return readOptions('to', target, PLACEMENT);
@@ -158,6 +164,7 @@ declare module '../core/tensor' {
     contiguous(): Tensor;
     /** A copy, or a new handle on the same memory where none is needed. */
     to(target: Device | DType | Placement): Tensor;
+    to(device: Device, dtype?: DType): Tensor;
   }
 }
 
@@ -168,9 +175,9 @@ defineMethods({
   contiguous() {
     return this.isContiguous() ? this.view(this.shape) : this.clone();
   },
-  to(target) {
+  to(target: unknown, newDtype?: unknown) {
     this.expectUsable('to', 'the tensor');
-    const { dtype = this.dtype, device = this.device } = readPlacement(target);
+    const { dtype = this.dtype, device = this.device } = readPlacement(target, newDtype);
     if (canonical(device) === this.device)
       return dtype === this.dtype ? this.expand(this.shape) : cast({ x: this, dtype });
     return temporaries(() =>

@@ -1,13 +1,15 @@
 import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
-import { FLOAT8 } from '../backend/view';
-import { expect, expectTensor, KINDS } from '../core/checks';
+import { FLOAT8, type DType } from '../backend/view';
+import { expect, expectTensor, KINDS, readOptions } from '../core/checks';
 import { register } from '../core/dispatch';
 import { category, isFloating } from '../core/dtype';
 import { refuseGradient } from '../core/float8';
+import { expectOverwriteLands } from '../core/lost-writes';
 import { mode, withMode } from '../core/mode';
 import { temporaries } from '../core/scope';
 import { broadcastsTo, repeatsElements, sameShape } from '../core/shape';
 import { defineMethods, Tensor } from '../core/tensor';
+import { DIV_OPTIONS, timesAlpha, type AddOptions, type DivOptions } from './binary';
 import { commonDtype, copy, expectHeld, pointwise, type Operand } from './elementwise';
 import { splitAs } from './sharding/marks';
 import { elementwise } from './sharding/rules';
@@ -24,26 +26,35 @@ function clashes(x: Tensor, y: Tensor): boolean {
   return x.storage.serial === y.storage.serial && !identical;
 }
 
+/** That `x` can take a `result` computed from itself and `y`. */
+function expectFits(name: string, x: Tensor, y: Operand, result: DType): void {
+  if (repeatsElements(x))
+    throw badArgument(name, 'the target', 'a tensor that is not expanded (use clone())', x);
+  if (x.storage.isCopy)
+    throw badArgument(name, 'the target', 'other than a part of a fully sharded tensor', x);
+  expectHeld(name, 'y', y, x.dtype);
+  if (y instanceof Tensor && !broadcastsTo(y.shape, x.shape)) {
+    throw badArgument(
+      name,
+      'y',
+      `a tensor that broadcasts to ${formatShape(x.shape)}`,
+      y,
+      'SHAPE_MISMATCH',
+    );
+  }
+  if (category(result) > category(x.dtype))
+    throw badArgument(name, 'the target', `able to hold ${result}`, x, 'DTYPE_MISMATCH');
+}
+
 function inPlace(fn: Update): (x: Tensor, y: Operand) => Tensor {
   const name = `${fn}_`;
   const validate = ({ x, y }: { x: Tensor; y: Operand }): void => {
-    if (repeatsElements(x))
-      throw badArgument(name, 'the target', 'a tensor that is not expanded (use clone())', x);
-    if (x.storage.isCopy)
-      throw badArgument(name, 'the target', 'other than a part of a fully sharded tensor', x);
-    expectHeld(name, 'y', y, x.dtype);
-    if (y instanceof Tensor && !broadcastsTo(y.shape, x.shape)) {
-      throw badArgument(
-        name,
-        'y',
-        `a tensor that broadcasts to ${formatShape(x.shape)}`,
-        y,
-        'SHAPE_MISMATCH',
-      );
-    }
-    const result = fn === 'copy' ? x.dtype : fn === 'div' ? 'float32' : commonDtype([x, y]);
-    if (category(result) > category(x.dtype))
-      throw badArgument(name, 'the target', `able to hold ${result}`, x, 'DTYPE_MISMATCH');
+    expectFits(
+      name,
+      x,
+      y,
+      fn === 'copy' ? x.dtype : fn === 'div' ? 'float32' : commonDtype([x, y]),
+    );
   };
   const op = register({
     name,
@@ -102,12 +113,9 @@ function rewrite(name: string, x: Tensor, compute: () => Tensor): Tensor {
   return x;
 }
 
-const UPDATES = {
-  add_: inPlace('add'),
-  sub_: inPlace('sub'),
-  mul_: inPlace('mul'),
-  div_: inPlace('div'),
-};
+const SUMS = { add_: inPlace('add'), sub_: inPlace('sub') };
+const multiply = inPlace('mul');
+const divide = inPlace('div');
 
 declare module '../core/tensor' {
   interface Tensor {
@@ -115,33 +123,47 @@ declare module '../core/tensor' {
     copy_(source: Tensor): this;
     fill_(value: number | boolean): this;
     zero_(): this;
-    add_(y: Operand): this;
-    sub_(y: Operand): this;
+    add_(y: Operand, options?: AddOptions): this;
+    sub_(y: Operand, options?: AddOptions): this;
     mul_(y: Operand): this;
-    div_(y: Operand): this;
+    div_(y: Operand, options?: DivOptions): this;
   }
 }
 
-for (const [name, apply] of Object.entries(UPDATES)) {
+for (const [name, apply] of Object.entries(SUMS)) {
   defineMethods({
-    [name](this: Tensor, y: Operand) {
-      return apply(this, y);
+    [name](this: Tensor, y: Operand, options?: AddOptions) {
+      if (options === undefined) return apply(this, y);
+      temporaries(() => void apply(this, timesAlpha(name, this, y, options)));
+      return this;
     },
   });
 }
 
 defineMethods({
+  mul_(y) {
+    return multiply(this, y);
+  },
+  div_(y, options) {
+    if (!readOptions('div_', options, DIV_OPTIONS).roundingMode) return divide(this, y);
+    expectFits('div_', this, expect('div_', 'y', y, KINDS.operand), commonDtype([this, y]));
+    temporaries(() => void assign(this, this.div(y, options)));
+    return this;
+  },
   copy_(source) {
+    expectOverwriteLands('copy_', this);
     if (expectTensor('copy_', 'source', source).device === this.device) return assign(this, source);
     return temporaries(() => assign(this, source.to(this.device)));
   },
   fill_(value) {
+    expectOverwriteLands('fill_', this);
     return assign(
       this,
       typeof value === 'boolean' ? Number(value) : expect('fill_', 'value', value, KINDS.number),
     );
   },
   zero_() {
+    expectOverwriteLands('zero_', this);
     return assign(this, 0);
   },
 });

@@ -14,7 +14,7 @@ import './softmax';
 import './unary';
 import './views';
 
-export { where } from './binary';
+export { where, type AddOptions, type DivOptions } from './binary';
 export { cat, stack, type Placement } from './copies';
 export {
   arange,
@@ -30,7 +30,7 @@ export { bestDevice, deviceInfo, memoryStats, resetPeakMemoryStats, synchronize 
 export type { Operand } from './elementwise';
 export { getRngState, manualSeed, setRngState, type RngState } from './generator';
 export { tensor, type HostArray, type NestedArray, type TensorData } from './host';
-export { embedding } from './lookup';
+export { embedding, type EmbeddingOptions } from './lookup';
 export { crossEntropy, mseLoss, type LossOptions } from './losses';
 export { linear } from './matmul';
 export { layerNorm, rmsNorm, type NormOptions } from './norms';

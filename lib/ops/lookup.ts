@@ -8,11 +8,16 @@ import {
   expectShape,
   expectTensor,
   KINDS,
+  numberThat,
+  readOptions,
 } from '../core/checks';
 import { register } from '../core/dispatch';
+import { copiedBy } from '../core/lost-writes';
+import { mode } from '../core/mode';
 import { temporaries } from '../core/scope';
 import { broadcastShapes } from '../core/shape';
 import { defineMethods, type Tensor } from '../core/tensor';
+import { where } from './binary';
 import { dense } from './copies';
 import { full } from './creation';
 import type { Operand } from './elementwise';
@@ -83,8 +88,28 @@ export const scatterSum = register({
   backward: (grad, { indices }): { rows: Tensor } => ({ rows: gather({ table: grad, indices }) }),
 });
 
+export interface EmbeddingOptions {
+  /** A row that gets no gradient. A negative one counts from the end. */
+  paddingIdx?: number;
+}
+
+/** The option for a table of `count` rows, as a row's number. */
+export function readPaddingIdx(
+  caller: string,
+  given: number | undefined,
+  count: number,
+): number | undefined {
+  if (given === undefined) return undefined;
+  const within = numberThat(
+    `from ${-count} to ${count - 1}`,
+    (row) => row >= -count && row < count,
+  );
+  return (expect(caller, 'paddingIdx', given, within) + count) % count;
+}
+
 /** The rows of `weight` that `ids` name: `[...ids.shape, weight.shape[1]]`. */
-export function embedding(ids: Tensor, weight: Tensor): Tensor {
+export function embedding(ids: Tensor, weight: Tensor, options?: EmbeddingOptions): Tensor {
+  const { paddingIdx } = readOptions('embedding', options, { paddingIdx: KINDS.int });
   expectDtype('embedding', 'ids', expectTensor('embedding', 'ids', ids), 'int32');
   if (expectTensor('embedding', 'weight', weight).ndim !== 2)
     throw badArgument('embedding', 'weight', '[count, width]', weight, 'SHAPE_MISMATCH');
@@ -97,34 +122,44 @@ export function embedding(ids: Tensor, weight: Tensor): Tensor {
       'DEVICE_MISMATCH',
     );
   }
-  return gather({ table: weight, indices: [ids] });
+  const padding = readPaddingIdx('embedding', paddingIdx, weight.shape[0]);
+  if (padding === undefined || !mode.grad || !weight.requiresGrad)
+    return gather({ table: weight, indices: [ids] });
+  return temporaries(() => {
+    const rows = gather({ table: weight, indices: [ids] });
+    return where(ids.eq(padding).unsqueeze(-1), rows.detach(), rows);
+  });
 }
 
 declare module '../core/tensor' {
   interface Tensor {
-    /** Indexes the leading dims by int32 tensors, which broadcast, or numbers. A negative one is out of range. */
+    /** Indexes the leading dims by int32 tensors, which broadcast, or numbers. A negative one is out of range. Numbers alone give a view, and any tensor a copy. */
     at(...indices: Operand[]): Tensor;
   }
 }
 
+function expectIndex(x: Tensor, index: unknown, dim: number): void {
+  if (typeof index !== 'number') return void expect('at', `indices[${dim}]`, index, KINDS.operand);
+  const size = x.shape[dim] ?? Infinity;
+  if (Number.isInteger(index) && index >= 0 && index < size) return;
+  const expected = `a whole number from 0 to ${size - 1}`;
+  throw badArgument('at', `indices[${dim}]`, expected, index, 'INDEX_OUT_OF_RANGE');
+}
+
 defineMethods({
   at(...given) {
+    given.forEach((index, dim) => expectIndex(this, index, dim));
+    // A mod can capture only a few tensors, and each view would be one more.
+    const isView = !mode.mod && given.length > 0 && given.length <= this.ndim;
     return temporaries(() => {
-      const indices = given.map((index, dim) => {
-        if (typeof index !== 'number')
-          return expect('at', `indices[${dim}]`, index, KINDS.operand) as Tensor;
-        const size = this.shape[dim] ?? Infinity;
-        if (Number.isInteger(index) && index >= 0 && index < size)
-          return full([], index, { dtype: 'int32', device: this.device });
-        throw badArgument(
-          'at',
-          `indices[${dim}]`,
-          `a whole number from 0 to ${size - 1}`,
-          index,
-          'INDEX_OUT_OF_RANGE',
-        );
-      });
-      return gather({ table: this, indices });
+      if (isView && given.every((index) => typeof index === 'number'))
+        return given.reduce((part, index) => part.select(0, index), this);
+      const indices = given.map((index) =>
+        typeof index === 'number'
+          ? full([], index, { dtype: 'int32', device: this.device })
+          : index,
+      );
+      return copiedBy('at', gather({ table: this, indices }));
     });
   },
 });

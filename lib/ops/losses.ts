@@ -30,18 +30,19 @@ const crossEntropyBackward = register({
     logits: 'tensor',
     targets: 'tensor',
     lse: 'tensor',
+    residuals: 'tensor',
     ignoreIndex: INT32,
   },
   prepare: ({ grad }) => ({ grad: dense(grad) }),
   meta: ({ logits }) => ({ shape: logits.shape, dtype: logits.dtype }),
-  launches: ({ grad, logits, targets, lse, ignoreIndex }, out) => ({
+  launches: ({ grad, logits, targets, lse, residuals, ignoreIndex }, out) => ({
     kernel: 'CrossEntropyBackward',
-    tensors: [logits, targets, grad, lse, out],
+    tensors: [logits, targets, grad, lse, out, residuals],
     numbers: [ignoreIndex],
   }),
 });
 
-/** Gives each row's loss, and its log-sum-exp for the backward pass. */
+/** Gives each row's loss, and for the backward pass its log-sum-exp and what rounding took from that. */
 const crossEntropyOp = register({
   name: 'crossEntropy',
   schema: { logits: 'tensor', targets: 'tensor', ignoreIndex: INT32 },
@@ -59,7 +60,7 @@ const crossEntropyOp = register({
       "since the classes are on the logits' last dim",
     );
     const perRow: Spec = { shape: targets.shape, dtype: 'float32' };
-    return [perRow, perRow];
+    return [perRow, perRow, perRow];
   },
   sharding: byDims(({ targets }) => {
     const rows = numbered(targets.shape);
@@ -70,13 +71,14 @@ const crossEntropyOp = register({
     tensors: [logits, targets, ...out],
     numbers: [ignoreIndex],
   }),
-  saves: ['logits', 'targets', 'out[1]'],
-  backward: (grads, { logits, targets, ignoreIndex, out: [, lse] }) => ({
+  saves: ['logits', 'targets', 'out[1]', 'out[2]'],
+  backward: (grads, { logits, targets, ignoreIndex, out: [, lse, residuals] }) => ({
     logits: crossEntropyBackward({
       grad: firstGradient('crossEntropy', grads),
       logits,
       targets,
       lse,
+      residuals,
       ignoreIndex,
     }),
   }),

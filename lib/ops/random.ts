@@ -2,6 +2,7 @@ import { badArgument } from '../backend/errors';
 import type { Shape } from '../backend/view';
 import {
   expect,
+  expectDtype,
   expectFloating,
   expectTensor,
   KINDS,
@@ -17,9 +18,10 @@ import { defineMethods, type Tensor } from '../core/tensor';
 import { where } from './binary';
 import { dense, type Placement } from './copies';
 import { create, shapeFor, type TensorOptions } from './creation';
+import { commonShape, pointwise } from './elementwise';
 import { drawState } from './generator';
 import { numbered } from './sharding/labels';
-import { byDims } from './sharding/rules';
+import { byDims, elementwise } from './sharding/rules';
 
 /** `kind` is that of `Random::Kind` in native/common/kernels.h. */
 function floatDraw(
@@ -152,9 +154,22 @@ export function dropout(x: Tensor, options?: { p?: number; training?: boolean })
   return p === 1 ? x.mul(0) : temporaries(() => dropoutOp({ x, state: drawState(x.device), p }));
 }
 
+/** The `classes`, and a fault wherever the draw that gave one was not `valid`. */
+export const checkedDraw = register({
+  name: 'checkedDraw',
+  schema: { classes: 'tensor', valid: 'tensor' },
+  meta({ classes, valid }) {
+    expectDtype('checkedDraw', 'classes', classes, 'int32');
+    expectDtype('checkedDraw', 'valid', valid, 'bool');
+    return { shape: commonShape('checkedDraw', [classes, valid]), dtype: 'int32' };
+  },
+  sharding: elementwise,
+  launches: ({ classes, valid }, out) => pointwise('drawn', 'int32', out, [classes, valid]),
+});
+
 declare module '../core/tensor' {
   interface Tensor {
-    /** Draws positions along the last dim, in proportion to these weights, which need not sum to 1. */
+    /** Draws positions along the last dim, in proportion to these weights, which need not sum to 1. One that is negative or not finite is an error, and so are too few positive ones. */
     multinomial(numSamples: number, options?: { replacement?: boolean }): Tensor;
   }
 }
@@ -182,12 +197,22 @@ defineMethods({
         .clamp(2 ** -25)
         .log()
         .neg();
-      return where(weights.gt(0), weights.div(clocks), -1);
+      return weights.div(clocks);
     };
     return temporaries(() => {
-      const weights = this.detach();
-      if (!replacement) return race(weights).topk(numSamples).indices;
-      return race(weights.unsqueeze(-2).expand(this.shape.toSpliced(-1, 0, numSamples))).argmax(-1);
+      const given = this.detach().to('float32');
+      // Now no quotient overflows, and a row with NaN, Infinity or only zeros has NaN.
+      const weights = given.div(given.max(-1, { keepdim: true }).abs());
+      const valid = weights.min(-1, { keepdim: true }).ge(0);
+      if (replacement) {
+        const races = race(weights.unsqueeze(-2).expand(this.shape.toSpliced(-1, 0, numSamples)));
+        return checkedDraw({ classes: races.argmax(-1), valid });
+      }
+      const { values, indices } = where(given.eq(0), -1, race(weights)).topk(numSamples);
+      return checkedDraw({
+        classes: indices,
+        valid: numSamples > 1 ? valid.and(values.ge(0)) : valid,
+      });
     });
   },
 });

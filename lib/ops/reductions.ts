@@ -3,7 +3,7 @@ import { badArgument } from '../backend/errors';
 import { viewOf, type DType, type Layout, type Shape, type View } from '../backend/view';
 import { check, expect, expectFloating, KINDS, readOptions } from '../core/checks';
 import { listOf, register } from '../core/dispatch';
-import { isFloating } from '../core/dtype';
+import { holdsFloats, isFloating } from '../core/dtype';
 import { temporaries } from '../core/scope';
 import { axis, countOf, viewStrides } from '../core/shape';
 import { defineMethods, type Tensor } from '../core/tensor';
@@ -212,7 +212,7 @@ function reduce(
 
 declare module '../core/tensor' {
   interface Tensor {
-    /** Over all dims unless told which. Floats are summed in float32, bools in int32. */
+    /** Over all dims unless told which. Floats are summed in float32, bools in int32. An int32 overflow is an error. */
     sum(dim?: Dims, options?: ReduceOptions & { dtype?: DType }): Tensor;
     mean(dim?: Dims, options?: ReduceOptions & { dtype?: DType }): Tensor;
     /** The values only. */
@@ -220,7 +220,8 @@ declare module '../core/tensor' {
     min(dim?: Dims, options?: ReduceOptions): Tensor;
     /** The first position of the maximum; with no `dim`, in the flattened tensor. */
     argmax(dim?: number | null, options?: ReduceOptions): Tensor;
-    cumsum(dim: number): Tensor;
+    /** With `dtype`, the input is first cast to that. */
+    cumsum(dim: number, options?: { dtype?: DType }): Tensor;
     /** The `k` largest along `dim` (the last), largest first. */
     topk(k: number, options?: { dim?: number }): { values: Tensor; indices: Tensor };
   }
@@ -233,7 +234,10 @@ for (const [name, op] of Object.entries({ sum, mean })) {
         keepdim: KINDS.boolean,
         dtype: KINDS.dtype,
       });
-      return reduce(name, this, dims, keepdim, (x, dim) => op({ x, dim, dtype }));
+      const total = (whole: Tensor): Tensor =>
+        reduce(name, whole, dims, keepdim, (x, dim) => op({ x, dim, dtype }));
+      const sumsIntegersAsFloats = dtype && isFloating(dtype) && !holdsFloats(this.dtype);
+      return sumsIntegersAsFloats ? temporaries(() => total(this.to('float32'))) : total(this);
     },
   });
 }
@@ -248,8 +252,11 @@ for (const [name, op] of Object.entries({ max, min, argmax })) {
 }
 
 defineMethods({
-  cumsum(dim) {
-    return cumsum({ x: this, dim });
+  cumsum(dim, options) {
+    const { dtype } = readOptions('cumsum', options, { dtype: KINDS.dtype });
+    if (dtype === 'bool')
+      throw badArgument('cumsum', 'dtype', 'a number type', dtype, 'DTYPE_MISMATCH');
+    return dtype ? temporaries(() => cumsum({ x: this.to(dtype), dim })) : cumsum({ x: this, dim });
   },
   topk(k, options) {
     const { dim = -1 } = readOptions('topk', options, { dim: KINDS.int });

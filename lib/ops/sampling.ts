@@ -3,6 +3,7 @@ import { expectFloating, expectTensor, KINDS, readOptions } from '../core/checks
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { where } from './binary';
+import { checkedDraw } from './random';
 
 export interface SamplingOptions {
   /** Divides the logits: 1 by default. 0 takes the largest. */
@@ -23,12 +24,13 @@ export function sampleLogits(logits: Tensor, options?: SamplingOptions): Tensor 
     throw badArgument('sampleLogits', 'logits', '[..., classes]', logits, 'SHAPE_MISMATCH');
   return temporaries(() => {
     let scores = logits.detach().to('float32');
-    if (Math.fround(temperature) === 0) return scores.argmax(-1);
+    if (Math.fround(temperature) === 0)
+      return checkedDraw({ classes: scores.argmax(-1), valid: scores.max(-1).gt(-Infinity) });
     if (topK < classes)
       scores = where(
-        scores.ge(scores.topk(topK).values.narrow(-1, topK - 1, 1)),
-        scores,
+        scores.lt(scores.topk(topK).values.narrow(-1, topK - 1, 1)),
         -Infinity,
+        scores,
       );
     // The largest goes first, or a small temperature would overflow.
     const weights = scores

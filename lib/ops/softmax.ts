@@ -1,5 +1,9 @@
-import { expectFloating } from '../core/checks';
+import { badArgument } from '../backend/errors';
+import type { DType } from '../backend/view';
+import { expectFloating, KINDS, readOptions } from '../core/checks';
 import { register } from '../core/dispatch';
+import { isFloating } from '../core/dtype';
+import { withMode } from '../core/mode';
 import { temporaries } from '../core/scope';
 import { axis } from '../core/shape';
 import { defineMethods, type Tensor } from '../core/tensor';
@@ -12,7 +16,7 @@ function softmaxOp(
   name: string,
   log: boolean,
   slope: (grad: Tensor, out: Tensor) => Tensor,
-): (x: Tensor, dim: number) => Tensor {
+): (x: Tensor, dim: number, options: unknown) => Tensor {
   const op = register({
     name,
     schema: { x: 'tensor' },
@@ -27,13 +31,19 @@ function softmaxOp(
     saves: ['out'], // The gradient needs only the result, so x can be freed early.
     backward: (grad, { out }) => ({ x: slope(grad.to('float32'), out.to('float32')) }),
   });
-  return (x, dim) => {
+  const along = (x: Tensor, dim: number): Tensor => {
     if (axis(name, 'dim', dim, x.ndim) === x.ndim - 1) return op({ x });
     return temporaries(() =>
       op({ x: x.transpose(dim, -1) })
         .transpose(dim, -1)
         .contiguous(),
     );
+  };
+  return (x, dim, options) => {
+    const { dtype } = readOptions(name, options, { dtype: KINDS.dtype });
+    if (!dtype) return along(x, dim);
+    if (!isFloating(dtype)) throw badArgument(name, 'dtype', 'floating', dtype, 'DTYPE_MISMATCH');
+    return withMode({ autocast: undefined }, () => temporaries(() => along(x.to(dtype), dim)));
   };
 }
 
@@ -47,17 +57,17 @@ const logSoftmax = softmaxOp('logSoftmax', true, (grad, out) =>
 
 declare module '../core/tensor' {
   interface Tensor {
-    /** Along the last dim unless told which. */
-    softmax(dim?: number): Tensor;
-    logSoftmax(dim?: number): Tensor;
+    /** Along the last dim unless told which. With `dtype`, the input is first cast to that. */
+    softmax(dim?: number, options?: { dtype?: DType }): Tensor;
+    logSoftmax(dim?: number, options?: { dtype?: DType }): Tensor;
   }
 }
 
 defineMethods({
-  softmax(dim = -1) {
-    return softmax(this, dim);
+  softmax(dim = -1, options) {
+    return softmax(this, dim, options);
   },
-  logSoftmax(dim = -1) {
-    return logSoftmax(this, dim);
+  logSoftmax(dim = -1, options) {
+    return logSoftmax(this, dim, options);
   },
 });

@@ -3,6 +3,7 @@ import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
 import { MAX_RANK, type Layout, type Shape } from '../backend/view';
 import { check, expect, KINDS } from '../core/checks';
 import { register } from '../core/dispatch';
+import { copiedBy } from '../core/lost-writes';
 import type { Spec } from '../core/registry';
 import { temporaries } from '../core/scope';
 import { axis, broadcastsTo, broadcastView, countOf, viewStrides } from '../core/shape';
@@ -226,7 +227,12 @@ defineMethods({
     const shape = resolve('reshape', this, expect('reshape', 'shape', given, SIZES));
     // The strides are a shard's, and say nothing of the whole shape.
     const isViewable = this.sharding ? this.isContiguous() : viewStrides(this, shape);
-    return isViewable ? this.view(shape) : temporaries(() => this.clone().view(shape));
+    return isViewable
+      ? this.view(shape)
+      : copiedBy(
+          'reshape or flatten',
+          temporaries(() => this.clone().view(shape)),
+        );
   },
   flatten(startDim = 0, endDim = -1) {
     const rank = Math.max(this.ndim, 1);

@@ -4,7 +4,7 @@ import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { zeros } from '../ops/creation';
 import { readParameters } from './groups';
-import { multiplyAll, sumOfSquares } from './lists';
+import { jointNorm, multiplyAll } from './lists';
 
 /**
  * Scales the gradients, in place, so that their joint 2-norm is at most `maxNorm`. Returns the norm
@@ -23,7 +23,7 @@ export function clipGradNorm(parameters: Iterable<Tensor>, maxNorm: number): Ten
   if (grads.length === 0) return zeros([]);
   return withMode({ grad: false }, () =>
     temporaries(() => {
-      const norm = sumOfSquares(grads).sqrt();
+      const norm = jointNorm(grads);
       multiplyAll(grads, norm.newFull([], maxNorm).div(norm.add(1e-6)).minimum(1));
       return norm;
     }),

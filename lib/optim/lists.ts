@@ -6,28 +6,33 @@ import { localOf } from '../core/shards';
 import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/copies';
 import { byDevice } from './optimizer';
-import { summed } from '../ops/sharding/moves';
+import { stacked, summed } from '../ops/sharding/moves';
 import { shardwise } from '../ops/sharding/rules';
 
+/** With `root` it gives the square root, which is right even where the sum is past float32's range. */
 const sumSquares = register({
   name: 'sumSquares',
-  schema: { tensors: 'tensors' },
+  schema: { tensors: 'tensors', root: 'boolean?' },
   prepare: ({ tensors }) => ({ tensors: tensors.map(dense) }),
   meta({ tensors }) {
     tensors.forEach((tensor, i) => expectFloating('sumSquares', `tensors[${i}]`, tensor));
     return { shape: [], dtype: 'float32' };
   },
-  sharding: ({ tensors }): Tensor => {
+  sharding: ({ tensors, root }): Tensor => {
     const kinds = tensors.map(({ sharding }) => describeSharding(sharding));
     const sums = [...new Set(kinds)].map((kind) => {
       const alike = tensors.filter((_, i) => kinds[i] === kind);
-      const sum = sumSquares({ tensors: alike.map((tensor) => localOf(tensor)) });
+      const sum = sumSquares({ tensors: alike.map((tensor) => localOf(tensor)), root });
       const mesh = meshOf(alike[0].sharding);
-      return mesh ? summed(sum, mesh, axesOf(alike[0].sharding)) : sum;
+      return mesh ? (root ? stacked : summed)(sum, mesh, axesOf(alike[0].sharding)) : sum;
     });
-    return sums.reduce((total, sum) => total.add(sum));
+    return root ? sumSquares({ tensors: sums, root }) : sums.reduce((total, sum) => total.add(sum));
   },
-  launches: ({ tensors }, out) => ({ kernel: 'SumSquares', tensors: [out, ...tensors] }),
+  launches: ({ tensors, root = false }, out) => ({
+    kernel: 'SumSquares',
+    tensors: [out, ...tensors],
+    numbers: [root],
+  }),
 });
 
 /** The tensors must be contiguous. */
@@ -45,6 +50,13 @@ export function sumOfSquares(tensors: readonly Tensor[]): Tensor {
   return [...byDevice(tensors, (tensor) => tensor).values()]
     .map((group) => sumSquares({ tensors: group }))
     .reduce((sum, part) => sum.add(part.to(sum.device)));
+}
+
+/** The 2-norm of all their elements, likewise. */
+export function jointNorm(tensors: readonly Tensor[]): Tensor {
+  return [...byDevice(tensors, (tensor) => tensor).values()]
+    .map((group) => sumSquares({ tensors: group, root: true }))
+    .reduce((norm, part) => sumSquares({ tensors: [norm, part.to(norm.device)], root: true }));
 }
 
 /** In place, by a float32 scalar. */

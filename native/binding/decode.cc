@@ -191,6 +191,7 @@ void decode(Arguments& arguments, CrossEntropy& kernel) {
   kernel.targets = ints(arguments.tensor(), kernel.rows);
   kernel.losses = floats(arguments.tensor(), kernel.rows);
   kernel.lse = floats(arguments.tensor(), kernel.rows);
+  kernel.residuals = floats(arguments.tensor(), kernel.rows);
   kernel.ignore_index = int32_t(arguments.integer(INT32_MIN, INT32_MAX));
 }
 
@@ -200,6 +201,7 @@ void decode(Arguments& arguments, CrossEntropyBackward& kernel) {
   kernel.d_losses = floats(arguments.tensor(), kernel.rows);
   kernel.lse = floats(arguments.tensor(), kernel.rows);
   kernel.dx = floating(arguments.tensor(), count);
+  kernel.residuals = floats(arguments.tensor(), kernel.rows);
   kernel.ignore_index = int32_t(arguments.integer(INT32_MIN, INT32_MAX));
 }
 
@@ -238,6 +240,7 @@ void decode(Arguments& arguments, Dropout& kernel) {
 
 void decode(Arguments& arguments, SumSquares& kernel) {
   kernel.out = floats(arguments.tensor(), 1);
+  kernel.root = arguments.flag();
   while (arguments.tensors_left()) kernel.tensors.push_back(flat(arguments.tensor()));
 }
 

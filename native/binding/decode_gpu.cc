@@ -26,7 +26,7 @@ void decode(Arguments& arguments, Generated& kernel) {
   bool aligned = true;
   std::vector<char>& bytes = kernel.parameters;
   for (int64_t left = arguments.integer(0, 4096); left > 0; --left) {
-    switch (const auto kind = Generated::Kind(arguments.integer(0, Generated::Float64))) {
+    switch (const auto kind = Generated::Kind(arguments.integer(0, Generated::FaultRecord))) {
       case Generated::Pointer:
       case Generated::WidePointer: {
         const auto address = reinterpret_cast<uintptr_t>(arguments.optional().data);
@@ -48,6 +48,10 @@ void decode(Arguments& arguments, Generated& kernel) {
         break;
       case Generated::Float64:
         append(bytes, arguments.number());
+        break;
+      case Generated::FaultRecord:
+        append(bytes, uintptr_t(0));
+        kernel.fault_offset = int32_t(bytes.size() - sizeof(uintptr_t));
     }
   }
   kernel.function = int32_t(aligned ? wide : narrow);

@@ -24,12 +24,17 @@ class AdamUpdate {
   FT_INLINE void operator()(float& weight, float grad, float& mean, float& square) const {
     grad += pull_ * weight;
     mean += settings_.mean_gain * (grad - mean);
-    square += settings_.square_gain * (grad * grad - square);
+    // The gain comes first, since the square alone overflows from 2e19 on. A second moment that has
+    // overflowed must stay infinite, and not become Infinity - Infinity.
+    square += settings_.square_gain * grad * grad -
+              settings_.square_gain * (square < kLargest ? square : kLargest);
     weight =
         weight * shrink_ - step_size_ * mean / (sqrtf(square) * square_scale_ + settings_.epsilon);
   }
 
  private:
+  static constexpr float kLargest = 0x1.fffffep127f;
+
   // 1 - beta^step, without the cancellation.
   static FT_INLINE float correction(float gain, int32_t step) {
     return -expm1f(float(step) * log1pf(-gain));

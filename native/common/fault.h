@@ -8,10 +8,15 @@
 
 namespace ft {
 
-// An index or a length that lives in device memory is checked by the kernel that uses it. The
-// kernel skips the access and leaves this record, which the host turns into an error.
+// What lives in device memory is checked by the kernel that uses it. The kernel skips a bad access,
+// and leaves this record, which the host turns into an error.
 struct alignas(16) Fault {
-  enum Kind : int32_t { None, Index, Target, Offset, Length, Start, Page, ModIndex };
+  // clang-format off
+  enum Kind : int32_t {
+    None, Index, Target, Offset, Length, Start, Page, ModIndex,
+    Overflow, ZeroDivisor, NotFlag, BadDraw,  // These have no value or limit.
+  };
+  // clang-format on
 
   Kind kind;
   int32_t value;
@@ -19,6 +24,17 @@ struct alignas(16) Fault {
 
 #if !FT_AT_RUN_TIME
   [[noreturn]] void raise() const {
+    constexpr const char* kMessages[] = {
+        "int32 overflow: a sum, difference, product, power or quotient is outside -2^31 to "
+        "2^31 - 1. Use to('float32') first",
+        "floorDiv, remainder or div: an int32 divisor must be other than 0, but got 0",
+        "and, or or not: an int32 operand must hold only 0 and 1, since these are not bitwise. "
+        "Use ne(0) first",
+        "multinomial or sampleLogits: there is no class to draw. Weights must be finite and not "
+        "negative, with a positive one for each draw; logits must be below Infinity and not NaN, "
+        "with one above -Infinity",
+    };
+    if (kind >= Overflow) throw Error("INVALID_ARGUMENT", kMessages[kind - Overflow]);
     constexpr const char* kWords[][2] = {
         {},
         {"embedding or at: index ", "at least 0 and less than "},

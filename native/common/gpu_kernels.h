@@ -10,11 +10,12 @@ namespace ft {
 // to them is up to its source.
 struct Generated {
   // As `PARAMETER_KINDS` in lib/backend/code.ts.
-  enum Kind : int32_t { Pointer, WidePointer, Bool, Int32, Int64, Float32, Float64 };
+  enum Kind : int32_t { Pointer, WidePointer, Bool, Int32, Int64, Float32, Float64, FaultRecord };
 
   int32_t function;  // From Device::load_kernels.
   uint32_t grid[3], block[3], shared_bytes;
   std::vector<char> parameters;  // Each at its natural alignment.
+  int32_t fault_offset = -1;     // Where among them the device's Fault* goes, if anywhere.
 };
 
 // out = activation(a b + bias), in the product's own kernel. `out` may be float where the operands

@@ -28,7 +28,7 @@ struct Strided : Array {
 // be the output itself, but overlaps it in no other way.
 struct Pointwise {
   ScalarFunction function;
-  bool exact;  // Compute in int32. The inputs are then Int32 or Bool.
+  bool exact;  // Compute in int32, and report `fault_of`. The inputs are then Int32 or Bool.
   int32_t rank;
   int64_t sizes[kMaxRank];
   Strided<kMaxRank> out, inputs[3];
@@ -54,8 +54,9 @@ struct Lines {
   int64_t outer, length, inner;
 };
 
-// Fills the dense `out` [outer, inner]. Int32 and Bool inputs are reduced in int32. Only a Sum may
-// have `length` 0. NaN wins Max, Min and ArgMax; among equals ArgMax takes the first.
+// Fills the dense `out` [outer, inner]. Int32 and Bool inputs are reduced exactly, and a Sum that
+// int32 cannot hold is a Fault::Overflow. Only a Sum may have `length` 0. NaN wins Max, Min and
+// ArgMax; among equals ArgMax takes the first.
 struct Reduce : Lines {
   enum Kind : int32_t { Sum, Max, Min, ArgMax };
 
@@ -64,7 +65,8 @@ struct Reduce : Lines {
   float scale;  // Multiplies a floating Sum.
 };
 
-// Running sums into the dense `out` [outer, length, inner]; in int32 for Int32 and Bool inputs.
+// Running sums into the dense `out` [outer, length, inner]; in int32 for Int32 and Bool inputs,
+// where any that it cannot hold is a Fault::Overflow.
 struct Cumsum : Lines {
   Array out;
   bool reverse;
@@ -111,10 +113,11 @@ struct NormBackward : Rows {
 };
 
 // losses[row] = lse[row] - x[row, targets[row]], or 0 where the target is `ignore_index`. Any other
-// target outside [0, columns) is a Fault::Target.
+// target outside [0, columns) is a Fault::Target. At large logits the rounding of `lse` loses the
+// log of the sum, so `residuals` has what it lost.
 struct CrossEntropy : Rows {
   const int32_t* targets;
-  float *losses, *lse;
+  float *losses, *lse, *residuals;
   int32_t ignore_index;
 };
 
@@ -122,7 +125,7 @@ struct CrossEntropy : Rows {
 // ignored or out of range. `dx` may be `x` itself.
 struct CrossEntropyBackward : Rows {
   const int32_t* targets;
-  const float *d_losses, *lse;
+  const float *d_losses, *lse, *residuals;
   Array dx;
   int32_t ignore_index;
 };
@@ -186,6 +189,7 @@ struct Flat : Array {
 struct SumSquares {
   std::vector<Flat> tensors;
   float* out;
+  bool root;  // Gives the sum's square root, even where the sum itself is past float's range.
 };
 
 // Multiplies each of the floating `tensors` by *factor, in place.

@@ -134,6 +134,7 @@ struct BlockTable {
 // An index out of range reads the table's last element, and is a Fault::ModIndex. ClassifyBlocks
 // reports a mask mod's. A score mod's is reported where the masks leave the score visible, and, if
 // the load does not vary with both the query and the key, wherever else a kernel meets it.
+// So is the `fault_of` an int32 step.
 struct Mods {
   Expression score, mask;
   BlockTable blocks;  // With a mask mod.

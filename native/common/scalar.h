@@ -1,12 +1,13 @@
 // The pointwise functions, once for all backends. Each computes in float, and those marked exact
-// also in int32, where arithmetic wraps and a division by zero gives zero.
+// also in int32. There none traps, and `fault_of` says when a result is not the true one.
 #pragma once
 
 #include "common/elementary.h"
+#include "common/fault.h"
 
 namespace ft {
 
-// X(name, inputs, exact). lib/ops/pointwise.ts asks for these by name.
+// X(name, inputs, exact). lib/ops asks for these by name.
 #define FT_SCALAR_FUNCTIONS(X)  \
   X(copy, 1, true)              \
   X(neg, 1, true)               \
@@ -32,6 +33,7 @@ namespace ft {
   X(div, 2, false)              \
   X(pow, 2, true)               \
   X(floorDiv, 2, true)          \
+  X(truncDiv, 2, true)          \
   X(remainder, 2, true)         \
   X(minimum, 2, true)           \
   X(maximum, 2, true)           \
@@ -43,6 +45,7 @@ namespace ft {
   X(ge, 2, true)                \
   X(logicalAnd, 2, true)        \
   X(logicalOr, 2, true)         \
+  X(drawn, 2, true)             \
   X(where, 3, true)             \
   X(clamp, 3, true)
 
@@ -61,6 +64,7 @@ template <class T> FT_INLINE T gt(T x, T y) { return x > y; }
 template <class T> FT_INLINE T ge(T x, T y) { return x >= y; }
 template <class T> FT_INLINE T logicalAnd(T x, T y) { return (x != 0) & (y != 0); }
 template <class T> FT_INLINE T logicalOr(T x, T y) { return (x != 0) | (y != 0); }
+template <class T> FT_INLINE T drawn(T choice, T /* is_valid */) { return choice; }
 template <class T> FT_INLINE T where(T condition, T x, T y) { return condition != 0 ? x : y; }
 template <class T> FT_INLINE T clamp(T x, T low, T high) { return minimum(maximum(x, low), high); }
 // clang-format on
@@ -76,6 +80,7 @@ FT_INLINE int32_t floorDiv(int32_t x, int32_t y) {
   return x / y - (x % y != 0 && (x < 0) != (y < 0));
 }
 
+FT_INLINE int32_t truncDiv(int32_t x, int32_t y) { return y == 0 || y == -1 ? mul(x, y) : x / y; }
 FT_INLINE int32_t remainder(int32_t x, int32_t y) { return y ? sub(x, mul(floorDiv(x, y), y)) : 0; }
 
 FT_INLINE int32_t pow(int32_t base, int32_t exponent) {
@@ -87,10 +92,29 @@ FT_INLINE int32_t pow(int32_t base, int32_t exponent) {
   return result;
 }
 
+FT_INLINE bool add_overflows(int32_t x, int32_t y) {
+  return ((x ^ add(x, y)) & (y ^ add(x, y))) < 0;
+}
+
+// A product that has wrapped is off by 2^32 or more, which even floats show. They vectorise well.
+FT_INLINE bool mul_overflows(int32_t x, int32_t y) {
+  return fabsf(float(x) * float(y) - float(mul(x, y))) > 0x1p31f;
+}
+
+FT_INLINE bool fits_int32(int64_t x) { return x == int32_t(x); }
+
+FT_INLINE bool pow_overflows(int32_t base, int32_t exponent) {
+  if (base >= -1 && base <= 1) return false;
+  int64_t power = 1;
+  for (int32_t i = 0; i < exponent && fits_int32(power); ++i) power *= base;
+  return !fits_int32(power);
+}
+
 FT_INLINE float add(float x, float y) { return x + y; }
 FT_INLINE float sub(float x, float y) { return x - y; }
 FT_INLINE float mul(float x, float y) { return x * y; }
 FT_INLINE float div(float x, float y) { return x / y; }
+FT_INLINE float truncDiv(float x, float y) { return truncf(x / y); }
 FT_INLINE float neg(float x) { return -x; }
 FT_INLINE float abs(float x) { return fabsf(x); }
 FT_INLINE float exp(float x) { return elementary::exp(x); }
@@ -151,6 +175,39 @@ enum class ScalarFunction : int32_t {
 #undef FT_ENUMERATE
 };
 
+// What is wrong with a function's int32 result for these first two operands. lib/core/faults.ts
+// lists the functions that have an entry.
+template <ScalarFunction kFunction>
+FT_INLINE Fault::Kind fault_of(int32_t x, int32_t y = 0) {
+  using F = ScalarFunction;
+  const auto when = [](bool holds, Fault::Kind kind) { return holds ? kind : Fault::None; };
+  switch (kFunction) {
+    case F::neg:
+    case F::abs:
+      return when(x == INT32_MIN, Fault::Overflow);
+    case F::add:
+      return when(scalar::add_overflows(x, y), Fault::Overflow);
+    case F::sub:
+      return when(((x ^ y) & (x ^ scalar::sub(x, y))) < 0, Fault::Overflow);
+    case F::mul:
+      return when(scalar::mul_overflows(x, y), Fault::Overflow);
+    case F::pow:
+      return when(scalar::pow_overflows(x, y), Fault::Overflow);
+    case F::floorDiv:
+    case F::truncDiv:
+      return y == 0 ? Fault::ZeroDivisor : when((x == INT32_MIN) & (y == -1), Fault::Overflow);
+    case F::remainder:
+      return when(y == 0, Fault::ZeroDivisor);
+    case F::logicalAnd:
+    case F::logicalOr:
+      return when(uint32_t(x | y) > 1, Fault::NotFlag);
+    case F::drawn:
+      return when(y == 0, Fault::BadDraw);
+    default:
+      return Fault::None;
+  }
+}
+
 // A function as a type: `Functor<f>::apply(a, b, c)` ignores the operands past its `kInputs`.
 template <ScalarFunction>
 struct Functor;
@@ -161,6 +218,7 @@ struct Functor;
 #define FT_DEFINE_FUNCTOR(name, inputs, exact)                                  \
   template <>                                                                   \
   struct Functor<ScalarFunction::name> {                                        \
+    static constexpr ScalarFunction kFunction = ScalarFunction::name;           \
     static constexpr int kInputs = inputs;                                      \
     static constexpr bool kExact = exact;                                       \
     template <class T>                                                          \

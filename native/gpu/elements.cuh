@@ -8,6 +8,7 @@
 #include "gpu/kernels.h"
 #include "gpu/pack.cuh"
 #include "gpu/report.cuh"
+#include "gpu/squares.cuh"
 
 namespace ft::gpu {
 
@@ -105,6 +106,12 @@ FT_DEVICE float across_team(float value, Combine combine) {
 template <int kTeam>
 FT_DEVICE float team_sum(float value) {
   return across_team<kTeam>(value, [](float a, float b) { return a + b; });
+}
+
+// Of sums as `Squares` holds them.
+template <int kTeam>
+FT_DEVICE float team_squares(float sum) {
+  return across_team<kTeam>(sum, [](float a, float b) { return Squares::of(a, b); });
 }
 
 }  // namespace ft::gpu

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstring>
+
 #include "common/device.h"
 #include "gpu/blas.h"
 #include "gpu/collectives.h"
@@ -23,7 +25,12 @@ class StreamExecutor final : public Executor {
   FT_DEFINE_RUN(DropoutMask)
 #undef FT_DEFINE_RUN
 
-  void run(const Generated& kernel) override { context_.modules->launch(context_, kernel); }
+  void run(const Generated& kernel) override {
+    if (kernel.fault_offset < 0) return context_.modules->launch(context_, kernel);
+    Generated reporting = kernel;
+    std::memcpy(&reporting.parameters[kernel.fault_offset], &context_.fault, sizeof(Fault*));
+    context_.modules->launch(context_, reporting);
+  }
 
   void run(const FusedMatmul& kernel) override {
     context_.scratch.begin_launch();

@@ -7,6 +7,8 @@
 #include "common/philox.h"
 #include "common/scalar.h"
 #include "gpu/pack.cuh"
+#include "gpu/report.cuh"
+#include "gpu/squares.cuh"
 
 namespace ft::gpu::fused {
 
@@ -176,6 +178,22 @@ class Walk {
     float result = Combine::kStart;
     each_held([&](int i) { result = Combine::of(result, values[i]); });
     return spread(across<Combine>(result, blockDim.x));
+  }
+
+  // 1 / sqrt(the mean of the row's squares + epsilon), likewise.
+  FT_DEVICE Lanes<float> inverse_root_mean_square(const Lanes<float>& values, float epsilon) {
+    const float sum =
+        Squares::over([&](auto visit) { each_held([&](int i) { visit(values[i]); }); });
+    return spread(
+        Squares::inverse_root_mean(across<Squares>(sum, blockDim.x), space_.columns, epsilon));
+  }
+
+  // Reports what is wrong with the int32 function's results for these operands.
+  template <ScalarFunction kFunction, class... T>
+  FT_DEVICE void check(Fault* record, const Lanes<T>&... operands) const {
+    int32_t fault = Fault::None;
+    each_held([&](int i) { fault = greater<int32_t>(fault, fault_of<kFunction>(operands[i]...)); });
+    report(record, Fault::Kind(fault));
   }
 
   FT_DEVICE void accumulate(Lanes<float>& sums, const Lanes<float>& values) const {

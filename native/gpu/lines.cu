@@ -16,14 +16,19 @@ FT_DEVICE int64_t dense_index(const Lines& lines, int64_t line, int64_t at, int6
 template <class T>
 struct Total {
   using Value = T;
-  T value;
+  Conditional<kIsInteger<T>, uint64_t, float> value;
 
   static FT_DEVICE Total none() { return {0}; }
-  static FT_DEVICE Total of(T value, int64_t) { return {value}; }
-  FT_DEVICE void absorb(Total other) { value = scalar::add(value, other.value); }
+  static FT_DEVICE Total of(T value, int64_t) { return {decltype(Total::value)(value)}; }
+  FT_DEVICE void absorb(Total other) { value += other.value; }
 
-  FT_DEVICE void write(const Reduce& kernel, int64_t line) const {
-    store_one(kernel.out, line, std::is_integral_v<T> ? value : T(value * kernel.scale));
+  FT_DEVICE void write(const Reduce& kernel, int64_t line, Fault* fault) const {
+    if constexpr (kIsInteger<T>) {
+      if (!scalar::fits_int32(value)) report(fault, Fault::Overflow);
+      store_one(kernel.out, line, T(value));
+    } else {
+      store_one(kernel.out, line, value * kernel.scale);
+    }
   }
 };
 
@@ -50,7 +55,7 @@ struct Best {
     if (other.beats(*this)) *this = other;
   }
 
-  FT_DEVICE void write(const Reduce& kernel, int64_t line) const {
+  FT_DEVICE void write(const Reduce& kernel, int64_t line, Fault*) const {
     kernel.kind == Reduce::ArgMax ? store_one(kernel.out, line, position)
                                   : store_one(kernel.out, line, value);
   }
@@ -85,7 +90,7 @@ struct Teams {
 // Where lines are few, each is cut into `pieces`, whose results `reduce_pieces` then combines.
 template <class State>
 __global__ void __launch_bounds__(kThreads)
-    reduce(const Reduce kernel, Teams teams, int pieces, State* partial) {
+    reduce(const Reduce kernel, Teams teams, int pieces, State* partial, Fault* fault) {
   const int64_t line = int64_t(blockIdx.x / pieces) * teams.per_block() + teams.index();
   const int piece = blockIdx.x % pieces;
   const bool exists = line < kernel.outer * kernel.inner;
@@ -103,20 +108,21 @@ __global__ void __launch_bounds__(kThreads)
   }
   state = teams.combine(state);
   if (!exists || teams.member() != 0) return;
-  if (pieces == 1) return state.write(kernel, line);
+  if (pieces == 1) return state.write(kernel, line, fault);
   partial[line * pieces + piece] = state;
 }
 
 template <class State>
 __global__ void __launch_bounds__(kThreads)
-    reduce_pieces(const Reduce kernel, Teams teams, int pieces, const State* partial) {
+    reduce_pieces(const Reduce kernel, Teams teams, int pieces, const State* partial,
+                  Fault* fault) {
   const int64_t line = int64_t(blockIdx.x) * teams.per_block() + teams.index();
   const bool exists = line < kernel.outer * kernel.inner;
   State state = State::none();
   for (int piece = teams.member(); exists && piece < pieces; piece += teams.size)
     state.absorb(partial[line * pieces + piece]);
   state = teams.combine(state);
-  if (exists && teams.member() == 0) state.write(kernel, line);
+  if (exists && teams.member() == 0) state.write(kernel, line, fault);
 }
 
 template <class State>
@@ -133,11 +139,12 @@ void launch_reduce(const Context& context, const Reduce& kernel) {
       int(std::clamp<int64_t>(kernel.length / (teams.size * kLeastShare), 1,
                               ceil_div<int64_t>(8 * context.multiprocessors, groups)));
   State* partial = pieces > 1 ? context.scratch.take<State>(lines * pieces) : nullptr;
-  launch(context, reduce<State>, {groups * pieces, kThreads}, kernel, teams, pieces, partial);
+  launch(context, reduce<State>, {groups * pieces, kThreads}, kernel, teams, pieces, partial,
+         context.fault);
   if (pieces == 1) return;
   const Teams warps{kWarpSize, false};
   launch(context, reduce_pieces<State>, {ceil_div(lines, warps.per_block()), kThreads}, kernel,
-         warps, pieces, partial);
+         warps, pieces, partial, context.fault);
 }
 
 // The sum that a bias's gradient is, down dense columns: kWide of them to a thread. A block takes
@@ -196,7 +203,7 @@ void launch_sum_columns(const Context& context, const Reduce& kernel) {
 
 // A warp to a line, scanning its width at a time by a butterfly.
 template <class T>
-__global__ void __launch_bounds__(kThreads) cumsum(const Cumsum kernel) {
+__global__ void __launch_bounds__(kThreads) cumsum(const Cumsum kernel, Fault* fault) {
   const int64_t line = thread_index() / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
   if (line >= kernel.outer * kernel.inner) return;
@@ -204,17 +211,19 @@ __global__ void __launch_bounds__(kThreads) cumsum(const Cumsum kernel) {
   for (int64_t first = 0; first < kernel.length; first += kWarpSize) {
     const bool inside = first + lane < kernel.length;
     const int64_t at = kernel.reverse ? kernel.length - 1 - first - lane : first + lane;
-    T total =
+    const T term =
         inside ? load<1, T>(kernel.x, line_start(kernel, line) + at * kernel.x.strides[1])[0] : 0;
-    T prefix = total;
+    T prefix = term, total = term;
     for (int lanes = 1; lanes < kWarpSize; lanes *= 2) {
       const T other = shuffle_xor(total, lanes);
       if (lane & lanes) prefix = scalar::add(prefix, other);
       total = scalar::add(total, other);
     }
-    if (inside)
-      store_one(kernel.out, dense_index(kernel, line, at, kernel.length),
-                scalar::add(carried, prefix));
+    prefix = scalar::add(carried, prefix);
+    if (inside) store_one(kernel.out, dense_index(kernel, line, at, kernel.length), prefix);
+    // Sums wrap, so those before the first that overflows are right in any order.
+    if constexpr (kIsInteger<T>)
+      report(fault, fault_of<ScalarFunction::add>(scalar::sub(prefix, term), term));
     carried = scalar::add(carried, total);
   }
 }
@@ -256,7 +265,7 @@ void run(const Context& context, const Reduce& kernel) {
 
 void run(const Context& context, const Cumsum& kernel) {
   launch(context, is_floating(kernel.x.dtype) ? cumsum<float> : cumsum<int32_t>,
-         thread_for_each(kernel.outer * kernel.inner * kWarpSize), kernel);
+         thread_for_each(kernel.outer * kernel.inner * kWarpSize), kernel, context.fault);
 }
 
 void run(const Context& context, const TopK& kernel) {

@@ -10,13 +10,15 @@ struct NormBody {
   template <class Team>
   FT_DEVICE void operator()(const Team& team) const {
     constexpr int kWidth = Team::kWidth;
-    float mean = 0.f, squares = 0.f;
+    float mean = 0.f;
     if (kernel.mean) {
       team.each_value(kernel.x, [&](float value) { mean += value; });
       mean = team.sum(mean) / kernel.columns;
     }
-    team.each_value(kernel.x, [&](float value) { squares += (value - mean) * (value - mean); });
-    const float rstd = scalar::rsqrt(team.sum(squares) / kernel.columns + kernel.epsilon);
+    const float squares = Squares::over(
+        [&](auto visit) { team.each_value(kernel.x, [&](float value) { visit(value - mean); }); });
+    const float rstd = Squares::inverse_root_mean(team_squares<Team::kTeam>(squares),
+                                                  kernel.columns, kernel.epsilon);
     if (team.leads()) {
       kernel.rstd[team.row] = rstd;
       if (kernel.mean) kernel.mean[team.row] = mean;

@@ -63,13 +63,27 @@ __global__ void __launch_bounds__(kThreads)
     sum_squares(const FT_GRID_CONSTANT Batch<Flat> batch, float* partial) {
   const int slot = batch.find();
   const Flat& x = batch.tensors[slot];
-  float sum = 0.f;
-  batch.each(slot, is_wide(x.count, x.data), [&](auto width, int64_t index) {
-    const auto pack = load<decltype(width)::value>(x, index);
-    for (const float value : pack.values) sum += value * value;
-  });
-  sum = team_sum<kThreads>(sum);
+  const float sum = team_squares<kThreads>(Squares::over([&](auto visit) {
+    batch.each(slot, is_wide(x.count, x.data), [&](auto width, int64_t index) {
+      const auto pack = load<decltype(width)::value>(x, index);
+      for (const float value : pack.values) visit(value);
+    });
+  }));
   if (threadIdx.x == 0) partial[blockIdx.x] = sum;
+}
+
+// Each block merges kChunk of the partial sums into one. A single block gives the result.
+__global__ void __launch_bounds__(kThreads)
+    merge_squares(const float* partial, int64_t count, float* out, bool root) {
+  float sum = Squares::kStart;
+#pragma unroll
+  for (int step = 0; step < kChunk; step += kThreads) {
+    const int64_t index = int64_t(blockIdx.x) * kChunk + step + threadIdx.x;
+    sum = Squares::of(sum, index < count ? partial[index] : Squares::kStart);
+  }
+  sum = team_squares<kThreads>(sum);
+  if (threadIdx.x > 0) return;
+  out[blockIdx.x] = gridDim.x > 1 ? sum : root ? Squares::root(sum) : Squares::total(sum);
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -131,16 +145,19 @@ void run(const Context& context, const SumSquares& kernel) {
   const auto batches = batches_of(kernel.tensors);
   int64_t blocks = 0;
   for (const auto& batch : batches) blocks += batch.blocks();
-  float* const partial = context.scratch.take<float>(blocks);
+  float* partial = context.scratch.take<float>(blocks);
   float* next = partial;
   for (const auto& batch : batches) {
     launch(context, sum_squares, {batch.blocks(), kThreads}, batch, next);
     next += batch.blocks();
   }
-  run(context, Reduce{{{{partial, DType::Float32}, {0, 1, 0}}, 1, blocks, 1},
-                      Reduce::Sum,
-                      {kernel.out, DType::Float32},
-                      1.f});
+  while (blocks > kChunk) {
+    const int64_t fewer = ceil_div<int64_t>(blocks, kChunk);
+    float* const merged = context.scratch.take<float>(fewer);
+    launch(context, merge_squares, {fewer, kThreads}, partial, blocks, merged, kernel.root);
+    partial = merged, blocks = fewer;
+  }
+  launch(context, merge_squares, {1, kThreads}, partial, blocks, kernel.out, kernel.root);
 }
 
 void run(const Context& context, const ScaleAll& kernel) {

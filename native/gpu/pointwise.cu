@@ -20,7 +20,7 @@ FT_DEVICE void locate(const Pointwise& kernel, int64_t index, int64_t (&offsets)
 
 template <class Function, class T, int kWidth>
 __global__ void __launch_bounds__(kThreads)
-    pointwise(const FT_GRID_CONSTANT Pointwise kernel, int64_t count) {
+    pointwise(const FT_GRID_CONSTANT Pointwise kernel, int64_t count, Fault* fault) {
   const int64_t index = thread_index() * kWidth;
   if (index >= count) return;
   int64_t offsets[1 + Function::kInputs] = {};
@@ -39,8 +39,11 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i)
+  for (int i = 0; i < kWidth; ++i) {
     result[i] = Function::apply(operands[0][i], operands[1][i], operands[2][i]);
+    if constexpr (kIsInteger<T>)
+      report(fault, fault_of<Function::kFunction>(operands[0][i], operands[1][i]));
+  }
   store(kernel.out, offsets[0], result);
 }
 
@@ -113,13 +116,14 @@ void launch_pointwise(const Context& context, const Pointwise& kernel) {
   const int64_t count = kernel.count();
   if constexpr (Function::kExact) {
     if (kernel.exact)
-      return launch(context, pointwise<Function, int32_t, 1>, thread_for_each(count), kernel,
-                    count);
+      return launch(context, pointwise<Function, int32_t, 1>, thread_for_each(count), kernel, count,
+                    context.fault);
   }
   if (runs_wide(kernel))
     return launch(context, pointwise<Function, float, kWide>, thread_for_each(count / kWide),
-                  kernel, count);
-  launch(context, pointwise<Function, float, 1>, thread_for_each(count), kernel, count);
+                  kernel, count, context.fault);
+  launch(context, pointwise<Function, float, 1>, thread_for_each(count), kernel, count,
+         context.fault);
 }
 
 void launch_copy_float8(const Context& context, const Pointwise& kernel) {

@@ -152,6 +152,19 @@ describe('defineOp', () => {
       assertFails(() => customOp(definition)(x), 'INVALID_ARGUMENT', message);
   });
 
+  it('refuses to write what has requiresGrad into a tensor that would have no history', () => {
+    const addTo = customOp({
+      schema: { x: 'tensor', total: 'tensor' },
+      mutates: ['total'],
+      meta: () => [],
+      kernel: ({ x, total }) => void total.add_(x),
+    });
+    const [leaf, total] = [ft.ones([2], { requiresGrad: true }), ft.zeros([2])];
+    assertFails(() => addTo(leaf, total), 'AUTOGRAD', /x has requiresGrad.*change to total/);
+    ft.noGrad(() => addTo(leaf, total));
+    assert.deepEqual(total.toArray(), [1, 1]);
+  });
+
   it('checks what backward reads and returns', () => {
     const leaf = ft.ones([2, 3], { requiresGrad: true });
     for (const [backward, code, message] of [

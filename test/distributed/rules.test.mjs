@@ -55,6 +55,7 @@ withMpi('sharding rules on a 2 × 2 mesh', () => {
     shapes: /^SHAPE_MISMATCH add: shapes \[4\] and \[2\]/,
     sequence: /^SHAPE_MISMATCH .* k's heads must be a multiple of 4, since .* sequence .* got 2/,
     groups: /^SHAPE_MISMATCH attention: dim 2 of k must be a multiple of 2/,
+    overflow: /^INVALID_ARGUMENT int32 overflow/,
     write: /^INVALID_ARGUMENT copy_: the target must be other than a part of a fully sharded/,
   })) {
     it(`refuse by name: ${name}`, () => {

@@ -46,7 +46,7 @@ export const DIFFERENTIABLE = {
   ...each('add sub mul div pow', (m) =>
     withNumberAndTensor(m, m.float([2, 1, 3], POSITIVE), m.float([2, 1], POSITIVE)),
   ),
-  ...each('floorDiv remainder minimum maximum', (m) =>
+  ...each('floorDiv truncDiv remainder minimum maximum', (m) =>
     withNumberAndTensor(m, m.spaced(), m.of([1, -1, 1])),
   ),
   where: (m) => [
@@ -130,10 +130,13 @@ export const WITHOUT_DERIVATIVE = {
       logits: m.dense([2, 3]),
       targets: m.ints([2], 3),
       lse: m.single([2]),
+      residuals: m.single([2]),
       ignoreIndex: -100,
     },
   ],
-  sumSquares: (m) => [{ tensors: [m.float([2, 3]), m.float([4])] }],
+  checkedDraw: (m) => [{ classes: m.ints([2, 3], 5), valid: m.ints([2, 1], 5).ge(0) }],
+  sumSquares: (m) =>
+    [false, true].map((root) => ({ tensors: [m.float([2, 3]), m.float([4])], root })),
   scaleAll: (m) => [{ tensors: [m.dense([2, 3])], factor: m.single([]) }],
   adamStep: (m) => [
     {

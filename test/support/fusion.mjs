@@ -56,7 +56,8 @@ export function everyVerbSources() {
   const everyVerb = (x, state) => {
     const dropped = ft.dropout(x.to('bfloat16').softmax().to('float16'), { p: 0.5 });
     const least = dropped.min(-1, { keepdim: true });
-    return [least, dropped.gt(least).add(state.to('int32')), dropped.sum(0), dropped.sum()];
+    const counts = dropped.gt(least).add(state.to('int32'));
+    return [least, counts, ft.rmsNorm(dropped), dropped.sum(0), dropped.sum()];
   };
   return planOf(() => ft.compile(everyVerb)(ft.ones([4, 8]), ft.ones([4, 8]))).sources;
 }

@@ -2,6 +2,7 @@
 // expression's structure and its tensors' dtypes and layouts go into it, and never a user's text.
 import type { DType, View } from '../../backend/view';
 import { INPUTS, isOne, stepsBehind, type Expression, type Step } from './expression';
+import { fallibleSteps } from './ranges';
 
 /** Neither a problem with mods nor what they capture is ever float8. */
 export const ELEMENT_TYPES: Readonly<Partial<Record<DType, string>>> = {
@@ -43,7 +44,7 @@ function exactSteps(steps: readonly Step[]): Set<number> {
   for (const { kind, isFloat, operands } of steps)
     fromScore.push((kind === 'input' && isFloat) || operands.some((i) => fromScore[i]));
   const jumps = ({ isFloat, slot }: Step): boolean =>
-    !isFloat || ['sign', 'floorDiv', 'remainder'].includes(String(slot));
+    !isFloat || ['sign', 'floorDiv', 'truncDiv', 'remainder'].includes(String(slot));
   const roots = [...steps.keys()].filter((index) => jumps(steps[index]) && !fromScore[index]);
   return stepsBehind(steps, roots);
 }
@@ -53,6 +54,7 @@ class ModWriter {
   private readonly stages: number[] = [];
   /** The steps that must be computed as the CPU would. */
   private readonly exact: ReadonlySet<number>;
+  private readonly fallible: ReadonlySet<number>;
   /** What the query and the key each bring to the functions of a score. */
   private readonly hoisted: Readonly<Record<number, readonly number[]>>;
 
@@ -73,6 +75,7 @@ class ModWriter {
       [...needed].filter((i) => this.stages[i] === stage && steps[i].kind !== 'input');
     this.hoisted = { [QUERY]: brought(QUERY), [KEY]: brought(KEY) };
     this.exact = exactSteps(steps);
+    this.fallible = fallibleSteps(steps, (place) => tensors[place].dtype === 'bool');
   }
 
   write(name: string, isMask: boolean, withPartials: boolean): string {
@@ -81,6 +84,9 @@ class ModWriter {
     const perScore = this.inStage(SCORE).map((index) => this.steps[index]);
     const divisors = perScore.filter((step) => this.dividesByConstant(step));
     const shifts = divisors.map(({ operands }) => `is_power_of_two(${nameOf(operands[1])})`);
+    const faultsByScore = this.inStage(SCORE).some(
+      (i) => this.steps[i].kind === 'load' || this.fallible.has(i),
+    );
     const members = this.inStage(HEAD).map((i) => `${typeOf(this.steps[i])} ${nameOf(i)};`);
     const assignments = this.inStage(HEAD).map((i) => `${nameOf(i)} = ${this.sourceOf(i)};`);
     const terms = withPartials ? partials : [];
@@ -90,7 +96,7 @@ class ModWriter {
     return `
 struct ${name} : gpu::Mod {
   static constexpr bool kExists = true, kHasSlope = ${hasSlope}, kDivides = ${divisors.length > 0};
-  static constexpr bool kLoadsByScore = ${perScore.some(({ kind }) => kind === 'load')};
+  static constexpr bool kFaultsByScore = ${faultsByScore};
   static constexpr int kPartials = ${terms.length};
   using Query = gpu::Position<${this.hoisted[QUERY].length}>;
   using Key = gpu::Position<${this.hoisted[KEY].length}>;
@@ -174,6 +180,14 @@ ${terms.map((term, i) => this.partial(i, term.load, term.derivative)).join('\n')
   }
 
   private sourceOf(index: number): string {
+    const source = this.uncheckedSourceOf(index);
+    if (!this.fallible.has(index)) return source;
+    const { slot, operands } = this.steps[index];
+    const counts = this.stages[index] === SCORE ? 'counts' : 'true';
+    return `checked<ScalarFunction::${slot}>(${[source, counts, ...operands.map(nameOf)].join(', ')})`;
+  }
+
+  private uncheckedSourceOf(index: number): string {
     const step = this.steps[index];
     const { kind, slot, isFloat } = step;
     const operands = step.operands.map(nameOf);

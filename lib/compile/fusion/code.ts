@@ -1,6 +1,7 @@
 // Builds the body of a fused kernel, in the verbs of native/gpu/fused.cuh.
 import type { Parameter } from '../../backend/code';
 import type { DType, View } from '../../backend/view';
+import { FALLIBLE_IN_INT32 } from '../../core/faults';
 
 /** The C++ name of a thread's values. */
 export type Value = string;
@@ -21,6 +22,7 @@ export class Code {
   readonly declarations: string[] = [];
   readonly parameters: Parameter[] = [];
   private values = 0;
+  private faultRecord: string | undefined;
 
   /** Declares a parameter of the kernel, whose fields are `fields`, and gives its name. */
   declare(type: string, ...fields: Parameter[]): string {
@@ -45,6 +47,12 @@ export class Code {
 
   /** A function of native/common/scalar.h, computed in float or in int32. */
   apply(fn: string, operands: readonly Value[], exact = false): Value {
+    if (exact && FALLIBLE_IN_INT32.has(fn)) {
+      this.faultRecord ??= this.declare('Fault*', ['faultRecord']);
+      this.statements.push(
+        `walk.template check<ScalarFunction::${fn}>(${[this.faultRecord, ...operands].join(', ')});`,
+      );
+    }
     return this.define(
       `apply<ScalarFunction::${fn}, ${exact ? 'int32_t' : 'float'}>(${operands.join(', ')})`,
     );
@@ -56,6 +64,11 @@ export class Code {
 
   alongRow(combine: Combine, value: Value): Value {
     return this.define(`walk.template along_row<${combine}>(${value})`);
+  }
+
+  inverseRootMeanSquare(value: Value, epsilon: number): Value {
+    const name = this.declare('float', ['float32', epsilon]);
+    return this.define(`walk.inverse_root_mean_square(${value}, ${name})`);
   }
 
   drop(value: Value, state: View, p: number): Value {

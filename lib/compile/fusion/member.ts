@@ -136,10 +136,7 @@ const norm: Describe = ([given, weight, bias, out, rstd, mean], [epsilon]) => {
       const [x = '', gain = code.number(1), shift = code.number(0)] = aligned(reads, inputs);
       const centre = mean && rowMean(code, x, shape);
       const centred = centre ? code.apply('sub', [x, centre]) : x;
-      const variance = rowMean(code, code.apply('mul', [centred, centred]), shape);
-      const scale = code.apply('rsqrt', [
-        code.apply('add', [variance, code.number(Number(epsilon))]),
-      ]);
+      const scale = code.inverseRootMeanSquare(centred, Number(epsilon));
       const result = code.multiplyAdd(code.apply('mul', [centred, scale]), gain, shift);
       return present([result, scale, centre]);
     },

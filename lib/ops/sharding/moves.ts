@@ -25,9 +25,16 @@ function groupOver(mesh: Mesh, axes: readonly string[]): Split {
   return mesh.split(Object.keys(mesh.shape).filter((axis) => axes.includes(axis)));
 }
 
+/** The `x` of each rank along `axes`, on a new leading dim. */
+export function stacked(x: Tensor, mesh: Mesh, axes: readonly string[]): Tensor {
+  return gathered(x.unsqueeze(0), 0, groupOver(mesh, axes), true);
+}
+
 export function summed(x: Tensor, mesh: Mesh, axes: readonly string[]): Tensor {
   const group = groupOver(mesh, axes);
   if (axes.length === 0 || isIdle(group)) return x;
+  // A collective's sum would wrap.
+  if (x.dtype === 'int32') return stacked(x, mesh, axes).sum(0);
   return call('allReduce', { x, ranks: group.ranks, replicated: true });
 }
 

@@ -9,29 +9,11 @@
 
 namespace ft::cpu::FT_ISA {
 
-// Keeps a fault that threads meet until they have finished, since they may not throw.
-class FaultRecord {
- public:
-  void report(Fault fault) {
-    lock_.acquire();
-    if (fault_.kind == Fault::None) fault_ = fault;
-    lock_.release();
-  }
-
-  void raise() const {
-    if (fault_.kind != Fault::None) raise_fault(fault_.kind, fault_.value, fault_.limit);
-  }
-
- private:
-  SpinLock lock_{};
-  Fault fault_{};
-};
-
 class Interpreter {
  public:
   static_assert(kTileKeys == kPanelQueries, "a line holds either");
 
-  // With no `faults`, bad indices are only clamped.
+  // With no `faults`, bad indices are only clamped, and int32 results go unchecked.
   Interpreter(const Expression* expression, Carver& carver, FaultRecord* faults)
       : expression_(expression),
         faults_(faults),
@@ -136,10 +118,23 @@ class Interpreter {
       case Step::Convert:
         return convert_line(out, along_queries<Other>(step.operands[0], key), count);
       default:
-        const T* operands[3] = {};
-        for (int i = 0; i < step.operand_count; ++i)
-          operands[i] = along_queries<T>(step.operands[i], key, i);
-        loop_of<T>(ScalarFunction(step.slot))(out, operands[0], operands[1], operands[2], count);
+        return apply(out, step, count, key, scores);
+    }
+  }
+
+  template <class T>
+  void apply(T* out, const Step& step, int32_t count, int32_t key, const float* scores) const {
+    const T* operands[3] = {out, out, out};  // Those past the function's own are not read.
+    for (int i = 0; i < step.operand_count; ++i)
+      operands[i] = along_queries<T>(step.operands[i], key, i);
+    const PointwiseLoop<T> loop = loop_of<T>(ScalarFunction(step.slot));
+    const auto over = [&](int32_t first, int32_t length) {
+      return loop(out + first, operands[0] + first, operands[1] + first, operands[2] + first,
+                  length);
+    };
+    if (over(0, count) == Fault::None || !faults_) return;
+    for (int32_t i = 0; i < count; ++i) {
+      if (!scores || scores[i] != -kInfinity) faults_->report(over(i, 1));
     }
   }
 

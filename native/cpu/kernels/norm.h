@@ -36,7 +36,7 @@ inline void run(Context& context, const Norm& norm) {
     // Centring first keeps the variance of a row whose mean is large.
     FT_INDEPENDENT
     for (int64_t i = 0; i < columns; ++i) out[i] = x[i] - mean;
-    const float rstd = 1.f / sqrtf(float(dot(out, out, columns) * share) + norm.epsilon);
+    const float rstd = float(1 / sqrt(sum_of_squares(out, columns) * share + norm.epsilon));
     FT_INDEPENDENT
     for (int64_t i = 0; i < columns; ++i) out[i] = out[i] * rstd * weight[i] + bias[i];
     commit(norm.out, row * columns, columns, out);

@@ -57,12 +57,12 @@ inline void run(Context& context, const SumSquares& squares) {
   const auto square = [&](const Flat& tensor, int64_t begin, int64_t count, int64_t piece) {
     alignas(64) float buffer[Pieces::kLength];
     const float* const x = stage(tensor, begin, count, buffer);
-    partials.get()[piece] = dot(x, x, count);
+    partials.get()[piece] = sum_of_squares(x, count);
   };
   pieces.for_each(squares.tensors, Pieces::kLength / 2, square);
   double total = 0;
   for (int64_t piece = 0; piece < pieces.count(); ++piece) total += partials.get()[piece];
-  *squares.out = float(total);
+  *squares.out = float(squares.root ? sqrt(total) : total);
 }
 
 inline void run(Context& context, const ScaleAll& scaling) {

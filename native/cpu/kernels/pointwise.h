@@ -8,15 +8,19 @@
 namespace ft::cpu::FT_ISA {
 
 template <class T>
-using PointwiseLoop = void (*)(T* out, const T* a, const T* b, const T* c, int64_t count);
+using PointwiseLoop = Fault::Kind (*)(T* out, const T* a, const T* b, const T* c, int64_t count);
 
 template <class Function, class T>
-void apply_to_line(T* out, const T* a, const T* b, const T* c, int64_t count) {
+Fault::Kind apply_to_line(T* out, const T* a, const T* b, const T* c, int64_t count) {
+  int32_t fault = Fault::None;
   FT_INDEPENDENT
   for (int64_t i = 0; i < count; ++i) {
-    out[i] = Function::apply(a[i], Function::kInputs > 1 ? b[i] : T(),
-                             Function::kInputs > 2 ? c[i] : T());
+    const T x = a[i], y = Function::kInputs > 1 ? b[i] : T();
+    if constexpr (!kIsFloating<T>)
+      fault = greater<int32_t>(fault, fault_of<Function::kFunction>(x, y));
+    out[i] = Function::apply(x, y, Function::kInputs > 2 ? c[i] : T());
   }
+  return Fault::Kind(fault);
 }
 
 // Null where the function has no form in T.
@@ -51,7 +55,7 @@ class BlockedPointwise {
   int64_t blocks() const { return blocks_; }
   int64_t block_cycles() const { return rows_ * columns_ / 2 + 100; }
 
-  void compute(int64_t block) const {
+  void compute(int64_t block, FaultRecord& faults) const {
     int64_t corner[kMaxRank];
     for (int dim = column_dim_; dim > 0; block /= counts_[dim--]) {
       corner[dim] = block % counts_[dim] * extent(dim);
@@ -74,7 +78,7 @@ class BlockedPointwise {
     const Matrix out = block_of(pointwise_.out, corner);
     const bool in_place = out.is_dense<T>(rows, columns);
     T* const results = in_place ? static_cast<T*>(out.origin.data) : buffers[0];
-    loop_(results, operands[0], operands[1], operands[2], rows * columns);
+    faults.report(loop_(results, operands[0], operands[1], operands[2], rows * columns));
     if (!in_place) write_block<T>(out, {results, columns}, rows, columns);
   }
 
@@ -129,9 +133,11 @@ class BlockedPointwise {
 template <class T>
 void map_in(Context& context, const Pointwise& pointwise) {
   const BlockedPointwise<T> blocked(pointwise);
+  FaultRecord faults;
   Team(context, blocked.blocks(), blocked.block_cycles()).for_each([&](int64_t block, int) {
-    blocked.compute(block);
+    blocked.compute(block, faults);
   });
+  faults.raise();
 }
 
 inline void run(Context& context, const Pointwise& pointwise) {

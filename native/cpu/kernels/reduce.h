@@ -12,7 +12,7 @@ namespace ft::cpu::FT_ISA {
 template <class T>
 struct SumReducer {
   using Element = T;
-  using Total = std::conditional_t<kIsFloating<T>, double, uint32_t>;
+  using Total = std::conditional_t<kIsFloating<T>, double, uint64_t>;
 
   static Total identity() { return 0; }
   static Total of(T x, int32_t) { return Total(x); }
@@ -78,22 +78,24 @@ class Reduction {
         segments_(greater<int64_t>(1, ceil_div(reduce.length, segment_))) {}
 
   void run(Context& context) const {
+    FaultRecord faults;
     const int64_t strips = reduce_.outer * strips_;
     const Scratch<Total> partials(context, segments_ > 1 ? strips * segments_ * width_ : 0);
     const int64_t cycles = lesser(segment_, reduce_.length) * width_ / 2 + 50;
     Team(context, strips * segments_, cycles).for_each([&](int64_t item, int) {
       Total totals[kStrip];
       reduce_segment(segments_ > 1 ? partials.get() + item * width_ : totals, item);
-      if (segments_ == 1) write(item, totals);
+      if (segments_ == 1) write(item, totals, faults);
     });
-    if (segments_ == 1) return;
+    if (segments_ == 1) return faults.raise();
     Team(context, strips, segments_ * width_).for_each([&](int64_t strip, int) {
       const Tile<Total> totals{partials.get() + strip * segments_ * width_, width_};
       for (int64_t segment = 1; segment < segments_; ++segment) {
         merge_into(totals[0], totals[segment], width_);
       }
-      write(strip, totals[0]);
+      write(strip, totals[0], faults);
     });
+    faults.raise();
   }
 
  private:
@@ -159,10 +161,15 @@ class Reduction {
     }
   }
 
-  void write(int64_t strip, const Total* totals) const {
+  void write(int64_t strip, const Total* totals, FaultRecord& faults) const {
     decltype(Reducer::result(Total(), 0.f)) results[kStrip];
     const int64_t count = columns(strip);
     for (int64_t i = 0; i < count; ++i) results[i] = Reducer::result(totals[i], reduce_.scale);
+    if constexpr (std::is_same_v<Reducer, SumReducer<int32_t>>) {
+      for (int64_t i = 0; i < count; ++i) {
+        if (!scalar::fits_int32(totals[i])) faults.report(Fault::Overflow);
+      }
+    }
     commit(reduce_.out, strip / strips_ * reduce_.inner + first_column(strip), count, results);
   }
 

@@ -18,9 +18,10 @@ void for_each_row(Context& context, const Rows& rows, const Body& body) {
   });
 }
 
-inline void exponentiate(float* out, const float* x, float shift, int64_t count) {
+inline void exponentiate(float* out, const float* x, float shift, int64_t count,
+                         float residual = 0.f) {
   FT_INDEPENDENT
-  for (int64_t i = 0; i < count; ++i) out[i] = elementary::exp(x[i] - shift);
+  for (int64_t i = 0; i < count; ++i) out[i] = elementary::exp((x[i] - shift) - residual);
 }
 
 inline void scale_line(float* x, float factor, int64_t count) {
@@ -57,6 +58,7 @@ inline void run(Context& context, const CrossEntropy& loss) {
     exponentiate(spare, x, maximum, loss.columns);
     const float log_total = logf(float(sum(spare, loss.columns)));
     loss.lse[row] = maximum + log_total;
+    loss.residuals[row] = (maximum - loss.lse[row]) + log_total;
     // Not from `lse`, whose rounding would swamp a small loss under large logits.
     loss.losses[row] = target == loss.ignore_index ? 0.f : (maximum - x[target]) + log_total;
   });
@@ -70,7 +72,7 @@ inline void run(Context& context, const CrossEntropyBackward& loss) {
     if (target == loss.ignore_index || target < 0 || target >= columns) {
       fill(dx, columns, 0.f);
     } else {
-      exponentiate(dx, x, loss.lse[row], columns);
+      exponentiate(dx, x, loss.lse[row], columns, loss.residuals[row]);
       dx[target] -= 1.f;
       scale_line(dx, loss.d_losses[row], columns);
     }

@@ -51,6 +51,28 @@ void for_each_piece(Context& context, int64_t total, int64_t length, int64_t ele
   });
 }
 
+// Keeps a fault that threads meet until they have finished, since they may not throw.
+class FaultRecord {
+ public:
+  void report(Fault fault) {
+    lock_.acquire();
+    if (fault_.kind == Fault::None) fault_ = fault;
+    lock_.release();
+  }
+
+  void report(Fault::Kind kind) {
+    if (kind != Fault::None) report({kind, 0, 0});
+  }
+
+  void raise() const {
+    if (fault_.kind != Fault::None) raise_fault(fault_.kind, fault_.value, fault_.limit);
+  }
+
+ private:
+  SpinLock lock_{};
+  Fault fault_{};
+};
+
 // `copies` uninitialised arrays of `count` elements, which share no cache line.
 template <class T>
 class Scratch {

@@ -34,6 +34,15 @@ inline double dot(const float* x, const float* y, int64_t count) {
   return sum_terms(count, [=](auto read) { return read(x) * read(y); });
 }
 
+// Squares that overflow float are summed again in double.
+inline double sum_of_squares(const float* x, int64_t count) {
+  double total = dot(x, x, count);
+  if (total != kInfinity) return total;
+  total = 0;
+  for (int64_t i = 0; i < count; ++i) total += double(x[i]) * x[i];
+  return total;
+}
+
 // Passes over NaN, and is -infinity for an empty line.
 inline float largest(const float* x, int64_t count) {
   Floats best = splat(-kInfinity);

@@ -166,7 +166,7 @@ struct ModVariant : GeneralVariant {
   template <Axis kDown, int kColumns>
   FT_DEVICE void modify(Accumulator<kColumns>& scores, Fragments<Slope, kColumns>& slopes,
                         const Job& job, Patch patch, ModVisit<Mods, kDown, kColumns>& visit) const {
-    constexpr bool kMasksFirst = kHasSlopes || (Mods::kForward && Score::kLoadsByScore);
+    constexpr bool kMasksFirst = kHasSlopes || (Mods::kForward && Score::kFaultsByScore);
     using gpu::Stop;
     // A full tile then takes one branch, and not one for each pass that it skips.
     if (!Score::kExists && factor == 1.f &&
@@ -185,7 +185,7 @@ struct ModVariant : GeneralVariant {
         wide_slopes.values[i] = modified.slope;
       });
       narrow(slopes, wide_slopes);
-      if (Mods::kForward && job.stop_count > 0) visit.score.mod.report_indices(arguments.fault);
+      if (Mods::kForward && job.stop_count > 0) visit.score.mod.report_faults(arguments.fault);
     } else if (factor != 1.f) {
       scores.each([&](float& score, int, int) { score *= factor; });
     }
@@ -218,7 +218,7 @@ struct ModVariant : GeneralVariant {
     if (!visit.stop.needs(gpu::Stop::Bounds)) return;
     apply_band<kDown>(scores, band, patch);
     // Queries past the end are never stored, but a mod would index its tables by them.
-    if constexpr (kDown == Axis::Queries && (Score::kLoadsByScore || Score::kPartials > 0)) {
+    if constexpr (kDown == Axis::Queries && (Score::kFaultsByScore || Score::kPartials > 0)) {
       scores.each([&](float& score, int half, int) {
         if (patch.first_row + thread_row() + 8 * half >= band.queries) score = -kInfinity;
       });

@@ -15,6 +15,7 @@ export const CASES = {
   'in place': [[CUBE, CUBE], (x, y) => x.clone().mul_(y).add_(1)],
   sum: [[CUBE], (x) => x.sum([0, 2], { keepdim: true })],
   mean: [[CUBE], (x) => x.mean().add(x.mean(-2))],
+  counts: [[CUBE], (x) => x.mul(ids(x, 8).sum([0, 2], { keepdim: true }))],
   max: [[CUBE], (x) => x.max(1)],
   lines: [[CUBE], (x) => x.softmax(1).cumsum(1).topk(2, { dim: 1 }).values],
   views: [
@@ -190,6 +191,11 @@ function refusals() {
     shapes: () => split([4], 'data').add(ft.zeros([2])),
     sequence: () => attend(4, 2, [null, ['data', 'model'], null, null]),
     groups: () => attend(6, 3, [null, null, 'model', null]),
+    overflow: () =>
+      split([2], 'data')
+        .to('int32')
+        .add(2 ** 30)
+        .sum(),
     write: () => ft.noGrad(() => value.narrow(0, 0, 1).zero_()),
   };
   const caught = Object.entries(attempts).map(([name, attempt]) => {

@@ -49,7 +49,7 @@ class ModVariant {
                                     value, sees && rows[i].exists && value != -kInfinity)
                     .score;
       });
-      score.report_indices(arguments_.fault);
+      score.report_faults(arguments_.fault);
     });
   }
 

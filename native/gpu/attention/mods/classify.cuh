@@ -41,7 +41,7 @@ struct Classifier {
           }
         }
       }
-      mask.report_indices(params.fault);
+      mask.report_faults(params.fault);
     }
     any = __syncthreads_or(any);
     all = __syncthreads_and(all);

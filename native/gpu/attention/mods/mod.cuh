@@ -4,9 +4,9 @@
 //   (captures, sequence, head)  A constructor, which computes what varies with neither position.
 //   query<Reader>(position)     A Query: what varies with the query alone, and likewise a Key. The
 //   key<Reader>(position)       position must be within the sequence.
-//   at<kShifts>(query, key, score, counts)  The rest: a bool, or a Modified. An index out of range
+//   at<kShifts>(query, key, score, counts)  The rest: a bool, or a Modified. A fault
 //                               is noted only if the score `counts`.
-//   kLoadsByScore               Whether that reads any table.
+//   kFaultsByScore              Whether that can fault: by reading a table, or in int32 arithmetic.
 //   kDivides, shifts            Whether it divides whole numbers by a constant, and whether each
 //                               such divisor is a power of two, which allows kShifts.
 //   kHasSlope                   Whether it has a derivative by the score, and one other than 1.
@@ -60,7 +60,8 @@ class Mod {
   FT_DEVICE explicit Mod(const Captures& its) : captures(its) {}
 
   // The tests on dims that are never indexed fold away.
-  FT_DEVICE void report_indices(Fault* record) const {
+  FT_DEVICE void report_faults(Fault* record) const {
+    report(record, fault_);
 #pragma unroll
     for (int table = 0; table < kMaxTables; ++table) {
 #pragma unroll
@@ -105,6 +106,14 @@ class Mod {
     return flat;
   }
 
+  // Passes on the `result` of an int32 function, and notes what is wrong with it.
+  template <ScalarFunction kFunction, class... Operands>
+  FT_DEVICE int32_t checked(int32_t result, bool counts, Operands... operands) {
+    const Fault::Kind fault = fault_of<kFunction>(operands...);
+    fault_ = counts && fault != Fault::None ? fault : fault_;
+    return result;
+  }
+
   static FT_DEVICE bool is_power_of_two(int32_t x) { return x > 0 && (x & (x - 1)) == 0; }
 
   // As in common/scalar.h, for a divisor that many scores share, and so the work on its reciprocal.
@@ -137,11 +146,13 @@ class Mod {
   }
 
   uint32_t highest_[kMaxTables][kMaxTableRank] = {};
+  Fault::Kind fault_ = Fault::None;
 };
 
 // All but `at` of a mod that was not given.
 struct NoMod : Mod {
-  static constexpr bool kExists = false, kHasSlope = false, kDivides = false, kLoadsByScore = false;
+  static constexpr bool kExists = false, kHasSlope = false, kDivides = false,
+                        kFaultsByScore = false;
   static constexpr bool shifts = false;
   static constexpr int kPartials = 0;
   using Query = Position<0>;

@@ -70,7 +70,7 @@ class ModVariant : public GeneralVariant<Mma> {
         scores.at[i][j] = modified.score;
         if (Score::kHasSlope) slopes.at[i][j] = modified.slope;
       });
-      if (Mods::kForward) score.mod.report_indices(arguments_.fault);
+      if (Mods::kForward) score.mod.report_faults(arguments_.fault);
     }
     return slopes;
   }
