@@ -113,10 +113,17 @@ export function attentionWithLse(
     });
   }
   const problem = {
-    ...{ q, k, v, ...rest },
-    ...{ segmentIdsQ: segmentIds?.q, segmentIdsKv: segmentIds?.kv },
-    ...{ cuSeqlensQ: cuSeqlens?.q, cuSeqlensKv: cuSeqlens?.kv },
-    ...{ descaleQ: descale?.q, descaleK: descale?.k, descaleV: descale?.v },
+    q,
+    k,
+    v,
+    segmentIdsQ: segmentIds?.q,
+    segmentIdsKv: segmentIds?.kv,
+    cuSeqlensQ: cuSeqlens?.q,
+    cuSeqlensKv: cuSeqlens?.kv,
+    descaleQ: descale?.q,
+    descaleK: descale?.k,
+    descaleV: descale?.v,
+    ...rest,
   };
   const [out, lse, rngState] =
     scoreMod || maskMod || blockMask

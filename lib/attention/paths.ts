@@ -2,7 +2,7 @@
 import { backendOf, canonical, runtimeOf, type Device } from '../backend/device';
 import { FlashtraceError } from '../backend/errors';
 import { expect, KINDS, oneOf } from '../core/checks';
-import { mode, refuseInTrace } from '../core/mode';
+import { mode } from '../core/mode';
 
 /** In the order of `AttentionPath` in native/common/attention.h. */
 export const PATHS = [
@@ -49,9 +49,9 @@ export function attentionPaths(device: Device = 'cpu'): AttentionPath[] {
 
 /** Forces the kernels that GPUs use, for testing and measuring. `'portable'` is the fastest of those. */
 export function setAttentionPath(path: PathSetting): void {
-  refuseInTrace('setAttentionPath');
   setting = expect('setAttentionPath', 'path', path, SETTING);
   chosen.clear();
+  mode.revision += 1;
 }
 
 const chosen = new Map<Device, AttentionPath>();
@@ -71,7 +71,7 @@ function choose(device: Device): AttentionPath {
 }
 
 export function pathFor(device: Device): AttentionPath {
-  mode.tracer?.guard(() => setting, 'the attention path');
+  mode.tracer?.settings.set('the attention path', setting);
   const path = chosen.get(device) ?? choose(device);
   chosen.set(device, path);
   return path;

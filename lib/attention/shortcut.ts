@@ -9,7 +9,6 @@ import { recording } from '../core/recorder';
 import type { Spec } from '../core/registry';
 import { countOf, denseStrides, sameShape } from '../core/shape';
 import { Tensor } from '../core/tensor';
-import { usage } from '../core/usage';
 import { attentionLaunch } from './launches';
 import { pathFor, type AttentionPath } from './paths';
 import { describeResults, type Problem } from './problem';
@@ -64,8 +63,7 @@ class Shortcut {
     const [q, k, v, out, lse] = (this.views = specs.map((spec) => blank(spec, problem.q)));
     const path = (this.path = pathFor(problem.q.device));
     const launch = attentionLaunch('AttentionForward', { ...problem, q, k, v, path }, { out, lse });
-    const storages = this.views.map(({ storage }) => storage);
-    this.launch = new PreparedLaunch(problem.q.device, launch, storages);
+    this.launch = new PreparedLaunch(problem.q.device, [launch], this.views);
   }
 
   serves(key: string, inputs: readonly Tensor[]): boolean {
@@ -85,7 +83,8 @@ class Shortcut {
     });
     const lse = new Storage(q.device, rows.bytes).retain();
     try {
-      this.launch.run([q.storage, k.storage, v.storage, out.storage.allocate(), lse.allocate()]);
+      out.storage.allocate();
+      this.launch.run([q, k, v], [out, { storage: lse.allocate() }]);
       return out;
     } catch (error) {
       out.dispose();
@@ -105,7 +104,7 @@ export function byShortcut(
   options: object | undefined,
   dispatch: () => Tensor,
 ): Tensor {
-  const isEager = !mode.tracer && !mode.mod && !recording.recorder && !usage.watcher;
+  const isEager = !mode.tracer && !mode.mod && !recording.recorder && !mode.tape;
   const key = isEager && inputs.every(isPlain) ? keyOf(options) : undefined;
   if (key === undefined) return dispatch();
   const known = shortcuts.find((shortcut) => shortcut.serves(key, inputs));

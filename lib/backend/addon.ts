@@ -43,6 +43,8 @@ export interface Addon {
   readonly kernels: readonly string[];
   readonly scalarFunctions: readonly string[];
   setCollector(collect: (full: boolean) => void): void;
+  /** Calls `during`, and gives the objects again, with holes for those that were collected meanwhile. */
+  holdWeakly<T extends object>(objects: readonly T[], during: () => void): (T | undefined)[];
   deviceCount(): number;
   deviceInfo(device: number): DeviceInfo;
   memoryStats(device: number): MemoryStats;

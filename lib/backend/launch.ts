@@ -61,25 +61,28 @@ export function launch(
   addon.launch(ordinal, words, new Float64Array(ids));
 }
 
-/** A launch that is encoded once, and run on any storages. */
+/** Launches that are encoded once, and run on any storages. */
 export class PreparedLaunch {
   private readonly runtime: Runtime;
   private readonly words: Float64Array;
   private readonly ids: Float64Array;
 
-  /** Each run gives others in the place of `storages`. */
-  constructor(device: Device, launch: Launch, storages: readonly Storage[]) {
+  /** Each run gives other storages in the place of those of `views`, which must all differ. */
+  constructor(device: Device, launches: readonly Launch[], views: readonly View[]) {
     this.runtime = runtimeOf(device);
-    this.ids = new Float64Array(storages.length);
-    this.words = encode(this.runtime.addon, [launch], (storage) => ({
-      buffer: storages.indexOf(storage),
+    this.ids = new Float64Array(views.length);
+    const buffers = new Map(views.map(({ storage }, i) => [storage, i]));
+    this.words = encode(this.runtime.addon, launches, (storage) => ({
+      buffer: buffers.get(storage) as number,
       byteOffset: 0,
     }));
   }
 
-  run(storages: readonly Storage[]): void {
-    storages.forEach(({ id }, i) => (this.ids[i] = id));
-    this.runtime.addon.launch(this.runtime.ordinal, this.words, this.ids);
+  run(inputs: readonly { storage: Storage }[], outputs: readonly { storage: Storage }[]): void {
+    const { ids, runtime, words } = this;
+    for (let i = 0; i < inputs.length; i++) ids[i] = inputs[i].storage.id;
+    for (let i = 0; i < outputs.length; i++) ids[inputs.length + i] = outputs[i].storage.id;
+    runtime.addon.launch(runtime.ordinal, words, ids);
   }
 }
 

@@ -1,19 +1,20 @@
 import { translated } from './addon';
 import { runtimeOf, type Device } from './device';
 
-/** Where a storage that has no data came from. */
+/** What a storage has in the place of data. */
 export interface Fake {
-  readonly trace: object;
-  /** Set where it was to be real, and the graph that was to fill it has failed. */
-  readonly failed?: boolean;
+  /** The trace of a mod, within which it may be used. */
+  readonly trace?: object;
   /** Holds the stack of the call that made it. */
-  readonly site: { stack?: unknown };
+  readonly site?: { stack?: unknown };
+  /** What any other use throws. `subject` names the op and its argument. */
+  error?(subject: string): Error;
 }
 
 /** Ops that have been recorded and have yet to run. */
 export interface Backlog {
-  /** Runs them. */
-  settle(): void;
+  /** Runs them, since `what` needs their results. */
+  hostRead(what: string): void;
 }
 
 let serials = 0;
@@ -28,11 +29,12 @@ export const eras = { current: 0, count: 0 };
 export class Storage {
   /** The addon's number for it; 0 while it has no memory. */
   id = 0;
-  /** Equal for two storages that may share memory. */
-  serial = ++serials;
+  /** Later storages have higher serials. */
+  readonly serial = ++serials;
   era = eras.current;
   holders = 0;
-  private mutations = { count: 0 };
+  /** Raised by every mutation. */
+  version = 0;
   /** Raised by every mutation that autograd records. */
   epoch = 0;
   /** Whether a leaf that requires a gradient lives here. */
@@ -41,29 +43,16 @@ export class Storage {
   declare isCopy?: true;
   /** The ops that are still to use it. Its memory stays until they have. */
   backlog: Backlog | undefined;
+  /** Its number among the storages of that backlog, or of a recording. */
+  slot = -1;
+  /** The object whose collection frees the memory, where another storage had that first. */
+  private owner: Storage | undefined;
 
   constructor(
     readonly device: Device,
     readonly bytes: number,
     public fake?: Fake,
   ) {}
-
-  /** Raised by every mutation. */
-  get version(): number {
-    return this.mutations.count;
-  }
-
-  set version(count: number) {
-    this.mutations.count = count;
-  }
-
-  /** A fake for part of this storage. A trace may also reach the real one, so the two share a version. */
-  standIn(bytes: number, fake: Fake): Storage {
-    const standIn = new Storage(this.device, bytes, fake);
-    standIn.serial = this.serial;
-    standIn.mutations = this.mutations;
-    return standIn;
-  }
 
   /** Gives it memory, unless it has some or is on the meta device. */
   allocate(): this {
@@ -74,28 +63,31 @@ export class Storage {
     return this;
   }
 
+  /** Takes the memory of a storage of the same size, which nothing will use again. */
+  takeOver(spare: Storage): void {
+    [this.id, spare.id] = [spare.id, 0];
+    this.owner = spare.owner ?? spare;
+  }
+
   retain(): this {
     this.holders += 1;
     return this;
   }
 
   release(): void {
-    this.holders -= 1;
-    this.freeIfUnused();
-  }
-
-  freeIfUnused(): void {
-    if (this.holders > 0 || this.backlog || this.id === 0) return;
+    if (--this.holders > 0 || this.backlog || this.id === 0) return;
     runtimeOf(this.device).addon.release(this.id);
     this.id = 0;
   }
 
   write(byteOffset: number, from: ArrayBufferView): void {
+    this.backlog?.hostRead('A write from the host');
     const { addon, ordinal } = runtimeOf(this.device);
     addon.write(ordinal, this.id, byteOffset, bytesOf(from));
   }
 
   read(byteOffset: number, into: ArrayBufferView): void {
+    this.backlog?.hostRead('A read to the host');
     const { addon, ordinal } = runtimeOf(this.device);
     addon.read(ordinal, this.id, byteOffset, bytesOf(into));
   }

@@ -24,7 +24,7 @@ function compileFunction(fn: AnyFunction, options: CompileOptions): Compiled<Any
   return Object.defineProperties(compiled, {
     name: { value: fn.name },
     stats: { get: () => ({ ...compiler.stats }), enumerable: true },
-    retraceReasons: { get: () => [...compiler.variants.reasons], enumerable: true },
+    retraceReasons: { get: () => [...compiler.reasons.list], enumerable: true },
   }) as unknown as Compiled<AnyFunction>;
 }
 
@@ -50,9 +50,9 @@ function compileModule(module: { forward: AnyFunction }, options: CompileOptions
 }
 
 /**
- * Traces a function, or a module's `forward`, into one graph that later calls replay. The body runs
- * only when it is traced, so plain JavaScript state in it is read then and not again. A body that
- * reads a tensor's values runs on each call instead, with a graph between each two reads.
+ * Makes a function, or a module's `forward`, faster without changing what it does. The body runs on
+ * each call, and its kernels are gathered into one fused graph, which is built once and then reused.
+ * Reading a tensor's values in the body ends one graph and starts another.
  */
 export function compile<T extends Compilable>(target: T, options?: CompileOptions): Compiled<T> {
   const read = {

@@ -1,68 +1,50 @@
 // A graph made ready to run. Each stretch of native ops on one device is one program and one call
 // into the addon; a TypeScript kernel, such as a transfer, runs between two of them.
 import { codeCounts } from '../backend/code';
-import { Storage } from '../backend/storage';
-import { Arenas, planArena, type ArenaPlan } from './arena';
-import { structureOf, withoutDeadNodes, type GraphNode } from './graph';
-import type { Places } from './inputs';
+import type { Device } from '../backend/device';
+import type { Storage } from '../backend/storage';
+import { planArena, type ArenaPlan, type Arenas } from './arena';
+import type { Places } from './bindings';
+import type { GraphNode } from './graph';
 import { optimise } from './optimise';
 import { withoutRepeats } from './passes/repeats';
 import { Temporaries } from './passes/temporaries';
 import { NativeStep, TypeScriptStep, type Step } from './steps';
-
-/** The ops that a trace, or a stretch of one, has recorded. */
-export interface Recording {
-  readonly nodes: readonly GraphNode[];
-  /** Whether one of those ops allocated it. */
-  made(storage: Storage): boolean;
-}
+import type { StorageTest } from './task';
 
 /** What all of one compiled function's executables share. */
-export class Workshop {
-  readonly arenas = new Arenas();
-
-  /** Without `dynamic`, generated code may specialise on sizes. */
-  constructor(readonly dynamic: boolean) {}
+export interface BuildSettings {
+  readonly arenas: Arenas;
+  /** Without it, generated code may specialise on sizes. */
+  readonly dynamic: boolean;
 }
 
 export class Executable {
-  readonly structure: string;
-  /** The recording's nodes, but for the dead and the repeated. */
+  /** The graph's nodes, but for the repeated. */
   readonly nodes: readonly GraphNode[];
   /** The name of each thing that a run queues: an op, or several that were fused, joined by `+`. */
   readonly kernels: readonly string[];
   /** Milliseconds spent generating code, or loading it from the disk cache. */
   readonly codeTime: number;
-  /** The trace's own storages that outlive a run. */
-  readonly outputs: ReadonlySet<Storage>;
-  private readonly mutated: ReadonlySet<Storage>;
   private readonly plan: ArenaPlan;
   private readonly steps: Step[];
 
-  /** `wanted` are the storages that the caller will look at. */
+  /** Of the storages that the nodes make, `results` outlive a run, and the others are temporary. */
   constructor(
-    trace: Recording,
-    wanted: readonly Storage[],
-    private readonly workshop: Workshop,
+    nodes: readonly GraphNode[],
+    { isTemporary, results }: { isTemporary: StorageTest; results: readonly Storage[] },
+    private readonly settings: BuildSettings,
   ) {
-    const outputs = new Set(wanted.filter((storage) => trace.made(storage)));
-    const temporaries = new Temporaries((storage) => trace.made(storage) && !outputs.has(storage));
-    const nodes = withoutDeadNodes(trace.nodes, (storage) => !temporaries.has(storage));
-    this.outputs = outputs;
-    // Taken before repeats are merged, since sizes that happen to be equal can make one.
-    this.structure = structureOf(nodes);
+    const temporaries = new Temporaries(isTemporary);
     this.nodes = withoutRepeats(nodes, temporaries.has);
-    this.mutated = new Set(
-      nodes.flatMap(({ writes }) => writes).filter((storage) => !trace.made(storage)),
-    );
 
     const before = codeCounts.milliseconds;
-    const stretches = optimise(this.nodes, temporaries, !workshop.dynamic);
+    const stretches = optimise(this.nodes, temporaries, !settings.dynamic);
     this.codeTime = codeCounts.milliseconds - before;
     this.kernels = stretches.flat().map(({ name }) => name);
     this.plan = planArena(stretches.flat(), temporaries.has);
 
-    const unwritten = new Set(outputs);
+    const unwritten = new Set(results);
     this.steps = stretches.map((stretch) => {
       const [{ hosted }] = stretch;
       const step = hosted
@@ -73,28 +55,11 @@ export class Executable {
     });
   }
 
-  /** Runs, giving new memory to each output that has no place yet, and then calls `collect`. */
-  run<T>(places: Places, collect: () => T): T {
-    const held = [...this.outputs].map((output) => {
-      const place = places.get(output) ?? {
-        storage: new Storage(output.device, output.bytes),
-        byteOffset: 0,
-      };
-      places.set(output, place);
-      return place.storage.retain();
-    });
-    try {
-      for (const storage of this.mutated) places.of(storage).storage.version += 1;
-      for (const step of this.steps)
-        step.run(places, (device) =>
-          this.workshop.arenas.get(device, this.plan.bytes.get(device) ?? 0),
-        );
-      // An empty output that no kernel writes has had no memory yet.
-      for (const storage of held) storage.allocate();
-      return collect();
-    } finally {
-      for (const storage of held) storage.release();
-    }
+  /** Gives memory to each result that a kernel writes. */
+  run(places: Places): void {
+    const arena = (device: Device): Storage =>
+      this.settings.arenas.get(device, this.plan.bytes.get(device) ?? 0);
+    for (const step of this.steps) step.run(places, arena);
   }
 
   dispose(): void {

@@ -3,10 +3,9 @@ import { expectSyncFunction, mode } from '../core/mode';
 import { captureSite, userPosition } from '../core/site';
 import { compilerOf, isModule } from './compile';
 import { Compiler, type Observer } from './compiler';
-import type { Executable } from './executable';
 import { Explanation, type Stage } from './explanation';
+import type { Graph } from './graphs';
 import type { AnyFunction, Compilable } from './types';
-import type { Entry } from './variants';
 
 type ArgumentsOf<T> = T extends { forward: (...args: infer A) => unknown }
   ? A
@@ -16,17 +15,17 @@ type ArgumentsOf<T> = T extends { forward: (...args: infer A) => unknown }
 
 class Log implements Observer {
   readonly stages: Stage[] = [];
-  readonly executables: Executable[] = [];
+  codeTime = 0;
   buildTime = 0;
   /** Time that did not go on running the body. */
   otherTime = 0;
 
-  built(executable: Executable, milliseconds: number): void {
-    this.executables.push(executable);
+  built({ executable }: Graph, milliseconds: number): void {
+    this.codeTime += executable.codeTime;
     this.buildTime += milliseconds;
   }
 
-  ran({ nodes, kernels }: Executable, milliseconds: number): void {
+  ran({ executable: { nodes, kernels } }: Graph, milliseconds: number): void {
     this.stages.push({ nodes, kernels });
     this.otherTime += milliseconds;
   }
@@ -35,13 +34,6 @@ class Log implements Observer {
     const { file = 'an unknown file', line = 0 } = userPosition(captureSite()) ?? {};
     this.stages.push({ reason: `${what} needs the ops before it to have run`, file, line });
   }
-}
-
-function guardsOf({ facts, variant }: Entry): string[] {
-  return [
-    ...[...facts].map(([name, value]) => `${name} is ${value}`),
-    ...variant.guards.map((guard) => guard.condition()),
-  ];
 }
 
 function explainCall(fn: AnyFunction, self: unknown, args: unknown[]): Explanation {
@@ -57,12 +49,12 @@ function explainCall(fn: AnyFunction, self: unknown, args: unknown[]): Explanati
     const start = performance.now();
     compiler.call(self, args);
     const trace = performance.now() - start - log.otherTime;
-    const code = log.executables.reduce((sum, { codeTime }) => sum + codeTime, 0);
-    const { latest } = compiler.variants;
-    const times = { trace, plan: log.buildTime - code, code };
-    return new Explanation(log.stages, latest ? guardsOf(latest) : [], times);
+    const times = { trace, plan: log.buildTime - log.codeTime, code: log.codeTime };
+    const [{ layouts, values }] = compiler.reasons.calls;
+    const guards = [...layouts, ...values].map(([name, value]) => `${name} is ${value}`);
+    return new Explanation(log.stages, guards, times);
   } finally {
-    for (const executable of log.executables) executable.dispose();
+    compiler.forward.recordings.dispose();
   }
 }
 

@@ -42,7 +42,7 @@ export class Explanation {
   readonly opsPerGraph: string[][];
   /** What each graph queues: an op, or several that were fused, joined by `+`. */
   readonly kernelsPerGraph: string[][];
-  /** What must hold for a replay. A function with a break has none, since its body always runs. */
+  /** The arguments and settings that these graphs were recorded with. Others may need new graphs. */
   readonly guards: string[];
   readonly compileTimes: CompileTimes;
   readonly #stageLines: string[];
@@ -78,7 +78,7 @@ export class Explanation {
     return [
       `${counted(this.graphCount, 'graph')}, ${counted(this.graphBreakCount, 'break')}, ${counted(this.opCount, 'op')}`,
       ...this.#stageLines,
-      this.guards.length > 0 ? 'Guards:' : 'Guards: none, since the body runs on each call',
+      'Guards:',
       ...tally(this.guards).map((line) => `  ${line}`),
       `Compile times: ${times.join(', ')}`,
     ].join('\n');

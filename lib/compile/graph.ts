@@ -3,21 +3,24 @@
 import { createHash } from 'node:crypto';
 import type { Device } from '../backend/device';
 import { Storage } from '../backend/storage';
-import type { View } from '../backend/view';
+import { viewOf, type View } from '../backend/view';
 import type { Arguments, Op } from '../core/registry';
 
-export interface GraphNode {
+export interface OpCall {
   readonly op: Op;
   readonly device: Device;
-  /** With views in place of tensors. */
   readonly args: Arguments;
   readonly out: View | readonly View[];
+}
+
+/** A call with plain views in place of its tensors. */
+export interface GraphNode extends OpCall {
   /** Every storage that it touches, and those of them that it writes. */
   readonly uses: readonly Storage[];
   readonly writes: readonly Storage[];
 }
 
-function isView(value: unknown): value is View {
+export function isView(value: unknown): value is View {
   return (value as Partial<View> | undefined)?.storage instanceof Storage;
 }
 
@@ -33,14 +36,38 @@ export function mapArguments(args: Arguments, replace: (view: View) => unknown):
   );
 }
 
-/** Keeps the nodes that lead to a write that `isObserved` after the run, or to a collective. */
-export function withoutDeadNodes(
-  nodes: readonly GraphNode[],
+/** `replace` gives the view that is kept for each one given. */
+export function nodeOf(
+  { op, args: givenArgs, out: givenOut, device }: OpCall,
+  replace: (view: View) => View = viewOf,
+): GraphNode {
+  const uses: Storage[] = [];
+  const writes: Storage[] = [];
+  const kept = (value: unknown, written = false): unknown =>
+    mapViews(value, (given) => {
+      const view = replace(given);
+      uses.push(view.storage);
+      if (written) writes.push(view.storage);
+      return view;
+    });
+  const args: Record<string, unknown> = {};
+  for (const name in givenArgs) args[name] = kept(givenArgs[name], op.mutates?.includes(name));
+  const out = kept(givenOut, true) as GraphNode['out'];
+  return { op, device, args, out, uses, writes };
+}
+
+/** Keeps the nodes that lead to a write that `isObserved` after the run, and by default the collectives. */
+export function withoutDeadNodes<T extends Pick<GraphNode, 'op' | 'uses' | 'writes'>>(
+  nodes: readonly T[],
   isObserved: (storage: Storage) => boolean,
-): GraphNode[] {
+  keepsCollectives = true,
+): T[] {
   const needed = new Set<Storage>();
   const alive = nodes.toReversed().filter(({ op, writes, uses }) => {
-    if (!op.ordered && !writes.some((storage) => needed.has(storage) || isObserved(storage)))
+    if (
+      !(op.ordered && keepsCollectives) &&
+      !writes.some((storage) => needed.has(storage) || isObserved(storage))
+    )
       return false;
     for (const storage of uses) needed.add(storage);
     return true;

@@ -2,14 +2,14 @@
 import type { Device } from '../backend/device';
 import { launch, Program, type Place, type ProgramBuffer } from '../backend/launch';
 import type { Storage } from '../backend/storage';
-import type { View } from '../backend/view';
-import { runTypeScriptKernel } from '../core/dispatch';
+import { BYTES, viewOf, type View } from '../backend/view';
+import { runTypeScriptKernel } from '../core/kernels';
 import { recording, type Recorder } from '../core/recorder';
 import { temporaries } from '../core/scope';
-import type { Tensor } from '../core/tensor';
+import { Tensor } from '../core/tensor';
 import type { ArenaPlan } from './arena';
+import type { Places } from './bindings';
 import { mapArguments, mapViews, type GraphNode } from './graph';
-import type { Places } from './inputs';
 import { viewsOf, type Task } from './task';
 
 type ArenaOf = (device: Device) => Storage;
@@ -19,11 +19,16 @@ export interface Step {
   dispose(): void;
 }
 
+/** A storage with no slot is the graph's own, and is where it is. */
+function boundPlace(storage: Storage, places: Places): Place {
+  return storage.slot < 0 ? { storage, byteOffset: 0 } : (places[storage.slot] as Place);
+}
+
 /** Where `storage` is for this run, with memory. */
 function placeOf(storage: Storage, plan: ArenaPlan, places: Places, arena: ArenaOf): Place {
   const byteOffset = plan.offsets.get(storage);
   if (byteOffset !== undefined) return { storage: arena(storage.device), byteOffset };
-  const place = places.of(storage);
+  const place = boundPlace(storage, places);
   place.storage.allocate();
   return place;
 }
@@ -64,7 +69,7 @@ export class NativeStep implements Step {
     if (recording.recorder) return this.runTimed(recording.recorder, places, arena);
     this.program.run([
       { storage: arena(this.device), byteOffset: 0 },
-      ...this.bound.map((storage) => places.of(storage)),
+      ...this.bound.map((storage) => boundPlace(storage, places)),
     ]);
   }
 
@@ -91,17 +96,27 @@ export class TypeScriptStep implements Step {
   ) {}
 
   run(places: Places, arena: ArenaOf): void {
-    const { op, args, out, uses, device } = this.node;
-    for (const storage of uses) places.set(storage, placeOf(storage, this.plan, places, arena));
-    const realise = (view: View): Tensor => places.tensor(view);
-    temporaries(() =>
-      runTypeScriptKernel(
-        op,
-        mapArguments(args, realise),
-        mapViews(out, realise) as Tensor | Tensor[],
-        device,
-      ),
-    );
+    const { op, args, out, device } = this.node;
+    const versions = new Map<Storage, number>();
+    const realise = (view: View): Tensor => {
+      const { storage, byteOffset } = placeOf(view.storage, this.plan, places, arena);
+      versions.set(storage, storage.version);
+      const offset = byteOffset / BYTES[view.dtype] + view.offset;
+      return new Tensor({ ...viewOf(view, { offset }), storage });
+    };
+    try {
+      temporaries(() =>
+        runTypeScriptKernel(
+          op,
+          mapArguments(args, realise),
+          mapViews(out, realise) as Tensor | Tensor[],
+          device,
+        ),
+      );
+    } finally {
+      // Each mutation was counted when it was recorded, and histories have been saved since.
+      for (const [storage, version] of versions) storage.version = version;
+    }
   }
 
   dispose(): void {}

@@ -5,13 +5,13 @@ export interface CompileOptions {
   fullgraph?: boolean;
   /** False lets generated code specialise on sizes. */
   dynamic?: boolean;
-  /** Traces on each call, and throws if JavaScript state has made the graph stale. */
+  /** Assumes nothing from earlier calls: each one checks which tensors it kept, and records its backward pass. */
   verify?: boolean;
 }
 
 export interface CompileStats {
   calls: number;
-  /** Runs of the function's body. */
+  /** Calls whose ops matched no earlier recording. */
   traces: number;
   /** Distinct graph structures, sizes apart. */
   compiles: number;

@@ -36,8 +36,5 @@ export function refuseLostAssignments(): void {
       set: () => refuse(name, REMEDIES[name] ?? 'Make another tensor, as with reshape()'),
     });
   }
-  // The constructor adds these by assignment, which must not come as far as the proxy.
-  for (const name of ['shape', 'strides', 'dtype'].filter((field) => !(field in prototype)))
-    Object.defineProperty(prototype, name, { writable: true });
   Object.setPrototypeOf(prototype, new Proxy({}, NEW_NAMES));
 }

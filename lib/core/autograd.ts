@@ -1,101 +1,15 @@
-// Reverse mode. Derivatives are ordinary ops, so under a trace the backward pass is traced too.
-import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
+// `backward` and `grad`: where a backward pass starts, and what becomes of its results.
+import { badArgument, FlashtraceError } from '../backend/errors';
 import { BYTES, localShape } from '../backend/view';
+import { listOf } from './arguments';
+import { propagate, type Root } from './backward';
 import { check, expect, expectShape, expectTensor, KINDS, readOptions } from './checks';
-import { Debts } from './debts';
-import { listOf } from './dispatch';
-import { reachableFrom, sourcesBehind, type Input, type Node, type Source } from './history';
-import { mode, withMode } from './mode';
+import { withMode } from './mode';
 import { expectCurrentHistory } from './record';
 import { temporaries } from './scope';
-import { broadcastsTo, sameShape } from './shape';
+import { sameShape } from './shape';
 import { localOf, wholeOf } from './shards';
-import { fromOneSite } from './site';
 import { defineMethods, Tensor } from './tensor';
-
-export interface Root {
-  readonly source: Source;
-  readonly grad: Tensor;
-}
-
-/** Undoes broadcasting and casts. The result is a new handle. */
-function conform(node: Node, grad: Tensor, { shape, dtype }: Input): Tensor {
-  if (!broadcastsTo(shape, grad.shape)) {
-    throw badArgument(
-      `${node.name}'s backward`,
-      'a gradient',
-      `of shape ${formatShape(shape)}`,
-      grad,
-      'SHAPE_MISMATCH',
-    );
-  }
-  if (sameShape(shape, grad.shape)) return grad.to(dtype);
-  const added = grad.ndim - shape.length;
-  const dims = [...grad.shape.keys()].filter(
-    (dim) => dim < added || shape[dim - added] !== grad.shape[dim],
-  );
-  return grad.sum(dims, { dtype }).view(shape);
-}
-
-/**
- * Carries gradients back from `roots`, through the nodes that lead to a wanted source, and gives what
- * reaches each of those. Call it inside `temporaries`, which frees the rest.
- */
-export function propagate(
-  roots: readonly Root[],
-  isWanted: (source: Source) => boolean,
-  retainGraph: boolean,
-): Map<Source, Tensor> {
-  const nodes = reachableFrom(roots.map(({ source }) => source));
-  // The inputs are taken now, since a graph break within a derivative redirects them.
-  const useful = new Map<Node, readonly Input[]>();
-  const isNeeded = ({ source }: Input): boolean =>
-    isWanted(source) || ('node' in source && useful.has(source.node));
-  for (const node of nodes.toReversed())
-    if (node.inputs.some(isNeeded)) useful.set(node, node.inputs);
-  for (const node of useful.keys()) node.expectIntact();
-
-  const pending = new Map<Source, Tensor>();
-  const deliver = (source: Source, grad: Tensor): void => {
-    const earlier = pending.get(source);
-    pending.set(source, earlier ? earlier.add(grad) : grad);
-    if (earlier) for (const term of [earlier, grad]) term.dispose();
-  };
-
-  const debts = new Debts(deliver);
-
-  const walk = (): void => {
-    for (const { source, grad } of roots) deliver(source, grad.detach());
-    for (const node of nodes) {
-      const inputs = useful.get(node);
-      if (!inputs) continue;
-      debts.settle(node.outputs);
-      const grads = node.outputs.map((origin) => pending.get(origin) ?? null);
-      if (grads.some(Boolean)) {
-        const needed = inputs.map(isNeeded);
-        const results = temporaries(() =>
-          node
-            .derivative(grads, needed)
-            .map((grad, i) => grad && needed[i] && conform(node, grad, inputs[i])),
-        );
-        results.forEach((grad, i) => {
-          const { source, owes } = inputs[i];
-          if (grad && owes) debts.add(source, grad, owes);
-          else if (grad) deliver(source, grad);
-        });
-      }
-      for (const origin of node.outputs) {
-        if (isWanted(origin)) continue;
-        pending.get(origin)?.dispose();
-        pending.delete(origin);
-      }
-      if (!retainGraph) node.spend();
-    }
-    debts.settleAll();
-  };
-  withMode({ grad: false, autocast: undefined }, () => fromOneSite(walk));
-  return pending;
-}
 
 function rootOf(where: string, output: Tensor, grad: Tensor | null | undefined): Root {
   expectCurrentHistory(where, 'the output', output);
@@ -129,16 +43,8 @@ function rootOf(where: string, output: Tensor, grad: Tensor | null | undefined):
   return { source: output.source(), grad: seed };
 }
 
-function computedOutside(where: string, tensor: Tensor): FlashtraceError {
-  return new FlashtraceError(
-    'TRACING',
-    `${where} inside a compiled function reached a ${tensor.summary()} that was computed outside it. Compute it inside, or detach() it`,
-  );
-}
-
 /** A leaf's gradient is dense and shares its memory with nothing, so that it can be updated in place. */
 function accumulate(leaf: Tensor, grad: Tensor): void {
-  if (mode.tracer?.hidesHistory(leaf)) throw computedOutside('backward', leaf);
   const { dtype, device } = leaf;
   // Its module has been moved since the forward pass.
   if (grad.dtype !== dtype || grad.device !== device)
@@ -159,22 +65,6 @@ function accumulate(leaf: Tensor, grad: Tensor): void {
   const own = isOwn ? grad : grad.clone();
   leaf.replaceGrad(leaf.sharding ? wholeOf(own, leaf.sharding) : own);
   if (!isOwn) grad.dispose();
-}
-
-/** A trace cannot see whether a tensor that was computed outside it depends on another from outside. */
-function expectWholeHistory(roots: readonly Root[], targets: readonly Source[]): void {
-  const { tracer } = mode;
-  if (!tracer) return;
-
-  const outsiders = targets.filter((target) => target instanceof Tensor && tracer.observe(target));
-  for (const source of sourcesBehind(roots.map((root) => root.source))) {
-    if (
-      !(source instanceof Tensor && tracer.hidesHistory(source)) ||
-      outsiders.every((target) => target === source)
-    )
-      continue;
-    throw computedOutside('grad', source);
-  }
 }
 
 export interface GradOptions {
@@ -216,7 +106,6 @@ export function grad(
     const roots = results.map((output, i) =>
       rootOf('grad', expectTensor('grad', `outputs[${i}]`, output), seeds[i]),
     );
-    expectWholeHistory(roots, sources);
     const wanted = new Set(sources);
     const found = propagate(roots, (source) => wanted.has(source), retainGraph);
     return sources.map((source, i) => {

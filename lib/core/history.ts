@@ -2,6 +2,8 @@
 import { FlashtraceError } from '../backend/errors';
 import type { DType, Shape } from '../backend/view';
 import type { Debt } from './debts';
+import { mode } from './mode';
+import type { Signature } from './signature';
 import type { Tensor } from './tensor';
 
 /** One output of a recorded op. */
@@ -43,30 +45,32 @@ export class Node {
   readonly outputs: readonly Origin[];
   /** Whether what it saved has been freed. */
   spent = false;
+  /** The call of a compiled function that recorded it. */
+  compiled = mode.tracer?.call;
+  /** Set where the derivative is a built-in op's, and so depends only on this and on what it saved. */
+  signature: Signature | undefined;
+  /** The latest search that has reached it. */
+  mark = 0;
   private holders = 0;
 
   /** It takes over the handles in `saved`. */
   constructor(
     readonly name: string,
-    public inputs: readonly Input[],
+    readonly inputs: readonly Input[],
     outputCount: number,
     public saved: readonly Saved[],
     public derivative: Derivative,
   ) {
-    this.outputs = Array.from({ length: outputCount }, (_, index) => ({ node: this, index }));
-    for (const parent of this.parents()) parent.retain();
+    const outputs: Origin[] = [];
+    for (let index = 0; index < outputCount; index++) outputs.push({ node: this, index });
+    this.outputs = outputs;
+    for (const { source } of inputs) if ('node' in source) source.node.retain();
   }
 
   parents(): Node[] {
-    return this.inputs.flatMap(({ source }) => ('node' in source ? [source.node] : []));
-  }
-
-  /** Sends each input's gradient where `redirected` says. */
-  redirect(redirected: (source: Source) => Source): void {
-    const before = this.parents();
-    this.inputs = this.inputs.map((input) => ({ ...input, source: redirected(input.source) }));
-    for (const parent of this.parents()) parent.retain();
-    for (const parent of before) parent.release();
+    const parents: Node[] = [];
+    for (const { source } of this.inputs) if ('node' in source) parents.push(source.node);
+    return parents;
   }
 
   retain(): void {
@@ -75,11 +79,12 @@ export class Node {
 
   /** Disposing of a result frees what only its history kept. A loop, since histories can be deep. */
   release(): void {
+    if (this.holders > 1) return void (this.holders -= 1);
     const dropped: Node[] = [this];
     for (let node; (node = dropped.pop());) {
       if (--node.holders > 0) continue;
       node.spend();
-      for (const parent of node.parents()) dropped.push(parent);
+      for (const { source } of node.inputs) if ('node' in source) dropped.push(source.node);
     }
   }
 
@@ -109,17 +114,23 @@ export class Node {
   }
 }
 
-/** The nodes that `roots` depend on, themselves included, latest first. */
-export function reachableFrom(roots: readonly Source[]): Node[] {
-  const reached = new Set(roots.flatMap((source) => ('node' in source ? [source.node] : [])));
-  for (const node of reached) for (const parent of node.parents()) reached.add(parent);
-  return [...reached].sort((a, b) => b.order - a.order);
+let searches = 0;
+
+/** A number that no node has as its `mark`. */
+export function newMark(): number {
+  return ++searches;
 }
 
-/** `roots`, and every source that a gradient can reach from them. */
-export function sourcesBehind(roots: readonly Source[]): Set<Source> {
-  return new Set([
-    ...roots,
-    ...reachableFrom(roots).flatMap(({ inputs }) => inputs.map(({ source }) => source)),
-  ]);
+/** The nodes that `roots` depend on, themselves included, earliest first. */
+export function reachableFrom(roots: readonly Source[]): Node[] {
+  const mark = newMark();
+  const reached: Node[] = [];
+  const visit = (source: Source): void => {
+    if (!('node' in source) || source.node.mark === mark) return;
+    source.node.mark = mark;
+    reached.push(source.node);
+  };
+  roots.forEach(visit);
+  for (const { inputs } of reached) for (const { source } of inputs) visit(source);
+  return reached.sort((a, b) => a.order - b.order);
 }

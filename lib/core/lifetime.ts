@@ -3,14 +3,16 @@ import { AsyncLocalStorage } from 'node:async_hooks';
 
 export interface Scoped {
   scope: Scope | undefined;
+  /** Its index among that scope's members. */
+  place: number;
   dispose(): void;
 }
 
 export class Scope {
-  readonly members = new Set<Scoped>();
+  members: Scoped[] = [];
   private open = true;
 
-  constructor(private readonly parent: Scope | undefined) {}
+  constructor(readonly parent: Scope | undefined) {}
 
   /** A timer started in a scope can outlast it. */
   nearestOpen(): Scope | undefined {
@@ -18,19 +20,30 @@ export class Scope {
   }
 
   /** Frees the members, but for the `survivors`, which pass to the enclosing scope. */
-  close(survivors: Iterable<Scoped>): void {
+  close(survivors: readonly Scoped[]): void {
     this.open = false;
     for (const survivor of survivors)
       if (survivor.scope === this) moveTo(survivor, this.nearestOpen());
-    // Two handles that are one tensor share their `scope`, so either may have moved it.
-    for (const member of this.members) if (member.scope === this) member.dispose();
+    for (let member; (member = this.members.at(-1));) {
+      moveTo(member, undefined);
+      member.dispose();
+    }
+  }
+
+  /** Gives the members, which then belong to no scope. */
+  takeMembers(): Scoped[] {
+    const { members } = this;
+    this.members = [];
+    for (const member of members) member.scope = undefined;
+    return members;
   }
 }
 
 export function moveTo(member: Scoped, scope: Scope | undefined): void {
-  member.scope?.members.delete(member);
+  const last = member.scope?.members.pop();
+  if (last && last !== member) (member.scope as Scope).members[(last.place = member.place)] = last;
   member.scope = scope;
-  scope?.members.add(member);
+  if (scope) member.place = scope.members.push(member) - 1;
 }
 
 // Users' scopes follow `await`. The library's own are synchronous, and skip that machinery's cost.

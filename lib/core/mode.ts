@@ -1,38 +1,36 @@
 // The settings under which ops run. Each JavaScript thread has its own.
-import { badArgument, FlashtraceError } from '../backend/errors';
-import type { Device } from '../backend/device';
-import type { Storage } from '../backend/storage';
+import { badArgument } from '../backend/errors';
+import type { Backlog } from '../backend/storage';
+import type { BackwardPass } from './backward';
 import type { Arguments, Op } from './registry';
+import type { Signature } from './signature';
 import type { Tensor } from './tensor';
 
-/** What the core tells a trace in progress. lib/compile has the implementation. */
-export interface Tracer {
-  /** True after a graph break: the tensors are real, the body runs on each call, and only its ops wait. */
-  readonly lazy?: boolean;
-  allocate(device: Device, bytes: number): Storage;
-  /** Whether a fake storage may be used in this trace. */
-  accepts(storage: Storage): boolean;
-  /** Whether an op of this trace allocated it. */
-  made(storage: Storage): boolean;
-  /** Notes a tensor that the trace has made. */
-  adopt(tensor: Tensor): void;
-  /** Notes that a tensor is used, and says whether it comes from outside the trace. */
-  observe(tensor: Tensor): boolean;
-  /** The one tensor that a trace knows an outsider as: an argument's stand-in, even where it is captured. */
-  leafFor(tensor: Tensor): Tensor;
-  /** Whether it stands for a tensor that was computed, with a history, outside the trace. */
-  hidesHistory(tensor: Tensor): boolean;
-  record(op: Op, args: Arguments, out: Tensor | readonly Tensor[], device: Device): void;
-  gradOf(tensor: Tensor): Tensor | null;
-  setGrad(tensor: Tensor, grad: Tensor | null): void;
-  /** The graph holds only while `read` gives what it gives now. `name` says what that is. */
-  guard(read: () => unknown, name?: string): void;
-  /** Called before the host looks at a tensor's values. It throws, or runs the ops so far. */
-  hostRead(what: string): void;
-  /** Notes that a tensor from outside was to be disposed of, and has been left as it is. */
-  spare?(tensor: Tensor): void;
-  /** Notes the host data that a storage was filled with. */
-  constant?(storage: Storage, values: ArrayBufferView & ArrayLike<number>): void;
+/** Is told of each op that has a kernel, once its outputs exist and before that kernel runs. */
+export interface OpRecorder {
+  record(signature: Signature, inputs: readonly Tensor[], outputs: readonly Tensor[]): void;
+}
+
+/** One call of a compiled function, as the histories that it recorded remember it. */
+export interface CompiledCall {
+  /** Runs the part of a backward pass that goes through this call, as one graph. */
+  differentiate(pass: BackwardPass): void;
+}
+
+/**
+ * Takes the kernels of a compiled function's body, and runs them later. Tensors, histories and
+ * gradients are those of eager mode. lib/compile has the implementation.
+ */
+export interface Tracer extends OpRecorder, Backlog, CompiledCall {
+  readonly call: CompiledCall | undefined;
+  /** Tensors that equal ops may share, by a key of the caller's. They are freed before each graph runs. */
+  readonly shared: Map<string, Tensor>;
+  /** Notes a new handle that needs no kernel. */
+  viewed(): void;
+  /** The settings that the body has read, by name, to say why it needed a new recording. */
+  readonly settings: Map<string, unknown>;
+  /** Called before `leaf` lets go of a gradient that users' code has never held. */
+  dropsGradient(leaf: Tensor, grad: Tensor): void;
 }
 
 /** Takes every op while a score or mask mod is traced. lib/attention/mods has the implementation. */
@@ -45,7 +43,11 @@ export interface Mode {
   grad: boolean;
   autocast: 'float16' | 'bfloat16' | undefined;
   deterministic: boolean;
+  /** Raised when any other setting that an op reads changes, such as the attention path. */
+  revision: number;
   tracer: Tracer | undefined;
+  /** The innermost `checkpoint` in progress. */
+  tape: OpRecorder | undefined;
   mod: ModTracer | undefined;
 }
 
@@ -53,38 +55,36 @@ export const mode: Mode = {
   grad: true,
   autocast: undefined,
   deterministic: false,
+  revision: 0,
   tracer: undefined,
+  tape: undefined,
   mod: undefined,
 };
 
-export function withMode<T>(changes: Partial<Mode>, fn: () => T): T {
-  const { grad, autocast, tracer } = mode;
+export function withMode<T>(
+  changes: Partial<Pick<Mode, 'grad' | 'autocast' | 'tracer' | 'tape'>>,
+  fn: () => T,
+): T {
+  const { grad, autocast, tracer, tape } = mode;
   Object.assign(mode, changes);
   try {
     return fn();
   } finally {
     mode.grad = grad;
     mode.autocast = autocast;
-    // A graph break replaces the tracer, also from within noGrad or autocast.
-    if ('tracer' in changes) mode.tracer = tracer;
+    mode.tracer = tracer;
+    mode.tape = tape;
   }
 }
 
-/** Runs `fn` for real, even during a trace: for state that must outlive it. */
+/** Runs the ops of `fn` at once and records none of them, so that they are no part of any graph. */
 export function untraced<T>(fn: () => T): T {
-  return withMode({ tracer: undefined, grad: false }, fn);
+  return withMode({ tracer: undefined, tape: undefined, grad: false }, fn);
 }
 
-export function refuseInTrace(
-  what: string,
-  remedy = 'Do it outside, before or after the call',
-): void {
-  if (!mode.tracer) return;
-  if (mode.tracer.lazy) return mode.tracer.hostRead(what);
-  throw new FlashtraceError(
-    'TRACING',
-    `${what} inside a compiled function would happen once, and not on each call. ${remedy}`,
-  );
+/** For what cannot wait its turn in a graph: within a compiled function, runs the ops so far. */
+export function breakGraph(what: string): void {
+  mode.tracer?.hostRead(what);
 }
 
 /** Calls a user's function, which must finish before it returns: a mode cannot follow an `await`. */
@@ -130,6 +130,7 @@ export function autocast<T>(dtype: 'float16' | 'bfloat16' | 'float32', fn: () =>
 export function setDeterministic(enabled: boolean): void {
   if (typeof enabled !== 'boolean')
     throw badArgument('setDeterministic', 'enabled', 'a boolean', enabled);
-  refuseInTrace('setDeterministic');
+  if (enabled === mode.deterministic) return;
+  breakGraph('setDeterministic');
   mode.deterministic = enabled;
 }

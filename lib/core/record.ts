@@ -1,18 +1,19 @@
 // Turns an op that has just run into a node of its outputs' history.
 import { FlashtraceError } from '../backend/errors';
-import { Storage } from '../backend/storage';
-import { localShape, viewOf } from '../backend/view';
+import { localShape } from '../backend/view';
+import type { NamedTensor } from './arguments';
 import { isFloating } from './dtype';
 import { Node, type Input, type Saved } from './history';
-import type { Arguments, Op } from './registry';
+import type { Arguments } from './registry';
 import { keep } from './scope';
-import { Tensor } from './tensor';
+import type { Signature } from './signature';
+import { placeholderOf, Tensor } from './tensor';
 
-/** A tensor argument, or the `index`th of an array of them. */
-export interface NamedTensor {
-  readonly name: string;
-  readonly index?: number;
-  readonly tensor: Tensor;
+/** What the node of one kind of call holds. A place counts the inputs, and then the outputs. */
+export interface HistoryPlan {
+  /** The places of the inputs that have `requiresGrad`. */
+  readonly tracked: readonly number[];
+  readonly saves: readonly { readonly name: string; readonly place: number }[];
 }
 
 export function inputOf(tensor: Tensor): Input {
@@ -21,13 +22,6 @@ export function inputOf(tensor: Tensor): Input {
 
 export function save(name: string, tensor: Tensor): Saved {
   return { name, tensor: keep(tensor.detach()), version: tensor.storage.version };
-}
-
-/** Stands in for a tensor that was not saved: it has the shape, dtype and device, and no memory. */
-function husk(tensor: Tensor): Tensor {
-  const empty = new Tensor({ ...viewOf(tensor), storage: new Storage(tensor.device, 0) });
-  empty.dispose();
-  return empty;
 }
 
 /** For an op whose later outputs serve only its own backward pass: the first one's gradient. */
@@ -48,56 +42,70 @@ export function expectCurrentHistory(where: string, name: string, tensor: Tensor
 }
 
 function needsOf(inputs: readonly { name: string }[]): Record<string, boolean> {
-  return Object.fromEntries(inputs.map(({ name }) => [name, true]));
+  const needs: Record<string, boolean> = {};
+  for (const { name } of inputs) needs[name] = true;
+  return needs;
+}
+
+export function planHistory(
+  { op, outputs, several }: Signature,
+  args: Arguments,
+  inputs: readonly NamedTensor[],
+): HistoryPlan | undefined {
+  const tracked = [...inputs.keys()].filter((place) => inputs[place].tensor.requiresGrad);
+  if (tracked.length === 0 || !outputs.some(({ type }) => isFloating(type.dtype))) return undefined;
+  const needs = needsOf(tracked.map((place) => inputs[place]));
+  const wanted = typeof op.saves === 'function' ? op.saves(needs) : (op.saves ?? []);
+  const results = outputs.map((_, index) => ({ name: 'out', index: several ? index : undefined }));
+  const saves = [...inputs, ...(args.out ? [] : results)].flatMap(({ name, index }, place) => {
+    const full = index === undefined ? name : `${name}[${index}]`;
+    return wanted.includes(name) || wanted.includes(full) ? { name: full, place } : [];
+  });
+  return { tracked, saves };
 }
 
 export function recordHistory(
-  op: Op,
-  args: Arguments,
-  inputs: readonly NamedTensor[],
-  result: Tensor | Tensor[],
+  signature: Signature,
+  inputs: readonly Tensor[],
+  outputs: readonly Tensor[],
 ): void {
-  for (const { name, tensor } of inputs) expectCurrentHistory(op.name, name, tensor);
-  const tracked = inputs.filter(({ tensor }) => tensor.requiresGrad);
-  const several = Array.isArray(result);
-  const outputs = several ? result : [result];
-  if (tracked.length === 0 || !outputs.some(({ dtype }) => isFloating(dtype))) return;
-
-  const saves = typeof op.saves === 'function' ? op.saves(needsOf(tracked)) : (op.saves ?? []);
+  const { op, history } = signature;
+  for (let i = 0; i < inputs.length; i++)
+    expectCurrentHistory(op.name, signature.inputs[i].name, inputs[i]);
+  if (!history) return;
   const saved: Saved[] = [];
-  const hold = (name: string, value: unknown, wanted = saves.includes(name)): unknown => {
-    if (Array.isArray(value))
-      return value.map((item, i) => hold(`${name}[${i}]`, item, wanted || undefined));
-    if (!(value instanceof Tensor)) return value;
-    return wanted ? saved[saved.push(save(name, value)) - 1].tensor : husk(value);
-  };
-  const context: Record<string, unknown> = {};
-  for (const name in args) context[name] = hold(name, args[name]);
-  context.out ??= hold('out', result);
-
-  const slots = tracked.map(({ name, index }) => ({ name, index }));
-  const node = new Node(
-    op.name,
-    tracked.map(({ tensor }) => inputOf(tensor)),
-    outputs.length,
-    saved,
-    derivativeOf(op, context, slots, several),
-  );
-  outputs.forEach((output, index) => {
-    if (isFloating(output.dtype)) output.setOrigin(node.outputs[index]);
-  });
+  for (const { name, place } of history.saves) {
+    const source = place < inputs.length ? inputs[place] : outputs[place - inputs.length];
+    const tensor = new Tensor(source, source.type, false);
+    tensor.epoch = undefined;
+    saved.push({ name, tensor, version: source.storage.version });
+  }
+  const tracked: Input[] = [];
+  for (const place of history.tracked) tracked.push(inputOf(inputs[place]));
+  const derivative = derivativeOf(signature, history, saved);
+  const node = new Node(op.name, tracked, outputs.length, saved, derivative);
+  if (!op.custom) node.signature = signature;
+  for (let i = 0; i < outputs.length; i++)
+    if (isFloating(outputs[i].dtype)) outputs[i].setOrigin(node.outputs[i]);
 }
 
 // A function of its own, so that the closure cannot hold the op's real inputs and outputs.
 function derivativeOf(
-  op: Op,
-  context: Arguments,
-  slots: readonly Omit<NamedTensor, 'tensor'>[],
-  several: boolean,
+  signature: Signature,
+  { tracked, saves }: HistoryPlan,
+  saved: readonly Saved[],
 ): Node['derivative'] {
   return (grads, needed) => {
+    const { op, inputs, outputs, several } = signature;
     if (!op.backward)
       throw new FlashtraceError('AUTOGRAD', `${op.name} has no derivative: detach() its inputs`);
+    const tensors = inputs.map(({ tensor }) => tensor);
+    for (const { type } of outputs) tensors.push(placeholderOf(type));
+    saves.forEach(({ place }, i) => (tensors[place] = saved[i].tensor));
+    const context: Record<string, unknown> = signature.argumentsWith(tensors);
+    context.out ??= signature.resultOf(tensors.slice(inputs.length));
+
+    const slots = tracked.map((place) => inputs[place]);
     const needs = needsOf(slots.filter((_, i) => needed[i]));
     const byName = op.backward(several ? grads : grads[0], context, needs);
     return slots.map(({ name, index }) => {

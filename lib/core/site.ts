@@ -4,7 +4,7 @@ import { fileURLToPath } from 'node:url';
 import type { Fake } from '../backend/storage';
 import { originalOf, type Position } from './source-map';
 
-export type Site = Fake['site'];
+export type Site = NonNullable<Fake['site']>;
 
 const OWN_FOLDERS = ['dist', 'lib'].map((folder) => join(__dirname, '..', '..', folder) + sep);
 
@@ -50,7 +50,7 @@ export function pathOf(script: string): string {
 }
 
 /**
- * Its calls, innermost first, at their places in the code that runs. V8 formats a stack at its first
+ * @internal Its calls, innermost first, at their places in the code that runs. V8 formats a stack at its first
  * read, so there are none for a site that has been read as text.
  */
 export function framesOf(site: Site): readonly NodeJS.CallSite[] {
@@ -64,9 +64,11 @@ export function framesOf(site: Site): readonly NodeJS.CallSite[] {
   }
 }
 
+const isForeign = (frame: NodeJS.CallSite): boolean => !isOwn(frame.getFileName() ?? '');
+
 /** As an error would print it, since a loader maps its lines in `prepareStackTrace`. */
 function textOf(site: Site): string {
-  const frames = site instanceof Error ? [] : [...framesOf(site)];
+  const frames = site instanceof Error ? [] : framesOf(site).filter(isForeign).slice(0, 8);
   if (typeof site.stack === 'string') return site.stack;
   const text: unknown = Error.prepareStackTrace?.(new Error(), frames);
   return typeof text === 'string' ? text : ['', ...(frames as unknown[])].join('\n at ');

@@ -10,7 +10,7 @@ import { currentScope, moveTo, type Scope } from './lifetime';
 import { mode } from './mode';
 import { countOf, isContiguous, sameShape } from './shape';
 import { captureSite, userLine, type Site } from './site';
-import { usage } from './usage';
+import { typeFor, type TensorType } from './tensor-type';
 
 const OPERATORS =
   "JavaScript's operators do not work on tensors. Use add, sub, mul, div, remainder, pow and neg for + - * / % ** and -x; lt, le, gt and ge for < <= > and >=; or item() for the number in it";
@@ -25,13 +25,11 @@ export const stringConversion: { check?: (site: Site) => void } = {};
 export class Tensor {
   /** @internal */ storage!: Storage;
   /** @internal */ offset!: number;
-  declare readonly shape: Shape;
-  /** In elements. */
-  declare readonly strides: Shape;
-  declare readonly dtype: DType;
+  /** @internal */ type!: TensorType;
   /** @internal */ sharding: Sharding | undefined;
 
   /** @internal */ scope: Scope | undefined;
+  /** @internal */ place = 0;
   /** @internal */ disposed = false;
   /** @internal The op that made it, if that was recorded. */
   origin: Origin | undefined;
@@ -43,31 +41,49 @@ export class Tensor {
   exposed = false;
 
   /** @internal */
-  constructor(view: View) {
+  constructor(view: View);
+  /** @internal */
+  constructor(view: Pick<View, 'storage' | 'offset'>, type: TensorType, isScoped?: boolean);
+  constructor(view: Pick<View, 'storage' | 'offset'>, type?: TensorType, isScoped = true) {
     if (!((view as Partial<View> | undefined)?.storage instanceof Storage)) {
       throw new FlashtraceError(
         'INVALID_ARGUMENT',
         'Tensor is not to be constructed: use ft.tensor(data)',
       );
     }
-    this.point(view);
-    moveTo(this, currentScope());
-    mode.tracer?.adopt(this);
+    if (type) {
+      this.storage = view.storage.retain();
+      this.offset = view.offset;
+      this.type = type;
+      this.epoch = view.storage.epoch;
+    } else this.point(view as View);
+    if (isScoped) moveTo(this, currentScope());
   }
 
   /** @internal Makes this handle show other memory, as `Module.to` needs. */
   point(view: View): void {
     const previous = this.storage as Storage | undefined;
-    const fields = this as { -readonly [Key in keyof View]: View[Key] };
-    fields.storage = view.storage.retain();
-    fields.offset = view.offset;
-    fields.shape = Object.freeze(view.shape);
-    fields.strides = Object.freeze(view.strides);
-    fields.dtype = view.dtype;
+    const { storage, offset, dtype, shape, strides } = view;
+    this.type = view instanceof Tensor ? view.type : typeFor(storage.device, dtype, shape, strides);
+    this.storage = storage.retain();
+    this.offset = offset;
     this.sharding = view.sharding;
-    this.epoch = view.storage.epoch;
-    view.storage.hasLeaf ||= this.isLeaf;
+    this.epoch = storage.epoch;
+    storage.hasLeaf ||= this.isLeaf;
     previous?.release();
+  }
+
+  get shape(): Shape {
+    return this.type.shape;
+  }
+
+  /** In elements. */
+  get strides(): Shape {
+    return this.type.strides;
+  }
+
+  get dtype(): DType {
+    return this.type.dtype;
   }
 
   get device(): Device {
@@ -88,7 +104,6 @@ export class Tensor {
   }
 
   get requiresGrad(): boolean {
-    mode.tracer?.observe(this);
     return this.isLeaf || this.origin !== undefined;
   }
 
@@ -102,12 +117,6 @@ export class Tensor {
     refuseFloat8('requiresGrad', 'the tensor', this);
     if (!isFloating(this.dtype))
       throw badArgument('requiresGrad', 'the tensor', 'floating', this, 'DTYPE_MISMATCH');
-    if (mode.tracer?.observe(this)) {
-      throw new FlashtraceError(
-        'TRACING',
-        'a compiled function cannot set requiresGrad on a tensor from outside it. Set it before the call, or on a detach()',
-      );
-    }
     this.isLeaf = required;
     this.storage.hasLeaf ||= required;
   }
@@ -138,26 +147,22 @@ export class Tensor {
 
   /** @internal */
   peekGrad(): Tensor | null {
-    if (mode.tracer) return mode.tracer.gradOf(this);
     return this.storedGrad?.disposed ? null : this.storedGrad;
   }
 
   /** @internal */
   replaceGrad(grad: Tensor | null): void {
     if (grad) moveTo(grad, undefined);
-    if (mode.tracer) mode.tracer.setGrad(this, grad);
-    else this.storeGrad(grad);
-  }
-
-  /** @internal */
-  storeGrad(grad: Tensor | null): void {
-    if (this.storedGrad && !this.storedGrad.exposed) this.storedGrad.dispose();
+    const old = this.storedGrad;
     this.storedGrad = grad;
+    if (!old || old.exposed || old.disposed) return;
+    mode.tracer?.dropsGradient(this, old);
+    old.dispose();
   }
 
-  /** @internal Where its gradient goes. A trace treats what comes from outside as a leaf. */
+  /** @internal Where its gradient goes. */
   source(): Source {
-    return mode.tracer?.observe(this) ? mode.tracer.leafFor(this) : (this.origin ?? this);
+    return this.origin ?? this;
   }
 
   /** @internal */
@@ -179,12 +184,10 @@ export class Tensor {
   dispose(): void {
     if (this.disposed) return;
     moveTo(this, undefined);
-    // What comes from outside a trace is needed by every later call.
-    if (mode.tracer?.observe(this)) return mode.tracer.spare?.(this);
     this.disposed = true;
     this.storage.release();
     this.setOrigin(undefined);
-    this.storeGrad(null);
+    if (this.storedGrad) this.replaceGrad(null);
   }
 
   [Symbol.dispose](): void {
@@ -193,24 +196,21 @@ export class Tensor {
 
   /** @internal */
   expectUsable(where: string, name: string): void {
-    const { fake, backlog } = this.storage;
-    if (fake && !(mode.mod && fake.trace === mode.mod) && !mode.tracer?.accepts(this.storage)) {
-      throw new FlashtraceError(
-        'TRACING',
-        fake.failed
-          ? `${where}: ${name} has no data, since the graph that was to compute it failed at ${userLine(fake.site)}`
-          : `${where}: ${name} escaped from a compiled function, and has no data. It was made at ${userLine(fake.site)}. Return it from that function instead`,
-      );
-    }
     if (this.disposed) {
       throw new FlashtraceError(
         'DISPOSED',
         `${where}: ${name} (a ${this.summary()}) has been disposed of. If a scope did that, return the tensor from it or pass it to keep()`,
       );
     }
-    if (mode.tracer) mode.tracer.observe(this);
-    else backlog?.settle();
-    usage.watcher?.(this);
+    const { fake } = this.storage;
+    if (!fake || (mode.mod && fake.trace === mode.mod)) return;
+    throw (
+      fake.error?.(`${where}: ${name}`) ??
+      new FlashtraceError(
+        'TRACING',
+        `${where}: ${name} escaped from a mod, and has no data. Its scalars exist only inside the kernel`,
+      )
+    );
   }
 
   /** @internal */
@@ -230,6 +230,18 @@ export class Tensor {
     if ((mode.tracer ?? mode.mod) && this.numel() === 1) stringConversion.check?.(captureSite());
     return this.summary();
   }
+}
+
+const placeholders = new WeakMap<TensorType, Tensor>();
+
+/** @internal Stands for a tensor that is not at hand. It has the shape, dtype and device, and is disposed of. */
+export function placeholderOf(type: TensorType): Tensor {
+  let placeholder = placeholders.get(type);
+  if (placeholder) return placeholder;
+  placeholder = new Tensor({ storage: new Storage(type.device, 0), offset: 0 }, type, false);
+  placeholder.dispose();
+  placeholders.set(type, placeholder);
+  return placeholder;
 }
 
 /** Adds methods that are declared by merging into the `Tensor` interface. */

@@ -1,8 +1,8 @@
 // A user's meta function, kernel and derivative, each wrapped in the checks that built-in ones need not pay for.
 import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
 import type { Shape } from '../backend/view';
+import { listOf, tensorsOf } from '../core/arguments';
 import { check, expect, isPlainObject, KINDS } from '../core/checks';
-import { listOf, tensorsOf } from '../core/dispatch';
 import { isFloating } from '../core/dtype';
 import { mode } from '../core/mode';
 import type { Arguments, Op, Spec } from '../core/registry';

@@ -1,7 +1,8 @@
 import type { BackendName } from '../backend/addon';
 import { backendOf } from '../backend/device';
 import { badArgument } from '../backend/errors';
-import { mapTensors, register } from '../core/dispatch';
+import { mapTensors } from '../core/arguments';
+import { register } from '../core/dispatch';
 import type {
   ArgumentsOf,
   Each,

@@ -4,7 +4,7 @@ import { badArgument, FlashtraceError } from '../backend/errors';
 import { seatOf } from '../backend/world/launcher';
 import { job, joinWorld, type Engine, type World } from '../backend/world/world';
 import { expect, KINDS, numberThat, oneOf, readOptions } from '../core/checks';
-import { refuseInTrace } from '../core/mode';
+import { breakGraph } from '../core/mode';
 import { temporaries } from '../core/scope';
 import { allGather } from '../ops/collectives';
 import { bestDevice } from '../ops/devices';
@@ -82,7 +82,7 @@ export function init(options?: InitOptions): World {
   if (job.world && options !== undefined)
     throw new FlashtraceError('DISTRIBUTED', `${WHERE}: only the first call may have options`);
   if (job.world) return job.world;
-  refuseInTrace(WHERE);
+  breakGraph(WHERE);
   const seat = seatOf(process.env);
   const own = deviceFor(device ?? backendOf(bestDevice()), seat.localRank);
   if (engine === 'nccl' && own === 'cpu')
@@ -95,6 +95,6 @@ export function init(options?: InitOptions): World {
 
 /** Returns once every rank has called it. */
 export function barrier(): void {
-  refuseInTrace('distributed.barrier');
+  breakGraph('distributed.barrier');
   exchange(Int32Array.of(0));
 }

@@ -2,7 +2,7 @@ import { badArgument } from '../backend/errors';
 import { axesOf, describeSharding, meshOf, shardingOf, specOf } from '../backend/world/mesh';
 import type { Mesh, PartitionSpec, Sharding } from '../backend/world/mesh';
 import { expectTensor } from '../core/checks';
-import { refuseInTrace, untraced } from '../core/mode';
+import { breakGraph, untraced } from '../core/mode';
 import { temporaries } from '../core/scope';
 import { localOf, wholeOf } from '../core/shards';
 import type { Tensor } from '../core/tensor';
@@ -12,7 +12,7 @@ import { readSpec, resharded } from '../ops/sharding/marks';
 
 function shardInPlace(where: string, member: Tensor, wanted: Sharding): void {
   if (describeSharding(member.sharding) === describeSharding(shardingOf(wanted))) return;
-  refuseInTrace("Changing a parameter's sharding");
+  breakGraph("Changing a parameter's sharding");
   untraced(() =>
     temporaries(() => {
       const tensors = [member, member.peekGrad() ?? []].flat();

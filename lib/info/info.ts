@@ -4,7 +4,7 @@ import { attentionForward } from '../attention/op';
 import { attentionPaths, PATHS, type AttentionPath } from '../attention/paths';
 import { addonFor, ROOT, type BackendName, type DeviceInfo } from '../backend/addon';
 import { runtimeOf, type Device } from '../backend/device';
-import { refuseInTrace } from '../core/mode';
+import { breakGraph } from '../core/mode';
 import { zeros } from '../ops/creation';
 import { obstacleTo } from '../ops/devices';
 import { failureOf, finding, type Finding } from './finding';
@@ -99,7 +99,7 @@ function reportBackend(backend: BackendName): BackendReport {
 
 /** What works on this machine, and why the rest does not, as plain data. It starts every device. */
 export function info(): Info {
-  refuseInTrace('info');
+  breakGraph('info');
   const { version } = JSON.parse(readFileSync(join(ROOT, 'package.json'), 'utf8')) as {
     version: string;
   };

@@ -3,7 +3,7 @@ import { isDeepStrictEqual } from 'node:util';
 import { isDevice, type Device } from '../backend/device';
 import { badArgument, describe } from '../backend/errors';
 import { check, expect, isPlainObject, KINDS, readOptions } from '../core/checks';
-import { refuseInTrace } from '../core/mode';
+import { breakGraph } from '../core/mode';
 import { scope, temporaries, tensorsIn } from '../core/scope';
 import { forThisRank } from '../distributed/saving';
 import type { StateDict } from '../nn/state';
@@ -78,7 +78,7 @@ export async function saveCheckpoint(
   options?: { data?: unknown },
 ): Promise<void> {
   const where = 'saveCheckpoint';
-  refuseInTrace(where);
+  breakGraph(where);
   if (isIndex(expect(where, 'path', path, PATH)))
     throw badArgument(where, 'path', 'that of one file, not of an index', path);
   const { data = null } = readOptions(where, options, { data: PLAIN_DATA });
@@ -177,7 +177,7 @@ export async function readCheckpoint(
   path: string,
   options?: { device?: Device },
 ): Promise<Checkpoint> {
-  refuseInTrace('readCheckpoint');
+  breakGraph('readCheckpoint');
   expect('readCheckpoint', 'path', path, PATH);
   const { device = 'cpu' } = readOptions('readCheckpoint', options, { device: KINDS.device });
   const { version, states, rng, data } = await scope(() => readParts(path, device, () => true));
@@ -205,7 +205,7 @@ export async function loadCheckpoint(
   parts: Record<string, Stateful>,
 ): Promise<{ data: unknown }> {
   const where = 'loadCheckpoint';
-  refuseInTrace(where);
+  breakGraph(where);
   expect(where, 'path', path, PATH);
   const named = partsOf(
     where,

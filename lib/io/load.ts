@@ -5,7 +5,7 @@ import { describe } from '../backend/errors';
 import { BYTES, FLOAT8, MAX_RANK } from '../backend/view';
 import { check, expect, KINDS, oneOf, readOptions } from '../core/checks';
 import { isFloating } from '../core/dtype';
-import { refuseInTrace } from '../core/mode';
+import { breakGraph } from '../core/mode';
 import { scope } from '../core/scope';
 import { countOf } from '../core/shape';
 import type { Tensor } from '../core/tensor';
@@ -152,7 +152,7 @@ async function readAll(path: string, options: LoadOptions): Promise<[string, Ten
 
 /** Reads a safetensors file, an index of shards, or a folder with either under its usual name. */
 export async function load(path: string, options?: LoadOptions): Promise<StateDict> {
-  refuseInTrace('load');
+  breakGraph('load');
   expect('load', 'path', path, PATH);
   const read = readOptions('load', options, OPTIONS);
   const found = await accessing(path, 'read', async () =>

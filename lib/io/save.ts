@@ -1,7 +1,7 @@
 import { badArgument, describe, FlashtraceError } from '../backend/errors';
 import { BYTES } from '../backend/view';
 import { expect, expectTensor, isPlainObject, KINDS, readOptions } from '../core/checks';
-import { refuseInTrace } from '../core/mode';
+import { breakGraph } from '../core/mode';
 import { keep, temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { asPartOfSave, writeOnce } from '../distributed/saving';
@@ -186,7 +186,7 @@ export async function writeTensors(
  * go beside it. The tensors must not change until it is done.
  */
 export async function save(path: string, tensors: StateDict, options?: SaveOptions): Promise<void> {
-  refuseInTrace('save');
+  breakGraph('save');
   expect('save', 'path', path, PATH);
   const read = readOptions('save', options, { metadata: METADATA, maxShardBytes: KINDS.count });
   if (read.maxShardBytes && !isIndex(path))

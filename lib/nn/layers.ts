@@ -1,8 +1,8 @@
 // The standard layers, initialised as PyTorch's are.
 import { badArgument } from '../backend/errors';
 import type { Shape } from '../backend/view';
+import { listOf } from '../core/arguments';
 import { expect, KINDS, readOptions } from '../core/checks';
-import { listOf } from '../core/dispatch';
 import { isFloating } from '../core/dtype';
 import { refuseFloat8 } from '../core/float8';
 import { temporaries } from '../core/scope';

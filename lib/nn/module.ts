@@ -4,7 +4,7 @@ import type { DType } from '../backend/view';
 import { expect, KINDS, readOptions } from '../core/checks';
 import { holdsFloats, isFloating } from '../core/dtype';
 import { refuseFloat8 } from '../core/float8';
-import { mode, refuseInTrace, untraced } from '../core/mode';
+import { breakGraph, mode, untraced } from '../core/mode';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { readPlacement, type Placement } from '../ops/copies';
@@ -31,7 +31,7 @@ export abstract class Module {
   abstract forward(...inputs: never[]): unknown;
 
   get training(): boolean {
-    mode.tracer?.guard(() => this.#training, `${this.constructor.name}.training`);
+    mode.tracer?.settings.set(`${this.constructor.name}.training`, this.#training);
     if (!this.#isModeSet) expectModeReaches(this);
     return this.#training;
   }
@@ -39,7 +39,6 @@ export abstract class Module {
   set training(training: boolean) {
     expect('train', 'training', training, KINDS.boolean);
     this.#isModeSet = true;
-    if (training !== this.training) refuseInTrace('Switching between train() and eval()');
     this.#training = training;
   }
 
@@ -94,7 +93,7 @@ export abstract class Module {
     if (dtype) refuseFloat8('to', 'a module', dtype);
     if (dtype && !isFloating(dtype))
       throw badArgument('to', "a module's dtype", 'floating', dtype, 'DTYPE_MISMATCH');
-    refuseInTrace('Moving a module');
+    breakGraph('Moving a module');
     const members = new Set(membersOf(this).map(({ member }) => member));
     replaceAll(
       [...members]
@@ -142,7 +141,7 @@ export abstract class Module {
       strict: KINDS.boolean,
       assign: KINDS.boolean,
     });
-    refuseInTrace('loadStateDict');
+    breakGraph('loadStateDict');
     const targets = this.#state();
     const result = compareState(state, targets, strict);
     const sources = new Map<Tensor, Tensor>();

@@ -1,7 +1,7 @@
 import { expectFloating, expectTensor, KINDS, readOptions } from '../core/checks';
 import { isFloating } from '../core/dtype';
 import type { Source } from '../core/history';
-import { refuseInTrace, untraced } from '../core/mode';
+import { noGrad } from '../core/mode';
 import { keep } from '../core/scope';
 import { Tensor } from '../core/tensor';
 import { noteGradient, noteUse } from './hidden';
@@ -10,8 +10,7 @@ import { enrol } from './members';
 /** A tensor that is part of a module's state. It shares `data`'s memory if that is contiguous. */
 export abstract class ModuleTensor extends Tensor {
   protected constructor(data: Tensor) {
-    refuseInTrace(`Making a ${new.target.name}`, 'Build the module outside');
-    const source = untraced(() => expectTensor(new.target.name, 'data', data).contiguous());
+    const source = noGrad(() => expectTensor(new.target.name, 'data', data).contiguous());
     super(source);
     source.dispose();
     keep(this);

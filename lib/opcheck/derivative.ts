@@ -1,11 +1,11 @@
 // Compares `backward` with finite differences.
 import { FlashtraceError } from '../backend/errors';
 import { FLOAT8, type DType } from '../backend/view';
-import { propagate } from '../core/autograd';
-import { tensorsOf } from '../core/dispatch';
+import { tensorsOf } from '../core/arguments';
+import type { NamedTensor } from '../core/arguments';
+import { propagate } from '../core/backward';
 import { isFloating } from '../core/dtype';
 import { withMode } from '../core/mode';
-import type { NamedTensor } from '../core/record';
 import type { Arguments } from '../core/registry';
 import { temporaries } from '../core/scope';
 import { repeatsElements } from '../core/shape';

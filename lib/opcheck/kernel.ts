@@ -2,7 +2,8 @@
 import { formatShape } from '../backend/errors';
 import { Storage } from '../backend/storage';
 import { BYTES } from '../backend/view';
-import { listOf, runKernel, tensorsOf } from '../core/dispatch';
+import { listOf, tensorsOf } from '../core/arguments';
+import { runKernel } from '../core/kernels';
 import type { Arguments, Spec } from '../core/registry';
 import { temporaries } from '../core/scope';
 import { denseStrides, spanOf } from '../core/shape';

@@ -1,6 +1,6 @@
 // Compares eager results with those on the meta device, in a compiled function, and of a reference.
 import { compile } from '../compile';
-import { listOf, tensorsOf } from '../core/dispatch';
+import { listOf, tensorsOf } from '../core/arguments';
 import type { Arguments } from '../core/registry';
 import { temporaries } from '../core/scope';
 import { Tensor } from '../core/tensor';

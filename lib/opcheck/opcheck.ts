@@ -1,7 +1,7 @@
 import { badArgument } from '../backend/errors';
+import { checked } from '../core/arguments';
 import { check, isPlainObject, KINDS, readOptions } from '../core/checks';
-import { checked } from '../core/dispatch';
-import { mode, refuseInTrace, withMode } from '../core/mode';
+import { breakGraph, mode, withMode } from '../core/mode';
 import { definitions, type Arguments, type Op, type OpFunction } from '../core/registry';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
@@ -43,7 +43,7 @@ export function opcheck<Args>(
   args: NoInfer<Args> | readonly unknown[],
   options?: OpcheckOptions<NoInfer<Args>>,
 ): void {
-  refuseInTrace('opcheck');
+  breakGraph('opcheck');
   const definition = definitions.get(op);
   if (!definition) throw badArgument('opcheck', 'op', 'one from defineOp or ops', op);
   const { reference, differentiableOutputs } = readOptions('opcheck', options, OPTIONS);
@@ -70,7 +70,7 @@ export function opcheck<Args>(
   const { deterministic } = mode;
   mode.deterministic = true;
   try {
-    withMode({ grad: true, autocast: undefined }, () => temporaries(runChecks));
+    withMode({ grad: true, autocast: undefined, tracer: undefined }, () => temporaries(runChecks));
   } finally {
     mode.deterministic = deterministic;
     subject.rewind();

@@ -68,7 +68,7 @@ export function expectHeld(where: string, name: string, operand: Operand, dtype:
 export function commonShape(where: string, operands: readonly Operand[]): Shape {
   return broadcastShapes(
     where,
-    operands.flatMap((operand) => (typeof operand === 'number' ? [] : [operand.shape])),
+    operands.filter((operand) => typeof operand !== 'number').map(({ shape }) => shape),
   );
 }
 

@@ -5,7 +5,7 @@ import { canonical, isDevice, type Device } from '../backend/device';
 import { badArgument } from '../backend/errors';
 import { expect, isPlainObject, KINDS } from '../core/checks';
 import { register } from '../core/dispatch';
-import { refuseInTrace, untraced } from '../core/mode';
+import { breakGraph, untraced } from '../core/mode';
 import { keep } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { empty } from './creation';
@@ -19,10 +19,10 @@ export interface RngState {
 
 let origin: RngState = { seed: randomInt(2 ** 47), offsets: {} };
 const generators = new Map<Device, Tensor>();
-const watchers = new Set<(generator: Tensor) => void>();
 
 function reset(generator: Tensor): Tensor {
   if (generator.device === 'meta') return generator;
+  generator.storage.version += 1;
   generator.storage.write(
     0,
     BigInt64Array.of(BigInt(origin.seed), BigInt(origin.offsets[generator.device] ?? 0)),
@@ -45,20 +45,8 @@ export function generatorOn(given: Device): Tensor {
   if (!generator) {
     generator = untraced(() => reset(keep(empty([4], { dtype: 'int32', device }))));
     generators.set(device, generator);
-    for (const watcher of watchers) watcher(generator);
   }
   return generator;
-}
-
-/** Calls `fn`, and shows `watcher` each generator before `fn` can draw from it. */
-export function watchingGenerators<T>(watcher: (generator: Tensor) => void, fn: () => T): T {
-  for (const generator of generators.values()) watcher(generator);
-  watchers.add(watcher);
-  try {
-    return fn();
-  } finally {
-    watchers.delete(watcher);
-  }
 }
 
 /** The state for one random op. */
@@ -67,7 +55,7 @@ export function drawState(device: Device): Tensor {
 }
 
 export function getRngState(): RngState {
-  refuseInTrace('getRngState');
+  breakGraph('getRngState');
   const offsets = { ...origin.offsets };
   for (const [device, generator] of generators) {
     if (device !== 'meta')
@@ -88,12 +76,13 @@ export function isRngState(state: unknown): state is RngState {
 }
 
 export function setRngState(state: RngState): void {
-  refuseInTrace('Setting the random state');
   if (!isRngState(state))
     throw badArgument('setRngState', 'state', 'what getRngState() returned', state);
   const offsets = Object.entries(state.offsets).map(
     ([device, offset]) => [canonical(device as Device), offset] as const,
   );
+  for (const { storage } of generators.values())
+    storage.backlog?.hostRead('Setting the random state');
   origin = { seed: state.seed, offsets: Object.fromEntries(offsets) };
   generators.forEach(reset);
 }

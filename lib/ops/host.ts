@@ -105,20 +105,12 @@ export function tensor(data: TensorData, options?: TensorOptions & { shape?: Sha
   }
   return create('tensor', rest, found, ({ dtype, device }) => {
     const values = flatten(data, found.shape, dtype, !rest.dtype && dtype === 'bool');
-    const upload = (): Tensor => {
-      const uploaded = empty(shape, { dtype: hostDtype(dtype), device });
-      if (device !== 'meta') uploaded.storage.write(0, values);
-      return uploaded;
-    };
-    // In a trace the data is an input of the graph, and each run gets its own copy.
-    if (mode.tracer) {
-      return temporaries(() => {
-        const constant = untraced(upload);
-        mode.tracer?.constant?.(constant.storage, values);
-        return constant.to(dtype).clone();
-      });
-    }
-    return dtype === hostDtype(dtype) ? upload() : temporaries(() => upload().to(dtype));
+    // Host data is there at once, and so is an input of any graph.
+    const uploaded = untraced(() => empty(shape, { dtype: hostDtype(dtype), device }));
+    if (device !== 'meta') uploaded.storage.write(0, values);
+    if (dtype === uploaded.dtype) return uploaded;
+    using staging = uploaded;
+    return staging.to(dtype);
   });
 }
 

@@ -97,12 +97,6 @@ function rewrite(name: string, x: Tensor, compute: () => Tensor): Tensor {
       `${name}: the target is a leaf that has requiresGrad, or a view of one. Change it inside noGrad()`,
     );
   }
-  if (mode.tracer && !mode.tracer.lazy && !mode.tracer.made(x.storage)) {
-    throw new FlashtraceError(
-      'TRACING',
-      `${name}: gradients cannot follow a change to a tensor from outside a compiled function. Change a clone(), or use noGrad()`,
-    );
-  }
   temporaries(() => {
     const computed = compute().to(x.dtype);
     const result = x.sharding || computed.sharding ? splitAs(computed, x.sharding) : computed;

@@ -3,7 +3,7 @@ import { viewOf, type Layout, type Shape, type View } from '../backend/view';
 import { expectDtype, expectFloating, expectShape, expectTensor } from '../core/checks';
 import { register } from '../core/dispatch';
 import { temporaries } from '../core/scope';
-import { broadcastShapes, countOf, viewStrides } from '../core/shape';
+import { broadcastShapes, countOf, isContiguous, viewStrides } from '../core/shape';
 import { defineMethods, type Tensor } from '../core/tensor';
 import { dense } from './copies';
 import { lowered } from './precision';
@@ -26,7 +26,7 @@ function seen(view: View, as: typeof asBatch): View {
 }
 
 function seeable(x: Tensor, as: typeof asBatch): Tensor {
-  return viewStrides(x, as(x)) ? x : x.clone();
+  return isContiguous(x) || viewStrides(x, as(x)) ? x : x.clone();
 }
 
 const matmul = register({

@@ -1,5 +1,6 @@
 import { badArgument, formatShape } from '../backend/errors';
 import type { Shape } from '../backend/view';
+import { listOf } from '../core/arguments';
 import {
   expect,
   expectFloating,
@@ -8,7 +9,7 @@ import {
   KINDS,
   readOptions,
 } from '../core/checks';
-import { listOf, register } from '../core/dispatch';
+import { register } from '../core/dispatch';
 import { firstGradient } from '../core/record';
 import type { Spec } from '../core/registry';
 import { temporaries } from '../core/scope';

@@ -1,8 +1,9 @@
 // Work along one dim: sums, extremes, running sums and top-k.
 import { badArgument } from '../backend/errors';
 import { viewOf, type DType, type Layout, type Shape, type View } from '../backend/view';
+import { listOf } from '../core/arguments';
 import { check, expect, expectFloating, KINDS, readOptions } from '../core/checks';
-import { listOf, register } from '../core/dispatch';
+import { register } from '../core/dispatch';
 import { holdsFloats, isFloating } from '../core/dtype';
 import { temporaries } from '../core/scope';
 import { axis, countOf, viewStrides } from '../core/shape';

@@ -1,7 +1,6 @@
 import { badArgument } from '../backend/errors';
 import { check, KINDS, readOptions } from '../core/checks';
 import { register } from '../core/dispatch';
-import { mode } from '../core/mode';
 import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/copies';
 import { shardwise } from '../ops/sharding/rules';
@@ -132,10 +131,6 @@ export class Adam extends Optimizer {
     updates: readonly Update[],
     { lr, weightDecay = this.weightDecay, skip }: StepSettings,
   ): void {
-    mode.tracer?.guard(
-      () => `${this.betas.join()} ${this.eps} ${this.weightDecay}`,
-      "Adam's setting of betas, eps and weightDecay",
-    );
     const {
       betas: [beta1, beta2],
       eps,
@@ -143,13 +138,13 @@ export class Adam extends Optimizer {
     for (const mastered of [false, true]) {
       const group = updates.filter(({ state }) => 'masterWeight' in state === mastered);
       if (group.length === 0) continue;
-      const column = (name: string): Tensor[] => group.flatMap(({ state }) => state[name] ?? []);
+      const column = (name: string): Tensor[] => group.map(({ state }) => state[name]);
       adamStep({
         weights: group.map(({ weight }) => weight),
         grads: group.map(({ grad }) => grad),
         means: column('expAvg'),
         squares: column('expAvgSq'),
-        masters: column('masterWeight'),
+        masters: mastered ? column('masterWeight') : [],
         steps: column('step'),
         lr,
         beta1,

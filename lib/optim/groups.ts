@@ -1,7 +1,7 @@
 import type { Device } from '../backend/device';
 import { badArgument } from '../backend/errors';
 import { check, expect, expectTensor, isPlainObject, KINDS, readOptions } from '../core/checks';
-import { mode, refuseInTrace, untraced } from '../core/mode';
+import { untraced } from '../core/mode';
 import { keep } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { full } from '../ops/creation';
@@ -48,13 +48,11 @@ export class ParamGroup {
   }
 
   get lr(): number {
-    mode.tracer?.guard(() => this.#lr, "an optimizer's lr");
     return this.#lr;
   }
 
   /** Takes effect at the next step, compiled or not. */
   set lr(lr: number) {
-    refuseInTrace('Setting lr', 'Set it between calls, which needs no new trace');
     this.#lr = expect(this.where, 'lr', lr, KINDS.nonNegative);
     for (const rate of this.#rates.values()) rate.fill_(lr);
   }

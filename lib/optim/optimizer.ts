@@ -3,9 +3,10 @@ import { badArgument, describe, FlashtraceError } from '../backend/errors';
 import type { DType, Shape } from '../backend/view';
 import { describeSharding } from '../backend/world/mesh';
 import { expect, expectFloating, isPlainObject, KINDS } from '../core/checks';
-import { refuseInTrace, untraced, withMode } from '../core/mode';
+import { breakGraph, untraced, withMode } from '../core/mode';
 import { keep, temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
+import type { TensorType } from '../core/tensor-type';
 import { expectAllTrained, noteOptimizer } from '../nn/hidden';
 import { enrol } from '../nn/members';
 import { compareState, type StateDict } from '../nn/state';
@@ -75,6 +76,8 @@ export abstract class Optimizer {
   readonly paramGroups: readonly ParamGroup[];
   readonly #masterWeights: boolean;
   readonly #states = new Map<Tensor, Record<string, Tensor>>();
+  /** What each whole parameter was like when its state was last placed. */
+  readonly #placedFor = new Map<Tensor, TensorType | undefined>();
   readonly #names: readonly Names[];
   /** Which gradient of each parameter the last step used. */
   readonly #used = new Map<Tensor, { serial: number; version: number }>();
@@ -86,7 +89,6 @@ export abstract class Optimizer {
     { lr = 1e-3, masterWeights = true }: OptimizerOptions,
   ) {
     const where = new.target.name;
-    refuseInTrace('Making an optimizer', 'Make it outside');
     this.paramGroups = Object.freeze(readGroups(where, parameters, lr));
     this.parameters = Object.freeze(this.paramGroups.flatMap(({ params }) => params));
     if (this.parameters.length === 0)
@@ -133,13 +135,18 @@ export abstract class Optimizer {
   step(): void {
     expectAllTrained(this.parameters);
     withMode({ grad: false, autocast: undefined }, () => {
-      this.parameters.forEach((weight, i) => weight.expectUsable('step', `parameters[${i}]`));
+      this.parameters.forEach((weight, i) => {
+        if (weight.disposed) weight.expectUsable('step', `parameters[${i}]`);
+      });
       // All state is made first, so that running out of memory for it leaves no group a step ahead.
       const updatesOf = ({ params }: ParamGroup): Update[] =>
-        params.flatMap((weight) => {
-          const grad = weight.peekGrad();
-          return grad ? [{ weight, grad, state: this.#stateOf(weight) }] : [];
-        });
+        params
+          .filter((weight) => weight.peekGrad())
+          .map((weight) => ({
+            weight,
+            grad: weight.peekGrad() as Tensor,
+            state: this.#stateOf(weight),
+          }));
       this.paramGroups.map(updatesOf).forEach((updates, i) => {
         const group = this.paramGroups[i];
         for (const [device, local] of byDevice(updates, ({ weight }) => weight)) {
@@ -181,7 +188,7 @@ export abstract class Optimizer {
 
   /** Gives each parameter the state that has its name. It copies in place, so compiled steps go on. */
   loadStateDict(given: StateDict): void {
-    refuseInTrace('loadStateDict');
+    breakGraph('loadStateDict');
     const state = this.inOwnOrder(given);
     const targets = this.#flatState();
     compareState(
@@ -275,6 +282,8 @@ export abstract class Optimizer {
   /** Made at first use and outside any graph, and moved or split when its parameter has been. */
   #stateOf(weight: Tensor): Record<string, Tensor> {
     const state = this.#states.get(weight) ?? {};
+    const type = weight.type;
+    if (this.#placedFor.get(weight) === type && !weight.sharding) return state;
     this.#states.set(weight, state);
     const { device } = weight;
     const wanted = this.describeState(weight);
@@ -297,6 +306,7 @@ export abstract class Optimizer {
         old?.dispose();
       });
     }
+    this.#placedFor.set(weight, weight.sharding ? undefined : type);
     return state;
   }
 }

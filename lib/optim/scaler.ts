@@ -10,7 +10,7 @@ import {
   readOptions,
 } from '../core/checks';
 import { fitsInt32 } from '../core/dtype';
-import { mode, refuseInTrace, untraced, withMode, type Tracer } from '../core/mode';
+import { breakGraph, untraced, withMode } from '../core/mode';
 import { keep, temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { compareState, type StateDict } from '../nn/state';
@@ -64,15 +64,8 @@ interface State {
 
 /** How far an optimizer has come since the last `update`. */
 interface Progress {
-  /** A replay does not repeat this bookkeeping, so what a trace noted holds only within it. */
-  readonly trace: Tracer | undefined;
   /** Whether its gradients overflowed. Undefined once it has stepped. */
   overflow: Tensor | undefined;
-}
-
-/** After a graph break the body runs on each call, as it does eagerly. */
-function currentTrace(): Tracer | undefined {
-  return mode.tracer?.lazy ? undefined : mode.tracer;
 }
 
 function expectOptimizer(where: string, optimizer: unknown): void {
@@ -84,13 +77,6 @@ function calledAgain(method: string, earlier: string): FlashtraceError {
   return new FlashtraceError(
     'INVALID_ARGUMENT',
     `${method}: ${earlier} has already been called for this optimizer since the last update()`,
-  );
-}
-
-function splitAcross(earlier: string, later: string): FlashtraceError {
-  return new FlashtraceError(
-    'TRACING',
-    `${later}: the ${earlier} before it ran on the other side of a compiled function's edge. Put both inside it, or both outside`,
   );
 }
 
@@ -106,7 +92,6 @@ export class GradScaler {
   readonly #progress = new Map<Optimizer, Progress>();
 
   constructor(options?: GradScalerOptions) {
-    refuseInTrace('Making a GradScaler', 'Make it outside');
     const read = readOptions('GradScaler', options, OPTIONS);
     this.growthFactor = read.growthFactor ?? 2;
     this.backoffFactor = read.backoffFactor ?? 0.5;
@@ -132,10 +117,8 @@ export class GradScaler {
   unscale_(optimizer: Optimizer): void {
     expectOptimizer('unscale_', optimizer);
     if (!this.enabled) return;
-    this.#guardProgress('unscale_', optimizer);
     const progress = this.#progress.get(optimizer);
-    if (progress && progress.trace === currentTrace())
-      throw calledAgain('unscale_', progress.overflow ? 'unscale_' : 'step');
+    if (progress) throw calledAgain('unscale_', progress.overflow ? 'unscale_' : 'step');
     this.#unscale('unscale_', optimizer);
   }
 
@@ -143,14 +126,7 @@ export class GradScaler {
   step(optimizer: Optimizer): void {
     expectOptimizer('step', optimizer);
     if (!this.enabled) return optimizer.step();
-    this.#guardProgress('step', optimizer);
-    let progress = this.#progress.get(optimizer);
-    if (progress && progress.trace !== currentTrace() && !mode.tracer?.lazy) {
-      this.#progress.delete(optimizer);
-      if (progress.overflow) throw splitAcross('unscale_', 'step');
-      progress = undefined;
-    }
-    progress ??= this.#unscale('step', optimizer);
+    const progress = this.#progress.get(optimizer) ?? this.#unscale('step', optimizer);
     const { overflow } = progress;
     if (!overflow) throw calledAgain('step', 'step');
     optimizer.stepUnless(overflow);
@@ -162,7 +138,6 @@ export class GradScaler {
   update(newScale?: number): void {
     if (newScale !== undefined) expect('update', 'newScale', newScale, SCALE);
     if (!this.enabled) return;
-    this.#guardProgress('update');
     for (const { overflow } of this.#progress.values()) overflow?.dispose();
     this.#progress.clear();
     const { scale, growthTracker, overflowed } = this.#state;
@@ -195,7 +170,7 @@ export class GradScaler {
 
   /** Copies in place, so that compiled steps go on as they are. */
   loadStateDict(state: StateDict): void {
-    refuseInTrace('loadStateDict');
+    breakGraph('loadStateDict');
     if (!this.enabled) return;
     const targets = new Map(this.#saved());
     compareState(state, targets, true);
@@ -224,15 +199,6 @@ export class GradScaler {
     });
   }
 
-  /** A graph can neither see nor clear what eager calls have noted: of one optimizer, or of any. */
-  #guardProgress(method: string, optimizer?: Optimizer): void {
-    if (!currentTrace()) return;
-    const begunOutside = (): boolean =>
-      [...this.#progress].some(([each, { trace }]) => !trace && each === (optimizer ?? each));
-    if (begunOutside()) throw splitAcross('unscale_ or step', method);
-    mode.tracer?.guard(begunOutside, "whether a GradScaler's iteration has begun outside");
-  }
-
   #unscale(method: string, optimizer: Optimizer): Progress {
     const grads = optimizer.parameters.flatMap((parameter, i) => {
       const grad = parameter.peekGrad();
@@ -251,7 +217,7 @@ export class GradScaler {
         return found;
       }),
     );
-    const progress = { trace: currentTrace(), overflow: keep(overflow) };
+    const progress = { overflow: keep(overflow) };
     this.#progress.set(optimizer, progress);
     return progress;
   }

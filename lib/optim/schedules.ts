@@ -1,7 +1,7 @@
 // Learning-rate schedules: a factor for each step, and what applies it to an optimizer.
 import { badArgument } from '../backend/errors';
 import { check, expect, KINDS, readOptions } from '../core/checks';
-import { refuseInTrace } from '../core/mode';
+import { breakGraph } from '../core/mode';
 import { compareState, type StateDict } from '../nn/state';
 import { tensor } from '../ops/host';
 import { Optimizer } from './optimizer';
@@ -74,7 +74,6 @@ export class LambdaLR {
 
   /** Call it after each of the optimizer's steps, outside any compiled function. */
   step(): void {
-    refuseInTrace("A scheduler's step", 'Call it between calls, which needs no new trace');
     this.#moveTo(this.#steps + 1, this.#baseLrs);
   }
 
@@ -83,7 +82,7 @@ export class LambdaLR {
   }
 
   loadStateDict(state: StateDict): void {
-    refuseInTrace('loadStateDict');
+    breakGraph('loadStateDict');
     compareState(state, new Map(Object.entries(this.stateDict())), true);
     this.#moveTo(
       expect('loadStateDict', 'step', state.step.item(), KINDS.size),

@@ -1,6 +1,5 @@
 import { badArgument } from '../backend/errors';
 import { KINDS, readOptions } from '../core/checks';
-import { mode } from '../core/mode';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { where } from '../ops/binary';
@@ -55,10 +54,6 @@ export class SGD extends Optimizer {
     updates: readonly Update[],
     { lr, weightDecay = this.weightDecay, skip }: StepSettings,
   ): void {
-    mode.tracer?.guard(
-      () => `${this.momentum} ${this.nesterov} ${this.weightDecay}`,
-      "SGD's setting of momentum, nesterov and weightDecay",
-    );
     for (const update of updates) {
       const apply = (): void => this.updateOne(update, lr, weightDecay);
       temporaries(() => (skip ? undoneIf(skip, update, apply) : apply()));

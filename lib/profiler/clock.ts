@@ -1,7 +1,7 @@
 // Times on a device, from marks in its queue of work.
 import type { Runtime } from '../backend/device';
 import { FlashtraceError } from '../backend/errors';
-import { refuseInTrace } from '../core/mode';
+import { breakGraph, withMode } from '../core/mode';
 
 export class DeviceClock {
   private marks = 0;
@@ -29,9 +29,9 @@ export class DeviceClock {
 
 let measuring: string | undefined;
 
-/** A device has one list of marks, so one measurement runs at a time. */
+/** A device has one list of marks, so one measurement runs at a time. No compiled function around it defers its ops. */
 export function measuringAlone<T>(where: string, measure: () => T): T {
-  refuseInTrace(where, 'Put it around the call');
+  breakGraph(where);
   if (measuring) {
     throw new FlashtraceError(
       'INVALID_ARGUMENT',
@@ -40,7 +40,7 @@ export function measuringAlone<T>(where: string, measure: () => T): T {
   }
   measuring = where;
   try {
-    return measure();
+    return withMode({ tracer: undefined }, measure);
   } finally {
     measuring = undefined;
   }

@@ -149,6 +149,23 @@ class Addon {
     return {};
   }
 
+  // A WeakRef would keep its target until the event loop turns.
+  Napi::Value holdWeakly(const Call& call) {
+    require(call[1].IsFunction(), "a function");
+    std::vector<Napi::ObjectReference> references;
+    {
+      Napi::HandleScope handles(call.Env());  // These are strong, and must be gone first.
+      references = list(call[0], [](Napi::Value item) { return Napi::Weak(object(item)); });
+    }
+    call[1].As<Napi::Function>().Call({});
+    Napi::Array survivors = Napi::Array::New(call.Env(), references.size());
+    for (uint32_t i = 0; i < references.size(); ++i) {
+      const Napi::Object survivor = references[i].Value();
+      if (!survivor.IsEmpty()) survivors.Set(i, survivor);
+    }
+    return survivors;
+  }
+
   Napi::Value deviceCount(const Call& call) {
     return Napi::Number::New(call.Env(), count_devices());
   }
@@ -410,6 +427,7 @@ Napi::Object initialize(Napi::Env env, Napi::Object exports) {
 #define FT_EXPORT(method) \
   exports.Set(#method, Napi::Function::New(env, guarded<&Addon::method>, #method))
   FT_EXPORT(setCollector);
+  FT_EXPORT(holdWeakly);
   FT_EXPORT(deviceCount);
   FT_EXPORT(deviceInfo);
   FT_EXPORT(memoryStats);

@@ -145,14 +145,13 @@ onEachDevice('checkpoint', (device) => {
 describe('checkpoint', () => {
   const leaf = () => ft.ones([2], { requiresGrad: true });
 
-  it('calls fn again only for a backward pass', () => {
+  it('calls fn once, and never in a backward pass', () => {
     let calls = 0;
     const fn = (x) => (calls++, x.exp());
     ft.noGrad(() => ft.checkpoint(fn, leaf()));
     const loss = ft.checkpoint(fn, leaf()).sum();
-    assert.equal(calls, 2);
     loss.backward();
-    assert.equal(calls, 3);
+    assert.equal(calls, 2);
     assertFails(() => loss.backward(), 'AUTOGRAD', /retainGraph/);
   });
 
@@ -215,10 +214,32 @@ describe('checkpoint', () => {
     assertFails(() => loss.backward(), 'AUTOGRAD', /that fn reads, which has since been changed/);
   });
 
-  it('refuses a second run that differs from the first', () => {
-    let calls = 0;
-    const loss = ft.checkpoint((x) => (calls++ ? x.sin() : x.exp()), leaf()).sum();
-    assertFails(() => loss.backward(), 'AUTOGRAD', /ran exp\(float32\[2\]\) and then sin/);
+  for (const [mode, differentiate] of Object.entries(MODES))
+    it(`is right whatever becomes of what fn read, ${mode}`, () => {
+      const weight = ft.tensor([0.3, 0.7], { requiresGrad: true });
+      const [expected, actual] = [direct, ft.checkpoint].map((checkpoint) => {
+        const forward = (x) => {
+          const [state, data] = [{ gain: 2, op: 'sin' }, Float32Array.of(1, 2)];
+          for (let i = 0; i < 3; i++) {
+            x = checkpoint(() => x.mul(weight).add(ft.tensor(data)).mul(state.gain++)[state.op]());
+            [state.op, data[0]] = ['tanh', i];
+          }
+          return x.sum();
+        };
+        const gradients = differentiate(forward, [weight]);
+        return [1, 2, 3].flatMap((value) => gradients(ft.full([2], value)));
+      });
+      actual.forEach((tensor, i) => assertSame(tensor, expected[i]));
+    });
+
+  it('replays the draws from each seed that fn sets', () => {
+    const [expected, actual] = [direct, ft.checkpoint].map((checkpoint) => {
+      const x = ft.ones([64], { requiresGrad: true });
+      const noisy = (h, seed) => (ft.manualSeed(seed), ft.dropout(h).sin());
+      const loss = checkpoint(() => checkpoint(() => noisy(noisy(x, 1), 2)).mul(noisy(x, 3)));
+      return ft.grad(loss.sum(), x)[0];
+    });
+    assertSame(actual, expected);
   });
 
   it('refuses a gradient that does not pass through its results', () => {

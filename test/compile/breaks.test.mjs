@@ -1,4 +1,4 @@
-// A function's first call starts as an ordinary trace and its later ones do not, so each test makes several.
+// A function's first call records its ops and later ones follow them, so each test makes several.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
 import { addonCalls } from '../support/addon.mjs';
@@ -32,7 +32,7 @@ onEachDevice('graph breaks', (device) => {
           [1, 3, 5],
         );
         assert.deepEqual(seen, ['start', 0, 'start', 2, 'start', 4]);
-        assert.deepEqual(compiled.stats, { calls: 3, traces: 3, compiles: 2 });
+        assert.deepEqual(compiled.stats, { calls: 3, traces: 1, compiles: 2 });
       });
     }
 
@@ -164,10 +164,12 @@ onEachDevice('graph breaks', (device) => {
           return [thrice(() => run(x)), x.grad];
         });
       }
-      const outside = ft.compile(clipped)(leaf([1]));
-      assertFails(() => outside.backward(), 'GRAPH_BREAK', /backward pass, which must be whole/);
-      const inside = ft.compile((value) => clipped(value).backward());
-      assertFails(() => inside(leaf([1]).neg()), 'TRACING', /computed outside/);
+      assertLikeEager((wrap) => {
+        const x = leaf([1, 2]);
+        const [outside, inside] = [wrap(clipped), wrap((value) => clipped(value).sum().backward())];
+        thrice(() => (outside(x).mul(x).sum().backward(), inside(x.neg())));
+        return x.grad;
+      });
     });
 
     for (const place of ['before', 'within', 'after']) {

@@ -10,7 +10,7 @@ import { deterministically } from './support.mjs';
 onEachDevice('compiled calls', (device) => {
   deterministically();
 
-  it('run the body only to trace it, and keep the shape of nested results', () => {
+  it('run the body on each call, and give its very results', () => {
     let runs = 0;
     const compiled = ft.compile(({ pair: [a, b] }) => ({
       runs: ++runs,
@@ -22,7 +22,7 @@ onEachDevice('compiled calls', (device) => {
       });
       assert.deepEqual(
         [seen, parts[0].item(), parts[1], parts[2].b.item()],
-        [1, value + 10, null, 10],
+        [value, value + 10, null, 10],
       );
     }
   });

@@ -39,12 +39,7 @@ onEachDevice('explain', (device) => {
       explanation.kernelsPerGraph[0].flatMap((name) => name.split('+')).sort(),
       opsPerGraph[0].toSorted(),
     );
-    for (const guard of [
-      'args[0].shape is [2, 3]',
-      'args[1].by is 2',
-      'grad mode is on',
-      `a captured ${String(state)} keeps its memory, and its requiresGrad is false`,
-    ])
+    for (const guard of ['args[0].shape is [2, 3]', 'args[1].by is 2', 'grad mode is on'])
       assert.ok(explanation.guards.includes(guard), guard);
     const { trace, plan, code } = explanation.compileTimes;
     assert.ok(trace > 0 && plan > 0 && code >= 0, inspect(explanation.compileTimes));

@@ -1,11 +1,12 @@
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
 import { addonCalls } from '../support/addon.mjs';
+import { customOp } from '../support/custom-ops.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { assertSame, valuesOf } from '../support/numbers.mjs';
 import { sampler } from '../support/tensors.mjs';
-import { deterministically } from './support.mjs';
+import { assertLikeEager, deterministically } from './support.mjs';
 
 onEachDevice('gradients and compile', (device) => {
   deterministically();
@@ -87,9 +88,39 @@ onEachDevice('gradients and compile', (device) => {
       assertFails(() => pass(weight), 'AUTOGRAD', /changed in place/);
     });
 
-    it('refuse to stop at a tensor that was computed outside', () => {
-      const pass = ft.compile((x) => x.sum().backward());
-      assertFails(() => pass(leaf([1]).mul(2)), 'TRACING', /computed outside/);
+    it('go on through a tensor that was computed outside', () => {
+      const [x, pass] = [leaf([1]), ft.compile((value) => value.sum().backward())];
+      for (const factor of [2, 3, 4]) pass(x.mul(factor));
+      assert.equal(x.grad.item(), 9);
+    });
+
+    it('tell apart histories that differ only in what has a gradient, or in their links', () => {
+      const passes = [
+        (a, b) => a.sub(b.detach()),
+        (a, b) => a.detach().sub(b),
+        (a, b) => a.sub(b),
+        (a, b) => b.sub(a),
+        (a) => a.sub(a),
+      ];
+      assertLikeEager((wrap) => {
+        const [a, b] = [leaf([1, 2]), leaf([3, 5])];
+        const run = wrap((pass) => {
+          a.grad = b.grad = null;
+          pass(a, b).exp().sum().backward();
+          return [a.grad, b.grad];
+        });
+        return [...passes, ...passes].map((pass) => run(pass));
+      });
+    });
+
+    it("call a custom op's derivative each time", () => {
+      let gain = 0;
+      const op = customOp({ backward: (grad) => ({ x: grad.mul(++gain) }) });
+      const slope = ft.compile((x) => ft.grad(op(x), x)[0]);
+      assert.deepEqual(
+        [0, 1, 2, 3].map(() => slope(leaf([1])).item()),
+        [1, 2, 3, 4],
+      );
     });
 
     it('invalidate an eager history that read what the graph changes', () => {
@@ -187,10 +218,10 @@ onEachDevice('gradients and compile', (device) => {
 });
 
 describe('grad inside a compiled function', () => {
-  it('refuses a path that runs through a history from outside it', () => {
+  it('follows a path that runs through a history from outside it', () => {
     const weight = ft.full([1], 3, { requiresGrad: true });
     const ofWeight = ft.compile((doubled) => ft.grad(doubled.mul(weight), weight));
-    assert.throws(() => ofWeight(weight.mul(2)), { code: 'TRACING', message: /computed outside/ });
+    assert.deepEqual(ofWeight(weight.mul(2))[0].toArray(), [12]);
     const ofArgument = ft.compile((doubled) => ft.grad(doubled.mul(weight), doubled));
     assert.deepEqual(ofArgument(weight.mul(2))[0].toArray(), [3]);
   });

@@ -82,7 +82,7 @@ function interpret(program, outside, computations) {
       errors.push(`${kind} ${error.code}`);
     }
   }
-  // Returning a tensor whose history is out of date is an error, where eager waits for its next use.
+  // A tensor whose history is out of date cannot be stacked with the others.
   const stale = (tensor) => errorOf(() => tensor.expand(SHAPE));
   return {
     errors,

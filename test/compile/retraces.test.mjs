@@ -15,39 +15,35 @@ function reasonFor(fn, first, second) {
 describe('a new trace', () => {
   it('says which argument or mode changed', () => {
     const ones = (options) => ft.ones([2, 3], options);
-    const shared = ones();
-    const usual = (fn) => fn(ones(), { mask: [ones()], by: 1 });
-    const withX = (x) => (fn) => fn(x, { mask: [shared], by: 1 });
+    const usual = (fn) => fn(ones(), { rows: 1 });
+    const withX = (x) => (fn) => fn(x, { rows: 1 });
     for (const [second, reason] of [
       [withX(ft.ones([2, 4])), 'args[0].shape was [2, 3], and is now [2, 4]'],
       [withX(ft.ones([3]).expand([2, 3])), 'args[0].strides was [3, 1], and is now [0, 1]'],
-      [withX(ones({ dtype: 'int32' })), 'args[0].dtype was float32, and is now int32'],
-      [withX(ones({ requiresGrad: true })), 'args[0].requiresGrad was false, and is now true'],
-      [withX(shared), /^the memory of args\[1\]\.mask\[0\] was .* now that of args\[0\]/],
-      [(fn) => fn(ones(), { mask: [ones()], by: '1' }), 'args[1].by was 1, and is now "1"'],
-      [(fn) => fn(ones(), { mask: [ones()] }), 'args[1].by was 1, and is now absent'],
-      [(fn) => fn(ones(), { by: 1, mask: [ones()] }), /order of an argument's keys/],
-      [(fn) => ft.noGrad(() => usual(fn)), 'grad mode was on, and is now off'],
+      [withX(ones({ dtype: 'float16' })), 'args[0].dtype was float32, and is now float16'],
+      [(fn) => fn(ones(), { rows: 2 }), /^args\[1\]\.rows was 1, and is now 2; in matmul at /],
       [(fn) => ft.autocast('float16', () => usual(fn)), 'autocast was off, and is now float16'],
     ])
       assert[reason instanceof RegExp ? 'match' : 'equal'](
-        reasonFor((x) => x.neg(), usual, second),
+        reasonFor((x, { rows }) => x.narrow(0, 0, rows).matmul(x.transpose(0, 1)), usual, second),
         reason,
       );
   });
 
-  it('says which captured tensor or setting changed', () => {
+  it('says which setting changed, or else which op and at which line', () => {
     for (const [change, reason] of [
-      [({ layer }) => layer.to('bfloat16'), /^a captured float32 tensor \[2\] on cpu has moved/],
-      [({ layer }) => (layer.bias.requiresGrad = false), /^requiresGrad of a .* is now false$/],
-      [({ layer }) => layer.eval(), /^Linear\.training was true, and is now false$/],
-      [({ optimizer }) => (optimizer.lr = 2), /^an optimizer.s lr was 1, and is now 2$/],
-      [({ layer }) => (layer.bias.grad = ft.ones([2])), /^the grad of a .* was null, and is now a/],
+      [({ layer }) => layer.eval(), /^Dropout\.training was true, and is now false$/],
+      [
+        (state) => (state.x = ft.ones([3])),
+        /^in mul at .*retraces.test.mjs:\d+:\d+, x was .* \[2\] .*, and is now .* \[3\] /,
+      ],
+      [(state) => (state.by = 3), /^in mul at .*, y was 2, and is now 3$/],
+      [(state) => (state.op = 'sin'), /^it now reaches sin at .*, and not exp at /],
+      [(state) => (state.op = 'detach'), /^it now reaches the end of a graph, and not exp at /],
     ]) {
-      const layer = new ft.nn.Linear(1, 2);
-      const optimizer = new ft.optim.SGD(layer.parameters(), { lr: 1 });
-      const fn = () => [layer.bias.mul(optimizer.lr), layer.training, layer.bias.grad];
-      const second = (compiled) => (change({ layer, optimizer }), compiled());
+      const state = { layer: new ft.nn.Dropout(0.5), x: ft.ones([2]), by: 2, op: 'exp' };
+      const fn = () => state.layer.forward(state.x.mul(state.by))[state.op]();
+      const second = (compiled) => (change(state), compiled());
       assert.match(
         reasonFor(fn, (compiled) => compiled(), second),
         reason,
@@ -68,20 +64,21 @@ describe('many traces', () => {
   const scale = (x, by) => x.mul(by);
 
   it('warn once, with the reason', () => {
-    const compiled = ft.compile(scale);
-    const warnings = warningsOf(() => upTo(30).forEach((by) => compiled(ft.ones([1]), by)));
+    const spread = (x, length) => x.expand([length]).neg();
+    const compiled = ft.compile(spread);
+    const warnings = warningsOf(() => upTo(30).forEach((n) => compiled(ft.ones([1]), n)));
     assert.equal(warnings.length, 1);
     assert.match(
       warnings[0],
-      /^compiled scale keeps being traced .* args\[1\] was 7, and is now 8/,
+      /^compiled spread keeps being traced .* args\[1\] was 7, and is now 8/,
     );
   });
 
   it('do not warn of new lengths, with a few modes for each', () => {
     const compiled = ft.compile(scale);
-    const call = (length) => compiled(ft.ones([length]), length);
+    const call = (length, dtype) => compiled(ft.ones([length], { dtype }), length);
     const warnings = warningsOf(() =>
-      upTo(200).forEach((length) => (call(length), ft.noGrad(() => call(length)))),
+      upTo(200).forEach((length) => (call(length), call(length, 'float16'))),
     );
     assert.deepEqual([warnings, compiled.stats.traces], [[], 400]);
   });
@@ -102,7 +99,7 @@ describe('many traces', () => {
       return warningsOf(() => upTo(20).forEach((count) => compiled(ft.tensor(count))));
     });
     assert.deepEqual([changing.length, steady], [1, []]);
-    assert.match(changing[0], /^compiled repeat keeps compiling new graphs/);
+    assert.match(changing[0], /^compiled repeat keeps being traced again.* it now reaches add at/);
   });
 
   it('warn of new lengths without dynamic', () => {

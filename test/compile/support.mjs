@@ -24,12 +24,12 @@ function plain(value) {
 }
 
 /** `scenario(wrap)` must give the same tensors and values when `wrap` compiles as when it does nothing. */
-export function assertLikeEager(scenario) {
+export function assertLikeEager(scenario, label) {
   const [expected, actual] = [(fn) => fn, ft.compile].map((wrap) => {
     ft.manualSeed(7);
     return plain(scenario(wrap));
   });
-  assert.deepEqual(actual, expected);
+  assert.deepEqual(actual, expected, label);
 }
 
 /** The messages of the warnings that `fn` emits. */

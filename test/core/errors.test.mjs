@@ -110,7 +110,7 @@ const MISTAKES = {
     [() => ft.cat([x, gone]), /tensors\[1\]/],
     [() => ft.stack([x, gone]), /stack: tensors\[1\]/],
     [() => gone.toArray(), /toArray/],
-    [() => ft.compile((value) => value)(gone), /an argument/],
+    [() => ft.compile((value) => value.neg())(gone), /neg: x .* disposed/],
   ],
   NOT_SUPPORTED: [
     [() => ft.attention(...Array(3).fill(x.view([1, 2, 1, 3])), { descale: {} }), /descale/],

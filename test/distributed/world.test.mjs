@@ -125,7 +125,7 @@ describe('a mesh in a world of one', () => {
       assertFails(call, code, pattern);
   });
 
-  it('gives a compiled function a trace for each sharding', () => {
+  it('keeps each sharding through a compiled function', () => {
     const double = ft.compile((x) => x.mul(2));
     for (const spec of [
       ['data', null],
@@ -136,7 +136,7 @@ describe('a mesh in a world of one', () => {
       const result = double(ft.markSharding(ft.ones([2, 2]), meshOfOne(), spec));
       assert.deepEqual(ft.distributed.partitionSpecOf(result), spec);
     }
-    assert.equal(double.stats.traces, 3);
+    assert.equal(double.stats.traces, 1);
   });
 
   it('keeps a Splash config a value', () => {

@@ -33,7 +33,7 @@ onEachDevice('examples/padded-keys.mjs', (device) => {
   it('trains in both forms', () => {
     const [whole, broken] = outputOf('padded-keys.mjs', device).split('With lengths.toArray():');
     assert.match(whole, /^1 graph, 0 breaks[^]*\{ calls: 20, traces: 1, compiles: 1 \}/m);
-    assert.match(broken, /^2 graphs, 1 break,[^]*\{ calls: 20, traces: 20, compiles: 2 \}/m);
+    assert.match(broken, /^2 graphs, 1 break,[^]*\{ calls: 20, traces: 1, compiles: 2 \}/m);
     [whole, broken].forEach(assertTrains);
   });
 

@@ -178,18 +178,18 @@ onEachDevice('opcheck', (device) => {
   });
 
   it('finds what differs only when compiled', () => {
-    const isTraced = (x) => x.storage.fake !== undefined;
-    const meta = ({ x }) => ({ shape: x.shape, dtype: x.dtype, strides: isTraced(x) ? [2] : [1] });
+    const isTraced = () => mode.tracer !== undefined;
+    const meta = ({ x }) => ({ shape: x.shape, dtype: x.dtype, strides: isTraced() ? [2] : [1] });
     assertFinds(
       customOp({ meta }),
       [sample([3])],
       /strides \[2\] in a trace, but \[1\] in eager mode/,
     );
-    // State that meta leaves for the kernel goes stale, since a replay does not call meta.
-    let pending = 0;
+    // A kernel that reads state, which is another when a graph runs it.
+    let isDeferred = false;
     const stateful = customOp({
-      meta: (args) => ((pending = 1), likeX(args)),
-      kernel: ({ x }, out) => void (out.copy_(x.mul(pending)), (pending = 0)),
+      meta: (args) => ((isDeferred = isTraced()), likeX(args)),
+      kernel: ({ x }, out) => void out.copy_(x.mul(isDeferred ? 2 : 1)),
     });
     assertFinds(
       stateful,

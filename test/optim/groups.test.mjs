@@ -118,11 +118,8 @@ describe('schedules', () => {
     assert.deepEqual(ratesOf(optimizer), [0, 0]);
     scheduler.step();
     assert.deepEqual(ratesOf(optimizer), [0.5, 2]);
-    assertFails(
-      ft.compile(() => scheduler.step()),
-      'TRACING',
-      /between calls/,
-    );
+    ft.compile(() => scheduler.step(), { fullgraph: true })();
+    assert.deepEqual(ratesOf(optimizer), [1, 4]);
   });
 
   it('refuse bad arguments', () => {

@@ -124,22 +124,12 @@ describe('GradScaler', () => {
       'INVALID_ARGUMENT',
       /unscale_ has already been called/,
     );
-    assertFails(
-      ft.compile(() => scaler.step(optimizer)),
-      'TRACING',
-      /both inside it, or both outside/,
-    );
-    scaler.step(optimizer);
+    ft.compile(() => scaler.step(optimizer))();
     assertFails(() => scaler.step(optimizer), 'INVALID_ARGUMENT', /step has already been called/);
-    assertFails(
-      ft.compile(() => scaler.update()),
-      'TRACING',
-      /both inside/,
-    );
     assert.deepEqual(optimizer.parameters[0].grad.toArray(), [1, 1]);
     scaler.update();
     ft.compile(() => scaler.unscale_(optimizer))();
-    assertFails(() => scaler.step(optimizer), 'TRACING', /both inside/);
+    assertFails(() => scaler.unscale_(optimizer), 'INVALID_ARGUMENT', /already been called/);
   });
 
   it('carries an iteration across a graph break', () => {

@@ -124,9 +124,9 @@ describe('profile', () => {
     assertFails(() => ft.profile(async () => {}), 'INVALID_ARGUMENT', /synchronous/);
     assertFails(() => ft.profile(() => ft.profile(() => {})), 'INVALID_ARGUMENT', /inside profile/);
     assertFails(
-      ft.compile(() => ft.profile(() => {})),
-      'TRACING',
-      /around the call/,
+      ft.compile(() => ft.profile(() => {}), { fullgraph: true }),
+      'GRAPH_BREAK',
+      /^profile at/,
     );
     assertFails(() => profile.table({ sortBy: 'size' }), 'INVALID_ARGUMENT', /sortBy must be/);
     assertFails(() => profile.exportChromeTrace(1), 'INVALID_ARGUMENT', /path must be a string/);
@@ -144,11 +144,11 @@ describe('recordFunction', () => {
     assertFails(() => ft.recordFunction('name', async () => 3), 'INVALID_ARGUMENT', /synchronous/);
   });
 
-  it('is no graph break, and inside a compiled function covers only the tracing', () => {
+  it("is no graph break, and inside a compiled function covers only the host's time", () => {
     const step = ft.compile((x) => ft.recordFunction('body', () => x.neg()), { fullgraph: true });
     const x = ft.ones([2]);
     const profile = ft.profile(() => step(step(step(x))));
     assert.deepEqual(profile.result.toArray(), [-1, -1]);
-    assert.equal(callsOf(profile.rows()).body, 1);
+    assert.equal(callsOf(profile.rows()).body, 3);
   });
 });

@@ -20,7 +20,7 @@ function whyNoCompiler() {
 }
 
 /** A suite that needs the CUDA addon and NVRTC, and no GPU. */
-export const withCompiler = whyNoCompiler() ? describe.skip : describe;
+export const withCompiler = (...args) => (whyNoCompiler() ? describe.skip : describe)(...args);
 
 /** Calls `fn`, while each graph's one stretch of tasks goes through `change`. */
 function intercepting(change, fn) {

@@ -17,7 +17,7 @@ function isThere() {
   }
 }
 
-export const withHip = isThere() ? describe : describe.skip;
+export const withHip = (...args) => (isThere() ? describe : describe.skip)(...args);
 
 function llvm(tool, ...args) {
   const rocm = process.env.ROCM_PATH ?? '/opt/rocm';

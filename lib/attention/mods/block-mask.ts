@@ -123,18 +123,14 @@ export class BlockMask {
       refuse(`heads ${heads}`, 'SHAPE_MISMATCH');
     if (device !== this.device) refuse(`device '${device}'`, 'DEVICE_MISMATCH');
 
-    const changed = (): Tensor | undefined =>
-      this.#sources.find(
-        ({ tensor: { storage }, serial, version }) =>
-          storage.serial !== serial || storage.version !== version,
-      )?.tensor;
-    // One that was made in this trace is made again on each call.
-    if (!this.blocks.storage.fake)
-      mode.tracer?.guard(changed, 'what a block mask was created from');
-    if (!changed()) return this.traced;
+    const changed = this.#sources.find(
+      ({ tensor: { storage }, serial, version }) =>
+        storage.serial !== serial || storage.version !== version,
+    );
+    if (!changed) return this.traced;
     throw new FlashtraceError(
       'INVALID_ARGUMENT',
-      `attention: blockMask was created from a ${changed()?.summary()} that has since changed. Create it again, or pass maskMod, which keeps up`,
+      `attention: blockMask was created from a ${changed.tensor.summary()} that has since changed. Create it again, or pass maskMod, which keeps up`,
     );
   }
 }

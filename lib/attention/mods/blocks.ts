@@ -1,7 +1,7 @@
 // The op that sorts a mask's blocks into empty, partial and full, and the sharing of its results.
 import type { Device } from '../../backend/device';
 import type { Shape } from '../../backend/view';
-import { VALUE_KEY } from '../../compile/tree';
+import { VALUE_KEY } from '../../core/arguments';
 import { register } from '../../core/dispatch';
 import { mode } from '../../core/mode';
 import { keep } from '../../core/scope';
@@ -73,15 +73,13 @@ export function classifyBlocks(mask: Traced, extent: Extent): Tensor {
 
 /** Equal for two tensors only while they hold the same values. */
 function contentsOf({ storage, offset, shape, strides, dtype }: Tensor): string {
-  const source = `${storage.serial} ${storage.version} ${Boolean(storage.fake)}`;
+  const source = `${storage.serial} ${storage.version}`;
   return `${source} ${offset} ${shape.join()} ${strides.join()} ${dtype}`;
 }
 
 /** A model has few masks, and the least recently used makes way. */
 const MAX_SHARED = 8;
-const EAGER = {};
-/** A graph cannot use blocks from outside it, since what they were made from may change. */
-const shared = new WeakMap<object, Map<string, Tensor>>();
+const sharedEagerly = new Map<string, Tensor>();
 
 /** Like `classifyBlocks`, but the result is not the caller's, and serves every equal call. */
 export function sharedBlocks(mask: Traced, extent: Extent): Tensor {
@@ -90,8 +88,8 @@ export function sharedBlocks(mask: Traced, extent: Extent): Tensor {
     cuSeqlensQ && cuSeqlensKv ? [...mask.tensors, cuSeqlensQ, cuSeqlensKv] : mask.tensors;
   const key = JSON.stringify([mask.expression[VALUE_KEY](), sizes, read.map(contentsOf)]);
 
-  const known = shared.get(mode.tracer ?? EAGER) ?? new Map<string, Tensor>();
-  shared.set(mode.tracer ?? EAGER, known);
+  // A compiled function classifies on each call, so that its graph is the same whatever has changed.
+  const known = mode.tracer?.shared ?? sharedEagerly;
   const blocks = known.get(key) ?? keep(classifyBlocks(mask, extent));
   known.delete(key);
   if (known.set(key, blocks).size > MAX_SHARED) {

@@ -1,6 +1,8 @@
 // What a mod traces to: a list of steps over scalars, with its numbers and tensors kept apart, so
 // that mods which differ only in those share their kernels.
-import { describeLeaf, VALUE_KEY } from '../../compile/tree';
+import { describeLeaf } from '../../compile/text';
+import { VALUE_KEY } from '../../core/arguments';
+import { sameShape } from '../../core/shape';
 
 /** As in native/common/mods.h, like the two lists below. */
 export const LIMITS = { tensors: 8, rank: 5, numbers: 96, steps: 512 };
@@ -43,18 +45,24 @@ export function stepsBehind(steps: readonly Step[], roots: readonly number[]): S
   return reached;
 }
 
+function rootsOf({ value, slope, partials = [] }: Results): number[] {
+  const roots = slope === undefined ? [value] : [value, slope];
+  for (const { load, derivative } of partials) roots.push(load, derivative);
+  return roots;
+}
+
 export class Expression {
   readonly steps: readonly Step[];
   readonly numbers: readonly number[];
   readonly results: Results;
   /** Equal for expressions that differ only in their numbers and tensors. */
   readonly structure: string;
+  private readonly valueKey: string;
 
   /** Keeps only what the results depend on. */
   constructor(steps: readonly Step[], numbers: readonly number[], results: Results) {
     const { value, slope, partials = [] } = results;
-    const roots = [value, slope ?? value, ...partials.flatMap((p) => [p.load, p.derivative])];
-    const kept = [...stepsBehind(steps, roots)].sort((a, b) => a - b);
+    const kept = [...stepsBehind(steps, rootsOf(results))].sort((a, b) => a - b);
     const place = (index: number): number => kept.indexOf(index);
     const used: number[] = [];
     this.steps = kept.map((index) => {
@@ -69,6 +77,7 @@ export class Expression {
       partials: partials.map((p) => ({ load: place(p.load), derivative: place(p.derivative) })),
     };
     this.structure = `${this.steps.map(spell).join(' ')} ${JSON.stringify(this.results)}`;
+    this.valueKey = `${this.structure} ${used.map(describeLeaf).join()}`;
   }
 
   withoutDerivatives(): Expression {
@@ -92,7 +101,7 @@ export class Expression {
 
   /** Equal for expressions that differ only in their tensors. */
   [VALUE_KEY](): string {
-    return `${this.structure} ${this.numbers.map(describeLeaf).join()}`;
+    return this.valueKey;
   }
 
   /** For the structure of a graph, which leaves out numbers. */
@@ -105,17 +114,67 @@ export function spell({ kind, isFloat, slot, operands }: Step): string {
   return `${isFloat ? 'f' : 'i'}:${kind}:${slot}(${operands.join()})`;
 }
 
+/**
+ * One sequence of additions to a list. A compiled function traces its mods on each call, and nearly always
+ * to a sequence that it has made before, whose steps and expression are then at hand.
+ */
+class Sequence {
+  readonly next: Sequence[] = [];
+  /** That of the latest list that ended here. */
+  finished: { results: Results; numbers: readonly number[]; expression: Expression } | undefined;
+
+  /** `place` is where in the list the last step is, which may have been there already. */
+  constructor(
+    readonly step?: Step,
+    readonly place = -1,
+  ) {}
+}
+
+/** Past this many the sequences are forgotten. */
+const MAX_SEQUENCES = 1 << 14;
+const sequences = { root: new Sequence(), count: 0 };
+
 /** Collects steps, and shares those that repeat. */
 export class StepList {
   readonly steps: Step[] = [];
   readonly numbers: number[] = [];
+  private sequence = sequences.root;
+  /** Of the steps, as far as a new sequence has needed them. */
   private readonly places = new Map<string, number>();
 
   add(kind: Step['kind'], isFloat: boolean, slot: Step['slot'], operands: number[] = []): number {
-    const step = { kind, isFloat, slot, operands };
-    const text = spell(step);
-    if (!this.places.has(text)) this.places.set(text, this.steps.push(step) - 1);
-    return this.places.get(text) as number;
+    const isSame = (step: Step | undefined): boolean =>
+      step?.kind === kind &&
+      step.isFloat === isFloat &&
+      step.slot === slot &&
+      sameShape(step.operands, operands);
+    let next = this.sequence.next.find(({ step }) => isSame(step));
+    if (!next) {
+      const step = { kind, isFloat, slot, operands };
+      next = new Sequence(step, this.placeFor(step));
+      this.sequence.next.push(next);
+      if (++sequences.count % MAX_SEQUENCES === 0) sequences.root = new Sequence();
+    }
+    this.sequence = next;
+    this.steps[next.place] = next.step as Step;
+    return next.place;
+  }
+
+  private placeFor(step: Step): number {
+    const { places, steps } = this;
+    while (places.size < steps.length) places.set(spell(steps[places.size]), places.size);
+    return places.get(spell(step)) ?? steps.length;
+  }
+
+  expressionOf(results: Results): Expression {
+    const { sequence, steps, numbers } = this;
+    const known = sequence.finished;
+    const isSame =
+      known?.numbers.every((number, i) => Object.is(number, numbers[i])) === true &&
+      sameShape(rootsOf(known.results), rootsOf(results));
+    if (isSame) return known.expression;
+    sequence.finished = { results, numbers, expression: new Expression(steps, numbers, results) };
+    return sequence.finished.expression;
   }
 
   /** Equal numbers are not shared, or the structure would depend on their values. */

@@ -73,8 +73,8 @@ function maskArguments({ maskMod, blockMask }: GivenMods, extent: Extent, sequen
   const traced = { maskMod: mask.expression, maskTensors: mask.tensors.map((x) => x.detach()) };
   // Packed sequences each start their own blocks, which createBlockMask cannot know of.
   return blockMask && !extent.cuSeqlensQ
-    ? { ...traced, blocks: blockMask.blocks, blockSize: blockMask.blockSize }
-    : { ...traced, blocks: sharedBlocks(mask, extent), blockSize: extent.blockSize };
+    ? { blocks: blockMask.blocks, blockSize: blockMask.blockSize, ...traced }
+    : { blocks: sharedBlocks(mask, extent), blockSize: extent.blockSize, ...traced };
 }
 
 function scoreArguments(problem: Problem, { scoreMod }: GivenMods, hasScores: boolean): Mods {
@@ -90,13 +90,26 @@ export function moddedProblem(problem: Problem, given: GivenMods): Problem {
   const [q, k, v] = (['q', 'k', 'v'] as const).map((name) =>
     lowered(expectTensor('attention', name, problem[name])),
   );
-  expectProblem({ ...problem, q, k, v });
-  const { batch, sequences, heads, queries: qLen, keys: kvLen } = sizesOf(problem);
-  const { cuSeqlensQ, cuSeqlensKv } = problem;
-  const sizes = { batch, heads, qLen, kvLen, blockSize: BLOCK_SIZE };
-  return {
-    ...{ ...problem, q, k, v, softcap: undefined, alibiSlopes: undefined, bias: undefined },
-    ...scoreArguments(problem, given, sequences * qLen * kvLen > 0),
-    ...maskArguments(given, { ...sizes, device: q.device, cuSeqlensQ, cuSeqlensKv }, sequences),
+  // A compiled function comes here on each call, and V8 is slow to add fields to a spread's result.
+  const ready = Object.assign({}, problem, { q, k, v });
+  expectProblem(ready);
+  const { batch, sequences, heads, queries: qLen, keys: kvLen } = sizesOf(ready);
+  const { cuSeqlensQ, cuSeqlensKv } = ready;
+  const { device } = ready.q;
+  const extent = {
+    batch,
+    heads,
+    qLen,
+    kvLen,
+    blockSize: BLOCK_SIZE,
+    device,
+    cuSeqlensQ,
+    cuSeqlensKv,
   };
+  return Object.assign(
+    ready,
+    scoreArguments(ready, given, sequences * qLen * kvLen > 0),
+    maskArguments(given, extent, sequences),
+    { softcap: undefined, alibiSlopes: undefined, bias: undefined },
+  );
 }

@@ -6,8 +6,8 @@ import type { Launch } from '../../backend/launch';
 import { Storage, type Fake } from '../../backend/storage';
 import { viewOf, type DType, type Shape, type View } from '../../backend/view';
 import { checkModOp } from '../../conditions';
+import { listOf } from '../../core/arguments';
 import { expectDtype } from '../../core/checks';
-import { listOf } from '../../core/dispatch';
 import { isFloating } from '../../core/dtype';
 import { refuseFloat8 } from '../../core/float8';
 import { mode, type ModTracer } from '../../core/mode';
@@ -119,7 +119,7 @@ export class Scalars implements ModTracer {
       if (!op.backward) throw new FlashtraceError('AUTOGRAD', `${op.name} has no derivative`);
       const names = Object.keys(args).filter((name) => this.isTracked(args[name]));
       // New handles, since a scope may have disposed of the mod's own.
-      const saved = mapTensors({ ...args, out }, (tensor) => new Tensor(tensor));
+      const saved = mapTensors({ out, ...args }, (tensor) => new Tensor(tensor));
       const byName = op.backward(grad, saved, Object.fromEntries(names.map((n) => [n, true])));
       for (const name of names) deliver(args[name], byName[name]);
     }
@@ -197,8 +197,8 @@ export class Scalars implements ModTracer {
   }
 }
 
-export function siteOf({ out }: Call): Fake['site'] {
-  return (out.storage.fake as Fake).site;
+export function siteOf({ out }: Call): NonNullable<Fake['site']> {
+  return (out.storage.fake as Fake).site ?? {};
 }
 
 function withMod<T>(mod: ModTracer | undefined, body: () => T): T {
@@ -218,8 +218,10 @@ function viewAs(scalar: Tensor, shape: Shape): Tensor {
 }
 
 function mapTensors(args: Arguments, replace: (tensor: Tensor) => Tensor): Arguments {
-  const mapped = { ...args };
-  for (const [name, value] of Object.entries(args))
-    if (value instanceof Tensor) mapped[name] = replace(value);
+  const mapped: Record<string, unknown> = {};
+  for (const name in args) {
+    const value = args[name];
+    mapped[name] = value instanceof Tensor ? replace(value) : value;
+  }
   return mapped;
 }

@@ -6,7 +6,7 @@ import { check } from '../../core/checks';
 import { mode } from '../../core/mode';
 import { captureSite, userLine, type Site } from '../../core/site';
 import { Tensor } from '../../core/tensor';
-import { Expression, LIMITS, stepsBehind, type InputName, type Results } from './expression';
+import { LIMITS, stepsBehind, type Expression, type InputName, type Results } from './expression';
 import { Scalars, siteOf } from './scalars';
 
 /** Each argument is a scalar: `score` a float32, and the others int32. */
@@ -95,10 +95,14 @@ export function callMod<Args extends Tensor[]>(
 }
 
 function finish(kind: Kind, { list, tensors }: Scalars, results: Results): Traced {
-  const expression = new Expression(list.steps, list.numbers, results);
+  const expression = list.expressionOf(results);
   const { numbers, steps } = expression;
-  for (const [what, { length }] of Object.entries({ tensors, numbers, steps })) {
-    const most = LIMITS[what as keyof typeof LIMITS];
+  for (const [what, { length }] of [
+    ['tensors', tensors],
+    ['numbers', numbers],
+    ['steps', steps],
+  ] as const) {
+    const most = LIMITS[what];
     if (length > most)
       throw badArgument(kind, `the count of its ${what}`, `at most ${most}`, length);
   }

@@ -1,9 +1,9 @@
 // Merges ops that compute what an earlier one did, such as the casts of one input to three Linears.
 import type { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
-import { listOf } from '../../core/dispatch';
+import { listOf } from '../../core/arguments';
 import { mapArguments, type GraphNode } from '../graph';
-import { textOf } from '../node';
+import { textOf } from '../text';
 
 /** `isTemporary` says which storages nobody looks at after the run. Results stay distinct. */
 export function withoutRepeats(

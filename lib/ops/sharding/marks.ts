@@ -4,7 +4,6 @@ import { describeSharding, Mesh, meshOf, shardingOf } from '../../backend/world/
 import type { PartitionSpec, Sharding } from '../../backend/world/mesh';
 import { currentSeat } from '../../backend/world/world';
 import { check, expect, isPlainObject, KINDS } from '../../core/checks';
-import { mode, refuseInTrace } from '../../core/mode';
 import { temporaries } from '../../core/scope';
 import { countOf } from '../../core/shape';
 import { meshes, wholeOf } from '../../core/shards';
@@ -50,14 +49,12 @@ let globalMesh: Mesh | undefined;
 
 /** Sets the mesh that a partition spec refers to where nothing else names one. */
 export function setGlobalMesh(mesh: Mesh | null): void {
-  refuseInTrace('setGlobalMesh');
   globalMesh = mesh === null ? undefined : expect('setGlobalMesh', 'mesh', mesh, MESH);
 }
 
 /** The mesh of the first sharded one of `tensors`, or else the global one. */
 export function impliedMesh(where: string, tensors: readonly Tensor[]): Mesh {
   const own = tensors.map(({ sharding }) => meshOf(sharding)).find(Boolean);
-  if (!own) mode.tracer?.guard(() => globalMesh, 'the global mesh');
   const found = own ?? globalMesh;
   if (found) return found;
   throw badArgument(

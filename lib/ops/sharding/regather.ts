@@ -23,6 +23,7 @@ export function regatherFor(node: Node, { shard, whole, gather }: Gathering): vo
     released.forEach(({ tensor }) => tensor.point({ ...viewOf(tensor), storage }));
   show(nowhere);
   const { derivative } = node;
+  node.signature = undefined;
   node.derivative = (grads, needed) => {
     show(gather(kept.tensor).storage);
     try {

@@ -2,9 +2,9 @@
 import { badArgument } from '../../backend/errors';
 import { Storage } from '../../backend/storage';
 import { axesOf, meshOf, shardingOf, type Mesh, type Split } from '../../backend/world/mesh';
-import { listOf, mapTensors, tensorsOf } from '../../core/dispatch';
+import { listOf, mapTensors, tensorsOf } from '../../core/arguments';
+import type { NamedTensor } from '../../core/arguments';
 import { untraced } from '../../core/mode';
-import type { NamedTensor } from '../../core/record';
 import { ops, type Arguments, type Op, type ShardingRule } from '../../core/registry';
 import { temporaries } from '../../core/scope';
 import { denseStrides } from '../../core/shape';

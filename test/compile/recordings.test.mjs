@@ -24,10 +24,10 @@ function checker(fn) {
   return Object.assign(check, { compiled });
 }
 
-onEachDevice('guards', (device) => {
+onEachDevice('recordings', (device) => {
   deterministically();
 
-  it("cover an argument's shape, strides, dtype and requiresGrad, but not its values or offset", () => {
+  it("cover an argument's shape, strides and dtype, but not its values or offset", () => {
     const sample = sampler(device);
     const check = checker((x) => x.mul(2).add(x.shape[0]));
     for (const [traces, x] of [
@@ -38,7 +38,7 @@ onEachDevice('guards', (device) => {
       [1, sample([2, 3], { layout: 'transposed' })],
       [1, sample([2, 3], { layout: 'expanded' })],
       [1, sample([2, 3], { dtype: 'int32' })],
-      [1, sample([2, 3], { requiresGrad: true })],
+      [0, sample([2, 3], { requiresGrad: true })],
       [1, sample([0, 3])],
       [0, sample([2, 3])],
     ])
@@ -58,21 +58,12 @@ onEachDevice('guards', (device) => {
     assert.deepEqual(check.compiled.stats, { calls: 6, traces: 3, compiles: 1 });
   });
 
-  it('cover other arguments by value, at any depth', () => {
+  it('take a number that has changed once as an input', () => {
     const x = ft.tensor([1, 2], { device });
     const check = checker(({ inputs: [value], by }) => value.div(Number(by)));
-    for (const [traces, by] of [
-      [1, 2],
-      [0, 2],
-      [1, '2'],
-      [1, 0],
-      [1, -0],
-      [1, NaN],
-      [1, true],
-      [1, null],
-      [1, undefined],
-    ])
-      warningsOf(() => check(traces, (fn) => fn({ inputs: [x], by })));
+    [2, '2', 0, -0, NaN, true, null, 1e-3].forEach((by, i) =>
+      check(i === 0 || i === 2 ? 1 : 0, (fn) => fn({ inputs: [x], by })),
+    );
   });
 
   it('tell apart two closures with one text, and two receivers', () => {
@@ -83,7 +74,8 @@ onEachDevice('guards', (device) => {
     });
     check(1, (fn) => fn(twice));
     check(1, (fn) => fn(thrice));
-    for (const receiver of [{ shift: 1 }, { shift: 2 }]) check(1, (fn) => fn.call(receiver, twice));
+    check(1, (fn) => fn.call({ shift: 1 }, twice));
+    check(0, (fn) => fn.call({ shift: 2 }, thrice));
   });
 
   it('cover which arguments share memory', () => {
@@ -107,7 +99,7 @@ onEachDevice('guards', (device) => {
       const x = reset().narrow(0, start, 4);
       assertSame(actual, state.narrow(0, 1, 4).add_(x).mul(x));
     }
-    assert.equal(check.compiled.stats.traces, 2);
+    assert.equal(check.compiled.stats.traces, 4);
   });
 
   it('read a captured tensor by reference, and follow it to new memory', () => {
@@ -123,10 +115,10 @@ onEachDevice('guards', (device) => {
     layer.to('bfloat16');
     check(1, call);
     layer.weight.requiresGrad = false;
-    check(1, call);
+    check(0, call);
     for (const weight of sampler(device)([2, 4]).unbind()) {
       layer.loadStateDict({ weight }, { assign: true });
-      check(1, call);
+      check(0, call);
     }
   });
 
@@ -156,13 +148,13 @@ onEachDevice('guards', (device) => {
     const weight = sampler(device)([8, 8], { requiresGrad: true });
     const check = checker(() => weight.matmul(weight));
     check(1, (fn) => fn());
-    check(1, (fn) => ft.noGrad(fn));
+    check(0, (fn) => ft.noGrad(fn));
     check(1, (fn) => ft.autocast('bfloat16', fn));
     check(1, (fn) => ft.autocast('float16', fn));
     check(0, (fn) => ft.autocast('float32', fn));
     ft.setDeterministic(false);
     check.compiled();
-    assert.equal(check.compiled.stats.traces, 5);
+    assert.equal(check.compiled.stats.traces, 4);
   });
 
   it('cover a learning rate that the body reads as a number', () => {
@@ -191,10 +183,10 @@ onEachDevice('guards', (device) => {
 
   it('keep a bounded number of traces, and a backward pass outlives its own', () => {
     const weight = ft.ones([1], { device, requiresGrad: true });
-    const scale = ft.compile((factor) => weight.mul(weight).mul(factor));
+    const scale = ft.compile((length) => weight.mul(weight).expand([length]).sum());
     const oldest = scale(3);
     warningsOf(() => {
-      for (let factor = 4; factor < 140; factor++) assert.equal(scale(factor).item(), factor);
+      for (let length = 4; length < 140; length++) assert.equal(scale(length).item(), length);
     });
     oldest.backward();
     assert.deepEqual([weight.grad.item(), scale(3).item(), scale.stats.traces], [6, 3, 138]);

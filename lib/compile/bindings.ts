@@ -1,0 +1,86 @@
+// The storages of one run of a graph. A recording knows them only by slot: their number in the order
+// in which the body met them. So a variable that is bound to another tensor needs no new recording.
+import type { Place } from '../backend/launch';
+import { Storage, type Backlog } from '../backend/storage';
+import { BYTES, viewOf, type View } from '../backend/view';
+
+/** Where each of a graph's storages is for one run, by slot. */
+export type Places = readonly (Place | undefined)[];
+
+export class Bindings {
+  /** A temporary that the body never saw has a slot and no storage. */
+  readonly storages: (Storage | undefined)[] = [];
+  /** The storages that these ops make, which have no memory yet. */
+  readonly fresh: Storage[] = [];
+  /**
+   * For each slot, the byte at which the first view of it starts. Offsets are counted from there, so
+   * that slices of a data set share a recording.
+   */
+  readonly starts: number[] = [];
+
+  private sentinel: object = {};
+
+  constructor(private readonly backlog: Backlog) {}
+
+  slotOf({ storage, offset, dtype }: View): number {
+    if (storage.backlog === this.backlog) return storage.slot;
+    storage.backlog?.hostRead('Another compiled function');
+    return this.bind(storage, this.storages.length, offset * BYTES[dtype]);
+  }
+
+  /** In elements. The view's storage must have a slot. */
+  offsetOf({ storage, offset, dtype }: View): number {
+    const start = this.starts[storage.slot];
+    return start === 0 ? offset : offset - start / BYTES[dtype];
+  }
+
+  addFresh(storage: Storage, slot = this.storages.length): number {
+    this.fresh.push(storage);
+    return this.bind(storage, slot, 0);
+  }
+
+  isFresh(storage: Storage): boolean {
+    return storage.backlog === this.backlog && storage.id === 0;
+  }
+
+  /** An object as old as these ops. If a minor collection can free it, none of their handles has been promoted. */
+  takeSentinel(): object {
+    const { sentinel } = this;
+    this.sentinel = this;
+    return sentinel;
+  }
+
+  /** The fresh storages that some handle shows. */
+  stillHeld(): Storage[] {
+    return this.fresh.filter(({ holders }) => holders > 0);
+  }
+
+  /** Adds slots that have no storage, until there are `count`. */
+  extend(count: number): void {
+    while (this.storages.length < count) this.starts[this.storages.push(undefined) - 1] = 0;
+  }
+
+  /** The view as a recording keeps it: on a storage that has the slot's number, and no memory. */
+  readonly placeholderOf = (view: View): View => {
+    const { device, bytes, era, slot } = view.storage;
+    const storage = Object.assign(new Storage(device, bytes), { era, slot });
+    return { ...viewOf(view, { offset: this.offsetOf(view) }), storage };
+  };
+
+  /** Calls `run` with the storages out of the backlog, and then frees those that nothing holds. */
+  release(run: () => void): void {
+    for (const storage of this.storages) if (storage) storage.retain().backlog = undefined;
+    try {
+      run();
+    } finally {
+      for (const storage of this.storages) storage?.release();
+    }
+  }
+
+  private bind(storage: Storage, slot: number, start: number): number {
+    storage.backlog = this.backlog;
+    this.storages[slot] = storage;
+    this.starts[slot] = start;
+    return (storage.slot = slot);
+  }
+}

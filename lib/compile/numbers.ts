@@ -1,0 +1,111 @@
+// A number that is seen to change from call to call becomes an input of the graph, where its op is one
+// pointwise launch. Such a launch computes the same from a constant and from a tensor that holds it.
+import type { Device } from '../backend/device';
+import type { Launch } from '../backend/launch';
+import { Storage } from '../backend/storage';
+import type { View } from '../backend/view';
+import { launchesOf } from '../core/kernels';
+import { mode } from '../core/mode';
+import type { Op } from '../core/registry';
+import { broadcastView } from '../core/shape';
+import { nodeOf, type GraphNode, type OpCall } from './graph';
+import { textOf } from './text';
+
+/** An op in full but for where its tensors are, with the numbers that may become inputs set apart. */
+export interface Outline {
+  readonly text: string;
+  readonly numbers: string;
+}
+
+const describeType = ({ storage, dtype, shape, strides }: View): string =>
+  `${storage.device} ${dtype} ${shape.join()} ${strides.join()}`;
+
+export function outlineOf({ op, args, out }: OpCall): Outline {
+  // These kinds are values to compute with, and not sizes or dims.
+  const isOperand = ([name, value]: [string, unknown]): boolean => {
+    const kind = op.custom || typeof value !== 'number' ? undefined : op.schema[name];
+    return typeof kind === 'string' && /^(operand|number|finite)/.test(kind);
+  };
+  const given = Object.entries(args).filter(([, value]) => value !== undefined);
+  const fixed = given.map((entry) => (isOperand(entry) ? entry[0] : entry));
+  return {
+    text: textOf([op.name, mode.deterministic, fixed, out], describeType),
+    numbers: textOf(given.filter(isOperand), describeType),
+  };
+}
+
+export interface Constants {
+  /** The scalar function, and whether it computes in int32. */
+  readonly fn: unknown;
+  readonly exact: boolean;
+  readonly values: readonly number[];
+}
+
+/** Undefined unless the op is one pointwise launch. */
+export function constantsOf({ op, args, out, device }: OpCall): Constants | undefined {
+  const launches = launchesOf(op, args, out, device);
+  if (launches.length !== 1 || launches[0].kernel !== 'Pointwise') return undefined;
+  const [fn, exact, ...values] = launches[0].numbers ?? [];
+  return { fn, exact: Boolean(exact), values: values.map(Number) };
+}
+
+export function areAlike(a: Constants | undefined, b: Constants | undefined): boolean {
+  return !!a && !!b && a.fn === b.fn && a.exact === b.exact && a.values.length === b.values.length;
+}
+
+function reading(launch: Launch, inputs: readonly View[]): Launch {
+  const [out, ...operands] = launch.tensors as [View, ...(View | undefined)[]];
+  let next = 0;
+  const tensors = operands.map((view) => view ?? broadcastView(inputs[next++], out.shape));
+  return { ...launch, tensors: [out, ...tensors], numbers: launch.numbers?.slice(0, 2) };
+}
+
+/** The memory from which one graph reads its changing numbers, four bytes for each. */
+export class NumberInputs {
+  private readonly floats: Float32Array;
+  private readonly storages = new Map<Device, Storage>();
+  private used = 0;
+
+  constructor(numbers: readonly Constants[]) {
+    this.floats = new Float32Array(numbers.flatMap(({ values }) => values).length);
+  }
+
+  /** The same op, reading the next of these numbers. */
+  readBy(node: GraphNode): GraphNode {
+    const { op, device } = node;
+    const { exact, values } = constantsOf(node) as Constants;
+    const storage = this.storages.get(device) ?? new Storage(device, this.floats.byteLength);
+    this.storages.set(device, storage);
+    const dtype = exact ? 'int32' : 'float32';
+    const inputs = values.map(() => ({
+      storage,
+      dtype,
+      offset: this.used++,
+      shape: [],
+      strides: [],
+    }));
+    const launches: Op['launches'] = (args, out) =>
+      reading(launchesOf(op, args, out, device)[0], args.numberInputs as View[]);
+    return nodeOf({
+      ...node,
+      op: { ...op, launches },
+      args: { ...node.args, numberInputs: inputs },
+    });
+  }
+
+  /** Calls `run` with these numbers in memory. */
+  during(numbers: readonly Constants[], run: () => void): void {
+    if (numbers.length === 0) return run();
+    const integers = new Int32Array(this.floats.buffer);
+    let next = 0;
+    for (const { exact, values } of numbers)
+      for (const value of values) (exact ? integers : this.floats)[next++] = value;
+    for (const storage of this.storages.values()) storage.retain();
+    try {
+      for (const storage of this.storages.values()) storage.allocate().write(0, this.floats);
+      run();
+    } finally {
+      for (const storage of this.storages.values()) storage.release();
+    }
+  }
+}

@@ -1,0 +1,50 @@
+// Which tensor handles JavaScript can still reach.
+import { addonFor, type Addon } from '../backend/addon';
+import { collect } from '../backend/collector';
+import type { Storage } from '../backend/storage';
+import { Tensor } from '../core/tensor';
+
+const MAX_OBJECTS = 64;
+
+/** No getter is called, since the eager function would call none. */
+function childrenOf(value: object): Iterable<unknown> {
+  if (Array.isArray(value)) return value as unknown[];
+  if (value instanceof Map || value instanceof Set) return value.values();
+  const names = Object.keys(value).slice(0, MAX_OBJECTS);
+  return names.map((name): unknown => Object.getOwnPropertyDescriptor(value, name)?.value);
+}
+
+/** The storages that `roots` lead to. Undefined where that takes more than a short search. */
+export function storagesIn(...queue: unknown[]): Set<Storage> | undefined {
+  const found = new Set<Storage>();
+  for (const value of queue) {
+    if (value instanceof Tensor) found.add(value.storage);
+    else if (typeof value === 'object' && value !== null && !ArrayBuffer.isView(value)) {
+      for (const child of childrenOf(value)) if (queue.push(child) > MAX_OBJECTS) return undefined;
+    }
+  }
+  return found;
+}
+
+let holdWeakly: Addon['holdWeakly'] | undefined;
+
+/**
+ * Empties `objects` and runs the collector. Gives those that something else reaches, with holes for the
+ * others. A tensor among those is released as if it had been disposed of.
+ */
+export function survivorsAmong<T extends object>(objects: T[], full: boolean): (T | undefined)[] {
+  const storages = objects.map((object: Partial<Tensor>) => object.storage);
+  const origins = objects.map((object: Partial<Tensor>) => object.origin);
+  // eslint-disable-next-line @typescript-eslint/unbound-method
+  holdWeakly ??= addonFor('cpu').holdWeakly;
+  const alive = holdWeakly(objects, () => {
+    (objects as unknown[]).fill(undefined);
+    collect(full);
+  });
+  for (let i = 0; i < alive.length; i++) {
+    if (alive[i]) continue;
+    storages[i]?.release();
+    origins[i]?.node.release();
+  }
+  return alive;
+}

@@ -1,0 +1,28 @@
+// An op's arguments as text, for keys and for messages.
+import { describe } from '../backend/errors';
+import type { View } from '../backend/view';
+import { valueKeyOf } from '../core/arguments';
+import { isPlainObject } from '../core/checks';
+import { isView } from './graph';
+
+/** Readable, and equal for two primitives only if they are the same. */
+export function describeLeaf(leaf: unknown): string {
+  if (typeof leaf === 'string') return JSON.stringify(leaf);
+  if (typeof leaf === 'number') return Object.is(leaf, -0) ? '-0' : String(leaf);
+  if (Object(leaf) !== leaf) return describe(leaf);
+  return `${(leaf as object).constructor?.name} ${valueKeyOf(leaf as object) ?? ''}`.trim();
+}
+
+/** An argument or a result in full, with every size and number. */
+export function textOf(value: unknown, describeView: (view: View) => string): string {
+  if (isView(value)) return describeView(value);
+  const text = (item: unknown): string => textOf(item, describeView);
+  if (Array.isArray(value)) return `[${value.map(text).join(', ')}]`;
+  if (!isPlainObject(value)) return describeLeaf(value);
+  const fields = Object.entries(value).map(([name, item]) => `${name}: ${text(item)}`);
+  return `{ ${fields.join(', ')} }`;
+}
+
+export function changed(name: string, before: string, now: string): string {
+  return `${name} was ${before}, and is now ${now}`;
+}

@@ -1,0 +1,257 @@
+// One call of a compiled function. Its ops are checked and given their histories as in eager mode, and
+// then only matched with a recording. The kernels wait until the body ends, or the host must see a value.
+import { FlashtraceError } from '../backend/errors';
+import type { Storage } from '../backend/storage';
+import { checkConditions } from '../conditions';
+import type { BackwardPass } from '../core/backward';
+import { moveTo, type Scope } from '../core/lifetime';
+import { mode, untraced, type CompiledCall, type Tracer as CoreTracer } from '../core/mode';
+import type { Signature } from '../core/signature';
+import { allocationSite, captureSite, userLine, type Site } from '../core/site';
+import type { Tensor } from '../core/tensor';
+import { Bindings } from './bindings';
+import { nodeOf, type OpCall } from './graph';
+import { Graphs, type Graph } from './graphs';
+import { Key } from './key';
+import { areAlike, constantsOf, outlineOf, type Constants, type Outline } from './numbers';
+import { Entry, type Position, type Recordings } from './recordings';
+import { describePass, Shortcut } from './shortcuts';
+import type { Ending, Survivors } from './survivors';
+
+/** Where a call first left the recordings: at an op, or at the launch of a graph. */
+export interface Departure {
+  readonly expected: Entry | undefined;
+  readonly found: Pick<Entry, 'node' | 'line'> | undefined;
+}
+
+/** The compiled function that a tracer works for. */
+export interface Owner {
+  readonly recordings: Recordings;
+  /** Whether backward passes may skip their ops. */
+  readonly takesShortcuts: boolean;
+  /** Whether a break is allowed even within a function that has `fullgraph`. */
+  readonly alwaysBreaks?: boolean;
+  build(graphs: Graphs, outputs: readonly number[], numbers: readonly Constants[]): Graph;
+  ran?(graph: Graph, milliseconds: number): void;
+  broke?(what: string): void;
+}
+
+/** The scope that holds a body's handles. A backward pass has none, since it frees all that it makes. */
+export interface Body {
+  readonly scope: Scope;
+  readonly survivors: Survivors;
+  readonly call: CompiledCall;
+  /** Whether the body is checked for conditions on tensors also where it follows a recording. */
+  readonly isUnchecked: boolean;
+}
+
+const key = new Key();
+/** All the ops of a backward pass share one site. */
+const lines = new WeakMap<Site, string>();
+
+export class Tracer implements CoreTracer {
+  readonly call: CompiledCall | undefined;
+  readonly shared = new Map<string, Tensor>();
+  readonly settings = new Map<string, unknown>();
+  departure: Departure | undefined;
+  hasBroken = false;
+  /** How many of the functions that are running have `fullgraph`. */
+  strictness = 0;
+
+  private position: Position;
+  private bindings = new Bindings(this);
+  private numbers: Constants[] = [];
+  /** The memory of each leaf's last gradient, which the next one takes so that it keeps its address. */
+  private readonly spares = new Map<Tensor, Storage>();
+
+  constructor(
+    private readonly owner: Owner,
+    private readonly body?: Body,
+  ) {
+    this.position = owner.recordings.root;
+    this.call = body?.call;
+  }
+
+  record(signature: Signature, inputs: readonly Tensor[], outputs: readonly Tensor[]): void {
+    const { bindings } = this;
+    key.clear();
+    for (const input of inputs) key.addPlace(input, bindings);
+    for (const { storage } of outputs) key.add(bindings.addFresh(storage));
+    const latest = this.position.branches[0] as Entry | undefined;
+    if (latest?.signature === signature && !latest.varies && key.equals(latest.wiring)) {
+      this.viewed();
+      this.position = latest;
+      return;
+    }
+    const { op, device } = signature;
+    const args = signature.argumentsWith(inputs);
+    const call = { op, device, args, out: signature.resultOf(outputs) };
+    const outline = outlineOf(call);
+    const known = this.follow(call, outline);
+    if (known) this.viewed();
+    const entry = known ?? this.branch(call, signature, outline);
+    if (entry.varies) this.numbers.push(constantsOf(call) as Constants);
+    entry.signature = signature;
+    this.position = entry;
+  }
+
+  viewed(): void {
+    if (this.body && (this.departure || this.body.isUnchecked)) this.checkedSite();
+  }
+
+  dropsGradient(leaf: Tensor, { storage }: Tensor): void {
+    if (storage.holders === 1 && !storage.backlog && !storage.fake && !this.spares.has(leaf))
+      this.spares.set(leaf, storage.retain());
+  }
+
+  differentiate(pass: BackwardPass): void {
+    const { bindings, position: start } = this;
+    const { recordings, takesShortcuts } = this.owner;
+    const touched = takesShortcuts && !mode.tape && describePass(pass, key.clear(), bindings);
+    if (!touched) return pass.run();
+    const isCurrent = ({ end, revision }: Shortcut): boolean =>
+      !end.pruned && revision === recordings.revision;
+    const known = start.shortcuts?.find((each) => key.equals(each.tokens) && isCurrent(each));
+    if (known) {
+      known.take(pass, touched.sources, bindings);
+      this.position = known.end;
+      return;
+    }
+
+    const tokens = key.copy();
+    pass.run();
+    const end = this.position;
+    if (this.bindings !== bindings || !Shortcut.covers(end.path(start), touched.slots)) return;
+    start.shortcuts = [
+      new Shortcut(tokens, recordings.revision, end, pass, touched.sources, bindings),
+      ...(start.shortcuts ?? []).filter((other) => other.end !== end && isCurrent(other)),
+    ];
+  }
+
+  hostRead(what: string): void {
+    if (this.strictness > 0 && !this.owner.alwaysBreaks) {
+      throw new FlashtraceError(
+        'GRAPH_BREAK',
+        `${what} at ${userLine(captureSite())} breaks the graph of a function compiled with fullgraph. Do it outside that function, or drop fullgraph`,
+      );
+    }
+    this.hasBroken = true;
+    this.launch();
+    this.owner.broke?.(what);
+  }
+
+  /** Call this also if the body throws, since in eager mode its ops so far would have run. */
+  finish(ending?: Ending): void {
+    try {
+      this.launch(ending);
+    } finally {
+      for (const spare of this.spares.values()) spare.release();
+    }
+  }
+
+  /** The entry after this position that matches the key. One that differs only in numbers starts to vary. */
+  private follow(call: OpCall, { text, numbers }: Outline): Entry | undefined {
+    const { branches } = this.position;
+    for (let i = 0; i < branches.length; i++) {
+      const entry = branches[i];
+      if (entry.outline.text !== text || !key.equals(entry.wiring)) continue;
+      if (entry.outline.numbers !== numbers) {
+        if (!areAlike(constantsOf(entry.node), constantsOf(call))) continue;
+        if (!entry.varies) {
+          this.departure ??= { expected: entry, found: this.describe(call) };
+          this.owner.recordings.revision += 1;
+          entry.varies = true;
+        }
+      }
+      if (i > 0) branches.unshift(...branches.splice(i, 1));
+      return entry;
+    }
+    return undefined;
+  }
+
+  private branch(call: OpCall, signature: Signature, outline: Outline): Entry {
+    const { position } = this;
+    const wiring = key.copy();
+    const { node, line } = this.describe(call);
+    const entry = new Entry(position, wiring, signature, outline, node, line);
+    this.departure ??= { expected: position.branches.at(0), found: entry };
+    position.branches.unshift(entry);
+    return entry;
+  }
+
+  private describe(call: OpCall): Pick<Entry, 'node' | 'line'> {
+    const site = this.checkedSite();
+    const line = lines.get(site) ?? userLine(site);
+    lines.set(site, line);
+    return { node: nodeOf(call, this.bindings.placeholderOf), line };
+  }
+
+  /** No recording may keep it, since it holds the tensors that its frames' methods were called on. */
+  private checkedSite(): Site {
+    const site = allocationSite();
+    if (this.body && !lines.has(site)) checkConditions(site);
+    return site;
+  }
+
+  private launch(ending?: Ending): void {
+    const { bindings, numbers, position, owner, body } = this;
+    for (const tensor of this.shared.values()) tensor.dispose();
+    this.shared.clear();
+    this.position = owner.recordings.root;
+    this.bindings = new Bindings(this);
+    this.numbers = [];
+
+    const graphs = position instanceof Entry ? this.graphsAt(position, numbers.length) : undefined;
+    if (!graphs && ending?.given && !owner.recordings.hasEmpty) {
+      this.departure = { expected: position.branches.at(0), found: undefined };
+      owner.recordings.hasEmpty = true;
+    }
+    if (body) {
+      const { scope, survivors } = body;
+      if (graphs) survivors.release(scope, bindings, graphs, ending);
+      for (const member of scope.takeMembers()) moveTo(member, scope.parent?.nearestOpen());
+    }
+    const outputs = bindings.stillHeld();
+    for (const [leaf, spare] of this.spares) {
+      const heir = leaf.storedGrad?.storage;
+      if (heir && bindings.isFresh(heir) && heir.bytes === spare.bytes && spare.id !== 0)
+        if (heir.device === spare.device) heir.takeOver(spare);
+    }
+    bindings.release(() => {
+      if (!graphs) return;
+      try {
+        const start = performance.now();
+        const slots = outputs.map(({ slot }) => slot).sort((a, b) => a - b);
+        const graph = graphs.select(slots, (all) => owner.build(graphs, all, numbers));
+        untraced(() => graph.run(bindings, numbers));
+        // An empty output that no kernel writes has had no memory yet.
+        for (const output of outputs) output.allocate();
+        owner.ran?.(graph, performance.now() - start);
+      } catch (error) {
+        const fake = failureAt(userLine(captureSite()));
+        for (const output of outputs) output.fake = fake;
+        throw error;
+      }
+    });
+  }
+
+  private graphsAt(end: Entry, varying: number): Graphs {
+    if (end.graphs?.varying !== varying) {
+      this.departure ??= { expected: end.branches.at(0), found: undefined };
+      end.graphs?.dispose();
+      end.graphs = new Graphs(end.path(), varying);
+    }
+    this.owner.recordings.touch(end);
+    return end.graphs;
+  }
+}
+
+function failureAt(line: string): Storage['fake'] {
+  return {
+    error: (subject) =>
+      new FlashtraceError(
+        'TRACING',
+        `${subject} has no data, since the graph that was to compute it failed at ${line}`,
+      ),
+  };
+}

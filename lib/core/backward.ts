@@ -1,0 +1,131 @@
+// The walk back through a history. Derivatives are ordinary ops, so a compiled function records them too.
+import { badArgument, formatShape } from '../backend/errors';
+import { Debts } from './debts';
+import { newMark, reachableFrom, type Input, type Node, type Source } from './history';
+import { mode, withMode } from './mode';
+import { temporaries } from './scope';
+import { broadcastsTo, sameShape } from './shape';
+import { fromOneSite } from './site';
+import type { Tensor } from './tensor';
+
+export interface Root {
+  readonly source: Source;
+  readonly grad: Tensor;
+}
+
+export interface BackwardStep {
+  readonly node: Node;
+  /** For each input, whether its gradient leads to a wanted source. */
+  readonly needed: readonly boolean[];
+}
+
+/** Consecutive steps of a backward pass. */
+export interface BackwardPass {
+  readonly steps: readonly BackwardStep[];
+  /** The gradients that have arrived, and have not been passed on. */
+  readonly pending: Map<Source, Tensor>;
+  readonly isWanted: (source: Source) => boolean;
+  readonly retainGraph: boolean;
+  /** Takes the steps. */
+  run(): void;
+}
+
+/** Undoes broadcasting and casts. The result is a new handle. */
+function conform(node: Node, grad: Tensor, { shape, dtype }: Input): Tensor {
+  if (!broadcastsTo(shape, grad.shape)) {
+    throw badArgument(
+      `${node.name}'s backward`,
+      'a gradient',
+      `of shape ${formatShape(shape)}`,
+      grad,
+      'SHAPE_MISMATCH',
+    );
+  }
+  if (sameShape(shape, grad.shape)) return grad.to(dtype);
+  const added = grad.ndim - shape.length;
+  const dims = [...grad.shape.keys()].filter(
+    (dim) => dim < added || shape[dim - added] !== grad.shape[dim],
+  );
+  return grad.sum(dims, { dtype }).view(shape);
+}
+
+/** The nodes that lead from `roots` to a wanted source, latest first. */
+function stepsFrom(roots: readonly Root[], isWanted: (source: Source) => boolean): BackwardStep[] {
+  const useful = newMark();
+  const isNeeded = ({ source }: Input): boolean =>
+    'node' in source && source.node.mark === useful ? true : isWanted(source);
+  const steps: BackwardStep[] = [];
+  for (const node of reachableFrom(roots.map(({ source }) => source))) {
+    const needed = node.inputs.map(isNeeded);
+    if (!needed.includes(true)) continue;
+    node.expectIntact();
+    node.mark = useful;
+    steps.push({ node, needed });
+  }
+  return steps.reverse();
+}
+
+/** Splits the steps where they enter or leave a compiled call. */
+function byCompiledCall(steps: readonly BackwardStep[]): BackwardStep[][] {
+  const groups: BackwardStep[][] = [];
+  steps.forEach((step, i) => {
+    if (i === 0 || step.node.compiled !== steps[i - 1].node.compiled) groups.push([]);
+    groups[groups.length - 1].push(step);
+  });
+  return groups;
+}
+
+/**
+ * Carries gradients back from `roots`, through the nodes that lead to a wanted source, and gives what
+ * reaches each of those. Call it inside `temporaries`, which frees the rest.
+ */
+export function propagate(
+  roots: readonly Root[],
+  isWanted: (source: Source) => boolean,
+  retainGraph: boolean,
+): Map<Source, Tensor> {
+  const pending = new Map<Source, Tensor>();
+  const deliver = (source: Source, grad: Tensor): void => {
+    const earlier = pending.get(source);
+    pending.set(source, earlier ? earlier.add(grad) : grad);
+    if (earlier) for (const term of [earlier, grad]) term.dispose();
+  };
+  const debts = new Debts(deliver);
+
+  const take = ({ node, needed }: BackwardStep): void => {
+    debts.settle(node.outputs);
+    const grads = node.outputs.map((origin) => pending.get(origin) ?? null);
+    if (grads.some(Boolean)) {
+      const results = temporaries(() =>
+        node
+          .derivative(grads, needed)
+          .map((grad, i) => grad && needed[i] && conform(node, grad, node.inputs[i])),
+      );
+      results.forEach((grad, i) => {
+        const { source, owes } = node.inputs[i];
+        if (grad && owes) debts.add(source, grad, owes);
+        else if (grad) deliver(source, grad);
+      });
+    }
+    for (const origin of node.outputs) {
+      if (isWanted(origin)) continue;
+      pending.get(origin)?.dispose();
+      pending.delete(origin);
+    }
+    if (!retainGraph) node.spend();
+  };
+
+  const all = stepsFrom(roots, isWanted);
+  const walk = (): void => {
+    for (const { source, grad } of roots) deliver(source, grad.detach());
+    for (const steps of mode.tracer ? [all] : byCompiledCall(all)) {
+      const run = (): void => steps.forEach(take);
+      const compiled = mode.tracer ?? steps[0].node.compiled;
+      if (compiled) compiled.differentiate({ steps, pending, isWanted, retainGraph, run });
+      else run();
+    }
+    debts.settleAll();
+  };
+  withMode({ grad: false, autocast: undefined }, () => fromOneSite(walk));
+  return pending;
+}
