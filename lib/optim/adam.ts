@@ -1,17 +1,20 @@
 import { badArgument } from '../backend/errors';
-import { check, KINDS, readOptions } from '../core/checks';
+import { KINDS } from '../core/checks';
 import { register } from '../core/dispatch';
 import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/copies';
+import { zeros, zerosLike } from '../ops/creation';
 import { shardwise } from '../ops/sharding/rules';
 import type { ParametersOrGroups } from './groups';
+import { Optimizer } from './optimizer';
 import {
-  Optimizer,
   OPTIMIZER_OPTIONS,
+  tupleOf,
+  withOptions,
   type OptimizerOptions,
   type StepSettings,
-  type Update,
-} from './optimizer';
+} from './settings';
+import type { OptimizerState, Update } from './state';
 
 const adamStep = register({
   name: 'adamStep',
@@ -89,52 +92,61 @@ export interface AdamOptions extends OptimizerOptions {
   eps?: number;
 }
 
-const OPTIONS = {
-  ...OPTIMIZER_OPTIONS,
-  betas: check<readonly [number, number]>(
-    'two numbers, each from 0 up to, but not including, 1',
-    (value) =>
-      Array.isArray(value) &&
-      value.length === 2 &&
-      KINDS.probability.test(value[0]) &&
-      KINDS.probability.test(value[1]),
-  ),
-  eps: KINDS.nonNegative,
-};
+type Settings = Required<AdamOptions>;
+
+const DEFAULTS = { lr: 1e-3, betas: [0.9, 0.999], eps: 1e-8, masterWeights: true } as const;
 
 /** PyTorch's Adam and defaults, as one fused kernel. `weightDecay` is added to the gradient. */
-export class Adam extends Optimizer {
-  readonly betas: readonly [number, number];
-  readonly eps: number;
-  readonly weightDecay: number;
+export class Adam extends Optimizer<Settings> {
+  /** @internal */
+  static override readonly kinds = {
+    ...OPTIMIZER_OPTIONS,
+    betas: tupleOf(2, KINDS.probability, 'two numbers, each from 0 up to, but not including, 1'),
+    eps: KINDS.nonNegative,
+  };
 
-  constructor(parameters: ParametersOrGroups, options?: AdamOptions) {
-    const read = readOptions(new.target.name, options, OPTIONS);
-    super(parameters, read);
-    this.betas = [...(read.betas ?? [0.9, 0.999])];
-    this.eps = read.eps ?? 1e-8;
-    this.weightDecay = read.weightDecay ?? (this instanceof AdamW ? 0.01 : 0);
-    Object.freeze(this.betas);
+  readonly betas = this.defaults.betas;
+  readonly eps = this.defaults.eps;
+  readonly weightDecay = this.defaults.weightDecay;
+
+  constructor(parameters: ParametersOrGroups<AdamOptions>, options?: AdamOptions) {
+    const isDecoupled = new.target === AdamW || new.target.prototype instanceof AdamW;
+    const defaults = { ...DEFAULTS, weightDecay: isDecoupled ? 0.01 : 0 };
+    super(parameters, withOptions(new.target.name, defaults, options, Adam.kinds));
   }
 
-  /** @internal */
-  protected describeState({ shape }: Tensor): ReturnType<Optimizer['describeState']> {
+  protected override createState(weight: Tensor, _settings: Settings): OptimizerState {
     return {
-      step: { shape: [], dtype: 'int32' },
-      expAvg: { shape, dtype: 'float32' },
-      expAvgSq: { shape, dtype: 'float32' },
+      step: zeros([], { dtype: 'int32', device: weight.device }),
+      expAvg: zerosLike(weight, { dtype: 'float32' }),
+      expAvgSq: zerosLike(weight, { dtype: 'float32' }),
     };
   }
 
-  /** @internal */
   protected update(
-    updates: readonly Update[],
-    { lr, weightDecay = this.weightDecay, skip }: StepSettings,
+    weight: Tensor,
+    grad: Tensor,
+    state: OptimizerState,
+    settings: StepSettings<Settings>,
   ): void {
-    const {
-      betas: [beta1, beta2],
-      eps,
-    } = this;
+    this.#launch([{ weight, grad: grad.to(weight.dtype), state }], settings, undefined);
+  }
+
+  /** @internal In one launch, unless a subclass has its own `update`. */
+  protected override updateAll(
+    updates: readonly Update[],
+    settings: StepSettings<Settings>,
+    skip: Tensor | undefined,
+  ): void {
+    if (this.update === Adam.prototype.update) this.#launch(updates, settings, skip);
+    else super.updateAll(updates, settings, skip);
+  }
+
+  #launch(
+    updates: readonly Update[],
+    { lr, weightDecay, betas: [beta1, beta2], eps }: StepSettings<Settings>,
+    skip: Tensor | undefined,
+  ): void {
     for (const mastered of [false, true]) {
       const group = updates.filter(({ state }) => 'masterWeight' in state === mastered);
       if (group.length === 0) continue;

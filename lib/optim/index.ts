@@ -1,7 +1,9 @@
+export { Adafactor, type AdafactorOptions } from './adafactor';
 export { Adam, AdamW, type AdamOptions } from './adam';
 export { clipGradNorm } from './clip';
-export type { ParamGroup, ParamGroupOptions } from './groups';
-export type { Optimizer, OptimizerOptions } from './optimizer';
+export type { ParamGroup, ParamGroupOptions, ParametersOrGroups } from './groups';
+export { Muon, type MuonOptions } from './muon';
+export { Optimizer } from './optimizer';
 export { GradScaler, type GradScalerOptions } from './scaler';
 export {
   cosineSchedule,
@@ -10,4 +12,6 @@ export {
   type Schedule,
   type ScheduleOptions,
 } from './schedules';
+export type { OptimizerOptions, StepSettings } from './settings';
 export { SGD, type SgdOptions } from './sgd';
+export type { OptimizerState } from './state';

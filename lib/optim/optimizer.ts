@@ -1,18 +1,16 @@
 import type { Device } from '../backend/device';
 import { badArgument, describe, FlashtraceError } from '../backend/errors';
-import type { DType, Shape } from '../backend/view';
 import { describeSharding } from '../backend/world/mesh';
 import { expect, expectFloating, isPlainObject, KINDS } from '../core/checks';
 import { breakGraph, untraced, withMode } from '../core/mode';
-import { keep, temporaries } from '../core/scope';
+import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import type { TensorType } from '../core/tensor-type';
 import { expectAllTrained, noteOptimizer } from '../nn/hidden';
 import { enrol } from '../nn/members';
 import { compareState, type StateDict } from '../nn/state';
-import { zeros, zerosLike } from '../ops/creation';
+import { zerosLike } from '../ops/creation';
 import { tensor } from '../ops/host';
-import { splitAs } from '../ops/sharding/marks';
 import { readGroups, type ParamGroup, type ParametersOrGroups } from './groups';
 import {
   distinctNames,
@@ -22,34 +20,23 @@ import {
   renumbered,
   type Names,
 } from './names';
+import { readDefaults, type CommonSettings, type Kinds, type StepSettings } from './settings';
+import {
+  applyUpdate,
+  outsideGraph,
+  ownedState,
+  renewState,
+  undoneIf,
+  type OptimizerState,
+  type Update,
+} from './state';
 
-export interface OptimizerOptions {
-  lr?: number;
-  weightDecay?: number;
-  /** Whether 16-bit parameters get float32 copies, which small updates are not lost in. True by default. */
-  masterWeights?: boolean;
-}
-
-export const OPTIMIZER_OPTIONS = {
-  lr: KINDS.nonNegative,
-  weightDecay: KINDS.nonNegative,
-  masterWeights: KINDS.boolean,
-};
-
-/** A parameter that has a gradient, with its state by name. */
-export interface Update {
-  readonly weight: Tensor;
-  readonly grad: Tensor;
-  readonly state: Readonly<Record<string, Tensor>>;
-}
-
-/** What the parameters of one group, on one device, share in a step. */
-export interface StepSettings {
-  readonly lr: Tensor;
-  /** Where the group has its own. */
-  readonly weightDecay?: number;
-  /** A bool scalar. Where it is true nothing changes. */
-  readonly skip?: Tensor;
+/** A parameter's state, and what the parameter and its group were like when that was last made. */
+interface Held {
+  readonly state: OptimizerState;
+  readonly type: TensorType;
+  readonly sharding: string;
+  readonly revision: number;
 }
 
 /** The first group's rate keeps the name that an optimizer with no groups gives it. */
@@ -70,26 +57,39 @@ export function byDevice<T>(items: readonly T[], tensorOf: (item: T) => Tensor):
   return groups;
 }
 
-/** The learning rate and all state live in device memory, so a compiled step reads them as it runs. */
-export abstract class Optimizer {
+/**
+ * The class to extend for an optimizer of one's own: give the constructor each setting's default, and
+ * write `update` and any `createState`. The learning rate and all state live in device memory, so a
+ * compiled step reads them as it runs.
+ */
+export abstract class Optimizer<Settings extends object = object> {
+  /** @internal What the settings of a built-in optimizer may be. */
+  static readonly kinds: Kinds = {};
+
   readonly parameters: readonly Tensor[];
-  readonly paramGroups: readonly ParamGroup[];
-  readonly #masterWeights: boolean;
-  readonly #states = new Map<Tensor, Record<string, Tensor>>();
-  /** What each whole parameter was like when its state was last placed. */
-  readonly #placedFor = new Map<Tensor, TensorType | undefined>();
+  readonly paramGroups: readonly (ParamGroup & Settings & CommonSettings)[];
+  /** The settings of a group that was given none. */
+  readonly defaults: Readonly<Settings & CommonSettings>;
+  readonly #states = new Map<Tensor, Held>();
   readonly #names: readonly Names[];
   /** Which gradient of each parameter the last step used. */
   readonly #used = new Map<Tensor, { serial: number; version: number }>();
   #skip: Tensor | undefined;
 
-  /** @internal */
-  protected constructor(
-    parameters: ParametersOrGroups,
-    { lr = 1e-3, masterWeights = true }: OptimizerOptions,
+  /** `defaults` names every setting that a group may have, beside `lr` (0.001) and `masterWeights`. */
+  constructor(
+    parameters: ParametersOrGroups<Settings & CommonSettings>,
+    defaults: Settings & Partial<CommonSettings>,
   ) {
     const where = new.target.name;
-    this.paramGroups = Object.freeze(readGroups(where, parameters, lr));
+    if (typeof this.update !== 'function') {
+      const message = `${where} needs a method update(weight, grad, state, settings)`;
+      throw new FlashtraceError('INVALID_ARGUMENT', message);
+    }
+    const read = readDefaults(where, defaults, new.target.kinds);
+    this.defaults = read.defaults as typeof this.defaults;
+    const groups = readGroups(where, parameters, read.defaults, read.kinds);
+    this.paramGroups = Object.freeze(groups) as typeof this.paramGroups;
     this.parameters = Object.freeze(this.paramGroups.flatMap(({ params }) => params));
     if (this.parameters.length === 0)
       throw badArgument(where, 'parameters', 'at least one tensor', parameters);
@@ -103,7 +103,6 @@ export abstract class Optimizer {
           parameter,
         );
     });
-    this.#masterWeights = masterWeights;
     this.#names = distinctNames(this.parameters);
     for (const holder of [this, ...this.paramGroups]) enrol(holder, 'optimizer');
     noteOptimizer(this.parameters);
@@ -139,24 +138,19 @@ export abstract class Optimizer {
         if (weight.disposed) weight.expectUsable('step', `parameters[${i}]`);
       });
       // All state is made first, so that running out of memory for it leaves no group a step ahead.
-      const updatesOf = ({ params }: ParamGroup): Update[] =>
-        params
+      const updatesOf = (group: ParamGroup): Update[] =>
+        group.params
           .filter((weight) => weight.peekGrad())
           .map((weight) => ({
             weight,
             grad: weight.peekGrad() as Tensor,
-            state: this.#stateOf(weight),
+            state: this.#stateOf(weight, group),
           }));
       this.paramGroups.map(updatesOf).forEach((updates, i) => {
         const group = this.paramGroups[i];
         for (const [device, local] of byDevice(updates, ({ weight }) => weight)) {
-          temporaries(() =>
-            this.update(local, {
-              lr: group.rateOn(device),
-              weightDecay: group.weightDecay,
-              skip: this.#skip?.to(device),
-            }),
-          );
+          const settings = group.settingsOn(device) as StepSettings<Settings>;
+          temporaries(() => this.updateAll(local, settings, this.#skip?.to(device)));
         }
         for (const { weight, grad } of updates)
           this.#used.set(weight, { serial: grad.storage.serial, version: grad.storage.version });
@@ -253,11 +247,40 @@ export abstract class Optimizer {
     });
   }
 
-  /** @internal The state that a parameter needs, beside any master weights. It starts as zeros. */
-  protected abstract describeState(weight: Tensor): Record<string, { shape: Shape; dtype: DType }>;
+  /**
+   * A parameter's state as it starts, on the parameter's device. It is made at the first step or state
+   * dict. `zerosLike(weight)` is sharded as the parameter is.
+   */
+  protected createState(_weight: Tensor, _settings: Readonly<Settings>): OptimizerState {
+    return {};
+  }
 
-  /** @internal Updates parameters that are on one device. */
-  protected abstract update(updates: readonly Update[], settings: StepSettings): void;
+  /**
+   * Changes `weight` in place, and `state` in place or by assignment. `grad` is float32, and for a
+   * 16-bit parameter `weight` is its master weight. The tensors that it makes are freed.
+   */
+  protected abstract update(
+    weight: Tensor,
+    grad: Tensor,
+    state: OptimizerState,
+    settings: StepSettings<Settings>,
+  ): void;
+
+  /** @internal Updates one group's parameters on one device, and changes nothing where `skip` is true. */
+  protected updateAll(
+    updates: readonly Update[],
+    settings: StepSettings<Settings>,
+    skip: Tensor | undefined,
+  ): void {
+    const where = `${this.constructor.name}'s update`;
+    for (const update of updates) {
+      const apply = (): void =>
+        applyUpdate(where, update, (weight, grad, state) =>
+          this.update(weight, grad, state, settings),
+        );
+      temporaries(() => (skip ? undoneIf(skip, update, apply) : apply()));
+    }
+  }
 
   /** Rates, and a scheduler's state, go by the groups' order. */
   #expectSameGroups(order: readonly number[], names: readonly Names[]): void {
@@ -271,42 +294,37 @@ export abstract class Optimizer {
   }
 
   #flatState(): Map<string, Tensor> {
+    const states = this.paramGroups.flatMap((group) =>
+      group.params.map((weight) =>
+        weight.requiresGrad || this.#states.has(weight) ? this.#stateOf(weight, group) : {},
+      ),
+    );
     return new Map(
-      this.parameters.flatMap((weight, i) => {
-        const state = weight.requiresGrad || this.#states.has(weight) ? this.#stateOf(weight) : {};
-        return Object.entries(state).map(([name, value]) => [`${i}.${name}`, value] as const);
-      }),
+      states.flatMap((state, i) =>
+        Object.entries(state).map(([name, value]) => [`${i}.${name}`, value] as const),
+      ),
     );
   }
 
-  /** Made at first use and outside any graph, and moved or split when its parameter has been. */
-  #stateOf(weight: Tensor): Record<string, Tensor> {
-    const state = this.#states.get(weight) ?? {};
-    const type = weight.type;
-    if (this.#placedFor.get(weight) === type && !weight.sharding) return state;
-    this.#states.set(weight, state);
-    const { device } = weight;
-    const wanted = this.describeState(weight);
-    // Zeros will do: a master weight that does not round to its parameter is taken from it again.
-    if (this.#masterWeights && weight.dtype !== 'float32')
-      wanted.masterWeight = { shape: weight.shape, dtype: 'float32' };
-    for (const name of new Set([...Object.keys(state), ...Object.keys(wanted)])) {
-      const old = state[name] as Tensor | undefined;
-      const sharding = wanted[name]?.shape.length ? weight.sharding : undefined;
-      const isPlaced =
-        old?.device === device && describeSharding(old.sharding) === describeSharding(sharding);
-      if (isPlaced && name in wanted) continue;
-      const make = ({ shape, dtype } = wanted[name]): Tensor => {
-        if (old && old.device !== 'meta') return splitAs(old.to(device), sharding);
-        return sharding ? zerosLike(weight, { dtype }) : zeros(shape, { dtype, device });
-      };
-      untraced(() => {
-        if (!(name in wanted)) delete state[name];
-        else state[name] = keep(temporaries(make));
-        old?.dispose();
-      });
-    }
-    this.#placedFor.set(weight, weight.sharding ? undefined : type);
+  /** Made at first use, and moved or split when its parameter has been. */
+  #stateOf(weight: Tensor, group: ParamGroup): OptimizerState {
+    const held = this.#states.get(weight);
+    const { type } = weight;
+    const [sharding, revision] = [describeSharding(weight.sharding), group.stateRevision];
+    if (held?.type === type && held.sharding === sharding && held.revision === revision)
+      return held.state;
+    const settings = group.currentSettings();
+    const fresh = outsideGraph(() => {
+      const made = this.createState(weight, settings as Settings);
+      const state = ownedState(`${this.constructor.name}'s createState`, made);
+      // Zeros will do: a master weight that does not round to its parameter is taken from it again.
+      if (settings.masterWeights && weight.dtype !== 'float32')
+        state.masterWeight = zerosLike(weight, { dtype: 'float32' });
+      return state;
+    });
+    const state = held?.state ?? {};
+    renewState(state, fresh);
+    this.#states.set(weight, { state, type, sharding, revision });
     return state;
   }
 }

@@ -1,75 +1,60 @@
 import { badArgument } from '../backend/errors';
-import { KINDS, readOptions } from '../core/checks';
-import { temporaries } from '../core/scope';
+import { KINDS } from '../core/checks';
 import type { Tensor } from '../core/tensor';
-import { where } from '../ops/binary';
+import { zerosLike } from '../ops/creation';
 import type { ParametersOrGroups } from './groups';
+import { Optimizer } from './optimizer';
 import {
-  Optimizer,
   OPTIMIZER_OPTIONS,
+  withOptions,
   type OptimizerOptions,
   type StepSettings,
-  type Update,
-} from './optimizer';
+} from './settings';
+import type { OptimizerState } from './state';
 
 export interface SgdOptions extends OptimizerOptions {
   momentum?: number;
   nesterov?: boolean;
 }
 
-/** The host does not know `skip`, so the change is made either way. */
-function undoneIf(skip: Tensor, { weight, state }: Update, change: () => void): void {
-  const targets = [weight, ...Object.values(state)];
-  const before = targets.map((target) => target.clone());
-  change();
-  targets.forEach((target, i) => target.copy_(where(skip, before[i], target)));
-}
+type Settings = Required<SgdOptions>;
 
-export class SGD extends Optimizer {
-  readonly momentum: number;
-  readonly nesterov: boolean;
-  readonly weightDecay: number;
+const DEFAULTS = { lr: 1e-3, weightDecay: 0, momentum: 0, nesterov: false, masterWeights: true };
 
-  constructor(parameters: ParametersOrGroups, options?: SgdOptions) {
-    const read = readOptions('SGD', options, {
-      ...OPTIMIZER_OPTIONS,
-      momentum: KINDS.nonNegative,
-      nesterov: KINDS.boolean,
-    });
-    if (read.nesterov && !read.momentum)
-      throw badArgument('SGD', 'momentum', 'above 0 with nesterov', read.momentum);
-    super(parameters, read);
-    this.momentum = read.momentum ?? 0;
-    this.nesterov = read.nesterov ?? false;
-    this.weightDecay = read.weightDecay ?? 0;
+export class SGD extends Optimizer<Settings> {
+  /** @internal */
+  static override readonly kinds = {
+    ...OPTIMIZER_OPTIONS,
+    momentum: KINDS.nonNegative,
+    nesterov: KINDS.boolean,
+  };
+
+  readonly momentum = this.defaults.momentum;
+  readonly nesterov = this.defaults.nesterov;
+  readonly weightDecay = this.defaults.weightDecay;
+
+  constructor(parameters: ParametersOrGroups<SgdOptions>, options?: SgdOptions) {
+    const defaults = withOptions('SGD', DEFAULTS, options, SGD.kinds);
+    if (defaults.nesterov && !defaults.momentum)
+      throw badArgument('SGD', 'momentum', 'above 0 with nesterov', options?.momentum);
+    super(parameters, defaults);
   }
 
-  /** @internal */
-  protected describeState({ shape }: Tensor): ReturnType<Optimizer['describeState']> {
-    return this.momentum ? { momentumBuffer: { shape, dtype: 'float32' } } : {};
+  protected override createState(weight: Tensor, { momentum }: Settings): OptimizerState {
+    return momentum ? { momentumBuffer: zerosLike(weight, { dtype: 'float32' }) } : {};
   }
 
-  /** @internal */
   protected update(
-    updates: readonly Update[],
-    { lr, weightDecay = this.weightDecay, skip }: StepSettings,
+    weight: Tensor,
+    grad: Tensor,
+    { momentumBuffer: velocity }: OptimizerState,
+    { lr, weightDecay, momentum, nesterov }: StepSettings<Settings>,
   ): void {
-    for (const update of updates) {
-      const apply = (): void => this.updateOne(update, lr, weightDecay);
-      temporaries(() => (skip ? undoneIf(skip, update, apply) : apply()));
+    let direction = weightDecay ? grad.add(weight.mul(weightDecay)) : grad;
+    if (momentum) {
+      velocity.mul_(momentum).add_(direction);
+      direction = nesterov ? direction.add(velocity.mul(momentum)) : velocity;
     }
-  }
-
-  private updateOne({ weight, grad, state }: Update, lr: Tensor, weightDecay: number): void {
-    const { masterWeight: master, momentumBuffer: velocity } = state as Partial<Update['state']>;
-    const current = master ? where(master.to(weight.dtype).eq(weight), master, weight) : weight;
-    let direction = grad.to('float32');
-    if (weightDecay) direction = direction.add(current.mul(weightDecay));
-    if (velocity) {
-      velocity.mul_(this.momentum).add_(direction);
-      direction = this.nesterov ? direction.add(velocity.mul(this.momentum)) : velocity;
-    }
-    current.sub_(direction.mul(lr));
-    if (master) weight.copy_(master.copy_(current));
+    weight.sub_(direction.mul(lr));
   }
 }

@@ -81,11 +81,7 @@ describe('parameter groups', () => {
       'INVALID_ARGUMENT',
       /\[1\]\.params must be in no earlier group/,
     );
-    assertFails(
-      () => new SGD([{ params, momentum: 1 }]),
-      'INVALID_ARGUMENT',
-      /group 0.*'momentum'/,
-    );
+    assertFails(() => new SGD([{ params, eps: 1 }]), 'INVALID_ARGUMENT', /group 0.*'eps'/);
     assertFails(() => new SGD([{ lr: 1 }]), 'INVALID_ARGUMENT', /params must be an array/);
     assertFails(() => new SGD([{ params: [] }]), 'INVALID_ARGUMENT', /at least one/);
     assertFails(

@@ -111,6 +111,14 @@ function splash(device, mesh) {
   };
 }
 
+/** The transformer under an optimizer whose update is written in ops, over whole rows and columns. */
+function factored(device, mesh, plan) {
+  const run = transformer(device, mesh, plan);
+  // The keys' bias has no gradient but rounding.
+  const optimizer = new ft.optim.Adafactor(run.model.parameters(), { eps: [1e-3, 1e-3] });
+  return { ...run, optimizer };
+}
+
 const line = (axis) => (size) => ({ [axis]: size });
 const grid = (outer, inner) => (size) => ({
   [outer]: Math.ceil(size / 2),
@@ -131,6 +139,7 @@ export const RUNS = {
     transformer,
     { sequence: 'context', heads: 'model' },
   ],
+  'Adafactor with fullyShard': [line('fsdp'), factored, { batch: 'fsdp', stored: 'fsdp' }],
   'fullyShard and heads': [
     grid('fsdp', 'model'),
     transformer,

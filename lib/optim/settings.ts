@@ -1,0 +1,73 @@
+// An optimizer's settings: their defaults, and what each may be.
+import { badArgument } from '../backend/errors';
+import { check, expect, isPlainObject, KINDS, readOptions, type Check } from '../core/checks';
+import type { Tensor } from '../core/tensor';
+
+export interface OptimizerOptions {
+  lr?: number;
+  weightDecay?: number;
+  /** Whether 16-bit parameters get float32 copies, which small updates are not lost in. True by default. */
+  masterWeights?: boolean;
+}
+
+/** The settings that every optimizer has. */
+export type CommonSettings = Required<Omit<OptimizerOptions, 'weightDecay'>>;
+
+/** A group's settings in a step. `lr` is a scalar on the parameter's device. */
+export type StepSettings<Settings> = Readonly<Omit<Settings, 'lr'>> & { readonly lr: Tensor };
+
+export type Values = Readonly<Record<string, unknown>>;
+export type Kinds = Readonly<Record<string, Check<unknown>>>;
+
+const COMMON = { lr: KINDS.nonNegative, masterWeights: KINDS.boolean };
+
+export const OPTIMIZER_OPTIONS = { ...COMMON, weightDecay: KINDS.nonNegative };
+
+export function tupleOf<T>(length: number, item: Check<unknown>, expected: string): Check<T> {
+  return check(
+    expected,
+    (value) =>
+      Array.isArray(value) &&
+      value.length === length &&
+      Array.from(value).every((each) => item.test(each)),
+  );
+}
+
+/** So that a later change to the caller's array changes nothing. */
+export function settled(value: unknown): unknown {
+  return Array.isArray(value) ? Object.freeze(Array.from(value)) : value;
+}
+
+/** `defaults`, with the `options` of a built-in optimizer over them. */
+export function withOptions<Settings extends object>(
+  where: string,
+  defaults: Settings,
+  options: unknown,
+  kinds: Kinds,
+): Settings {
+  const given = Object.entries(readOptions(where, options, kinds));
+  return { ...defaults, ...Object.fromEntries(given.filter(([, value]) => value !== undefined)) };
+}
+
+function kindLike(value: unknown): Check<unknown> {
+  if (typeof value === 'number') return KINDS.finite;
+  return typeof value === 'boolean' ? KINDS.boolean : check('anything', () => true);
+}
+
+/** A setting that is not among the `declared` kinds is to stay a number or a boolean, if its default is one. */
+export function readDefaults(
+  where: string,
+  given: unknown,
+  declared: Kinds,
+): { defaults: Values; kinds: Kinds } {
+  if (!isPlainObject(given))
+    throw badArgument(where, 'defaults', 'an object of settings, such as { lr }', given);
+  const { lr = 1e-3, masterWeights = true } = given;
+  const known: Partial<Kinds> = { ...declared, ...COMMON };
+  const [defaults, kinds]: [Record<string, unknown>, Record<string, Check<unknown>>] = [{}, {}];
+  for (const [name, value] of Object.entries({ ...given, lr, masterWeights })) {
+    kinds[name] = known[name] ?? kindLike(value);
+    defaults[name] = settled(expect(where, name, value, kinds[name]));
+  }
+  return { defaults: Object.freeze(defaults), kinds };
+}
