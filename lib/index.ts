@@ -13,8 +13,11 @@ export type { Device } from './backend/device';
 export { FlashtraceError, type ErrorCode } from './backend/errors';
 export type { DType, Shape } from './backend/view';
 
-export { grad, type GradOptions } from './core/autograd';
-export { autocast, noGrad, setDeterministic } from './core/mode';
+export { grad, type BackwardOptions, type GradOptions } from './core/autograd';
+export { customGradient } from './core/custom-gradient';
+export type { GradientHook } from './core/hooks';
+export { jvp } from './core/jvp';
+export { autocast, enableGrad, noGrad, setDeterministic } from './core/mode';
 export { ops } from './core/registry';
 export { keep, scope } from './core/scope';
 export { Tensor } from './core/tensor';

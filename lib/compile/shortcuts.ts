@@ -23,13 +23,13 @@ interface Touched {
  * effects of its own, or would throw for want of data.
  */
 export function describePass(
-  { steps, pending, isWanted }: BackwardPass,
+  { steps, pending, isWanted, isPlain }: BackwardPass,
   key: Key,
   bindings: Bindings,
 ): Touched | undefined {
   const isKnown = ({ node }: BackwardStep): boolean =>
     node.signature !== undefined && !node.saved.some(({ tensor }) => tensor.storage.fake);
-  if (!steps.every(isKnown)) return undefined;
+  if (!isPlain || !steps.every(isKnown)) return undefined;
   const [sources, slots] = [new Map<Source, number>(), new Array<number>()];
   const addPlace = (tensor: Tensor): void => {
     key.addPlace(tensor, bindings);

@@ -2,8 +2,11 @@
 import { badArgument, FlashtraceError } from '../backend/errors';
 import { BYTES, localShape } from '../backend/view';
 import { listOf } from './arguments';
-import { propagate, type Root } from './backward';
+import { propagate, type PassOptions, type Root } from './backward';
 import { check, expect, expectShape, expectTensor, KINDS, readOptions } from './checks';
+import { withHistory } from './higher-order';
+import type { Source } from './history';
+import { currentScope } from './lifetime';
 import { withMode } from './mode';
 import { expectCurrentHistory } from './record';
 import { temporaries } from './scope';
@@ -11,7 +14,12 @@ import { sameShape } from './shape';
 import { localOf, wholeOf } from './shards';
 import { defineMethods, Tensor } from './tensor';
 
-function rootOf(where: string, output: Tensor, grad: Tensor | null | undefined): Root {
+function rootOf(
+  where: string,
+  output: Tensor,
+  grad: Tensor | null | undefined,
+  { createGraph }: PassOptions,
+): Root {
   expectCurrentHistory(where, 'the output', output);
   if (!output.requiresGrad) {
     throw new FlashtraceError(
@@ -33,7 +41,7 @@ function rootOf(where: string, output: Tensor, grad: Tensor | null | undefined):
     if (grad.device !== output.device)
       throw badArgument(where, 'the gradient', `on ${output.device}`, grad, 'DEVICE_MISMATCH');
   }
-  const seed = withMode({ grad: false }, () => {
+  const seed = withMode({ grad: createGraph }, () => {
     const whole = grad?.to(output.dtype) ?? output.newFull(output.shape, 1);
     if (!whole.sharding && !output.sharding) return whole;
     const shard = output.newFull(localShape(output), 0);
@@ -56,6 +64,8 @@ function accumulate(leaf: Tensor, grad: Tensor): void {
     );
   }
   const earlier = leaf.peekGrad();
+  // One with a history is replaced, since that history may need it as it is.
+  if (earlier && (earlier.origin ?? grad.origin)) return leaf.replaceGrad(earlier.add(grad));
   if (earlier) return void (earlier.sharding ? localOf(earlier) : earlier).add_(grad);
   const { storage } = grad;
   const isOwn =
@@ -67,12 +77,60 @@ function accumulate(leaf: Tensor, grad: Tensor): void {
   if (!isOwn) grad.dispose();
 }
 
-export interface GradOptions {
+export interface BackwardOptions {
+  /** Keeps what the ops saved, for another backward pass. By default, as `createGraph`. */
+  retainGraph?: boolean;
+  /** Records the backward pass, so that the gradients have gradients in their turn. */
+  createGraph?: boolean;
+}
+
+export interface GradOptions extends BackwardOptions {
   /** The gradient of each output. One that is a single number needs none. */
   gradOutputs?: Tensor | readonly (Tensor | null)[];
-  /** Keeps what the ops saved, for another backward pass. */
-  retainGraph?: boolean;
 }
+
+let jvpDepth = 0;
+
+/** Runs the function of a `jvp`, which must be able to follow the gradients that it takes. */
+export function withinJvp<T>(fn: () => T): T {
+  jvpDepth += 1;
+  try {
+    return withMode({ grad: true }, fn);
+  } finally {
+    jvpDepth -= 1;
+  }
+}
+
+function passOptions({
+  createGraph = false,
+  retainGraph = createGraph,
+}: BackwardOptions): PassOptions {
+  const caller = { scope: currentScope() };
+  return jvpDepth > 0
+    ? { retainGraph: true, createGraph: true, caller }
+    : { retainGraph, createGraph, caller };
+}
+
+/**
+ * `grad` for the library's own use, within `temporaries`. It keeps the history, passes over outputs
+ * that have none, and gives nothing for an input that they do not depend on.
+ */
+export function pullBack(
+  outputs: readonly (Tensor | undefined)[],
+  seeds: readonly Tensor[],
+  inputs: readonly Tensor[],
+  createGraph: boolean,
+): (Tensor | undefined)[] {
+  const options = { retainGraph: true, createGraph };
+  const roots = outputs.flatMap((output, i) =>
+    output?.requiresGrad ? rootOf('jvp', output, seeds[i], options) : [],
+  );
+  const wanted = new Set<Source>(inputs.map((input) => input.source()));
+  const found = propagate(roots, (source) => wanted.has(source), options);
+  return inputs.map((input) => found.get(input.source()));
+}
+
+const BACKWARD_OPTIONS = { retainGraph: KINDS.boolean, createGraph: KINDS.boolean };
 
 const GRAD_OUTPUTS = check<Tensor | readonly (Tensor | null)[]>(
   'a tensor, or an array of tensors and nulls',
@@ -85,10 +143,8 @@ export function grad(
   inputs: Tensor | readonly Tensor[],
   options?: GradOptions,
 ): Tensor[] {
-  const { gradOutputs, retainGraph = false } = readOptions('grad', options, {
-    gradOutputs: GRAD_OUTPUTS,
-    retainGraph: KINDS.boolean,
-  });
+  const read = readOptions('grad', options, { gradOutputs: GRAD_OUTPUTS, ...BACKWARD_OPTIONS });
+  const [{ gradOutputs }, pass] = [read, passOptions(read)];
   const results = expect('grad', 'outputs', listOf(outputs), KINDS.tensors);
   const seeds = listOf(gradOutputs ?? results.map(() => null));
   if (seeds.length !== results.length)
@@ -104,12 +160,13 @@ export function grad(
   });
   return temporaries(() => {
     const roots = results.map((output, i) =>
-      rootOf('grad', expectTensor('grad', `outputs[${i}]`, output), seeds[i]),
+      rootOf('grad', expectTensor('grad', `outputs[${i}]`, output), seeds[i], pass),
     );
     const wanted = new Set(sources);
-    const found = propagate(roots, (source) => wanted.has(source), retainGraph);
+    const found = propagate(roots, (source) => wanted.has(source), pass);
     return sources.map((source, i) => {
       const gradient = found.get(source);
+      if (gradient?.requiresGrad) return withHistory(gradient, gradient.source());
       if (gradient) return wholeOf(gradient.detach(), listOf(inputs)[i].sharding);
       throw new FlashtraceError(
         'AUTOGRAD',
@@ -122,24 +179,22 @@ export function grad(
 declare module './tensor' {
   interface Tensor {
     /** Adds this tensor's gradient to the `grad` of each leaf that it depends on. */
-    backward(gradient?: Tensor | null, options?: { retainGraph?: boolean }): void;
+    backward(gradient?: Tensor | null, options?: BackwardOptions): void;
   }
 }
 
 defineMethods({
   backward(gradient, options) {
-    const { retainGraph = false } = readOptions('backward', options, {
-      retainGraph: KINDS.boolean,
-    });
+    const pass = passOptions(readOptions('backward', options, BACKWARD_OPTIONS));
     this.expectUsable('backward', 'the output');
     if (gradient !== undefined && gradient !== null) expectTensor('backward', 'gradient', gradient);
     temporaries(() => {
       const found = propagate(
-        [rootOf('backward', this, gradient)],
+        [rootOf('backward', this, gradient, pass)],
         (source) => source instanceof Tensor,
-        retainGraph,
+        pass,
       );
-      withMode({ grad: false }, () => {
+      withMode({ grad: pass.createGraph }, () => {
         for (const [leaf, grad] of found) {
           if (leaf instanceof Tensor && !leaf.disposed && leaf.requiresGrad) accumulate(leaf, grad);
         }

@@ -1,7 +1,9 @@
 // The walk back through a history. Derivatives are ordinary ops, so a compiled function records them too.
-import { badArgument, formatShape } from '../backend/errors';
+import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
 import { Debts } from './debts';
 import { newMark, reachableFrom, type Input, type Node, type Source } from './history';
+import { afterHooks, hasHooks, hooks } from './hooks';
+import type { Scope } from './lifetime';
 import { mode, withMode } from './mode';
 import { temporaries } from './scope';
 import { broadcastsTo, sameShape } from './shape';
@@ -26,15 +28,28 @@ export interface BackwardPass {
   readonly pending: Map<Source, Tensor>;
   readonly isWanted: (source: Source) => boolean;
   readonly retainGraph: boolean;
+  /** False where the steps call hooks or are recorded, and so do more than give gradients. */
+  readonly isPlain: boolean;
   /** Takes the steps. */
   run(): void;
 }
 
-/** Undoes broadcasting and casts. The result is a new handle. */
-function conform(node: Node, grad: Tensor, { shape, dtype }: Input): Tensor {
+export interface PassOptions {
+  readonly retainGraph: boolean;
+  readonly createGraph: boolean;
+  /** Left out for a pass of the library's own, which calls no hooks. */
+  readonly caller?: { readonly scope: Scope | undefined };
+}
+
+/** Undoes broadcasting and casts, for the op of this `name`. The result is a new handle. */
+export function conform(
+  name: string,
+  grad: Tensor,
+  { shape, dtype }: Pick<Input, 'shape' | 'dtype'>,
+): Tensor {
   if (!broadcastsTo(shape, grad.shape)) {
     throw badArgument(
-      `${node.name}'s backward`,
+      `${name}'s backward`,
       'a gradient',
       `of shape ${formatShape(shape)}`,
       grad,
@@ -75,6 +90,12 @@ function byCompiledCall(steps: readonly BackwardStep[]): BackwardStep[][] {
   return groups;
 }
 
+function expectUnsharded(steps: readonly BackwardStep[]): void {
+  if (!steps.some(({ node }) => node.name === 'shard')) return;
+  const message = 'createGraph and jvp cannot follow a gradient through a sharded tensor';
+  throw new FlashtraceError('NOT_SUPPORTED', message);
+}
+
 /**
  * Carries gradients back from `roots`, through the nodes that lead to a wanted source, and gives what
  * reaches each of those. Call it inside `temporaries`, which frees the rest.
@@ -82,7 +103,7 @@ function byCompiledCall(steps: readonly BackwardStep[]): BackwardStep[][] {
 export function propagate(
   roots: readonly Root[],
   isWanted: (source: Source) => boolean,
-  retainGraph: boolean,
+  { retainGraph, createGraph, caller }: PassOptions,
 ): Map<Source, Tensor> {
   const pending = new Map<Source, Tensor>();
   const deliver = (source: Source, grad: Tensor): void => {
@@ -92,14 +113,24 @@ export function propagate(
   };
   const debts = new Debts(deliver);
 
+  const hooked = caller && hooks.exist ? new Set<Source>() : undefined;
+  const callHooks = (source: Source): void => {
+    const grad = pending.get(source);
+    if (!grad || !hooked || !hasHooks(source) || hooked.has(source)) return;
+    hooked.add(source);
+    pending.set(source, afterHooks(source, grad, caller?.scope));
+    grad.dispose();
+  };
+
   const take = ({ node, needed }: BackwardStep): void => {
     debts.settle(node.outputs);
+    if (hooked) node.outputs.forEach(callHooks);
     const grads = node.outputs.map((origin) => pending.get(origin) ?? null);
     if (grads.some(Boolean)) {
       const results = temporaries(() =>
         node
-          .derivative(grads, needed)
-          .map((grad, i) => grad && needed[i] && conform(node, grad, node.inputs[i])),
+          .derivative(grads, needed, node)
+          .map((grad, i) => grad && needed[i] && conform(node.name, grad, node.inputs[i])),
       );
       results.forEach((grad, i) => {
         const { source, owes } = node.inputs[i];
@@ -116,16 +147,20 @@ export function propagate(
   };
 
   const all = stepsFrom(roots, isWanted);
+  if (createGraph) expectUnsharded(all);
+  const isPlain = !createGraph && !(hooked && all.some(({ node }) => node.outputs.some(hasHooks)));
   const walk = (): void => {
-    for (const { source, grad } of roots) deliver(source, grad.detach());
+    for (const { source, grad } of roots)
+      deliver(source, createGraph ? grad.expand(grad.shape) : grad.detach());
     for (const steps of mode.tracer ? [all] : byCompiledCall(all)) {
       const run = (): void => steps.forEach(take);
       const compiled = mode.tracer ?? steps[0].node.compiled;
-      if (compiled) compiled.differentiate({ steps, pending, isWanted, retainGraph, run });
+      if (compiled) compiled.differentiate({ steps, pending, isWanted, retainGraph, isPlain, run });
       else run();
     }
     debts.settleAll();
+    if (hooked) [...pending.keys()].forEach(callHooks);
   };
-  withMode({ grad: false, autocast: undefined }, () => fromOneSite(walk));
+  withMode({ grad: createGraph, autocast: undefined }, () => fromOneSite(walk));
   return pending;
 }

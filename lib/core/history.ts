@@ -1,6 +1,6 @@
 // The record that autograd walks back through.
 import { FlashtraceError } from '../backend/errors';
-import type { DType, Shape } from '../backend/view';
+import { localShape, type DType, type Shape } from '../backend/view';
 import type { Debt } from './debts';
 import { mode } from './mode';
 import type { Signature } from './signature';
@@ -23,6 +23,10 @@ export interface Input {
   readonly owes?: Debt;
 }
 
+export function inputOf(tensor: Tensor): Input {
+  return { source: tensor.source(), shape: localShape(tensor), dtype: tensor.dtype };
+}
+
 /** Something that the derivative reads, and the version that it had. */
 export interface Saved {
   readonly name: string;
@@ -35,7 +39,10 @@ export interface Saved {
 export type Derivative = (
   grads: readonly (Tensor | null)[],
   needed: readonly boolean[],
+  node: Node,
 ) => readonly (Tensor | null | undefined)[];
+
+export const unchanged: Derivative = (grads) => grads;
 
 let nodes = 0;
 

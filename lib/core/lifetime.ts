@@ -54,11 +54,11 @@ export function currentScope(): Scope | undefined {
   return (synchronous ?? following.getStore())?.nearestOpen();
 }
 
-export function runInScope<T>(scope: Scope, followsAwait: boolean, fn: () => T): T {
+export function runInScope<T>(scope: Scope | undefined, followsAwait: boolean, fn: () => T): T {
   const outer = synchronous;
   synchronous = followsAwait ? undefined : scope;
   try {
-    return followsAwait ? following.run(scope, fn) : fn();
+    return followsAwait && scope ? following.run(scope, fn) : fn();
   } finally {
     synchronous = outer;
   }

@@ -110,6 +110,11 @@ export function noGrad<T>(fn: () => T): T {
   return withMode({ grad: false }, () => callSync('noGrad', fn));
 }
 
+/** Runs `fn` with gradients recorded, also within `noGrad`. */
+export function enableGrad<T>(fn: () => T): T {
+  return withMode({ grad: true }, () => callSync('enableGrad', fn));
+}
+
 /**
  * Runs `fn` with matrix products and attention in `dtype`, and softmax, norms, sums and losses in
  * float32. `'float32'` turns autocast off.

@@ -1,9 +1,10 @@
 // Turns an op that has just run into a node of its outputs' history.
 import { FlashtraceError } from '../backend/errors';
-import { localShape } from '../backend/view';
 import type { NamedTensor } from './arguments';
 import { isFloating } from './dtype';
-import { Node, type Input, type Saved } from './history';
+import { guarded, restored } from './higher-order';
+import { inputOf, Node, type Input, type Saved } from './history';
+import { mode } from './mode';
 import type { Arguments } from './registry';
 import { keep } from './scope';
 import type { Signature } from './signature';
@@ -14,10 +15,6 @@ export interface HistoryPlan {
   /** The places of the inputs that have `requiresGrad`. */
   readonly tracked: readonly number[];
   readonly saves: readonly { readonly name: string; readonly place: number }[];
-}
-
-export function inputOf(tensor: Tensor): Input {
-  return { source: tensor.source(), shape: localShape(tensor), dtype: tensor.dtype };
 }
 
 export function save(name: string, tensor: Tensor): Saved {
@@ -84,7 +81,8 @@ export function recordHistory(
   for (const place of history.tracked) tracked.push(inputOf(inputs[place]));
   const derivative = derivativeOf(signature, history, saved);
   const node = new Node(op.name, tracked, outputs.length, saved, derivative);
-  if (!op.custom) node.signature = signature;
+  if (op.custom) node.derivative = guarded(derivative);
+  else node.signature = signature;
   for (let i = 0; i < outputs.length; i++)
     if (isFloating(outputs[i].dtype)) outputs[i].setOrigin(node.outputs[i]);
 }
@@ -95,13 +93,21 @@ function derivativeOf(
   { tracked, saves }: HistoryPlan,
   saved: readonly Saved[],
 ): Node['derivative'] {
-  return (grads, needed) => {
+  return (grads, needed, node) => {
     const { op, inputs, outputs, several } = signature;
     if (!op.backward)
       throw new FlashtraceError('AUTOGRAD', `${op.name} has no derivative: detach() its inputs`);
     const tensors = inputs.map(({ tensor }) => tensor);
     for (const { type } of outputs) tensors.push(placeholderOf(type));
     saves.forEach(({ place }, i) => (tensors[place] = saved[i].tensor));
+    if (mode.grad)
+      for (const { place } of saves)
+        tensors[place] = restored(
+          tensors[place],
+          node,
+          tracked.indexOf(place),
+          place - inputs.length,
+        );
     const context: Record<string, unknown> = signature.argumentsWith(tensors);
     context.out ??= signature.resultOf(tensors.slice(inputs.length));
 

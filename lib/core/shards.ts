@@ -3,15 +3,13 @@
 import { localShape, viewOf } from '../backend/view';
 import type { Sharding } from '../backend/world/mesh';
 import type { Debt } from './debts';
-import { Node, type Derivative } from './history';
+import { inputOf, Node, unchanged } from './history';
 import { mode } from './mode';
-import { expectCurrentHistory, inputOf } from './record';
+import { expectCurrentHistory } from './record';
 import { Tensor } from './tensor';
 
 /** Until a mesh is made, the dispatcher looks for no sharded tensor. */
 export const meshes = { exist: false };
-
-const unchanged: Derivative = (grads) => grads;
 
 function relabelled(x: Tensor, sharding: Sharding | undefined, owes?: Debt): Tensor {
   const shape = localShape(x).map((size, dim) => size * (sharding?.[dim]?.ranks.length ?? 1));

@@ -82,7 +82,10 @@ export function gradientsOf(output: Tensor, leaves: readonly Tensor[]): Tensor[]
       source: output.source(),
       grad: tensor(weightsFor(output), { shape, dtype, device }),
     };
-    const found = propagate([root], (source) => leaves.includes(source as Tensor), false);
+    const found = propagate([root], (source) => leaves.includes(source as Tensor), {
+      retainGraph: false,
+      createGraph: false,
+    });
     return leaves.map((leaf) => found.get(leaf) ?? zerosLike(leaf));
   });
 }

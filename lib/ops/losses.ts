@@ -11,11 +11,14 @@ import {
 import { register } from '../core/dispatch';
 import { fitsInt32 } from '../core/dtype';
 import { refuseFloat8 } from '../core/float8';
+import { mode } from '../core/mode';
 import { firstGradient } from '../core/record';
 import type { Spec } from '../core/registry';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
+import { where } from './binary';
 import { dense } from './copies';
+import { arange } from './creation';
 import { commonDtype, floating } from './elementwise';
 import { widened } from './precision';
 import { numbered } from './sharding/labels';
@@ -41,6 +44,20 @@ const crossEntropyBackward = register({
     numbers: [ignoreIndex],
   }),
 });
+
+/** What `crossEntropyBackward` gives, in ops that have derivatives, for a backward pass that is recorded. */
+function recordedGradient(
+  grad: Tensor,
+  logits: Tensor,
+  targets: Tensor,
+  ignoreIndex: number,
+): Tensor {
+  const chosen = targets.unsqueeze(-1);
+  const counts = chosen.ne(ignoreIndex);
+  const isTarget = chosen.eq(arange(logits.shape[logits.ndim - 1], { device: logits.device }));
+  const shares = where(counts, logits.to('float32'), 0).softmax();
+  return where(counts, shares.sub(isTarget.to('float32')).mul(grad.unsqueeze(-1)), 0);
+}
 
 /** Gives each row's loss, and for the backward pass its log-sum-exp and what rounding took from that. */
 const crossEntropyOp = register({
@@ -72,16 +89,11 @@ const crossEntropyOp = register({
     numbers: [ignoreIndex],
   }),
   saves: ['logits', 'targets', 'out[1]', 'out[2]'],
-  backward: (grads, { logits, targets, ignoreIndex, out: [, lse, residuals] }) => ({
-    logits: crossEntropyBackward({
-      grad: firstGradient('crossEntropy', grads),
-      logits,
-      targets,
-      lse,
-      residuals,
-      ignoreIndex,
-    }),
-  }),
+  backward(grads, { logits, targets, ignoreIndex, out: [, lse, residuals] }) {
+    const grad = firstGradient('crossEntropy', grads);
+    if (mode.grad) return { logits: recordedGradient(grad, logits, targets, ignoreIndex) };
+    return { logits: crossEntropyBackward({ grad, logits, targets, lse, residuals, ignoreIndex }) };
+  },
 });
 
 export interface LossOptions {

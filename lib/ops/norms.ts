@@ -10,6 +10,7 @@ import {
   readOptions,
 } from '../core/checks';
 import { register } from '../core/dispatch';
+import { mode } from '../core/mode';
 import { firstGradient } from '../core/record';
 import type { Spec } from '../core/registry';
 import { temporaries } from '../core/scope';
@@ -45,6 +46,24 @@ const normBackward = register({
   }),
 });
 
+/** What `normBackward` gives, in ops that have derivatives, for a backward pass that is recorded. */
+function recordedGradients(
+  given: Tensor,
+  { x, weight, eps }: { x: Tensor; weight?: Tensor; eps: number },
+  centred: boolean,
+): Record<'x' | 'weight' | 'bias', Tensor> {
+  const mean = (rows: Tensor): Tensor => rows.mean(-1, { keepdim: true });
+  const centre = (rows: Tensor): Tensor => (centred ? rows.sub(mean(rows)) : rows);
+  const [grad, apart] = [given.to('float32'), centre(x.to('float32'))];
+  const rstd = mean(apart.mul(apart)).add(eps).rsqrt();
+  const normed = apart.mul(rstd);
+  const scaled = weight ? grad.mul(weight) : grad;
+  const dx = centre(scaled)
+    .sub(normed.mul(mean(scaled.mul(normed))))
+    .mul(rstd);
+  return { x: dx, weight: grad.mul(normed), bias: grad };
+}
+
 /** Over the last dim. Gives the result, then each row's 1 / deviation and, if `centred`, its mean. */
 function normOp(name: string, centred: boolean) {
   return register({
@@ -73,8 +92,9 @@ function normOp(name: string, centred: boolean) {
       numbers: [eps],
     }),
     saves: ['x', 'weight', 'out[1]', 'out[2]'],
-    backward(grads, { x, weight, bias, out: [, rstd, mean] }, needs) {
+    backward(grads, { x, weight, bias, eps, out: [, rstd, mean] }, needs) {
       const grad = firstGradient(name, grads);
+      if (mode.grad) return recordedGradients(grad, { x, weight, eps }, centred);
       const weightDtype = needs.weight ? weight?.dtype : undefined;
       const biasDtype = needs.bias ? bias?.dtype : undefined;
       const [dx, dWeight, dBias] = normBackward({

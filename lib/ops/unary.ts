@@ -37,8 +37,8 @@ function unary(
   return (x) => op({ x });
 }
 
-/** An activation, whose derivative is a kernel of its own. */
-function activation(name: string): (x: Tensor) => Tensor {
+/** An activation, whose derivative is a kernel of its own. `curvature` is its second derivative. */
+function activation(name: string, curvature: (x: Tensor) => Tensor): (x: Tensor) => Tensor {
   const backward = register({
     name: `${name}Backward`,
     schema: { grad: 'tensor', x: 'tensor' },
@@ -48,6 +48,11 @@ function activation(name: string): (x: Tensor) => Tensor {
       return { shape: x.shape, dtype: x.dtype };
     },
     launches: ({ grad, x }, out) => pointwise(`${name}Backward`, out.dtype, out, [grad, x]),
+    saves: (needs) => ['x', needs.x && 'grad'],
+    backward: (outer, { grad, x }, needs): { grad?: Tensor | false; x?: Tensor | false } => ({
+      grad: needs.grad && backward({ grad: outer, x }),
+      x: needs.x && curvature(x.to('float32')).mul(grad).mul(outer),
+    }),
   });
   return unary(name, real, 'x', (grad, x) => backward({ grad, x }));
 }
@@ -90,8 +95,33 @@ for (const [name, apply] of Object.entries(FUNCTIONS)) {
   });
 }
 
-const exactGelu = activation('gelu');
-const tanhGelu = activation('geluTanh');
+/** The second derivative of x · sigmoid(u), from u and its first two derivatives. */
+function gatedCurvature(
+  x: Tensor,
+  u: Tensor,
+  slope: Tensor | number,
+  bend: Tensor | number,
+): Tensor {
+  const [on, off] = [u.sigmoid(), u.neg().sigmoid()];
+  const spread = on.mul(off);
+  const inner = spread.mul(off.sub(on)).mul(slope).mul(slope).add(spread.mul(bend));
+  return spread.mul(slope).mul(2).add(x.mul(inner));
+}
+
+const exactGelu = activation('gelu', (x) => {
+  const square = x.mul(x);
+  return square
+    .mul(-0.5)
+    .exp()
+    .mul(square.sub(2))
+    .div(-Math.sqrt(2 * Math.PI));
+});
+const tanhGelu = activation('geluTanh', (x) => {
+  const linear = Math.sqrt(8 / Math.PI);
+  const cubic = 0.044715 * linear;
+  const term = x.mul(x).mul(cubic);
+  return gatedCurvature(x, term.add(linear).mul(x), term.mul(3).add(linear), x.mul(6 * cubic));
+});
 
 export interface GeluOptions {
   approximate?: 'none' | 'tanh';
@@ -105,7 +135,7 @@ export function gelu(x: Tensor, options?: GeluOptions): Tensor {
     : exactGelu(x);
 }
 
-export const silu = activation('silu');
+export const silu = activation('silu', (x) => gatedCurvature(x, x, 1, 0));
 
 const reluOp = register({
   name: 'relu',

@@ -156,7 +156,14 @@ const narrow = register({
     );
   },
   sharding: alongDim,
-  backward(grad, { x, dim, start, length }) {
+  backward(grad, { x, dim, start, length }): { x: Tensor } {
+    if (grad.requiresGrad) {
+      // A history cannot follow a write to a view.
+      const size = x.shape.at(dim) ?? 0;
+      const before = start < 0 ? start + size : start;
+      const zeros = (count: number): Tensor => grad.newFull([], 0).expand(x.shape.with(dim, count));
+      return { x: cat([zeros(before), grad, zeros(size - before - length)], dim) };
+    }
     const whole = grad.newFull(x.shape, 0);
     whole.narrow(dim, start, length).copy_(grad);
     return { x: whole };

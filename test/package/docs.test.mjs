@@ -164,6 +164,8 @@ describe('the docs', () => {
       'checkpoints.md': 3,
       'compile.md': 3,
       'custom-ops.md': 1,
+      'custom-optimizers.md': 1,
+      'derivatives.md': 4,
       'distributed.md': 2,
       'install.md': 1,
       'mods.md': 2,

@@ -42,6 +42,9 @@ export const DIFFERENTIABLE = {
     { x: m.float([2, 3]) },
   ]),
   ...each('log sqrt rsqrt', (m) => [{ x: m.float([2, 3], POSITIVE) }]),
+  ...each('geluBackward geluTanhBackward siluBackward', (m) => [
+    { grad: m.float([2, 3]), x: m.float([2, 3]) },
+  ]),
   ...each('abs sign relu', (m) => [{ x: m.spaced() }]),
   ...each('add sub mul div pow', (m) =>
     withNumberAndTensor(m, m.float([2, 1, 3], POSITIVE), m.float([2, 1], POSITIVE)),
@@ -100,9 +103,6 @@ export const DIFFERENTIABLE_OUTPUTS = { layerNorm: 1, rmsNorm: 1, crossEntropy: 
 export const WITHOUT_DERIVATIVE = {
   ...each('eq ne lt le gt ge and or', (m) => withNumberAndTensor(m, m.float([2, 1]), m.float([3]))),
   ...each('copy_ add_ sub_ mul_ div_', (m) => [{ x: m.dense([2, 3]), y: m.float([3]) }]),
-  ...each('geluBackward geluTanhBackward siluBackward', (m) => [
-    { grad: m.float([2, 3]), x: m.float([2, 3]) },
-  ]),
   ...each('rand randn', (m) => [{ state: m.ints([4], 99), shape: [2, 3], dtype: m.dtype }]),
   randint: (m) => [{ state: m.ints([4], 99), low: -2, high: 5, shape: [2, 3] }],
   dropoutMask: (m) => [

@@ -24,10 +24,10 @@ export function regatherFor(node: Node, { shard, whole, gather }: Gathering): vo
   show(nowhere);
   const { derivative } = node;
   node.signature = undefined;
-  node.derivative = (grads, needed) => {
+  node.derivative = (grads, needed, own) => {
     show(gather(kept.tensor).storage);
     try {
-      return derivative(grads, needed);
+      return derivative(grads, needed, own);
     } finally {
       show(nowhere);
     }

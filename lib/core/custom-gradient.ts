@@ -1,0 +1,145 @@
+// A function of tensors whose derivative is given, and not traced.
+import { badArgument, FlashtraceError } from '../backend/errors';
+import { listOf } from './arguments';
+import { expect, expectTensor, KINDS } from './checks';
+import { isFloating } from './dtype';
+import { guarded, restored } from './higher-order';
+import { inputOf, Node, type Derivative } from './history';
+import { expectSyncFunction, expectSyncResult, mode } from './mode';
+import { expectCurrentHistory, save } from './record';
+import { tensorsIn } from './scope';
+import { Tensor } from './tensor';
+
+type Gradient = Tensor | null | undefined;
+
+/** Gives a gradient for each of `inputs` that is `needed`. */
+type Backward = (
+  grads: readonly (Tensor | null)[],
+  inputs: readonly Tensor[],
+  outputs: readonly Tensor[],
+  needed: readonly boolean[],
+) => readonly Gradient[];
+
+/** Records `outputs`, which have no history, as a function of `inputs`. A user's `backward` gets the outputs too. */
+export function recordFunction(
+  name: string,
+  inputs: readonly Tensor[],
+  outputs: readonly Tensor[],
+  backward: Backward,
+  isUsers: boolean,
+): void {
+  const tracked = [...inputs.keys()].filter((place) => inputs[place].requiresGrad);
+  if (!mode.grad || tracked.length === 0) return;
+  for (const input of inputs) expectCurrentHistory(name, 'an argument', input);
+  const saved = [
+    ...inputs.map((input) => save('an argument', input)),
+    ...(isUsers ? outputs.map((output) => save('its result', output)) : []),
+  ];
+  const derivative = derivativeOf(backward, inputs.length, tracked);
+  const node = new Node(
+    name,
+    tracked.map((place) => inputOf(inputs[place])),
+    outputs.length,
+    saved,
+    isUsers ? guarded(derivative) : derivative,
+  );
+  outputs.forEach((output, i) => isFloating(output.dtype) && output.setOrigin(node.outputs[i]));
+}
+
+// A function of its own, so that the closure cannot hold the real inputs and outputs.
+function derivativeOf(backward: Backward, count: number, tracked: readonly number[]): Derivative {
+  return (grads, needed, node) => {
+    const tensors = node.saved.map(({ tensor }, place) =>
+      mode.grad ? restored(tensor, node, tracked.indexOf(place), place - count) : tensor.detach(),
+    );
+    const inputs = tensors.slice(0, count);
+    const needs = inputs.map((_, place) => needed[tracked.indexOf(place)] ?? false);
+    const results = backward(grads, inputs, tensors.slice(count), needs);
+    return tracked.map((place) => results[place]);
+  };
+}
+
+const WHERE = 'customGradient';
+
+function expectFollowed(arg: unknown, place: number): void {
+  const name = `argument ${place + 1}`;
+  if (arg instanceof Tensor) {
+    arg.expectUsable(WHERE, name);
+    if (!arg.sharding) return;
+    throw badArgument(WHERE, name, 'a tensor that is not sharded', arg, 'NOT_SUPPORTED');
+  }
+  if (!tensorsIn(arg).some(({ requiresGrad }) => requiresGrad)) return;
+  const expected = 'free of tensors that have requiresGrad (pass each as an argument of its own)';
+  throw badArgument(WHERE, name, expected, arg, 'AUTOGRAD');
+}
+
+/** A new handle, since a result may be a tensor that is in use elsewhere. */
+function ownResult(result: Tensor): Tensor {
+  result.expectUsable(WHERE, "forward's result");
+  if (!mode.grad || !result.requiresGrad) return new Tensor(result);
+  throw new FlashtraceError(
+    'AUTOGRAD',
+    `${WHERE}: forward used a tensor that has requiresGrad and is not an argument, whose gradient would be lost. Pass it as an argument, or detach() it`,
+  );
+}
+
+/** What a user's `backward` gave, for the arguments that are tensors. */
+function readGradients(given: unknown, args: readonly unknown[]): Gradient[] {
+  const where = `${WHERE}'s backward`;
+  const all = listOf(expectSyncResult(where, given));
+  const count = args.findLastIndex((arg) => arg instanceof Tensor && isFloating(arg.dtype)) + 1;
+  if (given === undefined || all.length < count || all.length > args.length) {
+    const expected = `a gradient or null for each of the ${args.length} arguments`;
+    throw badArgument(where, 'the result', expected, given);
+  }
+  return args.flatMap((arg, i) => {
+    if (!(arg instanceof Tensor)) return [];
+    if (all[i] === null || all[i] === undefined) return [null];
+    const grad = expectTensor(where, `gradient ${i + 1}`, all[i]);
+    if (grad.device === arg.device) return [grad];
+    throw badArgument(where, `gradient ${i + 1}`, `on ${arg.device}`, grad, 'DEVICE_MISMATCH');
+  });
+}
+
+/** `given` has no tensors, so that the history holds only those that it saves. */
+function usersBackward(
+  backward: (grad: never, args: never, result: never) => unknown,
+  given: readonly unknown[],
+  isList: boolean,
+): Backward {
+  return (grads, inputs, outputs) => {
+    let next = 0;
+    const args = given.map((arg) => (arg === Tensor ? inputs[next++] : arg));
+    // Copies, since other gradients may share their memory.
+    const own = outputs.map((output, i) => grads[i]?.clone() ?? output.newFull(output.shape, 0));
+    const [grad, result] = isList ? [own, outputs] : [own[0], outputs[0]];
+    return readGradients(backward(grad as never, args as never, result as never), args);
+  };
+}
+
+/**
+ * Gives `forward` the derivative `backward`, which returns a gradient or null for each argument.
+ * `forward` gets its tensors detached.
+ */
+export function customGradient<Args extends unknown[], Result extends Tensor | Tensor[]>(
+  forward: (...args: Args) => Result,
+  backward: (grad: Result, args: Args, result: Result) => Tensor | null | readonly Gradient[],
+): (...args: Args) => Result {
+  for (const fn of [forward, backward]) expectSyncFunction(WHERE, fn);
+  return (...args) => {
+    if (mode.mod)
+      throw new FlashtraceError('TRACING', `a function from ${WHERE} cannot be called in a mod`);
+    args.forEach(expectFollowed);
+    const result = forward(
+      ...(args.map((arg) => (arg instanceof Tensor ? arg.detach() : arg)) as Args),
+    );
+    const outputs = expect(WHERE, "forward's results", listOf(result), KINDS.tensors).map(
+      ownResult,
+    );
+    const inputs = args.filter((arg) => arg instanceof Tensor);
+    const given = args.map((arg) => (arg instanceof Tensor ? Tensor : arg));
+    const isList = Array.isArray(result);
+    recordFunction(WHERE, inputs, outputs, usersBackward(backward, given, isList), true);
+    return (isList ? outputs : outputs[0]) as Result;
+  };
+}

@@ -1,0 +1,50 @@
+// A backward pass with `createGraph` is recorded like any other ops. These give the tensors that its
+// derivatives read their place in the history.
+import { FlashtraceError } from '../backend/errors';
+import { isFloating } from './dtype';
+import { inputOf, Node, unchanged, type Derivative, type Source } from './history';
+import { mode } from './mode';
+import type { Tensor } from './tensor';
+
+function behind(x: Tensor, node: Node): Tensor {
+  return withHistory(x, node.outputs[0]);
+}
+
+/** A handle on `x` whose gradient goes to `source`. */
+export function withHistory(x: Tensor, source: Source): Tensor {
+  if (!('node' in source))
+    return behind(x, new Node('leaf', [{ ...inputOf(x), source }], 1, [], unchanged));
+  const handle = x.detach();
+  handle.setOrigin(source);
+  return handle;
+}
+
+/** What `node` saved, with the history that it had as that input or output. The other index is negative, or both. */
+export function restored(saved: Tensor, node: Node, input: number, output: number): Tensor {
+  if (input >= 0) return withHistory(saved, node.inputs[input].source);
+  const hasOrigin = output >= 0 && isFloating(saved.dtype);
+  return hasOrigin ? withHistory(saved, node.outputs[output]) : saved.detach();
+}
+
+/** A handle on `x` to differentiate by, apart from other uses of `x`. It keeps any history that `x` has. */
+export function variable(x: Tensor): Tensor {
+  return behind(x, new Node('variable', x.requiresGrad ? [inputOf(x)] : [], 1, [], unchanged));
+}
+
+/** A user's derivative may read values to the host or launch kernels, and so lose a higher one's terms. */
+export function guarded(derivative: Derivative): Derivative {
+  return (grads, needed, node) => {
+    if (!mode.grad) return derivative(grads, needed, node);
+    const given = grads.map((grad) => grad && variable(grad));
+    const inputs = [...node.inputs, ...given.flatMap((grad) => (grad ? inputOf(grad) : []))];
+    const refuse = (): never => {
+      throw new FlashtraceError(
+        'AUTOGRAD',
+        `${node.name}'s backward cannot be differentiated, since it gave a gradient that has no history. Write it in differentiable ops, and give null for a gradient of zero`,
+      );
+    };
+    return derivative(given, needed, node).map((grad) =>
+      !grad || grad.requiresGrad ? grad : behind(grad, new Node(node.name, inputs, 1, [], refuse)),
+    );
+  };
+}
