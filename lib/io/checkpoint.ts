@@ -2,13 +2,13 @@
 import { isDeepStrictEqual } from 'node:util';
 import { isDevice, type Device } from '../backend/device';
 import { badArgument, describe } from '../backend/errors';
-import { check, expect, isPlainObject, KINDS, readOptions } from '../core/checks';
+import { check, isPlainObject, KINDS, readOptions } from '../core/checks';
 import { breakGraph } from '../core/mode';
 import { scope, temporaries, tensorsIn } from '../core/scope';
 import { forThisRank } from '../distributed/saving';
 import type { StateDict } from '../nn/state';
 import { getRngState, isRngState, setRngState, type RngState } from '../ops/generator';
-import { badFile, InputFile, PATH } from './files';
+import { badFile, InputFile, pathOf, type FileLocation } from './files';
 import { completeFormat1 } from './format1';
 import { parseObject, readHeader, type Metadata } from './header';
 import { readTensors } from './load';
@@ -73,14 +73,14 @@ const PLAIN_DATA = check<unknown>(
  * position in the training data, and for any settings. The parts must not change until it is done.
  */
 export async function saveCheckpoint(
-  path: string,
+  location: FileLocation,
   parts: Record<string, Stateful | StateDict>,
   options?: { data?: unknown },
 ): Promise<void> {
   const where = 'saveCheckpoint';
   breakGraph(where);
-  if (isIndex(expect(where, 'path', path, PATH)))
-    throw badArgument(where, 'path', 'that of one file, not of an index', path);
+  const path = pathOf(where, location);
+  if (isIndex(path)) throw badArgument(where, 'path', 'that of one file, not of an index', path);
   const { data = null } = readOptions(where, options, { data: PLAIN_DATA });
   const named = partsOf(
     where,
@@ -174,11 +174,11 @@ function readParts(
 
 /** All that a checkpoint holds, applied to nothing. With `device: 'meta'` only its header is read. */
 export async function readCheckpoint(
-  path: string,
+  location: FileLocation,
   options?: { device?: Device },
 ): Promise<Checkpoint> {
   breakGraph('readCheckpoint');
-  expect('readCheckpoint', 'path', path, PATH);
+  const path = pathOf('readCheckpoint', location);
   const { device = 'cpu' } = readOptions('readCheckpoint', options, { device: KINDS.device });
   const { version, states, rng, data } = await scope(() => readParts(path, device, () => true));
   return { version, states, rngState: rng, data };
@@ -201,12 +201,12 @@ function movedTo(now: readonly Device[], { devices, rng: { seed, offsets } }: Ma
  * Gives the `data` that was saved.
  */
 export async function loadCheckpoint(
-  path: string,
+  location: FileLocation,
   parts: Record<string, Stateful>,
 ): Promise<{ data: unknown }> {
   const where = 'loadCheckpoint';
   breakGraph(where);
-  expect(where, 'path', path, PATH);
+  const path = pathOf(where, location);
   const named = partsOf(
     where,
     parts,

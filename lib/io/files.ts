@@ -1,13 +1,33 @@
 // Reading and writing files so that a failure names the file.
 import type { BigIntStats } from 'node:fs';
 import { open, stat, writeFile, type FileHandle } from 'node:fs/promises';
-import { FlashtraceError } from '../backend/errors';
-import { check } from '../core/checks';
+import { fileURLToPath } from 'node:url';
+import { isAnyArrayBuffer } from 'node:util/types';
+import { badArgument, FlashtraceError } from '../backend/errors';
+import { check, expect } from '../core/checks';
 
 export const PATH = check<string>(
   "a file's path",
   (value) => typeof value === 'string' && value !== '' && !value.includes('\0'),
 );
+
+/** A path, or a `file:` URL. The URL's type is spelled out, so that the package's types do not need Node's. */
+export type FileLocation = string | { readonly href: string };
+
+/** A file, or its bytes. */
+export type InputSource = FileLocation | ArrayBufferView | ArrayBufferLike;
+
+export function pathOf(where: string, given: unknown): string {
+  if (!(given instanceof URL) && !(typeof given === 'string' && given.startsWith('file://')))
+    return expect(where, 'path', given, PATH);
+  let path;
+  try {
+    path = fileURLToPath(given);
+  } catch {
+    throw badArgument(where, 'path', "a file's path, or the URL of a local file", String(given));
+  }
+  return expect(where, 'path', path, PATH);
+}
 
 /** How much of a tensor the host holds at a time. */
 export const CHUNK_BYTES = 8 << 20;
@@ -36,6 +56,27 @@ export const isMissing = (error: unknown): boolean =>
 /** @internal It differs once a path leads to another file. */
 export const identityOf = (stats: BigIntStats | undefined): string | undefined =>
   stats && `${stats.ino} ${stats.mtimeNs}`;
+
+/** Bytes to read from. `path` names them in errors. */
+export type Input = Pick<InputFile, 'path' | 'size' | 'read'>;
+
+/** Undefined for what is not bytes. */
+export function inMemory(source: unknown): Input | undefined {
+  const view = isAnyArrayBuffer(source) ? new Uint8Array(source) : source;
+  if (!ArrayBuffer.isView(view)) return undefined;
+  const bytes = new Uint8Array(view.buffer, view.byteOffset, view.byteLength);
+  const path = 'the buffer';
+  return {
+    path,
+    size: bytes.length,
+    read(position, into) {
+      if (position + into.length > bytes.length)
+        throw badFile(path, 'shrank while it was being read');
+      into.set(bytes.subarray(position, position + into.length));
+      return Promise.resolve(into);
+    },
+  };
+}
 
 /** While it is open, a save that replaces or removes it does not show. */
 export class InputFile {

@@ -5,7 +5,7 @@ import { check, isPlainObject, KINDS } from '../core/checks';
 import { countOf } from '../core/shape';
 import { readChecksums } from './checksums';
 import { ENCODINGS } from './encodings';
-import { badFile, type InputFile } from './files';
+import { badFile, type Input } from './files';
 
 /** Room for some 130,000 tensors. It bounds an index too. */
 export const MAX_HEADER_BYTES = 16 << 20;
@@ -27,6 +27,8 @@ export interface Entry {
   /** In bytes, from the end of the header. */
   readonly begin: number;
   readonly end: number;
+  /** Whether it is in a format that holds just one tensor, with no name. */
+  readonly isOnly?: boolean;
 }
 
 export interface Header {
@@ -45,6 +47,7 @@ const LOOKALIKES: readonly (readonly [string, string])[] = [
     'a zip archive, as torch.save writes. Convert it with safetensors.torch.save_file',
   ],
   ['\x80\x02\x8a', 'a pickle, as torch.save wrote. Convert it with safetensors.torch.save_file'],
+  ['\x93NUMPY', 'a NumPy array. Read it with loadNpy'],
   ['GGUF', 'a GGUF file'],
   ['\x1f\x8b', 'compressed. Unpack it with gunzip'],
   ['<', 'a web page. Download the file itself'],
@@ -103,7 +106,7 @@ function expectTiling(path: string, entries: readonly Entry[], dataBytes: number
   );
 }
 
-async function readLength(file: InputFile): Promise<number> {
+async function readLength(file: Input): Promise<number> {
   const { path, size } = file;
   if (size < LENGTH_BYTES) throw badFile(path, `is truncated: it has only ${size} bytes`);
   const start = Buffer.alloc(LENGTH_BYTES);
@@ -124,7 +127,7 @@ async function readLength(file: InputFile): Promise<number> {
   return Number(length);
 }
 
-export async function readHeader(file: InputFile, verify = true): Promise<Header> {
+export async function readHeader(file: Input, verify = true): Promise<Header> {
   const { path, size } = file;
   const length = await readLength(file);
   const fields = parseObject(

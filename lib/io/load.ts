@@ -3,7 +3,7 @@ import { dirname, join } from 'node:path';
 import type { Device } from '../backend/device';
 import { describe } from '../backend/errors';
 import { BYTES, FLOAT8, MAX_RANK } from '../backend/view';
-import { check, expect, KINDS, oneOf, readOptions } from '../core/checks';
+import { check, KINDS, oneOf, readOptions } from '../core/checks';
 import { isFloating } from '../core/dtype';
 import { breakGraph } from '../core/mode';
 import { scope } from '../core/scope';
@@ -13,7 +13,16 @@ import type { StateDict } from '../nn/state';
 import { empty } from '../ops/creation';
 import { damaged, finishChecksum, startChecksum } from './checksums';
 import { CODES, ENCODINGS, type Encoding } from './encodings';
-import { accessing, badFile, CHUNK_BYTES, InputFile, PATH } from './files';
+import {
+  accessing,
+  badFile,
+  CHUNK_BYTES,
+  inMemory,
+  InputFile,
+  pathOf,
+  type Input,
+  type InputSource,
+} from './files';
 import { modelIn } from './folders';
 import { readHeader, type Entry, type Header } from './header';
 import { isIndex, readIndex } from './shards';
@@ -31,7 +40,7 @@ export interface LoadOptions {
   verify?: boolean;
 }
 
-const OPTIONS = {
+export const LOAD_OPTIONS = {
   device: KINDS.device,
   dtype: oneOf('float32', 'float16', 'bfloat16'),
   keepFloat8: KINDS.boolean,
@@ -39,7 +48,8 @@ const OPTIONS = {
   filter: check<(name: string) => boolean>('a function', (value) => typeof value === 'function'),
 };
 
-function unloadable(path: string, { name }: Entry, reason: string): Error {
+function unloadable(path: string, { name, isOnly }: Entry, reason: string): Error {
+  if (isOnly) return badFile(path, `has an array ${reason}`);
   return badFile(
     path,
     `has a tensor ${describe(name)} ${reason}. The option filter can leave it out`,
@@ -66,7 +76,7 @@ function encodingOf(path: string, entry: Entry, { keepFloat8 }: LoadOptions): En
 
 /** Makes tensors as it goes, so call it in a scope. */
 export async function readTensors(
-  file: InputFile,
+  file: Input,
   { entries, dataStart, checksums }: Header,
   options: LoadOptions,
 ): Promise<[string, Tensor][]> {
@@ -141,20 +151,24 @@ async function readShards(
   }
 }
 
+async function readWhole(file: Input, options: LoadOptions): Promise<[string, Tensor][]> {
+  return readTensors(file, await readHeader(file, options.verify), options);
+}
+
 async function readAll(path: string, options: LoadOptions): Promise<[string, Tensor][]> {
-  const tensors = await InputFile.with(path, async (file) =>
-    isIndex(path)
-      ? readShards(file, options)
-      : readTensors(file, await readHeader(file, options.verify), options),
+  const tensors = await InputFile.with(path, (file) =>
+    isIndex(path) ? readShards(file, options) : readWhole(file, options),
   );
   return tensors ?? readAll(path, options);
 }
 
-/** Reads a safetensors file, an index of shards, or a folder with either under its usual name. */
-export async function load(path: string, options?: LoadOptions): Promise<StateDict> {
+/** Reads a safetensors file or its bytes, an index of shards, or a folder with either under its usual name. */
+export async function load(source: InputSource, options?: LoadOptions): Promise<StateDict> {
   breakGraph('load');
-  expect('load', 'path', path, PATH);
-  const read = readOptions('load', options, OPTIONS);
+  const read = readOptions('load', options, LOAD_OPTIONS);
+  const bytes = inMemory(source);
+  if (bytes) return Object.fromEntries(await scope(() => readWhole(bytes, read)));
+  const path = pathOf('load', source);
   const found = await accessing(path, 'read', async () =>
     (await stat(path)).isDirectory() ? modelIn(path) : path,
   );

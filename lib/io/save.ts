@@ -1,6 +1,6 @@
 import { badArgument, describe, FlashtraceError } from '../backend/errors';
 import { BYTES } from '../backend/view';
-import { expect, expectTensor, isPlainObject, KINDS, readOptions } from '../core/checks';
+import { expectTensor, isPlainObject, KINDS, readOptions } from '../core/checks';
 import { breakGraph } from '../core/mode';
 import { keep, temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
@@ -10,7 +10,7 @@ import { splitAs } from '../ops/sharding/marks';
 import { finishChecksum, startChecksum, withChecksums } from './checksums';
 import { ignore, removeAbandoned, removeDraftsFolder, Replacement } from './drafts';
 import { CODES } from './encodings';
-import { accessing, CHUNK_BYTES, PATH, writeContents } from './files';
+import { accessing, CHUNK_BYTES, pathOf, writeContents, type FileLocation } from './files';
 import { precedenceOf } from './folders';
 import { encodeHeader, METADATA, METADATA_KEY, type Metadata } from './header';
 import { isIndex, removeSpareShards, writeShards, type Shard } from './shards';
@@ -23,7 +23,7 @@ export interface SaveOptions {
 }
 
 /** A tensor that is being saved. The handle is our own, so the caller may dispose of theirs. */
-interface Held {
+export interface Held {
   readonly name: string;
   readonly tensor: Tensor;
   readonly bytes: number;
@@ -66,6 +66,27 @@ function hold(where: string, tensors: StateDict): Held[] {
   }));
 }
 
+/** Its bytes, each piece in the same `buffer`. */
+export function* chunksOf(
+  where: string,
+  held: Held,
+  buffer = new Uint8Array(Math.min(held.bytes, CHUNK_BYTES)),
+): Generator<Uint8Array, void> {
+  const { name, tensor, bytes, version } = held;
+  using dense = gather(held);
+  for (let done = 0; done < bytes; done += CHUNK_BYTES) {
+    if (tensor.storage.version !== version) {
+      throw new FlashtraceError(
+        'INVALID_ARGUMENT',
+        `${where}: ${describe(name)} changed while it was being saved, so nothing was written. Await ${where}() before the next step, or give it clones`,
+      );
+    }
+    const chunk = buffer.subarray(0, bytes - done);
+    dense.storage.read(dense.offset * BYTES[dense.dtype] + done, chunk);
+    yield chunk;
+  }
+}
+
 function* contentsOf(
   where: string,
   held: readonly Held[],
@@ -87,22 +108,12 @@ function* contentsOf(
 
   const buffer = new Uint8Array(Math.min(filled, CHUNK_BYTES));
   for (const member of ordered) {
-    const { name, tensor, bytes, version } = member;
-    using dense = gather(member);
     const hash = startChecksum();
-    for (let done = 0; done < bytes; done += CHUNK_BYTES) {
-      if (tensor.storage.version !== version) {
-        throw new FlashtraceError(
-          'INVALID_ARGUMENT',
-          `${where}: ${describe(name)} changed while it was being saved, so nothing was written. Await ${where}() before the next step, or give it clones`,
-        );
-      }
-      const chunk = buffer.subarray(0, bytes - done);
-      dense.storage.read(dense.offset * BYTES[dense.dtype] + done, chunk);
+    for (const chunk of chunksOf(where, member, buffer)) {
       hash.update(chunk);
       yield chunk;
     }
-    checksums.set(name, finishChecksum(hash));
+    checksums.set(member.name, finishChecksum(hash));
   }
   return header();
 }
@@ -129,42 +140,34 @@ async function tidy(folder: string): Promise<void> {
   await removeDraftsFolder(folder);
 }
 
-async function writeFiles(
-  where: string,
-  path: string,
-  held: readonly Held[],
-  { metadata = { format: 'pt' }, maxShardBytes = 5e9 }: SaveOptions,
-): Promise<void> {
+/** Fills a save's draft. */
+type Fill = (replacement: Replacement, held: readonly Held[]) => Promise<void>;
+
+async function writeFiles(path: string, held: readonly Held[], fill: Fill): Promise<void> {
   // An index names files beside itself, so it cannot be written to where a link leads.
   const replacement = new Replacement(path, !isIndex(path));
   try {
     await replacement.complete(async () => {
       // This save may need the room that a killed one has taken.
       await tidy(replacement.folder);
-      const precedence = await precedenceOf(path, replacement.calledAt);
-      await (isIndex(path)
-        ? writeShards(replacement, divide(where, held, metadata, maxShardBytes), precedence)
-        : writeContents(
-            replacement.draft.data,
-            contentsOf(where, held, { ...metadata, ...precedence }),
-          ));
+      await fill(replacement, held);
     });
   } finally {
     await tidy(replacement.folder);
   }
 }
 
-/** `save`, for a caller named `where`. Every rank must call it if `isShared`, or if a tensor is sharded. */
-export async function writeTensors(
+/** A save in any format. Every rank must call it if `isShared`, or if a tensor is sharded. */
+export async function writeHeld(
   where: string,
   path: string,
   tensors: StateDict,
-  options: SaveOptions,
-  isShared = false,
+  isShared: boolean,
+  fill: Fill,
 ): Promise<void> {
   const held = hold(where, tensors);
   const write = (members: readonly Held[]): Promise<void> =>
-    accessing(path, 'written', () => writeFiles(where, path, members, options));
+    accessing(path, 'written', () => writeFiles(path, members, fill));
   try {
     if (!isShared && !held.some(({ tensor }) => tensor.sharding)) return await write(held);
     // Sorted beforehand, so that the files take them in the order that the other ranks do.
@@ -181,20 +184,43 @@ export async function writeTensors(
   }
 }
 
+/** `save`, for a caller named `where`. */
+export function writeTensors(
+  where: string,
+  path: string,
+  tensors: StateDict,
+  { metadata = { format: 'pt' }, maxShardBytes = 5e9 }: SaveOptions,
+  isShared = false,
+): Promise<void> {
+  return writeHeld(where, path, tensors, isShared, async (replacement, held) => {
+    const precedence = await precedenceOf(path, replacement.calledAt);
+    await (isIndex(path)
+      ? writeShards(replacement, divide(where, held, metadata, maxShardBytes), precedence)
+      : writeContents(
+          replacement.draft.data,
+          contentsOf(where, held, { ...metadata, ...precedence }),
+        ));
+  });
+}
+
 /**
  * Writes a safetensors file, atomically. A `path` that ends in `.json` is an index, and the shards
  * go beside it. The tensors must not change until it is done.
  */
-export async function save(path: string, tensors: StateDict, options?: SaveOptions): Promise<void> {
+export async function save(
+  path: FileLocation,
+  tensors: StateDict,
+  options?: SaveOptions,
+): Promise<void> {
   breakGraph('save');
-  expect('save', 'path', path, PATH);
+  const target = pathOf('save', path);
   const read = readOptions('save', options, { metadata: METADATA, maxShardBytes: KINDS.count });
-  if (read.maxShardBytes && !isIndex(path))
+  if (read.maxShardBytes && !isIndex(target))
     throw badArgument(
       'save',
       'path',
       "an index, such as 'model.safetensors.index.json', with maxShardBytes",
       path,
     );
-  await writeTensors('save', path, tensors, read);
+  await writeTensors('save', target, tensors, read);
 }

@@ -28,6 +28,9 @@ export abstract class Module {
     watchMethods(new.target.prototype, Module.prototype);
   }
 
+  /** A subclass declares its own inputs and result. For a module of unknown class, the result is taken to be a tensor. */
+  abstract forward<Result = Tensor>(...inputs: unknown[]): Result;
+  // With a second overload, TypeScript lets a subclass's method stand for the generic one.
   abstract forward(...inputs: never[]): unknown;
 
   get training(): boolean {

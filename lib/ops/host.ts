@@ -1,8 +1,6 @@
 // Between tensors and JavaScript's own arrays and numbers.
-import { inspect, type InspectOptions } from 'node:util';
-import { badArgument, formatShape } from '../backend/errors';
+import { badArgument } from '../backend/errors';
 import { BYTES, MAX_RANK, type DType, type Shape } from '../backend/view';
-import { describeSharding } from '../backend/world/mesh';
 import { KINDS, readOptions } from '../core/checks';
 import { fitsInt32, holdsFloats } from '../core/dtype';
 import { mode, untraced } from '../core/mode';
@@ -157,11 +155,11 @@ function readNow(where: string, x: Tensor): HostArray {
 const MAX_NESTED_NUMBERS = 2 ** 25;
 
 /** The most entries that one level of nested arrays has. Even an empty tensor can have many. */
-function entriesOf(shape: Shape): number {
+export function entriesOf(shape: Shape): number {
   return countOf(shape.includes(0) ? shape.slice(0, shape.indexOf(0)) : shape);
 }
 
-function nest(
+export function nest(
   values: ArrayLike<number>,
   shape: Shape,
   start: number,
@@ -181,8 +179,8 @@ declare module '../core/tensor' {
     /** The values as they are now, in row-major order, without blocking the event loop. */
     data(): Promise<HostArray>;
     dataSync(): HostArray;
-    /** Nested arrays of numbers, or of booleans for a bool tensor. */
-    toArray(): NestedArray<number | boolean>;
+    /** Nested arrays of numbers, or of booleans for a bool tensor. `T` is not checked: `const rows: number[][] = t.toArray()`. */
+    toArray<T extends NestedArray<number | boolean> = NestedArray<number | boolean>>(): T;
     /** For `JSON.stringify`: what `toArray` gives. */
     toJSON(): NestedArray<number | boolean>;
     /** The only element. A bool gives 0 or 1. */
@@ -204,7 +202,7 @@ defineMethods({
   dataSync() {
     return readNow('dataSync', this);
   },
-  toArray() {
+  toArray<T>(this: Tensor) {
     // Running out of JavaScript's heap ends the process, and an array takes the room of eight numbers.
     const levels = this.shape.map((_, dim) => entriesOf(this.shape.slice(0, dim + 1)));
     const room = levels.reduce((sum, count, dim) => sum + count * (dim < this.ndim - 1 ? 8 : 1), 0);
@@ -212,7 +210,7 @@ defineMethods({
       const expected = 'small enough for nested arrays (use dataSync())';
       throw badArgument('toArray', 'the tensor', expected, this);
     }
-    return nest(readNow('toArray', this), this.shape, 0, this.dtype === 'bool');
+    return nest(readNow('toArray', this), this.shape, 0, this.dtype === 'bool') as T;
   },
   toJSON() {
     return this.toArray();
@@ -239,25 +237,5 @@ Tensor.prototype[Symbol.iterator] = function (this: Tensor) {
       this,
       'SHAPE_MISMATCH',
     );
-  return (this.toArray() as NestedArray<number | boolean>[]).values();
+  return this.toArray<NestedArray<number | boolean>[]>().values();
 };
-
-const PRINTED_ELEMENTS = 1000;
-
-/** For `console.log`. Printing never reads from inside a trace or from other ranks, and error messages (`brief`) never read. */
-function print(
-  this: Tensor,
-  _depth: number,
-  options: InspectOptions & { brief?: boolean },
-): string {
-  if (options.brief) return `a ${this.summary()}`;
-  const title = `Tensor(${this.dtype} ${formatShape(this.shape)} on ${this.device}${describeSharding(this.sharding)}${this.disposed ? ', disposed' : ''})`;
-  const readable = !this.disposed && !this.storage.fake && !mode.tracer && this.device !== 'meta';
-  if (!readable || this.sharding || entriesOf(this.shape) > PRINTED_ELEMENTS) return title;
-  const values = Float64Array.from(this.dataSync(), (value) =>
-    holdsFloats(this.dtype) ? Number(value.toPrecision(5)) : value,
-  );
-  return `${title} ${inspect(nest(values, this.shape, 0, this.dtype === 'bool'), { depth: MAX_RANK, colors: options.colors })}`;
-}
-
-Object.defineProperty(Tensor.prototype, inspect.custom, { value: print });

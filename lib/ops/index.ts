@@ -8,6 +8,7 @@ import './host';
 import './in-place';
 import './lookup';
 import './matmul';
+import './printing';
 import './random';
 import './reductions';
 import './softmax';

@@ -132,7 +132,22 @@ onEachDevice('making and reading tensors', (device) => {
       inspect(ft.tensor([0.1, 2], { device })),
       `Tensor(float32 [2] on ${device}) [ 0.1, 2 ]`,
     );
-    assert.equal(inspect(ft.zeros([2000], { device })), `Tensor(float32 [2000] on ${device})`);
+    assert.equal(
+      inspect(ft.arange(2000, { device }).ge(2)),
+      `Tensor(bool [2000] on ${device}) [ false, false,  true, ...,  true,  true,  true ]`,
+    );
+    assert.deepEqual(
+      inspect(ft.arange(1200, { device }).view([2, 600]).transpose(0, 1)).split('\n'),
+      [
+        `Tensor(int32 [600, 2] on ${device}) [`,
+        ...['  [    0,  600 ],', '  [    1,  601 ],', '  [    2,  602 ],', '  ...,'],
+        ...['  [  597, 1197 ],', '  [  598, 1198 ],', '  [  599, 1199 ]', ']'],
+      ],
+    );
+    assert.match(
+      inspect(ft.ones([], { device }).expand([9, 2 ** 40])),
+      /1, \.\.\., 1, 1, 1 \]\n\]$/,
+    );
     assert.equal(
       inspect(ft.zeros([2 ** 40, 0], { device })),
       `Tensor(float32 [${2 ** 40}, 0] on ${device})`,

@@ -59,6 +59,7 @@ function sampleArguments() {
     ...{ low: 0, high: 2, start: 0, end: 2, step: 1, steps: 2, fn: () => x, maskMod: () => x },
     ...{ numEmbeddings: 2, embeddingDim: 2, parameters: [new ft.nn.Parameter(x)] },
     ...{ path: join('no', 'such', 'folder.safetensors'), op: ft.ops.neg, args: [x] },
+    ...{ location: join('no', 'such', 'folder.safetensors') },
     ...{ y: x, config: new ft.SplashAttentionConfig(), parts: {}, tensors: {} },
   };
 }

@@ -43,6 +43,50 @@ ft.opcheck(scaled, { x, factor: 2 }, { reference: ({ x }) => x.add(x) });
 export const kept: ft.Tensor = ft.checkpoint((x, factor) => scaled({ x, factor }), x, 2);
 export const rows: ft.ProfileRow[] = ft.profile(() => new ft.optim.GradScaler().update()).rows();
 
+class Pair extends ft.nn.Module {
+  forward(x: ft.Tensor, shift: number): { low: ft.Tensor; high: ft.Tensor } {
+    return { low: x.sub(shift), high: x.add(shift) };
+  }
+}
+
+const layers: ft.nn.Module[] = [model, ft.compile(new ft.nn.ReLU())];
+export const matrix: number[][] = ft.compile(layers[0]).forward(x).toArray();
+export const first: boolean = new ft.nn.Sequential(...layers)
+  .forward(x)
+  .gt(0)
+  .toArray<boolean[][]>()[0][0];
+export const high: ft.Tensor = ft.compile(new Pair()).forward(x, 1).high;
+
+class Signum extends ft.optim.Optimizer<{ beta: number }> {
+  createState(weight: ft.Tensor) {
+    return { mean: ft.zerosLike(weight) };
+  }
+
+  update(
+    weight: ft.Tensor,
+    grad: ft.Tensor,
+    { mean }: ft.optim.OptimizerState,
+    { lr, beta }: ft.optim.StepSettings<{ beta: number }>,
+  ) {
+    weight.sub_(mean.mul_(beta).add_(grad).sign().mul(lr));
+  }
+}
+
+new Signum([{ params: model.parameters(), beta: 0.5 }], {
+  lr: 0.1,
+  beta: 0.9,
+}).paramGroups[0].beta = 0.8;
+const scaledBack = ft.customGradient(
+  (x: ft.Tensor, _factor: number) => x,
+  (grad, [, factor]) => grad.mul(factor),
+);
+export const tangent: ft.Tensor = ft.jvp((x) => scaledBack(x, 2), [x], [x])[1];
+export const loaded: ft.Tensor = await ft.loadNpy(new Uint8Array());
+
+// @ts-expect-error: a module keeps its own forward's types.
+ft.compile(new Pair()).forward(x);
+// @ts-expect-error: a layer gives a tensor.
+new ft.nn.Sequential(new Pair());
 // @ts-expect-error: an op's arguments have its schema's types.
 scaled({ x, factor: x });
 // @ts-expect-error: a compiled function keeps its parameters' types.
