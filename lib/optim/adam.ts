@@ -9,6 +9,7 @@ import type { ParametersOrGroups } from './groups';
 import { Optimizer } from './optimizer';
 import {
   OPTIMIZER_OPTIONS,
+  showDefaults,
   tupleOf,
   withOptions,
   type OptimizerOptions,
@@ -105,14 +106,15 @@ export class Adam extends Optimizer<Settings> {
     eps: KINDS.nonNegative,
   };
 
-  readonly betas = this.defaults.betas;
-  readonly eps = this.defaults.eps;
-  readonly weightDecay = this.defaults.weightDecay;
+  declare readonly betas: readonly [number, number];
+  declare readonly eps: number;
+  declare readonly weightDecay: number;
 
   constructor(parameters: ParametersOrGroups<AdamOptions>, options?: AdamOptions) {
     const isDecoupled = new.target === AdamW || new.target.prototype instanceof AdamW;
     const defaults = { ...DEFAULTS, weightDecay: isDecoupled ? 0.01 : 0 };
     super(parameters, withOptions(new.target.name, defaults, options, Adam.kinds));
+    showDefaults(this, ['betas', 'eps', 'weightDecay']);
   }
 
   protected override createState(weight: Tensor, _settings: Settings): OptimizerState {

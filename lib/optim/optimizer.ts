@@ -86,7 +86,7 @@ export abstract class Optimizer<Settings extends object = object> {
       const message = `${where} needs a method update(weight, grad, state, settings)`;
       throw new FlashtraceError('INVALID_ARGUMENT', message);
     }
-    const read = readDefaults(where, defaults, new.target.kinds);
+    const read = readDefaults(where, defaults ?? {}, new.target.kinds);
     this.defaults = read.defaults as typeof this.defaults;
     const groups = readGroups(where, parameters, read.defaults, read.kinds);
     this.paramGroups = Object.freeze(groups) as typeof this.paramGroups;

@@ -49,6 +49,20 @@ export function withOptions<Settings extends object>(
   return { ...defaults, ...Object.fromEntries(given.filter(([, value]) => value !== undefined)) };
 }
 
+/** Makes these defaults properties of the optimizer. A step reads only its groups' values, so they cannot be set. */
+export function showDefaults(optimizer: { defaults: Values }, names: readonly string[]): void {
+  for (const name of names) {
+    Object.defineProperty(optimizer, name, {
+      enumerable: true,
+      configurable: true,
+      get: () => optimizer.defaults[name],
+      set(value) {
+        throw badArgument(optimizer.constructor.name, name, 'set on each of paramGroups', value);
+      },
+    });
+  }
+}
+
 function kindLike(value: unknown): Check<unknown> {
   if (typeof value === 'number') return KINDS.finite;
   return typeof value === 'boolean' ? KINDS.boolean : check('anything', () => true);

@@ -6,6 +6,7 @@ import type { ParametersOrGroups } from './groups';
 import { Optimizer } from './optimizer';
 import {
   OPTIMIZER_OPTIONS,
+  showDefaults,
   withOptions,
   type OptimizerOptions,
   type StepSettings,
@@ -29,15 +30,16 @@ export class SGD extends Optimizer<Settings> {
     nesterov: KINDS.boolean,
   };
 
-  readonly momentum = this.defaults.momentum;
-  readonly nesterov = this.defaults.nesterov;
-  readonly weightDecay = this.defaults.weightDecay;
+  declare readonly momentum: number;
+  declare readonly nesterov: boolean;
+  declare readonly weightDecay: number;
 
   constructor(parameters: ParametersOrGroups<SgdOptions>, options?: SgdOptions) {
     const defaults = withOptions('SGD', DEFAULTS, options, SGD.kinds);
     if (defaults.nesterov && !defaults.momentum)
       throw badArgument('SGD', 'momentum', 'above 0 with nesterov', options?.momentum);
     super(parameters, defaults);
+    showDefaults(this, ['momentum', 'nesterov', 'weightDecay']);
   }
 
   protected override createState(weight: Tensor, { momentum }: Settings): OptimizerState {

@@ -161,6 +161,7 @@ describe('a mistake in an optimizer', () => {
       [() => new Lion([{ params: weights(), beta: 1 }]), /one of params, lr, betas.*'beta'/],
       [() => new Lion([{ params: weights(), weightDecay: '1' }]), /weightDecay must be a finite/],
       [() => (new AdamW(weights()).paramGroups[0].betas = [1, 1]), /betas must be two numbers/],
+      [() => (new SGD(weights()).momentum = 0.5), /momentum must be set on each of paramGroups/],
       [() => new Swapping(weights(), { params: 1 }), /each setting's name/],
       [stepWith({ createState: () => ({ count: 0 }) }), /createState: count must be a tensor/],
       [stepWith({ createState: (grad) => ({ grad }) }), /other than grad/],
