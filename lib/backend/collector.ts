@@ -1,6 +1,6 @@
 // Running JavaScript's collector on demand, which is how a loop that never awaits gets memory back.
 import { setFlagsFromString } from 'node:v8';
-import { runInNewContext } from 'node:vm';
+import { runInNewContext, runInThisContext } from 'node:vm';
 import { FlashtraceError } from './errors';
 
 const { Bun } = globalThis as { Bun?: { gc(synchronous: boolean): void } };
@@ -19,6 +19,23 @@ export function collect(full: boolean): void {
   }
   if (full) gc();
   else gc({ type: 'minor' });
+}
+
+/**
+ * V8 optimises hot closures on other threads, and each such job keeps its closure's variables alive through
+ * any collection. Only this intrinsic waits for them. Without it a few more objects survive.
+ */
+export function awaitOptimiser(): void {
+  if (Bun) return;
+  setFlagsFromString('--allow-natives-syntax');
+  try {
+    runInThisContext('%FinalizeOptimization()');
+  } catch {
+    // This V8 has no such intrinsic.
+  } finally {
+    if (!process.execArgv.includes('--allow-natives-syntax'))
+      setFlagsFromString('--no-allow-natives-syntax');
+  }
 }
 
 /** Deno empties no weak N-API reference amid synchronous code, even in a forced collection. */

@@ -1,6 +1,6 @@
 // Which tensor handles JavaScript can still reach.
 import { addonFor, type Addon } from '../backend/addon';
-import { collect } from '../backend/collector';
+import { awaitOptimiser, collect } from '../backend/collector';
 import type { Storage } from '../backend/storage';
 import { Tensor } from '../core/tensor';
 
@@ -39,6 +39,7 @@ export function survivorsAmong<T extends object>(objects: T[], full: boolean): (
   holdWeakly ??= addonFor('cpu').holdWeakly;
   const alive = holdWeakly(objects, () => {
     (objects as unknown[]).fill(undefined);
+    if (full) awaitOptimiser();
     collect(full);
   });
   for (let i = 0; i < alive.length; i++) {

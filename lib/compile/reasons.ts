@@ -49,7 +49,7 @@ export function factsOf(args: readonly unknown[], settings: Map<string, unknown>
     } else if (isPlainObject(value)) {
       for (const field of Object.keys(value).slice(0, MAX_ARGUMENTS - queue.length))
         queue.push([`${name}.${field}`, Object.getOwnPropertyDescriptor(value, field)?.value]);
-    } else values.set(name, describeLeaf(value).slice(0, 80));
+    } else if (Object(value) !== value) values.set(name, describeLeaf(value).slice(0, 80));
   }
   layouts
     .set('grad mode', mode.grad ? 'on' : 'off')

@@ -6,6 +6,7 @@ import { Tensor } from './tensor';
 export function tensorsIn(root: unknown): Tensor[] {
   if (root instanceof Tensor) return [root];
   const found: Tensor[] = [];
+  if (typeof root !== 'object') return found;
   const reached = new Set([root]);
   for (const value of reached) {
     if (value instanceof Tensor) found.push(value);

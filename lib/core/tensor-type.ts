@@ -19,7 +19,9 @@ const types = new Map<string, TensorType>();
 let count = 0;
 
 export function typeFor(device: Device, dtype: DType, shape: Shape, strides: Shape): TensorType {
-  const name = `${device} ${dtype} ${shape.join()} ${strides.join()}`;
+  const name = shape.length
+    ? `${device} ${dtype} ${shape.join()} ${strides.join()}`
+    : dtype + device;
   let type = types.get(name);
   if (type) return type;
   if (types.size === MAX_TYPES) types.clear();

@@ -58,6 +58,27 @@ onEachDevice('the tensors that a body makes', (device) => {
     assert.ok(inChild(peak, [device]) < 6);
   });
 
+  it("are not kept by V8's inline caches or its optimiser, so that a step has one graph", () => {
+    const graphs = (ft, device) => {
+      const { addon } = require('./dist/backend/device.js').runtimeOf(device);
+      const { createProgram } = addon;
+      let count = 0;
+      addon.createProgram = (...args) => (count++, createProgram(...args));
+      // Each tensor counts as large, and the kernels take no time.
+      addon.runProgram = (ordinal, id, places, owners) =>
+        owners.map((owner) => addon.allocate(ordinal, owner, owner.bytes));
+      const x = ft.empty([1, 1024, 4, 64], { device });
+      const step = ft.compile(() => {
+        let h = x;
+        for (let i = 0; i < 60; i++) h = ft.layerNorm(h.add(ft.attention(h, h, h.neg())).sin());
+        return h.sum();
+      });
+      for (let i = 0; i < 150; i++) ft.scope(() => void step());
+      return count;
+    };
+    assert.equal(inChild(graphs, [device]), 1);
+  });
+
   it('leave memory flat over 1,000 batches of changing shapes, none of which a trace holds', () => {
     const measure = (ft, device) => {
       require('node:v8').setFlagsFromString('--expose-gc');

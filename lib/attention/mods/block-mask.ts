@@ -59,8 +59,9 @@ export class BlockMask {
    * one. The first two sizes are 1 where the mod does not read `b` or `h`.
    */
   readonly blocks: Tensor;
-  /** With handles of its own, which a scope that returns the mask finds here and spares. */
-  private readonly traced: Traced;
+  /** The handles of `#traced`, where a scope that returns the mask finds and spares them. */
+  private readonly captured: readonly Tensor[];
+  readonly #traced: Traced;
   /** The tensors that it depends on, and what each showed. */
   readonly #sources: readonly { tensor: Tensor; serial: number; version: number }[];
 
@@ -70,8 +71,9 @@ export class BlockMask {
     { expression, tensors }: Traced,
     extent: Extent,
   ) {
-    this.traced = { expression, tensors: tensors.map((tensor) => tensor.detach()) };
-    this.blocks = classifyBlocks(this.traced, extent);
+    this.captured = tensors.map((tensor) => tensor.detach());
+    this.#traced = { expression, tensors: this.captured };
+    this.blocks = classifyBlocks(this.#traced, extent);
     this.qLen = extent.qLen;
     this.kvLen = extent.kvLen;
     this.blockSize = Object.freeze([extent.blockSize[0], extent.blockSize[1]] as const);
@@ -101,7 +103,7 @@ export class BlockMask {
   }
 
   dispose(): void {
-    for (const tensor of [this.blocks, ...this.traced.tensors]) tensor.dispose();
+    for (const tensor of [this.blocks, ...this.captured]) tensor.dispose();
   }
 
   [Symbol.dispose](): void {
@@ -111,7 +113,7 @@ export class BlockMask {
   /** @internal Its traced mod, once it is known to describe these scores. */
   tracedFor({ batch, heads, qLen, kvLen, device }: Extent): Traced {
     this.blocks.expectUsable('attention', 'blockMask');
-    const { expression } = this.traced;
+    const { expression } = this.#traced;
     const refuse = (expected: string, code: 'SHAPE_MISMATCH' | 'DEVICE_MISMATCH'): never => {
       throw badArgument('attention', 'blockMask', `one created with ${expected}`, this, code);
     };
@@ -127,7 +129,7 @@ export class BlockMask {
       ({ tensor: { storage }, serial, version }) =>
         storage.serial !== serial || storage.version !== version,
     );
-    if (!changed) return this.traced;
+    if (!changed) return this.#traced;
     throw new FlashtraceError(
       'INVALID_ARGUMENT',
       `attention: blockMask was created from a ${changed.tensor.summary()} that has since changed. Create it again, or pass maskMod, which keeps up`,
