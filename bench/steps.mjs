@@ -1,12 +1,13 @@
-// npm run bench:steps -- [CASE...] [--no-peers] [--device DEVICE] [--sizes JSON]
+// npm run bench:steps -- [CASE...] [--no-peers] [--device DEVICE] [--sizes JSON] [--against FOLDER]
 //
 // Times whole training steps, and the cost of a call, beside PyTorch's on one GPU. Each case runs in a
 // process of its own, with empty caches of compiled code. bench/step_peers.py runs the peers.
-// --sizes changes fields of LLAMA in bench/models.mjs.
+// --sizes changes fields of LLAMA in bench/models.mjs. --against also times another built copy of this
+// package, such as the last release.
 import { execFileSync } from 'node:child_process';
 import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
-import { join } from 'node:path';
+import { join, resolve } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { parseArgs } from 'node:util';
 import * as ft from 'flashtrace';
@@ -90,7 +91,7 @@ function inFreshProcess(command, script, ...args) {
   };
   try {
     const options = { env: { ...process.env, ...caches }, stdio: ['ignore', 'pipe', 'inherit'] };
-    const path = fileURLToPath(new URL(script, import.meta.url));
+    const path = resolve(fileURLToPath(new URL('.', import.meta.url)), script);
     return JSON.parse(execFileSync(command, [path, ...args], options));
   } finally {
     rmSync(cache, { recursive: true });
@@ -107,7 +108,7 @@ function describe({ ms, firstSeconds, peakGib, worstMs }, tokens) {
   return [`${ms.toPrecision(3)} ms`, ...details.filter(Boolean)].join(', ');
 }
 
-function row(name, withPeer, device, sizes) {
+function row(name, { withPeer, against, device, sizes }) {
   const args = [name, '--device', device, '--sizes', JSON.stringify(sizes)];
   const tokens = name.startsWith('llama') && sizes.batch * sizes.length;
   // A side that fails has printed why, and the other figures are still worth having.
@@ -124,17 +125,21 @@ function row(name, withPeer, device, sizes) {
     return side;
   };
   const ours = run(process.execPath, 'steps.mjs', '--alone');
+  const other = against
+    ? [run(process.execPath, resolve(against, 'bench/steps.mjs'), '--alone').text]
+    : [];
   const [, peer] = CASES[name];
-  if (!peer || !withPeer) return [name, ours.text, '', ''];
+  if (!peer || !withPeer) return [name, ours.text, ...other, '', ''];
   const theirs = run(process.env.PYTHON ?? 'python3', 'step_peers.py');
   const speedup = ours.ms && theirs.ms ? `${(theirs.ms / ours.ms).toFixed(2)}×` : '';
-  return [name, ours.text, `${peer}: ${theirs.text}`, speedup];
+  return [name, ours.text, ...other, `${peer}: ${theirs.text}`, speedup];
 }
 
 const { values: flags, positionals: chosen } = parseArgs({
   allowPositionals: true,
   options: {
     'no-peers': { type: 'boolean' },
+    against: { type: 'string' },
     alone: { type: 'boolean' },
     device: { type: 'string', default: ft.bestDevice() === 'hip:0' ? 'hip' : 'cuda' },
     sizes: { type: 'string', default: '{}' },
@@ -156,6 +161,11 @@ if (flags.alone) {
 } else {
   console.log(`${ft.deviceInfo(flags.device).name}\n`);
   const names = chosen.length > 0 ? chosen : Object.keys(CASES);
-  const rows = names.map((name) => row(name, !flags['no-peers'], flags.device, sizes));
-  console.log(table(['case', 'flashtrace', 'PyTorch', 'speed-up'], rows));
+  const { against, device } = flags;
+  const rows = names.map((name) =>
+    row(name, { withPeer: !flags['no-peers'], against, device, sizes }),
+  );
+  console.log(
+    table(['case', 'flashtrace', ...(against ? [against] : []), 'PyTorch', 'speed-up'], rows),
+  );
 }
