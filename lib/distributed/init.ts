@@ -1,4 +1,3 @@
-import { addonFor } from '../backend/addon';
 import { backendOf, canonical, type Device } from '../backend/device';
 import { badArgument, FlashtraceError } from '../backend/errors';
 import { seatOf } from '../backend/world/launcher';
@@ -7,7 +6,7 @@ import { expect, KINDS, numberThat, oneOf, readOptions } from '../core/checks';
 import { breakGraph } from '../core/mode';
 import { temporaries } from '../core/scope';
 import { allGather } from '../ops/collectives';
-import { bestDevice } from '../ops/devices';
+import { bestDevice, ownGpu } from '../ops/devices';
 import { getRngState, setRngState } from '../ops/generator';
 import { tensor } from '../ops/host';
 
@@ -39,10 +38,10 @@ function defaultTimeout(): number {
   return given ? expect(WHERE, 'FLASHTRACE_TIMEOUT', Number(given), TIMEOUT) : 600;
 }
 
-function deviceFor(given: Device, localRank: number): Device {
+function deviceFor(given: Device): Device {
   if (given === 'meta') throw badArgument(WHERE, 'device', "'cpu' or a GPU", given);
   if (given !== 'cuda' && given !== 'hip') return canonical(given);
-  return `${given}:${localRank % addonFor(given).deviceCount()}`;
+  return ownGpu(given);
 }
 
 /** What each rank passed, one after another. It returns once all have called it. */
@@ -84,7 +83,7 @@ export function init(options?: InitOptions): World {
   if (job.world) return job.world;
   breakGraph(WHERE);
   const seat = seatOf(process.env);
-  const own = deviceFor(device ?? backendOf(bestDevice()), seat.localRank);
+  const own = deviceFor(device ?? backendOf(bestDevice()));
   if (engine === 'nccl' && own === 'cpu')
     throw badArgument(WHERE, 'engine', "'mpi' on the CPU", engine);
   const world = joinWorld(seat, own, engine, timeout ?? defaultTimeout());

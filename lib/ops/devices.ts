@@ -1,6 +1,7 @@
 import { existsSync } from 'node:fs';
-import type { DeviceInfo, MemoryStats } from '../backend/addon';
+import { addonFor, type DeviceInfo, type MemoryStats } from '../backend/addon';
 import {
+  backendOf,
   canonical,
   runtimeOf,
   startedRuntimes,
@@ -8,6 +9,8 @@ import {
   type Runtime,
 } from '../backend/device';
 import { FlashtraceError } from '../backend/errors';
+import { seatOf } from '../backend/world/launcher';
+import { job } from '../backend/world/world';
 import { expect, KINDS } from '../core/checks';
 import { mode, untraced } from '../core/mode';
 import { temporaries } from '../core/scope';
@@ -54,19 +57,31 @@ function probeMatmul(device: Device): void {
   square.matmul(square);
 }
 
-/** Each vendor's first GPU, the files that its driver makes, and the variable that hides it. */
+/** Each vendor, the files that its driver makes, and the variable that hides it. */
 const GPUS = [
-  { device: 'cuda:0', files: ['/dev/nvidiactl', '/dev/dxg'], variable: 'CUDA_VISIBLE_DEVICES' },
-  { device: 'hip:0', files: ['/dev/kfd'], variable: 'HIP_VISIBLE_DEVICES' },
+  { backend: 'cuda', files: ['/dev/nvidiactl', '/dev/dxg'], variable: 'CUDA_VISIBLE_DEVICES' },
+  { backend: 'hip', files: ['/dev/kfd'], variable: 'HIP_VISIBLE_DEVICES' },
 ] as const;
 
-/** The first GPU that runs `work`. Else the CPU, and what stopped a GPU that is there and not hidden. */
+/** Each rank of a machine has its own, and starts no other, since that would take memory there. */
+export function ownGpu(backend: 'cuda' | 'hip'): Device {
+  if (job.world && backendOf(job.world.device) === backend) return job.world.device;
+  const { localRank } = seatOf(process.env);
+  try {
+    return `${backend}:${localRank && localRank % addonFor(backend).deviceCount()}`;
+  } catch {
+    return `${backend}:0`; // Its first use says what is wrong.
+  }
+}
+
+/** This process's GPU, if it runs `work`. Else the CPU, and what stopped a GPU that is there and not hidden. */
 export function deviceThatRuns(work: (gpu: Device) => void): {
   device: Device;
   obstacle?: FlashtraceError;
 } {
   let obstacle: FlashtraceError | undefined;
-  for (const { device, files, variable } of GPUS) {
+  for (const { backend, files, variable } of GPUS) {
+    const device = ownGpu(backend);
     const error = obstacleTo(device, () => work(device));
     if (!error) return { device };
     if (files.some(existsSync) && process.env[variable] !== '') obstacle ??= error;
@@ -76,7 +91,10 @@ export function deviceThatRuns(work: (gpu: Device) => void): {
 
 let best: Device | undefined;
 
-/** A GPU where a matrix product runs on one, else `'cpu'`. It warns once of a GPU that does not work. */
+/**
+ * A GPU where a matrix product runs on one, else `'cpu'`. Under a launcher it is this rank's own. It
+ * warns once of a GPU that does not work.
+ */
 export function bestDevice(): Device {
   if (best) return best;
   const { device, obstacle } = deviceThatRuns(probeMatmul);

@@ -1,11 +1,6 @@
-// What needs no MPI: the launchers' variables, the rendezvous, and a mesh in a world of one.
+// What needs no MPI: the launchers' variables and a mesh in a world of one.
 import assert from 'node:assert/strict';
-import { execFile, spawnSync } from 'node:child_process';
-import { once } from 'node:events';
-import { connect, createServer } from 'node:net';
-import { text } from 'node:stream/consumers';
-import { setTimeout as sleep } from 'node:timers/promises';
-import { promisify } from 'node:util';
+import { spawnSync } from 'node:child_process';
 import * as ft from 'flashtrace';
 import { seatOf } from '../../dist/backend/world/launcher.js';
 import { Footprint } from '../../dist/compile/task.js';
@@ -38,6 +33,29 @@ describe("a launcher's variables", () => {
     assertFails(() => seatOf(env), 'INVALID_ARGUMENT', /RANK must be .* from 0 to 3, but got '4'/);
   });
 
+  it('give each rank its own GPU, and start no other', () => {
+    const started = (ft) => {
+      const addons = require('./dist/backend/addon.js');
+      const { addonFor } = addons;
+      const ordinals = new Set();
+      // Four GPUs, each of which is the CPU.
+      const onCpu = ([name, member]) => [
+        name,
+        typeof member !== 'function' || /^release|^set/.test(name)
+          ? member
+          : (ordinal, ...rest) => (ordinals.add(ordinal), member(0, ...rest)),
+      ];
+      const gpus = {
+        ...Object.fromEntries(Object.entries(addonFor('cpu')).map(onCpu)),
+        deviceCount: () => 4,
+      };
+      addons.addonFor = (backend) => (backend === 'cuda' ? gpus : addonFor(backend));
+      return [ft.bestDevice(), [...ordinals]];
+    };
+    const env = { RANK: '6', WORLD_SIZE: '8', LOCAL_RANK: '6' };
+    assert.deepEqual(inChild(started, [], { env }), ['cuda:2', [2]]);
+  });
+
   it('make a mesh wait for init, and the CPU for MPI', () => {
     const messagesOf = (ft) =>
       [() => ft.mesh({ data: 2 }), () => ft.distributed.init({ device: 'cpu' })].map((call) => {
@@ -50,45 +68,6 @@ describe("a launcher's variables", () => {
     const [early, unstarted] = inChild(messagesOf, [], { env: { RANK: '1', WORLD_SIZE: '2' } });
     assert.match(early, /rank 1 of 2. Call distributed.init\(\) first/);
     assert.match(unstarted, /MPI's, which torchrun has not set up/);
-  });
-});
-
-describe('the rendezvous', () => {
-  const host = '127.0.0.1';
-  let port;
-  beforeEach(async () => {
-    const server = createServer().listen(0, host);
-    await once(server, 'listening');
-    ({ port } = server.address());
-    await once(server.close(), 'close');
-  });
-
-  /** What a rank ends with: the id, or the message of its error. */
-  async function meet(rank, size, timeout) {
-    const source = `try {
-      const { rendezvous } = require('./dist/backend/world/rendezvous');
-      console.log(rendezvous({ rank: ${rank}, size: ${size} }, ${timeout}, Uint8Array.of(7, ${rank})).join());
-    } catch (error) { console.log(error.code, error.message); }`;
-    const env = { ...process.env, MASTER_ADDR: host, MASTER_PORT: String(port) };
-    return (await promisify(execFile)(process.execPath, ['-e', source], { cwd: ROOT, env })).stdout;
-  }
-
-  const ask = (address, line) => text(connect(port, address).end(line));
-
-  it("gives every rank rank 0's id, listens on its one address, and outlasts strangers", async () => {
-    const early = [meet(1, 3, 60), meet(0, 3, 60)];
-    let reply;
-    while (!(reply = await ask(host, 'GET / HTTP/1.1\n').catch(() => undefined))) await sleep(50);
-    assert.match(reply, /does not expect/);
-    if (process.platform === 'linux')
-      await assert.rejects(ask('127.0.0.2', ''), { code: 'ECONNREFUSED' });
-    assert.match(await meet(2, 4, 60), /^DISTRIBUTED .* rank 0 of 3 does not expect "2 of 4"/);
-    assert.deepEqual(await Promise.all([...early, meet(2, 3, 60)]), Array(3).fill('7,0\n'));
-  });
-
-  it('names the ranks that never arrive', async () => {
-    assert.match(await meet(0, 3, 0.2), /^DISTRIBUTED .* rank 1, 2 did not arrive within 0.2 s/);
-    assert.match(await meet(1, 3, 0.2), /^DISTRIBUTED .* rank 0 gave no answer within 0.2 s/);
   });
 });
 

@@ -1,7 +1,7 @@
-// One rank's side of the rendezvous, as a program: it reads a Meeting and prints an Outcome.
-// Each rank sends rank 0 the line "RANK of SIZE", and gets the Outcome back.
-import { readFileSync } from 'node:fs';
-import { connect, createServer, type Socket } from 'node:net';
+// The rendezvous where rank 0 listens. Each other rank sends it the line "RANK of SIZE in JOB", and gets
+// the Outcome back.
+import { lookup } from 'node:dns/promises';
+import { connect, createServer, isIP, type Socket } from 'node:net';
 import { text } from 'node:stream/consumers';
 import { setTimeout as sleep } from 'node:timers/promises';
 
@@ -13,20 +13,45 @@ export interface Meeting {
   /** In seconds. */
   readonly timeout: number;
   readonly id: string;
+  /** Tells this job's ranks from another's. */
+  readonly job: string;
+  readonly hasStore: boolean;
 }
 
 export type Outcome = { readonly id: string } | { readonly failure: string };
 
-const LONGEST_GREETING = 32;
-const RETRY_MILLISECONDS = 100;
+const LONGEST_GREETING = 64;
+export const RETRY_MILLISECONDS = 100;
 
-async function receive({ host, port, size, timeout, id }: Meeting): Promise<Outcome> {
+export function absentRanks({ size, timeout }: Meeting, arrived: ReadonlySet<number>): Outcome {
+  const absent = [...Array(size).keys()].filter((rank) => !arrived.has(rank));
+  const names = absent.slice(0, 8).join(', ') + (absent.length > 8 ? ' and more' : '');
+  return { failure: `rank ${names} did not arrive within ${timeout} s` };
+}
+
+/**
+ * Debian and Ubuntu resolve a machine's own name to 127.0.1.1, where no other machine can reach it. Rank 0
+ * then listens on every address, since it cannot know which one the others resolve the name to.
+ */
+async function addressFor(host: string): Promise<string | undefined> {
+  if (isIP(host) || host === 'localhost') return host;
+  const { address } = await lookup(host).catch(() => ({ address: host }));
+  return address.startsWith('127.') || address === '::1' ? undefined : address;
+}
+
+export async function receive(meeting: Meeting): Promise<Outcome> {
+  const { port, size, timeout, id, job } = meeting;
+  const host = await addressFor(meeting.host);
   const guests = new Map<number, Socket>();
   const outcome = await new Promise<Outcome>((resolve) => {
     const greet = (socket: Socket, greeting: string): void => {
-      const [, rank, world] = (/^(\d+) of (\d+)\n$/.exec(greeting) ?? []).map(Number);
-      if (!(world === size && rank > 0 && rank < size) || guests.has(rank)) {
-        const failure = `rank 0 of ${size} does not expect ${JSON.stringify(greeting.trim())}`;
+      const [, given, world, guestJob] = /^(\d+) of (\d+) in (\w+)\n$/.exec(greeting) ?? [];
+      const rank = Number(given);
+      if (guestJob !== job || !(+world === size && rank > 0 && rank < size) || guests.has(rank)) {
+        const failure =
+          guestJob && guestJob !== job
+            ? 'another job is using this port. Give each job its own MASTER_PORT'
+            : `rank 0 of ${size} does not expect ${JSON.stringify(greeting.split(/ in |\n/)[0])}`;
         return void socket.end(JSON.stringify({ failure }));
       }
       guests.set(rank, socket);
@@ -44,11 +69,7 @@ async function receive({ host, port, size, timeout, id }: Meeting): Promise<Outc
     });
     server.on('error', ({ message }) => resolve({ failure: message }));
     server.listen({ host, port, backlog: size });
-    setTimeout(() => {
-      const absent = [...Array(size).keys()].filter((rank) => rank > 0 && !guests.has(rank));
-      const names = absent.slice(0, 8).join(', ') + (absent.length > 8 ? ' and more' : '');
-      resolve({ failure: `rank ${names} did not arrive within ${timeout} s` });
-    }, timeout * 1000);
+    setTimeout(() => resolve(absentRanks(meeting, new Set([0, ...guests.keys()]))), timeout * 1000);
   });
   const tell = (guest: Socket): Promise<void> =>
     new Promise((told) => guest.end(JSON.stringify(outcome), told));
@@ -56,13 +77,13 @@ async function receive({ host, port, size, timeout, id }: Meeting): Promise<Outc
   return outcome;
 }
 
-async function visit({ host, port, rank, size, timeout }: Meeting): Promise<Outcome> {
+export async function visit({ host, port, rank, size, timeout, job }: Meeting): Promise<Outcome> {
   const signal = AbortSignal.timeout(Math.ceil(timeout * 1000));
   let obstacle = 'not all ranks came';
   while (!signal.aborted) {
     try {
       const socket = connect({ host, port, signal });
-      socket.write(`${rank} of ${size}\n`);
+      socket.write(`${rank} of ${size} in ${job}\n`);
       const reply = JSON.parse(await text(socket)) as Partial<Record<'id' | 'failure', unknown>>;
       if (typeof reply.id === 'string') return { id: reply.id };
       return { failure: String(reply.failure) };
@@ -74,8 +95,3 @@ async function visit({ host, port, rank, size, timeout }: Meeting): Promise<Outc
   }
   return { failure: `rank 0 gave no answer within ${timeout} s (${obstacle})` };
 }
-
-const meeting = JSON.parse(readFileSync(0, 'utf8')) as Meeting;
-void (meeting.rank === 0 ? receive : visit)(meeting).then((outcome) =>
-  process.stdout.write(JSON.stringify(outcome), () => process.exit()),
-);
