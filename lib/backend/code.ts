@@ -53,6 +53,16 @@ export class Module {
   }
 }
 
+const compilerSources = new Map<BackendName, Buffer>();
+
+/** The file that sets the compiler's options, so that a release with other ones finds no stale image. */
+function compilerSourceOf(backend: BackendName): Buffer {
+  const source =
+    compilerSources.get(backend) ?? readFileSync(join(ROOT, 'native', backend, 'compiler.cc'));
+  compilerSources.set(backend, source);
+  return source;
+}
+
 const modules = new Map<string, Module>();
 
 /** How many sources this thread has compiled, how many it has found on disk, and the time for both. */
@@ -74,6 +84,7 @@ export function modulesOf(
     if (modules.has(nameOf(source))) continue;
     const files = withHeaders(source);
     const key = createHash('sha256')
+      .update(compilerSourceOf(backend))
       .update(
         JSON.stringify([addon.compilerVersion(), architecture, files.map(({ text }) => text)]),
       )

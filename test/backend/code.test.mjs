@@ -1,6 +1,15 @@
 import assert from 'node:assert/strict';
 import { execFile } from 'node:child_process';
-import { mkdtempSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
+import {
+  existsSync,
+  mkdtempSync,
+  readdirSync,
+  readFileSync,
+  rmSync,
+  truncateSync,
+  utimesSync,
+  writeFileSync,
+} from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { promisify } from 'node:util';
@@ -59,6 +68,21 @@ withCompiler('the disk cache of compiled code', () => {
     const later = await inNewProcess();
     assert.deepEqual([later.cached, readdirSync(folder).length], [1, 1]);
     for (const { image, stderr } of runs) assert.deepEqual([image, stderr], [later.image, '']);
+  });
+
+  it("drops the least recently used entries past 1 GiB, and none of the user's files", async () => {
+    await inNewProcess({ value: 2 });
+    const [used] = readdirSync(folder);
+    const [newer, older, own] = ['a'.repeat(64), 'b'.repeat(64), 'notes.txt'];
+    for (const [age, name] of [newer, older, own, used].entries()) {
+      const file = join(folder, name);
+      if (name !== used) (writeFileSync(file, ''), truncateSync(file, 600 << 20));
+      utimesSync(file, 1000 - age, 1000 - age);
+    }
+    await inNewProcess({ value: 2 });
+    await inNewProcess({ value: 3 });
+    const left = [used, newer, older, own].map((name) => existsSync(join(folder, name)));
+    assert.deepEqual(left, [true, true, false, true]);
   });
 
   it('says so where it cannot be written, and the code still compiles', async () => {
