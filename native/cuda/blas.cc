@@ -14,6 +14,8 @@ namespace ft::gpu {
 namespace {
 
 constexpr size_t kWorkspaceLimit = 32 << 20, kPlanLimit = 4096;
+// Many of the library's kernels put the batch in a grid's third dim.
+constexpr int64_t kBatchLimit = 65535;
 
 struct Api {
   Library library{{"cuBLASLt", "FLASHTRACE_CUBLASLT", usable_files("libcublasLt"), kLibraryFolders,
@@ -76,7 +78,57 @@ struct Plan {
   cublasLtMatmulDescOpaque_t operation;
   cublasLtMatrixLayoutOpaque_t a, b, out;
   cublasLtMatmulHeuristicResult_t choice;
+  bool found;
 };
+
+// out = function(x, y), over the product's [batch * m, n] elements. `y` is one row, or else 0.
+void apply(const Context& context, const Matmul& product, ScalarFunction function, const Array& x,
+           const Array& y = {}) {
+  const int64_t rows = product.batch * product.m, n = product.n;
+  run(context,
+      Pointwise{
+          function, false, 2, {rows, n}, {product.out, {n, 1}}, {{x, {n, 1}}, {y, {0, 1}}}, {}});
+}
+
+// For where the library has no kernel, as for some epilogues before Ampere. It takes one part off
+// the product, and does that in a kernel of its own.
+void multiply_in_steps(Blas& blas, const Context& context, const FusedMatmul& kernel) {
+  FusedMatmul rest = kernel;
+  if (kernel.activation != FusedMatmul::None) {
+    if (kernel.before.data) rest.out = kernel.before;
+    rest.activation = FusedMatmul::None;
+    rest.before = {};
+    blas.multiply(context, rest);
+    const bool is_relu = kernel.activation == FusedMatmul::Relu;
+    apply(context, kernel, is_relu ? ScalarFunction::maximum : ScalarFunction::geluTanh, rest.out);
+  } else if (kernel.bias.data) {
+    rest.bias = {};
+    blas.multiply(context, rest);
+    apply(context, kernel, ScalarFunction::add, kernel.out, kernel.bias);
+  } else if (kernel.out.dtype != kernel.a.dtype) {
+    const int64_t bytes = kernel.batch * kernel.m * kernel.n * size_of(kernel.a.dtype);
+    rest.out = {context.scratch.take<char>(bytes), kernel.a.dtype};
+    blas.multiply(context, rest);
+    apply(context, kernel, ScalarFunction::copy, rest.out);
+  } else {
+    throw Error("DEVICE_ERROR", "cuBLASLt has no kernel for a product of ", kernel.m, " by ",
+                kernel.k, " by ", kernel.n, " on this GPU");
+  }
+}
+
+void multiply_in_parts(Blas& blas, const Context& context, const FusedMatmul& kernel) {
+  for (int64_t first = 0; first < kernel.batch; first += kBatchLimit) {
+    const auto advance = [&](Array& x, int64_t stride) {
+      x.data = static_cast<char*>(x.data) + first * stride * size_of(x.dtype);
+    };
+    FusedMatmul part = kernel;
+    part.batch = std::min(kBatchLimit, kernel.batch - first);
+    advance(part.a, kernel.a.strides[0]);
+    advance(part.b, kernel.b.strides[0]);
+    advance(part.out, kernel.m * kernel.n);
+    blas.multiply(context, part);
+  }
+}
 
 }  // namespace
 
@@ -143,9 +195,11 @@ struct Blas::State {
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(kernel.out.data));
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(kernel.out.data));
     int found = 0;
-    api.check(api.MatmulAlgoGetHeuristic(handle, &plan.operation, &plan.b, &plan.a, &plan.out,
-                                         &plan.out, &wishes, 1, &plan.choice, &found));
-    api.check(found ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED);
+    const cublasStatus_t status =
+        api.MatmulAlgoGetHeuristic(handle, &plan.operation, &plan.b, &plan.a, &plan.out, &plan.out,
+                                   &wishes, 1, &plan.choice, &found);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED) api.check(status);
+    plan.found = status == CUBLAS_STATUS_SUCCESS && found > 0;
     return plan;
   }
 
@@ -178,8 +232,8 @@ Blas::~Blas() = default;
 void Blas::multiply(const Context& context, const FusedMatmul& given) {
   FusedMatmul kernel = given;
   if (kernel.batch == 0 || kernel.m == 0 || kernel.n == 0) return;
-  require(std::max({kernel.batch, kernel.m, kernel.n, kernel.k}) <= INT32_MAX,
-          "matrix sizes below 2^31");
+  if (kernel.batch > kBatchLimit) return multiply_in_parts(*this, context, kernel);
+  require(std::max({kernel.m, kernel.n, kernel.k}) <= INT32_MAX, "matrix sizes below 2^31");
   require(!kernel.before.data ||
               (kernel.batch == 1 && kernel.n % 8 == 0 && alignment_of(kernel.before.data) == 16),
           "one matrix of aligned rows, to keep an activation's input");
@@ -191,6 +245,7 @@ void Blas::multiply(const Context& context, const FusedMatmul& given) {
   const Operand a = describe(context, kernel.a, kernel.batch, kernel.m, kernel.k);
   const Operand b = describe(context, kernel.b, kernel.batch, kernel.k, kernel.n);
   Plan& plan = state_->plan_for(kernel, a, b);
+  if (!plan.found) return multiply_in_steps(*this, context, kernel);
   const size_t workspace_bytes = plan.choice.workspaceSize;
   void* workspace = workspace_bytes ? context.scratch.take<char>(workspace_bytes) : nullptr;
   if (context.rehearsal) return;

@@ -14,8 +14,8 @@ namespace {
 const std::string kRemedy = "Fusion, mods and kernels from source need it: " + gpu::kToolkitRemedy;
 
 struct Api {
-  gpu::Library library{
-      {"NVRTC", "FLASHTRACE_NVRTC", gpu::usable_files("libnvrtc"), gpu::kLibraryFolders, kRemedy}};
+  gpu::Library library{{"NVRTC", "FLASHTRACE_NVRTC", gpu::usable_files("libnvrtc"),
+                        gpu::kLibraryFolders, kRemedy, "nvrtcVersion"}};
 
 #define FT_IMPORT(name) \
   decltype(nvrtc##name)* name = library.find<decltype(nvrtc##name)>("nvrtc" #name)

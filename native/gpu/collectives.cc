@@ -10,12 +10,6 @@ namespace {
 constexpr nccl::DataType kDataTypes[kDTypeCount] = {nccl::kFloat32, nccl::kFloat16, nccl::kBFloat16,
                                                     nccl::kInt32,   nccl::kUint8,   nccl::kUint8};
 
-bool is_capturing(Stream stream) {
-  GPU(StreamCaptureStatus) status;
-  check(GPU(StreamIsCapturing)(stream, &status), "asking about a stream");
-  return status != GPU(StreamCaptureStatusNone);
-}
-
 }  // namespace
 
 std::string Collectives::bus_id() {
@@ -77,13 +71,14 @@ void Collectives::run(const Context& context, const Collective& collective) {
   int ranks;
   nccl::check(nccl::api().CommCount(comm, &ranks), "counting a group");
   require(ranks == collective.ranks, "a part for each rank of the group");
+  calls_ += 1;
   if (context.rehearsal) return;
 
   if (collective.kind != Collective::Wait) {
     order(compute_, stream_);
     under_way_ = true;
-    enqueue(collective, comm);
-    if (!is_capturing(stream_)) watchdog_->expect_progress(stream_);
+    watchdog_->expect_return([&] { enqueue(collective, comm); });
+    watchdog_->expect_progress(stream_);
   }
   if (collective.kind != Collective::StartSum) wait();
 }
@@ -92,8 +87,8 @@ void Collectives::wait() {
   if (std::exchange(under_way_, false)) order(stream_, compute_);
 }
 
-void Collectives::watch_replay() {
-  if (watchdog_) watchdog_->expect_progress(compute_);
+std::unique_lock<std::mutex> Collectives::pause_watchdog() {
+  return watchdog_ ? watchdog_->pause() : std::unique_lock<std::mutex>();
 }
 
 void Collectives::raise_failure() {

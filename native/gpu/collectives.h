@@ -23,11 +23,12 @@ class Collectives final : public Groups {
   int32_t split(int color, int key) override;
 
   void run(const Context& context, const Collective& collective);
-  // Holds later kernels back until the collectives so far have ended. A capture may neither begin
-  // nor end with one under way.
+  // How often `run` has been called, in rehearsals too.
+  int64_t calls() const { return calls_; }
+  // Holds later kernels back until the collectives so far have ended.
   void wait();
-  // For a graph, whose collectives run without a call to `run`.
-  void watch_replay();
+  // On ROCm, a query of an event invalidates a capture in any other thread.
+  std::unique_lock<std::mutex> pause_watchdog();
   void raise_failure();
 
  private:
@@ -40,6 +41,7 @@ class Collectives final : public Groups {
   const Stream compute_;
   Stream stream_ = nullptr;
   Event handover_ = nullptr;
+  int64_t calls_ = 0;
   bool under_way_ = false;
   Seconds timeout_{};
   std::vector<nccl::Comm> comms_;

@@ -61,9 +61,10 @@ void Graph::run(const std::vector<Binding>& bindings) {
   collectives_.raise_failure();
   collectives_.wait();
   if (last_.empty()) {
+    const int64_t collectives = collectives_.calls();
     scratch_bytes_ = rehearse(bindings);
     issue(bindings, workspace_->reserve(scratch_bytes_));
-    last_ = bindings;
+    if (collectives_.calls() == collectives) last_ = bindings;
     return;
   }
 
@@ -84,7 +85,6 @@ void Graph::run(const std::vector<Binding>& bindings) {
     if (placed[i].access == Binding::Read) copy(placed[i].data, bindings[i].data, placed[i].bytes);
   }
   check(GPU(GraphLaunch)(executable_, gpu_.stream), "launching a graph");
-  collectives_.watch_replay();
   for (const auto& [i, staged] : staged_) {
     if (placed[i].access == Binding::Overwrite)
       copy(bindings[i].data, placed[i].data, placed[i].bytes);
@@ -155,6 +155,7 @@ void Graph::capture(const std::vector<Binding>& bindings, char* scratch) {
   const std::shared_ptr<void> cleanup(nullptr, [&](void*) {
     if (graph) (void)GPU(GraphDestroy)(graph);
   });
+  const auto paused = collectives_.pause_watchdog();
   check(GPU(StreamBeginCapture)(gpu_.stream, GPU(StreamCaptureModeRelaxed)), "starting a capture");
   try {
     issue(bindings, scratch);

@@ -26,6 +26,9 @@ class Workspace {
 // addresses, and an old one must never be replayed. So a binding that is seen to move (a batch, a
 // loss) gets a fixed staging place and a copy on each run, until it comes to rest; where that would
 // be wrong or too large, the graph is captured again and updated in place.
+//
+// One with a collective is always launched plainly. NCCL needs all ranks to capture a collective
+// together, and each rank's addresses move at times of their own.
 class Graph {
  public:
   Graph(const Gpu& gpu, Collectives& collectives, std::shared_ptr<Workspace> workspace,

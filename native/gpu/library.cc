@@ -5,6 +5,7 @@
 #include <link.h>
 
 #include <cstdlib>
+#include <utility>
 
 #include "common/error.h"
 
@@ -37,14 +38,29 @@ std::vector<std::string> candidates(const Library::Search& search) {
   return paths;
 }
 
+std::pair<int, int> version_of(void* handle, const Library::Search& search) {
+  std::pair<int, int> version;
+  if (void* function = dlsym(handle, search.version_function))
+    reinterpret_cast<int (*)(int*, int*)>(function)(&version.first, &version.second);
+  return version;
+}
+
 }  // namespace
 
 Library::Library(const Search& search) : name_(search.name) {
   std::string failures;
   for (const std::string& path : candidates(search)) {
-    if ((handle_ = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL))) return;
-    failures += std::string("\n  ") + dlerror();
+    void* found = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (!found) {
+      failures += std::string("\n  ") + dlerror();
+      continue;
+    }
+    if (!handle_ || version_of(found, search) > version_of(handle_, search))
+      std::swap(handle_, found);
+    if (found) dlclose(found);
+    if (!search.version_function) break;
   }
+  if (handle_) return;
   throw Error("MISSING_LIBRARY", name_, " could not be loaded. ", search.remedy, ", or set ",
               search.variable, " to its file.", failures);
 }

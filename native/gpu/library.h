@@ -15,6 +15,8 @@ class Library {
     std::vector<std::string>
         folders;  // Glob patterns. "$NAME/..." is skipped where NAME is not set.
     std::string remedy;
+    // Where given, the copy for which this function gives the highest (major, minor) is taken.
+    const char* version_function = nullptr;
   };
 
   // Throws MISSING_LIBRARY.

@@ -29,6 +29,22 @@ void Watchdog::expect_progress(Stream stream) {
   awaited_.push_back(event);
 }
 
+void Watchdog::expect_return(const std::function<void()>& call) {
+  const auto note = [&](std::optional<Clock::time_point> time) {
+    const std::lock_guard lock(mutex_);
+    called_ = time;
+  };
+  note(Clock::now());
+  try {
+    call();
+  } catch (const Error&) {
+    note(std::nullopt);
+    raise_failure();  // An aborted call says only that it failed.
+    throw;
+  }
+  note(std::nullopt);
+}
+
 void Watchdog::raise_failure() {
   const std::lock_guard lock(mutex_);
   if (failure_) throw *failure_;
@@ -42,7 +58,7 @@ void Watchdog::patrol() {
       inspect();
   } catch (const Error& error) {
     failure_ = error;
-    // An abort may wait for graphs that still hold its communicator, so none waits for another.
+    // An abort may block, so none waits for another.
     for (const nccl::Comm comm : comms_) std::thread(nccl::api().CommAbort, comm).detach();
   }
 }
@@ -58,6 +74,8 @@ void Watchdog::inspect() {
     (void)GPU(EventDestroy)(awaited_.front());
     progressed_ = Clock::now();
   }
+  if (called_ && Clock::now() - *called_ > timeout_)
+    throw timed_out("connecting to the other ranks", timeout_);
   if (!awaited_.empty() && Clock::now() - progressed_ > timeout_)
     throw timed_out("waiting for a collective", timeout_);
 }

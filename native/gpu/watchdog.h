@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -21,7 +22,11 @@ class Watchdog {
   void watch(nccl::Comm comm);
   // The work so far on `stream` must end within the timeout of the work before it.
   void expect_progress(Stream stream);
+  // NCCL connects the ranks within their first collective, and blocks the host until all have come.
+  void expect_return(const std::function<void()>& call);
   void raise_failure();
+  // It looks at nothing while this is held.
+  std::unique_lock<std::mutex> pause() { return std::unique_lock(mutex_); }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -37,6 +42,7 @@ class Watchdog {
   std::vector<nccl::Comm> comms_;
   std::deque<Event> awaited_;
   Clock::time_point progressed_;
+  std::optional<Clock::time_point> called_;
   std::optional<Error> failure_;
   std::thread thread_;
 };
