@@ -3,7 +3,7 @@ import { expectSyncFunction, mode } from '../core/mode';
 import { captureSite, userPosition } from '../core/site';
 import { compilerOf, isModule } from './compile';
 import { Compiler, type Observer } from './compiler';
-import { Explanation, type Stage } from './explanation';
+import { Explanation, type BreakReason, type Stage } from './explanation';
 import type { Graph } from './graphs';
 import type { AnyFunction, Compilable } from './types';
 
@@ -25,8 +25,15 @@ class Log implements Observer {
     this.buildTime += milliseconds;
   }
 
-  ran({ executable: { nodes, kernels } }: Graph, milliseconds: number): void {
-    this.stages.push({ nodes, kernels });
+  /** What runs with no break between is one graph, though a TypeScript kernel splits its launch. */
+  ran({ nodes, kernels }: Exclude<Stage, BreakReason>, milliseconds: number): void {
+    const last = this.stages.at(-1);
+    if (last && 'nodes' in last)
+      this.stages.splice(-1, 1, {
+        nodes: last.nodes.concat(nodes),
+        kernels: last.kernels.concat(kernels),
+      });
+    else this.stages.push({ nodes, kernels });
     this.otherTime += milliseconds;
   }
 

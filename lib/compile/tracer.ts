@@ -4,12 +4,14 @@ import { FlashtraceError } from '../backend/errors';
 import type { Storage } from '../backend/storage';
 import { checkConditions } from '../conditions';
 import type { BackwardPass } from '../core/backward';
+import { isNative } from '../core/kernels';
 import { moveTo, type Scope } from '../core/lifetime';
 import { mode, untraced, type CompiledCall, type Tracer as CoreTracer } from '../core/mode';
 import type { Signature } from '../core/signature';
 import { allocationSite, captureSite, userLine, type Site } from '../core/site';
 import type { Tensor } from '../core/tensor';
 import { Bindings } from './bindings';
+import type { Executable } from './executable';
 import { nodeOf, type OpCall } from './graph';
 import { Graphs, type Graph } from './graphs';
 import { Key } from './key';
@@ -32,7 +34,7 @@ export interface Owner {
   /** Whether a break is allowed even within a function that has `fullgraph`. */
   readonly alwaysBreaks?: boolean;
   build(graphs: Graphs, outputs: readonly number[], numbers: readonly Constants[]): Graph;
-  ran?(graph: Graph, milliseconds: number): void;
+  ran?(work: Pick<Executable, 'nodes' | 'kernels'>, milliseconds: number): void;
   broke?(what: string): void;
 }
 
@@ -73,6 +75,8 @@ export class Tracer implements CoreTracer {
   }
 
   record(signature: Signature, inputs: readonly Tensor[], outputs: readonly Tensor[]): void {
+    const { op, device } = signature;
+    if (op.custom && !isNative(op, device)) return this.runAtOnce(signature, inputs, outputs);
     const { bindings } = this;
     key.clear();
     for (const input of inputs) key.addPlace(input, bindings);
@@ -83,7 +87,6 @@ export class Tracer implements CoreTracer {
       this.position = latest;
       return;
     }
-    const { op, device } = signature;
     const args = signature.argumentsWith(inputs);
     const call = { op, device, args, out: signature.resultOf(outputs) };
     const outline = outlineOf(call);
@@ -147,6 +150,22 @@ export class Tracer implements CoreTracer {
     } finally {
       for (const spare of this.spares.values()) spare.release();
     }
+  }
+
+  /** A user's TypeScript kernel may read or change any state, so it cannot wait for the body to end. */
+  private runAtOnce(
+    signature: Signature,
+    inputs: readonly Tensor[],
+    outputs: readonly Tensor[],
+  ): void {
+    this.viewed();
+    this.launch();
+    const start = performance.now();
+    for (const { storage } of outputs) storage.allocate();
+    untraced(() => signature.run(inputs, outputs));
+    const { op, device } = signature;
+    const call = { op, device, args: signature.argumentsWith(inputs), out: outputs };
+    this.owner.ran?.({ nodes: [nodeOf(call)], kernels: [op.name] }, performance.now() - start);
   }
 
   /** The entry after this position that matches the key. One that differs only in numbers starts to vary. */
@@ -226,7 +245,7 @@ export class Tracer implements CoreTracer {
         untraced(() => graph.run(bindings, numbers));
         // An empty output that no kernel writes has had no memory yet.
         for (const output of outputs) output.allocate();
-        owner.ran?.(graph, performance.now() - start);
+        owner.ran?.(graph.executable, performance.now() - start);
       } catch (error) {
         const fake = failureAt(userLine(captureSite()));
         for (const output of outputs) output.fake = fake;

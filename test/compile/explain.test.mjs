@@ -7,6 +7,7 @@ import { fileURLToPath } from 'node:url';
 import { inspect } from 'node:util';
 import * as ft from 'flashtrace';
 import ts from 'typescript';
+import { customOp } from '../support/custom-ops.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { ROOT, runNode } from '../support/process.mjs';
@@ -62,6 +63,12 @@ onEachDevice('explain', (device) => {
     assert.equal(ft.explain(compiled)(ones()).graphBreakCount, 1);
     assert.deepEqual(compiled.stats, { calls: 0, traces: 0, compiles: 0 });
     assertFails(() => compiled(ones()), 'GRAPH_BREAK');
+  });
+
+  it("shows a custom op's TypeScript kernel within the one graph", () => {
+    const op = customOp();
+    const { opsPerGraph, graphBreakCount } = ft.explain((x) => op(x.neg()).exp())(ones());
+    assert.deepEqual([opsPerGraph, graphBreakCount], [[['neg', op.name, 'exp']], 0]);
   });
 
   it('takes a module, compiled or not', () => {

@@ -1,6 +1,7 @@
 // A compiled body reads and writes JavaScript's state just as the eager one does.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
+import { customOp } from '../support/custom-ops.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 import { seeded } from '../support/random.mjs';
 import { assertLikeEager, deterministically } from './support.mjs';
@@ -126,6 +127,18 @@ onEachDevice('JavaScript state', (device) => {
       });
       times(7, (i) => step(constant([[i, 1, 2, 3]]), i));
       return [weight, bias, own.lr, scheduled.lr];
+    },
+    "the state that a custom op's kernel reads and writes"(wrap) {
+      const state = { gain: 0, log: [] };
+      const op = customOp({
+        kernel: ({ x }, out) => void (state.log.push(x.sum().item()), out.copy_(x.mul(state.gain))),
+      });
+      const run = wrap((x) => {
+        const [first, second] = [1, 2].map((step) => ((state.gain += step), op(x.neg())));
+        op(x);
+        return first.add(second).mul(state.log.length);
+      });
+      return [times(3, (i) => run(constant([i, 1]))), state.log];
     },
     'a seed that is set before any draw'(wrap) {
       const draw = wrap((seed) => (ft.manualSeed(seed), ft.rand([4], { device })));

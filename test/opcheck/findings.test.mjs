@@ -185,7 +185,7 @@ onEachDevice('opcheck', (device) => {
       [sample([3])],
       /strides \[2\] in a trace, but \[1\] in eager mode/,
     );
-    // A kernel that reads state, which is another when a graph runs it.
+    // A kernel whose result depends on whether it is compiled.
     let isDeferred = false;
     const stateful = customOp({
       meta: (args) => ((isDeferred = isTraced()), likeX(args)),
