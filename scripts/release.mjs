@@ -63,7 +63,7 @@ function prebuildCuda(folder) {
   console.error('Building the CUDA addon…');
   buildCuda(folder, {
     nvcc: join(cuda, 'bin/nvcc'),
-    chips: '75;80;90;ptx',
+    chips: '75;80;90;100;120;ptx',
     strict: !flags.lenient,
     ...cmakeOptions({
       CMAKE_CXX_COMPILER: gnu('g++'),

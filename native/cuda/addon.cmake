@@ -9,7 +9,8 @@ find_path(NVRTC_INCLUDE nvrtc.h REQUIRED
 include_directories(SYSTEM ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${CUBLASLT_INCLUDE} ${NVRTC_INCLUDE})
 
 # scripts/build.mjs narrows this to the machine's own chips, which builds in about half the time.
-set(FLASHTRACE_CHIPS "75;80;90;ptx" CACHE STRING "Of 75, 80 (which serves 86 and 89), 90, and ptx for later chips")
+set(FLASHTRACE_CHIPS "75;80;90;ptx" CACHE STRING
+  "Of 75, 80 (which serves 86 and 89), 90, 100 and 120 (which need CUDA 12.8), and ptx for later chips")
 
 # Compiles `source` as compute_<virtual>, for those of the listed chips that are wanted. With none of
 # them it keeps the PTX alone, so that the addon still links.
@@ -36,12 +37,12 @@ foreach(source IN LISTS kernel_sources)
   elseif(name MATCHES "/turing")
     compile_for(${source} 75 75 90) # Hopper runs every path, so that all can be tested on it.
   elseif(name MATCHES "/ampere")
-    compile_for(${source} 80 80 90 ptx)
+    compile_for(${source} 80 80 90 100 120 ptx)
   elseif(name MATCHES "/routes")
     # Its kernels start early on Hopper, and only compute_90 has the instruction that they wait with.
-    compile_for(${source} 75 75 80 ptx)
+    compile_for(${source} 75 75 80 100 120 ptx)
     set_property(SOURCE ${source} APPEND PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90,code=sm_90)
   else()
-    compile_for(${source} 75 75 80 90 ptx)
+    compile_for(${source} 75 75 80 90 100 120 ptx)
   endif()
 endforeach()
