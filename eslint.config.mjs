@@ -7,6 +7,7 @@ const LAYERS = [
   'backend',
   'core',
   'conditions',
+  'ir',
   'ops',
   'compile',
   'checkpoint',

@@ -12,6 +12,7 @@ export type ErrorCode =
   | 'GRAPH_BREAK'
   | 'TRACING'
   | 'OPCHECK'
+  | 'NOT_CLOSE'
   | 'NOT_SUPPORTED'
   | 'BAD_FILE'
   | 'BAD_SOURCE'

@@ -96,6 +96,16 @@ function roundedQuotient(name: string): Binary {
   });
 }
 
+function bitwise(name: string, takesBool: boolean): Binary {
+  return arithmetic(name, {
+    dtype(common) {
+      if (common === 'int32' || (common === 'bool' && takesBool)) return common;
+      const expected = takesBool ? 'int32 or bool' : 'int32';
+      throw badArgument(name, "the operands' dtype", expected, common, 'DTYPE_MISMATCH');
+    },
+  });
+}
+
 const SUMS = {
   add: arithmetic('add', { backward: (grad) => ({ x: grad, y: grad }) }),
   sub: arithmetic('sub', { backward: (grad, _, needs) => ({ x: grad, y: needs.y && grad.neg() }) }),
@@ -160,6 +170,23 @@ const FUNCTIONS = {
     saves: (needs) => (needs.y ? ['x', 'y'] : []),
     backward: (grad, { x, y }, needs) => ({ x: grad, y: needs.y && grad.mul(x.floorDiv(y)).neg() }),
   }),
+  atan2: arithmetic('atan2', {
+    dtype: floating,
+    saves: ['x', 'y'],
+    backward(grad, { x, y }, needs) {
+      const squares = x
+        .to('float32')
+        .square()
+        .add(typeof y === 'number' ? y * y : y.to('float32').square());
+      const scaled = grad.div(where(squares.eq(0), Infinity, squares));
+      return { x: scaled.mul(y), y: needs.y && scaled.mul(x).neg() };
+    },
+  }),
+  bitwiseAnd: bitwise('bitwiseAnd', true),
+  bitwiseOr: bitwise('bitwiseOr', true),
+  bitwiseXor: bitwise('bitwiseXor', true),
+  bitwiseLeftShift: bitwise('bitwiseLeftShift', false),
+  bitwiseRightShift: bitwise('bitwiseRightShift', false),
   minimum: extremum('minimum', 'gt'),
   maximum: extremum('maximum', 'lt'),
   eq: predicate('eq'),
@@ -242,6 +269,14 @@ declare module '../core/tensor' {
     floorDiv(y: Operand): Tensor;
     /** Takes the sign of `y`, as Python's `%` does. */
     remainder(y: Operand): Tensor;
+    /** The angle of the point whose height is this tensor. */
+    atan2(y: Operand): Tensor;
+    bitwiseAnd(y: Operand): Tensor;
+    bitwiseOr(y: Operand): Tensor;
+    bitwiseXor(y: Operand): Tensor;
+    bitwiseLeftShift(y: Operand): Tensor;
+    /** Keeps the sign. */
+    bitwiseRightShift(y: Operand): Tensor;
     minimum(y: Operand): Tensor;
     maximum(y: Operand): Tensor;
     eq(y: Operand): Tensor;

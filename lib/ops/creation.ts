@@ -1,5 +1,5 @@
 import { badArgument } from '../backend/errors';
-import { localShape, type DType, type Shape } from '../backend/view';
+import { localShape, viewOf, type DType, type Shape } from '../backend/view';
 import { check, expect, expectTensor, KINDS, readOptions } from '../core/checks';
 import { register } from '../core/dispatch';
 import { fitsInt32, isFloating } from '../core/dtype';
@@ -107,6 +107,11 @@ function filledLike(where: string, x: Tensor, value: number, options: unknown): 
   );
 }
 
+/** `value` in the dtype of `x` and on its device, repeated to fill a shape. It has one element of memory. */
+export function constantLike(x: Tensor, value: number, shape: Shape = x.shape): Tensor {
+  return temporaries(() => x.newFull([], value).expand(shape));
+}
+
 /** Uninitialised. */
 export function empty(shape: Shape, options?: TensorOptions): Tensor {
   return create('empty', options, {}, (placement) => emptyOp({ shape, ...placement }));
@@ -136,6 +141,52 @@ export function zerosLike(x: Tensor, options?: TensorOptions): Tensor {
 
 export function onesLike(x: Tensor, options?: TensorOptions): Tensor {
   return filledLike('onesLike', x, 1, options);
+}
+
+export function fullLike(x: Tensor, value: number | boolean, options?: TensorOptions): Tensor {
+  return filledLike('fullLike', x, Number(expect('fullLike', 'value', value, FILL_VALUE)), options);
+}
+
+/** Ones on the diagonal of `[rows, columns]`, which is square by default. */
+export function eye(rows: number, options?: TensorOptions): Tensor;
+export function eye(rows: number, columns: number, options?: TensorOptions): Tensor;
+export function eye(rows: number, second?: unknown, third?: unknown): Tensor {
+  const isSquare = third === undefined && typeof second !== 'number';
+  return create('eye', isSquare ? second : third, {}, ({ dtype, device }) =>
+    temporaries(() => {
+      const [down, across] = Object.entries({ rows, columns: isSquare ? rows : second }).map(
+        ([name, size]) => arange(expect('eye', name, size, KINDS.size), { device }),
+      );
+      return down.unsqueeze(1).eq(across).to(dtype);
+    }),
+  );
+}
+
+const linspaceOp = register({
+  name: 'linspace',
+  schema: { start: 'finite', end: 'finite', steps: 'size', device: 'device' },
+  meta: ({ steps }) => ({ shape: [steps], dtype: 'float32' }),
+  // The last element is written apart, so that it is `end` exactly.
+  launches({ start, end, steps }, out) {
+    const step = (end - start) / Math.max(steps - 1, 1);
+    const last = viewOf(out, { offset: out.offset + steps - 1, shape: [1] });
+    return [
+      { kernel: 'Arange', tensors: [out], numbers: [start, step] },
+      copy(last, steps > 1 ? end : start),
+    ];
+  },
+});
+
+/** `steps` evenly spaced numbers, from `start` to `end` inclusive. */
+export function linspace(
+  start: number,
+  end: number,
+  steps: number,
+  options?: TensorOptions,
+): Tensor {
+  return create('linspace', options, {}, ({ dtype, device }) =>
+    temporaries(() => linspaceOp({ start, end, steps, device }).to(dtype)),
+  );
 }
 
 /** From `start` (0) up to, but not including, `end`. int32 unless told otherwise. */

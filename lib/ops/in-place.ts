@@ -89,6 +89,22 @@ function inPlace(fn: Update): (x: Tensor, y: Operand) => Tensor {
 
 const assign = inPlace('copy');
 
+/** For each slice: its base, and what that would be with other values in the slice. */
+const slices = new WeakMap<Tensor, { base: Tensor; rebuild: (part: Tensor) => Tensor }>();
+
+export function noteSlice(view: Tensor, base: Tensor, rebuild: (part: Tensor) => Tensor): Tensor {
+  slices.set(view, { base, rebuild });
+  return view;
+}
+
+/** `x`, and each tensor that it is a slice of, with what that becomes when `x` becomes `result`. */
+function withBases(x: Tensor, result: Tensor): [Tensor, Tensor][] {
+  const { base, rebuild } = slices.get(x) ?? {};
+  const follows =
+    base && !base.disposed && base.epoch === x.storage.epoch && !repeatsElements(base);
+  return [[x, result], ...(follows && rebuild ? withBases(base, rebuild(result)) : [])];
+}
+
 /** A change that autograd follows: computed out of place, then `x` takes over its values and history. */
 function rewrite(name: string, x: Tensor, compute: () => Tensor): Tensor {
   if (x.storage.hasLeaf) {
@@ -100,10 +116,31 @@ function rewrite(name: string, x: Tensor, compute: () => Tensor): Tensor {
   temporaries(() => {
     const computed = compute().to(x.dtype);
     const result = x.sharding || computed.sharding ? splitAs(computed, x.sharding) : computed;
+    const changes = withBases(x, result);
     withMode({ grad: false }, () => assign(x, result));
-    x.setOrigin(result.origin);
+    x.storage.epoch += 1;
+    for (const [tensor, { origin }] of changes) {
+      tensor.setOrigin(origin);
+      tensor.epoch = x.storage.epoch;
+    }
   });
-  x.epoch = ++x.storage.epoch;
+  return x;
+}
+
+/** The in-place form of any op: `x` takes what `compute` makes of its values and of the `others`. */
+export function replaceWith(
+  name: string,
+  x: Tensor,
+  others: readonly unknown[],
+  compute: (before: Tensor) => Tensor,
+): Tensor {
+  expectOverwriteLands(name, expectTensor(name, 'the target', x));
+  const isTracked = (value: unknown): boolean => value instanceof Tensor && value.requiresGrad;
+  const fitting = (result: Tensor): Tensor => (expectFits(name, x, result, result.dtype), result);
+  // The clone is for a derivative that needs the values as they were.
+  if (mode.grad && [x, ...others].some(isTracked))
+    return rewrite(name, x, () => fitting(compute(x.clone())));
+  temporaries(() => void assign(x, fitting(compute(x))));
   return x;
 }
 

@@ -20,9 +20,9 @@ import { defineMethods, type Tensor } from '../core/tensor';
 import { where } from './binary';
 import { dense } from './copies';
 import { full } from './creation';
-import type { Operand } from './elementwise';
+import { pointwise, type Operand } from './elementwise';
 import { broadcasting, broadcastOf, numbered } from './sharding/labels';
-import { byDims } from './sharding/rules';
+import { byDims, elementwise } from './sharding/rules';
 
 function denseIndices(indices: readonly Tensor[]): Tensor[] {
   const shape = broadcastShapes(
@@ -46,7 +46,7 @@ function gatheredShape(table: Shape, indices: readonly Tensor[]): Shape {
   return [...indices[0].shape, ...table.slice(indices.length)];
 }
 
-const gather = register({
+export const gather = register({
   name: 'gather',
   schema: { table: 'tensor', indices: 'tensors' },
   prepare: ({ table, indices }) => ({ table: dense(table), indices: denseIndices(indices) }),
@@ -133,16 +133,28 @@ export function embedding(ids: Tensor, weight: Tensor, options?: EmbeddingOption
 
 declare module '../core/tensor' {
   interface Tensor {
-    /** Indexes the leading dims by int32 tensors, which broadcast, or numbers. A negative one is out of range. Numbers alone give a view, and any tensor a copy. */
+    /** Indexes the leading dims by int32 tensors, which broadcast, or numbers. A negative one counts from the end, except in a mod. Numbers alone give a view, and any tensor a copy. */
     at(...indices: Operand[]): Tensor;
   }
 }
 
+const fromEnd = register({
+  name: 'fromEnd',
+  schema: { index: 'tensor', size: 'size' },
+  meta({ index }) {
+    expectDtype('at', 'each index', index, 'int32');
+    return { shape: index.shape, dtype: 'int32' };
+  },
+  sharding: elementwise,
+  launches: ({ index, size }, out) =>
+    pointwise('fromEnd', 'int32', out, [index, Math.min(size, 2 ** 31 - 1)]),
+});
+
 function expectIndex(x: Tensor, index: unknown, dim: number): void {
   if (typeof index !== 'number') return void expect('at', `indices[${dim}]`, index, KINDS.operand);
   const size = x.shape[dim] ?? Infinity;
-  if (Number.isInteger(index) && index >= 0 && index < size) return;
-  const expected = `a whole number from 0 to ${size - 1}`;
+  if (Number.isInteger(index) && index >= -size && index < size) return;
+  const expected = `a whole number from ${-size} to ${size - 1}`;
   throw badArgument('at', `indices[${dim}]`, expected, index, 'INDEX_OUT_OF_RANGE');
 }
 
@@ -154,11 +166,16 @@ defineMethods({
     return temporaries(() => {
       if (isView && given.every((index) => typeof index === 'number'))
         return given.reduce((part, index) => part.select(0, index), this);
-      const indices = given.map((index) =>
-        typeof index === 'number'
-          ? full([], index, { dtype: 'int32', device: this.device })
-          : index,
-      );
+      const indices = given.map((index, dim) => {
+        const size = this.shape[dim] ?? 0;
+        if (typeof index === 'number')
+          return full([], index < 0 ? index + size : index, {
+            dtype: 'int32',
+            device: this.device,
+          });
+        // In a mod a negative index is nearly always a difference of positions that lacks its offset.
+        return mode.mod || index.dtype !== 'int32' ? index : fromEnd({ index, size });
+      });
       return copiedBy('at', gather({ table: this, indices }));
     });
   },

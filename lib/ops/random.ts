@@ -17,11 +17,29 @@ import { denseStrides } from '../core/shape';
 import { defineMethods, type Tensor } from '../core/tensor';
 import { where } from './binary';
 import { dense, type Placement } from './copies';
-import { create, shapeFor, type TensorOptions } from './creation';
+import { create, shapeFor, TENSOR_OPTIONS, type TensorOptions } from './creation';
 import { commonShape, pointwise } from './elementwise';
-import { drawState } from './generator';
+import { drawState, GENERATOR_OPTION, type GeneratorOption } from './generator';
+import { SHARE } from './operands';
 import { numbered } from './sharding/labels';
 import { byDims, elementwise } from './sharding/rules';
+
+export interface RandomOptions extends TensorOptions, GeneratorOption {}
+
+/** `create`, for a function that draws. Each call of `draw` gives the state for one random op. */
+function createRandom(
+  caller: string,
+  options: unknown,
+  defaults: Placement,
+  make: (placement: Required<Placement>, draw: () => Tensor) => Tensor,
+): Tensor {
+  const { generator, ...rest } = readOptions(caller, options, RANDOM_OPTIONS);
+  return create(caller, rest, defaults, (placement) =>
+    temporaries(() => make(placement, () => drawState(placement.device, generator))),
+  );
+}
+
+const RANDOM_OPTIONS = { ...TENSOR_OPTIONS, ...GENERATOR_OPTION };
 
 /** `kind` is that of `Random::Kind` in native/common/kernels.h. */
 function floatDraw(
@@ -35,13 +53,11 @@ function floatDraw(
     launches: ({ state }, out) => ({ kernel: 'Random', tensors: [state, out], numbers: [kind] }),
   });
   return (caller, shape, options, defaults = {}) =>
-    create(caller, options, defaults, ({ dtype, device }) => {
+    createRandom(caller, options, defaults, ({ dtype }, draw) => {
       refuseFloat8(caller, 'the result', dtype);
       if (!isFloating(dtype))
         throw badArgument(caller, 'dtype', 'floating', dtype, 'DTYPE_MISMATCH');
-      return temporaries(() =>
-        op({ shape: shapeFor(caller, shape), dtype, state: drawState(device) }),
-      );
+      return op({ shape: shapeFor(caller, shape), dtype, state: draw() });
     });
 }
 
@@ -49,15 +65,15 @@ const uniform = floatDraw('rand', 0);
 const normal = floatDraw('randn', 1);
 
 /** Uniform in [0, 1). */
-export function rand(shape: Shape, options?: TensorOptions): Tensor {
+export function rand(shape: Shape, options?: RandomOptions): Tensor {
   return uniform('rand', shape, options);
 }
 
-export function randn(shape: Shape, options?: TensorOptions): Tensor {
+export function randn(shape: Shape, options?: RandomOptions): Tensor {
   return normal('randn', shape, options);
 }
 
-export function randnLike(x: Tensor, options?: TensorOptions): Tensor {
+export function randnLike(x: Tensor, options?: RandomOptions): Tensor {
   return normal('randnLike', expectTensor('randnLike', 'x', x).shape, options, x);
 }
 
@@ -73,7 +89,7 @@ const randintOp = register({
 });
 
 /** Whole numbers from `low` up to, but not including, `high`. */
-export function randint(low: number, high: number, shape: Shape, options?: TensorOptions): Tensor {
+export function randint(low: number, high: number, shape: Shape, options?: RandomOptions): Tensor {
   expect('randint', 'low', low, numberThat('a whole number that fits int32', fitsInt32));
   expect(
     'randint',
@@ -84,13 +100,20 @@ export function randint(low: number, high: number, shape: Shape, options?: Tenso
       (value) => value > low && fitsInt32(value - 1),
     ),
   );
-  return create('randint', options, { dtype: 'int32' }, ({ dtype, device }) =>
-    temporaries(() =>
-      randintOp({ low, high, shape: shapeFor('randint', shape), state: drawState(device) }).to(
-        dtype,
-      ),
-    ),
+  return createRandom('randint', options, { dtype: 'int32' }, ({ dtype }, draw) =>
+    randintOp({ low, high, shape: shapeFor('randint', shape), state: draw() }).to(dtype),
   );
+}
+
+/** The whole numbers below `n`, in a random order. */
+export function randperm(n: number, options?: RandomOptions): Tensor {
+  return createRandom('randperm', options, { dtype: 'int32' }, ({ dtype }, draw) => {
+    const shape = [expect('randperm', 'n', n, KINDS.size)];
+    const order = (): Tensor =>
+      randintOp({ low: -(2 ** 31), high: 2 ** 31, shape, state: draw() }).argsort();
+    // Keys that tie keep their order, which the other permutation has made random.
+    return order().indexSelect(0, order()).to(dtype);
+  });
 }
 
 /** Where `dropout` keeps the elements of a whole that lie from `first` on, at `strides`. */
@@ -141,7 +164,7 @@ const dropoutOp = register({
   backward: (grad, { state, p }): { x: Tensor } => ({ x: dropoutOp({ x: grad, state, p }) }),
 });
 
-export const DROPOUT_P = numberThat('a number from 0 to 1', (p) => p >= 0 && p <= 1);
+export const DROPOUT_P = SHARE;
 
 /** Zeroes each element with probability `p` (0.5), and scales the rest by 1 / (1 - p). */
 export function dropout(x: Tensor, options?: { p?: number; training?: boolean }): Tensor {
@@ -167,16 +190,27 @@ export const checkedDraw = register({
   launches: ({ classes, valid }, out) => pointwise('drawn', 'int32', out, [classes, valid]),
 });
 
+/** Each class gets an exponential clock that runs at its weight. The largest result rings first, and is drawn. */
+export function raced(weights: Tensor, uniforms: Tensor): Tensor {
+  return weights.div(
+    uniforms
+      .clamp(2 ** -25)
+      .log()
+      .neg(),
+  );
+}
+
 declare module '../core/tensor' {
   interface Tensor {
     /** Draws positions along the last dim, in proportion to these weights, which need not sum to 1. One that is negative or not finite is an error, and so are too few positive ones. */
-    multinomial(numSamples: number, options?: { replacement?: boolean }): Tensor;
+    multinomial(numSamples: number, options?: GeneratorOption & { replacement?: boolean }): Tensor;
   }
 }
 
 defineMethods({
   multinomial(numSamples, options) {
-    const { replacement = false } = readOptions('multinomial', options, {
+    const { replacement = false, generator } = readOptions('multinomial', options, {
+      ...GENERATOR_OPTION,
       replacement: KINDS.boolean,
     });
     expectFloating('multinomial', 'the weights', expectTensor('multinomial', 'the weights', this));
@@ -191,14 +225,8 @@ defineMethods({
         numSamples,
       );
     }
-    // Each class gets an exponential clock that runs at its weight; the first to ring is drawn.
-    const race = (weights: Tensor): Tensor => {
-      const clocks = rand(weights.shape, { device: this.device })
-        .clamp(2 ** -25)
-        .log()
-        .neg();
-      return weights.div(clocks);
-    };
+    const race = (weights: Tensor): Tensor =>
+      raced(weights, rand(weights.shape, { device: this.device, generator }));
     return temporaries(() => {
       const given = this.detach().to('float32');
       // Now no quotient overflows, and a row with NaN, Infinity or only zeros has NaN.

@@ -1,8 +1,7 @@
 // Work along one dim: sums, extremes, running sums and top-k.
 import { badArgument } from '../backend/errors';
 import { viewOf, type DType, type Layout, type Shape, type View } from '../backend/view';
-import { listOf } from '../core/arguments';
-import { check, expect, expectFloating, KINDS, readOptions } from '../core/checks';
+import { expectFloating, KINDS, readOptions } from '../core/checks';
 import { register } from '../core/dispatch';
 import { holdsFloats, isFloating } from '../core/dtype';
 import { temporaries } from '../core/scope';
@@ -11,6 +10,7 @@ import { defineMethods, type Tensor } from '../core/tensor';
 import { where } from './binary';
 import { arange } from './creation';
 import { scatterSum } from './lookup';
+import { dimsOf } from './operands';
 import { widened } from './precision';
 import { numbered } from './sharding/labels';
 import { alongDim, byDims } from './sharding/rules';
@@ -167,10 +167,6 @@ export interface ReduceOptions {
   keepdim?: boolean;
 }
 
-const DIMS = check<number | readonly number[]>('a dim or an array of dims', (value) =>
-  KINDS.ints.test(listOf(value)),
-);
-
 /** The whole dims go first, so that the ranks have the least to add up. */
 function oneByOne(x: Tensor, dims: number[], apply: (x: Tensor, dim: number) => Tensor): Tensor {
   if (dims.length === 0) return x;
@@ -180,7 +176,7 @@ function oneByOne(x: Tensor, dims: number[], apply: (x: Tensor, dim: number) => 
 }
 
 /** Merges the dims to be reduced into one, for an op that takes one. */
-function reduce(
+export function reduce(
   name: string,
   x: Tensor,
   given: Dims | undefined,
@@ -189,11 +185,7 @@ function reduce(
 ): Tensor {
   x.expectUsable(name, 'the tensor');
   const all = [...x.shape.keys()];
-  const asked = listOf(expect(name, 'dim', given ?? all, DIMS)).map((dim) =>
-    axis(name, 'dim', dim, x.ndim),
-  );
-  const dims = all.filter((dim) => asked.includes(dim));
-  if (dims.length !== asked.length) throw badArgument(name, 'dim', 'distinct dims', given);
+  const dims = dimsOf(name, 'dim', given ?? all, x.ndim).sort((a, b) => a - b);
   if (dims.length === 1 && !keepdim) return apply(x, dims[0]);
   const others = all.filter((dim) => !dims.includes(dim));
   const at = dims[0] ?? 0;

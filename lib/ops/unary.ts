@@ -57,10 +57,18 @@ function activation(name: string, curvature: (x: Tensor) => Tensor): (x: Tensor)
   return unary(name, real, 'x', (grad, x) => backward({ grad, x }));
 }
 
+const flat = (grad: Tensor): Tensor => grad.newFull(grad.shape, 0);
+
+/** Integers stay as they are. */
+function rounding(name: string): (x: Tensor) => Tensor {
+  const op = unary(name, (x) => (expectFloating(name, 'x', x), x.dtype), undefined, flat);
+  return (x) => (signed(x, name) === 'int32' ? x.clone() : op(x));
+}
+
 const FUNCTIONS = {
   neg: unary('neg', signed, undefined, (grad) => grad.neg()),
   abs: unary('abs', signed, 'x', (grad, x) => grad.mul(x.sign())),
-  sign: unary('sign', signed, undefined, (grad) => grad.newFull(grad.shape, 0)),
+  sign: unary('sign', signed, undefined, flat),
   exp: unary('exp', wide, 'out', (grad, out) => grad.mul(out)),
   log: unary('log', wide, 'x', (grad, x) => grad.div(x)),
   sqrt: unary('sqrt', real, 'out', (grad, out) => grad.div(out.mul(2))),
@@ -69,6 +77,23 @@ const FUNCTIONS = {
   sigmoid: unary('sigmoid', real, 'out', (grad, out) => grad.mul(out).mul(out.neg().add(1))),
   sin: unary('sin', real, 'x', (grad, x) => grad.mul(x.cos())),
   cos: unary('cos', real, 'x', (grad, x) => grad.mul(x.sin()).neg()),
+  erf: unary('erf', real, 'x', (grad, x) =>
+    x
+      .to('float32')
+      .square()
+      .neg()
+      .exp()
+      .mul(2 / Math.sqrt(Math.PI))
+      .mul(grad),
+  ),
+  log1p: unary('log1p', wide, 'x', (grad, x) => grad.div(x.add(1))),
+  expm1: unary('expm1', wide, 'x', (grad, x) => grad.mul(x.exp())),
+  log2: unary('log2', wide, 'x', (grad, x) => grad.div(x).mul(Math.LOG2E)),
+  exp2: unary('exp2', wide, 'out', (grad, out) => grad.mul(out).mul(Math.LN2)),
+  floor: rounding('floor'),
+  ceil: rounding('ceil'),
+  round: rounding('round'),
+  trunc: rounding('trunc'),
 };
 
 declare module '../core/tensor' {
@@ -84,6 +109,16 @@ declare module '../core/tensor' {
     sigmoid(): Tensor;
     sin(): Tensor;
     cos(): Tensor;
+    erf(): Tensor;
+    log1p(): Tensor;
+    expm1(): Tensor;
+    log2(): Tensor;
+    exp2(): Tensor;
+    floor(): Tensor;
+    ceil(): Tensor;
+    /** Halves go to the even neighbour. */
+    round(): Tensor;
+    trunc(): Tensor;
   }
 }
 

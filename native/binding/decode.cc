@@ -50,9 +50,7 @@ void decode_lookup(Arguments& arguments, Lookup& lookup) {
 }  // namespace
 
 void decode(Arguments& arguments, Pointwise& kernel) {
-#define FT_COUNT(name, inputs, exact) +1
-  kernel.function = ScalarFunction(arguments.integer(0, -1 FT_SCALAR_FUNCTIONS(FT_COUNT)));
-#undef FT_COUNT
+  kernel.function = ScalarFunction(arguments.integer(0, kScalarFunctionCount - 1));
   kernel.exact = arguments.flag();
   int inputs = 0;
   with_functor(kernel.function, [&](auto functor) {

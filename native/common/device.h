@@ -9,10 +9,11 @@
 #include "common/dropout_mask.h"
 #include "common/gpu_kernels.h"
 #include "common/heap.h"
+#include "common/interpreted.h"
 
 namespace ft {
 
-#define FT_ALL_KERNELS(X) FT_KERNELS(X) X(DropoutMask) FT_GPU_KERNELS(X)
+#define FT_ALL_KERNELS(X) FT_KERNELS(X) X(DropoutMask) FT_CPU_KERNELS(X) FT_GPU_KERNELS(X)
 
 // Runs kernels in the order that they are given. A GPU's `run` only queues the work.
 class Executor {

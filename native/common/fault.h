@@ -37,7 +37,8 @@ struct alignas(16) Fault {
     if (kind >= Overflow) throw Error("INVALID_ARGUMENT", kMessages[kind - Overflow]);
     constexpr const char* kWords[][2] = {
         {},
-        {"embedding or at: index ", "at least 0 and less than "},
+        {"an op that takes indices, such as gather, embedding or at: index ",
+         "at least 0 and less than "},
         {"crossEntropy: target ", "at least 0 and less than "},
         {"attention: the offset in cuSeqlens of ",
          "offsets that never decrease, from 0 to at most "},

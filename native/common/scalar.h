@@ -2,8 +2,10 @@
 // also in int32. There none traps, and `fault_of` says when a result is not the true one.
 #pragma once
 
+#include "common/dtype.h"
 #include "common/elementary.h"
 #include "common/fault.h"
+#include "common/philox.h"
 
 namespace ft {
 
@@ -21,6 +23,15 @@ namespace ft {
   X(sigmoid, 1, false)          \
   X(sin, 1, false)              \
   X(cos, 1, false)              \
+  X(erf, 1, false)              \
+  X(log1p, 1, false)            \
+  X(expm1, 1, false)            \
+  X(log2, 1, false)             \
+  X(exp2, 1, false)             \
+  X(floor, 1, false)            \
+  X(ceil, 1, false)             \
+  X(round, 1, false)            \
+  X(trunc, 1, false)            \
   X(gelu, 1, false)             \
   X(geluTanh, 1, false)         \
   X(silu, 1, false)             \
@@ -32,6 +43,7 @@ namespace ft {
   X(mul, 2, true)               \
   X(div, 2, false)              \
   X(pow, 2, true)               \
+  X(atan2, 2, false)            \
   X(floorDiv, 2, true)          \
   X(truncDiv, 2, true)          \
   X(remainder, 2, true)         \
@@ -45,11 +57,21 @@ namespace ft {
   X(ge, 2, true)                \
   X(logicalAnd, 2, true)        \
   X(logicalOr, 2, true)         \
+  X(bitwiseAnd, 2, true)        \
+  X(bitwiseOr, 2, true)         \
+  X(bitwiseXor, 2, true)        \
+  X(bitwiseLeftShift, 2, true)  \
+  X(bitwiseRightShift, 2, true) \
+  X(fromEnd, 2, true)           \
   X(drawn, 2, true)             \
+  X(randomBits, 3, true)        \
   X(where, 3, true)             \
   X(clamp, 3, true)
 
 namespace scalar {
+
+FT_INLINE int32_t bits_of(int32_t x) { return x; }
+FT_INLINE int32_t bits_of(float x) { return truncate_to_int(x); }
 
 // clang-format off
 template <class T> FT_INLINE T copy(T x) { return x; }
@@ -64,10 +86,37 @@ template <class T> FT_INLINE T gt(T x, T y) { return x > y; }
 template <class T> FT_INLINE T ge(T x, T y) { return x >= y; }
 template <class T> FT_INLINE T logicalAnd(T x, T y) { return (x != 0) & (y != 0); }
 template <class T> FT_INLINE T logicalOr(T x, T y) { return (x != 0) | (y != 0); }
+template <class T> FT_INLINE T bitwiseAnd(T x, T y) { return T(bits_of(x) & bits_of(y)); }
+template <class T> FT_INLINE T bitwiseOr(T x, T y) { return T(bits_of(x) | bits_of(y)); }
+template <class T> FT_INLINE T bitwiseXor(T x, T y) { return T(bits_of(x) ^ bits_of(y)); }
 template <class T> FT_INLINE T drawn(T choice, T /* is_valid */) { return choice; }
 template <class T> FT_INLINE T where(T condition, T x, T y) { return condition != 0 ? x : y; }
 template <class T> FT_INLINE T clamp(T x, T low, T high) { return minimum(maximum(x, low), high); }
 // clang-format on
+
+// A shift by less than 0 or more than 31 moves every bit out.
+template <class T>
+FT_INLINE T bitwiseLeftShift(T x, T y) {
+  return T(uint32_t(bits_of(y)) < 32 ? int32_t(uint32_t(bits_of(x)) << bits_of(y)) : 0);
+}
+
+template <class T>
+FT_INLINE T bitwiseRightShift(T x, T y) {
+  return T(bits_of(x) >> lesser(uint32_t(bits_of(y)), 31u));
+}
+
+// 24 random bits, which depend on these three numbers alone.
+template <class T>
+FT_INLINE T randomBits(T seed, T offset, T index) {
+  const RandomState state{{uint32_t(bits_of(seed)), 0}, {uint32_t(bits_of(offset)), 0}};
+  return T(philox(state, uint32_t(bits_of(index))).word[0] >> 8);
+}
+
+// An index that counts from the end if it is negative. One that is out of range stays as it is.
+template <class T>
+FT_INLINE T fromEnd(T index, T size) {
+  return index < 0 && size > 0 && index + size >= 0 ? index + size : index;
+}
 
 FT_INLINE int32_t add(int32_t x, int32_t y) { return int32_t(uint32_t(x) + uint32_t(y)); }
 FT_INLINE int32_t sub(int32_t x, int32_t y) { return int32_t(uint32_t(x) - uint32_t(y)); }
@@ -125,6 +174,16 @@ FT_INLINE float tanh(float x) { return elementary::tanh(x); }
 FT_INLINE float sigmoid(float x) { return 1.f / (1.f + exp(-x)); }
 FT_INLINE float sin(float x) { return sinf(x); }
 FT_INLINE float cos(float x) { return cosf(x); }
+FT_INLINE float erf(float x) { return elementary::erf(x); }
+FT_INLINE float log1p(float x) { return log1pf(x); }
+FT_INLINE float expm1(float x) { return expm1f(x); }
+FT_INLINE float log2(float x) { return log2f(x); }
+FT_INLINE float exp2(float x) { return exp2f(x); }
+FT_INLINE float floor(float x) { return floorf(x); }
+FT_INLINE float ceil(float x) { return ceilf(x); }
+FT_INLINE float round(float x) { return rintf(x); }
+FT_INLINE float trunc(float x) { return truncf(x); }
+FT_INLINE float atan2(float y, float x) { return atan2f(y, x); }
 FT_INLINE float pow(float x, float y) { return y == 2.f ? x * x : powf(x, y); }
 
 FT_INLINE float remainder(float x, float y) {
@@ -174,6 +233,10 @@ enum class ScalarFunction : int32_t {
   FT_SCALAR_FUNCTIONS(FT_ENUMERATE)
 #undef FT_ENUMERATE
 };
+
+#define FT_COUNT(name, inputs, exact) +1
+inline constexpr int kScalarFunctionCount = FT_SCALAR_FUNCTIONS(FT_COUNT);
+#undef FT_COUNT
 
 // What is wrong with a function's int32 result for these first two operands. lib/core/faults.ts
 // lists the functions that have an entry.

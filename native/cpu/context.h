@@ -7,6 +7,7 @@
 
 #include "common/fault.h"
 #include "common/heap.h"
+#include "common/interpreted.h"
 #include "common/kernels.h"
 
 namespace ft::cpu {
@@ -66,6 +67,7 @@ struct alignas(64) SpinLock {
 struct KernelTable {
 #define FT_DECLARE_ENTRY(type) void (*run##type)(Context&, const type&);
   FT_KERNELS(FT_DECLARE_ENTRY)
+  FT_CPU_KERNELS(FT_DECLARE_ENTRY)
 #undef FT_DECLARE_ENTRY
 };
 

@@ -76,6 +76,7 @@ class CpuDevice final : public Device, private Executor {
 #define FT_DEFINE_RUN(type) \
   void run(const type& kernel) override { instruction_set_.kernels->run##type(context_, kernel); }
   FT_KERNELS(FT_DEFINE_RUN)
+  FT_CPU_KERNELS(FT_DEFINE_RUN)
 #undef FT_DEFINE_RUN
 
   void run(const DropoutMask& mask) override {

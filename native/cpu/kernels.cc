@@ -8,6 +8,7 @@
 #include "cpu/kernels/attention_forward.h"
 #include "cpu/kernels/attention_weights.h"
 #include "cpu/kernels/cache.h"
+#include "cpu/kernels/interpreted.h"
 #include "cpu/kernels/lookup.h"
 #include "cpu/kernels/matmul.h"
 #include "cpu/kernels/norm.h"
@@ -21,7 +22,7 @@
 namespace ft::cpu::FT_ISA {
 
 #define FT_PICK_OVERLOAD(type) run,
-extern const KernelTable kKernels = {FT_KERNELS(FT_PICK_OVERLOAD)};
+extern const KernelTable kKernels = {FT_KERNELS(FT_PICK_OVERLOAD) FT_CPU_KERNELS(FT_PICK_OVERLOAD)};
 #undef FT_PICK_OVERLOAD
 
 }  // namespace ft::cpu::FT_ISA

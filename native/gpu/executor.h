@@ -25,6 +25,10 @@ class StreamExecutor final : public Executor {
   FT_DEFINE_RUN(DropoutMask)
 #undef FT_DEFINE_RUN
 
+  void run(const Interpreted&) override {
+    throw Error("NOT_SUPPORTED", "a GPU runs an expression only once it is compiled");
+  }
+
   void run(const Generated& kernel) override {
     if (kernel.fault_offset < 0) return context_.modules->launch(context_, kernel);
     Generated reporting = kernel;

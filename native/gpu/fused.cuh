@@ -5,8 +5,7 @@
 #pragma once
 
 #include "common/philox.h"
-#include "common/scalar.h"
-#include "gpu/pack.cuh"
+#include "gpu/apply.cuh"
 #include "gpu/report.cuh"
 #include "gpu/squares.cuh"
 
@@ -60,20 +59,6 @@ FT_DEVICE Lanes<Stored> narrowed(const Lanes<T>& values) {
 template <class Stored, class T>
 FT_DEVICE auto rounded(const Lanes<T>& values) {
   return widened(narrowed<Stored>(values));
-}
-
-// Sums and products round as they do between kernels: a fused multiply-add would leave x y - x y
-// other than 0.
-template <ScalarFunction kFunction, class T>
-FT_DEVICE T apply_one(T a, T b = {}, T c = {}) {
-  if constexpr (!kIsInteger<T> && kFunction == ScalarFunction::add)
-    return __fadd_rn(a, b);
-  else if constexpr (!kIsInteger<T> && kFunction == ScalarFunction::sub)
-    return __fsub_rn(a, b);
-  else if constexpr (!kIsInteger<T> && kFunction == ScalarFunction::mul)
-    return __fmul_rn(a, b);
-  else
-    return Functor<kFunction>::apply(a, b, c);
 }
 
 template <ScalarFunction kFunction, class T, class... From>

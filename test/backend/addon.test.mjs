@@ -108,7 +108,7 @@ onEachDevice('the addon', (device) => {
     // Only compiled functions launch the first two, and the first runs whatever code it is given.
     // The third needs NCCL.
     const spared = ['Generated', 'FusedMatmul', 'Collective'];
-    if (device !== 'cpu') spared.push('ClassifyBlocks');
+    if (device !== 'cpu') spared.push('ClassifyBlocks', 'Interpreted');
     const eager = addon.kernels.filter((name) => !spared.includes(name));
     assert.equal(new Set(launches.flatMap(kernelsIn)).size, eager.length);
     // Each storage has a neighbour that no launch is given.

@@ -4,6 +4,7 @@ import * as ft from 'flashtrace';
 import { verifyMods } from '../support/attention-mods.mjs';
 import { codeCounts } from '../support/fusion.mjs';
 import { relativeError } from '../support/numbers.mjs';
+import { CASES, verify } from '../support/pytorch-ops.mjs';
 import { sampler } from '../support/tensors.mjs';
 
 describe("generated kernels on the emulated 'hip'", () => {
@@ -16,6 +17,16 @@ describe("generated kernels on the emulated 'hip'", () => {
     });
     const sizes = { batch: 1, queries: 70, keys: 90, kvHeads: 1, dim: 16 };
     verifyMods({ ...sizes, seed: 1, mods, tables }, 'float16', 'hip');
+  });
+
+  it("run ops' bodies: loads, stores, atomic updates, loops and faults", () => {
+    for (const name of ['gather', 'scatterReduce', 'sort', 'cumprod', 'softplus'])
+      verify(
+        CASES.findLast((entry) => entry.name === name && entry.grads && entry.args[0].values),
+        'hip',
+      );
+    const x = ft.ones([2], { dtype: 'int32', device: 'hip' });
+    assert.throws(() => x.scatterAdd(0, x.add(1), x).toArray(), { code: 'INDEX_OUT_OF_RANGE' });
   });
 
   it('fuse a chain with sums over part of a wavefront, a whole one and several', () => {

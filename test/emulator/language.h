@@ -70,6 +70,9 @@ template <class T>
 T atomicExch(T* place, T value) {
   return std::exchange(*place, value);
 }
+inline int32_t atomicCAS(int32_t* place, int32_t expected, int32_t value) {
+  return std::exchange(*place, *place == expected ? value : *place);
+}
 inline uint32_t atomicInc(uint32_t* count, uint32_t highest) {
   return std::exchange(*count, *count >= highest ? 0 : *count + 1);
 }

@@ -5,6 +5,7 @@ import { CLASSIFIER, select, sourcesOf } from '../../dist/attention/mods/kernels
 import { moddedProblem } from '../../dist/attention/mods/problem.js';
 import { compileKernel } from '../../dist/custom/signature.js';
 import { FLOATS } from '../support/attention-cases.mjs';
+import { everyStepSources } from '../support/bodies.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { everyVerbSources, modulesOf } from '../support/fusion.mjs';
 import { assertSoundAttention, CHIPS, kernelsIn, withHip } from '../support/hip.mjs';
@@ -51,6 +52,13 @@ for (const architecture of CHIPS) {
       assert.deepEqual(
         kernelsOf(everyVerbSources()).map(({ name, chip, spills }) => [name, chip, spills]),
         ['dense', 'strided'].map((name) => [name, architecture, 0]),
+      );
+    });
+
+    it("compiles every kind of step of an op's body", () => {
+      assert.deepEqual(
+        kernelsOf(everyStepSources()).map(({ name, chip, spills }) => [name, chip, spills]),
+        new Array(3).fill(['body', architecture, 0]),
       );
     });
 

@@ -68,7 +68,7 @@ onEachDevice('lookups', (device) => {
 
   it('reports an index out of range by the next read, and then works again', async () => {
     const table = ft.ones([4, 2], { device });
-    for (const index of [4, -1, 2 ** 31 - 1, -(2 ** 31)])
+    for (const index of [4, -5, 2 ** 31 - 1, -(2 ** 31)])
       assertFails(
         () => table.at(ints([0, index])).toArray(),
         'INDEX_OUT_OF_RANGE',
@@ -88,7 +88,7 @@ onEachDevice('lookups', (device) => {
           .toArray(),
       'INDEX_OUT_OF_RANGE',
     );
-    assertFails(() => table.at(-1), 'INDEX_OUT_OF_RANGE', /indices\[0\]/);
+    assertFails(() => table.at(-5), 'INDEX_OUT_OF_RANGE', /indices\[0\]/);
     assert.deepEqual(table.at(ints([3])).toArray(), [[1, 1]]);
   });
 });

@@ -18,6 +18,7 @@ function makers(device, dtype, layout) {
     dense: (shape, options) => sample(shape, { dtype, ...options }),
     single: (shape) => sample(shape, POSITIVE),
     ints: (shape, high) => sample(shape, { dtype: 'int32', low: 0, high }),
+    indices: (values) => ft.tensor(values, { dtype: 'int32', device }),
     flags: (shape) => sample(shape, { dtype: 'bool', layout }),
     of: (values) => ft.tensor(values, { dtype, device }),
     spaced: () =>
@@ -35,6 +36,20 @@ const withNumberAndTensor = (m, x, y) => [
   { x, y },
   { x: m.spaced(), y: 2 },
 ];
+
+/** No index repeats, since a GPU would add those in any order. */
+const scattering = (m) => ({
+  x: m.spaced(),
+  dim: -1,
+  index: m.indices([
+    [2, 0],
+    [1, 2],
+  ]),
+  src: m.of([
+    [2, -2],
+    [1, -1],
+  ]),
+});
 
 /** The ops with a derivative. Of those with several outputs, `DIFFERENTIABLE_OUTPUTS` count. */
 export const DIFFERENTIABLE = {
@@ -76,6 +91,38 @@ export const DIFFERENTIABLE = {
   ],
   gather: (m) => [{ table: m.float([2, 3, 2]), indices: [m.ints([4, 1], 2), m.ints([2], 3)] }],
   scatterSum: (m) => [{ rows: m.float([5, 2]), indices: [m.ints([5], 3)], shape: [3, 2] }],
+  ...each('erf expm1 exp2 logSigmoid', (m) => [{ x: m.float([2, 3]) }]),
+  ...each('log1p log2', (m) => [{ x: m.float([2, 3], POSITIVE) }]),
+  ...each('floor ceil round trunc', (m) => [{ x: m.spaced() }]),
+  erfinv: (m) => [{ x: m.float([2, 3], { low: -0.7, high: 0.7 }) }],
+  softplus: (m) => [{ x: m.spaced(), beta: 2, threshold: 4 }],
+  leakyRelu: (m) => [{ x: m.spaced(), negativeSlope: 0.25 }],
+  elu: (m) => [{ x: m.spaced(), alpha: 2 }],
+  nanToNum: (m) => [{ x: m.float([2, 3]), nan: 0, posinf: 9, neginf: -9 }],
+  atan2: (m) => withNumberAndTensor(m, m.float([2, 1], POSITIVE), m.float([3], POSITIVE)),
+  takeAlong: (m) => [
+    {
+      x: m.float([2, 3]),
+      dim: 1,
+      index: m.indices([
+        [2, 0],
+        [1, 2],
+      ]),
+    },
+  ],
+  ...each('scatter scatterAdd', (m) => [scattering(m)]),
+  scatterReduce: (m) => ['prod', 'amax'].map((reduce) => ({ ...scattering(m), reduce })),
+  indexSelect: (m) => [{ x: m.float([2, 3]), dim: 1, index: m.ints([4], 3) }],
+  flip: (m) => [{ x: m.float([2, 3]), dims: [-1] }],
+  prod: (m) => [{ x: m.float([2, 3]), dim: 1 }],
+  recurrence: (m) => [
+    { x: m.float([2, 3]), dim: 1, start: 1, reverse: true, terms: m.float([2, 3]) },
+  ],
+  slice: (m) => [{ x: m.float([2, 6]), dim: 1, start: 1, length: 2, step: 3 }],
+  diagonal: (m) => [{ x: m.float([2, 3]), offset: 1 }],
+  unfold: (m) => [{ x: m.float([2, 6]), dim: 1, size: 2, step: 1, dilation: 2 }],
+  sumWindows: (m) => [{ x: m.float([2, 3, 2]), dim: 1, step: 1, dilation: 2, length: 5 }],
+  sumProducts: (m) => [{ x: m.float([2, 2, 3]), y: m.float([2, 3]), dims: [2], dtype: m.dtype }],
   matmul: (m) => [
     { x: m.float([2, 3]), y: m.float([3, 4]) },
     { x: m.float([2, 1, 2, 3]), y: m.float([2, 3, 2]) },
@@ -110,6 +157,19 @@ export const WITHOUT_DERIVATIVE = {
   ],
   ...each('allReduceStart allReduceWait', (m) => [{ x: m.dense([2, 3]), ranks: [0] }]),
   nextRandomState: (m) => [{ generator: m.ints([4], 99) }],
+  ...each('bitwiseAnd bitwiseOr bitwiseXor bitwiseLeftShift bitwiseRightShift', (m) => [
+    { x: m.ints([2, 3], 99), y: m.ints([3], 9) },
+  ]),
+  fromEnd: (m) => [{ index: m.ints([5], 6).sub(3), size: 3 }],
+  checkedBelow: (m) => [{ x: m.ints([5], 3), limit: 3 }],
+  oneHot: (m) => [{ x: m.ints([5], 3), numClasses: 3 }],
+  searchsorted: (m) => [{ sorted: m.of([-1, 0, 1]), values: m.float([2, 3]), right: true }],
+  mergeRuns: (m) => [
+    { keys: m.float([2, 3]), indices: m.ints([2, 3], 9), dim: 1, width: 1, descending: false },
+  ],
+  cummaxIndices: (m) => [{ x: m.float([2, 3]), dim: 1 }],
+  linspace: ({ device }) => [{ start: 1, end: 2, steps: 3, device }],
+  randomBits: (m) => [{ seed: m.ints([2, 1], 99), offset: 3, index: m.ints([3], 99) }],
   argmax: (m) => [{ x: m.float([2, 3]), dim: 0 }],
   empty: ({ dtype, device }) => [{ shape: [2, 0, 3], dtype, device }],
   full: ({ dtype, device }) => [{ shape: [2, 3], value: 2, dtype, device }],

@@ -1,20 +1,11 @@
 // Builds the body of a fused kernel, in the verbs of native/gpu/fused.cuh.
 import type { Parameter } from '../../backend/code';
-import type { DType, View } from '../../backend/view';
+import type { View } from '../../backend/view';
 import { FALLIBLE_IN_INT32 } from '../../core/faults';
 
 /** The C++ name of a thread's values. */
 export type Value = string;
 export type Combine = 'Sum' | 'Max' | 'Min';
-
-/** No member has a float8 tensor. */
-export const STORED: Readonly<Partial<Record<DType, string>>> = {
-  float32: 'float',
-  float16: 'Float16',
-  bfloat16: 'BFloat16',
-  int32: 'int32_t',
-  bool: 'bool',
-};
 
 /** No number is ever written into the text, so that other numbers need no other code. */
 export class Code {

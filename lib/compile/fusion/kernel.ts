@@ -5,9 +5,10 @@ import type { Device } from '../../backend/device';
 import type { Launch } from '../../backend/launch';
 import { Storage } from '../../backend/storage';
 import { BYTES, type Shape, type View } from '../../backend/view';
+import { int64s, STORED } from '../../ir/emit';
 import type { Temporaries } from '../passes/temporaries';
 import { sameView, taskOf, type StorageTest, type Task } from '../task';
-import { Code, STORED, type Value } from './code';
+import { Code, type Value } from './code';
 import { geometryOf, LANES, MAX_THREADS } from './geometry';
 import { RANK, type Group } from './group';
 
@@ -19,8 +20,6 @@ function padded(values: Shape, filler: number): number[] {
   const missing = new Array<number>(RANK - 2 - inner.length).fill(filler);
   return [first, ...missing, ...inner, values[values.length - 1]];
 }
-
-const int64s = (values: readonly number[]): Parameter[] => values.map((value) => ['int64', value]);
 
 export class FusedKernel {
   readonly source: SourceFile;

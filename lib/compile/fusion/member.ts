@@ -3,6 +3,7 @@
 import { FLOAT8, viewOf, type Shape, type View } from '../../backend/view';
 import { isFloating } from '../../core/dtype';
 import { broadcastView, countOf, denseStrides } from '../../core/shape';
+import { isElementwise, type ElementwiseLaunch } from '../../ir/expr';
 import type { Task } from '../task';
 import type { Code, Combine, Value } from './code';
 import { MAX_COLUMNS } from './geometry';
@@ -66,6 +67,29 @@ const pointwise: Describe = ([out, ...operands], [fn, exact, ...constants]) => (
     return [code.apply(String(fn), values, Boolean(exact))];
   },
 });
+
+/** An op's body, whose steps become the fused kernel's. */
+function elementwise({ tensors, steps }: ElementwiseLaunch): Member {
+  const views = present(tensors);
+  return {
+    shape: views[0].shape,
+    reads: views.slice(0, -1),
+    writes: views.slice(-1),
+    compute(code, inputs) {
+      const values: Value[] = [];
+      for (const { operation, exact, operands } of steps) {
+        const given = operands.map((operand) => values[operand]);
+        if (operation.kind === 'load') values.push(inputs[operation.tensor]);
+        else if (operation.kind === 'constant') values.push(code.number(operation.value, exact));
+        else if (operation.kind === 'apply') values.push(code.apply(operation.fn, given, exact));
+        else if (operation.kind === 'convert') values.push(code.apply('copy', given, exact));
+        // Nothing reads the coordinates, and the last step is the store of its first operand.
+        else values.push(given[0]);
+      }
+      return values.slice(-1);
+    },
+  };
+}
 
 const dropout: Describe = (tensors, [p]) => {
   const [x, state, out] = tensors as readonly View[];
@@ -180,7 +204,9 @@ const KERNELS: Readonly<Partial<Record<string, Describe>>> = {
 
 export function memberOf({ launches }: Task): Member | undefined {
   if (launches.length !== 1) return undefined;
-  const [{ kernel, tensors, numbers = [] }] = launches;
+  const [launch] = launches;
+  if (isElementwise(launch)) return elementwise(launch);
+  const { kernel, tensors, numbers = [] } = launch;
   if (tensors.some((view) => view?.dtype === FLOAT8)) return undefined;
   const member = KERNELS[kernel]?.(tensors, numbers);
   return member && countOf(member.shape) > 0 ? member : undefined;

@@ -24,11 +24,13 @@ std::string read(const fs::path& file) {
 
 std::string with_entries(const std::string& source) {
   static const std::regex kernel(R"(extern "C" __global__ void __launch_bounds__\(.*?\)\s+(\w+))");
-  // Fused kernels are declared in that namespace.
+  // Fused kernels and bodies are declared in these namespaces.
   std::string text = source + R"(
 #include "amd/entry.h"
 namespace ft::gpu::fused {}
+namespace ft::gpu::expression {}
 using namespace ft::gpu::fused;
+using namespace ft::gpu::expression;
 )";
   for (std::sregex_iterator at(source.begin(), source.end(), kernel), end; at != end; ++at)
     text += "EMULATOR_EXPORT(" + at->str(1) + ")\n";

@@ -1,0 +1,107 @@
+// An expression as CUDA or HIP source, in the verbs of native/gpu/expression.cuh. Sizes, strides and
+// numbers are parameters, so that only ranks and dtypes need other code.
+import type { SourceFile } from '../backend/addon';
+import { generatedLaunch, modulesOf, targetOf, type Parameter } from '../backend/code';
+import type { Device } from '../backend/device';
+import type { Launch } from '../backend/launch';
+import type { DType } from '../backend/view';
+import { FALLIBLE_IN_INT32 } from '../core/faults';
+import { countOf } from '../core/shape';
+import type { Expression, Step } from './expr';
+
+/** As in native/gpu/expression.cuh. */
+const THREADS = 256;
+
+/** No generated kernel has a float8 tensor. */
+export const STORED: Readonly<Partial<Record<DType, string>>> = {
+  float32: 'float',
+  float16: 'Float16',
+  bfloat16: 'BFloat16',
+  int32: 'int32_t',
+  bool: 'bool',
+};
+
+export const int64s = (values: readonly number[]): Parameter[] =>
+  values.map((value) => ['int64', value]);
+
+/** With `reports`, int32 arithmetic reports its faults. */
+function statementOf({ operation, exact, operands }: Step, step: number, reports: boolean): string {
+  const type = exact ? 'int32_t' : 'float';
+  const names = operands.map((operand) => `v${operand}`);
+  const [first, ...rest] = names;
+  const [name, all, index] = [`v${step}`, names.join(', '), `{${rest.join(', ')}}`];
+  const define = (value: string): string => `const ${type} ${name} = ${value};`;
+  switch (operation.kind) {
+    case 'coordinate':
+      return define(`at[${operation.dim}]`);
+    case 'constant':
+      return define(`c${step}`);
+    case 'apply':
+      return reports && exact && FALLIBLE_IN_INT32.has(operation.fn)
+        ? define(`apply_reporting<ScalarFunction::${operation.fn}>(faults, ${all})`)
+        : define(`apply_one<ScalarFunction::${operation.fn}, ${type}>(${all})`);
+    case 'convert':
+      return define(`convert<${type}>(${first})`);
+    case 'check':
+      return define(`check(${all}, faults)`);
+    case 'load':
+      return define(`t${operation.tensor}.load<${type}>({${all}})`);
+    case 'store':
+      return `t${operation.tensor}.store(${index}, ${first});`;
+    case 'update':
+      return `t${operation.tensor}.update<ScalarFunction::${operation.fn}>(${index}, ${first}, faults);`;
+    case 'variable':
+      return `${type} ${name} = ${first};`;
+    case 'assign':
+      return `${names.join(' = ')};`;
+    case 'loop':
+      return `for (int32_t ${name} = 0; ${name} < c${step}; ++${name}) {`;
+    case 'end':
+      return '}';
+  }
+}
+
+export function emit({ shape, tensors, steps }: Expression): {
+  source: SourceFile;
+  parameters: Parameter[];
+} {
+  const declarations = [`const Space<${shape.length}> space`, 'Fault* faults'];
+  const parameters: Parameter[] = [...int64s([countOf(shape), ...shape]), ['faultRecord']];
+  tensors.forEach((view, slot) => {
+    declarations.push(`const Tensor<${STORED[view.dtype]}, ${view.shape.length}> t${slot}`);
+    parameters.push(['pointer', view], ...int64s([...view.shape, ...view.strides]));
+  });
+
+  // Arithmetic on coordinates and sizes alone needs no checks.
+  const isData: boolean[] = [];
+  const statements = steps.map((step, number) => {
+    const { operation, exact, operands } = step;
+    if (operation.kind === 'constant' || operation.kind === 'loop') {
+      declarations.push(`const ${exact ? 'int32_t' : 'float'} c${number}`);
+      const value = operation.kind === 'loop' ? operation.count : operation.value;
+      parameters.push([exact ? 'int32' : 'float32', value]);
+    }
+    isData.push(['load', 'variable'].includes(operation.kind) || operands.some((i) => isData[i]));
+    return `  ${statementOf(step, number, isData[number])}`;
+  });
+
+  const lines = [
+    '#include "gpu/expression.cuh"',
+    'namespace ft::gpu::expression {',
+    `extern "C" __global__ void __launch_bounds__(kThreads) body(${declarations.join(', ')}) {`,
+    `  int32_t at[${shape.length}];`,
+    '  if (!space.find(at)) return;',
+    ...statements,
+    '}',
+    '}',
+  ];
+  return { source: { name: 'body.cu', text: lines.join('\n') }, parameters };
+}
+
+/** Compiles the expression unless that has been done. Its tensors keep their order. */
+export function compiledLaunch(expression: Expression, device: Device): Launch {
+  const { source, parameters } = emit(expression);
+  const [kernel] = modulesOf([source], targetOf(device))[0].kernels(device, ['body']);
+  const grid = [Math.ceil(countOf(expression.shape) / THREADS)];
+  return generatedLaunch({ kernel, grid, block: [THREADS], parameters });
+}

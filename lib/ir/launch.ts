@@ -1,0 +1,79 @@
+// From a body to its launch, on any device. A shape with no points has none.
+import { backendOf } from '../backend/device';
+import { FlashtraceError, formatShape } from '../backend/errors';
+import type { Launch } from '../backend/launch';
+import { viewOf, type Shape, type View } from '../backend/view';
+import { fitsInt32 } from '../core/dtype';
+import { mode } from '../core/mode';
+import { broadcastView, countOf, viewStrides } from '../core/shape';
+import { compiledLaunch } from './emit';
+import type { ElementwiseLaunch, Expression } from './expr';
+import { programOf } from './program';
+import { fold, load, store, trace, type Point, type Scalar, type Term } from './trace';
+
+function launchesOf(expression: Expression, ordered = false): Launch[] {
+  if (countOf(expression.shape) === 0) return [];
+  const tooLong = expression.tensors.find(({ shape }) => !shape.every(fitsInt32));
+  if (tooLong) {
+    throw new FlashtraceError(
+      'NOT_SUPPORTED',
+      `this op takes dims of fewer than 2^31 elements, but got a tensor of shape ${formatShape(tooLong.shape)}`,
+    );
+  }
+  const { device } = expression.tensors[0].storage;
+  const isHost = backendOf(device) === 'cpu';
+  return [isHost ? programOf(expression, ordered) : compiledLaunch(expression, device)];
+}
+
+/** Runs `body` at each point of `shape`. No two points may write one element. */
+export function eachPoint(shape: Shape, body: (at: Point) => void): Launch[] {
+  return launchesOf(trace(shape, body));
+}
+
+/** Runs `body` once for each line along `dim`, at its first point. */
+export function eachLine(shape: Shape, dim: number, body: (at: Point) => void): Launch[] {
+  return eachPoint(shape.with(dim, Math.min(shape[dim], 1)), body);
+}
+
+/**
+ * Runs `body` at each point of `points`. Those of one line along `dim` may write one element of the
+ * target: in order on the CPU and under `setDeterministic`, and otherwise in any order.
+ */
+export function scatterLaunch(points: View, dim: number, body: (at: Point) => void): Launch[] {
+  const { shape, storage } = points;
+  if (!mode.deterministic || backendOf(storage.device) === 'cpu')
+    return launchesOf(trace(shape, body), shape[dim] > 1);
+  return eachLine(shape, dim, (at) => fold(shape[dim], [], (i) => (body(at.with(dim, i)), [])));
+}
+
+/** The fewest dims that show all of `views`, which have one shape. */
+function mergedShape(views: readonly View[]): Shape {
+  const merged = [1];
+  let previous: number | undefined;
+  views[0].shape.forEach((size, dim) => {
+    if (size === 1) return;
+    const follows = ({ strides }: View): boolean =>
+      previous === undefined || strides[previous] === strides[dim] * size;
+    if (views.every(follows) && fitsInt32(merged[merged.length - 1] * size))
+      merged[merged.length - 1] *= size;
+    else merged.push(size);
+    previous = dim;
+  });
+  return merged;
+}
+
+/** `out = body(...inputs)`, with broadcasting. The compiler can fuse it. */
+export function eachElement(
+  out: View,
+  inputs: readonly View[],
+  body: (...values: Scalar[]) => Term,
+): ElementwiseLaunch[] {
+  const whole = [...inputs.map((input) => broadcastView(input, out.shape)), out];
+  const shape = mergedShape(whole);
+  const views = whole.map((view) => viewOf(view, { shape, strides: viewStrides(view, shape) }));
+  const expression = trace(shape, (at) => {
+    const values = views.slice(0, -1).map((view) => load(view, at));
+    store(views[inputs.length], at, body(...values));
+  });
+  return launchesOf(expression).map((launch) => ({ ...launch, steps: expression.steps }));
+}
