@@ -23,6 +23,14 @@ const LAYERS = [
   'cli',
 ];
 
+// `flashtrace/models` stands on the core's exports, and the core knows nothing of it.
+const PUBLIC_ONLY = 'lib/models may use only what `flashtrace` exports.';
+const FOR_MODELS = { regex: '^@huggingface/|^hyparquet|/models(/|$)' };
+const restrict = (files, ...patterns) => ({
+  files: [files],
+  rules: { 'no-restricted-imports': ['error', { patterns }] },
+});
+
 // Refuses a tensor as a condition, as docs/conditions.md advises. The rule has no option to allow
 // `false | Tensor`, which derivatives are written with, so those reports are dropped.
 const CONDITIONS = {
@@ -60,13 +68,14 @@ export default tseslint.config(
     // A public class's method must declare each argument that it is passed.
     rules: { '@typescript-eslint/no-unused-vars': ['error', { argsIgnorePattern: '^_' }] },
   },
-  LAYERS.slice(0, -1).map((layer, i) => ({
-    files: [`lib/${layer}/**`],
-    rules: {
-      'no-restricted-imports': [
-        'error',
-        { patterns: LAYERS.slice(i + 1).map((later) => `../${later}/*`) },
-      ],
-    },
-  })),
+  LAYERS.slice(0, -1).map((layer, i) =>
+    restrict(
+      `lib/${layer}/**`,
+      { group: LAYERS.slice(i + 1).map((later) => `../${later}/*`) },
+      FOR_MODELS,
+    ),
+  ),
+  restrict('lib/*.{ts,mts}', FOR_MODELS),
+  restrict('lib/models/*', { regex: '^\\.\\./.', message: PUBLIC_ONLY }),
+  restrict('lib/models/*/*', { regex: '^\\.\\./\\.\\./.', message: PUBLIC_ONLY }),
 );

@@ -1,7 +1,6 @@
 // The training steps that bench/steps.mjs times. bench/step_peers.py has their twins in PyTorch.
 import * as ft from 'flashtrace';
-import { Llama } from '../examples/pretrained/llama.mjs';
-import { addLora } from '../examples/pretrained/lora.mjs';
+import { addLora, createModel } from 'flashtrace/models';
 
 const { Embedding, LayerNorm, Linear, Module, Sequential } = ft.nn;
 
@@ -54,6 +53,7 @@ export const GPT2 = {
 
 /** Llama-3.2-1B's config.json, then the batch's shape and LoRA's rank. */
 export const LLAMA = {
+  model_type: 'llama',
   vocab_size: 128256,
   hidden_size: 2048,
   intermediate_size: 8192,
@@ -85,9 +85,9 @@ export function gptStep(device, sizes = GPT2) {
 /** With a rank of 0, all the weights learn. */
 export function llamaStep(device, { batch, length, rank, ...config }) {
   const placement = { device, dtype: rank ? 'bfloat16' : 'float32' };
-  const model = new Llama({ ...config, max_position_embeddings: length }, placement);
+  const model = createModel({ ...config, max_position_embeddings: length }, placement);
   ft.nn.init.normal_(model.model.embed_tokens.weight, { std: 0.02 });
-  if (rank) addLora(model, rank);
+  if (rank) addLora(model, { rank });
   return languageStep(model, 1e-4, { vocabulary: config.vocab_size, batch, length }, device);
 }
 

@@ -67,7 +67,7 @@ class Gpt(nn.Module):
 
 
 class Projection(nn.Linear):
-    """With a rank, its weight is frozen, and it has the adapter of examples/pretrained/lora.mjs."""
+    """With a rank, its weight is frozen, and it has the adapter of lib/models/lora.ts."""
 
     def __init__(self, inputs, outputs, sizes):
         super().__init__(inputs, outputs, bias=False, dtype=sizes.dtype)

@@ -11,6 +11,14 @@ interface Command {
 const COMMANDS = new Map<string, Command>(
   Object.entries({
     train: { help: 'trains a small GPT on a text file', run: trainInThread },
+    generate: {
+      help: 'answers a prompt with a pretrained model, or chats with it',
+      run: async (args) => (await import('./generate.js')).generateCommand(args),
+    },
+    finetune: {
+      help: 'fine-tunes a pretrained model on a file',
+      run: async (args) => (await import('./finetune.js')).finetuneCommand(args),
+    },
     info: {
       help: 'shows what works on this machine, and why the rest does not',
       run: async (args) => (await import('./info.js')).infoCommand(args),
@@ -29,7 +37,7 @@ const COMMANDS = new Map<string, Command>(
 const USAGE = [
   'Usage: flashtrace COMMAND [options]',
   '',
-  ...[...COMMANDS].map(([name, { help }]) => `  ${name.padEnd(8)}${help}`),
+  ...[...COMMANDS].map(([name, { help }]) => `  ${name.padEnd(10)}${help}`),
   '',
   'Each command takes --help.',
 ].join('\n');

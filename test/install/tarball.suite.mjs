@@ -4,6 +4,7 @@ import { execFileSync } from 'node:child_process';
 import { cpSync, existsSync, mkdirSync, readFileSync, symlinkSync } from 'node:fs';
 import { basename, dirname, join } from 'node:path';
 import { provide } from '../../scripts/support/toolchains.mjs';
+import { copyModel, fixture } from '../support/models.mjs';
 import { ROOT } from '../support/process.mjs';
 import { Project } from './project.mjs';
 
@@ -28,6 +29,16 @@ describe('an install from the tarball', () => {
   after(() => project?.remove());
 
   it('trains', () => project.assertTrains());
+
+  it('fine-tunes a pretrained model on Parquet, and chats with the result', () => {
+    copyModel('llama-3', project.path('model'));
+    cpSync(fixture('lora', 'chats.parquet'), project.path('chats.parquet'));
+    const log = project.flashtrace(
+      'finetune model chats.parquet tuned --lora 2 --lr 0.01 --held-out 0.1',
+    );
+    assert.match(log, /^Held-out loss .*\nSaved tuned/m);
+    assert.match(project.flashtrace('generate tuned fox --max-new-tokens 3'), /\n$/);
+  });
 
   it('is one instance by import and by require', () => {
     const program = `import { attention } from 'flashtrace';

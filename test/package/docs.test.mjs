@@ -167,9 +167,12 @@ describe('the docs', () => {
       'custom-optimizers.md': 1,
       'derivatives.md': 4,
       'distributed.md': 2,
+      'fine-tuning.md': 1,
+      'generation.md': 1,
       'install.md': 1,
       'mods.md': 2,
       'porting.md': 1,
+      'pretrained.md': 1,
       'profiling.md': 1,
       'tensors.md': 3,
     };

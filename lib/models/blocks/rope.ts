@@ -1,0 +1,192 @@
+// Rotary position embedding, and the ways of stretching it past the length of pretraining.
+import * as ft from '../..';
+import { kind, KINDS, listOf, type Json } from '../checks';
+import { Settings } from '../settings';
+
+interface Scaled {
+  readonly frequencies: readonly number[];
+  /** Multiplies the cosines and sines. */
+  readonly gain?: number;
+  /** Other frequencies, for sequences of more than `after` tokens. */
+  readonly long?: { readonly after: number; readonly frequencies: readonly number[] };
+}
+
+type Scaling = (plain: readonly number[], rope: Settings, context: number) => Scaled;
+
+const ORIGINAL = 'original_max_position_embeddings';
+const clamp = (share: number): number => Math.min(Math.max(share, 0), 1);
+const blend = (frequency: number, kept: number, factor: number): number =>
+  frequency * (kept + (1 - kept) / factor);
+
+export const yarnGain = (factor: number, weight = 1): number =>
+  factor <= 1 ? 1 : 1 + 0.1 * weight * Math.log(factor);
+
+const linear: Scaling = (plain, rope) => ({
+  frequencies: plain.map((frequency) => frequency / rope.get('factor', KINDS.positive)),
+});
+
+/** Slows the long waves, leaves the short ones, and blends those between by their count of turns. */
+const llama3: Scaling = (plain, rope) => {
+  const [factor, low] = ['factor', 'low_freq_factor'].map((name) => rope.get(name, KINDS.positive));
+  const above = kind<number>(
+    `a number above low_freq_factor, ${low}`,
+    (x) => KINDS.finite.test(x) && x > low,
+  );
+  const high = rope.get('high_freq_factor', above);
+  const turnsOf = (frequency: number): number => (rope.count(ORIGINAL) * frequency) / (2 * Math.PI);
+  return {
+    frequencies: plain.map((f) => blend(f, clamp((turnsOf(f) - low) / (high - low)), factor)),
+  };
+};
+
+/** As `llama3`, but it blends by the pair's index, and sharpens attention. */
+const yarn: Scaling = (plain, rope, context) => {
+  const number = (name: string): number | undefined => rope.optional(name, KINDS.nonNegative);
+  const original = rope.count(ORIGINAL);
+  const factor = rope.optional('factor', KINDS.positive) ?? context / original;
+  const pairWith = (turns: number): number =>
+    (plain.length * Math.log(original / (2 * Math.PI * turns))) /
+    Math.log(rope.get('rope_theta', KINDS.positive));
+  const [fast, slow] = [pairWith(number('beta_fast') || 32), pairWith(number('beta_slow') || 1)];
+  const whole = rope.optional('truncate', KINDS.boolean) ?? true;
+  const first = Math.max(whole ? Math.floor(fast) : fast, 0);
+  const last = Math.min(whole ? Math.ceil(slow) : slow, 2 * plain.length - 1);
+  const [own, all] = [number('mscale'), number('mscale_all_dim')];
+  return {
+    frequencies: plain.map((f, pair) =>
+      blend(f, 1 - clamp((pair - first) / (last - first || 0.001)), factor),
+    ),
+    gain:
+      number('attention_factor') ??
+      (own && all ? yarnGain(factor, own) / yarnGain(factor, all) : yarnGain(factor)),
+  };
+};
+
+/** Each pair has a factor for short sequences and one for long ones. */
+const longrope: Scaling = (plain, rope, context) => {
+  const after = rope.count(ORIGINAL);
+  const factor = rope.optional('factor', KINDS.positive) ?? context / after;
+  const factors = kind<number[]>(
+    `an array of ${plain.length} numbers above 0`,
+    (value) => listOf(KINDS.positive).test(value) && value.length === plain.length,
+  );
+  const slowed = (name: string): number[] =>
+    rope.get(name, factors).map((by, pair) => plain[pair] / by);
+  rope.refuse({ short_mscale: null, long_mscale: null });
+  return {
+    frequencies: slowed('short_factor'),
+    long: { after, frequencies: slowed('long_factor') },
+    gain:
+      rope.optional('attention_factor', KINDS.positive) ??
+      Math.sqrt(1 + Math.log(Math.max(factor, 1)) / Math.log(after)),
+  };
+};
+
+const SCALINGS: Record<string, Scaling> = {
+  default: (frequencies) => ({ frequencies }),
+  linear,
+  llama3,
+  yarn,
+  longrope,
+};
+
+/** Of the two keys that may hold the rotary settings, `transformers` prefers the older. */
+export function ropeValues(settings: Settings): Json {
+  const older = settings.optional('rope_scaling', KINDS.object) ?? {};
+  if (Object.keys(older).length > 0) return older;
+  return settings.optional('rope_parameters', KINDS.object) ?? {};
+}
+
+/** Turns `[batch, length, heads, headDim]`. */
+export type Rotation = (x: ft.Tensor) => ft.Tensor;
+
+export interface RopeOptions {
+  values?: Json;
+  interleaved?: boolean;
+  /** Whether the family honours `partial_rotary_factor`. */
+  partial?: boolean;
+}
+
+export class Rope {
+  readonly #scaled: Scaled;
+  readonly #interleaved: boolean;
+  /** These are no buffers, since they must stay in float32 whatever the model's dtype. */
+  readonly #tables = new Map<ft.Device, ft.Tensor>();
+
+  constructor(settings: Settings, headDim: number, options: RopeOptions = {}) {
+    const { values = ropeValues(settings), interleaved = false, partial = false } = options;
+    const context = settings.count('max_position_embeddings');
+    const rope = new Settings(`${settings.file}, rotary settings`, {
+      rope_type: values.type ?? 'default',
+      rope_theta: settings.values.rope_theta ?? 10000,
+      partial_rotary_factor: settings.values.partial_rotary_factor ?? 1,
+      ...values,
+      [ORIGINAL]: settings.values[ORIGINAL] ?? values[ORIGINAL] ?? context,
+    });
+    rope.refuse({ mrope_section: null, full_attention: null, sliding_attention: null });
+    if (!partial) rope.refuse({ partial_rotary_factor: 1 });
+    const dims = Math.floor(headDim * rope.get('partial_rotary_factor', KINDS.share));
+    if (dims % 2 === 1 || dims < 2 || dims > 256)
+      throw new ft.FlashtraceError(
+        'BAD_FILE',
+        `${settings.file}: the rotary dims of a head must be an even number up to 256, but got ${dims}`,
+      );
+    const theta = rope.get('rope_theta', KINDS.positive);
+    const plain = Array.from({ length: dims / 2 }, (_, pair) => theta ** ((-2 * pair) / dims));
+    this.#scaled = rope.choose('rope_type', SCALINGS)(plain, rope, context);
+    this.#interleaved = interleaved;
+  }
+
+  /** The length past which a whole sequence has other frequencies, if there is one. */
+  get changesAfter(): number | undefined {
+    return this.#scaled.long?.after;
+  }
+
+  /** `positions` are `[length]` or `[batch, length]`, and `lengths` broadcast to them. */
+  at(positions: ft.Tensor, lengths?: ft.Tensor): Rotation {
+    const { gain = 1, long } = this.#scaled;
+    const table = this.#tableOn(positions.device);
+    let frequencies = table.select(0, 0);
+    if (long) {
+      const isLong = (lengths ?? positions.max(-1, { keepdim: true }).add(1)).gt(long.after);
+      frequencies = ft.where(isLong.unsqueeze(-1), table.select(0, 1), frequencies);
+    }
+    const angles = positions.to('float32').unsqueeze(-1).mul(frequencies).flatten(0, -2);
+    const [cos, sin] = [angles.cos(), angles.sin()].map((wave) =>
+      gain === 1 ? wave : wave.mul(gain),
+    );
+    const options = { interleaved: this.#interleaved };
+    return (x) =>
+      ft
+        .rotary(x.reshape([-1, angles.shape[0], ...x.shape.slice(2)]), cos, sin, options)
+        .reshape(x.shape);
+  }
+
+  #tableOn(device: ft.Device): ft.Tensor {
+    const { frequencies, long } = this.#scaled;
+    const rows = [[...frequencies], [...(long?.frequencies ?? frequencies)]];
+    const table = this.#tables.get(device) ?? ft.keep(ft.tensor(rows, { device }));
+    this.#tables.set(device, table);
+    return table;
+  }
+}
+
+/** For families whose full and sliding layers differ. Older files name each one's theta by itself. */
+export function ropeByLayerType(
+  settings: Settings,
+  headDim: number,
+  type: 'full_attention' | 'sliding_attention',
+  { theta, scaled }: { theta: string; scaled: boolean },
+): Rope {
+  const byType = new Settings(
+    settings.file,
+    settings.optional('rope_parameters', KINDS.object) ?? {},
+  );
+  byType.refuse({ rope_type: null, rope_theta: null });
+  const values = {
+    rope_theta: settings.get(theta, KINDS.positive),
+    ...byType.optional(type, KINDS.object),
+    ...(scaled && settings.optional('rope_scaling', KINDS.object)),
+  };
+  return new Rope(settings, headDim, { values });
+}

@@ -1,0 +1,230 @@
+import { EventEmitter, once } from 'node:events';
+import * as ft from '../..';
+import { CausalModel } from '../blocks/decoder';
+import { Encoder } from '../blocks/encoder';
+import { either, expect, KINDS, listOf, readOptions, wholeNumber } from '../checks';
+import { T5 } from '../families/t5';
+import { MODEL, type PretrainedModel } from '../model';
+import { MESSAGES, TOKENIZER, type ChatMessage, type Tokenizer } from '../tokenizer';
+import { Answer, type FinishReason, type Piece } from './answer';
+import { Embedder } from './embedder';
+import { PagedRunner, type CacheOptions } from './paged-runner';
+import { readRequest, type GenerateOptions, type Request } from './request';
+import { Scheduler } from './scheduler';
+import { T5Runner } from './t5-runner';
+
+/** A text to go on from, a chat to answer, or token ids. */
+export type Prompt = string | readonly ChatMessage[] | readonly number[];
+
+export interface EngineOptions extends CacheOptions {
+  /** Needed for texts and chats. Without it, prompts are token ids and answers have no text. */
+  tokenizer?: Tokenizer;
+  /** The most answers in one step: 32 by default. Others wait. */
+  maxBatchSize?: number;
+}
+
+export interface Choice {
+  text: string;
+  /** The new tokens, with the end token if one came. */
+  tokens: number[];
+  /** Each token's log-probability under the model, before penalties, temperature and cuts. */
+  logprobs: number[];
+  finishReason: FinishReason;
+}
+
+/** The first answer, and in `choices` all `n` of them. */
+export interface Generation extends Choice {
+  choices: Choice[];
+}
+
+const OPTIONS = {
+  tokenizer: TOKENIZER,
+  maxBatchSize: KINDS.count,
+  cacheTokens: wholeNumber(1, 2 ** 27),
+  pageSize: wholeNumber(1, 4096),
+  prefillTokens: KINDS.count,
+};
+
+const invalid = (message: string): ft.FlashtraceError =>
+  new ft.FlashtraceError('INVALID_ARGUMENT', message);
+
+/** Generates with a model. Requests that are open at the same time share its steps and its cache. */
+export class Engine {
+  readonly model: PretrainedModel;
+  readonly tokenizer: Tokenizer | undefined;
+  readonly #scheduler: Scheduler | undefined;
+  #embedder: Embedder | undefined;
+
+  constructor(model: PretrainedModel, options?: EngineOptions) {
+    const { tokenizer, maxBatchSize = 32, ...cache } = readOptions('Engine', options, OPTIONS);
+    this.model = expect('Engine', 'model', model, MODEL);
+    this.tokenizer = tokenizer;
+    if (model instanceof CausalModel)
+      this.#scheduler = new Scheduler(
+        model,
+        new PagedRunner(model, maxBatchSize, cache),
+        maxBatchSize,
+      );
+    if (model instanceof T5)
+      this.#scheduler = new Scheduler(model, new T5Runner(model), maxBatchSize);
+  }
+
+  /** The answers that are running or waiting, the cache's tokens that they hold, and the steps so far. */
+  get stats(): { open: number; heldTokens: number; steps: number } {
+    const { size = 0, runner, steps = 0 } = this.#scheduler ?? {};
+    return { open: size, heldTokens: runner?.heldTokens ?? 0, steps };
+  }
+
+  /** If `signal` aborts, it rejects with the signal's reason. */
+  async generate(prompt: Prompt, options?: GenerateOptions): Promise<Generation> {
+    const choices: Choice[] = [];
+    for await (const { index, text, tokens, logprobs, finishReason } of this.#pieces(
+      'generate',
+      prompt,
+      options,
+    )) {
+      const choice = (choices[index] ??= {
+        text: '',
+        tokens: [],
+        logprobs: [],
+        finishReason: 'length',
+      });
+      choice.text += text;
+      choice.tokens.push(...tokens);
+      choice.logprobs.push(...logprobs);
+      if (finishReason) choice.finishReason = finishReason;
+    }
+    return { ...choices[0], choices };
+  }
+
+  /** Gives a piece for each new token. Leaving the loop early ends the request, and frees its pages. */
+  stream(prompt: Prompt, options?: GenerateOptions): AsyncGenerator<Piece, void> {
+    return this.#pieces('stream', prompt, options);
+  }
+
+  /** With an encoder: a vector for each text. */
+  async embed(texts: readonly string[], options?: { signal?: AbortSignal }): Promise<number[][]> {
+    const { signal } = readOptions('embed', options, { signal: KINDS.signal });
+    expect('embed', 'texts', texts, listOf(KINDS.string));
+    if (!(this.model instanceof Encoder)) throw this.#unsuited('embed', 'an encoder');
+    this.#embedder ??= new Embedder(this.model, this.#tokenizerFor('embed', 'a text'));
+    return this.#embedder.embed(texts, signal);
+  }
+
+  /** Fails the open requests, and frees the cache. A later request makes it again. */
+  dispose(): void {
+    this.#scheduler?.fail(new ft.FlashtraceError('DISPOSED', 'the engine was disposed of'));
+    this.#scheduler?.runner.dispose();
+  }
+
+  [Symbol.dispose](): void {
+    this.dispose();
+  }
+
+  async *#pieces(
+    where: string,
+    prompt: Prompt,
+    options?: GenerateOptions,
+  ): AsyncGenerator<Piece, void> {
+    const scheduler = this.#scheduler;
+    if (!scheduler) throw this.#unsuited(where, 'a decoder or T5');
+    const request = readRequest(where, this.model, this.tokenizer, options);
+    const ids = this.#idsOf(where, prompt, request);
+    const limit = newTokenLimit(
+      where,
+      ids.length,
+      request,
+      scheduler.runner.maxLength,
+      this.model.contextLength,
+    );
+    const { signal, n } = request;
+    signal?.throwIfAborted();
+
+    const [ready, errors]: [Piece[], unknown[]] = [[], []];
+    const events = new EventEmitter();
+    const close = (): void => answers.forEach((answer) => scheduler.remove(answer));
+    const fail = (error: unknown): void => {
+      close();
+      errors.push(error);
+      events.emit('change');
+    };
+    const give = (piece: Piece): void => {
+      ready.push(piece);
+      events.emit('change');
+    };
+    const continues = this.model instanceof CausalModel && !MESSAGES.test(prompt);
+    const answers = Array.from(
+      { length: n },
+      (_, index) =>
+        new Answer(index, ids, {
+          request,
+          limit,
+          continues,
+          tokenizer: this.tokenizer,
+          give,
+          fail,
+        }),
+    );
+    const abort = (): void => fail(signal?.reason);
+    signal?.addEventListener('abort', abort);
+    try {
+      for (const answer of answers) scheduler.add(answer);
+      for (let open = n; open > 0;) {
+        if (errors.length > 0) throw errors[0];
+        const piece = ready.shift();
+        if (piece?.finishReason) open--;
+        if (piece) yield piece;
+        else await once(events, 'change');
+      }
+    } finally {
+      signal?.removeEventListener('abort', abort);
+      close();
+    }
+  }
+
+  #idsOf(where: string, prompt: unknown, { chat, stop }: Request): number[] {
+    if (stop.length > 0) this.#tokenizerFor(where, 'a stop string');
+    const tokens = listOf(wholeNumber(0, this.model.inputEmbeddings.numEmbeddings - 1));
+    const given = expect(where, 'prompt', prompt, either(either(KINDS.string, MESSAGES), tokens));
+    if (tokens.test(given)) return [...given];
+    const tokenizer = this.#tokenizerFor(where, 'a text or a chat');
+    const ids =
+      typeof given === 'string'
+        ? tokenizer.encode(given)
+        : tokenizer.applyChatTemplate(given, chat);
+    if (!tokens.test(ids))
+      throw invalid(
+        `${where}: the tokenizer gave a token that the model lacks. It belongs to another model`,
+      );
+    return ids;
+  }
+
+  #tokenizerFor(where: string, what: string): Tokenizer {
+    if (!this.tokenizer) throw invalid(`${where}: ${what} needs a tokenizer. Give the Engine one`);
+    return this.tokenizer;
+  }
+
+  #unsuited(where: string, needed: string): ft.FlashtraceError {
+    return new ft.FlashtraceError(
+      'NOT_SUPPORTED',
+      `${where} needs ${needed}, but the model is a ${String(this.model.config.model_type)}`,
+    );
+  }
+}
+
+function newTokenLimit(
+  where: string,
+  length: number,
+  request: Request,
+  maxLength: number,
+  context: number,
+): number {
+  if (length === 0) throw invalid(`${where}: the prompt has no tokens`);
+  const { maxNewTokens = Math.max(Math.min(request.usualNewTokens, maxLength - length), 1) } =
+    request;
+  if (length + maxNewTokens <= maxLength) return maxNewTokens;
+  const bound = maxLength < context ? "the engine's cacheTokens" : "the model's context";
+  throw invalid(
+    `${where}: the prompt's ${length} tokens and ${maxNewTokens} new ones do not fit ${bound}, ${maxLength}`,
+  );
+}

@@ -1,0 +1,119 @@
+// A request's options, over the defaults of the model's generation_config.json.
+import * as ft from '../..';
+import { either, KINDS, listOf, readOptions, wholeNumber, type Json } from '../checks';
+import type { PretrainedModel } from '../model';
+import { Settings } from '../settings';
+import type { ChatOptions, Tokenizer } from '../tokenizer';
+import type { Sampling } from './sampling';
+
+export interface GenerateOptions
+  extends Partial<Sampling>, Omit<ChatOptions, 'addGenerationPrompt'> {
+  /** By default the model's own setting or 256, or as many as there is room for. */
+  maxNewTokens?: number;
+  /** The answer ends before the first of these strings. */
+  stop?: string | readonly string[];
+  /** In place of the model's end tokens. */
+  stopTokens?: readonly number[];
+  /** How many answers to give. */
+  n?: number;
+  signal?: AbortSignal;
+}
+
+export const GENERATE_OPTIONS = {
+  maxNewTokens: KINDS.count,
+  temperature: KINDS.nonNegative,
+  topK: KINDS.size,
+  topP: KINDS.share,
+  minP: KINDS.share,
+  repetitionPenalty: KINDS.positive,
+  presencePenalty: KINDS.finite,
+  frequencyPenalty: KINDS.finite,
+  seed: KINDS.int,
+  stop: either(KINDS.name, listOf(KINDS.name)),
+  stopTokens: listOf(KINDS.size),
+  n: wholeNumber(1, 1024),
+  signal: KINDS.signal,
+  tools: listOf(KINDS.object),
+  variables: KINDS.object,
+};
+
+const UNIMPLEMENTED = {
+  num_beams: 1,
+  no_repeat_ngram_size: 0,
+  encoder_no_repeat_ngram_size: 0,
+  encoder_repetition_penalty: 1,
+  min_length: 0,
+  min_new_tokens: 0,
+  typical_p: 1,
+  epsilon_cutoff: 0,
+  eta_cutoff: 0,
+  penalty_alpha: 0,
+  guidance_scale: 1,
+  bad_words_ids: null,
+  suppress_tokens: null,
+  begin_suppress_tokens: null,
+  sequence_bias: null,
+  forced_bos_token_id: null,
+  forced_eos_token_id: null,
+  exponential_decay_length_penalty: null,
+};
+
+const TOKENS = either(KINDS.size, listOf(KINDS.size));
+
+/** Those of `generation_config.json`, or where it names none, of `config.json` or the tokenizer. */
+export function endTokensOf(model: PretrainedModel, tokenizer?: Tokenizer): number[] {
+  const from = (file: string, values: Json): number | readonly number[] | undefined =>
+    new Settings(file, values).optional('eos_token_id', TOKENS);
+  return [
+    from('generation_config.json', model.generationConfig) ??
+      from('config.json', model.config) ??
+      tokenizer?.eosTokenId ??
+      [],
+  ].flat();
+}
+
+export interface Request extends Pick<GenerateOptions, 'maxNewTokens' | 'signal'> {
+  readonly sampling: Sampling;
+  readonly chat: ChatOptions;
+  readonly usualNewTokens: number;
+  readonly stop: readonly string[];
+  readonly stopTokens: readonly number[];
+  readonly n: number;
+}
+
+export function readRequest(
+  where: string,
+  model: PretrainedModel,
+  tokenizer: Tokenizer | undefined,
+  options: unknown,
+): Request {
+  if (KINDS.object.test(options) && options.jsonSchema !== undefined)
+    throw new ft.FlashtraceError('NOT_SUPPORTED', `${where}: jsonSchema is not implemented`);
+  const given = readOptions(where, options, GENERATE_OPTIONS);
+  const usual = new Settings('generation_config.json', model.generationConfig);
+  usual.refuse(UNIMPLEMENTED);
+  const samples = usual.flag('do_sample') || (given.topK ?? given.topP ?? given.minP) !== undefined;
+  const temperature =
+    given.temperature ?? (samples ? (usual.optional('temperature', KINDS.nonNegative) ?? 1) : 0);
+  const drawSeed = (): number => ft.scope(() => Number(ft.randint(0, 2 ** 31 - 1, []).item()));
+  return {
+    sampling: {
+      temperature,
+      topK: given.topK ?? usual.optional('top_k', KINDS.size) ?? 0,
+      topP: given.topP ?? usual.optional('top_p', KINDS.share) ?? 1,
+      minP: given.minP ?? usual.optional('min_p', KINDS.share) ?? 0,
+      repetitionPenalty:
+        given.repetitionPenalty ?? usual.optional('repetition_penalty', KINDS.positive) ?? 1,
+      presencePenalty: given.presencePenalty ?? 0,
+      frequencyPenalty: given.frequencyPenalty ?? 0,
+      seed: given.seed ?? (temperature === 0 ? 0 : drawSeed()),
+    },
+    chat: { addGenerationPrompt: true, tools: given.tools, variables: given.variables },
+    maxNewTokens: given.maxNewTokens,
+    usualNewTokens: usual.optional('max_new_tokens', KINDS.count) ?? 256,
+    stop: [given.stop ?? usual.optional('stop_strings', GENERATE_OPTIONS.stop) ?? []].flat(),
+    stopTokens: given.stopTokens ?? endTokensOf(model, tokenizer),
+    n: given.n ?? 1,
+    signal: given.signal,
+  };
+}

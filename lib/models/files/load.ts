@@ -1,0 +1,143 @@
+import { existsSync } from 'node:fs';
+import { join } from 'node:path';
+import * as ft from '../..';
+import { badFile, expect, kind, KINDS, readOptions, show } from '../checks';
+import { buildModel } from '../families';
+import type { FloatType, Placement, PretrainedModel } from '../model';
+import { Settings } from '../settings';
+import { ADAPTER_CONFIG, loadAdapter } from './adapters';
+import { parseObject, readObject } from './json';
+import { COMPANION_FILES, openSource, readFiles, type Source, type SourceOptions } from './source';
+
+export interface LoadModelOptions extends Placement, SourceOptions {}
+
+const OPTIONS = { device: KINDS.device, dtype: KINDS.dtype, revision: KINDS.name };
+export const [WEIGHTS, INDEX] = ['model.safetensors', 'model.safetensors.index.json'];
+
+const SHARD = kind<string>(
+  "the name of a .safetensors file in the index's folder",
+  (value) => typeof value === 'string' && /^[^/\\]+\.safetensors$/.test(value),
+);
+
+/** Gives the folder that has them. */
+async function fetchWeights(source: Source): Promise<string> {
+  const folder = await source.fetch([INDEX]);
+  if (existsSync(join(folder, INDEX))) {
+    const index = new Settings(join(folder, INDEX), await readObject(join(folder, INDEX)));
+    const shards = new Set(Object.values(index.get('weight_map', KINDS.object)));
+    return source.fetch(
+      [...shards].map((shard) => expect(index.file, 'each shard', shard, SHARD, 'BAD_FILE')),
+    );
+  }
+  if (existsSync(join(await source.fetch([WEIGHTS]), WEIGHTS))) return folder;
+  throw badFile(
+    `${source.name} has neither ${WEIGHTS} nor ${INDEX}. Weights in other formats are not read`,
+  );
+}
+
+/** The dtype that most of the stored numbers have. */
+function mainDtype(stored: ft.nn.StateDict): FloatType {
+  const count = (dtype: string): number =>
+    Object.values(stored).reduce(
+      (sum, tensor) => sum + (tensor.dtype === dtype ? tensor.numel() : 0),
+      0,
+    );
+  return (['float32', 'bfloat16', 'float16'] as const).reduce((a, b) =>
+    count(b) > count(a) ? b : a,
+  );
+}
+
+function expectFits(name: string, model: PretrainedModel, state: ft.nn.StateDict): void {
+  const wanted = model.stateDict();
+  const missing = Object.keys(wanted).filter((key) => !(key in state));
+  const spare = Object.keys(state).filter((key) => !(key in wanted));
+  const reshaped = Object.keys(wanted).find(
+    (key) => key in state && state[key].shape.join() !== wanted[key].shape.join(),
+  );
+  const faults = [
+    missing.length > 0 && `they lack ${show(missing)}`,
+    spare.length > 0 && `the model has no place for ${show(spare)}`,
+    reshaped &&
+      `${reshaped} must be ${show(wanted[reshaped].shape)}, but is ${show(state[reshaped].shape)}`,
+  ].filter(Boolean);
+  if (faults.length > 0)
+    throw badFile(`the weights of ${name} do not fit its config.json: ${faults.join('; ')}`);
+}
+
+/** The weights go straight from the file to the device, with no random ones made first. */
+async function loadWhole(
+  source: Source,
+  { device = 'cpu', dtype }: Placement,
+): Promise<PretrainedModel> {
+  const path = join(await source.fetch(['config.json']), 'config.json');
+  const model = buildModel(new Settings(path, await readObject(path)), { device: 'meta' });
+  const folder = await fetchWeights(source);
+  const files = await readFiles(source, COMPANION_FILES);
+  await ft.scope(async () => {
+    const isUsed = (name: string): boolean => model.nameOf(name) !== undefined;
+    const storedDtype = mainDtype(await ft.load(folder, { device: 'meta', filter: isUsed }));
+    // Buffers are small, and choices of experts turn on their low bits.
+    const buffers = new Set(model.namedBuffers().map(([name]) => name));
+    const stored = {
+      ...(await ft.load(folder, {
+        device,
+        dtype: dtype ?? (device === 'cpu' ? 'float32' : storedDtype),
+        filter: (name) => isUsed(name) && !buffers.has(name),
+      })),
+      ...(buffers.size > 0 &&
+        (await ft.load(folder, { device, dtype: 'float32', filter: (name) => buffers.has(name) }))),
+    };
+    const renamed = Object.entries(stored).map(
+      ([name, tensor]) => [model.nameOf(name) as string, tensor] as const,
+    );
+    const state = model.fromStored(Object.fromEntries(renamed));
+    expectFits(source.name, model, state);
+    model.loadStateDict(state, { assign: true });
+    model.origin = { name: source.name, dtype: storedDtype, files };
+  });
+  return model;
+}
+
+/** An adapter's folder names the model that it changes, and may have a tokenizer of its own. */
+async function loadAdapted(
+  source: Source,
+  path: string,
+  { revision, ...at }: LoadModelOptions,
+): Promise<PretrainedModel> {
+  const settings = new Settings(path, await readObject(path));
+  const name = settings.get('base_model_name_or_path', KINDS.name);
+  const model = await loadWhole(
+    await openSource('loadModel', name, settings.optional('revision', KINDS.name)),
+    at,
+  );
+  await loadAdapter(model, source.name, { revision });
+  const { origin } = model;
+  if (origin)
+    model.origin = {
+      ...origin,
+      files: new Map([...origin.files, ...(await readFiles(source, COMPANION_FILES))]),
+    };
+  return model;
+}
+
+/**
+ * Loads a model from a folder or from the Hugging Face Hub, in eval mode. `dtype` is float32 on the
+ * CPU by default, and on a GPU that of the files. For an adapter it loads the base model too.
+ */
+export async function loadModel(
+  source: string,
+  options?: LoadModelOptions,
+): Promise<PretrainedModel> {
+  const read = readOptions('loadModel', options, OPTIONS);
+  const opened = await openSource('loadModel', source, read.revision);
+  const folder = await opened.fetch(['config.json', ADAPTER_CONFIG]);
+  const isAdapter =
+    existsSync(join(folder, ADAPTER_CONFIG)) && !existsSync(join(folder, 'config.json'));
+  const model = await (isAdapter
+    ? loadAdapted(opened, join(folder, ADAPTER_CONFIG), read)
+    : loadWhole(opened, read));
+  const generation = model.origin?.files.get('generation_config.json');
+  if (generation)
+    model.generationConfig = { ...parseObject(join(folder, 'generation_config.json'), generation) };
+  return model.eval();
+}

@@ -1,0 +1,20 @@
+// `flashtrace/models`: pretrained models, generation, adapters and fine-tuning.
+export type { FinishReason, Piece } from './engine/answer';
+export {
+  Engine,
+  type Choice,
+  type EngineOptions,
+  type Generation,
+  type Prompt,
+} from './engine/engine';
+export type { GenerateOptions } from './engine/request';
+export { createModel } from './families';
+export { loadAdapter } from './files/adapters';
+export { loadModel, type LoadModelOptions } from './files/load';
+export { saveModel, type SaveModelOptions } from './files/save';
+export { addLora, mergeLora, type LoraOptions } from './lora';
+export type { ForwardOptions, PretrainedModel } from './model';
+export { loadTokenizer, type ChatMessage, type ChatOptions, type Tokenizer } from './tokenizer';
+export { finetune, type FinetuneResult } from './training/finetune';
+export type { FinetuneOptions } from './training/options';
+export type { FinetuneProgress } from './training/report';

@@ -1,0 +1,247 @@
+import { join } from 'node:path';
+import * as ft from '..';
+import {
+  badFile,
+  either,
+  expect,
+  kind,
+  KINDS,
+  listOf,
+  messageOf,
+  readOptions,
+  type Json,
+  type Kind,
+} from './checks';
+import { decodeText, parseObject } from './files/json';
+import { openSource, readFiles, TOKENIZER_FILES, type SourceOptions } from './files/source';
+
+export interface ChatMessage {
+  readonly role: string;
+  /** It may be left out only beside `tool_calls`. */
+  readonly content?: string | null;
+  /** Other fields go to the template as they are. */
+  readonly [field: string]: unknown;
+}
+
+export const MESSAGE = kind<ChatMessage>(
+  'an object whose role and content are strings',
+  (value) =>
+    KINDS.object.test(value) &&
+    KINDS.name.test(value.role) &&
+    (typeof value.content === 'string' ||
+      ((value.content ?? null) === null && Array.isArray(value.tool_calls))),
+);
+
+export const MESSAGES: Kind<readonly ChatMessage[]> = kind(
+  'chat messages, each with a role and content that are strings',
+  (value) => listOf(MESSAGE).test(value) && value.length > 0,
+);
+
+export interface ChatOptions {
+  /** Ends with the start of the assistant's turn. */
+  addGenerationPrompt?: boolean;
+  /** Descriptions of functions, in JSON Schema. */
+  tools?: readonly object[];
+  /** Further variables for the template, such as `enable_thinking`. */
+  variables?: Readonly<Record<string, unknown>>;
+}
+
+/** The part of `@huggingface/tokenizers` that is used. */
+interface Backend {
+  encode(text: string, options: object): { ids: number[]; token_type_ids: number[] };
+  decode(ids: number[], options: object): string;
+  token_to_id(token: string): number | undefined;
+  id_to_token(id: number): string | undefined;
+  get_added_tokens_decoder(): Map<number, { content: string }>;
+}
+
+type Render = (template: string, variables: Json) => string;
+
+const CHAT_OPTIONS = {
+  addGenerationPrompt: KINDS.boolean,
+  tools: listOf(KINDS.object),
+  variables: KINDS.object,
+  tokenize: KINDS.boolean,
+};
+
+export class Tokenizer {
+  /** In Jinja. Set it to chat with a model that came with none. */
+  chatTemplate: string | undefined;
+  readonly eosTokenId: number | undefined;
+  readonly #backend: Backend;
+  readonly #render: Render;
+  readonly #files: ReadonlyMap<string, Uint8Array>;
+  readonly #loadedTemplate: string | undefined;
+  /** `bos_token` and the like, which templates read. */
+  readonly #named: Record<string, string> = {};
+
+  /** @internal */
+  constructor(
+    backend: Backend,
+    render: Render,
+    config: Json,
+    files: ReadonlyMap<string, Uint8Array>,
+  ) {
+    [this.#backend, this.#render, this.#files] = [backend, render, files];
+    for (const [name, value] of Object.entries(config)) {
+      const content = KINDS.object.test(value) ? value.content : value;
+      if (name.endsWith('_token') && typeof content === 'string') this.#named[name] = content;
+    }
+    this.eosTokenId =
+      'eos_token' in this.#named ? backend.token_to_id(this.#named.eos_token) : undefined;
+    const templates = config.chat_template;
+    const usual = listOf(KINDS.object).test(templates)
+      ? templates.find(({ name }) => name === 'default')?.template
+      : templates;
+    this.chatTemplate = this.#loadedTemplate = typeof usual === 'string' ? usual : undefined;
+  }
+
+  /** @internal What a saved folder gets. */
+  get files(): ReadonlyMap<string, Uint8Array> {
+    if (this.chatTemplate === undefined || this.chatTemplate === this.#loadedTemplate)
+      return this.#files;
+    return new Map(this.#files).set(
+      'chat_template.jinja',
+      new TextEncoder().encode(this.chatTemplate),
+    );
+  }
+
+  /** @internal The tokens that are matched whole, such as the marks of a chat's turns. */
+  get addedTokens(): string[] {
+    return Array.from(this.#backend.get_added_tokens_decoder().values(), ({ content }) => content);
+  }
+
+  /** `addSpecialTokens`, true by default, adds those that the model expects around a text. */
+  encode(text: string, options?: { addSpecialTokens?: boolean }): number[] {
+    const { addSpecialTokens = true } = readOptions('encode', options, {
+      addSpecialTokens: KINDS.boolean,
+    });
+    return this.#backend.encode(expect('encode', 'text', text, KINDS.string), {
+      add_special_tokens: addSpecialTokens,
+    }).ids;
+  }
+
+  /** Two texts as one input, for a classifier such as a reranker. */
+  encodePair(first: string, second: string): { ids: number[]; tokenTypeIds: number[] } {
+    const options = {
+      text_pair: expect('encodePair', 'second', second, KINDS.string),
+      return_token_type_ids: true,
+    };
+    const { ids, token_type_ids } = this.#backend.encode(
+      expect('encodePair', 'first', first, KINDS.string),
+      options,
+    );
+    return { ids, tokenTypeIds: token_type_ids };
+  }
+
+  /** An id that the tokenizer lacks, as in the padding of a model's vocabulary, gives no text. */
+  decode(ids: readonly number[] | Int32Array, options?: { skipSpecialTokens?: boolean }): string {
+    const { skipSpecialTokens = false } = readOptions('decode', options, {
+      skipSpecialTokens: KINDS.boolean,
+    });
+    expect(
+      'decode',
+      'ids',
+      ids,
+      either(
+        listOf(KINDS.size),
+        kind('an Int32Array', (value) => value instanceof Int32Array),
+      ),
+    );
+    const known = Array.from(ids).filter((id) => this.#backend.id_to_token(id) !== undefined);
+    if (known.length === 0) return '';
+    return this.#backend.decode(known, {
+      skip_special_tokens: skipSpecialTokens,
+      clean_up_tokenization_spaces: false,
+    });
+  }
+
+  /** Gives the ids of a chat, or with `tokenize: false` its text. */
+  applyChatTemplate(
+    messages: readonly ChatMessage[],
+    options: ChatOptions & { tokenize: false },
+  ): string;
+  applyChatTemplate(
+    messages: readonly ChatMessage[],
+    options?: ChatOptions & { tokenize?: true },
+  ): number[];
+  applyChatTemplate(messages: readonly ChatMessage[], options?: object): string | number[] {
+    expect('applyChatTemplate', 'messages', messages, MESSAGES);
+    const {
+      addGenerationPrompt = false,
+      tools,
+      variables,
+      tokenize = true,
+    } = readOptions('applyChatTemplate', options, CHAT_OPTIONS);
+    if (this.chatTemplate === undefined)
+      throw new ft.FlashtraceError(
+        'NOT_SUPPORTED',
+        'the tokenizer has no chat template. Use a model that is made for chat, give it plain text, or set tokenizer.chatTemplate',
+      );
+    let text: string;
+    try {
+      text = this.#render(this.chatTemplate, {
+        ...this.#named,
+        ...variables,
+        messages,
+        tools: tools ?? null,
+        add_generation_prompt: addGenerationPrompt,
+      });
+    } catch (cause) {
+      throw new ft.FlashtraceError(
+        'INVALID_ARGUMENT',
+        `the chat template failed: ${messageOf(cause)}`,
+        { cause },
+      );
+    }
+    return tokenize ? this.encode(text, { addSpecialTokens: false }) : text;
+  }
+}
+
+export const TOKENIZER = kind<Tokenizer>(
+  'a tokenizer from loadTokenizer',
+  (value) => value instanceof Tokenizer,
+);
+
+async function makeRenderer(): Promise<Render> {
+  const { Template } = await import('@huggingface/jinja');
+  let last: { source: string; parsed: InstanceType<typeof Template> } | undefined;
+  return (source, variables) => {
+    if (last?.source !== source) last = { source, parsed: new Template(source) };
+    return last.parsed.render(variables);
+  };
+}
+
+/** Loads `tokenizer.json` and the chat template, from a folder or from the Hugging Face Hub. */
+export async function loadTokenizer(source: string, options?: SourceOptions): Promise<Tokenizer> {
+  const { revision } = readOptions('loadTokenizer', options, { revision: KINDS.name });
+  const opened = await openSource('loadTokenizer', source, revision);
+  const files = await readFiles(opened, TOKENIZER_FILES);
+  const objectIn = (name: string): Json => {
+    const bytes = files.get(name);
+    return bytes ? parseObject(join(opened.name, name), bytes) : {};
+  };
+  if (!files.has('tokenizer.json')) throw badFile(`${opened.name} has no tokenizer.json`);
+  const template = files.get('chat_template.jinja');
+  const config = {
+    ...objectIn('special_tokens_map.json'),
+    ...objectIn('chat_template.json'),
+    ...objectIn('tokenizer_config.json'),
+    ...(template && {
+      chat_template: decodeText(join(opened.name, 'chat_template.jinja'), template),
+    }),
+  };
+  const definition = objectIn('tokenizer.json');
+  const library = (await import('@huggingface/tokenizers')) as unknown as {
+    Tokenizer: new (definition: Json, config: Json) => Backend;
+  };
+  const render = await makeRenderer();
+  try {
+    return new Tokenizer(new library.Tokenizer(definition, config), render, config, files);
+  } catch (cause) {
+    throw badFile(
+      `${join(opened.name, 'tokenizer.json')} is not a tokenizer: ${messageOf(cause)}`,
+      cause,
+    );
+  }
+}
