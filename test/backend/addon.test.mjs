@@ -104,11 +104,13 @@ onEachDevice('the addon', (device) => {
 
   it('runs or refuses launches with a word changed, and stays within their storages', () => {
     const addon = addonOf(device);
-    const launches = recordLaunches(device);
-    // Only compiled functions launch the first two, and the first runs whatever code it is given.
+    // The first runs whatever code it is given, and only compiled functions launch the second.
     // The third needs NCCL.
     const spared = ['Generated', 'FusedMatmul', 'Collective'];
     if (device !== 'cpu') spared.push('ClassifyBlocks', 'Interpreted');
+    const launches = recordLaunches(device).filter(
+      (words) => !kernelsIn(words).includes(addon.kernels.indexOf('Generated')),
+    );
     const eager = addon.kernels.filter((name) => !spared.includes(name));
     assert.equal(new Set(launches.flatMap(kernelsIn)).size, eager.length);
     // Each storage has a neighbour that no launch is given.
