@@ -1,10 +1,10 @@
 // `flashtrace finetune`: from a model and a file to a tuned model or an adapter.
 import { join } from 'node:path';
-import { finetune, loadModel, loadTokenizer, type FinetuneResult } from '../models';
+import { finetune, loadModel, type FinetuneResult } from '../models';
 import { LORA_OPTIONS } from '../models/lora';
 import { FINETUNE_OPTIONS as KINDS } from '../models/training/options';
 import { Interruption } from './interruption';
-import { readModelFlags, usageOf } from './model-flags';
+import { dtypeFlag, readModelFlags, tokenizerFor, usageOf } from './model-flags';
 import { formatCount, lossCurve } from './progress';
 import { badFlag, UsageError } from './usage';
 
@@ -38,6 +38,7 @@ const OTHERS = {
   '--dpo': 'learn from rows of prompt, chosen and rejected',
   '--merge': 'with --lora, write a whole model and not an adapter',
   '--recompute': 'use less memory and more time',
+  '--save-dtype T': 'of the saved weights (that in which they came)',
   '--eval-data FILE': 'in place of --held-out',
 };
 
@@ -81,11 +82,12 @@ export async function finetuneCommand(args: string[]): Promise<void> {
     numbers,
   ];
   if (alpha !== undefined && rank === undefined) throw new UsageError('--lora-alpha needs --lora');
+  const saveDtype = dtypeFlag('finetune', 'save-dtype', values);
 
   // Weights that learn stay in float32, and autocast lowers them. Frozen ones need not.
   const { device, revision, dtype = rank && device !== 'cpu' ? 'bfloat16' : 'float32' } = loading();
   const model = await loadModel(name, { device, dtype, revision });
-  const tokenizer = await loadTokenizer(name, { revision });
+  const tokenizer = await tokenizerFor(name, values);
   const size = model.parameters().reduce((sum, parameter) => sum + parameter.numel(), 0);
   console.log(`Model   ${name}: ${formatCount(size)} parameters, in ${dtype} on ${model.device}`);
 
@@ -100,6 +102,7 @@ export async function finetuneCommand(args: string[]): Promise<void> {
       output,
       lora: rank ? { rank, alpha } : undefined,
       method: values.dpo ? 'dpo' : 'supervised',
+      saveDtype,
       merge: values.merge === true,
       recompute: values.recompute === true,
       evalData: values['eval-data'] as string | undefined,

@@ -3,13 +3,12 @@ import { createInterface } from 'node:readline';
 import {
   Engine,
   loadModel,
-  loadTokenizer,
   type ChatMessage,
   type GenerateOptions,
   type Prompt,
 } from '../models';
 import { GENERATE_OPTIONS as KINDS } from '../models/engine/request';
-import { readModelFlags, usageOf } from './model-flags';
+import { readModelFlags, tokenizerFor, usageOf } from './model-flags';
 import { badFlag, UsageError } from './usage';
 
 const NUMBERS = {
@@ -91,10 +90,10 @@ export async function generateCommand(args: string[]): Promise<void> {
       'MODEL and at most one PROMPT, in quotes',
       positionals,
     );
-  const [[name, ...prompts], load] = [positionals, loading()];
+  const [name, ...prompts] = positionals;
   const { system, stop } = values as Record<string, string | undefined>;
-  const model = await loadModel(name, load);
-  const tokenizer = await loadTokenizer(name, { revision: load.revision });
+  const model = await loadModel(name, loading());
+  const tokenizer = await tokenizerFor(name, values);
   const chats = tokenizer.chatTemplate !== undefined && !values.raw;
   if (system !== undefined && !chats)
     throw new UsageError('--system needs a model with a chat template, and no --raw');

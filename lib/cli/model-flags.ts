@@ -1,13 +1,35 @@
 // What the commands that take a pretrained model share in reading their arguments.
 import * as ft from '..';
 import type { Check } from '../core/checks';
-import type { LoadModelOptions } from '../models';
+import { loadTokenizer, type LoadModelOptions, type Tokenizer } from '../models';
+import { KINDS } from '../models/checks';
+import { readText } from './corpus';
 import { badFlag, deviceFlag, numberFlag, splitArguments, type Arguments } from './usage';
 
 /** A flag that sets the option of the same name in camelCase. */
 export interface NumberFlag {
   readonly kind: Check<number>;
   readonly help: string;
+}
+
+const SHARED = {
+  '--chat-template FILE': "a template in Jinja, in place of the model's",
+  '--device D': 'cpu, cuda, cuda:N, hip or hip:N (a GPU where one works)',
+  '--dtype T': 'of the weights: float32, bfloat16 or float16',
+  '--revision R': 'a branch, a tag or a commit on the Hub',
+};
+
+export function dtypeFlag(command: string, name: string, values: Arguments['values']): LoadModelOptions['dtype'] {
+  const dtype = values[name];
+  if (dtype === undefined || KINDS.dtype.test(dtype)) return dtype;
+  throw badFlag(command, `--${name}`, KINDS.dtype.expected, dtype);
+}
+
+export async function tokenizerFor(model: string, values: Arguments['values']): Promise<Tokenizer> {
+  const { revision, 'chat-template': template } = values as Record<string, string | undefined>;
+  const tokenizer = await loadTokenizer(model, { revision });
+  if (template !== undefined) tokenizer.chatTemplate = readText(template);
+  return tokenizer;
 }
 
 const flagOf = (option: string): string =>
@@ -23,9 +45,7 @@ export function usageOf(
     ...Object.fromEntries(
       Object.entries(numbers).map(([name, { help }]) => [`--${flagOf(name)} N`, help]),
     ),
-    '--device D': 'cpu, cuda, cuda:N, hip or hip:N (a GPU where one works)',
-    '--dtype T': 'of the weights: float32, bfloat16 or float16',
-    '--revision R': 'a branch, a tag or a commit on the Hub',
+    ...SHARED,
     '--help': '',
   });
   return [
@@ -42,12 +62,7 @@ export function readModelFlags<N extends string>(
   numbers: Record<N, NumberFlag>,
   others: Record<string, string>,
 ): Arguments & { numbers: Partial<Record<N, number>>; loading: () => LoadModelOptions } {
-  const flags = [
-    ...Object.keys(others),
-    ...[...Object.keys(numbers), 'device', 'dtype', 'revision'].map(
-      (name) => `--${flagOf(name)} X`,
-    ),
-  ];
+  const flags = [...Object.keys({ ...others, ...SHARED }), ...Object.keys(numbers).map((name) => `--${flagOf(name)} N`)];
   const options = Object.fromEntries(
     flags.map((flag) => [
       flag.slice(2).split(' ')[0],
@@ -55,9 +70,7 @@ export function readModelFlags<N extends string>(
     ]),
   );
   const { values, positionals } = splitArguments(args, { options, allowPositionals: true });
-  const { dtype } = values;
-  if (dtype !== undefined && dtype !== 'float32' && dtype !== 'bfloat16' && dtype !== 'float16')
-    throw badFlag(command, '--dtype', 'float32, bfloat16 or float16', dtype);
+  const dtype = dtypeFlag(command, 'dtype', values);
   const device = deviceFlag(command, values);
   const read = Object.entries<NumberFlag>(numbers).map(([name, { kind }]) => [
     name,

@@ -20,7 +20,7 @@ export const kind = <T>(expected: string, test: (value: unknown) => boolean): Ki
 });
 
 export const oneOf = <const T>(...values: readonly T[]): Kind<T> =>
-  kind(values.map((value) => show(value)).join(' or '), (value) => values.includes(value as T));
+  kind(values.map((value) => show(value)).join(', ').replace(/, ([^,]*)$/, ' or $1'), (value) => values.includes(value as T));
 
 export const listOf = <T>(element: Kind<T>): Kind<readonly T[]> =>
   kind(
@@ -116,4 +116,4 @@ export function badFile(message: string, cause?: unknown): ft.FlashtraceError {
 }
 
 export const messageOf = (error: unknown): string =>
-  error instanceof Error ? error.message : String(error);
+  (error instanceof Error ? error.message : String(error)).replace(/\s+/g, ' ');

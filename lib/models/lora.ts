@@ -2,6 +2,7 @@
 import * as ft from '..';
 import { Conv1D } from './blocks/layers';
 import { expect, kind, KINDS, listOf, readOptions, show, wholeNumber } from './checks';
+import { PretrainedModel } from './model';
 
 export interface LoraOptions {
   /** 16 by default. */
@@ -164,5 +165,6 @@ export function mergeLora<M extends ft.nn.Module>(model: M): M {
     throw new ft.FlashtraceError('INVALID_ARGUMENT', 'mergeLora: the model has no LoRA');
   for (const { owner, field, layer } of adapters) owner[field] = layer.merged();
   for (const parameter of frozenBy.get(model) ?? []) parameter.requiresGrad = true;
+  if (model instanceof PretrainedModel) model.storedAt = undefined;
   return model;
 }

@@ -46,6 +46,9 @@ export abstract class PretrainedModel extends ft.nn.Module {
   /** The contents of `generation_config.json`, from which an `Engine` takes its defaults. */
   generationConfig: Record<string, unknown> = {};
 
+  /** @internal Where the weights are stored as they now are, which an adapter names as its base. */
+  storedAt: { readonly name: string; readonly revision?: string } | undefined;
+
   /** The most tokens in a sequence. */
   abstract readonly contextLength: number;
 

@@ -176,7 +176,7 @@ export class Tokenizer {
     if (this.chatTemplate === undefined)
       throw new ft.FlashtraceError(
         'NOT_SUPPORTED',
-        'the tokenizer has no chat template. Use a model that is made for chat, give it plain text, or set tokenizer.chatTemplate',
+        'the tokenizer has no chat template. Use a model that is made for chat, give it plain text, or set tokenizer.chatTemplate (--chat-template on the command line)',
       );
     let text: string;
     try {

@@ -1,6 +1,7 @@
 import assert from 'node:assert/strict';
 import { spawn, spawnSync } from 'node:child_process';
 import { once } from 'node:events';
+import { readFileSync, writeFileSync } from 'node:fs';
 import { Engine, loadModel, loadTokenizer } from 'flashtrace/models';
 import { scratchFolder } from '../support/folder.mjs';
 import { copyModel, fixture, readJson } from '../support/models.mjs';
@@ -57,6 +58,16 @@ describe('flashtrace generate and finetune', () => {
       succeeds(['generate', at('out'), 'the fox', '--raw', '--max-new-tokens', '2']),
       /^the fox/,
     );
+  });
+
+  it('take a chat template from a file, and save it with the model', () => {
+    const template = '{% for m in messages %}<{{ m.role }}> {{ m.content }}<end>{% endfor %}';
+    writeFileSync(at('template'), template);
+    const flags = ['--steps', '1', '--chat-template', at('template'), '--save-dtype', 'float32'];
+    const { status, stderr } = runNode([MAIN, 'finetune', copyModel('gpt2', at('model')), fixture('lora', 'chats.jsonl'), at('out'), ...flags]);
+    assert.equal(status, 0, stderr);
+    assert.equal(readFileSync(at('out', 'chat_template.jinja'), 'utf8'), template);
+    assert.equal(readJson(at('out', 'config.json')).dtype, 'float32');
   });
 
   it('exit with 2 on a bad flag, and with 1 on a bad file', () => {

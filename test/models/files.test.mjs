@@ -9,6 +9,7 @@ import {
   loadAdapter,
   loadModel,
   loadTokenizer,
+  mergeLora,
   saveModel,
 } from 'flashtrace/models';
 import { failure } from '../support/errors.mjs';
@@ -230,6 +231,16 @@ describe("a model's folder", () => {
       failure('BAD_FILE', /a model or an adapter/),
     );
     assert.ok(model.parameters().every(({ requiresGrad }) => requiresGrad));
+  });
+
+  it("names as an adapter's base only a folder that has the weights as they are", async () => {
+    const model = addLora(await loadModel(fixture('llama-3')));
+    for (const parameter of model.parameters()) if (parameter.requiresGrad) ft.nn.init.normal_(parameter, { std: 0.1 });
+    await saveModel(at('orphan'), addLora(mergeLora(model)));
+    await assert.rejects(loadModel(at('orphan')), failure('BAD_FILE', /names no base model/));
+    await saveModel(at('merged'), mergeLora(model), { dtype: 'float32' });
+    await saveModel(at('second'), addLora(model));
+    assertNear(await logitsOf(at('second')), model.forward(IDS));
   });
 
   it('pools as its files from sentence-transformers ask', async () => {

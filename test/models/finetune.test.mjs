@@ -123,6 +123,14 @@ onEachDevice('finetune', (device) => {
     );
   });
 
+  it('passes over a turn of weight 0, and a text that is empty', async () => {
+    const model = await load();
+    const messages = chat('dog', 'lazy', 'fox', 'quick');
+    messages[1].weight = 0;
+    const expected = lossOn(model, '<user>dog<end>\n<assistant>lazy<end>\n<user>fox<end>\n<assistant>', 'quick<end>');
+    assertNear([await firstLoss(model, [{ messages }, { text: '' }])], [meanOf(expected)]);
+  });
+
   it('reads chats as chats whatever the file is called, with a BOM, CRLF and blank lines', async () => {
     const rows = CHATS.slice(0, 3);
     writeFileSync(

@@ -8,8 +8,8 @@ import { ROOT } from '../support/process.mjs';
 export const REPORT = fileURLToPath(new URL('api.txt', import.meta.url));
 
 /** The built declarations, and the test of whether one is the package's own and public. */
-export function declarations() {
-  const entry = join(ROOT, 'dist', 'index.d.ts');
+export function declarations(folder = '') {
+  const entry = join(ROOT, 'dist', folder, 'index.d.ts');
   const program = ts.createProgram([entry], {
     lib: ['lib.es2023.d.ts', 'lib.esnext.disposable.d.ts'],
     types: [],
@@ -29,8 +29,10 @@ export function declarations() {
 }
 
 /** Each export, each member of a class (`#`) or an interface, and each string of a union. */
-export function publicNames() {
-  const { checker, root, isPublic, resolved } = declarations();
+export const publicNames = () => [...namesOf(''), ...namesOf('models').map((name) => `models/${name}`)];
+
+function namesOf(folder) {
+  const { checker, root, isPublic, resolved } = declarations(folder);
   const membersOf = (type) =>
     checker
       .getPropertiesOfType(type)

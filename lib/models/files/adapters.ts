@@ -115,7 +115,8 @@ export async function saveAdapter(
     peft_type: 'LORA',
     task_type:
       model instanceof CausalModel ? 'CAUSAL_LM' : model instanceof T5 ? 'SEQ_2_SEQ_LM' : null,
-    base_model_name_or_path: model.origin?.name ?? null,
+    base_model_name_or_path: model.storedAt?.name ?? null,
+    revision: model.storedAt?.revision ?? null,
     r: layer.settings.rank,
     lora_alpha: layer.settings.alpha,
     lora_dropout: layer.settings.dropout,

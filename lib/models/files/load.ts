@@ -67,7 +67,7 @@ function expectFits(name: string, model: PretrainedModel, state: ft.nn.StateDict
 /** The weights go straight from the file to the device, with no random ones made first. */
 async function loadWhole(
   source: Source,
-  { device = 'cpu', dtype }: Placement,
+  { device = 'cpu', dtype, revision }: LoadModelOptions,
 ): Promise<PretrainedModel> {
   const path = join(await source.fetch(['config.json']), 'config.json');
   const model = buildModel(new Settings(path, await readObject(path)), { device: 'meta' });
@@ -94,6 +94,7 @@ async function loadWhole(
     expectFits(source.name, model, state);
     model.loadStateDict(state, { assign: true });
     model.origin = { name: source.name, dtype: storedDtype, files };
+    model.storedAt = { name: source.name, revision };
   });
   return model;
 }
@@ -105,11 +106,10 @@ async function loadAdapted(
   { revision, ...at }: LoadModelOptions,
 ): Promise<PretrainedModel> {
   const settings = new Settings(path, await readObject(path));
-  const name = settings.get('base_model_name_or_path', KINDS.name);
-  const model = await loadWhole(
-    await openSource('loadModel', name, settings.optional('revision', KINDS.name)),
-    at,
-  );
+  const name = settings.optional('base_model_name_or_path', KINDS.name);
+  if (name === undefined) throw badFile(`${path} names no base model. Load that model, and then call loadAdapter`);
+  const base = { ...at, revision: settings.optional('revision', KINDS.name) };
+  const model = await loadWhole(await openSource('loadModel', name, base.revision), base);
   await loadAdapter(model, source.name, { revision });
   const { origin } = model;
   if (origin)

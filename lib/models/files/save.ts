@@ -1,6 +1,6 @@
 import { existsSync } from 'node:fs';
 import { mkdir, rm } from 'node:fs/promises';
-import { join } from 'node:path';
+import { join, resolve } from 'node:path';
 import * as ft from '../..';
 import { badFile, expect, KINDS, messageOf, readOptions } from '../checks';
 import { adaptersOf } from '../lora';
@@ -47,6 +47,7 @@ async function saveWeights(
   });
   const config = { ...model.config, dtype, torch_dtype: dtype };
   await writeWhole(join(folder, 'config.json'), formatSettings(config));
+  model.storedAt ??= { name: resolve(folder) };
 }
 
 /** Writes a folder that `transformers` loads or, for a model with LoRA, an adapter that `peft` loads. */

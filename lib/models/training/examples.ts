@@ -15,7 +15,7 @@ import { T5 } from '../families/t5';
 import type { PretrainedModel } from '../model';
 import { MESSAGE, type ChatMessage, type Tokenizer } from '../tokenizer';
 import { rowsOf, type Data, type Row } from './rows';
-import { assistantSpans } from './turns';
+import { assistantSpans, isLearnedTurn } from './turns';
 
 export const IGNORED = -100;
 
@@ -95,6 +95,7 @@ export class ExampleReader {
       field(name, { ...listOf(KINDS.object), expected: 'an array of messages' }).map(
         (message, i) => {
           expect(where, `${name}[${i}].role`, message.role, ROLES);
+        expect(where, `${name}[${i}].weight`, Number(message.weight ?? 1), oneOf(0, 1));
           if (!MESSAGE.test(message))
             expect(where, `${name}[${i}].content`, message.content, KINDS.string);
           // Parquet gives each message the fields of all, and templates ask which fields there are.
@@ -127,11 +128,10 @@ export class ExampleReader {
           `DPO needs the fields chosen and rejected, but the row has ${show(Object.keys(row))}`,
         );
       yield [answer('chosen'), answer('rejected')];
-    } else if (has('chosen') && has('rejected'))
-      throw new Error("the row has chosen and rejected, which need the method 'dpo'");
-    else if (has('messages')) yield [this.#chat(chat('messages'), 0, tools)];
+    } else if (has('messages')) yield [this.#chat(chat('messages'), 0, tools)];
     else if (has('completion')) yield [answer('completion')];
-    else if (has('text')) yield* this.#windows(field('text', KINDS.name), pending, !continues);
+    else if (has('chosen') && has('rejected')) throw new Error("the row has chosen and rejected, which need the method 'dpo'");
+    else if (has('text')) yield* this.#windows(field('text', KINDS.string), pending, !continues);
     else
       throw new Error(
         `a row needs text, or prompt and completion, or messages, but this one has ${show(Object.keys(row))}`,
@@ -171,7 +171,7 @@ export class ExampleReader {
 
   #chat(messages: readonly ChatMessage[], first: number, tools?: readonly object[]): Sequence {
     this.#expectDecoder();
-    if (!messages.slice(first).some(({ role }) => role === 'assistant'))
+    if (!messages.slice(first).some(isLearnedTurn))
       throw new Error('the chat has no turn of the assistant to learn');
     const { text, spans } = assistantSpans(this.tokenizer, messages, first, { tools });
     this.#expectShort(text);

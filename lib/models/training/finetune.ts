@@ -132,6 +132,8 @@ export async function finetune(
     ? await folder.restore(trainer.parts)
     : { losses: [], heldOutLosses: [] };
 
+  if (settings.lora === null) model.storedAt = undefined;
+
   return deferringSigterm(async (isTerminated) => {
     let savedAt = performance.now();
     const goesOn = async (): Promise<boolean> => {
@@ -148,7 +150,7 @@ export async function finetune(
     const stopped = history.losses.length < settings.steps;
     if (stopped) await folder?.saveCheckpoint(trainer.parts, history, settings);
     if (merge && !stopped) mergeLora(model);
-    if (folder && !(merge && stopped)) await saveModel(folder.path, model, { tokenizer });
+    if (folder && !(merge && stopped)) await saveModel(folder.path, model, { tokenizer, dtype: plan.saveDtype });
     if (folder && !stopped) await folder.saveLosses(history).then(() => folder.removeCheckpoint());
     return { ...history, stopped };
   });

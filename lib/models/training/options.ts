@@ -2,7 +2,7 @@ import * as ft from '../..';
 import { Encoder } from '../blocks/encoder';
 import { either, expect, kind, KINDS, oneOf, readOptions, wholeNumber } from '../checks';
 import { adaptersOf, LORA_OPTIONS, type LoraOptions } from '../lora';
-import type { PretrainedModel } from '../model';
+import type { FloatType, PretrainedModel } from '../model';
 import { Settings } from '../settings';
 import { TOKENIZER, type Tokenizer } from '../tokenizer';
 import type { Method } from './examples';
@@ -19,6 +19,8 @@ export interface FinetuneOptions {
   lora?: LoraOptions;
   /** With LoRA, writes a whole model and not an adapter. */
   merge?: boolean;
+  /** As `saveModel`'s `dtype`: by default, that in which the weights came. */
+  saveDtype?: FloatType;
   /** `'supervised'` by default. */
   method?: Method;
   /** For DPO: 0.1 by default. A larger one keeps the model nearer its start. */
@@ -69,6 +71,7 @@ export const FINETUNE_OPTIONS = {
   output: KINDS.name,
   lora: KINDS.object,
   merge: KINDS.boolean,
+  saveDtype: KINDS.dtype,
   method: oneOf('supervised', 'dpo'),
   beta: KINDS.positive,
   epochs: KINDS.positive,

@@ -61,7 +61,8 @@ async function* jsonRows(path: string): AsyncGenerator<Row> {
 async function* textRows(path: string): AsyncGenerator<Row> {
   let part = '';
   for await (const { text } of linesOf(path)) {
-    if (part.length > TEXT_PART) {
+    // Blank lines stay with the text before them, so that the last part is never blank.
+    if (part.length > TEXT_PART && text.trim() !== '') {
       yield { where: path, value: { text: part }, continues: true };
       part = '';
     }

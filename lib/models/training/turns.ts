@@ -4,6 +4,10 @@ import type { ChatMessage, ChatOptions, Tokenizer } from '../tokenizer';
 /** Stands in for a turn's content, to show where the template puts it. */
 const MARK = '\ue000content\ue000';
 
+/** A `weight` of 0 keeps a turn as context only. */
+export const isLearnedTurn = ({ role, weight }: ChatMessage): boolean =>
+  role === 'assistant' && Number(weight ?? 1) !== 0;
+
 /**
  * The chat's text, and the `[start, end]` of each assistant's turn from message `first` on. A turn
  * runs from the end of its header through the token that closes it.
@@ -29,8 +33,8 @@ export function assistantSpans(
     return [before.length, text.length - (closer ? rest.length - closer.length : after.length)];
   };
 
-  const spans = messages.flatMap(({ role }, index): [number, number][] => {
-    if (role !== 'assistant' || index < first) return [];
+  const spans = messages.flatMap((message, index): [number, number][] => {
+    if (!isLearnedTurn(message) || index < first) return [];
     const [before, through] = [
       index > 0 ? render(messages.slice(0, index), true) : '',
       render(messages.slice(0, index + 1)),
