@@ -1,12 +1,6 @@
 // `flashtrace generate`: one answer to a prompt, or a chat in the terminal.
 import { createInterface } from 'node:readline';
-import {
-  Engine,
-  loadModel,
-  type ChatMessage,
-  type GenerateOptions,
-  type Prompt,
-} from '../models';
+import { Engine, loadModel, type ChatMessage, type GenerateOptions, type Prompt } from '../models';
 import { GENERATE_OPTIONS as KINDS } from '../models/engine/request';
 import { readModelFlags, tokenizerFor, usageOf } from './model-flags';
 import { badFlag, UsageError } from './usage';

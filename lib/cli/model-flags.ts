@@ -19,7 +19,11 @@ const SHARED = {
   '--revision R': 'a branch, a tag or a commit on the Hub',
 };
 
-export function dtypeFlag(command: string, name: string, values: Arguments['values']): LoadModelOptions['dtype'] {
+export function dtypeFlag(
+  command: string,
+  name: string,
+  values: Arguments['values'],
+): LoadModelOptions['dtype'] {
   const dtype = values[name];
   if (dtype === undefined || KINDS.dtype.test(dtype)) return dtype;
   throw badFlag(command, `--${name}`, KINDS.dtype.expected, dtype);
@@ -62,7 +66,10 @@ export function readModelFlags<N extends string>(
   numbers: Record<N, NumberFlag>,
   others: Record<string, string>,
 ): Arguments & { numbers: Partial<Record<N, number>>; loading: () => LoadModelOptions } {
-  const flags = [...Object.keys({ ...others, ...SHARED }), ...Object.keys(numbers).map((name) => `--${flagOf(name)} N`)];
+  const flags = [
+    ...Object.keys({ ...others, ...SHARED }),
+    ...Object.keys(numbers).map((name) => `--${flagOf(name)} N`),
+  ];
   const options = Object.fromEntries(
     flags.map((flag) => [
       flag.slice(2).split(' ')[0],

@@ -20,7 +20,13 @@ export const kind = <T>(expected: string, test: (value: unknown) => boolean): Ki
 });
 
 export const oneOf = <const T>(...values: readonly T[]): Kind<T> =>
-  kind(values.map((value) => show(value)).join(', ').replace(/, ([^,]*)$/, ' or $1'), (value) => values.includes(value as T));
+  kind(
+    values
+      .map((value) => show(value))
+      .join(', ')
+      .replace(/, ([^,]*)$/, ' or $1'),
+    (value) => values.includes(value as T),
+  );
 
 export const listOf = <T>(element: Kind<T>): Kind<readonly T[]> =>
   kind(

@@ -64,7 +64,14 @@ describe('flashtrace generate and finetune', () => {
     const template = '{% for m in messages %}<{{ m.role }}> {{ m.content }}<end>{% endfor %}';
     writeFileSync(at('template'), template);
     const flags = ['--steps', '1', '--chat-template', at('template'), '--save-dtype', 'float32'];
-    const { status, stderr } = runNode([MAIN, 'finetune', copyModel('gpt2', at('model')), fixture('lora', 'chats.jsonl'), at('out'), ...flags]);
+    const { status, stderr } = runNode([
+      MAIN,
+      'finetune',
+      copyModel('gpt2', at('model')),
+      fixture('lora', 'chats.jsonl'),
+      at('out'),
+      ...flags,
+    ]);
     assert.equal(status, 0, stderr);
     assert.equal(readFileSync(at('out', 'chat_template.jinja'), 'utf8'), template);
     assert.equal(readJson(at('out', 'config.json')).dtype, 'float32');

@@ -235,7 +235,8 @@ describe("a model's folder", () => {
 
   it("names as an adapter's base only a folder that has the weights as they are", async () => {
     const model = addLora(await loadModel(fixture('llama-3')));
-    for (const parameter of model.parameters()) if (parameter.requiresGrad) ft.nn.init.normal_(parameter, { std: 0.1 });
+    for (const parameter of model.parameters())
+      if (parameter.requiresGrad) ft.nn.init.normal_(parameter, { std: 0.1 });
     await saveModel(at('orphan'), addLora(mergeLora(model)));
     await assert.rejects(loadModel(at('orphan')), failure('BAD_FILE', /names no base model/));
     await saveModel(at('merged'), mergeLora(model), { dtype: 'float32' });

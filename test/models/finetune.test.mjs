@@ -21,6 +21,8 @@ onEachDevice('finetune', (device) => {
   const load = (name = 'llama-3') => loadModel(fixture(name), { device, dtype: 'float32' });
   let tokenizer;
   beforeEach(async () => (tokenizer = await loadTokenizer(fixture('tokenizer'))));
+  before(() => ft.setDeterministic(true));
+  after(() => ft.setDeterministic(false));
   const tune = async (model, options) =>
     finetune(await model, { tokenizer, autocast: false, onProgress() {}, ...options });
   const firstLoss = async (model, data, options) =>
@@ -127,7 +129,11 @@ onEachDevice('finetune', (device) => {
     const model = await load();
     const messages = chat('dog', 'lazy', 'fox', 'quick');
     messages[1].weight = 0;
-    const expected = lossOn(model, '<user>dog<end>\n<assistant>lazy<end>\n<user>fox<end>\n<assistant>', 'quick<end>');
+    const expected = lossOn(
+      model,
+      '<user>dog<end>\n<assistant>lazy<end>\n<user>fox<end>\n<assistant>',
+      'quick<end>',
+    );
     assertNear([await firstLoss(model, [{ messages }, { text: '' }])], [meanOf(expected)]);
   });
 

@@ -29,7 +29,10 @@ export function declarations(folder = '') {
 }
 
 /** Each export, each member of a class (`#`) or an interface, and each string of a union. */
-export const publicNames = () => [...namesOf(''), ...namesOf('models').map((name) => `models/${name}`)];
+export const publicNames = () => [
+  ...namesOf(''),
+  ...namesOf('models').map((name) => `models/${name}`),
+];
 
 function namesOf(folder) {
   const { checker, root, isPublic, resolved } = declarations(folder);

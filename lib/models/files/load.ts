@@ -107,7 +107,8 @@ async function loadAdapted(
 ): Promise<PretrainedModel> {
   const settings = new Settings(path, await readObject(path));
   const name = settings.optional('base_model_name_or_path', KINDS.name);
-  if (name === undefined) throw badFile(`${path} names no base model. Load that model, and then call loadAdapter`);
+  if (name === undefined)
+    throw badFile(`${path} names no base model. Load that model, and then call loadAdapter`);
   const base = { ...at, revision: settings.optional('revision', KINDS.name) };
   const model = await loadWhole(await openSource('loadModel', name, base.revision), base);
   await loadAdapter(model, source.name, { revision });

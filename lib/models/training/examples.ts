@@ -95,7 +95,7 @@ export class ExampleReader {
       field(name, { ...listOf(KINDS.object), expected: 'an array of messages' }).map(
         (message, i) => {
           expect(where, `${name}[${i}].role`, message.role, ROLES);
-        expect(where, `${name}[${i}].weight`, Number(message.weight ?? 1), oneOf(0, 1));
+          expect(where, `${name}[${i}].weight`, Number(message.weight ?? 1), oneOf(0, 1));
           if (!MESSAGE.test(message))
             expect(where, `${name}[${i}].content`, message.content, KINDS.string);
           // Parquet gives each message the fields of all, and templates ask which fields there are.
@@ -130,7 +130,8 @@ export class ExampleReader {
       yield [answer('chosen'), answer('rejected')];
     } else if (has('messages')) yield [this.#chat(chat('messages'), 0, tools)];
     else if (has('completion')) yield [answer('completion')];
-    else if (has('chosen') && has('rejected')) throw new Error("the row has chosen and rejected, which need the method 'dpo'");
+    else if (has('chosen') && has('rejected'))
+      throw new Error("the row has chosen and rejected, which need the method 'dpo'");
     else if (has('text')) yield* this.#windows(field('text', KINDS.string), pending, !continues);
     else
       throw new Error(

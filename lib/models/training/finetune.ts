@@ -150,7 +150,8 @@ export async function finetune(
     const stopped = history.losses.length < settings.steps;
     if (stopped) await folder?.saveCheckpoint(trainer.parts, history, settings);
     if (merge && !stopped) mergeLora(model);
-    if (folder && !(merge && stopped)) await saveModel(folder.path, model, { tokenizer, dtype: plan.saveDtype });
+    if (folder && !(merge && stopped))
+      await saveModel(folder.path, model, { tokenizer, dtype: plan.saveDtype });
     if (folder && !stopped) await folder.saveLosses(history).then(() => folder.removeCheckpoint());
     return { ...history, stopped };
   });
