@@ -10,6 +10,7 @@ import {
   numberThat,
   oneOf,
 } from '../core/checks';
+import { isInteger } from '../core/dtype';
 import { refuseFloat8 } from '../core/float8';
 import type { ArgumentsOf, Spec } from '../core/registry';
 import { broadcastsTo, sameShape } from '../core/shape';
@@ -194,7 +195,7 @@ function expectOptions(problem: Problem, { batch, sequences, heads, queries, key
     expectFloating('attention', 'sinks', sinks);
     expectShape('attention', 'sinks', sinks, [heads], 'one for each head');
   }
-  if (bias?.dtype === 'int32')
+  if (bias && isInteger(bias.dtype))
     throw badArgument('attention', 'bias', 'floating or bool', bias, 'DTYPE_MISMATCH');
   if (bias && !broadcastsTo(bias.shape, [batch, heads, queries, keys])) {
     const scores = formatShape([batch, heads, queries, keys]);

@@ -4,7 +4,16 @@ import type { Sharding } from './world/mesh';
 export const FLOAT8 = 'float8_e4m3';
 
 /** In the order of `DType` in native/common/dtype.h. */
-export const DTYPES = ['float32', 'float16', 'bfloat16', 'int32', 'bool', FLOAT8] as const;
+export const DTYPES = [
+  'float32',
+  'float16',
+  'bfloat16',
+  'int32',
+  'bool',
+  FLOAT8,
+  'uint8',
+  'int8',
+] as const;
 export type DType = (typeof DTYPES)[number];
 
 export const BYTES: Readonly<Record<DType, number>> = {
@@ -14,6 +23,8 @@ export const BYTES: Readonly<Record<DType, number>> = {
   int32: 4,
   bool: 1,
   float8_e4m3: 1,
+  uint8: 1,
+  int8: 1,
 };
 
 export const MAX_RANK = 8;

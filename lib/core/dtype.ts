@@ -1,7 +1,18 @@
 import { FLOAT8, type DType } from '../backend/view';
 
+/** The least and the largest value of each integer dtype. */
+export const RANGES = {
+  int32: [-(2 ** 31), 2 ** 31 - 1],
+  uint8: [0, 255],
+  int8: [-128, 127],
+} as const;
+
+export function isInteger(dtype: DType): dtype is keyof typeof RANGES {
+  return dtype === 'int32' || dtype === 'uint8' || dtype === 'int8';
+}
+
 export function holdsFloats(dtype: DType): boolean {
-  return dtype !== 'int32' && dtype !== 'bool';
+  return dtype !== 'bool' && !isInteger(dtype);
 }
 
 /** The floats that ops compute on and that have gradients, which float8 is not among. */
@@ -13,14 +24,20 @@ export function fitsInt32(value: number): boolean {
   return (value | 0) === value;
 }
 
-/** Bool, then int32, then the floats. */
+/** Whether storing `value` would keep it, but for a float's rounding. */
+export function fits(dtype: DType, value: number): boolean {
+  if (!isInteger(dtype)) return true;
+  return fitsInt32(value) && value >= RANGES[dtype][0] && value <= RANGES[dtype][1];
+}
+
+/** Bool, then the integers, then the floats. */
 export function category(dtype: DType): number {
-  return dtype === 'bool' ? 0 : dtype === 'int32' ? 1 : 2;
+  return dtype === 'bool' ? 0 : isInteger(dtype) ? 1 : 2;
 }
 
 export function promote(a: DType, b: DType): DType {
   if (category(a) !== category(b)) return category(a) > category(b) ? a : b;
-  return a === b ? a : 'float32';
+  return a === b ? a : isInteger(a) ? 'int32' : 'float32';
 }
 
 const HALF_FORMATS: Partial<

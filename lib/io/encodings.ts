@@ -20,6 +20,8 @@ export const CODES: Readonly<Record<DType, string>> = {
   int32: 'I32',
   bool: 'BOOL',
   float8_e4m3: 'F8_E4M3',
+  uint8: 'U8',
+  int8: 'I8',
 };
 
 interface IntegerArrayType {

@@ -34,6 +34,8 @@ export interface LoadOptions {
   dtype?: 'float32' | 'float16' | 'bfloat16';
   /** Gives `F8_E4M3` tensors as float8_e4m3, whatever `dtype` is, and not as bfloat16. */
   keepFloat8?: boolean;
+  /** Gives `U8` and `I8` tensors as uint8 and int8, and not as int32. */
+  keepInt8?: boolean;
   /** Which tensors to load. */
   filter?: (name: string) => boolean;
   /** False reads a file that does not match its checksums, to save what is left of it. */
@@ -44,6 +46,7 @@ export const LOAD_OPTIONS = {
   device: KINDS.device,
   dtype: oneOf('float32', 'float16', 'bfloat16'),
   keepFloat8: KINDS.boolean,
+  keepInt8: KINDS.boolean,
   verify: KINDS.boolean,
   filter: check<(name: string) => boolean>('a function', (value) => typeof value === 'function'),
 };
@@ -56,7 +59,7 @@ function unloadable(path: string, { name, isOnly }: Entry, reason: string): Erro
   );
 }
 
-function encodingOf(path: string, entry: Entry, { keepFloat8 }: LoadOptions): Encoding {
+function encodingOf(path: string, entry: Entry, { keepFloat8, keepInt8 }: LoadOptions): Encoding {
   const { code, shape } = entry;
   const encoding = ENCODINGS.get(code);
   if (!encoding)
@@ -71,6 +74,8 @@ function encodingOf(path: string, entry: Entry, { keepFloat8 }: LoadOptions): En
       entry,
       `of shape ${describe(shape)}, past ${MAX_RANK} dims or 2^50 elements`,
     );
+  if (keepInt8 && code === CODES.uint8) return { bytes: 1, dtype: 'uint8' };
+  if (keepInt8 && code === CODES.int8) return { bytes: 1, dtype: 'int8' };
   return keepFloat8 && code === CODES[FLOAT8] ? { bytes: 1, dtype: FLOAT8 } : encoding;
 }
 

@@ -37,6 +37,8 @@ const DESCRIPTIONS: Partial<Record<DType, string>> = {
   float16: '<f2',
   int32: '<i4',
   bool: '|b1',
+  uint8: '|u1',
+  int8: '|i1',
 };
 
 async function readText(file: Input): Promise<{ text: string; dataStart: number }> {
@@ -127,10 +129,14 @@ async function readArray(file: Input, options: LoadOptions): Promise<Tensor> {
 /** Reads a NumPy array. Integers give int32 and float64 gives float32, where their values fit. */
 export async function loadNpy(
   source: InputSource,
-  options?: Pick<LoadOptions, 'device' | 'dtype'>,
+  options?: Pick<LoadOptions, 'device' | 'dtype' | 'keepInt8'>,
 ): Promise<Tensor> {
   breakGraph('loadNpy');
-  const read = readOptions('loadNpy', options, { device: KINDS.device, dtype: LOAD_OPTIONS.dtype });
+  const read = readOptions('loadNpy', options, {
+    device: KINDS.device,
+    dtype: LOAD_OPTIONS.dtype,
+    keepInt8: KINDS.boolean,
+  });
   const bytes = inMemory(source);
   return scope(() =>
     bytes

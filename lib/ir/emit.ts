@@ -19,6 +19,8 @@ export const STORED: Readonly<Partial<Record<DType, string>>> = {
   bfloat16: 'BFloat16',
   int32: 'int32_t',
   bool: 'bool',
+  uint8: 'uint8_t',
+  int8: 'signed char',
 };
 
 export const int64s = (values: readonly number[]): Parameter[] =>

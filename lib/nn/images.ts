@@ -36,45 +36,47 @@ export interface ConvLayerOptions extends ConvOptions, Placement {
   bias?: boolean;
 }
 
-function convParts(
-  rank: number,
-  {
-    inChannels,
-    outChannels,
-    kernelSize,
-  }: { inChannels: number; outChannels: number; kernelSize: Extent },
-  options: unknown,
-): [weight: Parameter, bias: Parameter | null, settings: ConvOptions] {
-  const name = `Conv${rank}d`;
-  const spec = { ...convOptions(rank), bias: KINDS.boolean, ...PLACEMENT };
-  const { bias = true, dtype, device, ...settings } = readOptions(name, options, spec);
-  const { groups = 1 } = settings;
-  for (const [key, channels] of Object.entries({ inChannels, outChannels })) {
-    if (expect(name, key, channels, KINDS.count) % groups !== 0)
-      throw badArgument(name, key, `a multiple of groups, ${groups}`, channels);
-  }
-  const taps = eachDim(rank, expect(name, 'kernelSize', kernelSize, extentOf(rank, KINDS.count)));
-  const filter = [inChannels / groups, ...taps];
-  const bound = 1 / Math.sqrt(countOf(filter));
-  const make = (shape: number[]): Parameter =>
-    makeParameter(name, shape, { dtype, device }, (x) => uniform_(x, { a: -bound, b: bound }));
-  return [make([outChannels, ...filter]), bias ? make([outChannels]) : null, settings];
-}
-
-export class Conv1d extends Module {
-  /** `[outChannels, inChannels / groups, kernelSize]` */
+abstract class Convolution extends Module {
+  /** `[outChannels, inChannels / groups, ...kernelSize]` */
   weight: Parameter;
   bias: Parameter | null;
-  private readonly settings: ConvOptions;
+  protected readonly settings: ConvOptions;
 
   constructor(
+    rank: number,
     readonly inChannels: number,
     readonly outChannels: number,
     readonly kernelSize: Extent,
-    options?: ConvLayerOptions,
+    options: unknown,
   ) {
     super();
-    [this.weight, this.bias, this.settings] = convParts(1, this, options);
+    const name = `Conv${rank}d`;
+    const spec = { ...convOptions(rank), bias: KINDS.boolean, ...PLACEMENT };
+    const { bias = true, dtype, device, ...settings } = readOptions(name, options, spec);
+    const { groups = 1 } = settings;
+    for (const [key, channels] of Object.entries({ inChannels, outChannels })) {
+      if (expect(name, key, channels, KINDS.count) % groups !== 0)
+        throw badArgument(name, key, `a multiple of groups, ${groups}`, channels);
+    }
+    const taps = eachDim(rank, expect(name, 'kernelSize', kernelSize, extentOf(rank, KINDS.count)));
+    const filter = [inChannels / groups, ...taps];
+    const bound = 1 / Math.sqrt(countOf(filter));
+    const make = (shape: number[]): Parameter =>
+      makeParameter(name, shape, { dtype, device }, (x) => uniform_(x, { a: -bound, b: bound }));
+    this.weight = make([outChannels, ...filter]);
+    this.bias = bias ? make([outChannels]) : null;
+    this.settings = settings;
+  }
+}
+
+export class Conv1d extends Convolution {
+  constructor(
+    inChannels: number,
+    outChannels: number,
+    kernelSize: Extent,
+    options?: ConvLayerOptions,
+  ) {
+    super(1, inChannels, outChannels, kernelSize, options);
   }
 
   forward(x: Tensor): Tensor {
@@ -82,20 +84,14 @@ export class Conv1d extends Module {
   }
 }
 
-export class Conv2d extends Module {
-  /** `[outChannels, inChannels / groups, rows, columns]` */
-  weight: Parameter;
-  bias: Parameter | null;
-  private readonly settings: ConvOptions;
-
+export class Conv2d extends Convolution {
   constructor(
-    readonly inChannels: number,
-    readonly outChannels: number,
-    readonly kernelSize: Extent,
+    inChannels: number,
+    outChannels: number,
+    kernelSize: Extent,
     options?: ConvLayerOptions,
   ) {
-    super();
-    [this.weight, this.bias, this.settings] = convParts(2, this, options);
+    super(2, inChannels, outChannels, kernelSize, options);
   }
 
   forward(x: Tensor): Tensor {

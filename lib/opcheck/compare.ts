@@ -29,6 +29,8 @@ export const ROUNDING: Readonly<Record<DType, number>> = {
   float8_e4m3: 2 ** -4,
   int32: 0,
   bool: 0,
+  uint8: 0,
+  int8: 0,
 };
 
 /** The `position`th index of `shape`, in row-major order. */

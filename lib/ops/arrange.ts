@@ -88,12 +88,17 @@ export function pad(x: Tensor, pads: readonly number[], options?: PadOptions): T
   return temporaries(() => {
     let padded = x;
     for (let i = 0; i < pads.length; i += 2) {
-      const [dim, before, after] = [rank - 1 - i / 2, pads[i], pads[i + 1]];
-      const size = x.shape[dim];
+      const dim = rank - 1 - i / 2;
+      let [before, after, size] = [pads[i], pads[i + 1], x.shape[dim]];
       const most = mode === 'constant' ? Infinity : EXTENSIONS[mode].most(size);
       if (Math.min(before, 0) + Math.min(after, 0) < -size || Math.max(before, after) > most) {
         const expected = `amounts that fit the ${size} of dim ${dim}, in mode '${mode}'`;
         throw badArgument('pad', 'pads', expected, pads, 'SHAPE_MISMATCH');
+      }
+      if (mode === 'circular' && Math.min(before, after) < 0) {
+        // What is left after the cut is what wraps around.
+        padded = padDim(padded, dim, Math.min(before, 0), Math.min(after, 0));
+        [before, after, size] = [Math.max(before, 0), Math.max(after, 0), padded.shape[dim]];
       }
       if (mode === 'constant' || Math.max(before, after) <= 0)
         padded = padDim(padded, dim, before, after, value);
@@ -102,7 +107,7 @@ export function pad(x: Tensor, pads: readonly number[], options?: PadOptions): T
         padded = padded.indexSelect(dim, EXTENSIONS[mode].source(places, size));
       }
     }
-    return padded.storage === x.storage ? padded.clone() : padded;
+    return apart(padded, x);
   });
 }
 

@@ -3,7 +3,7 @@ import { badArgument } from '../backend/errors';
 import type { DType, View } from '../backend/view';
 import { expect, expectDtype, KINDS, oneOf, readOptions } from '../core/checks';
 import { register } from '../core/dispatch';
-import { isFloating, roundTo } from '../core/dtype';
+import { isFloating, isInteger, promote, roundTo } from '../core/dtype';
 import { DIVISIONS } from '../core/faults';
 import type { OpDefinition, Spec } from '../core/registry';
 import { temporaries } from '../core/scope';
@@ -38,7 +38,7 @@ function arithmetic(
       if (dtype === 'bool' && ['sub', 'pow', ...DIVISIONS].includes(name)) {
         throw badArgument(name, 'x', "a number tensor (use to('int32'))", x, 'DTYPE_MISMATCH');
       }
-      if (dtype === 'int32' && typeof y === 'number') expectIntegerDomain(name, y);
+      if (isInteger(dtype) && typeof y === 'number') expectIntegerDomain(name, y);
       return { shape: commonShape(name, [x, y]), dtype };
     },
     sharding: elementwise,
@@ -64,7 +64,8 @@ function predicate(name: string, fn = name): Binary {
     name,
     schema: SCHEMA,
     meta({ x, y }): Spec {
-      expectHeld(name, 'y', y, commonDtype([x, y]));
+      // Integers of every width are compared in int32.
+      expectHeld(name, 'y', y, promote(commonDtype([x, y]), 'int32'));
       return { shape: commonShape(name, [x, y]), dtype: 'bool' };
     },
     sharding: elementwise,
@@ -99,8 +100,8 @@ function roundedQuotient(name: string): Binary {
 function bitwise(name: string, takesBool: boolean): Binary {
   return arithmetic(name, {
     dtype(common) {
-      if (common === 'int32' || (common === 'bool' && takesBool)) return common;
-      const expected = takesBool ? 'int32 or bool' : 'int32';
+      if (isInteger(common) || (common === 'bool' && takesBool)) return common;
+      const expected = takesBool ? 'an integer or bool' : 'an integer';
       throw badArgument(name, "the operands' dtype", expected, common, 'DTYPE_MISMATCH');
     },
   });
@@ -319,7 +320,7 @@ defineMethods({
   },
   not() {
     // `or` checks that integers are 0 or 1.
-    return this.dtype === 'int32' ? temporaries(() => this.or(0).eq(0)) : this.eq(0);
+    return isInteger(this.dtype) ? temporaries(() => this.or(0).eq(0)) : this.eq(0);
   },
   clamp(min, max) {
     return clamp({ x: this, min: min ?? undefined, max: max ?? undefined });

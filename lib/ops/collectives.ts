@@ -29,8 +29,14 @@ function expectOperands(name: CollectiveName, { x, ranks }: Operands): void {
       `distinct ranks below ${size}, with ${rank} among them`,
       ranks,
     );
-  if (SUMS.includes(name) && x.dtype === 'bool')
-    throw badArgument(name, 'x', "a number tensor (use to('int32'))", x, 'DTYPE_MISMATCH');
+  if (SUMS.includes(name) && BYTES[x.dtype] === 1)
+    throw badArgument(
+      name,
+      'x',
+      "a number tensor of 16 or 32 bits (use to('int32'))",
+      x,
+      'DTYPE_MISMATCH',
+    );
   const { nccl, mpi } = job;
   const isCarried = nccl && x.device !== 'cpu' ? x.device === nccl.device : mpi || size === 1;
   if (!isCarried && x.device !== 'meta')

@@ -1,8 +1,8 @@
 import { badArgument } from '../backend/errors';
-import { localShape, viewOf, type DType, type Shape } from '../backend/view';
+import { BYTES, localShape, viewOf, type DType, type Shape } from '../backend/view';
 import { check, expect, expectTensor, KINDS, readOptions } from '../core/checks';
 import { register } from '../core/dispatch';
-import { fitsInt32, isFloating } from '../core/dtype';
+import { fits, fitsInt32, isFloating, isInteger } from '../core/dtype';
 import { refuseFloat8 } from '../core/float8';
 import { temporaries } from '../core/scope';
 import { wholeOf } from '../core/shards';
@@ -67,18 +67,16 @@ const arangeOp = register({
     if (dtype === 'bool')
       throw badArgument('arange', 'dtype', 'a number type', dtype, 'DTYPE_MISMATCH');
     const count = Math.max(Math.ceil((end - start) / step), 0);
-    if (
-      dtype === 'int32' &&
-      ![start, step, start + Math.max(count - 1, 0) * step].every(fitsInt32)
-    ) {
+    const ends = [start, start + Math.max(count - 1, 0) * step];
+    if (isInteger(dtype) && !(fitsInt32(step) && ends.every((value) => fits(dtype, value)))) {
       throw badArgument(
         'arange',
         '[start, end, step]',
-        "whole numbers that fit int32 (or pass { dtype: 'float32' })",
+        `whole numbers that fit ${dtype} (or pass { dtype: 'float32' })`,
         [start, end, step],
       );
     }
-    return { shape: [count], dtype };
+    return { shape: [count], dtype: isInteger(dtype) ? 'int32' : dtype };
   },
   launches: ({ start, step }, out) => ({
     kernel: 'Arange',
@@ -199,7 +197,9 @@ export function arange(first: number, second?: unknown, third?: unknown, fourth?
   const options = typeof rest.at(-1) === 'number' && rest.length < 3 ? undefined : rest.pop();
   const [start, end, step = 1] = (rest.length > 0 ? [first, ...rest] : [0, first]) as number[];
   return create('arange', options, { dtype: 'int32' }, (placement) =>
-    arangeOp({ start, end, step, ...placement }),
+    BYTES[placement.dtype] > 1
+      ? arangeOp({ start, end, step, ...placement })
+      : temporaries(() => arangeOp({ start, end, step, ...placement }).to(placement.dtype)),
   );
 }
 

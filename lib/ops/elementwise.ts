@@ -2,7 +2,7 @@
 import { badArgument } from '../backend/errors';
 import type { Launch } from '../backend/launch';
 import type { DType, Shape, View } from '../backend/view';
-import { category, fitsInt32, holdsFloats, isFloating, promote } from '../core/dtype';
+import { category, fits, fitsInt32, holdsFloats, isFloating, promote } from '../core/dtype';
 import { broadcastShapes, broadcastView } from '../core/shape';
 import type { Tensor } from '../core/tensor';
 
@@ -54,11 +54,11 @@ export function commonDtype(operands: readonly (View | number)[], strict = false
 
 /** Refuses a number that `dtype` would silently change into another. */
 export function expectHeld(where: string, name: string, operand: Operand, dtype: DType): void {
-  if (typeof operand === 'number' && dtype === 'int32' && !fitsInt32(operand)) {
+  if (typeof operand === 'number' && !fits(dtype, operand)) {
     throw badArgument(
       where,
       name,
-      "a whole number that fits int32 (or use to('float32') on the tensor)",
+      `a whole number that fits ${dtype} (or use to('float32') on the tensor)`,
       operand,
       'DTYPE_MISMATCH',
     );

@@ -2,7 +2,7 @@
 import { badArgument } from '../backend/errors';
 import { BYTES, MAX_RANK, type DType, type Shape } from '../backend/view';
 import { KINDS, readOptions } from '../core/checks';
-import { fitsInt32, holdsFloats } from '../core/dtype';
+import { fits, holdsFloats, isInteger } from '../core/dtype';
 import { mode, untraced } from '../core/mode';
 import { temporaries } from '../core/scope';
 import { countOf } from '../core/shape';
@@ -14,14 +14,20 @@ export type NestedArray<T> = T | readonly NestedArray<T>[];
 /** Spelled out, so that the package's types do not need Node's. */
 type TypedArray = ArrayBufferView & ArrayLike<number | bigint> & { [Symbol.toStringTag]: string };
 export type TensorData = NestedArray<number | boolean | TypedArray>;
-export type HostArray = Float32Array | Int32Array | Uint8Array;
+export type HostArray = Float32Array | Int32Array | Uint8Array | Int8Array;
 
 /** Narrower floats travel as float32. */
-function hostDtype(dtype: DType): 'float32' | 'int32' | 'bool' {
-  return dtype === 'int32' || dtype === 'bool' ? dtype : 'float32';
+function hostDtype(dtype: DType): keyof typeof HOST_ARRAYS {
+  return isInteger(dtype) || dtype === 'bool' ? dtype : 'float32';
 }
 
-const HOST_ARRAYS = { float32: Float32Array, int32: Int32Array, bool: Uint8Array };
+const HOST_ARRAYS = {
+  float32: Float32Array,
+  int32: Int32Array,
+  bool: Uint8Array,
+  uint8: Uint8Array,
+  int8: Int8Array,
+};
 
 function isTypedArray(value: unknown): value is TypedArray {
   return ArrayBuffer.isView(value) && !(value instanceof DataView);
@@ -47,6 +53,7 @@ function survey(data: unknown): { shape: number[]; dtype: DType } {
 function flatten(data: unknown, shape: Shape, dtype: DType, booleansOnly: boolean): HostArray {
   const HostType = HOST_ARRAYS[hostDtype(dtype)];
   if (data instanceof HostType && dtype !== 'bool') return data;
+  if (data instanceof Uint8ClampedArray && dtype === 'uint8') return new Uint8Array(data);
   if (data instanceof Float64Array && holdsFloats(dtype)) return new Float32Array(data);
   if (countOf(shape) >= 2 ** 32)
     throw badArgument('tensor', 'data', 'fewer than 2^32 elements', shape);
@@ -76,8 +83,7 @@ function flatten(data: unknown, shape: Shape, dtype: DType, booleansOnly: boolea
       );
     }
     const value = Number(item);
-    if (dtype === 'int32' && !fitsInt32(value))
-      throw refuse('a whole number that fits int32', item);
+    if (!fits(dtype, value)) throw refuse(`a whole number that fits ${dtype}`, item);
     values[next++] = dtype === 'bool' ? Number(value !== 0) : value;
   };
   visit(data, 0);

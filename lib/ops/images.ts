@@ -165,7 +165,11 @@ export function interpolate(x: Tensor, options: InterpolateOptions): Tensor {
       const length = size ? amount : Math.floor(spatial[i] * amount);
       if (length === 0)
         throw badArgument(name, 'scaleFactor', 'one that leaves an element', amount);
-      return resized(y, 2 + i, length, size ? spatial[i] / length : 1 / amount, given);
+      // As in PyTorch, a factor that leaves the size as it is, or for 'nearest' doubles it, does just that.
+      const ratio = length / spatial[i];
+      const isWhole =
+        mode === 'nearest' ? ratio === 1 || ratio === 2 : ratio === 1 && mode !== 'bicubic';
+      return resized(y, 2 + i, length, size || isWhole ? spatial[i] / length : 1 / amount, given);
     }, x);
     return result.to(x.dtype);
   });

@@ -26,12 +26,21 @@ function clashes(x: Tensor, y: Tensor): boolean {
   return x.storage.serial === y.storage.serial && !identical;
 }
 
-/** That `x` can take a `result` computed from itself and `y`. */
-function expectFits(name: string, x: Tensor, y: Operand, result: DType): void {
+export function expectWritable(name: string, x: Tensor): void {
   if (repeatsElements(x))
     throw badArgument(name, 'the target', 'a tensor that is not expanded (use clone())', x);
   if (x.storage.isCopy)
     throw badArgument(name, 'the target', 'other than a part of a fully sharded tensor', x);
+}
+
+/** Whether autograd must follow an op on these arguments. */
+export function isTracked(...values: readonly unknown[]): boolean {
+  return mode.grad && values.some((value) => value instanceof Tensor && value.requiresGrad);
+}
+
+/** That `x` can take a `result` computed from itself and `y`. */
+function expectFits(name: string, x: Tensor, y: Operand, result: DType): void {
+  expectWritable(name, x);
   expectHeld(name, 'y', y, x.dtype);
   if (y instanceof Tensor && !broadcastsTo(y.shape, x.shape)) {
     throw badArgument(
@@ -135,11 +144,9 @@ export function replaceWith(
   compute: (before: Tensor) => Tensor,
 ): Tensor {
   expectOverwriteLands(name, expectTensor(name, 'the target', x));
-  const isTracked = (value: unknown): boolean => value instanceof Tensor && value.requiresGrad;
   const fitting = (result: Tensor): Tensor => (expectFits(name, x, result, result.dtype), result);
   // The clone is for a derivative that needs the values as they were.
-  if (mode.grad && [x, ...others].some(isTracked))
-    return rewrite(name, x, () => fitting(compute(x.clone())));
+  if (isTracked(x, ...others)) return rewrite(name, x, () => fitting(compute(x.clone())));
   temporaries(() => void assign(x, fitting(compute(x))));
   return x;
 }

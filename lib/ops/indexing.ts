@@ -15,6 +15,7 @@ import { replaceWith } from './in-place';
 import { gather, scatterSum } from './lookup';
 import { dimOf, expectLayout, indexOperand, operand } from './operands';
 import { searchsorted } from './order';
+import { scatterAs } from './scatter';
 
 /** A list of indices into `dim`, where a scalar counts as a list of one. */
 function listFor(name: string, x: Tensor, index: Tensor): Tensor {
@@ -42,13 +43,6 @@ function writeSlices(
 }
 
 type Slices = Parameters<typeof writeSlices>[1];
-
-function copySlices(name: string, slices: Slices): Tensor {
-  const [x, , , source] = slices;
-  return writeSlices(name, slices, (dim, list) =>
-    x.scatter(dim, spread(list, dim, source), source),
-  );
-}
 
 const ADD_OPTIONS = { alpha: KINDS.number };
 
@@ -184,12 +178,15 @@ defineMethods({
     );
   },
   indexCopy(dim, index, source) {
-    return copySlices('indexCopy', [this, dim, index, source]);
+    return writeSlices('indexCopy', [this, dim, index, source], (along, list) =>
+      this.scatter(along, spread(list, along, source), source),
+    );
   },
   indexCopy_(dim, index, source) {
-    return replaceWith('indexCopy_', this, [source], (x) =>
-      copySlices('indexCopy_', [x, dim, index, source]),
+    writeSlices('indexCopy_', [this, dim, index, source], (along, list) =>
+      scatterAs('indexCopy_', this, along, spread(list, along, source), source),
     );
+    return this;
   },
   maskedFill(mask, value) {
     return fillMasked('maskedFill', this, mask, value);

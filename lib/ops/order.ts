@@ -2,7 +2,7 @@
 import { badArgument, formatShape } from '../backend/errors';
 import { expectShape, KINDS, readOptions } from '../core/checks';
 import { register } from '../core/dispatch';
-import { isFloating } from '../core/dtype';
+import { fitsInt32, isFloating } from '../core/dtype';
 import { temporaries } from '../core/scope';
 import { axis, sameShape } from '../core/shape';
 import { defineMethods, type Tensor } from '../core/tensor';
@@ -10,7 +10,7 @@ import { eachPoint } from '../ir/launch';
 import { apply, fold, int, load, select, store, type Scalar, type Term } from '../ir/trace';
 import { registerBody } from './bodies';
 import { arange, constantLike, full } from './creation';
-import { commonDtype, type Operand } from './elementwise';
+import type { Operand } from './elementwise';
 import { dimOf, expectLayout, indexOperand, operand } from './operands';
 import type { ReduceOptions } from './reductions';
 
@@ -128,11 +128,10 @@ export function searchsorted(
   const { right = false } = readOptions('searchsorted', options, { right: KINDS.boolean });
   const { device } = operand('searchsorted', 'sorted', sorted);
   if (typeof values !== 'number') return searchOp({ sorted, values, right });
-  const dtype = Number.isInteger(values) || isFloating(sorted.dtype) ? undefined : 'float32';
-  return temporaries(() => {
-    const value = full([], values, { dtype: dtype ?? commonDtype([sorted, values]), device });
-    return searchOp({ sorted, values: value, right });
-  });
+  const dtype = isFloating(sorted.dtype) ? sorted.dtype : fitsInt32(values) ? 'int32' : 'float32';
+  return temporaries(() =>
+    searchOp({ sorted, values: full([], values, { dtype, device }), right }),
+  );
 }
 
 export interface BincountOptions {

@@ -18,7 +18,7 @@ import { defineMethods, type Tensor } from '../core/tensor';
 import { where } from './binary';
 import { dense, type Placement } from './copies';
 import { create, shapeFor, TENSOR_OPTIONS, type TensorOptions } from './creation';
-import { commonShape, pointwise } from './elementwise';
+import { commonShape, expectHeld, pointwise } from './elementwise';
 import { drawState, GENERATOR_OPTION, type GeneratorOption } from './generator';
 import { SHARE } from './operands';
 import { numbered } from './sharding/labels';
@@ -100,15 +100,18 @@ export function randint(low: number, high: number, shape: Shape, options?: Rando
       (value) => value > low && fitsInt32(value - 1),
     ),
   );
-  return createRandom('randint', options, { dtype: 'int32' }, ({ dtype }, draw) =>
-    randintOp({ low, high, shape: shapeFor('randint', shape), state: draw() }).to(dtype),
-  );
+  return createRandom('randint', options, { dtype: 'int32' }, ({ dtype }, draw) => {
+    expectHeld('randint', 'low', low, dtype);
+    expectHeld('randint', 'high - 1', high - 1, dtype);
+    return randintOp({ low, high, shape: shapeFor('randint', shape), state: draw() }).to(dtype);
+  });
 }
 
 /** The whole numbers below `n`, in a random order. */
 export function randperm(n: number, options?: RandomOptions): Tensor {
   return createRandom('randperm', options, { dtype: 'int32' }, ({ dtype }, draw) => {
     const shape = [expect('randperm', 'n', n, KINDS.size)];
+    expectHeld('randperm', 'n - 1', Math.max(n - 1, 0), dtype);
     const order = (): Tensor =>
       randintOp({ low: -(2 ** 31), high: 2 ** 31, shape, state: draw() }).argsort();
     // Keys that tie keep their order, which the other permutation has made random.

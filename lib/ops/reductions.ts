@@ -110,7 +110,7 @@ const cumsum = register({
   name: 'cumsum',
   schema: { x: 'tensor', dim: 'int', reverse: 'boolean?' },
   prepare: prepareLines('cumsum'),
-  meta: ({ x }) => ({ shape: x.shape, dtype: x.dtype === 'bool' ? 'int32' : x.dtype }),
+  meta: ({ x }) => ({ shape: x.shape, dtype: isFloating(x.dtype) ? x.dtype : 'int32' }),
   sharding: alongDim,
   launches: ({ x, dim, reverse = false }, out) => ({
     kernel: 'Cumsum',
@@ -249,7 +249,9 @@ defineMethods({
     const { dtype } = readOptions('cumsum', options, { dtype: KINDS.dtype });
     if (dtype === 'bool')
       throw badArgument('cumsum', 'dtype', 'a number type', dtype, 'DTYPE_MISMATCH');
-    return dtype ? temporaries(() => cumsum({ x: this.to(dtype), dim })) : cumsum({ x: this, dim });
+    return dtype
+      ? temporaries(() => cumsum({ x: this.to(dtype), dim }).to(dtype))
+      : cumsum({ x: this, dim });
   },
   topk(k, options) {
     const { dim = -1 } = readOptions('topk', options, { dim: KINDS.int });

@@ -4,7 +4,9 @@ import type { Launch } from '../backend/launch';
 import type { DType, View } from '../backend/view';
 import { expect, expectDtype, KINDS, oneOf, readOptions } from '../core/checks';
 import { register } from '../core/dispatch';
-import { isFloating } from '../core/dtype';
+import { isFloating, isInteger, RANGES } from '../core/dtype';
+import { expectOverwriteLands } from '../core/lost-writes';
+import { withMode } from '../core/mode';
 import type { Spec } from '../core/registry';
 import { temporaries } from '../core/scope';
 import { axis } from '../core/shape';
@@ -15,7 +17,7 @@ import { where } from './binary';
 import { registerBody } from './bodies';
 import { constantLike } from './creation';
 import { copy, expectHeld, type Operand } from './elementwise';
-import { replaceWith } from './in-place';
+import { expectWritable, isTracked, replaceWith } from './in-place';
 import { dimOf, expectLayout, indexOperand, operand } from './operands';
 import { numbered } from './sharding/labels';
 import { byDims } from './sharding/rules';
@@ -88,16 +90,32 @@ function scatteredExactly(name: string, args: Indexing<Tensor> & { src: Tensor }
   return spec;
 }
 
-/** Copies `x`, and then stores `src` in it, or with `fn` combines the two. */
-function scattering(args: Indexing<View> & { src: View }, out: View, fn?: string): Launch[] {
+/** Stores `src` in `out`, or with `fn` combines the two. */
+function writing(args: Indexing<View> & { src: View }, out: View, fn?: string): Launch[] {
   const { x, dim, index, src } = args;
-  const writes = scatterLaunch(index, dim < 0 ? dim + x.shape.length : dim, (at) => {
+  return scatterLaunch(index, dim < 0 ? dim + x.shape.length : dim, (at) => {
     const [target, value] = [named(args, at), load(src, at)];
     if (fn) update(out, target, fn, value);
     else store(out, target, value);
   });
-  return [copy(out, x), ...writes];
 }
+
+function scattering(args: Indexing<View> & { src: View }, out: View, fn?: string): Launch[] {
+  return [copy(out, args.x), ...writing(args, out, fn)];
+}
+
+/** For a change that autograd need not follow. It touches only the elements that the index names. */
+const scatterInPlace = register({
+  name: 'scatter_',
+  schema: SCATTER,
+  mutates: ['x'],
+  meta(args) {
+    scatteredExactly('scatter_', args);
+    expectWritable('scatter_', args.x);
+    return [];
+  },
+  launches: (args) => writing(args, args.x),
+});
 
 const scatter = register({
   name: 'scatter',
@@ -112,13 +130,17 @@ const scatter = register({
   }),
 });
 
-/** Each reduction's scalar function, and what leaves a float and an int32 as they are. */
-const COMBINES = {
-  sum: ['add', 0, 0],
-  prod: ['mul', 1, 1],
-  amax: ['maximum', -Infinity, -(2 ** 31)],
-  amin: ['minimum', Infinity, 2 ** 31 - 1],
-} as const;
+const SCALAR_FUNCTIONS = { prod: 'mul', amax: 'maximum', amin: 'minimum' } as const;
+
+/** What leaves any value of `dtype` as it is. */
+function neutralOf(reduce: Exclude<Reduction, 'mean'>, dtype: DType): number {
+  const [least, largest] = isInteger(dtype)
+    ? RANGES[dtype]
+    : dtype === 'bool'
+      ? [0, 1]
+      : [-Infinity, Infinity];
+  return { sum: 0, prod: 1, amax: least, amin: largest }[reduce];
+}
 
 const accumulatorOf = (dtype: DType): DType => (isFloating(dtype) ? 'float32' : 'int32');
 
@@ -147,7 +169,7 @@ const scatterReduce = register({
     dtype: accumulatorOf(args.x.dtype),
   }),
   sharding: alongIndex,
-  launches: (args, out) => scattering(args, out, COMBINES[args.reduce][0]),
+  launches: (args, out) => scattering(args, out, SCALAR_FUNCTIONS[args.reduce]),
   saves: ['x', 'index', 'src', 'out'],
   backward(grad, { x, dim, index, src, reduce, out }): { x: Tensor; src: Tensor } {
     const read = (tensor: Tensor): Tensor => tensor.gather(dim, index);
@@ -190,10 +212,7 @@ function reduceInto(
   const combine = reduce === 'mean' ? 'sum' : reduce;
   return temporaries(() => {
     const src = covered(given.src, index);
-    const neutral = COMBINES[combine][isFloating(x.dtype) ? 1 : 2];
-    const start = includeSelf
-      ? x
-      : x.scatter(dim, index, x.dtype === 'bool' ? Number(neutral > 0) : neutral);
+    const start = includeSelf ? x : x.scatter(dim, index, neutralOf(combine, x.dtype));
     const args = { x: start, dim, index, src };
     const total =
       combine === 'sum' ? scatterAdd(args) : scatterReduce({ ...args, reduce: combine });
@@ -204,15 +223,37 @@ function reduceInto(
   });
 }
 
-function scatterInto(name: string, x: Tensor, dim: number, index: Tensor, given: Operand): Tensor {
+function operandsOf(
+  name: string,
+  given: Indexing<Tensor> & { src: Operand },
+): Indexing<Tensor> & { src: Tensor } {
+  const { x, dim, index } = given;
   dimOf(name, x, dim);
-  expectIndex(name, { x, dim, index });
-  expectHeld(name, 'src', expect(name, 'src', given, KINDS.operand), x.dtype);
-  return temporaries(() => {
-    const src = typeof given === 'number' ? constantLike(x, given, index.shape) : given;
-    scattered(name, { x, dim, index, src });
-    return scatter({ x, dim, index, src: covered(src, index) });
+  expectIndex(name, given);
+  expectHeld(name, 'src', expect(name, 'src', given.src, KINDS.operand), x.dtype);
+  const src = typeof given.src === 'number' ? constantLike(x, given.src, index.shape) : given.src;
+  scattered(name, { x, dim, index, src });
+  return { x, dim, index, src: covered(src, index) };
+}
+
+/** `scatter_`, with the name that its errors have. */
+export function scatterAs(
+  name: string,
+  x: Tensor,
+  dim: number,
+  index: Tensor,
+  src: Operand,
+): Tensor {
+  temporaries(() => {
+    const args = operandsOf(name, { x, dim, index, src });
+    const overlaps = [index, args.src].some(({ storage }) => storage.serial === x.storage.serial);
+    if (overlaps || x.sharding || isTracked(x, src))
+      return void replaceWith(name, x, [src], (before) => scatter({ ...args, x: before }));
+    expectOverwriteLands(name, x);
+    expectWritable(name, x);
+    withMode({ grad: false }, () => scatterInPlace(args));
   });
+  return x;
 }
 
 function readReduction(name: string, reduce: unknown, options: unknown): [Reduction, boolean] {
@@ -255,10 +296,10 @@ defineMethods({
     return takeAlong({ x: this, dim, index: indexOperand('gather', 'index', index, this) });
   },
   scatter(dim, index, src) {
-    return scatterInto('scatter', this, dim, index, src);
+    return temporaries(() => scatter(operandsOf('scatter', { x: this, dim, index, src })));
   },
   scatter_(dim, index, src) {
-    return replaceWith('scatter_', this, [src], (x) => scatterInto('scatter_', x, dim, index, src));
+    return scatterAs('scatter_', this, dim, index, src);
   },
   scatterAdd(dim, index, src) {
     return reduceInto('scatterAdd', { x: this, dim, index, src }, 'sum', true);

@@ -2,7 +2,7 @@
 import { badArgument } from '../backend/errors';
 import type { DType } from '../backend/view';
 import { expect, KINDS, readOptions } from '../core/checks';
-import { isFloating } from '../core/dtype';
+import { isFloating, isInteger } from '../core/dtype';
 import { temporaries } from '../core/scope';
 import { defineMethods, type Tensor } from '../core/tensor';
 import { float, select, type Scalar } from '../ir/trace';
@@ -259,8 +259,8 @@ defineMethods({
   },
   bitwiseNot() {
     if (this.dtype === 'bool') return this.not();
-    if (this.dtype === 'int32') return this.bitwiseXor(-1);
-    throw badArgument('bitwiseNot', 'the tensor', 'int32 or bool', this, 'DTYPE_MISMATCH');
+    if (isInteger(this.dtype)) return this.bitwiseXor(this.dtype === 'uint8' ? 255 : -1);
+    throw badArgument('bitwiseNot', 'the tensor', 'an integer or bool', this, 'DTYPE_MISMATCH');
   },
   lerp(end, weight) {
     return lerp('lerp', this, end, weight);

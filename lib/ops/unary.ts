@@ -2,6 +2,7 @@ import { badArgument } from '../backend/errors';
 import type { DType } from '../backend/view';
 import { expectFloating, expectShape, oneOf, readOptions } from '../core/checks';
 import { register } from '../core/dispatch';
+import { isInteger } from '../core/dtype';
 import { defineMethods, type Tensor } from '../core/tensor';
 import { where } from './binary';
 import { floating, pointwise } from './elementwise';
@@ -62,7 +63,7 @@ const flat = (grad: Tensor): Tensor => grad.newFull(grad.shape, 0);
 /** Integers stay as they are. */
 function rounding(name: string): (x: Tensor) => Tensor {
   const op = unary(name, (x) => (expectFloating(name, 'x', x), x.dtype), undefined, flat);
-  return (x) => (signed(x, name) === 'int32' ? x.clone() : op(x));
+  return (x) => (isInteger(signed(x, name)) ? x.clone() : op(x));
 }
 
 const FUNCTIONS = {

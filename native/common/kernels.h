@@ -28,7 +28,7 @@ struct Strided : Array {
 // be the output itself, but overlaps it in no other way.
 struct Pointwise {
   ScalarFunction function;
-  bool exact;  // Compute in int32, and report `fault_of`. The inputs are then Int32 or Bool.
+  bool exact;  // Compute in int32, and report `fault_of`. No input is then floating.
   int32_t rank;
   int64_t sizes[kMaxRank];
   Strided<kMaxRank> out, inputs[3];

@@ -8,7 +8,8 @@ namespace {
 
 // In the order of DType.
 constexpr nccl::DataType kDataTypes[kDTypeCount] = {nccl::kFloat32, nccl::kFloat16, nccl::kBFloat16,
-                                                    nccl::kInt32,   nccl::kUint8,   nccl::kUint8};
+                                                    nccl::kInt32,   nccl::kUint8,   nccl::kUint8,
+                                                    nccl::kUint8,   nccl::kUint8};
 
 }  // namespace
 

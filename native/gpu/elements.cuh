@@ -17,8 +17,9 @@ inline constexpr int kThreads = 256;
 FT_DEVICE int64_t thread_index() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 inline Grid thread_for_each(int64_t count) { return {ceil_div(count, kThreads), kThreads}; }
 
-// Calls `visit` with a value of the C++ type that stores `dtype`.
-template <class Visitor>
+// Calls `visit` with a value of the C++ type that stores `dtype`. Only `kBytes` adds the 8-bit
+// integers, so that the kernels on floats do not carry them.
+template <bool kBytes = false, class Visitor>
 FT_DEVICE void with_element(DType dtype, Visitor visit) {
   switch (dtype) {
     case DType::Float32:
@@ -31,16 +32,22 @@ FT_DEVICE void with_element(DType dtype, Visitor visit) {
       return visit(int32_t{});
     case DType::Bool:
       return visit(bool{});
+    case DType::UInt8:
+      if constexpr (kBytes) visit(uint8_t{});
+      return;
+    case DType::Int8:
+      if constexpr (kBytes) visit(int8_t{});
+      return;
     case DType::Float8:  // Its copies have a kernel of their own, so that no other carries it.
       return;
   }
 }
 
 // Elements `index` onwards. For a width above 1 they must be aligned as `is_wide` requires.
-template <int kWidth = 1, class T = float>
+template <int kWidth = 1, class T = float, bool kBytes = kIsInteger<T>>
 FT_DEVICE Pack<T, kWidth> load(const Array& array, int64_t index) {
   Pack<T, kWidth> result;
-  with_element(array.dtype, [&](auto element) {
+  with_element<kBytes>(array.dtype, [&](auto element) {
     using Stored = decltype(element);
     const auto stored = *reinterpret_cast<const Pack<Stored, kWidth>*>(
         static_cast<const Stored*>(array.data) + index);
@@ -55,9 +62,9 @@ FT_DEVICE Pack<float, kWidth> load_or(const Array& optional, int64_t index, floa
   return optional.data ? load<kWidth>(optional, index) : Pack<float, kWidth>::of(otherwise);
 }
 
-template <class T, int kWidth>
+template <class T, int kWidth, bool kBytes = kIsInteger<T>>
 FT_DEVICE void store(const Array& array, int64_t index, const Pack<T, kWidth>& pack) {
-  with_element(array.dtype, [&](auto element) {
+  with_element<kBytes>(array.dtype, [&](auto element) {
     using Stored = decltype(element);
     Pack<Stored, kWidth> stored;
 #pragma unroll

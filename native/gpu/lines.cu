@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads)
   const bool exists = line < kernel.outer * kernel.inner;
   State state = State::none();
   if (exists) {
-    with_element(kernel.x.dtype, [&](auto element) {
+    with_element<kIsInteger<typename State::Value>>(kernel.x.dtype, [&](auto element) {
       const auto* x =
           static_cast<const decltype(element)*>(kernel.x.data) + line_start(kernel, line);
 #pragma unroll 8

@@ -15,18 +15,15 @@ namespace ft::gpu {
 inline constexpr int kWide = 8;
 
 template <class T>
-inline constexpr bool kIsInteger = false;
-template <>
-inline constexpr bool kIsInteger<int32_t> = true;
-template <>
-inline constexpr bool kIsInteger<bool> = true;
+inline constexpr bool kIsInteger =
+    kIsSame<T, int32_t> || kIsSame<T, bool> || kIsSame<T, uint8_t> || kIsSame<T, signed char>;
 
 template <class To, class From>
 FT_DEVICE To convert(From value) {
   if constexpr (kIsInteger<To> && kIsInteger<From>) {
     return To(value);
-  } else if constexpr (kIsInteger<To> && sizeof(To) > 1) {
-    return truncate_to_int(float(value));
+  } else if constexpr (kIsInteger<To> && !kIsSame<To, bool>) {
+    return To(truncate_to_int(float(value)));
   } else {
     return To(float(value));
   }

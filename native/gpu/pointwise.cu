@@ -26,6 +26,7 @@ __global__ void __launch_bounds__(kThreads)
   int64_t offsets[1 + Function::kInputs] = {};
   locate<Function::kInputs>(kernel, index, offsets);
 
+  constexpr bool kBytes = kWidth == 1;
   Pack<T, kWidth> operands[3] = {}, result;
 #pragma unroll
   for (int i = 0; i < Function::kInputs; ++i) {
@@ -35,7 +36,7 @@ __global__ void __launch_bounds__(kThreads)
     } else if (kWidth > 1 && input.strides[kernel.rank - 1] == 0) {
       operands[i] = Pack<T, kWidth>::of(load<1, T>(input, offsets[1 + i])[0]);
     } else {
-      operands[i] = load<kWidth, T>(input, offsets[1 + i]);
+      operands[i] = load<kWidth, T, kBytes>(input, offsets[1 + i]);
     }
   }
 #pragma unroll
@@ -44,12 +45,12 @@ __global__ void __launch_bounds__(kThreads)
     if constexpr (kIsInteger<T>)
       report(fault, fault_of<Function::kFunction>(operands[0][i], operands[1][i]));
   }
-  store(kernel.out, offsets[0], result);
+  store<T, kWidth, kBytes>(kernel.out, offsets[0], result);
 }
 
 template <int kWidth>
 FT_DEVICE Pack<float, kWidth> load_any(const Array& array, int64_t index) {
-  if (array.dtype != DType::Float8) return load<kWidth>(array, index);
+  if (array.dtype != DType::Float8) return load<kWidth, float, true>(array, index);
   const auto stored = *reinterpret_cast<const Pack<Float8, kWidth>*>(
       static_cast<const Float8*>(array.data) + index);
   Pack<float, kWidth> values;
@@ -60,17 +61,17 @@ FT_DEVICE Pack<float, kWidth> load_any(const Array& array, int64_t index) {
 
 template <int kWidth>
 FT_DEVICE void store_any(const Array& array, int64_t index, const Pack<float, kWidth>& values) {
-  if (array.dtype != DType::Float8) return store(array, index, values);
+  if (array.dtype != DType::Float8) return store<float, kWidth, true>(array, index, values);
   Pack<Float8, kWidth> stored;
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) stored[i] = to_float8(values[i]);
   *reinterpret_cast<Pack<Float8, kWidth>*>(static_cast<Float8*>(array.data) + index) = stored;
 }
 
-// A copy from or to float8.
+// A copy from or to an 8-bit number, by way of float.
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads)
-    copy_float8(const FT_GRID_CONSTANT Pointwise kernel, int64_t count) {
+    copy_bytes(const FT_GRID_CONSTANT Pointwise kernel, int64_t count) {
   const int64_t index = thread_index() * kWidth;
   if (index >= count) return;
   int64_t offsets[2] = {};
@@ -87,6 +88,11 @@ __global__ void __launch_bounds__(kThreads)
     values = load_any<kWidth>(input, offsets[1]);
   }
   store_any(kernel.out, offsets[0], values);
+}
+
+bool has_byte_numbers(const Pointwise& kernel) {
+  const auto is_byte = [](const Array& array) { return array.dtype >= DType::Float8; };
+  return is_byte(kernel.out) || std::any_of(kernel.inputs, kernel.inputs + 3, is_byte);
 }
 
 bool runs_wide(const Pointwise& kernel) {
@@ -119,25 +125,25 @@ void launch_pointwise(const Context& context, const Pointwise& kernel) {
       return launch(context, pointwise<Function, int32_t, 1>, thread_for_each(count), kernel, count,
                     context.fault);
   }
-  if (runs_wide(kernel))
+  if (runs_wide(kernel) && !has_byte_numbers(kernel))
     return launch(context, pointwise<Function, float, kWide>, thread_for_each(count / kWide),
                   kernel, count, context.fault);
   launch(context, pointwise<Function, float, 1>, thread_for_each(count), kernel, count,
          context.fault);
 }
 
-void launch_copy_float8(const Context& context, const Pointwise& kernel) {
+void launch_copy_bytes(const Context& context, const Pointwise& kernel) {
   const int64_t count = kernel.count();
   if (runs_wide(kernel))
-    return launch(context, copy_float8<kWide>, thread_for_each(count / kWide), kernel, count);
-  launch(context, copy_float8<1>, thread_for_each(count), kernel, count);
+    return launch(context, copy_bytes<kWide>, thread_for_each(count / kWide), kernel, count);
+  launch(context, copy_bytes<1>, thread_for_each(count), kernel, count);
 }
 
 }  // namespace
 
 void run(const Context& context, const Pointwise& kernel) {
-  if (kernel.out.dtype == DType::Float8 || kernel.inputs[0].dtype == DType::Float8)
-    return launch_copy_float8(context, kernel);
+  if (kernel.function == ScalarFunction::copy && !kernel.exact && has_byte_numbers(kernel))
+    return launch_copy_bytes(context, kernel);
   with_functor(kernel.function,
                [&](auto function) { launch_pointwise<decltype(function)>(context, kernel); });
 }

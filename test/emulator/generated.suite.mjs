@@ -22,7 +22,7 @@ describe("generated kernels on the emulated 'hip'", () => {
   it("run ops' bodies: loads, stores, atomic updates, loops and faults", () => {
     for (const name of ['gather', 'scatterReduce', 'sort', 'cumprod', 'softplus'])
       verify(
-        CASES.findLast((entry) => entry.name === name && entry.grads && entry.args[0].values),
+        CASES.findLast((entry) => entry.name === name && entry.grads && entry.results[0].values),
         'hip',
       );
     const x = ft.ones([2], { dtype: 'int32', device: 'hip' });

@@ -1,9 +1,14 @@
 import assert from 'node:assert/strict';
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
 import * as ft from 'flashtrace';
+import ts from 'typescript';
 import { bodySourcesOf, everyStepSources } from '../support/bodies.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 import { modulesOf, planOf, withCompiler } from '../support/fusion.mjs';
 import { assertSame } from '../support/numbers.mjs';
+import { ROOT } from '../support/process.mjs';
+import { printedBy } from '../support/samples.mjs';
 import { sampler } from '../support/tensors.mjs';
 
 const chain = (x) =>
@@ -20,6 +25,21 @@ describe("an op's body", () => {
       for (const beta of [3, 0.3]) ft.softplus(ft.zeros([4, 5]), { beta });
     });
     assert.equal(sources.length, 2);
+  });
+
+  it('is all that the op in CONTRIBUTING.md needs', () => {
+    const page = readFileSync(join(ROOT, 'CONTRIBUTING.md'), 'utf8');
+    const sample = ts.transpile(/```ts\n(.*?)```/s.exec(page)[1], { target: 'es2022' });
+    const printed = printedBy(`
+      import * as ft from 'flashtrace';
+      import { axis } from './dist/core/shape.js';
+      import { load } from './dist/ir/trace.js';
+      import { registerBody } from './dist/ops/bodies.js';
+      ${sample}
+      const args = { x: ft.tensor([1, 2, 3]), dim: -1, by: 1 };
+      ft.opcheck(shift, args);
+      console.log(shift(args).toArray());`);
+    assert.equal(printed, '[ 0, 1, 2 ]\n');
   });
 
   it('fuses where it is pointwise', () => {

@@ -30,6 +30,6 @@ export function everyStepSources() {
     const [x, index] = ['bfloat16', 'int32'].map((dtype) => ft.zeros([3, 13], { dtype }));
     x.scatterReduce(1, index, x, 'amax');
     index.scatterAdd(1, index, index);
-    ft.ops.cummaxIndices({ x, dim: 1 });
+    ft.ops.cummaxIndices({ x: x.to('int8'), dim: 1 });
   }));
 }

@@ -160,6 +160,7 @@ export const WITHOUT_DERIVATIVE = {
   ...each('bitwiseAnd bitwiseOr bitwiseXor bitwiseLeftShift bitwiseRightShift', (m) => [
     { x: m.ints([2, 3], 99), y: m.ints([3], 9) },
   ]),
+  scatter_: (m) => [scattering(m)],
   fromEnd: (m) => [{ index: m.ints([5], 6).sub(3), size: 3 }],
   checkedBelow: (m) => [{ x: m.ints([5], 3), limit: 3 }],
   oneHot: (m) => [{ x: m.ints([5], 3), numClasses: 3 }],

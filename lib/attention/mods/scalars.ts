@@ -34,6 +34,10 @@ function noScalarForm(what: string): FlashtraceError {
   );
 }
 
+function refuseBytes(dtype: unknown): void {
+  if (dtype === 'uint8' || dtype === 'int8') throw noScalarForm('An 8-bit integer');
+}
+
 export class Scalars implements ModTracer {
   readonly list = new StepList();
   readonly tensors: Tensor[] = [];
@@ -75,6 +79,7 @@ export class Scalars implements ModTracer {
 
   apply(op: Op, args: Arguments): Tensor | Tensor[] {
     checkModOp(op.name);
+    refuseBytes(args.dtype);
     if (op.name === 'gather') return this.gather(op, args);
     // A view of a captured tensor is captured in its turn, and so is the data of `tensor`.
     const base = op.aliases && (args[op.aliases] as Tensor);
@@ -181,6 +186,7 @@ export class Scalars implements ModTracer {
 
   private load(table: Tensor, indices: number[], shape: Shape): Tensor {
     refuseFloat8('a mod', 'a captured tensor', table);
+    refuseBytes(table.dtype);
     if (table.ndim > LIMITS.rank || table.shape.some((size) => size >= 2 ** 31)) {
       const expected = `of at most ${LIMITS.rank} dims, each under 2^31`;
       throw badArgument('at', 'a captured tensor', expected, table, 'SHAPE_MISMATCH');

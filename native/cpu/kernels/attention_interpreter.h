@@ -42,7 +42,7 @@ class Interpreter {
       const Step& step = expression_->steps[index];
       if (!step.by_query || !step.by_key) continue;
       if (step.kind == Step::Input) {
-        __builtin_memcpy(lines_[index], scores, queries * sizeof(float));
+        if (scores) __builtin_memcpy(lines_[index], scores, queries * sizeof(float));
       } else {
         compute(index, queries, key, scores);
       }

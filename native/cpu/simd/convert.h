@@ -11,10 +11,12 @@ namespace ft::cpu::FT_ISA {
 
 enum class Float16 : uint16_t {};
 enum class BFloat16 : uint16_t {};
+enum class UInt8 : uint8_t {};
 using Bool = uint8_t;
 
 template <class T>
-inline constexpr bool kIsFloating = !std::is_integral_v<T>;
+inline constexpr bool kIsFloating =
+    !std::is_integral_v<T> && !std::is_same_v<std::remove_cv_t<T>, UInt8>;
 
 // Calls `visit` with the array's data as a pointer to its own element type.
 template <class Visitor>
@@ -32,6 +34,10 @@ FT_INLINE void with_elements(Array array, const Visitor& visit) {
       return visit(static_cast<Bool*>(array.data));
     case DType::Float8:
       return visit(static_cast<Float8*>(array.data));
+    case DType::UInt8:
+      return visit(static_cast<UInt8*>(array.data));
+    case DType::Int8:
+      return visit(static_cast<int8_t*>(array.data));
   }
 }
 
@@ -83,6 +89,10 @@ FT_INLINE To convert(From x) {
     return convert<To>(bit_cast<float>(uint32_t(x) << 16));
   } else if constexpr (std::is_same_v<From, Float8>) {
     return convert<To>(from_float8(x));
+  } else if constexpr (std::is_same_v<From, UInt8>) {
+    return convert<To>(int32_t(x));
+  } else if constexpr (std::is_same_v<To, UInt8>) {
+    return UInt8(uint8_t(convert<int32_t>(x)));
   } else if constexpr (std::is_same_v<To, Float8>) {
     return to_float8(float(x));
   } else if constexpr (std::is_same_v<To, Float16>) {
@@ -91,8 +101,8 @@ FT_INLINE To convert(From x) {
     return BFloat16(bits::to_bfloat16<uint32_t>(float(x)));
   } else if constexpr (std::is_same_v<To, Bool>) {
     return x != 0;
-  } else if constexpr (std::is_same_v<To, int32_t> && std::is_same_v<From, float>) {
-    return truncate_to_int(x);
+  } else if constexpr (std::is_integral_v<To> && std::is_same_v<From, float>) {
+    return To(truncate_to_int(x));
   } else {
     return To(x);
   }
