@@ -13,6 +13,8 @@ import { arange, constantLike, full } from './creation';
 import type { Operand } from './elementwise';
 import { dimOf, expectLayout, indexOperand, operand } from './operands';
 import type { ReduceOptions } from './reductions';
+import { numbered } from './sharding/labels';
+import { byDims } from './sharding/rules';
 
 function isBelow(a: Scalar, b: Scalar): Scalar {
   return a.exact && b.exact ? a.lt(b) : a.lt(b).logicalOr(b.ne(b).logicalAnd(a.eq(a)));
@@ -39,6 +41,10 @@ const mergeRuns = register({
       throw badArgument('mergeRuns', 'width', "less than the dim's size", width);
     return [keys, indices].map(({ shape, dtype }) => ({ shape, dtype }));
   },
+  sharding: byDims(({ keys, dim }) => {
+    const labels = numbered(keys.shape, dim);
+    return { args: { keys: labels, indices: labels }, out: labels };
+  }),
   launches: ({ keys, indices, dim, width, descending }, [sorted, order]) =>
     eachPoint(keys.shape, (at) => {
       const key = load(keys, at);

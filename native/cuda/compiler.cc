@@ -11,7 +11,8 @@
 namespace ft {
 namespace {
 
-const std::string kRemedy = "Fusion, mods and kernels from source need it: " + gpu::kToolkitRemedy;
+const std::string kRemedy =
+    "Fusion, mods, many ops and kernels from source need it: " + gpu::kToolkitRemedy;
 
 struct Api {
   gpu::Library library{{"NVRTC", "FLASHTRACE_NVRTC", gpu::usable_files("libnvrtc"),

@@ -11,7 +11,8 @@
 namespace ft {
 namespace {
 
-constexpr const char* kRemedy = "Fusion, mods and kernels from source need it: install ROCm";
+constexpr const char* kRemedy =
+    "Fusion, mods, many ops and kernels from source need it: install ROCm";
 
 struct Api {
   gpu::Library library{{"hipRTC",

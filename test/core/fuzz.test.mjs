@@ -4,6 +4,7 @@ import { inspect } from 'node:util';
 import * as ft from 'flashtrace';
 import { onEachDevice } from '../support/devices.mjs';
 import { EXAMPLES, examplesOf, tensorsIn } from '../support/examples.mjs';
+import { scratchFolder } from '../support/folder.mjs';
 import { DTYPES } from '../support/numbers.mjs';
 import { seeded } from '../support/random.mjs';
 
@@ -39,7 +40,7 @@ function arbitrary(random, device) {
       1e300,
     ]);
   const tensor = () => {
-    const dtype = random.pick([...DTYPES, 'float32', 'float32', 'int32']);
+    const dtype = random.pick([...DTYPES, 'float32', 'float32', 'int32', 'uint8']);
     const requiresGrad = dtype.includes('float') && random.next() < 0.3;
     const kind = random.int(0, 20);
     const sizes =
@@ -137,6 +138,10 @@ const INTERNAL = [
 ];
 
 onEachDevice('arbitrary arguments', (device) => {
+  // Any word can be a path to save to.
+  const [pathOf, home] = [scratchFolder(), process.cwd()];
+  beforeEach(() => process.chdir(pathOf()));
+  afterEach(() => process.chdir(home));
   let state;
   before(() => (state = ft.getRngState()));
   after(() => {
