@@ -238,6 +238,23 @@ onEachDevice('finetune', (device) => {
     });
   }
 
+  it('resumes on another day under a template that shows the date, and not with other rows', async () => {
+    tokenizer.chatTemplate = `{{ day }}${tokenizer.chatTemplate}`;
+    const render = tokenizer.applyChatTemplate.bind(tokenizer);
+    const tuneOn = (day, options) => {
+      tokenizer.applyChatTemplate = (messages, given) =>
+        render(messages, { ...given, variables: { day } });
+      return tune(load(), { data: CHATS.slice(0, 4), steps: 2, output: at('out'), ...options });
+    };
+    const stopper = new AbortController();
+    await tuneOn('fox', { signal: stopper.signal, onProgress: () => stopper.abort() });
+    await assert.rejects(
+      tuneOn('fox', { data: CHATS.slice(1, 5) }),
+      failure('BAD_FILE', /whose data was/),
+    );
+    assert.equal((await tuneOn('dog')).losses.length, 2);
+  });
+
   it('saves on a timer', async () => {
     const onProgress = ({ step }) => assert.ok(step < 3, 'crash');
     const settings = { data: CHATS, steps: 4, output: at('out'), saveEverySeconds: 0 };

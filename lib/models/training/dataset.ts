@@ -24,7 +24,7 @@ export class Dataset {
   /** Counts of examples. */
   trainCount = 0;
   heldOutCount = 0;
-  /** Of all the tokens, which tells whether a checkpoint is of this data. */
+  /** Tells whether a checkpoint is of this data. It is of the rows, since a template may add today's date. */
   digest = '';
   #inFile = 0;
   #sample: Item[] = [];
@@ -38,16 +38,14 @@ export class Dataset {
   static async scan(reader: ExampleReader, plan: Plan): Promise<Dataset> {
     const dataset = new Dataset(reader, plan);
     const { data, evalData, heldOut, seed, signal } = plan;
-    const hash = createHash('sha256');
+    const hash = createHash('sha256').update(plan.tokenizer.chatTemplate ?? '');
+    const plain = (_key: string, value: unknown): unknown =>
+      typeof value === 'bigint' ? String(value) : value;
+    const digest = (row: object): void => void hash.update(JSON.stringify(row, plain));
     const count = async (rows: Data, visit?: (item: Item) => void): Promise<number> => {
       let index = 0;
-      for await (const example of reader.read(rows)) {
+      for await (const example of reader.read(rows, digest)) {
         signal?.throwIfAborted();
-        for (const { ids, targets, source } of example)
-          hash
-            .update(ids)
-            .update(targets)
-            .update(source ?? '|');
         visit?.({ index, example });
         index++;
       }

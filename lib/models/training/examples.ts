@@ -75,10 +75,11 @@ export class ExampleReader {
   }
 
   /** A bad row is an error that names its line. */
-  async *read(data: Data): AsyncGenerator<Example> {
+  async *read(data: Data, onRow?: (row: Json) => void): AsyncGenerator<Example> {
     const pending: number[] = [];
     for await (const row of rowsOf(data)) {
       const fields = expect(row.where, 'the row', row.value, KINDS.object, 'BAD_FILE');
+      onRow?.(fields);
       try {
         for (const example of this.#examplesOf(row, fields, pending)) yield this.#checked(example);
       } catch (cause) {

@@ -31,6 +31,7 @@ function settingsOf(model: PretrainedModel, dataset: Dataset, plan: Plan): RunSe
   return {
     model: model.origin?.name ?? null,
     data: dataset.digest,
+    examples: dataset.trainCount,
     heldOut: dataset.heldOutCount,
     method,
     beta,
