@@ -37,6 +37,17 @@ function keptNext(w, tensors) {
   return sDmask.select(0, -1).gt(0);
 }
 
+/** The same keys and values, in pages that lie in reverse order. */
+function paged({ batch, keys, pageSize }, tensors) {
+  const count = (batch * keys) / pageSize;
+  const order = ft
+    .arange(count, { device: tensors[0].device })
+    .neg()
+    .add(count - 1);
+  const caches = tensors.map((x) => x.view([count, pageSize, ...x.shape.slice(2)]).at(order));
+  return { caches, blockTable: order.view([batch, -1]) };
+}
+
 /** `variant` is 'auto', 'portable' or 'deterministic'. Gives `times`, and for float8 `errors` too. */
 export function measure(w, variant, device) {
   ft.setAttentionPath(variant === 'portable' ? 'portable' : 'auto');
@@ -55,7 +66,8 @@ export function measure(w, variant, device) {
       const cacheSeqlens = w.withLengths
         ? ft.full([w.batch], w.keys, { dtype: 'int32', device })
         : undefined;
-      const decode = () => ft.flashAttnWithKvcache(q, k, v, { cacheSeqlens });
+      const { caches, blockTable } = w.pageSize ? paged(w, [k, v]) : { caches: [k, v] };
+      const decode = () => ft.flashAttnWithKvcache(q, ...caches, { cacheSeqlens, blockTable });
       ft.scope(() => check(w, [q, k, v, dOut], [decode()]));
       return { times: { forward: medianMilliseconds(decode, device) } };
     }
@@ -68,6 +80,7 @@ export function measure(w, variant, device) {
       const out = forward();
       check(w, [q, k, v, dOut], [out, ...backward(out)], { options, kept });
     });
+    if (w.forwardOnly) return { times: { forward: medianMilliseconds(forward, device) } };
     const out = forward();
     const times = {
       forward: medianMilliseconds(forward, device),

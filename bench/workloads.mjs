@@ -29,6 +29,8 @@ const offTheTile = [
   [4, 4096, 16, 96],
 ];
 
+const model = (name, shape, kvHeads, rest) => causal(name, shape, { kvHeads, ...rest });
+
 const decode = (batch, keys, withLengths) => ({
   name: `batch ${batch}, ${keys} keys${withLengths ? ', ours given lengths' : ''}`,
   withLengths,
@@ -64,6 +66,26 @@ const GPU_SUITES = {
     causal('grouped', [2, 8192, 32, 128], { kvHeads: 8 }),
     causal('dropout', [4, 4096, 16, 128], { dropout: 0.1 }),
     ...offTheTile.map((shape) => causal(`off the tile [${shape.join(', ')}]`, shape)),
+  ],
+  models: [
+    model('Llama-8B, one sequence', [1, 2048, 32, 128], 8),
+    model('Qwen, 2 key heads', [1, 4096, 16, 128], 2),
+    model('one key head', [1, 4096, 32, 128], 1),
+    model('Perceiver, 64 queries', [4, 64, 8, 64], 8, { keys: 50176, causal: false }),
+    model('chunk of 128 on 32k', [1, 128, 32, 128], 8, {
+      keys: 32768,
+      causal: false,
+      forwardOnly: true,
+    }),
+    model('chunk of 2048 on 16k, our pages of 64', [1, 2048, 32, 128], 8, {
+      keys: 16384,
+      causal: false,
+      decode: true,
+      withLengths: true,
+      pageSize: 64,
+    }),
+    model('ViT-B/16', [256, 197, 12, 64], 12, { causal: false }),
+    model('BERT 128', [256, 128, 12, 64], 12, { causal: false }),
   ],
   options: [
     {

@@ -2,6 +2,7 @@ import type { PartitionSpec } from '../backend/world/mesh';
 import { check, isPlainObject, KINDS, readOptions } from '../core/checks';
 import { temporaries } from '../core/scope';
 import { Tensor } from '../core/tensor';
+import { DROPOUT_P } from '../ops/random';
 import { PARTITION_SPEC } from '../ops/sharding/marks';
 import { DESCALE, expectSuitedOptions, type Descale } from './float8';
 import type { AttentionLayout } from './layout';
@@ -43,7 +44,7 @@ export interface AttentionOptions {
   cuSeqlens?: TensorPair;
   /** int32 `[B]`: only so many of each sequence's keys count, and the diagonal ends there. */
   kvLengths?: Tensor;
-  /** A probability in [0, 1). */
+  /** A probability from 0 to 1. */
   dropout?: number;
   /** Changes each score. The tensors that it captures have gradients. */
   scoreMod?: ScoreMod;
@@ -80,7 +81,7 @@ const OPTIONS = {
   segmentIds: PAIR,
   cuSeqlens: PAIR,
   kvLengths: KINDS.tensor,
-  dropout: KINDS.probability,
+  dropout: DROPOUT_P,
   scoreMod: SCORE_MOD,
   maskMod: MASK_MOD,
   blockMask: BLOCK_MASK,
@@ -125,13 +126,13 @@ export function attentionWithLse(
     descaleV: descale?.v,
     ...rest,
   };
-  const [out, lse, rngState] =
+  const [out, lse, ...unused] =
     scoreMod || maskMod || blockMask
       ? temporaries(() =>
           attentionForward(moddedProblem(problem, { scoreMod, maskMod, blockMask })),
         )
       : attentionForward(problem);
-  rngState.dispose();
+  for (const tensor of unused) tensor.dispose();
   return { out, lse };
 }
 

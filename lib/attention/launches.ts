@@ -22,7 +22,7 @@ export function overScores(
 export function attentionLaunch(
   kernel: string,
   problem: Views,
-  results: { out: View; lse: View; rngState?: View },
+  results: { out: View; lse: View; lseResidual?: View; rngState?: View },
   rest: Omit<Launch, 'kernel'> = { tensors: [] },
 ): Launch {
   const { layout = 'bshd', causal, window = [-1, -1], dropout = 0 } = problem;
@@ -33,7 +33,7 @@ export function attentionLaunch(
   return {
     kernel,
     tensors: [
-      ...[q, k, v, out, results.lse, problem.blockTable],
+      ...[q, k, v, out, results.lse, results.lseResidual, problem.blockTable],
       ...[problem.cuSeqlensQ, problem.cuSeqlensKv, problem.kvLengths, problem.kvStarts],
       ...[problem.segmentIdsQ, problem.segmentIdsKv, problem.alibiSlopes, problem.sinks],
       overScores(problem.bias, problem),

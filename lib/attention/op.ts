@@ -5,7 +5,7 @@ import type { Launch } from '../backend/launch';
 import { expectDtype, expectShape } from '../core/checks';
 import { register } from '../core/dispatch';
 import { isFloating } from '../core/dtype';
-import { mode } from '../core/mode';
+import { mode, withMode } from '../core/mode';
 import type { Spec } from '../core/registry';
 import type { Tensor } from '../core/tensor';
 import { where } from '../ops/binary';
@@ -22,6 +22,11 @@ import { attentionSharding } from './sharding';
 
 const QKV = { q: 'tensor', k: 'tensor', v: 'tensor' } as const;
 
+type ResultName = 'out' | 'dOut' | 'lse' | 'dLse' | 'lseResidual' | 'rngState';
+
+/** How far two roundings of one `lse` can be apart, as a share of it. */
+const LSE_PRECISION = 2 ** -23;
+
 function stateSpec({ dropout }: Problem): Spec {
   return { shape: [dropout ? 4 : 0], dtype: 'int32' };
 }
@@ -29,6 +34,42 @@ function stateSpec({ dropout }: Problem): Spec {
 function capturedGradientSpecs({ scoreMod, scoreTensors = [] }: Problem): Spec[] {
   const places = scoreMod?.differentiated() ?? [];
   return places.map((place) => ({ shape: scoreTensors[place].shape, dtype: 'float32' }));
+}
+
+function optionsOf(problem: Problem): Partial<Problem> {
+  const names = Object.keys(OPTIONS_SCHEMA) as (keyof typeof OPTIONS_SCHEMA)[];
+  return Object.fromEntries(names.map((name) => [name, problem[name]]));
+}
+
+/**
+ * For a caller who kept only `lse`, at the cost of a forward pass. An `lse` that is not this problem's
+ * own, but one over more keys, is taken to be exact.
+ */
+function recoverResidual(problem: Problem, lse: Tensor): Tensor {
+  const { q, k, v } = problem;
+  return withMode({ grad: false, autocast: undefined }, () => {
+    const [, own, , residual] = attentionForward({ ...optionsOf(problem), q, k, v, dropout: 0 });
+    const apart = own.sub(lse);
+    const isOwn = apart.abs().lt(lse.abs().mul(LSE_PRECISION));
+    return where(isOwn, apart.add(residual), 0);
+  });
+}
+
+function expectResults(args: Problem & Partial<Record<ResultName, Tensor>>): void {
+  const [out, lse] = describeResults(args);
+  const expected = { out, dOut: out, lse, dLse: lse, lseResidual: lse, rngState: stateSpec(args) };
+  for (const name of Object.keys(expected) as ResultName[]) {
+    const tensor = args[name];
+    if (tensor) expectShape('attentionBackward', name, tensor, expected[name].shape);
+    if (tensor) expectDtype('attentionBackward', name, tensor, expected[name].dtype);
+  }
+  if (args.dropout && !args.rngState)
+    throw badArgument(
+      'attentionBackward',
+      'rngState',
+      "the forward pass's, with dropout",
+      undefined,
+    );
 }
 
 /**
@@ -47,29 +88,22 @@ export const attentionBackward = register({
     dLse: 'tensor?',
     biasGrad: 'boolean?',
     ...OPTIONS_SCHEMA,
+    lseResidual: 'tensor?',
   },
-  prepare: (args) => ({
-    ...prepareProblem(args),
-    lse: dense(args.lse),
-    dLse: dense(args.dLse),
-    rngState: dense(args.rngState),
-    deterministic: args.deterministic || mode.deterministic,
-  }),
+  prepare(args) {
+    const prepared = prepareProblem(args);
+    expectResults(args);
+    return {
+      ...prepared,
+      lse: dense(args.lse),
+      lseResidual: dense(args.lseResidual ?? recoverResidual({ ...args, ...prepared }, args.lse)),
+      dLse: dense(args.dLse),
+      rngState: dense(args.rngState),
+      deterministic: args.deterministic || mode.deterministic,
+    };
+  },
   meta(args): Spec[] {
-    const [out, lse] = describeResults(args);
-    const expected = { out, dOut: out, lse, dLse: lse, rngState: stateSpec(args) };
-    for (const name of Object.keys(expected) as (keyof typeof expected)[]) {
-      const tensor = args[name];
-      if (tensor) expectShape('attentionBackward', name, tensor, expected[name].shape);
-      if (tensor) expectDtype('attentionBackward', name, tensor, expected[name].dtype);
-    }
-    if (args.dropout && !args.rngState)
-      throw badArgument(
-        'attentionBackward',
-        'rngState',
-        "the forward pass's, with dropout",
-        undefined,
-      );
+    const [, lse] = describeResults(args);
     const grads = [laidOutLike(args.q), laidOutLike(args.k), laidOutLike(args.v), lse];
     if (args.scoreMod) return [...grads, ...capturedGradientSpecs(args)];
     if (!args.biasGrad) return grads;
@@ -99,15 +133,16 @@ export const attentionBackward = register({
 });
 
 /** A sink is a key with no value, so its score's gradient is its weight times -softmaxD. */
-function sinksGradient(sinks: Tensor, lse: Tensor, softmaxD: Tensor): Tensor {
-  const column = sinks.unsqueeze(1);
-  const terms = where(lse.eq(-Infinity), 0, column.sub(lse).exp().mul(softmaxD));
+function sinksGradient(sinks: Tensor, lse: Tensor, lseResidual: Tensor, softmaxD: Tensor): Tensor {
+  const weights = sinks.unsqueeze(1).sub(lse).sub(lseResidual).exp();
+  const terms = where(lse.eq(-Infinity), 0, weights.mul(softmaxD));
   return terms.sum(lse.ndim === 3 ? [0, 2] : 1).neg();
 }
 
 /**
- * Gives `[out, lse, rngState]`, and with `returnSDmask` the stored probabilities too. `rngState` is
- * int32 `[4]` with dropout, and `[0]` without.
+ * Gives `[out, lse, rngState, lseResidual]`, with the stored probabilities before the last if
+ * `returnSDmask` is set. `rngState` is int32 `[4]` with dropout, and `[0]` without. `lseResidual` is
+ * what rounding took from `lse`, which the backward pass needs where scores are large.
  */
 export const attentionForward = register({
   name: 'attentionForward',
@@ -135,8 +170,9 @@ export const attentionForward = register({
     };
   },
   meta(args): Spec[] {
-    const results = [...describeResults(args), stateSpec(args)];
-    if (!args.returnSDmask) return results;
+    const [out, lse] = describeResults(args);
+    const results = [out, lse, stateSpec(args)];
+    if (!args.returnSDmask) return [...results, lse];
     const { sequences, heads, queries, keys } = sizesOf(args);
     const [rows, columns] =
       args.layout === 'thd' ? [args.maxSeqlenQ, args.maxSeqlenK] : [queries, keys];
@@ -148,19 +184,21 @@ export const attentionForward = register({
         { maxSeqlenQ: rows, maxSeqlenK: columns },
       );
     }
-    return [...results, { shape: [sequences, heads, rows, columns], dtype: 'float32' }];
+    return [...results, { shape: [sequences, heads, rows, columns], dtype: 'float32' }, lse];
   },
   sharding: attentionSharding,
-  launches(args, [out, lse, rngState, ...sDmask]): Launch[] {
-    const results = { out, lse, rngState };
+  launches(args, [out, lse, rngState, ...rest]): Launch[] {
+    const results = { out, lse, rngState, lseResidual: rest.at(-1) };
     return [
       ...(args.generator
         ? [{ kernel: 'NextRandomState', tensors: [args.generator, rngState] }]
         : []),
       withModsOf(attentionLaunch('AttentionForward', args, results), args),
-      ...sDmask.map((weights) =>
-        attentionLaunch('AttentionWeights', args, results, { tensors: [weights] }),
-      ),
+      ...rest
+        .slice(0, -1)
+        .map((weights) =>
+          attentionLaunch('AttentionWeights', args, results, { tensors: [weights] }),
+        ),
     ];
   },
   saves: [
@@ -176,6 +214,8 @@ export const attentionForward = register({
       'out[0]',
       'out[1]',
       'out[2]',
+      'out[3]',
+      'out[4]',
     ] as const),
   ],
   backward([grad, dLse, , dSDmask], args, needs) {
@@ -183,20 +223,18 @@ export const attentionForward = register({
       ? 'a paged cache'
       : needs.alibiSlopes
         ? 'alibiSlopes (use bias)'
-        : dSDmask && 'sDmask';
+        : args.returnSDmask && dSDmask && 'sDmask';
     if (lacking)
       throw new FlashtraceError(
         'AUTOGRAD',
         `attention has no gradient for ${lacking}: detach() it`,
       );
     const [out, lse, rngState] = args.out;
-    const options = Object.fromEntries(
-      Object.keys(OPTIONS_SCHEMA).map((name) => [name, args[name as keyof typeof OPTIONS_SCHEMA]]),
-    );
+    const lseResidual = args.out[args.out.length - 1];
     const scoreMod = needs.scoreTensors ? args.scoreMod : args.scoreMod?.withoutPartials();
     const [q, k, v, softmaxD, ...sums] = attentionBackward({
-      ...options,
-      ...{ q: args.q, k: args.k, v: args.v, out, lse, rngState, scoreMod },
+      ...optionsOf(args),
+      ...{ q: args.q, k: args.k, v: args.v, out, lse, lseResidual, rngState, scoreMod },
       dOut: grad ?? out.newFull([], 0).expand(out.shape),
       dLse: dLse ?? undefined,
       biasGrad: needs.bias,
@@ -209,7 +247,7 @@ export const attentionForward = register({
       scoreTensors: args.scoreTensors?.map(
         (_, i) => sums[scoreMod?.differentiated().indexOf(i) ?? -1],
       ),
-      sinks: needs.sinks && args.sinks && sinksGradient(args.sinks, lse, softmaxD),
+      sinks: needs.sinks && args.sinks && sinksGradient(args.sinks, lse, lseResidual, softmaxD),
     };
   },
 });

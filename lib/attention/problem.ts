@@ -16,6 +16,7 @@ import type { ArgumentsOf, Spec } from '../core/registry';
 import { broadcastsTo, sameShape } from '../core/shape';
 import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/copies';
+import { DROPOUT_P } from '../ops/random';
 import { expectSuitedOptions, prepareFloat8, type DESCALE_SCHEMA } from './float8';
 import { AXIS_NAMES, inKernelOrder, laidOutLike, type AttentionLayout } from './layout';
 import { MODS_SCHEMA } from './mods/launches';
@@ -35,6 +36,10 @@ export const WINDOW = check<readonly number[] | undefined>(
 export const SOFTCAP = numberThat(
   '0 for none, or a number from 1e-6 to 1e30',
   (cap) => cap === 0 || (cap >= 1e-6 && cap <= 1e30),
+);
+const OPTIONAL_DROPOUT = check<number | undefined>(
+  DROPOUT_P.expected,
+  (value) => value === undefined || value === null || DROPOUT_P.test(value),
 );
 
 /** The options of `attention`, with each pair of tensors as two. */
@@ -56,7 +61,7 @@ export const OPTIONS_SCHEMA = {
   kvLengths: 'tensor?',
   /** Of each sequence's keys, the first so many do not count. */
   kvStarts: 'tensor?',
-  dropout: 'probability?',
+  dropout: OPTIONAL_DROPOUT,
   /** Where a shard's sequences and heads start in the whole, so that it drops what the whole would. */
   batchOffset: 'size?',
   headOffset: 'size?',

@@ -42,8 +42,9 @@ function attendByHeads(shards: Shards<Args>, sequence: Split): Tensor[] {
     ...{ alibiSlopes: ownHeads(args.alibiSlopes, -1), sinks: ownHeads(args.sinks, -1) },
     ...{ segmentIdsQ: allIds(args.segmentIdsQ), segmentIdsKv: allIds(args.segmentIdsKv) },
   };
-  const [out, lse, rngState] = attend(shards, changes, sequence.index * q.shape[h]);
-  return [swapped(out, h, s, sequence), swapped(lse, 1, 2, sequence), rngState];
+  const [out, lse, rngState, lseResidual] = attend(shards, changes, sequence.index * q.shape[h]);
+  const byQuery = (rows: Tensor): Tensor => swapped(rows, 1, 2, sequence);
+  return [swapped(out, h, s, sequence), byQuery(lse), rngState, byQuery(lseResidual)];
 }
 
 export const attentionSharding = byDims<Args>((args) => {
@@ -58,6 +59,7 @@ export const attentionSharding = byDims<Args>((args) => {
   // Every rank reads a lone key head.
   const kvDims = dims.map((label) => (label === 'h' && kvHeads === 1 ? undefined : label));
   const [b, tokens] = packed ? [undefined, []] : ['b', ['b', 's']];
+  const rows = packed ? ['h'] : ['b', 'h', 's'];
   return {
     args: {
       ...{ q: dims, k: kvDims, v: kvDims, sinks: ['h'], kvLengths: [b], kvStarts: [b] },
@@ -65,7 +67,7 @@ export const attentionSharding = byDims<Args>((args) => {
       alibiSlopes: alibiSlopes?.ndim === 2 ? [b, 'h'] : ['h'],
       bias: bias && broadcasting(bias.shape, [batch, heads, queries, keys], [b, 'h']),
     },
-    out: (output) => [dims, packed ? ['h'] : ['b', 'h', 's'], []][output],
+    out: (output) => [dims, rows, [], rows][output],
     gathers: 'lowered',
     expect(splitOf) {
       const [byHeads, bySequence] = [splitOf('h'), splitOf('s')];

@@ -51,7 +51,7 @@ function blank({ shape, dtype, strides = denseStrides(shape), offset = 0 }: Spec
 
 class Shortcut {
   private readonly path: AttentionPath;
-  /** q, k and v, then `out` and `lse`. */
+  /** q, k and v, then `out`, and `lse` beside its residual. */
   private readonly views: readonly View[];
   private readonly launch: PreparedLaunch;
 
@@ -59,10 +59,18 @@ class Shortcut {
     private readonly key: string,
     problem: Problem,
   ) {
-    const specs = [problem.q, problem.k, problem.v, ...describeResults(problem)];
-    const [q, k, v, out, lse] = (this.views = specs.map((spec) => blank(spec, problem.q)));
+    const [result, rows] = describeResults(problem);
+    const specs = [problem.q, problem.k, problem.v, result, { ...rows, shape: [2, ...rows.shape] }];
+    const [q, k, v, out, both] = (this.views = specs.map((spec) => blank(spec, problem.q)));
+    const [lse, lseResidual] = [0, both.strides[0]].map((offset) =>
+      viewOf(both, { shape: rows.shape, strides: both.strides.slice(1), offset }),
+    );
     const path = (this.path = pathFor(problem.q.device));
-    const launch = attentionLaunch('AttentionForward', { ...problem, q, k, v, path }, { out, lse });
+    const launch = attentionLaunch(
+      'AttentionForward',
+      { ...problem, q, k, v, path },
+      { out, lse, lseResidual },
+    );
     this.launch = new PreparedLaunch(problem.q.device, [launch], this.views);
   }
 

@@ -6,6 +6,7 @@ import type { Tensor } from '../core/tensor';
 import { where } from '../ops/binary';
 import { PLACEMENT, type Placement } from '../ops/copies';
 import { linear } from '../ops/matmul';
+import { DROPOUT_P } from '../ops/random';
 import { xavierUniform_, zeros_ } from './init';
 import { Linear, makeParameter } from './layers';
 import { Module } from './module';
@@ -54,7 +55,7 @@ export class MultiheadAttention extends Module {
     } = readOptions(WHERE, options, {
       bias: KINDS.boolean,
       batchFirst: KINDS.boolean,
-      dropout: KINDS.probability,
+      dropout: DROPOUT_P,
       ...PLACEMENT,
     });
     if (

@@ -95,6 +95,7 @@ void decode_problem(Arguments& arguments, AttentionProblem& p, bool forward) {
   p.out = head_tensor(arguments.tensor(), p.out_dtype(), {p.batch, p.queries, p.heads, p.value_dim},
                       forward);
   p.lse = floats(arguments.tensor(), row_count(p));
+  p.lse_residual = floats(arguments.tensor(), row_count(p));
   p.keys = decode_pages(arguments.optional(), k, p.batch, p.pages);
   require(forward || !p.pages.table, "pages only in the forward pass");
   decode_options(arguments, p);

@@ -41,9 +41,10 @@ inline Flat flat(const TensorView& view) { return {floating(view, view.count()),
 // Dropout's probability, as a threshold for 32 random bits and the scale of what is kept.
 inline void decode_probability(Arguments& arguments, uint32_t& threshold, float& scale) {
   const double p = arguments.number();
-  require(p >= 0 && p < 1, "a probability below 1");
-  threshold = uint32_t(std::ldexp(p, 32));
-  scale = float(1 / (1 - p));
+  require(p >= 0 && p <= 1, "a probability");
+  // No threshold drops every draw, so at 1 the one in 2^32 that is kept counts for nothing.
+  threshold = p < 1 ? uint32_t(std::ldexp(p, 32)) : UINT32_MAX;
+  scale = p < 1 ? float(1 / (1 - p)) : 0.f;
 }
 
 }  // namespace ft

@@ -7,6 +7,7 @@
 
 #include "common/band.h"
 #include "common/dtype.h"
+#include "common/lse.h"
 #include "common/philox.h"
 
 namespace ft {
@@ -101,7 +102,7 @@ struct AttentionProblem {
   float scale;    // Any finite number.
   float softcap;  // Positive, or 0 for none.
   HeadTensor q, k, v, out;
-  float* lse;  // [batch, heads, queries], natural log, the sink included.
+  float *lse, *lse_residual;  // The two parts of each Lse: [batch, heads, queries], sink included.
 
   // Each of these is optional.
   const int32_t *query_offsets, *key_offsets;  // [sequences + 1], both or neither: packed.
@@ -125,6 +126,11 @@ struct AttentionProblem {
   // A query's place in `lse`.
   FT_INLINE int64_t row_index(int64_t entry, int64_t head, int64_t query) const {
     return (entry * heads + head) * queries + query;
+  }
+
+  FT_INLINE Lse load_lse(int64_t row) const { return {lse[row], lse_residual[row]}; }
+  FT_INLINE void store_lse(int64_t row, Lse value) const {
+    lse[row] = value.rounded, lse_residual[row] = value.residual;
   }
 
   // Whether sequences are shorter than the tensors, or elsewhere than at their start.
@@ -162,9 +168,32 @@ struct AttentionProblem {
   }
 };
 
+// Equal shares of the tiles of keys that a tile of queries visits.
+struct KeyShares {
+  static constexpr int kMost = 32, kBits = 31;
+
+  int32_t count = 1;
+  uint32_t reciprocal = 1u << kBits;  // Of the count, rounded up, so that no kernel divides.
+
+  static FT_INLINE KeyShares of(int32_t count) { return {count, ceil_div(1u << kBits, count)}; }
+
+  FT_INLINE Span share(Span steps, int32_t index) const {
+    const auto start = [&](uint32_t of) {
+      return int32_t(uint64_t(steps.size() * of) * reciprocal >> kBits);
+    };
+    return steps.part(start(index), start(index + 1));
+  }
+};
+
 // Fills `out` and `lse`. A query that sees no key gets 0, and -infinity or its sink. A packed row
 // that belongs to no sequence gets 0 and -infinity.
-struct AttentionForward : AttentionProblem {};
+struct AttentionForward : AttentionProblem {
+  KeyShares shares;  // Set only by gpu/attention/splits.h. Each has a batch of results of its own.
+
+  FT_INLINE int32_t result_entry(const Sequence& sequence, int32_t share) const {
+    return share * batch + sequence.entry;
+  }
+};
 
 // Reads `out` and `lse`, and fills `dq`, `dk`, `dv` and `softmax_d`. Rows outside every sequence
 // get gradients of 0, and so a `softmax_d` of 0 too. Sinks play no part: `lse` has them.
@@ -176,6 +205,8 @@ struct AttentionBackward : AttentionProblem {
   // in any order where it broadcasts, which it never does if `deterministic`.
   ScoreTensor d_bias;
   bool deterministic;
+  // Set only by gpu/attention/splits.h. Key head h is then head h / key_repeats of `k` and `v`.
+  int32_t key_repeats = 1;
 };
 
 // For tests: reads `lse`, and stores the probabilities before dropout, with the sign bit set where

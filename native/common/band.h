@@ -50,9 +50,10 @@ struct Band {
   }
 
   // Whether all of `columns` exist and all of `rows` see them, so that the tile needs no mask.
+  // It has no branch, so that a kernel can work it out under its products.
   FT_INLINE bool covers(Span rows, Span columns) const {
-    return columns.end <= keys && columns.end - 1 - rows.begin <= highest &&
-           columns.begin - (rows.end - 1) >= lowest;
+    return (columns.end <= keys) & (columns.end - 1 - rows.begin <= highest) &
+           (columns.begin - (rows.end - 1) >= lowest);
   }
 };
 

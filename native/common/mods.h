@@ -131,6 +131,11 @@ struct BlockTable {
   }
 };
 
+// A negative index counts from the end. One that is out of range either way is left as it is.
+FT_INLINE uint32_t wrapped_index(int32_t index, int32_t size) {
+  return lesser(uint32_t(index), uint32_t(index) + uint32_t(size));
+}
+
 // An index out of range reads the table's last element, and is a Fault::ModIndex. ClassifyBlocks
 // reports a mask mod's. A score mod's is reported where the masks leave the score visible, and, if
 // the load does not vary with both the query and the key, wherever else a kernel meets it.

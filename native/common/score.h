@@ -7,8 +7,7 @@
 
 namespace ft {
 
-// Masks are often written as a dtype's minimum. Below this a bias counts as -infinity, since scores
-// in base 2 could not hold it.
+// Masks are often written as a dtype's minimum, so below this a bias counts as -infinity.
 inline constexpr float kMaskingBias = -1e38f;
 
 FT_INLINE float bias_term(float stored, DType dtype) {
@@ -18,6 +17,9 @@ FT_INLINE float bias_term(float stored, DType dtype) {
 
 // The score, in natural-log units, of a query and a key that lie within their sequence's lengths.
 // `bias` is the `bias_term`, or 0.
+//
+// Each pass must round a score alike, or at 1e9 its weight would change by e^64. So the kernels
+// fuse the product with ALiBi's slope, and no other.
 FT_INLINE float score_of(const AttentionProblem& p, const Sequence& sequence, int32_t head,
                          int32_t query, int32_t key, float product, float bias) {
   if (!sequence.band.keys_of({query, query + 1}).contains(key) || bias == -kInfinity)

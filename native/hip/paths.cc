@@ -21,6 +21,8 @@ bool vendor::has_path(const gpu::Context&, AttentionPath path) {
 
 bool vendor::needs_packed_keys(const AttentionProblem&) { return false; }
 
+bool vendor::scores_as_decoding_does(const AttentionProblem&) { return true; }
+
 void vendor::forward(const gpu::Context& context, const AttentionForward& problem) {
   run_family(context, problem);
 }

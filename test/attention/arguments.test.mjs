@@ -119,7 +119,7 @@ describe("attention's refusals", () => {
     [attend({ scale: NaN }), 'INVALID_ARGUMENT', /scale must be a finite number/],
     [attend({ window: [-2, 0] }), 'INVALID_ARGUMENT', /window must be/],
     [attend({ softcap: -1 }), 'INVALID_ARGUMENT', /softcap must be/],
-    [attend({ dropout: 1 }), 'INVALID_ARGUMENT', /dropout must be/],
+    [attend({ dropout: 1.5 }), 'INVALID_ARGUMENT', /dropout must be/],
     [
       attend({ isCausal: true }),
       'INVALID_ARGUMENT',

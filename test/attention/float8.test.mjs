@@ -4,7 +4,7 @@ import * as ft from 'flashtrace';
 import { onEachDevice, onGpu } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { FLOAT8, PRECISIONS, referenceRows } from '../support/float8.mjs';
-import { assertSame } from '../support/numbers.mjs';
+import { assertSame, spacing } from '../support/numbers.mjs';
 import { inChild } from '../support/process.mjs';
 import { LAYOUTS, sampler } from '../support/tensors.mjs';
 
@@ -102,13 +102,19 @@ onEachDevice('attention on float8', (device) => {
 
   for (const dim of [128, 256]) {
     // One level of sums would lose a quarter of these.
-    it(`loses under 2% of 16,384 values of one sign, at head dim ${dim}`, () => {
+    it(`is within bfloat16's spacing on 16,384 values of one sign, at head dim ${dim}`, () => {
       const sample = sampler(device);
+      // So many rows that no GPU shares out their keys.
+      const [batch, queries] = device === 'cpu' ? [1, 5] : [8, 2048];
       const q = sample([1, 5, 1, dim], { dtype: FLOAT8 });
+      const rows = q.narrow(1, 0, 1).expand([batch, queries, 1, dim]);
       const k = sample([1, 16384, 1, dim], { dtype: FLOAT8 });
-      const v = ft.full(k.shape, 3, { device }).to(FLOAT8);
-      for (const value of ft.attention(q, k, v).dataSync())
-        assert.ok(Math.abs(value / 3 - 1) < 0.02, `${value} is not 3`);
+      const v = ft.full(k.shape, 3.75, { device }).to(FLOAT8);
+      const spread = (x) => x.expand(x.shape.with(0, batch));
+      for (const out of [ft.attention(q, k, v), ft.attention(rows, spread(k), spread(v))]) {
+        const error = out.to('float32').sub(3.75).abs().max().item();
+        assert.ok(error <= spacing('bfloat16', 3.75), `off by ${error}`);
+      }
     });
 
     it(`rescales long rows' sums as their scores climb, at head dim ${dim}`, () => {

@@ -132,6 +132,32 @@ onEachDevice("attention's front ends", (device) => {
     matches('broadcasts one key head', { heads: 3, kvHeads: 1 }, (a) =>
       sdpa(a, { attnMask: null }),
     );
+    it('takes different numbers of key and value heads', () => {
+      const draw = (heads) => ft.randn([2, heads, 5, 8], { device, requiresGrad: true });
+      const [q, k, v] = [12, 2, 3].map(draw);
+      const heads = ft.arange(12, { device });
+      const repeated = (x) =>
+        x
+          .transpose(0, 1)
+          .at(heads.floorDiv(12 / x.shape[1]))
+          .transpose(0, 1);
+      const [actual, expected] = [
+        ft.scaledDotProductAttention(q, k, v, { enableGqa: true }),
+        ft.scaledDotProductAttention(q, repeated(k), repeated(v)),
+      ].map((out) => [out, ...ft.grad(out.pow(2).sum(), [q, k, v])]);
+      actual.forEach((x, i) => assert.ok(x.sub(expected[i]).abs().max().item() < 1e-5));
+      assert.throws(() => ft.scaledDotProductAttention(q, draw(12), v), /v must .* enableGqa/);
+      assert.throws(
+        () => ft.scaledDotProductAttention(q, k, draw(5), { enableGqa: true }),
+        /v must .* divides q's 12/,
+      );
+    });
+    it('gives zeros, and zero gradients, at a dropoutP of 1', () => {
+      const x = ft.randn([1, 2, 70, 8], { device, dtype: 'bfloat16', requiresGrad: true });
+      const out = ft.scaledDotProductAttention(x, x, x, { dropoutP: 1 });
+      for (const result of [out, ...ft.grad(out.sum(), x)])
+        assert.equal(result.abs().max().item(), 0);
+    });
     matches('takes matrices', { batch: 1, heads: 1 }, ({ q, k, v }) =>
       ft.scaledDotProductAttention(q.squeeze(), k.squeeze(), v.squeeze()).view(q.shape),
     );

@@ -144,6 +144,54 @@ onEachDevice('flashAttnWithKvcache', (device) => {
     });
   }
 
+  describe('with enough queries for a GPU to copy the keys out of their pages', () => {
+    const prefill = (p, { q, k, v, kvLengths, kvStarts }, spoil = (table) => table) => {
+      const [kCache, vCache, table] = inPages([k, v], 15, p.kvLengths);
+      const options = { cacheSeqlens: kvLengths, cacheLeftpad: kvStarts, blockTable: spoil(table) };
+      return {
+        out: ft.flashAttnWithKvcache(q, kCache, vCache, {
+          ...options,
+          causal: true,
+          windowSize: p.window,
+        }),
+      };
+    };
+    const sizes = {
+      queries: 70,
+      keys: 150,
+      heads: 8,
+      kvHeads: 1,
+      dim: 20,
+      valueDim: 8,
+      causal: true,
+    };
+    const withPage = (column, page) => (table) =>
+      ft.where(ft.arange(table.shape[1], { device }).eq(column), page, table);
+
+    for (const dtype of FLOATS) {
+      it(`attends as the reference does, in ${dtype}`, () => {
+        const p = problemOf({ ...sizes, kvLengths: [149, 40], kvStarts: [17, 0] }, dtype);
+        const judge = judgeOf(p);
+        onEachPath(device, (path) =>
+          judge(
+            evaluate(p, device, (a) => prefill(p, a)),
+            path,
+          ),
+        );
+      });
+    }
+
+    it('reports a bad page, but not one that the window has left behind', () => {
+      const p = problemOf({ ...sizes, batch: 1, kvLengths: [150], window: [60, 0] }, 'float16');
+      const spoiled = (column) => evaluate(p, device, (a) => prefill(p, a, withPage(column, 99)));
+      judgeOf(p)(spoiled(0), 'the first page');
+      assert.throws(() => spoiled(5), {
+        code: 'INDEX_OUT_OF_RANGE',
+        message: /blockTable.* of 99/,
+      });
+    });
+  });
+
   const BAD = {
     'a page past the cache': [
       () => ({ blockTable: ints([[0, 4]]), cacheSeqlens: ints([9]) }),

@@ -79,10 +79,22 @@ onEachDevice('a mod', (device) => {
     for (const options of [
       { scoreMod: (score, b, h, q, k) => score.add(short.at(k)) },
       { scoreMod: (score, b, h, q, k) => score.add(short.at(q.sub(k))), causal: true },
-      { maskMod: (b, h, q) => short.at(q.sub(1)).eq(0) },
+      { maskMod: (b, h, q) => short.at(q.sub(LENGTH)).eq(0) },
     ]) {
       assertFails(() => attend(options), 'INDEX_OUT_OF_RANGE', message);
     }
+  });
+
+  it('counts a negative index from the end, gradients included', () => {
+    const tables = {
+      byDistance: { shape: [2, 2 * LENGTH], learned: true },
+      keep: { values: [1, 0, 1] },
+    };
+    const mods = ({ byDistance, keep }) => ({
+      scoreMod: (score, b, h, q, k) => score.add(byDistance.at(h.sub(2), q.sub(k))),
+      maskMod: (b, h, q, k) => keep.at(k.remainder(3).sub(3)).eq(1),
+    });
+    verifyMods({ queries: LENGTH, seed: 0, mods, tables }, 'float16', device);
   });
 
   it('sends gradients through what made a captured tensor, and through views of it', () => {

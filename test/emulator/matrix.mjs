@@ -21,19 +21,33 @@ const OPTIONS = [
   () => ({ queries: 9, keys: 270, heads: 2, kvLengths: [150], softcap: 30, alibi: 'shared' }),
 ];
 
+// prettier-ignore
+const EDGES = [
+  // Large scores, for the plain variant, the general one and decoding.
+  { queries: 20, keys: 70, logits: 1e9, sinks: true },
+  { queries: 20, keys: 70, logits: 0, padding: -1e30 },
+  { queries: 2, keys: 270, logits: 1e9 },
+  // So few jobs that they are split: by keys, and by query heads.
+  { queries: 17, keys: 1100, logits: 1e9, sinks: true },
+  { packed: [[17], [1300]], kvLengths: [100] },
+  { queries: 70, keys: 20, heads: 4, kvLengths: [13], causal: 'top-left' },
+];
+
 /** With several paths, the cases take them in turn, so that each shape and dtype meets each. */
 export function describeSmallMatrix(device) {
   const paths = ft.attentionPaths(device).filter((path) => path !== 'sm90');
   for (const [turn, dtype] of FLOATS.entries()) {
     describe(`attention on the emulated '${device}', ${dtype}`, () => {
+      const check = (given, number) => {
+        const description = { batch: 1, heads: 1, kvHeads: 1, ...given };
+        const path = paths[(turn + number) % paths.length];
+        it(`${path}: ${inspect(description, { breakLength: Infinity, compact: true })}`, () =>
+          verify(problemOf(description, dtype), device, undefined, [path]));
+      };
       SHAPES.forEach((shape, i) => {
-        OPTIONS.forEach((options, j) => {
-          const description = { batch: 1, heads: 1, kvHeads: 1, ...shape, ...options(shape) };
-          const path = paths[(turn + i + j) % paths.length];
-          it(`${path}: ${inspect(description, { breakLength: Infinity, compact: true })}`, () =>
-            verify(problemOf(description, dtype), device, undefined, [path]));
-        });
+        OPTIONS.forEach((options, j) => check({ ...shape, ...options(shape) }, i + j));
       });
+      EDGES.forEach(check);
     });
   }
 }

@@ -1,7 +1,7 @@
 // Builds an attention problem from a short description, runs it, and holds it to the reference.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { reference, sDmaskShape, sequencesOf, ulp } from './attention-reference.mjs';
+import { reference, rounder, sDmaskShape, sequencesOf, ulp } from './attention-reference.mjs';
 
 export const FLOATS = ['float32', 'float16', 'bfloat16'];
 
@@ -22,9 +22,37 @@ function runningSums(lengths, start) {
 }
 
 /**
+ * Leaves a few distinct products in each row, the largest of which is `logits` once scaled. Tied
+ * scores stay tied in any arithmetic, so plain attention's error, and with it the bound, stays small.
+ */
+function tieScores(p, logits) {
+  const shared = Math.floor(p.dim / 4);
+  const part = Math.sqrt(logits / shared / Math.abs(p.scale ?? p.dim ** -0.5));
+  const rounded = rounder(p.dtype)(part);
+  const tie = (values, heads, factors, parity) =>
+    values.map((x, i) => {
+      const [dim, position] = [i % p.dim, Math.floor(i / p.dim / heads)];
+      if (Number.isNaN(x)) return x;
+      return dim < shared ? rounded * factors[position % 3] : dim % 2 === parity ? x : 0;
+    });
+  p.q = tie(p.q, p.heads, [1, -1, 0], 0);
+  p.k = tie(p.k, p.kvHeads, [0.5, 1, 0.25], 1);
+}
+
+/** A bias of `padding` wherever the query or the key is in the last quarter. */
+function pad(p, padding) {
+  const isPadding = (i) =>
+    i / p.keys >= Math.floor(0.75 * p.queries) || i % p.keys >= 0.75 * p.keys;
+  p.bias = Float32Array.from({ length: p.queries * p.keys }, (_, i) =>
+    isPadding(i) ? padding : 0,
+  );
+  Object.assign(p, { biasShape: [p.queries, p.keys], biasDtype: 'float32' });
+}
+
+/**
  * Host data for a description. `packed` is [query lengths, key lengths], with a few stray rows on each
  * side. `segments` counts runs of ids, or is 'mixed'. `bias` is a shape whose -1 means the full size.
- * Whatever no sequence owns holds NaN.
+ * `logits` and `padding` are as above. Whatever no sequence owns holds NaN.
  */
 export function problemOf(description, dtype) {
   const {
@@ -93,6 +121,8 @@ export function problemOf(description, dtype) {
       bias: biasDtype === 'bool' ? draw(count).map((x) => x > -0.5) : draw(count, biasDtype),
     });
   }
+  if (p.logits !== undefined) tieScores(p, p.logits);
+  if (p.padding) pad(p, p.padding);
   return p;
 }
 
@@ -148,7 +178,7 @@ function bothPasses({ dOut, dLse, ...args }, [maxSeqlenQ, maxSeqlenK]) {
   const leaves = { q: 'dq', k: 'dk', v: 'dv', bias: 'dBias', sinks: 'dSinks' };
   const names = Object.keys(leaves).filter((name) => args[name] && args[name].dtype !== 'bool');
   for (const name of names) args[name] = Object.assign(args[name].detach(), { requiresGrad: true });
-  const [out, lse, rngState, sDmask] = ft.ops.attentionForward({
+  const [out, lse, rngState, sDmask, lseResidual] = ft.ops.attentionForward({
     ...args,
     returnSDmask: true,
     maxSeqlenQ,
@@ -160,7 +190,7 @@ function bothPasses({ dOut, dLse, ...args }, [maxSeqlenQ, maxSeqlenK]) {
     { gradOutputs: dLse ? [dOut, dLse] : [dOut] },
   );
   const [, , , softmaxD] = ft.noGrad(() =>
-    ft.ops.attentionBackward({ ...args, dOut, dLse, out, lse, rngState }),
+    ft.ops.attentionBackward({ ...args, dOut, dLse, out, lse, lseResidual, rngState }),
   );
   const results = {
     out,

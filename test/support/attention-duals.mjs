@@ -66,7 +66,8 @@ const where = (condition, x, y) => lift(condition.value ? x : y);
 /** A table of no dims is a number itself. Its elements' variables are { table, index }. */
 function tableOf(table, { values, shape, learned }) {
   const element = (index) => new Dual(values[index], learned ? [[{ table, index }, 1]] : []);
-  const flatten = (flat, index, dim) => flat * shape[dim] + lift(index).value;
+  const flatten = (flat, index, dim) =>
+    flat * shape[dim] + ((lift(index).value + shape[dim]) % shape[dim]);
   return shape.length === 0
     ? element(0)
     : { at: (...indices) => element(indices.reduce(flatten, 0)) };

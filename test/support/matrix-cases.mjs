@@ -21,6 +21,22 @@ const SHAPES = [
   { dim: 192, valueDim: 128, queries: 65, keys: 33 },
 ];
 
+// Scores so large that one float cannot hold a row's log-sum-exp. Few queries take the decoding kernels.
+const LARGE_SCORES = [
+  ...[-1e4, -1e9, -1e30].flatMap((padding) => [{ padding }, { padding, logits: 0, dLse: true }]),
+  ...[300, 1e6, 1e9].map((logits) => ({ logits })),
+  { logits: 1e9, dim: 128, causal: true, dropout: 0.17 },
+  { logits: 1e9, dim: 256, scale: -0.07, sinks: true },
+  { logits: 1e9, queries: 5, keys: 600 },
+  {
+    logits: 1e9,
+    packed: [
+      [20, 30],
+      [140, 9],
+    ],
+  },
+];
+
 function packedLike({ queries, keys, ...rest }) {
   return {
     ...rest,
@@ -86,19 +102,19 @@ const RUNS = Number(process.env.FLASHTRACE_MATRIX_RUNS ?? 40);
 
 export function* matrixCases(dtype, runs = RUNS) {
   const verifyOn = (device, description) => verify(problemOf(description, dtype), device);
+  const caseOf = (description) => ({
+    title: inspect(description, { breakLength: Infinity, compact: true }),
+    check: (device) => verifyOn(device, description),
+  });
   for (const shape of SHAPES) {
     for (const sizes of [shape, packedLike(shape)]) {
       for (const mask of MASKS) {
-        for (const dropout of [0, 0.17]) {
-          const description = { ...sizes, kvHeads: 1, ...mask, dropout };
-          yield {
-            title: inspect(description, { breakLength: Infinity, compact: true }),
-            check: (device) => verifyOn(device, description),
-          };
-        }
+        for (const dropout of [0, 0.17]) yield caseOf({ ...sizes, kvHeads: 1, ...mask, dropout });
       }
     }
   }
+  for (const scores of LARGE_SCORES)
+    yield caseOf({ batch: 1, heads: 1, queries: 70, keys: 150, ...scores });
 
   yield {
     title: 'holds for random combinations of every option',

@@ -3,6 +3,7 @@ import { badArgument } from '../../backend/errors';
 import { expectTensor, KINDS, readOptions } from '../../core/checks';
 import { temporaries } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
+import { DROPOUT_P } from '../../ops/random';
 import type { TensorPair } from '../attention';
 import { attentionForward } from '../op';
 import { SOFTCAP, WINDOW } from '../problem';
@@ -43,7 +44,7 @@ export const SCORE_OPTIONS = {
 };
 const OPTIONS = {
   ...SCORE_OPTIONS,
-  dropoutP: KINDS.probability,
+  dropoutP: DROPOUT_P,
   deterministic: KINDS.boolean,
   returnAttnProbs: KINDS.boolean,
 };

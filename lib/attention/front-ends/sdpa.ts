@@ -5,6 +5,7 @@ import { expectTensor, KINDS, readOptions } from '../../core/checks';
 import { temporaries } from '../../core/scope';
 import { broadcastShapes, broadcastsTo, countOf } from '../../core/shape';
 import type { Tensor } from '../../core/tensor';
+import { DROPOUT_P } from '../../ops/random';
 import { attention } from '../attention';
 import { transposeAdvice } from '../problem';
 import { readQkv } from './shared';
@@ -16,14 +17,14 @@ export interface SdpaOptions {
   /** The first query sees the first key. */
   isCausal?: boolean;
   scale?: number;
-  /** Allows fewer key heads than query heads. */
+  /** Allows fewer key heads, and fewer value heads, than query heads. */
   enableGqa?: boolean;
 }
 
 const WHERE = 'scaledDotProductAttention';
 const OPTIONS = {
   attnMask: KINDS.tensor,
-  dropoutP: KINDS.probability,
+  dropoutP: DROPOUT_P,
   isCausal: KINDS.boolean,
   scale: KINDS.finite,
   enableGqa: KINDS.boolean,
@@ -35,21 +36,41 @@ function asRankFour(x: Tensor, batch: Shape, heads = x.shape.at(-3) ?? 1): Tenso
   return x.expand([...batch, ...inner]).reshape([countOf(batch), ...inner]);
 }
 
-function countHeads(q: Tensor, k: Tensor, enableGqa: boolean | undefined): number {
-  const [heads, kvHeads] = [q, k].map(({ shape }) => shape.at(-3) ?? 1);
-  if (heads === 1 || kvHeads === 1 || heads === kvHeads || enableGqa)
-    return heads === 1 ? kvHeads : heads;
-  const { message } = badArgument(
-    WHERE,
-    'k',
-    `[..., ${heads}, length, headDim], with q's heads, unless enableGqa is set`,
-    k,
-  );
-  const mixedUp = q.ndim === 4 && q.shape.at(-2) === k.shape.at(-2) && heads % kvHeads !== 0;
-  throw new FlashtraceError(
-    'SHAPE_MISMATCH',
-    mixedUp ? `${message}. ${transposeAdvice('bshd')}` : message,
-  );
+/** Each head of a tensor of rank 4, as many times in a row as makes `heads`. */
+function repeatHeads(x: Tensor, heads: number): Tensor {
+  const [batch, own, ...inner] = x.shape;
+  if (own === heads || heads % own !== 0) return x;
+  const repeated = x.unsqueeze(2).expand([batch, own, heads / own, ...inner]);
+  return repeated.reshape([batch, heads, ...inner]);
+}
+
+const commonDivisor = (a: number, b: number): number => (b === 0 ? a : commonDivisor(b, a % b));
+
+/** The result's heads, and the fewest that k's and v's can both be repeated to. */
+function countHeads(
+  { q, k, v }: Record<'q' | 'k' | 'v', Tensor>,
+  enableGqa: boolean | undefined,
+): { heads: number; kvHeads: number } {
+  const [ofQ, ofK, ofV] = [q, k, v].map(({ shape }) => shape.at(-3) ?? 1);
+  const heads = ofQ === 1 ? Math.max(ofK, ofV) : ofQ;
+  for (const [name, x, own] of [
+    ['k', k, ofK],
+    ['v', v, ofV],
+  ] as const) {
+    if (own === 1 || own === heads || enableGqa) continue;
+    const expected = `[..., ${heads}, length, headDim], with q's heads, unless enableGqa is set`;
+    const { message } = badArgument(WHERE, name, expected, x);
+    const mixedUp = q.ndim === 4 && q.shape.at(-2) === x.shape.at(-2) && heads % own !== 0;
+    throw new FlashtraceError(
+      'SHAPE_MISMATCH',
+      mixedUp ? `${message}. ${transposeAdvice('bshd')}` : message,
+    );
+  }
+  if (ofV !== ofK && heads % ofV !== 0) {
+    const expected = `[..., heads, length, headDim], with a number of heads that divides q's ${heads}`;
+    throw badArgument(WHERE, 'v', expected, v, 'SHAPE_MISMATCH');
+  }
+  return { heads, kvHeads: heads % ofK === 0 ? (ofK * ofV) / commonDivisor(ofK, ofV) : ofK };
 }
 
 /** The dims before the last two broadcast. A row that is wholly masked gets 0. */
@@ -65,7 +86,7 @@ export function scaledDotProductAttention(
     if (expectTensor(WHERE, name, x).ndim < 2)
       throw badArgument(WHERE, name, '[..., length, headDim]', x, 'SHAPE_MISMATCH');
   }
-  const heads = countHeads(q, k, enableGqa);
+  const { heads, kvHeads } = countHeads({ q, k, v }, enableGqa);
   const batch = broadcastShapes(
     `${WHERE} (batch dims)`,
     [q, k, v].map(({ shape }) => shape.slice(0, -3)),
@@ -82,11 +103,8 @@ export function scaledDotProductAttention(
     );
   }
   return temporaries(() => {
-    const ready = readQkv(
-      WHERE,
-      { q: asRankFour(q, batch, heads), k: asRankFour(k, batch), v: asRankFour(v, batch) },
-      'bhsd',
-    );
+    const [keys, values] = [k, v].map((x) => repeatHeads(asRankFour(x, batch), kvHeads));
+    const ready = readQkv(WHERE, { q: asRankFour(q, batch, heads), k: keys, v: values }, 'bhsd');
     const bias =
       attnMask && batch.length > 1 && attnMask.ndim > 3 ? asRankFour(attnMask, batch) : attnMask;
     const out = attention(ready.q, ready.k, ready.v, {

@@ -4,6 +4,7 @@ import { check, expectTensor, KINDS, readOptions } from '../../core/checks';
 import { mode } from '../../core/mode';
 import { temporaries } from '../../core/scope';
 import { Tensor } from '../../core/tensor';
+import { DROPOUT_P } from '../../ops/random';
 import { attention, type AttentionOptions } from '../attention';
 import { AttentionBias } from './attn-bias';
 import { readQkv } from './shared';
@@ -22,7 +23,7 @@ const OPTIONS = {
     "a tensor, or one of ft.attnBias's masks",
     (value) => value === null || value instanceof Tensor || value instanceof AttentionBias,
   ),
-  p: KINDS.probability,
+  p: DROPOUT_P,
   scale: KINDS.finite,
 };
 

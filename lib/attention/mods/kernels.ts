@@ -20,12 +20,14 @@ export interface Kernel {
   readonly withPartials?: boolean;
 }
 
+const MATH_HEADERS = { scalar: 'common/scalar.h', 'sm90::rough': 'cuda/sm90/rough.cuh' };
+
 /** All that a launch's source depends on, beside its mods. */
 export interface Selection {
   readonly kernels: readonly Kernel[];
   readonly decodes?: boolean;
   /** The namespace of the scalar functions. */
-  readonly math: string;
+  readonly math: keyof typeof MATH_HEADERS;
   readonly dtype?: DType;
   readonly constants: Readonly<Record<string, number | boolean>>;
 }
@@ -79,17 +81,18 @@ export function select(problem: ViewsOf<Problem>, backward: boolean): Selection 
   const exact = backward && Boolean(problem.deterministic);
   const decodes =
     !backward && queries <= 16 && keys >= 256 && !(dropout || segmentIdsQ || cuSeqlensQ);
-  const hopper = !decodes && path === 'sm90' && k.dtype !== 'float32';
+  const takesWgmma = path === 'sm90' && k.dtype !== 'float32';
   return {
-    kernels: hopper
-      ? hopperKernels(backward, exact || dim > 128)
-      : [
-          decodes
-            ? decodingKernel(path, (queries * heads) / kvHeads)
-            : portableKernel(path, backward),
-        ],
+    kernels:
+      takesWgmma && !decodes
+        ? hopperKernels(backward, exact || dim > 128)
+        : [
+            decodes
+              ? decodingKernel(path, (queries * heads) / kvHeads)
+              : portableKernel(path, backward),
+          ],
     decodes,
-    math: hopper ? 'sm90::rough' : 'scalar',
+    math: takesWgmma ? 'sm90::rough' : 'scalar',
     dtype: q.dtype,
     constants: {
       ...{ kDim: dim, kDrops: Boolean(dropout), kSegments: Boolean(segmentIdsQ) },
@@ -106,6 +109,7 @@ export function sourcesOf(selection: Selection, mods: ViewsOf<Mods>): SourceFile
   return kernels.map(({ header, type, withPartials }) => ({
     name: 'mods.cu',
     text: `#include "${header}"
+#include "${MATH_HEADERS[math]}"
 
 namespace ft::generated {
 

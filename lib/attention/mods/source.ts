@@ -55,6 +55,8 @@ class ModWriter {
   /** The steps that must be computed as the CPU would. */
   private readonly exact: ReadonlySet<number>;
   private readonly fallible: ReadonlySet<number>;
+  /** Those behind the result. Each pass must round them alike, so no product joins a sum. */
+  private readonly unfused: ReadonlySet<number>;
   /** What the query and the key each bring to the functions of a score. */
   private readonly hoisted: Readonly<Record<number, readonly number[]>>;
 
@@ -76,6 +78,7 @@ class ModWriter {
     this.hoisted = { [QUERY]: brought(QUERY), [KEY]: brought(KEY) };
     this.exact = exactSteps(steps);
     this.fallible = fallibleSteps(steps, (place) => tensors[place].dtype === 'bool');
+    this.unfused = stepsBehind(steps, [value]);
   }
 
   write(name: string, isMask: boolean, withPartials: boolean): string {
@@ -179,6 +182,10 @@ ${terms.map((term, i) => this.partial(i, term.load, term.derivative)).join('\n')
     return divides && this.stages[operands[1]] === HEAD;
   }
 
+  private product(index: number, x: string, y: string): string {
+    return this.unfused.has(index) ? `__fmul_rn(${x}, ${y})` : `${x} * ${y}`;
+  }
+
   private sourceOf(index: number): string {
     const source = this.uncheckedSourceOf(index);
     if (!this.fallible.has(index)) return source;
@@ -210,10 +217,11 @@ ${terms.map((term, i) => this.partial(i, term.load, term.derivative)).join('\n')
       case 'apply':
         if (this.stages[index] !== HEAD && this.dividesByConstant(step))
           return `${slot}<${perScore ? 'kShifts' : 'false'}>(${operands.join(', ')})`;
+        if (slot === 'mul' && isFloat) return this.product(index, operands[0], operands[1]);
         if (this.exact.has(index)) return `scalar::${slot}(${operands.join(', ')})`;
         // The compiler then takes one reciprocal for all of a thread's scores.
         if (perScore && slot === 'div' && this.stages[step.operands[1]] !== SCORE)
-          return `${operands[0]} * math::div(1.f, ${operands[1]})`;
+          return this.product(index, operands[0], `math::div(1.f, ${operands[1]})`);
         return `math::${slot}(${operands.join(', ')})`;
     }
   }

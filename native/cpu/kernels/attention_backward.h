@@ -85,7 +85,7 @@ class BackwardBlock {
       panel.dq = carver.tile(problem.head_dim, kPanelQueries);
       panel.scaled_query_rows = carver.tile(kPanelQueries, problem.head_dim);
       panel.d_out_rows = carver.tile(kPanelQueries, problem.value_dim);
-      panel.lse = carver.line(kPanelQueries);
+      panel.lse = PanelLse::carve(carver);
       panel.softmax_d = carver.line(kPanelQueries);
     }
   }
@@ -113,7 +113,8 @@ class BackwardBlock {
   struct Panel : QueryPanel {
     Tile<float> d_out, dq;                      // [dim, query]
     Tile<float> scaled_query_rows, d_out_rows;  // [query, dim]
-    float *lse, *softmax_d;
+    PanelLse lse;
+    float* softmax_d;
   };
 
   void start(Panel& panel, const Head& head, Span queries) const {
@@ -126,7 +127,7 @@ class BackwardBlock {
     read_padded(panel.d_out, panel.d_out_rows.matrix().transposed(), value_dim, count);
     fill(panel.dq.data, head_dim * kPanelQueries, 0.f);
 
-    read_lse(panel.lse, head, queries);
+    panel.lse.read(head, queries);
     fill(panel.softmax_d, kPanelQueries, 0.f);
     read_block(spare_, head.queries(problem_.out, queries.begin), count, value_dim);
     const int64_t first_row = head.row_index(queries.begin);
@@ -166,10 +167,11 @@ class BackwardBlock {
   // Turns the scores into weights, and the gradient of the weights into that of the scores.
   void differentiate_softmax(const Panel& panel, int32_t keys) const {
     for (int32_t lane = 0; lane < panel.queries.size(); lane += kLanes) {
-      const Floats lse = load(panel.lse + lane), softmax_d = load(panel.softmax_d + lane);
+      const Floats lse = load(panel.lse.rounded + lane), residual = load(panel.lse.residual + lane);
+      const Floats softmax_d = load(panel.softmax_d + lane);
       const Tile<float> weights = weights_.from(0, lane), d_scores = d_scores_.from(0, lane);
       for (int32_t key = 0; key < keys; ++key) {
-        const Floats weight = weight_of(load(weights[key]) - lse);
+        const Floats weight = weight_of(load(weights[key]) - lse - residual);
         store(weights[key], weight);
         store(d_scores[key], weight * (load(d_scores[key]) - softmax_d));
       }

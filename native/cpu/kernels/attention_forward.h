@@ -117,8 +117,9 @@ class ForwardBlock {
     }
     write_transposed(head.queries(problem_.out, queries.begin), panel.output, queries.size(),
                      problem_.value_dim, spare_);
-    float* const lse = problem_.lse + head.row_index(queries.begin);
-    for (int32_t i = 0; i < queries.size(); ++i) lse[i] = panel.maximum[i] + logf(panel.total[i]);
+    const int64_t first_row = head.row_index(queries.begin);
+    for (int32_t i = 0; i < queries.size(); ++i)
+      problem_.store_lse(first_row + i, Lse::of(panel.maximum[i], logf(panel.total[i])));
   }
 
   const AttentionForward& problem_;
@@ -135,7 +136,8 @@ inline void run(Context& context, const AttentionForward& problem) {
   for_stray_queries(problem, [&](Span rows) {
     for (int32_t head = 0; head < problem.heads; ++head) {
       clear_rows(problem.out, problem.dtype, 0, rows, head, problem.value_dim);
-      fill(problem.lse + problem.row_index(0, head, rows.begin), rows.size(), -kInfinity);
+      for (int32_t query = rows.begin; query < rows.end; ++query)
+        problem.store_lse(problem.row_index(0, head, query), Lse::none());
     }
   });
   const Survey survey(problem);

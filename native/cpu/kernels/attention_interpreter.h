@@ -66,16 +66,19 @@ class Interpreter {
     fill<int64_t>(offsets, count, 0);
     for (int dim = 0; dim < load.operand_count; ++dim) {
       const int32_t* const indices = along_queries<int32_t>(load.operands[dim], key);
-      const uint32_t last = expression_->captures.tables[load.slot].sizes[dim] - 1;
+      const int32_t size = expression_->captures.tables[load.slot].sizes[dim];
+      const uint32_t last = size - 1;
       const int64_t stride = strides[dim];
       uint32_t highest = 0;
       for (int32_t i = 0; i < count; ++i) {
-        highest = greater(highest, uint32_t(indices[i]));
-        offsets[i] += lesser(uint32_t(indices[i]), last) * stride;
+        const uint32_t index = wrapped_index(indices[i], size);
+        highest = greater(highest, index);
+        offsets[i] += lesser(index, last) * stride;
       }
       if (highest <= last || !faults_) continue;
       for (int32_t i = 0; i < count; ++i) {
-        if (uint32_t(indices[i]) <= last || (scores && scores[i] == -kInfinity)) continue;
+        if (wrapped_index(indices[i], size) <= last || (scores && scores[i] == -kInfinity))
+          continue;
         faults_->report({Fault::ModIndex, indices[i], last + 1});
         break;
       }

@@ -170,13 +170,24 @@ FT_INLINE void for_each_viewer(const KeyTile& tile, const Head& head, const Pane
   }
 }
 
-// An lse of +infinity gives weights of 0, to spare lanes and to queries that see no key.
-inline void read_lse(float* to, const Head& head, Span queries) {
-  const float* const lse = head.problem.lse + head.row_index(queries.begin);
-  for (int32_t i = 0; i < kPanelQueries; ++i) {
-    to[i] = i < queries.size() && lse[i] != -kInfinity ? lse[i] : kInfinity;
+// Each query's Lse in a panel.
+struct PanelLse {
+  float *rounded, *residual;
+
+  static PanelLse carve(Carver& carver) {
+    return {carver.line(kPanelQueries), carver.line(kPanelQueries)};
   }
-}
+
+  // +infinity gives weights of 0, to spare lanes and to queries that see no key.
+  void read(const Head& head, Span queries) const {
+    const int64_t first = head.row_index(queries.begin);
+    for (int32_t i = 0; i < kPanelQueries; ++i) {
+      const Lse lse = i < queries.size() ? head.problem.load_lse(first + i) : Lse::none();
+      rounded[i] = lse.rounded == -kInfinity ? kInfinity : lse.rounded;
+      residual[i] = lse.residual;
+    }
+  }
+};
 
 // Stores `from` [dim, query] into `to` [query, dim], by way of `spare` if it needs narrowing.
 inline void write_transposed(const Matrix& to, Tile<float> from, int32_t queries, int32_t dims,

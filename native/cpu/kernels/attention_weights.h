@@ -14,14 +14,14 @@ class WeightsBlock {
         scorer_(problem, carver),
         dropout_(problem, carver),
         weights_(carver.tile(kTileKeys, kPanelQueries)),
-        lse_(carver.line(kPanelQueries)) {
+        lse_(PanelLse::carve(carver)) {
     panel_.carve(problem, carver);
   }
 
   // `out` is the head's [query, key], and holds zeros.
   void compute(const Head& head, Span queries, Tile<float> out) {
     panel_.read(head, queries);
-    read_lse(lse_, head, queries);
+    lse_.read(head, queries);
     const Span columns{0, lesser(head.sequence.band.keys, problem_.columns)};
     for (int32_t tile = 0; tile < ceil_div(columns.end, kTileKeys); ++tile) {
       const Span keys = piece(columns, 0, kTileKeys, tile);
@@ -39,7 +39,9 @@ class WeightsBlock {
     tile_.read_keys(head.key_head());
     scorer_.score(weights, head, panel_, tile_, tile_.span);
     change_tile(weights, tile_.span.size(), panel_.queries.size(),
-                [&](Floats x, int32_t, int32_t lane) { return weight_of(x - load(lse_ + lane)); });
+                [&](Floats x, int32_t, int32_t lane) {
+                  return weight_of(x - load(lse_.rounded + lane) - load(lse_.residual + lane));
+                });
   }
 
   void mark_dropped(const Head& head, Span keys) const {
@@ -56,7 +58,7 @@ class WeightsBlock {
   Scorer scorer_;
   DropoutTile dropout_;
   Tile<float> weights_;
-  float* lse_;
+  PanelLse lse_;
 };
 
 inline void run(Context& context, const AttentionWeights& problem) {

@@ -68,6 +68,10 @@ __global__ void __launch_bounds__(kEdgeThreads)
   const int first_row = threadIdx.x / kRowLanes, column = threadIdx.x % kRowLanes * 8;
   __shared__ float sums[kRounds * kRowsAtOnce];
 
+  const int own_row = threadIdx.x;
+  const int64_t index =
+      problem.row_index(tile.corner.batch, tile.corner.head, tile.corner.position + own_row);
+  const Lse lse = own_row < tile.rows ? problem.load_lse(index) : Lse::none();
   uint4 outs[kRounds], d_outs[kRounds];
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
@@ -88,20 +92,19 @@ __global__ void __launch_bounds__(kEdgeThreads)
     for (int lanes = kRowLanes / 2; lanes > 0; lanes /= 2) sum += gpu::shuffle_xor(sum, lanes);
     if (column == 0) sums[first_row + round * kRowsAtOnce] = sum;
   }
-  __syncthreads();
+  const Baseline baseline = FoldedScale::baseline(lse);
+  const int has_origins = __syncthreads_or(baseline.origin != 0.f);
 
-  const int row = threadIdx.x;
-  if (row >= kQueries) return;
-  float lse = kInfinity, delta = 0.f;
-  if (row < tile.rows) {
-    const int64_t index =
-        problem.row_index(tile.corner.batch, tile.corner.head, tile.corner.position + row);
-    lse = lse_in_base_2(problem.lse[index]);
-    problem.softmax_d[index] = sums[row] - (problem.d_lse ? problem.d_lse[index] : 0.f);
-    delta = delta_of_row(lse, problem.softmax_d[index]);
+  if (own_row >= kQueries) return;
+  float softmax_d = 0.f;
+  if (own_row < tile.rows) {
+    softmax_d = sums[own_row] - (problem.d_lse ? problem.d_lse[index] : 0.f);
+    problem.softmax_d[index] = softmax_d;
   }
-  params.statistics[tile.slot].lse[row] = lse;
-  params.statistics[tile.slot].delta[row] = delta;
+  RowStatistics<kQueries>& statistics = params.statistics[tile.slot];
+  statistics.origins[own_row] = baseline.origin, statistics.offsets[own_row] = baseline.offset;
+  statistics.deltas[own_row] = delta_of_row(lse, softmax_d);
+  if (own_row == 0) statistics.has_origins = has_origins;
 }
 
 // Scales the summed dQ, narrows it, and puts it back in rows.

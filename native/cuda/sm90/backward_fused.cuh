@@ -74,11 +74,11 @@ struct BackwardFused : BackwardOverKeys<T, Shape, Variant, DqExchange<T, Shape, 
             auto visit = variant.template visit<Axis::Keys, kQueries>(
                 job, head, first_key, Base::stop_at(shared, stage, step));
             const Patch patch{head, first_key, visit.tile * kQueries};
+            const bool is_far = shared.statistics[stage].is_far();
             finish<!kDefers>(scores);
-            weights.modify(scores, variant, job, patch, visit);
+            weights.modify(scores, variant, job, patch, visit, shared.statistics[stage], is_far);
             if constexpr (kDefers) mma_async<Overwrite>(d_weights, values, transposed(d_out));
-            weights.recompute(scores, variant, job, patch, visit,
-                              ByColumn{shared.statistics[stage].lse});
+            weights.recompute(scores, variant, job, patch, visit, shared.statistics[stage]);
             // dV runs under the work on dS, unless that still needs the weights that dropout takes.
             if constexpr (!Variant::kDrops) mma_async<Accumulate>(dv, weights.values, d_out);
             finish<!Variant::kDrops>(d_weights);

@@ -84,7 +84,8 @@ struct BackwardOverKeys {
     Writer queries(shared.queries);
     for (Postings work(params.schedule, variant, shared.work); work.next();) {
       const Job& job = work.job();
-      const Box keys = variant.template box<Axis::Keys>(job, job.head, job.position);
+      const Box keys = variant.template box<Axis::Keys>(job, job.head / params.problem.key_repeats,
+                                                        job.position);
       Barrier& ready = work.commit(2 * sizeof(shared.k[0]));
       shared.k[work.stage].load(params.k, keys, ready);
       shared.v[work.stage].load(params.v, keys, ready);
@@ -115,7 +116,7 @@ struct BackwardOverKeys {
                                       Accumulator<kQueries>& d_weights, const TileWeights& weights,
                                       const Params& params, const Job& job, Patch patch,
                                       Visit& visit, const RowStatistics<kQueries>& statistics) {
-    weights.differentiate(d_weights, params.variant, ByColumn{statistics.delta});
+    weights.differentiate(d_weights, params.variant, statistics.delta());
     if constexpr (Variant::kGeneral)
       params.variant.template add_gradients<Axis::Keys>(params.problem, d_weights, job, patch,
                                                         visit);

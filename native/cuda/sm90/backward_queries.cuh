@@ -73,16 +73,19 @@ struct BackwardOverQueries {
       const int first_query = job.position + group * kGroupRows;
       const auto q = shared.q[work.stage()].template rows<kGroupRows>(group * kGroupRows);
       const auto d_out = shared.d_out[work.stage()].template rows<kGroupRows>(group * kGroupRows);
-      ByRow lse, delta;
+      OwnStatistics rows;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         // A padding row is never stored, so any row's figures will do for it.
         const int position = min(first_query + thread_row() + 8 * half, sequence.band.queries - 1);
         const int64_t index =
             problem.row_index(sequence.entry, job.head, sequence.first_query + position);
-        lse.half[half] = lse_in_base_2(problem.lse[index]);
-        delta.half[half] = delta_of_row(lse.half[half], problem.softmax_d[index]);
+        const Lse lse = problem.load_lse(index);
+        const Baseline baseline = FoldedScale::baseline(lse);
+        rows.origins.half[half] = baseline.origin, rows.offsets.half[half] = baseline.offset;
+        rows.deltas.half[half] = delta_of_row(lse, problem.softmax_d[index]);
       }
+      const bool is_far = rows.origins.is_set_in_warp();
       Accumulator<kDim> dq;
       dq.clear();
 
@@ -99,12 +102,12 @@ struct BackwardOverQueries {
                                                                   job.stop_at(step));
         finish<!kDefers>(scores);
         const Patch patch{job.head, first_query, visit.tile * kKeys};
-        weights.modify(scores, variant, job, patch, visit);
+        weights.modify(scores, variant, job, patch, visit, rows, is_far);
         if constexpr (kDefers) mma_async<Overwrite>(d_weights, d_out, transposed(v));
-        weights.recompute(scores, variant, job, patch, visit, lse);
+        weights.recompute(scores, variant, job, patch, visit, rows);
         finish(d_weights, weights.values);
         values.release();
-        weights.differentiate(d_weights, variant, delta);
+        weights.differentiate(d_weights, variant, rows.delta());
         if constexpr (Variant::kGeneral)
           variant.template add_gradients<Axis::Queries>(problem, d_weights, job, patch, visit);
         weights.narrow_gradient(d_scores, d_weights, variant);

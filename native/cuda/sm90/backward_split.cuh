@@ -84,11 +84,11 @@ struct BackwardSplit
             auto visit = variant.template visit<Axis::Keys, kQueries>(
                 job, head, job.position, Base::stop_at(shared, stage, step));
             const Patch patch{head, job.position, visit.tile * kQueries};
+            const bool is_far = shared.statistics[stage].is_far();
             finish(product);
             if (makes_dv) {
-              weights.modify(product, variant, job, patch, visit);
-              weights.recompute(product, variant, job, patch, visit,
-                                ByColumn{shared.statistics[stage].lse});
+              weights.modify(product, variant, job, patch, visit, shared.statistics[stage], is_far);
+              weights.recompute(product, variant, job, patch, visit, shared.statistics[stage]);
               shared.exchange.send(outgoing, weights);
               if constexpr (Variant::kDrops) weights.apply_dropout();
               factor = weights.values;

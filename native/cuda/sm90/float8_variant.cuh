@@ -12,7 +12,8 @@ struct Float8Variant : PlainVariant {
 
     FT_DEVICE Job for_warp() const {
       return {PlainVariant::Job::for_warp(),
-              {warp_uniform(scale.exponent), warp_uniform(scale.sign)},
+              {{warp_uniform(scale.size.natural), warp_uniform(scale.size.base_2)},
+               warp_uniform(scale.sign)},
               warp_uniform(of_values)};
     }
   };
@@ -35,7 +36,7 @@ struct Float8Variant : PlainVariant {
             SplitScale::of(given_scale * own(descale.q) * own(descale.k)), own(descale.v)};
   }
 
-  FT_DEVICE float score_scale(const Job& job) const { return job.scale.exponent; }
+  FT_DEVICE gpu::FoldedScale score_scale(const Job& job) const { return job.scale.size; }
   FT_DEVICE float value_scale(const Job& job) const { return job.of_values; }
 
   template <int kKeys>

@@ -24,12 +24,20 @@ struct Forward {
     int group_size;
   };
 
+  // A job's share of its tile's keys, which the producer works out and posts beside it.
+  struct alignas(16) Share {
+    // Never empty, so that a job with no keys needs no path of its own. It takes the first tile,
+    // which is wholly masked, unless it is another share's. A spare share's `lse` disowns it.
+    Span steps;
+    int is_spare, result_entry;
+  };
+
   struct Shared {
     SharedTile<T, kQueries, kDim> q[Shape::kResidentStages];
     SharedTile<T, kKeys, kDim> k[Shape::kStages];
     typename Values::Tile v[Shape::kStages];
-    typename Values::Sum::Room rooms[kConsumers];
     WorkPipe<Job, Shape::kResidentStages> work;
+    Share shares[decltype(work)::kSlots];
     Pipe<Shape::kStages> keys, values;
 
     FT_DEVICE void init() {
@@ -39,11 +47,11 @@ struct Forward {
     }
   };
 
-  // Never empty: queries that see nothing take one fully masked tile, and need no path of their
-  // own.
-  static FT_DEVICE Span steps_of(const Params& params, const Job& job) {
-    const Span steps = params.variant.template steps<Axis::Queries, kQueries, kKeys>(job);
-    return steps.empty() ? Span{0, 1} : steps;
+  static FT_DEVICE Share share_of(const Params& params, const Job& job, int index) {
+    const Span all = params.variant.template steps<Axis::Queries, kQueries, kKeys>(job);
+    const Span own = params.problem.shares.share(all, index);
+    return {own.empty() ? Span{0, 1} : own, own.empty() && params.problem.shares.count > 1,
+            params.problem.result_entry(params.variant.sequence(job), index)};
   }
 
   static FT_DEVICE void produce(const Params& params, Shared& shared) {
@@ -51,9 +59,10 @@ struct Forward {
     Writer keys(shared.keys), values(shared.values);
     for (Postings work(params.schedule, variant, shared.work); work.next();) {
       const Job& job = work.job();
+      const Span steps =
+          (shared.shares[work.slot] = share_of(params, job, work.ticket.share)).steps;
       const Box queries = variant.template box<Axis::Queries>(job, job.head, job.position);
       shared.q[work.stage].load(params.q, queries, work.commit(sizeof(shared.q[0])));
-      const Span steps = steps_of(params, job);
       const Box origin = variant.template box<Axis::Keys>(job, job.head / params.group_size, 0);
       Box box = origin.moved(job.tile_at(steps.end - 1) * kKeys);
       // Keys run one tile ahead of values, as the consumers use them.
@@ -74,9 +83,13 @@ struct Forward {
 
   static FT_DEVICE void consume(const Params& params, Shared& shared, int group) {
     Ends ends{Work(shared.work), Reader(shared.keys), Reader(shared.values)};
-    if constexpr (Shape::kOverlaps) {
+    if constexpr (sizeof(T) == 2) {
       const Turns<kConsumers> turns(group);
-      while (ends.work.next()) Rows(params, shared, ends, ends.work.job(), group).overlap(turns);
+      while (ends.work.next()) {
+        const Job& job = ends.work.job();
+        Rows rows(params, shared, ends, job, group);
+        rows.exist() ? rows.overlap(turns) : rows.stand_by(turns);
+      }
     } else {
       while (ends.work.next()) Rows(params, shared, ends, ends.work.job(), group).alternate();
     }
@@ -100,9 +113,9 @@ struct Forward {
           group_(group),
           first_query_(job.position + group * kGroupRows),
           stage_(ends.work.stage()),
-          steps_(uniform<Variant>(steps_of(params, job))),
-          softmax_(variant_.score_scale(job), variant_.sink(job.head)),
-          output_(shared.rooms[group]) {
+          share_(shared.shares[ends.work.slot()]),
+          steps_{warp_uniform(share_.steps.begin), warp_uniform(share_.steps.end)},
+          softmax_(variant_.score_scale(job), variant_.sink(job.head)) {
       if constexpr (!Variant::kGeneral)
         untouched_ = variant_.template untouched<kKeys>(job, first_query_);
     }
@@ -141,7 +154,6 @@ struct Forward {
         if (step > steps_.begin) ends_.keys.acquire(softmax_.zero_when_summed());
         finish_output();
         narrow(weights_, scores);
-        output_.settle(step + group_);
       }
 
       start_output(ends_.values.acquire());
@@ -150,7 +162,24 @@ struct Forward {
       store(normaliser);
     }
 
-    // One thing at a time, where scores and weights do not fit the registers together. Only the
+    FT_DEVICE bool exist() const {
+      const int queries = variant_.sequence(job_).band.queries;
+      return warp_uniform(first_query_ + kGroupRows > 0 && first_query_ < queries);
+    }
+
+    // Keeps in step with `overlap`, and leaves the tensor cores to the warpgroups that have rows.
+    FT_DEVICE void stand_by(const Turns<kConsumers>& turns) {
+#pragma unroll 1
+      for (int step = steps_.end - 1; step >= steps_.begin; --step) {
+        ends_.keys.acquire();
+        release_keys(step);
+        if (step < steps_.end - 1) turns.wait(), turns.pass();
+        ends_.values.acquire();
+        ends_.values.release();
+      }
+    }
+
+    // For float8, whose value products take the registers that the scores have left. Only the
     // other warpgroups cover the waits.
     FT_DEVICE void alternate() {
       output_.clear();
@@ -166,10 +195,9 @@ struct Forward {
         keep_up(scores, step, visit);
         weigh(scores, visit);
         narrow(weights_, scores);
-        start_output(stage);
+        Values::add_product(output_, weights_, shared_.v[stage]);
+        ends_.values.release();
         if (step > steps_.begin) ends_.keys.acquire();
-        finish_output();
-        output_.settle(step + group_);
       }
       store(conclude());
     }
@@ -186,7 +214,7 @@ struct Forward {
     }
 
     FT_DEVICE void start_output(int stage) {
-      mma_async<Accumulate>(output_, weights_, Values::operand(shared_.v[stage]));
+      mma_async<Accumulate>(output_, weights_, shared_.v[stage].all());
     }
 
     FT_DEVICE void finish_output() {
@@ -227,8 +255,8 @@ struct Forward {
       if (!softmax_.lags(scores, !Variant::kGeneral && touched)) return;
       if constexpr (!Variant::kGeneral) modify(scores, visit);
       const RowPair decay = softmax_.follow(scores);
-      finish(output_);
-      output_.scale(decay);
+      if constexpr (sizeof(T) == 2) finish(output_);
+      scale_rows(output_, decay);
     }
 
     // From scores to weights.
@@ -242,24 +270,30 @@ struct Forward {
       scores.pin();
     }
 
+    FT_DEVICE Sequence results() const {
+      Sequence sequence = variant_.sequence(job_);
+      sequence.entry = share_.result_entry;
+      return sequence;
+    }
+
     // Stores `lse`, two lanes of each quad a row each, and returns what the output's rows count
     // for.
-    FT_DEVICE RowPair conclude() const {
-      const auto totals = softmax_.totals(variant_.value_scale(job_));
-      const auto& sequence = variant_.sequence(job_);
+    FT_DEVICE RowPair conclude() {
+      const RowPair normaliser = softmax_.conclude(variant_.value_scale(job_));
+      const Sequence sequence = results();
       const int half = lane_index() % 4, position = first_query_ + thread_row() + 8 * half;
-      if (half < 2 && Span{0, sequence.band.queries}.contains(position)) {
-        problem_
-            .lse[problem_.row_index(sequence.entry, job_.head, sequence.first_query + position)] =
-            half ? totals.lse.half[1] : totals.lse.half[0];
-      }
-      return totals.normaliser;
+      const int64_t row =
+          problem_.row_index(sequence.entry, job_.head, sequence.first_query + position);
+      const Lse lse = softmax_.lse(half);
+      if (half < 2 && Span{0, sequence.band.queries}.contains(position))
+        problem_.store_lse(row, share_.is_spare ? Lse::none() : lse);
+      return normaliser;
     }
 
     FT_DEVICE void store(RowPair normaliser) {
-      store_rows<typename Values::Out, Axis::Queries>(problem_.out, variant_.sequence(job_),
-                                                      job_.head, first_query_, problem_.value_dim,
-                                                      output_.total(), normaliser);
+      store_rows<typename Values::Out, Axis::Queries>(problem_.out, results(), job_.head,
+                                                      first_query_, problem_.value_dim, output_,
+                                                      normaliser);
     }
 
     const AttentionForward& problem_;
@@ -268,10 +302,11 @@ struct Forward {
     Ends& ends_;
     const Job& job_;
     const int group_, first_query_, stage_;
+    const Share& share_;
     const Span steps_;
     Span untouched_{0, 0};
     OnlineSoftmax<T> softmax_;
-    typename Values::Sum output_;
+    Accumulator<kDim> output_;
     Fragments<T, kKeys> weights_;
   };
 };

@@ -30,9 +30,10 @@ struct GeneralVariant {
   const gpu::PlannedTile* plan;
   int batch = 1, tiles, entry_rows;
   // A product goes through tanh(cap_scale * product) if there is a softcap. With no terms to add,
-  // the factor that remains is left to `exponent_scale`; with terms, `factor` applies it before
-  // them.
-  float cap_scale, factor, exponent_scale;
+  // the factor that remains is `folded` into the exponential; with terms, `factor` applies it
+  // before them.
+  float cap_scale, factor;
+  gpu::FoldedScale folded;
 
   GeneralVariant(const gpu::Context& context, const AttentionProblem& problem, Tiling tiling)
       : GeneralVariant(problem, gpu::plan_tiles(context, problem, tiling.axis, tiling.length)) {}
@@ -46,7 +47,7 @@ struct GeneralVariant {
     const float remaining = p.softcap != 0 ? p.softcap : p.scale;
     const bool folds = remaining > 0 && !p.slopes && !p.bias.data;
     factor = folds ? 1.f : remaining;
-    exponent_scale = (folds ? remaining : 1.f) * kLog2E;
+    folded = gpu::FoldedScale::of(folds ? remaining : 1.f);
   }
 
   bool uneven() const { return true; }
@@ -76,17 +77,14 @@ struct GeneralVariant {
     return {position, head, s.entry, 0};
   }
 
-  FT_DEVICE float sink(int head) const { return p.sinks ? p.sinks[head] * kLog2E : -kInfinity; }
-  FT_DEVICE float score_scale(const gpu::PlannedTile&) const { return exponent_scale; }
+  FT_DEVICE float sink(int head) const { return p.sinks ? p.sinks[head] : -kInfinity; }
+  FT_DEVICE gpu::FoldedScale score_scale(const gpu::PlannedTile&) const { return folded; }
   FT_DEVICE float value_scale(const gpu::PlannedTile&) const {
     return drops() ? keep_scale() : 1.f;
   }
   FT_DEVICE float keep_scale() const { return p.dropout.scale; }
   FT_DEVICE bool drops() const { return p.dropout.state; }
   FT_DEVICE bool has_slopes() const { return p.softcap != 0; }
-  FT_DEVICE float exponent(float score, float lse) const {
-    return fmaf(score, exponent_scale, -lse);
-  }
 
   template <Axis kDown, int kColumns>
   FT_DEVICE void modify(Accumulator<kColumns>& scores, const Job& job, Patch patch,
@@ -108,7 +106,8 @@ struct GeneralVariant {
         slopes.words[i] = pack<gpu::Float16>(1.f - low * low, 1.f - high * high);
       }
     }
-    if (factor != 1.f) scores.each([&](float& score, int, int) { score *= factor; });
+    if (factor != 1.f)
+      scores.each([&](float& score, int, int) { score = __fmul_rn(score, factor); });
     if (p.slopes) apply_alibi<kDown>(scores, sequence, opaque(patch));
     if (p.bias.data) apply_bias<kDown>(scores, sequence, opaque(patch));
     if (patch.first_column < job.unmixed.begin || patch.first_column + kColumns > job.unmixed.end) {
@@ -194,7 +193,7 @@ struct GeneralVariant {
     const float apart = float(patch.first_column + thread_column() - patch.first_row -
                               thread_row() + (kDown == Axis::Queries ? -s.diagonal : s.diagonal));
     scores.each([&](float& score, int half, int column) {
-      score -= slope * fabsf(apart + float(column - 8 * half));
+      score = fmaf(-slope, fabsf(apart + float(column - 8 * half)), score);
     });
   }
 

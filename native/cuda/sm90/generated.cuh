@@ -10,22 +10,6 @@
 
 namespace ft::sm90 {
 
-// The special function unit's own forms. They are good to more than 16-bit inputs are, and they
-// call no subroutine, which would make ptxas serialise the wgmmas.
-namespace rough {
-
-using namespace scalar;
-
-FT_DEVICE float div(float x, float y) { return __fdividef(x, y); }
-FT_DEVICE float exp(float x) { return exp2_approx(x * kLog2E); }
-FT_DEVICE float log(float x) { return __logf(x); }
-FT_DEVICE float rsqrt(float x) { return rsqrtf(x); }
-FT_DEVICE float sqrt(float x) { return sqrt_approx(x); }
-FT_DEVICE float tanh(float x) { return tanh_approx(x); }
-FT_DEVICE float sigmoid(float x) { return div(1.f, 1.f + exp(-x)); }
-
-}  // namespace rough
-
 template <class Mods>
 struct Generated {
   using T = typename Mods::Element;

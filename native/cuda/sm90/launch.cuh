@@ -10,41 +10,37 @@
 #include "cuda/sm90/shapes.h"
 #include "cuda/sm90/tensor_map.h"
 #include "gpu/attention/mods/arguments.h"
+#include "gpu/attention/splits.h"
 #include "gpu/context.h"
 
 namespace ft::sm90 {
-
-// Of Hopper's 50 MB of L2, what one cohort of heads may stream.
-inline constexpr int64_t kCohortBytes = 32 << 20;
 
 // `streamed` is the bytes that pass by the jobs of `sharing` heads. Even work needs no cohorts:
 // taking one head at a time reuses L2 best.
 template <class Variant>
 Schedule make_schedule(const gpu::Context& context, const Variant& variant, int heads,
-                       int64_t streamed, int sharing, bool last_first) {
-  const int64_t all_heads = int64_t(variant.batch) * heads;
+                       int64_t streamed, int sharing, bool last_first, int shares = 1) {
+  const int64_t all_heads = int64_t(shares) * variant.batch * heads;
   require(all_heads * variant.tiles <= INT32_MAX, "fewer than 2^31 attention tiles");
   const int64_t cohort =
       variant.uneven()
-          ? std::min(std::max<int64_t>(kCohortBytes / streamed, 1) * sharing, all_heads)
+          ? std::min(std::max<int64_t>(gpu::kCohortBytes * shares / streamed, 1) * sharing,
+                     all_heads)
           : 1;
-  return {context.work_counter,
-          uint32_t(all_heads * variant.tiles),
-          uint32_t(heads),
-          uint32_t(variant.tiles),
-          uint32_t(cohort),
-          uint32_t(all_heads % cohort),
-          last_first && variant.uneven()};
+  return {context.work_counter,         uint32_t(all_heads * variant.tiles),
+          uint32_t(variant.batch),      uint32_t(heads),
+          uint32_t(variant.tiles),      uint32_t(cohort),
+          uint32_t(all_heads % cohort), last_first && variant.uneven()};
 }
 
 // Under a causal mask the last queries see the most keys. A block mask can make rows so short that
 // Q and O push as much out of L2 as K and V bring in, so then they count too.
 template <class Variant>
 Schedule over_queries(const gpu::Context& context, const AttentionProblem& p,
-                      const Variant& variant) {
+                      const Variant& variant, int shares = 1) {
   const int64_t rows = p.keys + (Variant::kGenerated ? int64_t(p.queries) * p.group_size() : 0);
   const int64_t streamed = 2 * rows * (p.head_dim + p.value_dim);
-  return make_schedule(context, variant, p.heads, streamed, p.group_size(), true);
+  return make_schedule(context, variant, p.heads, streamed, p.group_size(), true, shares);
 }
 
 template <class Variant>
@@ -85,24 +81,33 @@ auto source_of_values(const gpu::Context& context, const AttentionForward& probl
 }
 
 template <class T, class Shape, class Variant>
-void launch_forward(const gpu::Context& context, const AttentionForward& problem) {
+void launch_forward(const gpu::Context& context, const AttentionForward& whole) {
   using Kernel = Forward<T, Shape, Variant>;
+  const gpu::KeySplit split(
+      context, whole,
+      {Kernel::kQueries, Kernel::kKeys, Kernel::kDim, gpu::Pace::kWarpgroupProducts});
+  const AttentionForward& problem = split.problem();
   // The job with idle warpgroups had best be the first, which under a causal mask is the shortest.
   const int spare = round_up(problem.queries, Kernel::kQueries) - problem.queries;
   const Variant variant(
       context, problem,
       {Axis::Queries, Kernel::kQueries, Kernel::kKeys, spare / kGroupRows * kGroupRows});
   const TensorMaps maps{problem};
-  launch_persistent<Kernel>(context,
-                            {maps.q(Kernel::kQueries), maps.k(Kernel::kKeys),
-                             source_of_values<T, Shape>(context, problem), problem, variant,
-                             over_queries(context, problem, variant), problem.group_size()});
+  launch_persistent<Kernel>(
+      context,
+      {maps.q(Kernel::kQueries), maps.k(Kernel::kKeys),
+       source_of_values<T, Shape>(context, problem), problem, variant,
+       over_queries(context, problem, variant, problem.shares.count), problem.group_size()});
+  split.merge();
 }
 
 // Fills `softmax_d`, `dk`, `dv` and `d_bias`, and with kWithDq `dq` too.
 template <class T, class Shape, class Variant, bool kWithDq>
-void launch_over_keys(const gpu::Context& context, const AttentionBackward& problem) {
+void launch_over_keys(const gpu::Context& context, const AttentionBackward& whole) {
   constexpr int kDim = Shape::kDim, kQueries = Shape::kQueries, kKeys = Shape::kKeys;
+  const gpu::GroupSplit split(context, whole,
+                              {kQueries, kKeys, kDim, gpu::Pace::kWarpgroupProducts});
+  const AttentionBackward& problem = split.problem();
   using Kernel = OverKeysKernel<T, Shape, Variant, kWithDq>;
   // The kernels at the edges only need to know where the query tiles are.
   using Edge = Conditional<Variant::kGenerated, GeneralVariant, Variant>;
@@ -113,7 +118,7 @@ void launch_over_keys(const gpu::Context& context, const AttentionBackward& prob
       context.scratch.take<RowStatistics<kQueries>>(slot_count),
       kWithDq ? context.scratch.take<float>(slot_count * kQueries * kDim) : nullptr};
   const Variant variant(context, problem, {Axis::Keys, kKeys, kQueries});
-  const TensorMaps maps{problem};
+  const TensorMaps maps{whole};
 
   gpu::launch(context, prepare_backward<T, kDim, kQueries, Edge>, {slot_count, kEdgeThreads},
               edges);
@@ -122,6 +127,7 @@ void launch_over_keys(const gpu::Context& context, const AttentionBackward& prob
       {maps.q(kQueries), maps.k(kKeys), maps.v(kKeys), maps.like_out(problem.d_out, kQueries),
        problem, variant, over_keys(context, problem, variant, kWithDq), problem.group_size(), slots,
        edges.statistics, edges.dq_sums});
+  split.merge();
   if constexpr (kWithDq)
     gpu::launch(context, finish_dq<T, kDim, kQueries, Edge>, {slot_count, kEdgeThreads}, edges);
 }

@@ -119,9 +119,6 @@ struct ModVariant : GeneralVariant {
         context, problem,
         {tiling.axis, tiling.length, tiling.other_length, of_keys ? problem.group_size() : 1,
          of_keys ? Options::LongestFirst : Options::LongestLast});
-    // A mod's scores are brought to base 2 before the row's maximum is taken. Otherwise its
-    // rounding would stay in each exponent, and overflow where -1e30 stands in for -infinity.
-    if (problem.mods->score.step_count > 0) exponent_scale = 1.f;
   }
 
   FT_DEVICE bool has_work(Ticket ticket) const {
@@ -150,9 +147,8 @@ struct ModVariant : GeneralVariant {
 
   FT_DEVICE bool has_slopes() const { return true; }
 
-  // The rounding of a huge `lse` must not give a weight above 1.
-  FT_DEVICE float exponent(float score, float lse) const {
-    return Score::kExists ? fminf(score - lse, 0.f) : fmaf(score, exponent_scale, -lse);
+  FT_DEVICE gpu::FoldedScale score_scale(const Job&) const {
+    return Score::kExists ? gpu::FoldedScale::of(1.f) : folded;
   }
 
   template <Axis kDown, int kColumns>
@@ -176,12 +172,12 @@ struct ModVariant : GeneralVariant {
     if constexpr (Score::kExists) {
       Accumulator<kColumns> wide_slopes;
       visit.score.each([&](int i, const auto& query, const auto& key) {
-        const float score = visit.unmodified[i] = scores.values[i] * p.scale;
+        const float score = visit.unmodified[i] = __fmul_rn(scores.values[i], p.scale);
         const gpu::Modified modified =
             kMasksFirst ? gpu::modify_visible(visit.score.mod, query, key, score,
                                               scores.values[i] != -kInfinity)
                         : visit.score.mod.template at<false>(query, key, score, true);
-        scores.values[i] = __fmul_rn(modified.score, kLog2E);
+        scores.values[i] = modified.score;
         wide_slopes.values[i] = modified.slope;
       });
       narrow(slopes, wide_slopes);

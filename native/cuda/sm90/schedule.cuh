@@ -10,13 +10,15 @@ namespace ft::sm90 {
 // A place in the schedule. The variant turns it into a job.
 struct Ticket {
   int batch, head, tile;
+  int share = 0;  // Of the tile's keys, in the forward pass.
 };
 
 // The order of work. Heads come in cohorts whose streamed tensors fit L2 together. Within a cohort
 // the longest tiles of all its heads go first, which leaves short ones to even out the end.
 struct Schedule {
   uint32_t* counter;
-  uint32_t total;                 // batch * heads * tiles
+  uint32_t total;  // shares * batch * heads * tiles
+  uint32_t batch;
   uint32_t heads, tiles;          // Of one batch entry; of one head.
   uint32_t cohort, first_cohort;  // In heads. The odd one goes first, where it costs no balance.
   bool last_first;
@@ -31,7 +33,8 @@ struct Schedule {
     const uint32_t base = opening ? 0 : slot - (slot - first_cohort) % cohort;
     const uint32_t within = index - base * tiles;
     const uint32_t head = base + within % size, rank = within / size;
-    return {int(head / heads), int(head % heads), int(last_first ? tiles - 1 - rank : rank)};
+    const uint32_t entry = head / heads, tile = last_first ? tiles - 1 - rank : rank;
+    return {int(entry % batch), int(head % heads), int(tile), int(entry / batch)};
   }
 };
 
@@ -39,7 +42,9 @@ struct Schedule {
 // job after they have released its stage, so there are more slots for jobs than stages.
 template <class Job, int kStages>
 struct WorkPipe : Pipe<kStages, Threads> {
-  Job jobs[2 * kStages];
+  static constexpr int kSlots = 2 * kStages;
+
+  Job jobs[kSlots];
 };
 
 // The producer's walk over its share of the jobs.
@@ -48,14 +53,14 @@ class Postings : Writer<kStages, Threads> {
  public:
   using Job = typename Variant::Job;
   using Writer<kStages, Threads>::commit;
-  int stage;
+  int stage, slot;
+  Ticket ticket;
 
   FT_DEVICE Postings(const Schedule& schedule, const Variant& variant, WorkPipe<Job, kStages>& pipe)
       : Writer<kStages, Threads>(pipe), schedule_(schedule), variant_(variant), jobs_(pipe.jobs) {}
 
   // Tells the consumers of the next job, or that there is none.
   FT_DEVICE bool next() {
-    Ticket ticket;
     do {
       claim();
       has_claim_ = false;
@@ -64,7 +69,8 @@ class Postings : Writer<kStages, Threads> {
 
     const bool more = claimed_ < schedule_.total;
     stage = this->acquire();
-    job_ = jobs_ + this->steps_ % (2 * kStages);
+    slot = this->steps_ % (2 * kStages);
+    job_ = jobs_ + slot;
     if (more) return *job_ = variant_.job(ticket), true;
     job_->head = -1;
     commit(0);
@@ -99,11 +105,12 @@ class Work : public Reader<kStages, Threads> {
     return warp_uniform(posted().head) >= 0;
   }
 
-  // Call it before `release`.
+  // Call these before `release`.
+  FT_DEVICE int slot() const { return this->steps_ % (2 * kStages); }
   FT_DEVICE decltype(auto) job() const { return posted().for_warp(); }
 
  private:
-  FT_DEVICE const Job& posted() const { return jobs_[this->steps_ % (2 * kStages)]; }
+  FT_DEVICE const Job& posted() const { return jobs_[slot()]; }
 
   const Job* jobs_;
 };

@@ -7,11 +7,6 @@
 
 namespace ft::sm90 {
 
-// See `overlap` and `alternate` in forward.cuh.
-struct Overlapping {
-  static constexpr bool kOverlaps = true;
-};
-
 // Options need registers of their own, so with them (kGeneral) the tiles of scores are smaller.
 template <int kPaddedDim, bool kGeneral>
 struct Shapes;
@@ -19,7 +14,7 @@ struct Shapes;
 template <bool kGeneral>
 struct Shapes<64, kGeneral> {
   // Softmax costs as much as the products here, so a third warpgroup helps to cover it.
-  struct Forward : Overlapping {
+  struct Forward {
     static constexpr int kDim = 64, kConsumers = kGeneral ? 2 : 3, kKeys = 128;
     static constexpr int kResidentStages = 2, kStages = 4;
   };
@@ -35,7 +30,7 @@ struct Shapes<64, kGeneral> {
 
 template <bool kGeneral>
 struct Shapes<128, kGeneral> {
-  struct Forward : Overlapping {
+  struct Forward {
     static constexpr int kDim = 128, kConsumers = 2, kKeys = 128, kResidentStages = 2, kStages = 2;
   };
   // dK and dV take 128 registers, and S and dP one for each query.
@@ -51,7 +46,7 @@ struct Shapes<128, kGeneral> {
 // Shared memory sets all of these.
 template <bool kGeneral>
 struct Shapes<256, kGeneral> {
-  struct Forward : Overlapping {
+  struct Forward {
     static constexpr int kDim = 256, kConsumers = 2, kKeys = kGeneral ? 64 : 80;
     static constexpr int kResidentStages = 1, kStages = 2;
   };
@@ -72,12 +67,11 @@ struct Float8Shape;
 template <>
 struct Float8Shape<128> {
   static constexpr int kDim = 128, kConsumers = 3, kKeys = 128, kResidentStages = 1, kStages = 4;
-  static constexpr bool kOverlaps = false;
 };
 
 template <>
-struct Float8Shape<256> : Overlapping {
-  static constexpr int kDim = 256, kConsumers = 2, kKeys = 128, kResidentStages = 1, kStages = 2;
+struct Float8Shape<256> {
+  static constexpr int kDim = 256, kConsumers = 2, kKeys = 128, kResidentStages = 1, kStages = 3;
 };
 
 }  // namespace ft::sm90

@@ -1,8 +1,37 @@
 #pragma once
 
 #include "cuda/sm90/tiles.cuh"
+#include "gpu/attention/folded_scale.cuh"
 
 namespace ft::sm90 {
+
+using gpu::Baseline;
+using gpu::FoldedScale;
+
+// A query's statistic for a thread's element: by its row, or in a transposed tile by its column.
+struct ByRow : RowPair {
+  FT_DEVICE float operator()(int which_half, int) const { return half[which_half]; }
+  FT_DEVICE bool is_set_in_warp() const {
+    return __any_sync(~0u, half[0] != 0.f || half[1] != 0.f);
+  }
+};
+
+struct ByColumn {
+  const float* values;
+
+  FT_DEVICE float operator()(int, int column) const {
+    const float2 pair = reinterpret_cast<const float2*>(values + thread_column())[column / 2];
+    return column % 2 ? pair.y : pair.x;
+  }
+};
+
+// Takes `origin(half, column)` from each score.
+template <int kColumns, class Origin>
+FT_DEVICE void rebase(Accumulator<kColumns>& scores, FoldedScale scale, Origin origin) {
+  const auto rebased = scale.rebaser();
+  scores.each(
+      [&](float& score, int half, int column) { score = rebased(score, origin(half, column)); });
+}
 
 // Softmax over rows that arrive a tile at a time, in base 2, for weights that are stored as T.
 //
@@ -13,14 +42,14 @@ class OnlineSoftmax {
  public:
   // A new maximum gets the weight 2^kLift, and no weight passes 2^(kLift + kSlack). Float8 has only
   // the range from 2^-9 to 448.
-  static constexpr float kLift = sizeof(T) == 1 ? 6.f : 0.f, kSlack = sizeof(T) == 1 ? 2.8f : 8.f;
+  static constexpr int kLift = sizeof(T) == 1 ? 6 : 0;
+  static constexpr float kSlack = sizeof(T) == 1 ? 2.8f : 8.f;
 
-  // A score counts `scale` times. `sink` is one more score in each row, or -infinity; a quad's
-  // lanes each hold a quarter of its weight.
-  FT_DEVICE OnlineSoftmax(float scale, float sink) : scale_(scale) {
-    // Finite, or a row that has seen no key yet would get -inf - -inf.
-    const float reference = fmaxf(sink, -0x1.fffffep127f), share = sink == -kInfinity ? 0.f : 0.25f;
-    reference_ = {{reference, reference}}, sum_ = {{share, share}};
+  // `sink` is one more score in each row, or -infinity; a quad's lanes each hold a quarter of its
+  // weight.
+  FT_DEVICE OnlineSoftmax(FoldedScale scale, float sink) : scale_(scale) {
+    const float share = sink == -kInfinity ? 0.f : 0.25f * (1 << kLift);
+    reference_ = {{sink, sink}}, sum_ = {{share, share}};
   }
 
   // Whether a row of this warp may need `follow`, or `anyway`. Hopper has a maximum of three
@@ -40,7 +69,8 @@ class OnlineSoftmax {
     return __any_sync(~0u, passed);
   }
 
-  // Moves the references that must move. Returns the factors that bring earlier sums up to date.
+  // Moves the references that must move, and rebases the rows that are far from 0, which therefore
+  // always lag. Returns the factors that bring earlier sums up to date.
   template <int kColumns>
   FT_DEVICE RowPair follow(Accumulator<kColumns>& scores) {
     // Two chains to a row, since each step of one waits for the last.
@@ -50,8 +80,9 @@ class OnlineSoftmax {
       if (column >= 8) peaks[half][column % 2] = fmaxf(peaks[half][column % 2], score);
     });
 
-    const float slack = __fdividef(kSlack, scale_);
+    const float slack = __fdividef(kSlack, scale_.base_2);
     RowPair decay;
+    ByRow origin;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float peak = fmaxf(peaks[half][0], peaks[half][1]);
@@ -59,11 +90,16 @@ class OnlineSoftmax {
       peak = fmaxf(peak, gpu::shuffle_xor(peak, 2));
       const float former = reference_.half[half];
       const bool moves = peak > limit_.half[half];
-      reference_.half[half] = fmaxf(moves ? fmaf(peak, scale_, -kLift) : former, former);
-      limit_.half[half] = moves ? peak + slack : limit_.half[half];
-      decay.half[half] = exp2_approx(former - reference_.half[half]);
+      const float reference = moves ? fmaxf(scale_.score(peak), former) : former;
+      const Baseline baseline = FoldedScale::baseline({reference, 0.f});
+      if (moves) limit_.half[half] = baseline.origin == 0.f ? peak + slack : -kInfinity;
+      reference_.half[half] = reference;
+      origin.half[half] = baseline.origin;
+      offset_.half[half] = baseline.offset + kLift;
+      decay.half[half] = reference == former ? 1.f : exp2_approx((former - reference) * kLog2E);
       sum_.half[half] *= decay.half[half];
     }
+    if (__builtin_expect(origin.is_set_in_warp(), 0)) rebase(scores, scale_, origin);
     return decay;
   }
 
@@ -71,7 +107,7 @@ class OnlineSoftmax {
   template <int kColumns>
   FT_DEVICE void absorb(Accumulator<kColumns>& scores) {
     scores.each([&](float& score, int half, int) {
-      score = exp2_approx(fmaf(score, scale_, -reference_.half[half]));
+      score = exp2_approx(scale_.exponent(score, offset_.half[half]));
       sum_.half[half] += score;
     });
   }
@@ -82,36 +118,36 @@ class OnlineSoftmax {
     return (__float_as_uint(sum_.half[0]) | __float_as_uint(sum_.half[1])) >> 31;
   }
 
-  struct Totals {
-    RowPair normaliser, lse;
-  };
-
-  // Each lane has summed its own columns; the quad's sums meet only here.
-  FT_DEVICE Totals totals(float gain) const {
-    Totals totals;
+  // Each lane has summed its own columns; the quad's sums meet only here. Returns the factors that
+  // normalise the rows, times `gain`.
+  FT_DEVICE RowPair conclude(float gain) {
+    RowPair normaliser;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float sum = sum_.half[half];
+      float& sum = sum_.half[half];
       sum += gpu::shuffle_xor(sum, 1);
       sum += gpu::shuffle_xor(sum, 2);
-      totals.normaliser.half[half] = sum == 0.f ? 0.f : __fdividef(gain, sum);
-      totals.lse.half[half] = (reference_.half[half] + __log2f(sum)) * kLn2;
+      normaliser.half[half] = sum == 0.f ? 0.f : __fdividef(gain, sum);
     }
-    return totals;
+    return normaliser;
+  }
+
+  // After that.
+  FT_DEVICE Lse lse(bool second_half) const {
+    const auto pick = [&](RowPair pair) { return second_half ? pair.half[1] : pair.half[0]; };
+    return Lse::of(pick(reference_), (__log2f(pick(sum_)) - kLift) * kLn2);
   }
 
  private:
-  float scale_;
+  FoldedScale scale_;
   RowPair reference_, sum_;
+  RowPair offset_{{-kInfinity, -kInfinity}};  // Of the reference's Baseline, with the lift.
   RowPair limit_{{-kInfinity, -kInfinity}};  // The score, unscaled, that the reference lasts up to.
 };
 
-// `lse` as the backward pass subtracts it. A row that saw no key gets weights of 0, not NaN.
-FT_DEVICE float lse_in_base_2(float lse) { return lse == -kInfinity ? kInfinity : lse * kLog2E; }
-
-// Nothing flows back through such a row, not even a NaN.
-FT_DEVICE float delta_of_row(float lse_base_2, float softmax_d) {
-  return lse_base_2 == kInfinity ? 0.f : softmax_d;
+// Nothing flows back through a row that saw no key, not even a NaN.
+FT_DEVICE float delta_of_row(Lse lse, float softmax_d) {
+  return lse.rounded == -kInfinity ? 0.f : softmax_d;
 }
 
 }  // namespace ft::sm90

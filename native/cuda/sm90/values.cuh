@@ -1,7 +1,7 @@
 // How the forward pass loads and sums values, which is where float8 differs from 16 bits.
 #pragma once
 
-#include "cuda/sm90/sums.cuh"
+#include "cuda/sm90/tiles.cuh"
 
 namespace ft::sm90 {
 
@@ -9,10 +9,7 @@ template <class T, int kKeys, int kDim>
 struct ValueFormat {
   using Source = CUtensorMap;
   using Tile = SharedTile<T, kKeys, kDim>;
-  using Sum = PlainSum<kDim>;
   using Out = T;
-
-  static FT_DEVICE auto operand(const Tile& tile) { return tile.all(); }
 };
 
 // wgmma takes float8 values only with their keys contiguous, and TMA cannot transpose. So a first
@@ -72,10 +69,23 @@ template <int kKeys, int kDim>
 struct ValueFormat<Float8, kKeys, kDim> {
   using Source = TransposedValues;
   using Tile = TransposedTile<kKeys, kDim>;
-  using Sum = TwoLevelSum<kDim>;
   using Out = gpu::BFloat16;
 
-  static FT_DEVICE auto operand(const Tile& tile) { return transposed(tile.all()); }
+  // Tensor cores cut float8 products to 14 bits below the sum that they join, so a long row would
+  // lose its later terms. Each tile's product therefore starts from 0, and is added in float32.
+  static FT_DEVICE void add_product(Accumulator<kDim>& sums, Fragments<Float8, kKeys>& weights,
+                                    const Tile& tile) {
+    constexpr int kPartDims = 128;  // As many as fit the registers that the scores have left.
+#pragma unroll
+    for (int dim = 0; dim < kDim; dim += kPartDims) {
+      Accumulator<kPartDims> product;
+      mma_async<Overwrite>(product, weights, transposed(tile.template rows<kPartDims>(dim)));
+      finish(product, weights);
+#pragma unroll
+      for (int i = 0; i < product.kCount; ++i) sums.values[dim / 2 + i] += product.values[i];
+      sums.pin();
+    }
+  }
 };
 
 }  // namespace ft::sm90

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/sm90/schedule.cuh"
+#include "gpu/attention/folded_scale.cuh"
 #include "gpu/attention/plan.h"
 
 namespace ft::sm90 {
@@ -68,14 +69,15 @@ FT_DEVICE void apply_band(Accumulator<kColumns>& scores, const Band& band, Patch
   }
 }
 
-// A scale in two parts. Scores in base 2 are `exponent` times what a variant's `modify` leaves.
-// That is positive, so that it commutes with the row maximum and keeps -infinity; the sign goes in
-// apart.
+// A scale in two parts. Scores are `size` times what a variant's `modify` leaves, which has the
+// sign already.
 struct SplitScale {
-  float exponent, sign;
+  gpu::FoldedScale size;
+  float sign;
 
   static FT_INLINE SplitScale of(float scale) {
-    return {scale == 0 ? 1.f : fabsf(scale) * kLog2E, float((scale > 0) - (scale < 0))};
+    return {gpu::FoldedScale::of(scale == 0 ? 1.f : fabsf(scale)),
+            float((scale > 0) - (scale < 0))};
   }
 
   // Applies the sign and the band.
@@ -144,6 +146,12 @@ struct PlainVariant {
     return scale.untouched<kKeys>(band, first_query);
   }
 
+  // Whether it leaves one tile so.
+  template <Axis kDown, int kColumns>
+  FT_DEVICE bool leaves(Patch patch) const {
+    return (scale.sign == 1.f) & is_interior<kDown, kColumns>(band, patch);
+  }
+
   template <Axis, int>
   FT_DEVICE Visit visit(const Job&, int, int, int stop) const {
     return {stop};
@@ -155,11 +163,8 @@ struct PlainVariant {
   }
 
   FT_DEVICE float sink(int) const { return -kInfinity; }
-  FT_DEVICE float score_scale(const Job&) const { return scale.exponent; }
+  FT_DEVICE gpu::FoldedScale score_scale(const Job&) const { return scale.size; }
   FT_DEVICE float value_scale(const Job&) const { return 1.f; }
-  FT_DEVICE float exponent(float score, float lse) const {
-    return fmaf(score, scale.exponent, -lse);
-  }
 
   template <Axis kDown, int kColumns>
   FT_DEVICE void modify(Accumulator<kColumns>& scores, const Job&, Patch patch, Visit) const {

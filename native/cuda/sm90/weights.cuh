@@ -8,26 +8,26 @@
 
 namespace ft::sm90 {
 
-// What the pass over keys needs to know of each query of a tile. A padding row's `lse` is
-// +infinity.
+// Each query's Baseline and delta, for a tile of the pass over keys. A padding row is like one that
+// saw no key.
 template <int kQueries>
 struct alignas(16) RowStatistics {
-  float lse[kQueries];  // In base 2.
-  float delta[kQueries];
+  float origins[kQueries], offsets[kQueries], deltas[kQueries];
+  int has_origins;
+
+  FT_DEVICE bool is_far() const { return has_origins; }
+  FT_DEVICE ByColumn origin() const { return {origins}; }
+  FT_DEVICE ByColumn offset() const { return {offsets}; }
+  FT_DEVICE ByColumn delta() const { return {deltas}; }
 };
 
-// A query's statistic for a thread's element: by its row, or in a transposed tile by its column.
-struct ByRow : RowPair {
-  FT_DEVICE float operator()(int which_half, int) const { return half[which_half]; }
-};
+// The same for a thread's two rows, in the pass over queries.
+struct OwnStatistics {
+  ByRow origins, offsets, deltas;
 
-struct ByColumn {
-  const float* values;
-
-  FT_DEVICE float operator()(int, int column) const {
-    const float2 pair = reinterpret_cast<const float2*>(values + thread_column())[column / 2];
-    return column % 2 ? pair.y : pair.x;
-  }
+  FT_DEVICE ByRow origin() const { return origins; }
+  FT_DEVICE ByRow offset() const { return offsets; }
+  FT_DEVICE ByRow delta() const { return deltas; }
 };
 
 // Whether dP starts only after `modify`, which the general variant's options have no room beside.
@@ -42,23 +42,28 @@ struct Weights {
   Fragments<T, kColumns> values;  // Negated where dropped, until `apply_dropout`.
   Fragments<typename Variant::Slope, kColumns> slopes;  // Of each score by its product.
 
-  // From products to scores.
-  template <class Visit>
+  // From products to scores, less their rows' origins. Most plain tiles cost one branch.
+  template <class Visit, class Statistics>
   FT_DEVICE void modify(Accumulator<kColumns>& scores, const Variant& variant, const Job& job,
-                        Patch patch, Visit& visit) {
+                        Patch patch, Visit& visit, const Statistics& rows, bool is_far) {
+    if constexpr (!Variant::kGeneral) {
+      if (__builtin_expect(!is_far & variant.template leaves<kDown, kColumns>(patch), 1)) return;
+    }
     if constexpr (kHasSlopes) {
       variant.template modify<kDown>(scores, slopes, job, patch, visit);
     } else {
       variant.template modify<kDown>(scores, job, patch, visit);
     }
+    if (__builtin_expect(is_far, 0)) rebase(scores, variant.score_scale(job), rows.origin());
   }
 
   // From scores to weights.
-  template <class Visit, class Statistic>
+  template <class Visit, class Statistics>
   FT_DEVICE void recompute(Accumulator<kColumns>& scores, const Variant& variant, const Job& job,
-                           Patch patch, const Visit& visit, Statistic lse) {
+                           Patch patch, const Visit& visit, const Statistics& rows) {
+    const FoldedScale scale = variant.score_scale(job);
     scores.each([&](float& score, int half, int column) {
-      score = exp2_approx(variant.exponent(score, lse(half, column)));
+      score = exp2_approx(scale.exponent(score, rows.offset()(half, column)));
     });
     if constexpr (Variant::kDrops)
       variant.template each_dropped<kDown>(scores, job, patch, visit,

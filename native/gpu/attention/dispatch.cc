@@ -3,6 +3,7 @@
 
 #include "gpu/attention/mods/exact_gradients.h"
 #include "gpu/attention/outside.h"
+#include "gpu/attention/pages.h"
 #include "gpu/attention/paths.h"
 #include "gpu/kernels.h"
 
@@ -115,7 +116,8 @@ bool is_decoding(const AttentionProblem& p) {
   if (p.dtype == DType::Float8) return false;
   const bool supported = !p.bias.data && !p.query_segments && !p.dropout.state && !p.query_offsets;
   if (p.mods) return supported && p.queries <= 16 && p.mods->decodes;
-  return p.pages.table || (supported && p.queries <= 16 && p.keys >= 256);
+  return p.pages.table ||
+         (supported && p.queries <= 16 && p.keys >= 256 && vendor::scores_as_decoding_does(p));
 }
 
 void take_keys(Repacker& repacker, AttentionProblem& p, bool decoding) {
@@ -142,8 +144,10 @@ void run(const Context& context, const AttentionForward& given) {
     copy<3>(context, {p.batch, p.heads, p.queries},
             {floats(p.lse), {p.row_index(1, 0, 0), p.queries, 1}}, {floats(p.sinks), {0, 1, 0}},
             -kInfinity);
+    copy<1>(context, {p.row_index(p.batch, 0, 0)}, {floats(p.lse_residual), {1}}, {});
   }
   pad_dims(p);
+  if (has_scores(p) && p.pages.table && is_worth_gathering(p)) gather_pages(context, p);
   if (has_scores(p) && is_decoding(p)) {
     portable::decode(context, p);
   } else {

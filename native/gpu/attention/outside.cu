@@ -51,6 +51,7 @@ FT_DEVICE void fill_gaps(const AttentionForward& p, int slices) {
   const Gap queries(p, Axis::Queries, slices);
   queries.clear(p.out, p.heads, p.value_dim);
   queries.fill(p.lse, -kInfinity);
+  queries.fill(p.lse_residual, 0.f);
 }
 
 FT_DEVICE void fill_gaps(const AttentionBackward& p, int slices) {

@@ -15,8 +15,12 @@
 namespace ft::vendor {
 
 bool has_path(const gpu::Context& context, AttentionPath path);
-// Whether the next two need k and v dense, even where their strides meet the terms above.
+// Whether `forward` and `backward` need k and v dense, even where their strides meet the terms
+// above.
 bool needs_packed_keys(const AttentionProblem& problem);
+// Whether the backward pass would find the scores that `portable::decode` had, closely enough to
+// use its `lse`.
+bool scores_as_decoding_does(const AttentionProblem& problem);
 
 // No pages. They run the family that `problem.path` names.
 void forward(const gpu::Context& context, const AttentionForward& problem);

@@ -57,6 +57,10 @@ export const CASES = {
     [CUBE, [4, 8]],
     (x, weight) => ft.linear(x, weight).mul(x.sum().item() > 0 ? 2 : 3),
   ],
+  'attention that rounds lse': [
+    [QKV, QKV],
+    (q, kv) => ft.attention(q, kv, kv, { bias: ft.full([4], -1e9) }),
+  ],
   'one key head': [[QKV, [4, 4, 1, 4]], (q, kv) => ft.attention(q, kv, kv, { causal: true })],
 };
 

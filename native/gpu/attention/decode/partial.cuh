@@ -31,12 +31,12 @@ struct alignas(8) Mass {
 // Takes the mass of all of a row's keys and adds the sink, which is one more key whose value is 0.
 template <class Mma>
 struct FinishedRow {
-  float lse;
+  Lse lse;
   float factor;  // From the weighted sum of values to the output.
 
   FT_DEVICE FinishedRow(const AttentionProblem& p, int32_t head, Mass<Mma> keys) {
     const Mass<Mma> whole = p.sinks ? keys + Mass<Mma>{p.sinks[head], 1.f} : keys;
-    lse = whole.maximum + logf(whole.total);
+    lse = Lse::of(whole.maximum, logf(whole.total));
     factor = whole.total == 0 ? 0.f : keys.worth_in(whole) / whole.total;
   }
 };
@@ -77,7 +77,7 @@ struct Part {
     unrolled<kPartDims>([&](int i) { out[i] = T(sums[i] * finished.factor); });
     T* const to = static_cast<T*>(p.out.data) + p.out.offset(entry, query, head);
     *reinterpret_cast<decltype(out)*>(to + dim) = out;
-    if (dim == 0) p.lse[p.row_index(entry, head, query)] = finished.lse;
+    if (dim == 0) p.store_lse(p.row_index(entry, head, query), finished.lse);
   }
 };
 

@@ -32,13 +32,14 @@ class WarpRows {
     const Sequence& sequence = task_.sequence;
     scores.scale(p_.scale);
     if (!kGenerated && p_.softcap != 0) {
-      const float inverse = fminf(1.f / p_.softcap, 0x1.fffffep127f);
-      scores.each(
-          [&](float& score, int) { score = p_.softcap * elementary::tanh(score * inverse); });
+      const float inverse = __fdividef(1.f, p_.softcap);
+      scores.each([&](float& score, int) {
+        score = __fmul_rn(p_.softcap, elementary::tanh(score * inverse));
+      });
     }
     if (!kGenerated && p_.slopes) {
       each_score(scores, first_key, [&](float& score, int i, int32_t key) {
-        score -= slopes_[i] * fabsf(float(key - rows_[i].query - sequence.diagonal));
+        score = fmaf(-slopes_[i], fabsf(float(key - rows_[i].query - sequence.diagonal)), score);
       });
     }
     if (!sequence.band.covers(task_.queries, {first_key, first_key + Shape::kWarpKeys})) {
@@ -93,7 +94,7 @@ class WarpRows {
   FT_DEVICE void write_results() const {
     each_row([&](int i, int64_t row) {
       const FinishedRow<Mma> finished(p_, rows_[i].head, masses_[i]);
-      if (Mma::column(0) == 0) p_.lse[row] = finished.lse;
+      if (Mma::column(0) == 0) p_.store_lse(row, finished.lse);
       const int64_t offset = p_.out.offset(task_.sequence.entry, rows_[i].query, rows_[i].head);
       write_row(static_cast<typename Shape::T*>(p_.out.data) + offset, i, finished.factor);
     });

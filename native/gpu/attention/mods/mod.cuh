@@ -80,7 +80,8 @@ class Mod {
   FT_DEVICE auto load(int table, bool counts, Indices... indices) {
     const T* from = static_cast<const T*>(captures.tables[table].data);
     [[maybe_unused]] int dim = 0;
-    [[maybe_unused]] const auto descend = [&](uint32_t index) {
+    [[maybe_unused]] const auto descend = [&](int32_t given) {
+      const uint32_t index = wrapped_index(given, captures.tables[table].sizes[dim]);
       if (counts) highest_[table][dim] = greater(highest_[table][dim], index);
       const bool is_dense = kDense && dim + 1 == sizeof...(indices);
       from += lesser(index, last_index(table, dim)) *
@@ -99,8 +100,9 @@ class Mod {
   FT_DEVICE int64_t element(int table, Indices... indices) const {
     int64_t flat = 0;
     [[maybe_unused]] int dim = 0;
-    ((flat = flat * captures.tables[table].sizes[dim] +
-             lesser(uint32_t(indices), last_index(table, dim)),
+    ((flat =
+          flat * captures.tables[table].sizes[dim] +
+          lesser(wrapped_index(indices, captures.tables[table].sizes[dim]), last_index(table, dim)),
       ++dim),
      ...);
     return flat;

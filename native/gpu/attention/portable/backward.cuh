@@ -45,6 +45,7 @@ struct Backward {
 
   using Scores = Accumulator<Mma, ScoreParts::kRows, ScoreParts::kColumns>;
   using Rows = RowVector<Mma, ScoreParts::kRows>;
+  using Baselines = RowVector<Mma, ScoreParts::kRows, Baseline>;
 
   struct Params {
     AttentionBackward problem;
@@ -80,8 +81,8 @@ struct Backward {
     const Sequence& sequence = planned.sequence;
     if (sequence.index < 0) return;
 
-    const auto own_rows = [&](const HeadTensor& tensor, int dims) {
-      return key_rows<T>(tensor, sequence, shared.work.head, dims).from(planned.position);
+    const auto own_rows = [&](const HeadTensor& tensor, int dims, int repeats = 1) {
+      return key_rows<T>(tensor, sequence, shared.work.head / repeats, dims).from(planned.position);
     };
     const auto load_q = [&](Step step) {
       shared.streamed[0].template load<kThreads>(
@@ -98,8 +99,8 @@ struct Backward {
     const int first_head = shared.work.head * p.group_size();
     const Span heads{first_head, steps.empty() ? first_head : first_head + p.group_size()};
     if (!heads.empty()) {
-      shared.k.template load<kThreads>(own_rows(p.k, p.head_dim));
-      shared.v.template load<kThreads>(own_rows(p.v, p.value_dim));
+      shared.k.template load<kThreads>(own_rows(p.k, p.head_dim, p.key_repeats));
+      shared.v.template load<kThreads>(own_rows(p.v, p.value_dim, p.key_repeats));
       load_q(step_at(heads.begin, steps.end - 1));
       if (kBuffers == 3) load_d_out(step_at(heads.begin, steps.end - 1));
     }
@@ -136,10 +137,14 @@ struct Backward {
           load_d_out(next);
         }
         Scores scores{}, d_weights{};
+        Baselines baselines;
         if (has_scores) {
           add_product<kDim>(scores, q.from(score_row, 0),
                             shared.k.view().transposed().from(0, score_column));
           variant.scale_and_mask(scores, corner, index);
+          baselines = variant.rebase(scores, statistics.lse, [&](int i) {
+            return load_residual(p, sequence, head, corner.query + Rows::row(i));
+          });
         }
 
         if (kBuffers == 1) replace_tile([&] { load_d_out(step); });
@@ -147,7 +152,7 @@ struct Backward {
         if (has_scores) {
           add_product<kDim>(d_weights, d_out.from(score_row, 0),
                             shared.v.view().transposed().from(0, score_column));
-          differentiate(p, variant, corner, statistics, scores, d_weights,
+          differentiate(p, variant, corner, baselines, statistics.softmax_d, scores, d_weights,
                         shared.weights.view().from(score_row, score_column),
                         shared.d_scores.view().from(score_row, score_column));
         }
@@ -212,12 +217,18 @@ struct Backward {
     return statistics;
   }
 
+  static FT_DEVICE float load_residual(const AttentionBackward& p, const Sequence& sequence,
+                                       int head, int query) {
+    if (query >= sequence.band.queries) return 0.f;
+    return p.lse_residual[p.row_index(sequence.entry, head, sequence.first_query + query)];
+  }
+
   // Stores the weights after dropout, and the gradients of the scaled products:
   // dS = P (dP - softmax_d), times the derivative of softcap or the score mod.
   static FT_DEVICE void differentiate(const AttentionBackward& p, const Variant& variant,
-                                      Corner corner, const Statistics& statistics, Scores& scores,
-                                      Scores& d_weights, SharedView<T> weights_to,
-                                      SharedView<T> d_scores_to) {
+                                      Corner corner, const Baselines& baselines,
+                                      const Rows& softmax_d, Scores& scores, Scores& d_weights,
+                                      SharedView<T> weights_to, SharedView<T> d_scores_to) {
     scores.each_block([&](auto& block, int row, int column) {
       const Corner here = corner.moved(row, column);
       const auto unmodified = block;
@@ -231,11 +242,8 @@ struct Backward {
       }
       each_value<Mma>([&](int i, int j) {
         const int entry = row / kBlock * Mma::kLaneRows + i;
-        const float lse = statistics.lse.at[entry];
-        // A row that saw no key gets weights of 0, not NaN.
-        const float weight = variant.weight(
-            block.at[i][j], lse == -kInfinity ? kInfinity : lse * Variant::kLevelsPerNat);
-        gradient.at[i][j] = weight * (gradient.at[i][j] - statistics.softmax_d.at[entry]);
+        const float weight = variant.weight(block.at[i][j], baselines.at[entry]);
+        gradient.at[i][j] = weight * (gradient.at[i][j] - softmax_d.at[entry]);
         block.at[i][j] = weight * kept.at[i][j];
       });
       variant.add_gradients(p, gradient, unmodified, here);

@@ -29,16 +29,17 @@ struct Forward {
 
   static FT_DEVICE void run(const Params& params, Shared& shared) {
     const AttentionForward& p = params.problem;
-    const auto [place, head] = params.schedule.work(blockIdx.x);
+    const Schedule::Work work = params.schedule.work(blockIdx.x);
+    const int head = work.head % p.heads, share = work.head / p.heads;
     // Under a causal mask the last queries have the most to do.
     const gpu::TilePlan& plan = params.schedule.plan;
-    const auto planned = Variant::tile(params.arguments, plan, plan.count - 1 - place, head);
+    const auto planned = Variant::tile(params.arguments, plan, plan.count - 1 - work.tile, head);
     const Sequence& sequence = planned.sequence;
     if (sequence.index < 0) return;
 
     const auto keys = key_rows<T>(p.k, sequence, head / p.group_size(), p.head_dim);
     const auto values = key_rows<T>(p.v, sequence, head / p.group_size(), p.value_dim);
-    const Span steps = planned.steps(kKeys);
+    const Span steps = p.shares.share(planned.steps(kKeys), share);
     if (!steps.empty()) {
       shared.q.template load<kThreads>(
           query_rows<T>(p.q, sequence, head, p.head_dim).from(planned.position));
@@ -72,14 +73,16 @@ struct Forward {
     }
 
     const auto totals = softmax.totals(p.sinks ? p.sinks[head] : -kInfinity);
-    store_lse(p, sequence, head, planned.position + first_row, totals.lse);
+    Sequence results = sequence;
+    results.entry = p.result_entry(sequence, share);
+    store_lse(p, results, head, planned.position + first_row, totals.lse);
     output.scale_rows(totals.normaliser);
     if (variant.drops()) output.scale(p.dropout.scale);
     // Passing through the queries' place makes the stores whole rows.
     output.store(own_rows);
     __syncthreads();
     shared.q.template store<kThreads>(
-        query_rows<T>(p.out, sequence, head, p.value_dim).from(planned.position));
+        query_rows<T>(p.out, results, head, p.value_dim).from(planned.position));
   }
 
   static FT_DEVICE void drop(Accumulator<Mma, kRows, kKeys>& weights, const Variant& variant,
@@ -91,12 +94,12 @@ struct Forward {
   }
 
   static FT_DEVICE void store_lse(const AttentionForward& p, const Sequence& sequence, int head,
-                                  int first_query, const RowVector<Mma, kRows>& lse) {
+                                  int first_query, const RowVector<Mma, kRows, Lse>& lse) {
     if (Mma::column(0) != 0) return;
-    float* to = p.lse + p.row_index(sequence.entry, head, sequence.first_query);
+    const int64_t first_row = p.row_index(sequence.entry, head, sequence.first_query);
     unrolled<RowVector<Mma, kRows>::kSize>([&](int i) {
       const int query = first_query + lse.row(i);
-      if (query < sequence.band.queries) to[query] = lse.at[i];
+      if (query < sequence.band.queries) p.store_lse(first_row + query, lse.at[i]);
     });
   }
 };

@@ -10,6 +10,7 @@
 #include "gpu/attention/portable/backward.cuh"
 #include "gpu/attention/portable/backward_edges.cuh"
 #include "gpu/attention/portable/forward.cuh"
+#include "gpu/attention/splits.h"
 #include "gpu/context.h"
 
 namespace ft::portable {
@@ -42,17 +43,29 @@ void launch_pass(const gpu::Context& context, typename Pass::Params params,
   }
 }
 
-template <class Mma, class Shape, class Variant, size_t kSharedBudget>
-void launch(const gpu::Context& context, const AttentionForward& p) {
-  const Schedule schedule{plan_for<Variant>(context, p, gpu::Axis::Queries, Shape::kQueries),
-                          p.heads};
-  launch_pass<Forward<Mma, Shape, Variant>, Variant, kSharedBudget>(
-      context, {p, schedule},
-      {gpu::Axis::Queries, Shape::kQueries, Shape::kKeys, 1, gpu::RouteOptions::LongestLast});
+template <class Mma, class Shape>
+gpu::Pace pace_of() {
+  return {
+      Shape::kQueries, Shape::kKeys, Shape::kDim,
+      sizeof(typename Mma::Element) == 2 ? gpu::Pace::kWarpProducts : gpu::Pace::kFloatProducts};
 }
 
 template <class Mma, class Shape, class Variant, size_t kSharedBudget>
-void launch(const gpu::Context& context, const AttentionBackward& p) {
+void launch(const gpu::Context& context, const AttentionForward& whole) {
+  const gpu::KeySplit split(context, whole, pace_of<Mma, Shape>());
+  const AttentionForward& p = split.problem();
+  const Schedule schedule{plan_for<Variant>(context, p, gpu::Axis::Queries, Shape::kQueries),
+                          p.heads * p.shares.count};
+  launch_pass<Forward<Mma, Shape, Variant>, Variant, kSharedBudget>(
+      context, {p, schedule},
+      {gpu::Axis::Queries, Shape::kQueries, Shape::kKeys, 1, gpu::RouteOptions::LongestLast});
+  split.merge();
+}
+
+template <class Mma, class Shape, class Variant, size_t kSharedBudget>
+void launch(const gpu::Context& context, const AttentionBackward& whole) {
+  const gpu::GroupSplit split(context, whole, pace_of<Mma, Shape>());
+  const AttentionBackward& p = split.problem();
   const gpu::TilePlan queries = plan_tiles(context, p, gpu::Axis::Queries, kEdgeRows);
   const gpu::Grid edges{int64_t(queries.count) * p.heads, kEdgeThreads};
   const Schedule schedule{plan_for<Variant>(context, p, gpu::Axis::Keys, Shape::kKeys), p.kv_heads};
@@ -71,6 +84,7 @@ void launch(const gpu::Context& context, const AttentionBackward& p) {
       context, {p, schedule, sums, turns},
       {gpu::Axis::Keys, Shape::kKeys, Shape::kQueries, p.group_size(), order});
   gpu::launch(context, fill_dq<Mma>, edges, p, queries.tiles, sums);
+  split.merge();
 }
 
 // `Shapes` has a shape for each padded head dim.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "gpu/attention/portable/tiles.cuh"
+#include "gpu/attention/portable/variants.cuh"
 
 namespace ft::portable {
 
@@ -18,19 +18,19 @@ class OnlineSoftmax {
   // under the earlier maximum up to date.
   template <int kColumns>
   FT_DEVICE Rows absorb(Accumulator<Mma, kRows, kColumns>& scores) {
-    Rows peak, origin, decay, sum{};
+    Rows peak, decay, sum{};
     unrolled<Rows::kSize>([&](int row) { peak.at[row] = -kInfinity; });
     scores.each([&](float score, int row) { peak.at[row] = fmaxf(peak.at[row], score); });
     unrolled<Rows::kSize>([&](int row) {
       const float highest =
           Mma::across_row(peak.at[row], [](float a, float b) { return fmaxf(a, b); });
       const float level = fmaxf(level_.at[row], variant_.level(highest));
-      origin.at[row] = finite(level);
-      decay.at[row] = ratio(level_.at[row], origin.at[row]);
+      decay.at[row] = ratio(level_.at[row], finite(level));
       level_.at[row] = level;
     });
+    const auto baselines = variant_.rebase(scores, level_, [](int) { return 0.f; });
     scores.each([&](float& score, int row) {
-      score = variant_.weight(score, origin.at[row]);
+      score = variant_.weight(score, baselines.at[row]);
       sum.at[row] += score;
     });
     unrolled<Rows::kSize>(
@@ -39,20 +39,20 @@ class OnlineSoftmax {
   }
 
   struct Totals {
-    Rows normaliser, lse;
+    Rows normaliser;
+    RowVector<Mma, kRows, Lse> lse;
   };
 
   // Each lane has summed its own columns; a row's sums meet only here. No sink is one of -infinity.
   FT_DEVICE Totals totals(float sink) const {
     Totals totals;
     unrolled<Rows::kSize>([&](int row) {
-      const float sink_level = sink * Variant::kLevelsPerNat;
-      const float level = finite(fmaxf(level_.at[row], sink_level));
+      const float level = finite(fmaxf(level_.at[row], sink));
       const float decay = ratio(level_.at[row], level);
       const float keys = Mma::across_row(sum_.at[row], [](float a, float b) { return a + b; });
-      const float sum = fmaf(keys, decay, ratio(sink_level, level));
+      const float sum = fmaf(keys, decay, ratio(sink, level));
       totals.normaliser.at[row] = keys == 0.f ? 0.f : __fdividef(decay, sum);
-      totals.lse.at[row] = keys == 0.f ? sink : level * (1.f / Variant::kLevelsPerNat) + logf(sum);
+      totals.lse.at[row] = keys == 0.f ? Lse{sink, 0.f} : Lse::of(level, logf(sum));
     });
     return totals;
   }
@@ -62,11 +62,11 @@ class OnlineSoftmax {
   static FT_DEVICE float finite(float level) { return level == -kInfinity ? 0.f : level; }
 
   static FT_DEVICE float ratio(float level, float origin) {
-    return Mma::exp2((level - origin) * (kLog2E / Variant::kLevelsPerNat));
+    return Mma::exp2((level - origin) * kLog2E);
   }
 
   const Variant& variant_;
-  Rows level_, sum_;
+  Rows level_, sum_;  // The greatest score so far, and the weights against it.
 };
 
 }  // namespace ft::portable

@@ -147,12 +147,12 @@ FT_DEVICE void await_tiles() {
   __syncthreads();
 }
 
-// A float for each of a lane's rows in a warp's kRows.
-template <class Mma, int kRows>
+// A value for each of a lane's rows in a warp's kRows.
+template <class Mma, int kRows, class Value = float>
 struct RowVector {
   static constexpr int kSize = kRows / kBlock * Mma::kLaneRows;
 
-  float at[kSize];
+  Value at[kSize];
 
   // Which of the warp's rows entry `i` stands for.
   static FT_DEVICE int row(int i) {
@@ -182,8 +182,9 @@ struct Accumulator {
     });
   }
 
+  // Never fused with what follows, so that each pass rounds a score alike.
   FT_DEVICE void scale(float factor) {
-    each([&](float& value, int) { value *= factor; });
+    each([&](float& value, int) { value = __fmul_rn(value, factor); });
   }
 
   FT_DEVICE void scale_rows(const RowVector<Mma, kRows>& factors) {

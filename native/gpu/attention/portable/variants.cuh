@@ -1,14 +1,18 @@
 // A variant turns one head's products of queries and keys into scores, as common/score.h defines
 // them. The kernels are templates over it, and know no option of their own.
 //
-// Softmax measures scores from a level, which is kLevelsPerNat times a score in natural-log units.
+// To make weights, a kernel has the variant `rebase` a tile on its rows' levels, which gives
+// their baselines, and then asks for each score's `weight`.
 #pragma once
 
 #include "common/score.h"
+#include "gpu/attention/folded_scale.cuh"
 #include "gpu/attention/plan.h"
 #include "gpu/attention/portable/tiles.cuh"
 
 namespace ft::portable {
+
+using gpu::Baseline;
 
 // Where a tile or a block of scores begins in its sequence.
 struct Corner {
@@ -56,27 +60,45 @@ struct BuiltIn {
   }
 };
 
-// No option but the band, with a positive scale. Its scores are the bare products: the scale
-// commutes with the maximum, and joins the subtraction of the level in one instruction.
+// No option but the band, with a positive scale. It leaves the bare products, and folds the
+// scale into the exponential.
 template <class Mma>
 class PlainVariant : public BuiltIn {
  public:
   using Block = typename Mma::Block;
-  static constexpr float kLevelsPerNat = kLog2E;
 
-  // The rounding of a level is not taken out of its scores, and a large scale would magnify it.
+  // The scale must stay finite in base 2.
   static bool serves(const AttentionProblem& p) {
-    return p.scale > 0 && p.scale <= 1 && !p.has_score_terms() && !p.query_segments &&
+    return p.scale > 0 && p.scale < 0x1p126f && !p.has_score_terms() && !p.query_segments &&
            !p.dropout.state;
   }
 
   FT_DEVICE PlainVariant(const AttentionProblem& problem, const Arguments&, const Tile& tile,
                          gpu::Axis, int)
-      : band_(tile.sequence.band), scale_(problem.scale * kLog2E) {}
+      : band_(tile.sequence.band), scale_(gpu::FoldedScale::of(problem.scale)) {}
 
-  FT_DEVICE float level(float score) const { return score * scale_; }
-  FT_DEVICE float weight(float score, float level) const {
-    return Mma::exp2(fmaf(score, scale_, -level));
+  FT_DEVICE float level(float product) const { return scale_.score(product); }
+
+  // Only a row that is far from 0 needs `residual_of(row)`.
+  template <int kRows, int kColumns, class Residual>
+  FT_DEVICE auto rebase(Accumulator<Mma, kRows, kColumns>& scores,
+                        const RowVector<Mma, kRows>& levels, Residual residual_of) const {
+    RowVector<Mma, kRows, Baseline> rows;
+    bool is_far = false;
+    unrolled<decltype(rows)::kSize>([&](int i) {
+      rows.at[i] = scale_.baseline({levels.at[i], 0.f});
+      is_far |= rows.at[i].origin != 0.f;
+    });
+    if (__builtin_expect(!is_far, 1)) return rows;
+    unrolled<decltype(rows)::kSize>(
+        [&](int i) { rows.at[i] = scale_.baseline({levels.at[i], residual_of(i)}); });
+    const auto rebased = scale_.rebaser();
+    scores.each([&](float& score, int row) { score = rebased(score, rows.at[row].origin); });
+    return rows;
+  }
+
+  FT_DEVICE float weight(float product, Baseline from) const {
+    return Mma::exp2(scale_.exponent(product, from.offset));
   }
 
   template <class Scores>
@@ -92,16 +114,15 @@ class PlainVariant : public BuiltIn {
 
  private:
   const Band& band_;
-  float scale_;
+  gpu::FoldedScale scale_;
 };
 
-// Every option, each behind a uniform branch. Its scores and levels are in natural-log units and
-// are subtracted before anything is rounded, so even a row under a bias of -1e30 stays finite.
+// Every option, each behind a uniform branch. It leaves scores in natural-log units, and every
+// row has an origin.
 template <class Mma>
 class GeneralVariant : public BuiltIn {
  public:
   using Block = typename Mma::Block;
-  static constexpr float kLevelsPerNat = 1.f;
 
   // `axis` is the one that `tile` was planned on.
   FT_DEVICE GeneralVariant(const AttentionProblem& problem, const Arguments&, const Tile& tile,
@@ -111,8 +132,20 @@ class GeneralVariant : public BuiltIn {
   }
 
   FT_DEVICE float level(float score) const { return score; }
-  FT_DEVICE float weight(float score, float level) const {
-    return Mma::exp2((score - level) * kLog2E);
+
+  // `weight` takes the origins away. A row that saw no key gets weights of 0, not NaN.
+  template <class Scores, int kRows, class Residual>
+  FT_DEVICE auto rebase(Scores&, const RowVector<Mma, kRows>& levels, Residual residual_of) const {
+    RowVector<Mma, kRows, Baseline> rows;
+    unrolled<decltype(rows)::kSize>([&](int i) {
+      rows.at[i] = {levels.at[i] == -kInfinity ? kInfinity : levels.at[i],
+                    residual_of(i) * -kLog2E};
+    });
+    return rows;
+  }
+
+  FT_DEVICE float weight(float score, Baseline from) const {
+    return Mma::exp2(fmaf(score - from.origin, kLog2E, from.offset));
   }
 
   template <class Scores>
@@ -132,7 +165,7 @@ class GeneralVariant : public BuiltIn {
       const float inverse = __fdividef(1.f, p_.softcap);
       each_value<Mma>([&](int i, int j) {
         const float squashed = elementary::tanh(sums.at[i][j] * inverse);
-        sums.at[i][j] = p_.softcap * squashed;
+        sums.at[i][j] = __fmul_rn(p_.softcap, squashed);
         derivative.at[i][j] = fmaf(-squashed, squashed, 1.f);
       });
     }
@@ -140,7 +173,8 @@ class GeneralVariant : public BuiltIn {
       const float slope = p_.slopes[int64_t(sequence_.index) * p_.heads + head_];
       const int distance = corner.key - corner.query - sequence_.diagonal;
       each_value<Mma>([&](int i, int j) {
-        sums.at[i][j] -= slope * fabsf(float(distance + Mma::column(j) - Mma::row(i)));
+        sums.at[i][j] =
+            fmaf(-slope, fabsf(float(distance + Mma::column(j) - Mma::row(i))), sums.at[i][j]);
       });
     }
     if (p_.bias.data) {

@@ -1,0 +1,62 @@
+#include "gpu/attention/costs.h"
+#include "gpu/attention/decode/splits.h"
+#include "gpu/attention/pages.h"
+#include "gpu/attention/places.cuh"
+
+namespace ft::gpu {
+namespace {
+
+// k and v are taken as one tensor, with their dims side by side. A key that no query sees becomes
+// 0, since its page may have been given up.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    gather(const FT_GRID_CONSTANT AttentionProblem p, HeadTensor k, HeadTensor v, Fault* fault) {
+  using Chunk = Pack<T, kWide>;
+  Place place(p.keys, p.kv_heads, p.head_dim + p.value_dim);
+  if (place.entry >= p.batch) return;
+  const Sequence sequence = p.sequence(int32_t(place.entry));
+  const int32_t key = place.position - sequence.first_key;
+  if (key < 0 || key >= sequence.band.keys) return;
+  const bool of_keys = place.dim < p.head_dim;
+  if (!of_keys) place.dim -= p.head_dim;
+  const HeadTensor from = of_keys ? p.k : p.v, to = of_keys ? k : v;
+
+  Chunk chunk = Chunk::of(T(0.f));
+  if (sequence.band.keys_of({0, p.queries}).contains(key)) {
+    const Pages& pages = p.pages;
+    const int32_t page =
+        pages.table[place.entry * pages.per_sequence + place.position / pages.size];
+    if (uint32_t(page) < uint32_t(pages.count)) {
+      const int64_t offset = from.offset(page, place.position % pages.size, place.head) + place.dim;
+      chunk = *reinterpret_cast<const Chunk*>(static_cast<const T*>(from.data) + offset);
+    } else {
+      report(fault, {Fault::Page, page, pages.count});
+    }
+  }
+  *reinterpret_cast<Chunk*>(static_cast<T*>(to.data) + place.in(to)) = chunk;
+}
+
+}  // namespace
+
+// The copy has room for all that the table spans, so that is bounded.
+bool is_worth_gathering(const AttentionProblem& p) {
+  constexpr int kLeastQueries = 64;    // Fewer would leave the tiles mostly padding.
+  constexpr double kLeastReads = 384;  // Of each key, by a query, for its copy to pay.
+  constexpr double kMostBytes = 1 << 30;
+  const double scores = double(p.queries) * p.group_size() * portable::decoding::most_visible(p);
+  return p.queries >= kLeastQueries && scores >= kLeastReads * p.keys &&
+         key_and_value_bytes(p) <= kMostBytes;
+}
+
+void gather_pages(const Context& context, AttentionProblem& p) {
+  const HeadTensor k = take_tensor(context, p.dtype, p.batch, p.keys, p.kv_heads, p.head_dim),
+                   v = take_tensor(context, p.dtype, p.batch, p.keys, p.kv_heads, p.value_dim);
+  with_floating(p.dtype, [&](auto element) {
+    launch(context, gather<decltype(element)>,
+           thread_for_each_place(p.batch, p.keys, p.kv_heads, p.head_dim + p.value_dim), p, k, v,
+           context.fault);
+  });
+  p.k = k, p.v = v, p.pages = {};
+}
+
+}  // namespace ft::gpu
