@@ -14,6 +14,7 @@ import { copy } from '../ops/elementwise';
 import { generatorOn } from '../ops/generator';
 import { lowered } from '../ops/precision';
 import { DESCALE_SCHEMA } from './float8';
+import { withHigherDerivatives } from './higher';
 import { attentionLaunch, overScores } from './launches';
 import { kernelView, laidOutLike } from './layout';
 import { withModsOf } from './mods/launches';
@@ -218,7 +219,7 @@ export const attentionForward = register({
       'out[4]',
     ] as const),
   ],
-  backward([grad, dLse, , dSDmask], args, needs) {
+  backward: withHigherDerivatives(([grad, dLse, , dSDmask], args, needs) => {
     const lacking = args.blockTable
       ? 'a paged cache'
       : needs.alibiSlopes
@@ -249,5 +250,5 @@ export const attentionForward = register({
       ),
       sinks: needs.sinks && args.sinks && sinksGradient(args.sinks, lse, lseResidual, softmaxD),
     };
-  },
+  }),
 });

@@ -27,7 +27,7 @@ export interface GivenMods {
 }
 
 /** As `kMaskingBias` in native/common/score.h. */
-const MASKING_BIAS = -1e38;
+export const MASKING_BIAS = -1e38;
 
 function biasAt(bias: Tensor, packed: boolean, input: Inputs): Tensor {
   if (bias.ndim === 0) return bias;
