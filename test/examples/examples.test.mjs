@@ -13,9 +13,9 @@ function outputOf(name, device) {
   return stdout;
 }
 
-function assertTrains(output) {
+function assertTrains(output, share = 0.9) {
   const losses = [...output.matchAll(/loss (\S+)/g)].map(([, loss]) => Number(loss));
-  assert.ok(losses.at(-1) < 0.9 * losses[0], `the losses were ${losses}`);
+  assert.ok(losses.at(-1) < share * losses[0], `the losses were ${losses}`);
 }
 
 onEachDevice('examples/small-step.mjs', (device) => {
@@ -27,6 +27,16 @@ onEachDevice('examples/small-step.mjs', (device) => {
   });
 });
 
+for (const name of ['gpt-muon.mjs', 'flow-dit.mjs']) {
+  onEachDevice(`examples/${name}`, (device) => {
+    it('learns, in one trace with fullgraph', () => {
+      const output = outputOf(name, device);
+      assert.match(output, /, traces: 1,/);
+      assertTrains(output, 0.3);
+    });
+  });
+}
+
 onEachDevice('examples/padded-keys.mjs', (device) => {
   deterministically();
 
@@ -34,7 +44,7 @@ onEachDevice('examples/padded-keys.mjs', (device) => {
     const [whole, broken] = outputOf('padded-keys.mjs', device).split('With lengths.toArray():');
     assert.match(whole, /^1 graph, 0 breaks[^]*\{ calls: 20, traces: 1, compiles: 1 \}/m);
     assert.match(broken, /^2 graphs, 1 break,[^]*\{ calls: 20, traces: 1, compiles: 2 \}/m);
-    [whole, broken].forEach(assertTrains);
+    for (const output of [whole, broken]) assertTrains(output);
   });
 
   it('breaks once, at the line of toArray()', () => {

@@ -31,4 +31,12 @@ describe('the package', () => {
     const { status, stdout } = runNode([compiler, '--project', project]);
     assert.deepEqual({ status, stdout }, { status: 0, stdout: '' });
   });
+
+  it('has types that take the examples that are marked for checking', function () {
+    const compiler = compilerPath();
+    const project = fileURLToPath(new URL('../../examples', import.meta.url));
+    if (!compiler) this.skip();
+    const { status, stdout } = runNode([compiler, '--project', project]);
+    assert.deepEqual({ status, stdout }, { status: 0, stdout: '' });
+  });
 });
