@@ -120,6 +120,32 @@ onEachDevice("attention's higher derivatives", (device) => {
     };
   const leaves = (xs) => xs.map((x) => Object.assign(x, { requiresGrad: true }));
 
+  for (const [name, change] of Object.entries({
+    detach: (score, weight) => score.mul(score.detach().sin()).mul(weight()),
+    'a detached result': (score, weight) => score.mul(weight()).detach(),
+    noGrad: (score, weight) => score.mul(ft.noGrad(() => score.mul(weight()))).add(weight()),
+  })) {
+    it(`stop at ${name} in a mod`, () => {
+      const shape = [1, 1, 5, 4];
+      const xs = leaves(tensors(shape, shape, shape, [5]));
+      const [q, k, v, table] = xs;
+      const scoreMod = (score, b, h, i, j) => change(score, () => table.at(j));
+      const scores = change(q.matmul(k.transpose(2, 3)).mul(0.5), () => table);
+      const [fused, plain] = [
+        ft.flexAttention(q, k, v, { scoreMod }),
+        scores.softmax(-1).matmul(v),
+      ].map((out) => {
+        const cubes = xs.map((x) => x.pow(3).sum()).reduce((a, b) => a.add(b));
+        const first = ft.grad(out.pow(2).sum().add(cubes), xs, { createGraph: true });
+        return ft.grad(
+          first.map((x) => x.pow(2).sum()).reduce((a, b) => a.add(b)),
+          xs,
+        );
+      });
+      assertNear(fused, plain, 'float32', 2 ** -16);
+    });
+  }
+
   it('are the same compiled, in bfloat16, and with NaN in unused keys', () => {
     const [q, k, v] = tensors(...SMALL);
     const [options, directions] = [{ kvLengths: ints([6, 4]) }, like([q, k, v], 1)];

@@ -11,6 +11,7 @@ import { INPUTS, type Expression, type InputName, type Step } from '../mods/expr
 const OP_NAMES: Partial<Record<string, string>> = { logicalAnd: 'and', logicalOr: 'or' };
 
 function applied(fn: string, first: Tensor, rest: readonly Operand[]): Tensor {
+  if (fn === 'copy') return first.detach();
   if (fn === 'where') return where(first.ne(0), rest[0], rest[1]);
   const name = OP_NAMES[fn] ?? fn;
   if (name in ops) return ops[name](first, ...rest) as Tensor;

@@ -186,6 +186,11 @@ export class StepList {
     return this.steps[step].isFloat === isFloat ? step : this.add('convert', isFloat, 0, [step]);
   }
 
+  /** The same float, with no gradient. No other step is a copy. */
+  detached(step: number): number {
+    return this.add('apply', true, 'copy', [step]);
+  }
+
   /** A function of native/common/scalar.h. */
   apply(fn: string, isFloat: boolean, given: readonly number[]): number {
     const operands = given.map((step) => this.converted(step, isFloat));

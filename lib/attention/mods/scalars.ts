@@ -68,6 +68,8 @@ export class Scalars implements ModTracer {
 
   /** A scalar of the mod's own, or the load of a captured tensor of one element. */
   own(tensor: Tensor, where: string): Tensor {
+    if (this.tracked.has(tensor.storage) && (!mode.grad || !this.isTracked(tensor)))
+      return this.scalar(this.list.detached(this.stepOf(tensor)), 'float32', tensor.shape);
     if (this.steps.has(tensor.storage)) return tensor;
     if (tensor.numel() !== 1) throw noScalarForm(`${where} of a ${tensor.summary()}`);
     return this.load(tensor, [], tensor.shape);
@@ -194,7 +196,8 @@ export class Scalars implements ModTracer {
     if (!this.tensors.includes(table)) this.tensors.push(table);
     const isFloat = isFloating(table.dtype);
     const step = this.list.add('load', isFloat, this.tensors.indexOf(table), indices);
-    const loaded = this.scalar(step, table.dtype, shape);
+    const isCut = !mode.grad && table.requiresGrad && this.tracked.size > 0;
+    const loaded = this.scalar(isCut ? this.list.detached(step) : step, table.dtype, shape);
     if (mode.grad && table.requiresGrad) {
       this.tracked.add(loaded.storage);
       this.learned.set(loaded.storage, step);
