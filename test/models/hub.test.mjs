@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import { once } from 'node:events';
-import { existsSync, readdirSync, readFileSync, writeFileSync } from 'node:fs';
+import { existsSync, readdirSync, readFileSync, statSync, writeFileSync } from 'node:fs';
 import { createServer } from 'node:http';
 import { loadModel, loadTokenizer } from 'flashtrace/models';
 import { failure } from '../support/errors.mjs';
@@ -24,21 +24,17 @@ describe('a name on the Hub', () => {
     if (path === '/api/models/acme/tiny/revision/main')
       return json({ id: 'acme/tiny', sha: COMMIT });
     if (path === `/api/models/acme/tiny/tree/${COMMIT}`)
-      return json(readdirSync(at('hub')).map((name) => ({ type: 'file', path: name })));
+      return json(
+        readdirSync(at('hub')).map((name) => ({
+          type: 'file',
+          path: name,
+          size: statSync(at('hub', name)).size,
+        })),
+      );
     const name = path.replace(`/acme/tiny/resolve/${COMMIT}/`, '');
     const bytes = readFileSync(at('hub', name));
-    const [first, last] = /(\d+)-(\d+)/
-      .exec(headers.range ?? `0-${bytes.length - 1}`)
-      .slice(1)
-      .map(Number);
-    if (last > 0) downloads.push(name);
-    response.writeHead(206, {
-      etag: `"${name}"`,
-      'content-range': `bytes ${first}-${last}/${bytes.length}`,
-    });
-    response.end(
-      bytes.subarray(first, cutsShort && name.endsWith('.safetensors') ? last >> 1 : last + 1),
-    );
+    downloads.push(name);
+    response.end(cutsShort && name.endsWith('.safetensors') ? bytes.subarray(0, -1) : bytes);
   }
 
   beforeEach(async () => {

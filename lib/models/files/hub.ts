@@ -3,9 +3,9 @@ import { existsSync } from 'node:fs';
 import { homedir } from 'node:os';
 import { join } from 'node:path';
 import {
-  downloadFile,
   getHFHubCachePath,
   getRepoFolderName,
+  HUB_URL,
   HubApiError,
   listFiles,
   modelInfo,
@@ -81,34 +81,38 @@ export async function openRepository(name: string, revision = 'main'): Promise<S
   };
   if (isSet('HF_HUB_OFFLINE')) return fromCache('HF_HUB_OFFLINE is set');
 
-  const listed = new Set<string>();
+  const sizes = new Map<string, number>();
   let commit: string;
   try {
     ({ sha: commit } = await modelInfo({ name, revision, additionalFields: ['sha'], ...access }));
     if (!COMMIT.test(commit)) throw new Error('it named no commit');
-    for await (const { path } of listFiles({
+    for await (const { path, size } of listFiles({
       repo: name,
       revision: commit,
       recursive: true,
       ...access,
     }))
-      listed.add(path);
+      sizes.set(path, size);
   } catch (error) {
     return fromCache(`the Hub did not give it: ${explain(error)}`, error);
   }
 
   const folder = join(root, 'snapshots', commit);
+  // The client's own download first asks for a range and its ETag, which not every mirror gives.
   const download = async (path: string): Promise<void> => {
-    const xet = !isSet('HF_HUB_DISABLE_XET');
-    const blob = await downloadFile({ repo: name, path, revision: commit, xet, ...access });
-    if (!blob) throw new Error('the Hub lists it, and does not have it');
-    await writeWhole(join(folder, path), counted(path, blob.size, blob.stream()));
+    const { hubUrl = HUB_URL, accessToken } = access;
+    const response = await fetch(`${hubUrl}/${name}/resolve/${commit}/${encodeURI(path)}`, {
+      headers: accessToken ? { authorization: `Bearer ${accessToken}` } : {},
+    });
+    if (!response.ok || !response.body)
+      throw new HubApiError(response.url, response.status, undefined, `status ${response.status}`);
+    await writeWhole(join(folder, path), counted(path, sizes.get(path) as number, response.body));
   };
   return {
     name,
     async fetch(files) {
       for (const path of files.filter(
-        (file) => listed.has(file) && !existsSync(join(folder, file)),
+        (file) => sizes.has(file) && !existsSync(join(folder, file)),
       )) {
         await download(path).catch((error: unknown) => {
           throw badFile(`${path} of ${name} could not be downloaded: ${explain(error)}`, error);
