@@ -9,7 +9,7 @@ import { deviceThatRuns } from '../ops/devices';
 import { badFlag, deviceFlag, numberFlag, splitArguments } from './usage';
 
 const DTYPES = ['float32', 'float16', 'bfloat16'];
-const RUNNER = join(ROOT, 'test', 'support', 'matrix-runner.mjs');
+const RUNNER = join(ROOT, 'selftest', 'runner.mjs');
 
 const USAGE = [
   'Usage: flashtrace test [options]',

@@ -1,7 +1,7 @@
 // Each front end against the reference, with the meaning that its original documents.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { droppedIn, evaluate, judgeOf, problemOf } from '../support/attention-cases.mjs';
+import { droppedIn, evaluate, judgeOf, problemOf } from '../../selftest/attention.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 
 const swap = (x) => x.transpose(1, 2);

@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import fc from 'fast-check';
 import * as ft from 'flashtrace';
-import { evaluate, FLOATS, judgeOf, onEachPath, problemOf } from '../support/attention-cases.mjs';
+import { evaluate, FLOATS, judgeOf, onEachPath, problemOf } from '../../selftest/attention.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 
 const sometimes = (arbitrary) => fc.option(arbitrary, { nil: undefined, freq: 2 });

@@ -1,7 +1,7 @@
 // Scores so large that a float32 `lse` loses the log of the row's total. The matrix has more.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { evaluate, FLOATS, judgeOf, onEachPath, problemOf } from '../support/attention-cases.mjs';
+import { evaluate, FLOATS, judgeOf, onEachPath, problemOf } from '../../selftest/attention.mjs';
 import { verifyMods } from '../support/attention-mods.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 

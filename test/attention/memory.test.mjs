@@ -9,7 +9,7 @@ import {
   onEachPath,
   problemOf,
   verify,
-} from '../support/attention-cases.mjs';
+} from '../../selftest/attention.mjs';
 import { onEachDevice, onGpu } from '../support/devices.mjs';
 import { inChild } from '../support/process.mjs';
 

@@ -9,8 +9,8 @@ import {
   onEachPath,
   problemOf,
   verify,
-} from '../support/attention-cases.mjs';
-import { rounder } from '../support/attention-reference.mjs';
+} from '../../selftest/attention.mjs';
+import { rounder } from '../../selftest/reference.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 
 const CASES = {

@@ -1,8 +1,8 @@
 import assert from 'node:assert/strict';
 import { readFileSync } from 'node:fs';
 import * as ft from 'flashtrace';
-import { FLOATS, judgeOf, problemOf } from '../support/attention-cases.mjs';
-import { reference, rounder } from '../support/attention-reference.mjs';
+import { FLOATS, judgeOf, problemOf } from '../../selftest/attention.mjs';
+import { reference, rounder } from '../../selftest/reference.mjs';
 
 const fixture = JSON.parse(readFileSync(new URL('../fixtures/attention.json', import.meta.url)));
 

@@ -4,7 +4,7 @@ import * as ft from 'flashtrace';
 import { addonOf } from '../support/addon.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 import { EXAMPLES, examplesOf } from '../support/examples.mjs';
-import { seeded } from '../support/random.mjs';
+import { seeded } from '../../selftest/random.mjs';
 import { wrongValues } from '../support/wrong-values.mjs';
 
 const ODD_NUMBERS = [

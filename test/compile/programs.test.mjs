@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
 import { onEachDevice } from '../support/devices.mjs';
 import { valuesOf } from '../support/numbers.mjs';
-import { seeded } from '../support/random.mjs';
+import { seeded } from '../../selftest/random.mjs';
 import { sampler } from '../support/tensors.mjs';
 import { deterministically } from './support.mjs';
 

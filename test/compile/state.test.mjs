@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
 import { customOp } from '../support/custom-ops.mjs';
 import { onEachDevice } from '../support/devices.mjs';
-import { seeded } from '../support/random.mjs';
+import { seeded } from '../../selftest/random.mjs';
 import { assertLikeEager, deterministically } from './support.mjs';
 
 const times = (count, fn) => Array.from({ length: count }, (_, i) => fn(i));

@@ -1,7 +1,7 @@
 // Random programs that read and write JavaScript's state, within and between their calls.
 import * as ft from 'flashtrace';
 import { onEachDevice } from '../support/devices.mjs';
-import { seeded } from '../support/random.mjs';
+import { seeded } from '../../selftest/random.mjs';
 import { sampler } from '../support/tensors.mjs';
 import { assertLikeEager, deterministically, warningsOf } from './support.mjs';
 

@@ -6,7 +6,7 @@ import { onEachDevice } from '../support/devices.mjs';
 import { EXAMPLES, examplesOf, tensorsIn } from '../support/examples.mjs';
 import { scratchFolder } from '../support/folder.mjs';
 import { DTYPES } from '../support/numbers.mjs';
-import { seeded } from '../support/random.mjs';
+import { seeded } from '../../selftest/random.mjs';
 
 const ROUNDS = Number(process.env.FLASHTRACE_FUZZ_ROUNDS ?? 150);
 

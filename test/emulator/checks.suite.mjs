@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { FLOATS, onEachPath, problemOf, tensorsOf } from '../support/attention-cases.mjs';
+import { FLOATS, onEachPath, problemOf, tensorsOf } from '../../selftest/attention.mjs';
 import { runNode } from '../support/process.mjs';
 
 describe('the emulator', () => {

@@ -1,7 +1,7 @@
 // The attention matrix at the sizes that an emulator can afford.
 import { inspect } from 'node:util';
 import * as ft from 'flashtrace';
-import { FLOATS, problemOf, verify } from '../support/attention-cases.mjs';
+import { FLOATS, problemOf, verify } from '../../selftest/attention.mjs';
 
 // Each padded head dim, with more than one tile each way and the last ones partly full.
 const SHAPES = [

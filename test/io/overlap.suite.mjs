@@ -2,7 +2,7 @@ import assert from 'node:assert/strict';
 import { readdirSync } from 'node:fs';
 import { setTimeout as delay } from 'node:timers/promises';
 import { scratchFolder } from '../support/folder.mjs';
-import { seeded } from '../support/random.mjs';
+import { seeded } from '../../selftest/random.mjs';
 import { loadVersion, saveVersion, startSaver } from './versions.mjs';
 
 const FILES = ['weights', 'run', 'model.safetensors.index.json'];

@@ -1,5 +1,5 @@
 import { onEachDevice } from './devices.mjs';
-import { matrixCases } from './matrix-cases.mjs';
+import { matrixCases } from '../../selftest/matrix.mjs';
 
 export function describeMatrix(dtype) {
   onEachDevice(`attention matrix, ${dtype}`, (device) => {

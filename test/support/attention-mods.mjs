@@ -1,8 +1,9 @@
 // Holds attention with mods to the reference. A description's `mods(tables, where)` gives the options,
 // and its `tables` say what they capture.
 import * as ft from 'flashtrace';
-import { problemOf, verify } from './attention-cases.mjs';
-import { seeded } from './random.mjs';
+import { problemOf, verify } from '../../selftest/attention.mjs';
+import { seeded } from '../../selftest/random.mjs';
+import { modsInDouble } from './attention-duals.mjs';
 
 /** A float table is drawn at random, in float32 or, if `narrow`, in the problem's dtype. */
 function withValues({ shape, values, narrow, gain = 1, ...rest }, dtype) {
@@ -56,6 +57,7 @@ export function verifyMods({ tables = {}, ...description }, dtype, device) {
   p.tables = Object.fromEntries(
     Object.entries(tables).map(([name, table]) => [name, withValues(table, dtype)]),
   );
+  p.modsInDouble = modsInDouble(p.mods, p.tables);
   verify(p, device, passesOf(p), pathsFor(p, device));
 }
 

@@ -1,6 +1,6 @@
 // Random programs of the ops that fuse, over [batch, rows, columns].
 import * as ft from 'flashtrace';
-import { seeded } from './random.mjs';
+import { seeded } from '../../selftest/random.mjs';
 import { LAYOUTS, sampler } from './tensors.mjs';
 
 const KEEP = { keepdim: true };

@@ -1,6 +1,6 @@
 import * as ft from 'flashtrace';
 import { valuesOf } from './numbers.mjs';
-import { seeded } from './random.mjs';
+import { seeded } from '../../selftest/random.mjs';
 
 export const countOf = (shape) => shape.reduce((count, size) => count * size, 1);
 

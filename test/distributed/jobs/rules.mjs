@@ -1,7 +1,7 @@
 // Each op on tensors that are split at random, against the same op on whole ones. Every rank checks.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { seeded } from '../../support/random.mjs';
+import { seeded } from '../../../selftest/random.mjs';
 import { assertClose } from '../../support/ranks.mjs';
 
 const CUBE = [4, 4, 8];

@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { createRequire } from 'node:module';
 import { join } from 'node:path';
 import { DTYPES } from '../../../dist/backend/view.js';
-import { seeded } from '../../support/random.mjs';
+import { seeded } from '../../../selftest/random.mjs';
 import { wrongValues } from '../../support/wrong-values.mjs';
 
 /** For each phase of MPI's life, the exports that accepted some arguments. */

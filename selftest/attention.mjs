@@ -1,7 +1,7 @@
 // Builds an attention problem from a short description, runs it, and holds it to the reference.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { reference, rounder, sDmaskShape, sequencesOf, ulp } from './attention-reference.mjs';
+import { reference, rounder, sDmaskShape, sequencesOf, ulp } from './reference.mjs';
 
 export const FLOATS = ['float32', 'float16', 'bfloat16'];
 

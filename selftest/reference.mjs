@@ -1,6 +1,5 @@
 // Attention and its gradients, written out plainly on Float64Arrays. With `round` applied after each
 // step it is also "plain attention in a dtype", whose error sets the bound for the kernels'.
-import { modsInDouble } from './attention-duals.mjs';
 
 const FORMATS = { float32: [24, -126], float16: [11, -14], bfloat16: [8, -126] };
 
@@ -129,7 +128,7 @@ export function reference(p, { dtype, dropped } = {}) {
   });
   const learned = Object.keys(p.tables ?? {}).map((name) => `d_${name}`);
   for (const name of learned) counts[name] = p.tables[name.slice(2)].values.length;
-  const mods = p.mods && modsInDouble(p.mods, p.tables);
+  const mods = p.modsInDouble;
   const zeros = () =>
     Object.fromEntries(
       Object.entries(counts).map(([name, count]) => [name, new Float64Array(count)]),
