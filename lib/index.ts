@@ -25,7 +25,7 @@ export { Tensor } from './core/tensor';
 export * from './ops';
 export { sampleLogits, type SamplingOptions } from './ops/sampling';
 
-export * from './checkpoint';
+export * from './recompute';
 export * from './compile';
 
 export * from './attention';
