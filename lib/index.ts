@@ -2,8 +2,8 @@ import './ops';
 import { BlockMask } from './attention/mods/block-mask';
 import { Mesh } from './backend/world/mesh';
 import { Explanation } from './compile/explanation';
-import { checkedExports, checkMethods } from './core/arity';
-import { refuseLostAssignments } from './core/assignments';
+import { checkedExports, checkMethods } from './core/guards/arity';
+import { refuseLostAssignments } from './core/guards/assignments';
 import { Tensor } from './core/tensor';
 import { ParamGroup } from './optim/groups';
 import { Profile } from './profiler/profile';
@@ -13,12 +13,12 @@ export type { Device } from './backend/device';
 export { FlashtraceError, type ErrorCode } from './backend/errors';
 export type { DType, Shape } from './backend/view';
 
-export { grad, type BackwardOptions, type GradOptions } from './core/autograd';
-export { customGradient } from './core/custom-gradient';
-export type { GradientHook } from './core/hooks';
-export { jvp } from './core/jvp';
+export { grad, type BackwardOptions, type GradOptions } from './core/autograd/grad';
+export { customGradient } from './core/autograd/custom-gradient';
+export type { GradientHook } from './core/autograd/hooks';
+export { jvp } from './core/autograd/jvp';
 export { autocast, enableGrad, noGrad, setDeterministic } from './core/mode';
-export { ops } from './core/registry';
+export { ops } from './core/dispatch/registry';
 export { keep, scope } from './core/scope';
 export { Tensor } from './core/tensor';
 

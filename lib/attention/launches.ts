@@ -1,7 +1,7 @@
 // Attention's launches, in the order that native/binding/decode_attention.cc reads.
 import type { Launch } from '../backend/launch';
 import { FLOAT8, type View } from '../backend/view';
-import type { ViewsOf } from '../core/registry';
+import type { ViewsOf } from '../core/dispatch/registry';
 import { broadcastView } from '../core/shape';
 import { inKernelOrder, kernelView } from './layout';
 import { PATHS } from './paths';

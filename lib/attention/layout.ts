@@ -1,6 +1,6 @@
 // The kernels see every tensor as [batch, position, head, dim], whatever the caller's layout.
 import { viewOf, type Shape, type View } from '../backend/view';
-import type { Spec } from '../core/registry';
+import type { Spec } from '../core/dispatch/registry';
 import { denseStrides } from '../core/shape';
 
 export type AttentionLayout = 'bshd' | 'bhsd' | 'thd';

@@ -3,10 +3,10 @@
 import { badArgument, FlashtraceError } from '../backend/errors';
 import type { Launch } from '../backend/launch';
 import { expectDtype, expectShape } from '../core/checks';
-import { register } from '../core/dispatch';
+import { register } from '../core/dispatch/dispatch';
 import { isFloating } from '../core/dtype';
 import { mode, withMode } from '../core/mode';
-import type { Spec } from '../core/registry';
+import type { Spec } from '../core/dispatch/registry';
 import type { Tensor } from '../core/tensor';
 import { where } from '../ops/binary';
 import { dense } from '../ops/copies';

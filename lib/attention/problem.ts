@@ -12,7 +12,7 @@ import {
 } from '../core/checks';
 import { isInteger } from '../core/dtype';
 import { refuseFloat8 } from '../core/float8';
-import type { ArgumentsOf, Spec } from '../core/registry';
+import type { ArgumentsOf, Spec } from '../core/dispatch/registry';
 import { broadcastsTo, sameShape } from '../core/shape';
 import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/copies';

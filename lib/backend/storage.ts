@@ -19,7 +19,7 @@ export interface Backlog {
 
 let serials = 0;
 
-/** See lib/core/era.ts. */
+/** See lib/core/autograd/recomputation.ts. */
 export const eras = { current: 0, count: 0 };
 
 /**

@@ -1,6 +1,6 @@
 // Serves the calls of one compiled function, and the backward passes through them.
 import { checkParameters } from '../conditions';
-import type { BackwardPass } from '../core/backward';
+import type { BackwardPass } from '../core/autograd/backward';
 import { currentScope, runInScope, Scope } from '../core/lifetime';
 import { expectSyncResult, mode, withMode } from '../core/mode';
 import { Tensor } from '../core/tensor';

@@ -4,7 +4,7 @@ import { createHash } from 'node:crypto';
 import type { Device } from '../backend/device';
 import { Storage } from '../backend/storage';
 import { viewOf, type View } from '../backend/view';
-import type { Arguments, Op } from '../core/registry';
+import type { Arguments, Op } from '../core/dispatch/registry';
 
 export interface OpCall {
   readonly op: Op;

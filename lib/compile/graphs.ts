@@ -3,7 +3,7 @@
 import { createHash } from 'node:crypto';
 import { Storage } from '../backend/storage';
 import { BYTES, viewOf, type View } from '../backend/view';
-import { listOf } from '../core/arguments';
+import { listOf } from '../core/dispatch/arguments';
 import { sameShape, spanOf } from '../core/shape';
 import type { Bindings } from './bindings';
 import { Executable, type BuildSettings } from './executable';

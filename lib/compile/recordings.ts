@@ -1,6 +1,6 @@
 // A compiled function's recordings, as a trie of ops. A recording is the path from the root to where a
 // graph was launched. A call follows the path that its ops match, and branches off where none does.
-import type { Signature } from '../core/signature';
+import type { Signature } from '../core/dispatch/signature';
 import type { GraphNode } from './graph';
 import type { Graphs } from './graphs';
 import type { Outline } from './numbers';

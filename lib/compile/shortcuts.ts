@@ -2,9 +2,9 @@
 // holds, so a pass over a history like an earlier one goes straight to where that one ended.
 import { Storage } from '../backend/storage';
 import { BYTES, type View } from '../backend/view';
-import { listOf } from '../core/arguments';
-import type { BackwardPass, BackwardStep } from '../core/backward';
-import type { Source } from '../core/history';
+import { listOf } from '../core/dispatch/arguments';
+import type { BackwardPass, BackwardStep } from '../core/autograd/backward';
+import type { Source } from '../core/autograd/history';
 import { mode } from '../core/mode';
 import { Tensor } from '../core/tensor';
 import type { TensorType } from '../core/tensor-type';

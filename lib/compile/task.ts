@@ -3,7 +3,7 @@ import type { Device } from '../backend/device';
 import type { Launch } from '../backend/launch';
 import type { Storage } from '../backend/storage';
 import { BYTES, type View } from '../backend/view';
-import { isNative, launchesOf } from '../core/kernels';
+import { isNative, launchesOf } from '../core/dispatch/kernels';
 import { countOf, isContiguous } from '../core/shape';
 import type { GraphNode } from './graph';
 

@@ -1,6 +1,6 @@
 // An op's arguments as text, for keys and for messages.
 import type { View } from '../backend/view';
-import { valueKeyOf } from '../core/arguments';
+import { valueKeyOf } from '../core/dispatch/arguments';
 import { isPlainObject } from '../core/checks';
 import { isView } from './graph';
 

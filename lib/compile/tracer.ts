@@ -3,11 +3,11 @@
 import { FlashtraceError } from '../backend/errors';
 import type { Storage } from '../backend/storage';
 import { checkConditions } from '../conditions';
-import type { BackwardPass } from '../core/backward';
-import { isNative } from '../core/kernels';
+import type { BackwardPass } from '../core/autograd/backward';
+import { isNative } from '../core/dispatch/kernels';
 import { moveTo, type Scope } from '../core/lifetime';
 import { mode, untraced, type CompiledCall, type Tracer as CoreTracer } from '../core/mode';
-import type { Signature } from '../core/signature';
+import type { Signature } from '../core/dispatch/signature';
 import { allocationSite, captureSite, userLine, type Site } from '../core/site';
 import type { Tensor } from '../core/tensor';
 import { Bindings } from './bindings';

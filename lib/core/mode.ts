@@ -1,9 +1,9 @@
 // The settings under which ops run. Each JavaScript thread has its own.
 import { badArgument } from '../backend/errors';
 import type { Backlog } from '../backend/storage';
-import type { BackwardPass } from './backward';
-import type { Arguments, Op } from './registry';
-import type { Signature } from './signature';
+import type { BackwardPass } from './autograd/backward';
+import type { Arguments, Op } from './dispatch/registry';
+import type { Signature } from './dispatch/signature';
 import type { Tensor } from './tensor';
 
 /** Is told of each op that has a kernel, once its outputs exist and before that kernel runs. */

@@ -2,10 +2,10 @@
 // graphs and histories see only shards, so gradients are shards too, and need no rules of their own.
 import { localShape, viewOf } from '../backend/view';
 import type { Sharding } from '../backend/world/mesh';
-import type { Debt } from './debts';
-import { inputOf, Node, unchanged } from './history';
+import type { Debt } from './autograd/pending-all-reduces';
+import { inputOf, Node, unchanged } from './autograd/history';
 import { mode } from './mode';
-import { expectCurrentHistory } from './record';
+import { expectCurrentHistory } from './autograd/record';
 import { Tensor } from './tensor';
 
 /** Until a mesh is made, the dispatcher looks for no sharded tensor. */

@@ -5,7 +5,7 @@ import { localShape, type DType, type Shape, type View } from '../backend/view';
 import { describeSharding, type Sharding } from '../backend/world/mesh';
 import { isFloating } from './dtype';
 import { refuseFloat8 } from './float8';
-import type { Origin, Source } from './history';
+import type { Origin, Source } from './autograd/history';
 import { currentScope, moveTo, type Scope } from './lifetime';
 import { mode } from './mode';
 import { countOf, isContiguous, sameShape } from './shape';

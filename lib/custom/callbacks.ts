@@ -1,11 +1,11 @@
 // A user's meta function, kernel and derivative, each wrapped in the checks that built-in ones need not pay for.
 import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
 import type { Shape } from '../backend/view';
-import { listOf, tensorsOf } from '../core/arguments';
+import { listOf, tensorsOf } from '../core/dispatch/arguments';
 import { check, expect, isPlainObject, KINDS } from '../core/checks';
 import { isFloating } from '../core/dtype';
 import { mode } from '../core/mode';
-import type { Arguments, Op, Spec } from '../core/registry';
+import type { Arguments, Op, Spec } from '../core/dispatch/registry';
 import { broadcastsTo, repeatsElements } from '../core/shape';
 import { Tensor } from '../core/tensor';
 import { expectFields, tensorNamesOf, type OpSchema, type OutputSpec } from './definition';

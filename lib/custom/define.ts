@@ -1,8 +1,8 @@
 import type { BackendName } from '../backend/addon';
 import { backendOf } from '../backend/device';
 import { badArgument } from '../backend/errors';
-import { mapTensors } from '../core/arguments';
-import { register } from '../core/dispatch';
+import { mapTensors } from '../core/dispatch/arguments';
+import { register } from '../core/dispatch/dispatch';
 import type {
   ArgumentsOf,
   Each,
@@ -11,7 +11,7 @@ import type {
   OpDefinition,
   OpFunction,
   Spec,
-} from '../core/registry';
+} from '../core/dispatch/registry';
 import type { Tensor } from '../core/tensor';
 import { checkedBackward, checkedKernel, checkedMeta } from './callbacks';
 import {

@@ -2,7 +2,7 @@
 import { badArgument } from '../backend/errors';
 import type { DType, Shape } from '../backend/view';
 import { check, expect, isPlainObject, KINDS, oneOf, type Check } from '../core/checks';
-import type { ArgumentsOf, Each, Needs } from '../core/registry';
+import type { ArgumentsOf, Each, Needs } from '../core/dispatch/registry';
 import type { Tensor } from '../core/tensor';
 
 const ARGUMENT_KINDS = [

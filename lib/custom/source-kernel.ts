@@ -4,9 +4,9 @@ import type { Device } from '../backend/device';
 import { badArgument } from '../backend/errors';
 import { Storage } from '../backend/storage';
 import type { View } from '../backend/view';
-import { listOf } from '../core/arguments';
+import { listOf } from '../core/dispatch/arguments';
 import { check, expect, KINDS, numberThat, type Check } from '../core/checks';
-import type { Arguments, Launcher } from '../core/registry';
+import type { Arguments, Launcher } from '../core/dispatch/registry';
 import { countOf } from '../core/shape';
 import {
   expectFields,

@@ -1,7 +1,7 @@
 // The standard layers, initialised as PyTorch's are.
 import { badArgument } from '../backend/errors';
 import type { Shape } from '../backend/view';
-import { listOf } from '../core/arguments';
+import { listOf } from '../core/dispatch/arguments';
 import { expect, KINDS, readOptions } from '../core/checks';
 import { isFloating } from '../core/dtype';
 import { refuseFloat8 } from '../core/float8';

@@ -2,9 +2,9 @@
 import { formatShape } from '../backend/errors';
 import { Storage } from '../backend/storage';
 import { BYTES } from '../backend/view';
-import { listOf, tensorsOf } from '../core/arguments';
-import { runKernel } from '../core/kernels';
-import type { Arguments, Spec } from '../core/registry';
+import { listOf, tensorsOf } from '../core/dispatch/arguments';
+import { runKernel } from '../core/dispatch/kernels';
+import type { Arguments, Spec } from '../core/dispatch/registry';
 import { temporaries } from '../core/scope';
 import { denseStrides, spanOf } from '../core/shape';
 import { Tensor } from '../core/tensor';

@@ -1,7 +1,7 @@
 // Compares eager results with those on the meta device, in a compiled function, and of a reference.
 import { compile } from '../compile';
-import { listOf, tensorsOf } from '../core/arguments';
-import type { Arguments } from '../core/registry';
+import { listOf, tensorsOf } from '../core/dispatch/arguments';
+import type { Arguments } from '../core/dispatch/registry';
 import { temporaries } from '../core/scope';
 import { Tensor } from '../core/tensor';
 import {

@@ -1,8 +1,8 @@
 import { badArgument } from '../backend/errors';
-import { checked } from '../core/arguments';
+import { checked } from '../core/dispatch/arguments';
 import { check, isPlainObject, KINDS, readOptions } from '../core/checks';
 import { breakGraph, mode, withMode } from '../core/mode';
-import { definitions, type Arguments, type Op, type OpFunction } from '../core/registry';
+import { definitions, type Arguments, type Op, type OpFunction } from '../core/dispatch/registry';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { valuesOf } from './compare';

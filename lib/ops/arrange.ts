@@ -1,7 +1,7 @@
 // Rearranging, repeating and padding elements.
 import { badArgument, formatShape } from '../backend/errors';
 import type { Shape } from '../backend/view';
-import { listOf } from '../core/arguments';
+import { listOf } from '../core/dispatch/arguments';
 import { expect, expectTensor, KINDS, oneOf, readOptions } from '../core/checks';
 import { temporaries } from '../core/scope';
 import { axis, countOf } from '../core/shape';

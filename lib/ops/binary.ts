@@ -2,10 +2,10 @@
 import { badArgument } from '../backend/errors';
 import type { DType, View } from '../backend/view';
 import { expect, expectDtype, KINDS, oneOf, readOptions } from '../core/checks';
-import { register } from '../core/dispatch';
+import { register } from '../core/dispatch/dispatch';
 import { isFloating, isInteger, promote, roundTo } from '../core/dtype';
 import { DIVISIONS } from '../core/faults';
-import type { OpDefinition, Spec } from '../core/registry';
+import type { OpDefinition, Spec } from '../core/dispatch/registry';
 import { temporaries } from '../core/scope';
 import { defineMethods, type Tensor } from '../core/tensor';
 import {

@@ -1,7 +1,7 @@
 // Ops that are given by a body in the language of lib/ir/trace.ts, and need no kernel of their own.
 import type { DType, View } from '../backend/view';
-import { tensorsOf } from '../core/arguments';
-import { register } from '../core/dispatch';
+import { tensorsOf } from '../core/dispatch/arguments';
+import { register } from '../core/dispatch/dispatch';
 import { holdsFloats } from '../core/dtype';
 import type {
   ArgumentsOf,
@@ -10,7 +10,7 @@ import type {
   Schema,
   Spec,
   ViewsOf,
-} from '../core/registry';
+} from '../core/dispatch/registry';
 import type { Tensor } from '../core/tensor';
 import { eachElement, eachPoint } from '../ir/launch';
 import { float, store, type Point, type Scalar, type Term } from '../ir/trace';

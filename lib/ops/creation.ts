@@ -1,7 +1,7 @@
 import { badArgument } from '../backend/errors';
 import { BYTES, localShape, viewOf, type DType, type Shape } from '../backend/view';
 import { check, expect, expectTensor, KINDS, readOptions } from '../core/checks';
-import { register } from '../core/dispatch';
+import { register } from '../core/dispatch/dispatch';
 import { fits, fitsInt32, isFloating, isInteger } from '../core/dtype';
 import { refuseFloat8 } from '../core/float8';
 import { temporaries } from '../core/scope';

@@ -4,7 +4,7 @@ import { randomInt } from 'node:crypto';
 import { canonical, isDevice, type Device } from '../backend/device';
 import { badArgument } from '../backend/errors';
 import { check, expect, isPlainObject, KINDS } from '../core/checks';
-import { register } from '../core/dispatch';
+import { register } from '../core/dispatch/dispatch';
 import { breakGraph, untraced } from '../core/mode';
 import { keep } from '../core/scope';
 import type { Tensor } from '../core/tensor';

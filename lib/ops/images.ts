@@ -1,6 +1,6 @@
 // Pooling, resizing and normalising tensors of the form [batch, channels, ...spatial].
 import { badArgument } from '../backend/errors';
-import { listOf } from '../core/arguments';
+import { listOf } from '../core/dispatch/arguments';
 import { check, expect, expectShape, KINDS, oneOf, readOptions } from '../core/checks';
 import { temporaries } from '../core/scope';
 import { countOf } from '../core/shape';

@@ -1,10 +1,10 @@
 import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
 import { FLOAT8, type DType } from '../backend/view';
 import { expect, expectTensor, KINDS, readOptions } from '../core/checks';
-import { register } from '../core/dispatch';
+import { register } from '../core/dispatch/dispatch';
 import { category, isFloating } from '../core/dtype';
 import { refuseGradient } from '../core/float8';
-import { expectOverwriteLands } from '../core/lost-writes';
+import { expectOverwriteLands } from '../core/guards/lost-writes';
 import { mode, withMode } from '../core/mode';
 import { temporaries } from '../core/scope';
 import { broadcastsTo, repeatsElements, sameShape } from '../core/shape';

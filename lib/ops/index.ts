@@ -1,5 +1,5 @@
 // Loading these registers the ops and gives `Tensor` its methods.
-import '../core/autograd';
+import '../core/autograd/grad';
 import './arrange';
 import './binary';
 import './collectives';

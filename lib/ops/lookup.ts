@@ -11,8 +11,8 @@ import {
   numberThat,
   readOptions,
 } from '../core/checks';
-import { register } from '../core/dispatch';
-import { copiedBy } from '../core/lost-writes';
+import { register } from '../core/dispatch/dispatch';
+import { copiedBy } from '../core/guards/lost-writes';
 import { mode } from '../core/mode';
 import { temporaries } from '../core/scope';
 import { broadcastShapes } from '../core/shape';

@@ -9,11 +9,11 @@ import {
   oneOf,
   readOptions,
 } from '../core/checks';
-import { register } from '../core/dispatch';
+import { register } from '../core/dispatch/dispatch';
 import { mode } from '../core/mode';
 import { fitsInt32, isFloating } from '../core/dtype';
-import { firstGradient } from '../core/record';
-import type { Spec } from '../core/registry';
+import { firstGradient } from '../core/autograd/record';
+import type { Spec } from '../core/dispatch/registry';
 import { temporaries } from '../core/scope';
 import { broadcastsTo } from '../core/shape';
 import type { Tensor } from '../core/tensor';

@@ -1,7 +1,7 @@
 import { badArgument, formatShape } from '../backend/errors';
 import { viewOf, type Layout, type Shape, type View } from '../backend/view';
 import { expectDtype, expectFloating, expectShape, expectTensor } from '../core/checks';
-import { register } from '../core/dispatch';
+import { register } from '../core/dispatch/dispatch';
 import { temporaries } from '../core/scope';
 import { broadcastShapes, countOf, isContiguous, viewStrides } from '../core/shape';
 import { defineMethods, type Tensor } from '../core/tensor';

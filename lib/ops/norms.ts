@@ -1,6 +1,6 @@
 import { badArgument, formatShape } from '../backend/errors';
 import type { Shape } from '../backend/view';
-import { listOf } from '../core/arguments';
+import { listOf } from '../core/dispatch/arguments';
 import {
   expect,
   expectFloating,
@@ -9,10 +9,10 @@ import {
   KINDS,
   readOptions,
 } from '../core/checks';
-import { register } from '../core/dispatch';
+import { register } from '../core/dispatch/dispatch';
 import { mode } from '../core/mode';
-import { firstGradient } from '../core/record';
-import type { Spec } from '../core/registry';
+import { firstGradient } from '../core/autograd/record';
+import type { Spec } from '../core/dispatch/registry';
 import { temporaries } from '../core/scope';
 import { sameShape } from '../core/shape';
 import type { Tensor } from '../core/tensor';

@@ -1,6 +1,6 @@
 // The checks of functions that are written in other ops, so that errors name what the user called.
 import { badArgument } from '../backend/errors';
-import { listOf } from '../core/arguments';
+import { listOf } from '../core/dispatch/arguments';
 import {
   check,
   expect,

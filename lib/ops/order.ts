@@ -1,7 +1,7 @@
 // Sorting, searching and counting. NaN counts as larger than every number.
 import { badArgument, formatShape } from '../backend/errors';
 import { expectShape, KINDS, readOptions } from '../core/checks';
-import { register } from '../core/dispatch';
+import { register } from '../core/dispatch/dispatch';
 import { fitsInt32, isFloating } from '../core/dtype';
 import { temporaries } from '../core/scope';
 import { axis, sameShape } from '../core/shape';

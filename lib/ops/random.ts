@@ -9,7 +9,7 @@ import {
   numberThat,
   readOptions,
 } from '../core/checks';
-import { register } from '../core/dispatch';
+import { register } from '../core/dispatch/dispatch';
 import { fitsInt32, isFloating } from '../core/dtype';
 import { refuseFloat8 } from '../core/float8';
 import { temporaries } from '../core/scope';

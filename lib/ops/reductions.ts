@@ -2,7 +2,7 @@
 import { badArgument } from '../backend/errors';
 import { viewOf, type DType, type Layout, type Shape, type View } from '../backend/view';
 import { expectFloating, KINDS, readOptions } from '../core/checks';
-import { register } from '../core/dispatch';
+import { register } from '../core/dispatch/dispatch';
 import { holdsFloats, isFloating } from '../core/dtype';
 import { temporaries } from '../core/scope';
 import { axis, countOf, viewStrides } from '../core/shape';

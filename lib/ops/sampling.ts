@@ -1,6 +1,6 @@
 import { badArgument } from '../backend/errors';
 import { expectDtype, expectShape, KINDS, readOptions } from '../core/checks';
-import { register } from '../core/dispatch';
+import { register } from '../core/dispatch/dispatch';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { pad } from './arrange';

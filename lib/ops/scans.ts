@@ -1,7 +1,7 @@
 // Products and running maxima along one dim.
 import type { DType, View } from '../backend/view';
 import { expectShape, KINDS, readOptions } from '../core/checks';
-import { register } from '../core/dispatch';
+import { register } from '../core/dispatch/dispatch';
 import { isFloating } from '../core/dtype';
 import { temporaries } from '../core/scope';
 import { defineMethods, type Tensor } from '../core/tensor';

@@ -1,7 +1,7 @@
 import { badArgument } from '../backend/errors';
 import type { DType } from '../backend/view';
 import { expectFloating, KINDS, readOptions } from '../core/checks';
-import { register } from '../core/dispatch';
+import { register } from '../core/dispatch/dispatch';
 import { isFloating } from '../core/dtype';
 import { withMode } from '../core/mode';
 import { temporaries } from '../core/scope';

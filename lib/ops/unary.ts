@@ -1,7 +1,7 @@
 import { badArgument } from '../backend/errors';
 import type { DType } from '../backend/view';
 import { expectFloating, expectShape, oneOf, readOptions } from '../core/checks';
-import { register } from '../core/dispatch';
+import { register } from '../core/dispatch/dispatch';
 import { isInteger } from '../core/dtype';
 import { defineMethods, type Tensor } from '../core/tensor';
 import { where } from './binary';

@@ -2,9 +2,9 @@
 import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
 import { MAX_RANK, type Layout, type Shape } from '../backend/view';
 import { check, expect, KINDS } from '../core/checks';
-import { register } from '../core/dispatch';
-import { copiedBy } from '../core/lost-writes';
-import type { Spec } from '../core/registry';
+import { register } from '../core/dispatch/dispatch';
+import { copiedBy } from '../core/guards/lost-writes';
+import type { Spec } from '../core/dispatch/registry';
 import { temporaries } from '../core/scope';
 import { axis, broadcastsTo, broadcastView, countOf, viewStrides } from '../core/shape';
 import { defineMethods, type Tensor } from '../core/tensor';

@@ -2,8 +2,8 @@
 import { badArgument } from '../backend/errors';
 import type { Shape } from '../backend/view';
 import { expect, KINDS } from '../core/checks';
-import { register } from '../core/dispatch';
-import type { Spec } from '../core/registry';
+import { register } from '../core/dispatch/dispatch';
+import type { Spec } from '../core/dispatch/registry';
 import { temporaries } from '../core/scope';
 import { axis, countOf } from '../core/shape';
 import { defineMethods, type Tensor } from '../core/tensor';

@@ -1,6 +1,6 @@
 import { badArgument } from '../backend/errors';
 import { KINDS } from '../core/checks';
-import { register } from '../core/dispatch';
+import { register } from '../core/dispatch/dispatch';
 import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/copies';
 import { zeros, zerosLike } from '../ops/creation';

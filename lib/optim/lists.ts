@@ -1,7 +1,7 @@
 // Work on all of a model's gradients, in one launch for each device.
 import { axesOf, describeSharding, meshOf } from '../backend/world/mesh';
 import { expectFloating } from '../core/checks';
-import { register } from '../core/dispatch';
+import { register } from '../core/dispatch/dispatch';
 import { localOf } from '../core/shards';
 import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/copies';

@@ -1,7 +1,7 @@
 // Collects what happens during one profile.
 import { runtimeOf, startedRuntimes, type Device, type Runtime } from '../backend/device';
 import { formatShape } from '../backend/errors';
-import type { Recorder, Work } from '../core/recorder';
+import type { Recorder, Work } from '../core/dispatch/recorder';
 import { DeviceClock } from './clock';
 
 /** In milliseconds from the start of the profile. */

@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { definitions } from '../../dist/core/registry.js';
+import { definitions } from '../../dist/core/dispatch/registry.js';
 import { onEachDevice } from '../support/devices.mjs';
 import { ALL_EXAMPLES, examplesOf, tensorsIn } from '../support/examples.mjs';
 import { assertSame, FLOATS } from '../support/numbers.mjs';

@@ -96,7 +96,7 @@ describe('every public function, constructor and method', () => {
   });
 
   it('takes as many as it declares', async () => {
-    const { parameterCount } = require('../../dist/core/parameters.js');
+    const { parameterCount } = require('../../dist/core/guards/parameter-count.js');
     assert.deepEqual(
       [(a, b = ',)', { c, d } = { c: [1, 2] }) => [a, b, c, d], (a, ...b) => [a, b], class {}].map(
         parameterCount,

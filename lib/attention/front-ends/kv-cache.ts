@@ -8,7 +8,7 @@ import {
   readOptions,
   type Checked,
 } from '../../core/checks';
-import { register } from '../../core/dispatch';
+import { register } from '../../core/dispatch/dispatch';
 import { mode, withMode } from '../../core/mode';
 import { temporaries } from '../../core/scope';
 import { repeatsElements } from '../../core/shape';

@@ -1,7 +1,7 @@
 // Splash Attention: [batch, heads, length, headDim], a scale of 1, and masks aligned top-left.
 import { badArgument } from '../../backend/errors';
 import type { Mesh, PartitionSpec } from '../../backend/world/mesh';
-import { VALUE_KEY } from '../../core/arguments';
+import { VALUE_KEY } from '../../core/dispatch/arguments';
 import { check, isPlainObject, KINDS, readOptions } from '../../core/checks';
 import { temporaries } from '../../core/scope';
 import { Tensor } from '../../core/tensor';

@@ -1,5 +1,5 @@
 // Dropout's mask for a block of queries, from the kernels that draw it.
-import { ops } from '../../core/registry';
+import { ops } from '../../core/dispatch/registry';
 import type { Tensor } from '../../core/tensor';
 import { arange, zeros } from '../../ops/creation';
 import { sizesOf, type Problem } from '../problem';

@@ -1,10 +1,10 @@
 // Attention's higher derivatives. The first one's values come from the fused kernel, and the others
 // from ordinary ops over one block of queries at a time, so memory stays linear in the length.
 import { FlashtraceError } from '../../backend/errors';
-import { listOf, mapTensors, tensorsOf } from '../../core/arguments';
-import { conform } from '../../core/backward';
+import { listOf, mapTensors, tensorsOf } from '../../core/dispatch/arguments';
+import { conform } from '../../core/autograd/backward';
 import { mode, withMode } from '../../core/mode';
-import type { Arguments } from '../../core/registry';
+import type { Arguments } from '../../core/dispatch/registry';
 import { placeholderOf, Tensor } from '../../core/tensor';
 import { MAX_HEAD_DIM, sizesOf, type Problem } from '../problem';
 import { weightedResults, type Rows, type Weighted } from './block';

@@ -1,6 +1,6 @@
 // A traced mod, run in ordinary ops over a whole block of scores.
 import { FlashtraceError } from '../../backend/errors';
-import { ops } from '../../core/registry';
+import { ops } from '../../core/dispatch/registry';
 import type { Tensor } from '../../core/tensor';
 import { where } from '../../ops/binary';
 import { full } from '../../ops/creation';

@@ -1,9 +1,9 @@
 // Gradients of a sum of scalar terms, to any order, with one term's history in memory at a time.
 // The derivative of such a gradient is again the gradient of a sum, with as many terms.
-import { pullBack } from '../../core/autograd';
-import { recordFunction } from '../../core/custom-gradient';
-import { recomputing } from '../../core/era';
-import { variable } from '../../core/higher-order';
+import { pullBack } from '../../core/autograd/grad';
+import { recordFunction } from '../../core/autograd/custom-gradient';
+import { recomputing } from '../../core/autograd/recomputation';
+import { variable } from '../../core/autograd/higher-order';
 import { withMode } from '../../core/mode';
 import { temporaries } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';

@@ -1,8 +1,8 @@
 // The op that sorts a mask's blocks into empty, partial and full, and the sharing of its results.
 import type { Device } from '../../backend/device';
 import type { Shape } from '../../backend/view';
-import { VALUE_KEY } from '../../core/arguments';
-import { register } from '../../core/dispatch';
+import { VALUE_KEY } from '../../core/dispatch/arguments';
+import { register } from '../../core/dispatch/dispatch';
 import { mode } from '../../core/mode';
 import { keep } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';

@@ -1,7 +1,7 @@
 // What a mod traces to: a list of steps over scalars, with its numbers and tensors kept apart, so
 // that mods which differ only in those share their kernels.
 import { describeLeaf } from '../../compile/text';
-import { VALUE_KEY } from '../../core/arguments';
+import { VALUE_KEY } from '../../core/dispatch/arguments';
 import { sameShape } from '../../core/shape';
 
 /** As in native/common/mods.h, like the two lists below. */

@@ -4,7 +4,7 @@ import type { SourceFile } from '../../backend/addon';
 import { modulesOf, targetOf } from '../../backend/code';
 import type { Device } from '../../backend/device';
 import type { DType, View } from '../../backend/view';
-import type { ViewsOf } from '../../core/registry';
+import type { ViewsOf } from '../../core/dispatch/registry';
 import { inKernelOrder } from '../layout';
 import type { AttentionPath } from '../paths';
 import type { Problem } from '../problem';

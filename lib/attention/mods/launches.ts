@@ -3,7 +3,7 @@ import type { Device } from '../../backend/device';
 import type { Launch } from '../../backend/launch';
 import type { View } from '../../backend/view';
 import { check } from '../../core/checks';
-import type { ArgumentsOf, ViewsOf } from '../../core/registry';
+import type { ArgumentsOf, ViewsOf } from '../../core/dispatch/registry';
 import type { Problem } from '../problem';
 import { Expression, STEP_KINDS } from './expression';
 import { kernelsOf, select, type Selection } from './kernels';

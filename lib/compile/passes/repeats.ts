@@ -1,7 +1,7 @@
 // Merges ops that compute what an earlier one did, such as the casts of one input to three Linears.
 import type { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
-import { listOf } from '../../core/arguments';
+import { listOf } from '../../core/dispatch/arguments';
 import { mapArguments, type GraphNode } from '../graph';
 import { textOf } from '../text';
 

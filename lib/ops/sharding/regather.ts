@@ -1,8 +1,8 @@
 // Keeps a gathered parameter from living until the backward pass, which gathers it again.
 import { Storage } from '../../backend/storage';
 import { viewOf } from '../../backend/view';
-import type { Node } from '../../core/history';
-import { save } from '../../core/record';
+import type { Node } from '../../core/autograd/history';
+import { save } from '../../core/autograd/record';
 import type { Tensor } from '../../core/tensor';
 
 export interface Gathering {

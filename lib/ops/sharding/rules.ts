@@ -2,10 +2,10 @@
 import { badArgument } from '../../backend/errors';
 import { Storage } from '../../backend/storage';
 import { axesOf, meshOf, shardingOf, type Mesh, type Split } from '../../backend/world/mesh';
-import { listOf, mapTensors, tensorsOf } from '../../core/arguments';
-import type { NamedTensor } from '../../core/arguments';
+import { listOf, mapTensors, tensorsOf } from '../../core/dispatch/arguments';
+import type { NamedTensor } from '../../core/dispatch/arguments';
 import { untraced } from '../../core/mode';
-import { ops, type Arguments, type Op, type ShardingRule } from '../../core/registry';
+import { ops, type Arguments, type Op, type ShardingRule } from '../../core/dispatch/registry';
 import { temporaries } from '../../core/scope';
 import { denseStrides } from '../../core/shape';
 import { localOf, wholeOf } from '../../core/shards';

@@ -1,13 +1,13 @@
 // The path of every op: check, prepare, meta, allocate, run or record the kernel, record for autograd.
 // A call like an earlier one finds that one's signature, and starts at the allocation.
-import type { Device } from '../backend/device';
-import { badArgument, FlashtraceError } from '../backend/errors';
-import { Storage } from '../backend/storage';
+import type { Device } from '../../backend/device';
+import { badArgument, FlashtraceError } from '../../backend/errors';
+import { Storage } from '../../backend/storage';
 import { checked, tensorsOf, type NamedTensor } from './arguments';
-import { withoutSurplus } from './arity';
-import { isPlainObject, KINDS, type Check } from './checks';
-import { mode } from './mode';
-import { recordHistory } from './record';
+import { withoutSurplus } from '../guards/arity';
+import { isPlainObject, KINDS, type Check } from '../checks';
+import { mode } from '../mode';
+import { recordHistory } from '../autograd/record';
 import {
   definitions,
   ops,
@@ -20,11 +20,11 @@ import {
   type Schema,
   type Spec,
 } from './registry';
-import { temporaries } from './scope';
-import { meshes } from './shards';
+import { temporaries } from '../scope';
+import { meshes } from '../shards';
 import { Signature } from './signature';
 import { SignatureCache } from './signature-cache';
-import { Tensor } from './tensor';
+import { Tensor } from '../tensor';
 
 export function register<const S extends Schema, M extends Spec | readonly Spec[]>(
   definition: OpDefinition<S, M>,

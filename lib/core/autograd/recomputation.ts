@@ -1,4 +1,4 @@
-import { eras } from '../backend/storage';
+import { eras } from '../../backend/storage';
 
 /**
  * Runs ops that repeat earlier ones on purpose, to save memory. The storages that they make are of

@@ -1,10 +1,10 @@
 // A backward pass with `createGraph` is recorded like any other ops. These give the tensors that its
 // derivatives read their place in the history.
-import { FlashtraceError } from '../backend/errors';
-import { isFloating } from './dtype';
+import { FlashtraceError } from '../../backend/errors';
+import { isFloating } from '../dtype';
 import { inputOf, Node, unchanged, type Derivative, type Source } from './history';
-import { mode } from './mode';
-import type { Tensor } from './tensor';
+import { mode } from '../mode';
+import type { Tensor } from '../tensor';
 
 function behind(x: Tensor, node: Node): Tensor {
   return withHistory(x, node.outputs[0]);

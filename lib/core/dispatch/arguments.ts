@@ -1,12 +1,12 @@
 // An op's arguments: their checks, and the tensors among them.
-import { canonical, type Device } from '../backend/device';
-import { badArgument } from '../backend/errors';
-import { FLOAT8 } from '../backend/view';
-import { expect, KINDS, type Check } from './checks';
-import { refuseFloat8 } from './float8';
-import { mode } from './mode';
+import { canonical, type Device } from '../../backend/device';
+import { badArgument } from '../../backend/errors';
+import { FLOAT8 } from '../../backend/view';
+import { expect, KINDS, type Check } from '../checks';
+import { refuseFloat8 } from '../float8';
+import { mode } from '../mode';
 import type { Arguments, Op } from './registry';
-import { Tensor } from './tensor';
+import { Tensor } from '../tensor';
 
 /** A tensor argument, or the `index`th of an array of them. */
 export interface NamedTensor {

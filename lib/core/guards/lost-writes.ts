@@ -1,6 +1,6 @@
 // Copies that look like views. Whoever overwrites one means to change the tensor that it came from.
-import { badArgument } from '../backend/errors';
-import type { Tensor } from './tensor';
+import { badArgument } from '../../backend/errors';
+import type { Tensor } from '../tensor';
 
 const makers = new WeakMap<Tensor, string>();
 

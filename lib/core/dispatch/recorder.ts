@@ -1,6 +1,6 @@
 // What the dispatcher and the compiler tell a profile in progress. lib/profiler has the implementation.
-import type { Device } from '../backend/device';
-import type { View } from '../backend/view';
+import type { Device } from '../../backend/device';
+import type { View } from '../../backend/view';
 
 /** Work that is queued on one device as a whole: an op, or a fused kernel of a compiled function. */
 export interface Work {

@@ -1,19 +1,19 @@
 // What the checks and the meta function have found out about one kind of call of an op. It holds no
 // memory, and serves every call whose tensors have the same types and whose other arguments are equal.
-import type { Device } from '../backend/device';
-import { PreparedLaunch } from '../backend/launch';
-import { Storage } from '../backend/storage';
-import { BYTES, viewOf, type View } from '../backend/view';
+import type { Device } from '../../backend/device';
+import { PreparedLaunch } from '../../backend/launch';
+import { Storage } from '../../backend/storage';
+import { BYTES, viewOf, type View } from '../../backend/view';
 import { commonDevice, listOf, mapTensors, type NamedTensor } from './arguments';
-import { expectRepresentable } from './checks';
+import { expectRepresentable } from '../checks';
 import { isNative, launchesOf, runKernel } from './kernels';
-import { mode } from './mode';
-import { planHistory, type HistoryPlan } from './record';
+import { mode } from '../mode';
+import { planHistory, type HistoryPlan } from '../autograd/record';
 import { recording } from './recorder';
 import type { Arguments, Op } from './registry';
-import { denseStrides, sameShape, spanOf } from './shape';
-import { placeholderOf, type Tensor } from './tensor';
-import { typeFor, type TensorType } from './tensor-type';
+import { denseStrides, sameShape, spanOf } from '../shape';
+import { placeholderOf, type Tensor } from '../tensor';
+import { typeFor, type TensorType } from '../tensor-type';
 
 export interface Output {
   readonly type: TensorType;

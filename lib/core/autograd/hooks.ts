@@ -1,13 +1,13 @@
 // Users' functions that see a tensor's gradient during a backward pass, and may replace it.
-import { badArgument } from '../backend/errors';
-import type { Sharding } from '../backend/world/mesh';
-import { expectDtype, expectShape } from './checks';
+import { badArgument } from '../../backend/errors';
+import type { Sharding } from '../../backend/world/mesh';
+import { expectDtype, expectShape } from '../checks';
 import type { Source } from './history';
-import { runInScope, type Scope } from './lifetime';
-import { expectSyncFunction, expectSyncResult } from './mode';
+import { runInScope, type Scope } from '../lifetime';
+import { expectSyncFunction, expectSyncResult } from '../mode';
 import { expectCurrentHistory } from './record';
-import { localOf, wholeOf } from './shards';
-import { defineMethods, Tensor } from './tensor';
+import { localOf, wholeOf } from '../shards';
+import { defineMethods, Tensor } from '../tensor';
 
 /** A result that is a tensor takes the gradient's place. */
 export type GradientHook = (grad: Tensor) => unknown;
@@ -47,7 +47,7 @@ export function afterHooks(source: Source, grad: Tensor, scope: Scope | undefine
   return current.expand(current.shape);
 }
 
-declare module './tensor' {
+declare module '../tensor' {
   interface Tensor {
     /** Calls `hook` with this tensor's gradient in each backward pass. A tensor that it returns is used instead. */
     registerHook(hook: GradientHook): { remove(): void };

@@ -1,9 +1,9 @@
 // JavaScript drops a surplus argument without a word. lib/index.ts passes the whole public API
 // through here, which makes one an error.
-import { badArgument, FlashtraceError } from '../backend/errors';
-import { isPlainObject } from './checks';
-import { mode } from './mode';
-import { parameterCount } from './parameters';
+import { badArgument, FlashtraceError } from '../../backend/errors';
+import { isPlainObject } from '../checks';
+import { mode } from '../mode';
+import { parameterCount } from './parameter-count';
 
 type Callable = (this: unknown, ...args: unknown[]) => unknown;
 type Class = abstract new (...args: never[]) => unknown;

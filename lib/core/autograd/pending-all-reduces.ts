@@ -1,9 +1,9 @@
 // Where ranks use one tensor on different data, each finds only a term of its gradient. The terms
 // are summed as late as can be: those of one tensor at once, and those of leaves in buckets.
-import { BYTES } from '../backend/view';
-import { job } from '../backend/world/world';
+import { BYTES } from '../../backend/view';
+import { job } from '../../backend/world/world';
 import type { Source } from './history';
-import { Tensor } from './tensor';
+import { Tensor } from '../tensor';
 
 /** A sum over some ranks. Equal ones are the same object. */
 export interface Debt {

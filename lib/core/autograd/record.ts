@@ -1,14 +1,14 @@
 // Turns an op that has just run into a node of its outputs' history.
-import { FlashtraceError } from '../backend/errors';
-import type { NamedTensor } from './arguments';
-import { isFloating } from './dtype';
+import { FlashtraceError } from '../../backend/errors';
+import type { NamedTensor } from '../dispatch/arguments';
+import { isFloating } from '../dtype';
 import { guarded, restored } from './higher-order';
 import { inputOf, Node, type Input, type Saved } from './history';
-import { mode } from './mode';
-import type { Arguments } from './registry';
-import { keep } from './scope';
-import type { Signature } from './signature';
-import { placeholderOf, Tensor } from './tensor';
+import { mode } from '../mode';
+import type { Arguments } from '../dispatch/registry';
+import { keep } from '../scope';
+import type { Signature } from '../dispatch/signature';
+import { placeholderOf, Tensor } from '../tensor';
 
 /** What the node of one kind of call holds. A place counts the inputs, and then the outputs. */
 export interface HistoryPlan {

@@ -1,14 +1,14 @@
 // A function of tensors whose derivative is given, and not traced.
-import { badArgument, FlashtraceError } from '../backend/errors';
-import { listOf } from './arguments';
-import { expect, expectTensor, KINDS } from './checks';
-import { isFloating } from './dtype';
+import { badArgument, FlashtraceError } from '../../backend/errors';
+import { listOf } from '../dispatch/arguments';
+import { expect, expectTensor, KINDS } from '../checks';
+import { isFloating } from '../dtype';
 import { guarded, restored } from './higher-order';
 import { inputOf, Node, type Derivative } from './history';
-import { expectSyncFunction, expectSyncResult, mode } from './mode';
+import { expectSyncFunction, expectSyncResult, mode } from '../mode';
 import { expectCurrentHistory, save } from './record';
-import { tensorsIn } from './scope';
-import { Tensor } from './tensor';
+import { tensorsIn } from '../scope';
+import { Tensor } from '../tensor';
 
 type Gradient = Tensor | null | undefined;
 

@@ -1,15 +1,15 @@
 // Running an op's kernel on outputs that have been allocated.
-import type { BackendName } from '../backend/addon';
-import { backendOf, type Device } from '../backend/device';
-import { FlashtraceError } from '../backend/errors';
-import { launch, type Launch } from '../backend/launch';
-import type { View } from '../backend/view';
+import type { BackendName } from '../../backend/addon';
+import { backendOf, type Device } from '../../backend/device';
+import { FlashtraceError } from '../../backend/errors';
+import { launch, type Launch } from '../../backend/launch';
+import type { View } from '../../backend/view';
 import { listOf, tensorsOf } from './arguments';
-import { withMode } from './mode';
+import { withMode } from '../mode';
 import { recording } from './recorder';
 import type { Arguments, Launcher, Op } from './registry';
-import { temporaries } from './scope';
-import type { Tensor } from './tensor';
+import { temporaries } from '../scope';
+import type { Tensor } from '../tensor';
 
 export function runKernel(
   op: Op,

@@ -1,6 +1,6 @@
 // Assignments to a tensor that JavaScript would accept, and that would change none of its values.
-import { describe, FlashtraceError } from '../backend/errors';
-import { Tensor } from './tensor';
+import { describe, FlashtraceError } from '../../backend/errors';
+import { Tensor } from '../tensor';
 
 function refuse(what: string, remedy: string): never {
   throw new FlashtraceError('INVALID_ARGUMENT', `a tensor's ${what} cannot be assigned. ${remedy}`);
