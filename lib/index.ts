@@ -23,7 +23,7 @@ export { keep, scope } from './core/scope';
 export { Tensor } from './core/tensor';
 
 export * from './ops';
-export { sampleLogits, type SamplingOptions } from './ops/sampling';
+export { sampleLogits, type SamplingOptions } from './ops/random/sampling';
 
 export * from './recompute';
 export * from './compile';

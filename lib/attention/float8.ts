@@ -4,7 +4,7 @@ import { FLOAT8 } from '../backend/view';
 import { check, expectDtype, expectShape, isPlainObject } from '../core/checks';
 import { refuseGradient } from '../core/float8';
 import { Tensor } from '../core/tensor';
-import { dense } from '../ops/copies';
+import { dense } from '../ops/layout/copies';
 import { inKernelOrder } from './layout';
 import type { AttentionPath } from './paths';
 import type { Problem } from './problem';

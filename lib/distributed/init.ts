@@ -7,8 +7,8 @@ import { breakGraph } from '../core/mode';
 import { temporaries } from '../core/scope';
 import { allGather } from '../ops/collectives';
 import { bestDevice, ownGpu } from '../ops/devices';
-import { getRngState, setRngState } from '../ops/generator';
-import { tensor } from '../ops/host';
+import { getRngState, setRngState } from '../ops/random/generator';
+import { tensor } from '../ops/host/data';
 
 export interface InitOptions {
   /** `'cuda'` and `'hip'` give each rank of a machine its own GPU in turn. By default, `bestDevice()`'s kind. */

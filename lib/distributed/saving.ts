@@ -2,7 +2,7 @@
 import { backendOf } from '../backend/device';
 import { FlashtraceError } from '../backend/errors';
 import { job } from '../backend/world/world';
-import type { RngState } from '../ops/generator';
+import type { RngState } from '../ops/random/generator';
 import { exchange } from './init';
 
 /** Runs collectives that are a save's own. */

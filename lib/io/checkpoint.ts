@@ -7,7 +7,7 @@ import { breakGraph } from '../core/mode';
 import { scope, temporaries, tensorsIn } from '../core/scope';
 import { forThisRank } from '../distributed/saving';
 import type { StateDict } from '../nn/state';
-import { getRngState, isRngState, setRngState, type RngState } from '../ops/generator';
+import { getRngState, isRngState, setRngState, type RngState } from '../ops/random/generator';
 import { badFile, InputFile, pathOf, type FileLocation } from './files';
 import { completeFormat1 } from './format1';
 import { parseObject, readHeader, type Metadata } from './header';

@@ -11,8 +11,8 @@ import {
   extentOf,
   type ConvOptions,
   type Extent,
-} from '../ops/convolution';
-import { PLACEMENT, type Placement } from '../ops/copies';
+} from '../ops/layers/convolution';
+import { PLACEMENT, type Placement } from '../ops/layout/copies';
 import {
   AVG_POOL_OPTIONS,
   avgPool2d,
@@ -25,8 +25,8 @@ import {
   type AvgPoolOptions,
   type InterpolateOptions,
   type MaxPoolOptions,
-} from '../ops/images';
-import { LAYER_NORM_EPS } from '../ops/norms';
+} from '../ops/layers/images';
+import { LAYER_NORM_EPS } from '../ops/layers/norms';
 import { ones_, uniform_, zeros_ } from './init';
 import { makeParameter } from './layers';
 import { Module } from './module';

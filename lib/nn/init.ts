@@ -5,7 +5,7 @@ import { noGrad } from '../core/mode';
 import { temporaries } from '../core/scope';
 import { countOf } from '../core/shape';
 import type { Tensor } from '../core/tensor';
-import { rand, randn } from '../ops/random';
+import { rand, randn } from '../ops/random/draws';
 
 function fill<T extends Tensor>(
   where: string,

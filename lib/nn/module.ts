@@ -7,7 +7,7 @@ import { refuseFloat8 } from '../core/float8';
 import { breakGraph, mode, untraced } from '../core/mode';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
-import { readPlacement, type Placement } from '../ops/copies';
+import { readPlacement, type Placement } from '../ops/layout/copies';
 import { splitAs } from '../ops/sharding/marks';
 import { watchMethods } from './calls';
 import { expectAllSaved, expectModeReaches, noteListing, noteRead } from './hidden';

@@ -11,7 +11,7 @@ import { temporaries } from '../core/scope';
 import { repeatsElements } from '../core/shape';
 import type { Tensor } from '../core/tensor';
 import { zerosLike } from '../ops/creation';
-import { tensor } from '../ops/host';
+import { tensor } from '../ops/host/data';
 import { formatIndex, largestFinite, ROUNDING } from './compare';
 import { labelOf, type Subject } from './subject';
 

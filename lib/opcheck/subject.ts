@@ -7,7 +7,7 @@ import { commonDevice, listOf, mapTensors, tensorsOf } from '../core/dispatch/ar
 import type { NamedTensor } from '../core/dispatch/arguments';
 import type { Arguments, Op, OpFunction } from '../core/dispatch/registry';
 import { Tensor } from '../core/tensor';
-import { getRngState, setRngState } from '../ops/generator';
+import { getRngState, setRngState } from '../ops/random/generator';
 import { bytesIn } from './memory';
 
 export function labelOf({ name, index }: NamedTensor): string {

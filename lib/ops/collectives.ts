@@ -9,7 +9,7 @@ import { register } from '../core/dispatch/dispatch';
 import { isFloating } from '../core/dtype';
 import type { Launcher, Op, Spec } from '../core/dispatch/registry';
 import type { Tensor } from '../core/tensor';
-import { dense } from './copies';
+import { dense } from './layout/copies';
 import { empty } from './creation';
 
 interface Operands {

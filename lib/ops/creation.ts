@@ -7,8 +7,8 @@ import { refuseFloat8 } from '../core/float8';
 import { temporaries } from '../core/scope';
 import { wholeOf } from '../core/shards';
 import { defineMethods, type Tensor } from '../core/tensor';
-import { PLACEMENT, type Placement } from './copies';
-import { copy, expectHeld } from './elementwise';
+import { PLACEMENT, type Placement } from './layout/copies';
+import { copy, expectHeld } from './shared/elementwise';
 
 export interface TensorOptions extends Placement {
   requiresGrad?: boolean;

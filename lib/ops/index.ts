@@ -1,35 +1,35 @@
 // Loading these registers the ops and gives `Tensor` its methods.
 import '../core/autograd/grad';
-import './arrange';
-import './binary';
+import './layout/arrange';
+import './pointwise/binary';
 import './collectives';
-import './copies';
+import './layout/copies';
 import './creation';
-import './distributions';
-import './einsum';
-import './host';
-import './in-place';
-import './indexing';
-import './lookup';
-import './matmul';
-import './order';
-import './printing';
-import './random';
-import './reductions';
-import './scans';
-import './scatter';
-import './softmax';
-import './special';
-import './statistics';
-import './unary';
-import './views';
-import './windows';
+import './random/distributions';
+import './products/einsum';
+import './host/data';
+import './pointwise/in-place';
+import './indexing/slices';
+import './indexing/lookup';
+import './products/matmul';
+import './indexing/sorting';
+import './host/printing';
+import './random/draws';
+import './reductions/reduce';
+import './reductions/scans';
+import './indexing/scatter';
+import './layers/softmax';
+import './pointwise/special';
+import './reductions/statistics';
+import './pointwise/unary';
+import './layout/views';
+import './layout/windows';
 
-export { meshgrid, pad, type PadOptions } from './arrange';
-export { where, type AddOptions, type DivOptions } from './binary';
-export { allclose, assertClose, equal, type ToleranceOptions } from './comparing';
-export { conv1d, conv2d, type ConvOptions } from './convolution';
-export { cat, stack, type Placement } from './copies';
+export { meshgrid, pad, type PadOptions } from './layout/arrange';
+export { where, type AddOptions, type DivOptions } from './pointwise/binary';
+export { allclose, assertClose, equal, type ToleranceOptions } from './reductions/comparing';
+export { conv1d, conv2d, type ConvOptions } from './layers/convolution';
+export { cat, stack, type Placement } from './layout/copies';
 export {
   arange,
   empty,
@@ -44,14 +44,14 @@ export {
   type TensorOptions,
 } from './creation';
 export { bestDevice, deviceInfo, memoryStats, resetPeakMemoryStats, synchronize } from './devices';
-export { einsum } from './einsum';
-export type { Operand } from './elementwise';
-export { Generator, getRngState, manualSeed, setRngState, type RngState } from './generator';
-export { groupedMatmul } from './grouped-matmul';
-export { tensor, type HostArray, type NestedArray, type TensorData } from './host';
-export { avgPool2d, groupNorm, interpolate, maxPool2d, type InterpolateOptions } from './images';
-export { oneHot } from './indexing';
-export { embedding, type EmbeddingOptions } from './lookup';
+export { einsum } from './products/einsum';
+export type { Operand } from './shared/elementwise';
+export { Generator, getRngState, manualSeed, setRngState, type RngState } from './random/generator';
+export { groupedMatmul } from './products/grouped-matmul';
+export { tensor, type HostArray, type NestedArray, type TensorData } from './host/data';
+export { avgPool2d, groupNorm, interpolate, maxPool2d, type InterpolateOptions } from './layers/images';
+export { oneHot } from './indexing/slices';
+export { embedding, type EmbeddingOptions } from './indexing/lookup';
 export {
   binaryCrossEntropyWithLogits,
   crossEntropy,
@@ -61,12 +61,12 @@ export {
   nllLoss,
   smoothL1Loss,
   type LossOptions,
-} from './losses';
-export { linear } from './matmul';
-export { layerNorm, rmsNorm, type NormOptions } from './norms';
-export { searchsorted } from './order';
-export { dropout, rand, randint, randn, randnLike, randperm, type RandomOptions } from './random';
-export { rotary, type RotaryOptions } from './rotary';
-export { elu, leakyRelu, logSigmoid, softplus } from './special';
-export { cosineSimilarity, normalize } from './statistics';
-export { gelu, relu, silu, type GeluOptions } from './unary';
+} from './layers/losses';
+export { linear } from './products/matmul';
+export { layerNorm, rmsNorm, type NormOptions } from './layers/norms';
+export { searchsorted } from './indexing/sorting';
+export { dropout, rand, randint, randn, randnLike, randperm, type RandomOptions } from './random/draws';
+export { rotary, type RotaryOptions } from './layers/rotary';
+export { elu, leakyRelu, logSigmoid, softplus } from './pointwise/special';
+export { cosineSimilarity, normalize } from './reductions/statistics';
+export { gelu, relu, silu, type GeluOptions } from './pointwise/unary';

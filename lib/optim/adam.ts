@@ -2,7 +2,7 @@ import { badArgument } from '../backend/errors';
 import { KINDS } from '../core/checks';
 import { register } from '../core/dispatch/dispatch';
 import type { Tensor } from '../core/tensor';
-import { dense } from '../ops/copies';
+import { dense } from '../ops/layout/copies';
 import { zeros, zerosLike } from '../ops/creation';
 import { shardwise } from '../ops/sharding/rules';
 import type { ParametersOrGroups } from './groups';

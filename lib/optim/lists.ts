@@ -4,7 +4,7 @@ import { expectFloating } from '../core/checks';
 import { register } from '../core/dispatch/dispatch';
 import { localOf } from '../core/shards';
 import type { Tensor } from '../core/tensor';
-import { dense } from '../ops/copies';
+import { dense } from '../ops/layout/copies';
 import { byDevice } from './optimizer';
 import { stacked, summed } from '../ops/sharding/moves';
 import { shardwise } from '../ops/sharding/rules';

@@ -10,7 +10,7 @@ import { expectAllTrained, noteOptimizer } from '../nn/hidden';
 import { enrol } from '../nn/members';
 import { compareState, type StateDict } from '../nn/state';
 import { zerosLike } from '../ops/creation';
-import { tensor } from '../ops/host';
+import { tensor } from '../ops/host/data';
 import { readGroups, type ParamGroup, type ParametersOrGroups } from './groups';
 import {
   distinctNames,

@@ -14,7 +14,7 @@ import { breakGraph, untraced, withMode } from '../core/mode';
 import { keep, temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { compareState, type StateDict } from '../nn/state';
-import { where } from '../ops/binary';
+import { where } from '../ops/pointwise/binary';
 import { full } from '../ops/creation';
 import { multiplyAll, sumOfSquares } from './lists';
 import { Optimizer } from './optimizer';

@@ -3,7 +3,7 @@ import { badArgument } from '../backend/errors';
 import { check, expect, KINDS, readOptions } from '../core/checks';
 import { breakGraph } from '../core/mode';
 import { compareState, type StateDict } from '../nn/state';
-import { tensor } from '../ops/host';
+import { tensor } from '../ops/host/data';
 import { Optimizer } from './optimizer';
 
 /** From the number of steps taken to a factor on the learning rate. */

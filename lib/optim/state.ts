@@ -6,7 +6,7 @@ import { expectShape, expectTensor, isPlainObject } from '../core/checks';
 import { mode, untraced, withMode, type OpRecorder } from '../core/mode';
 import { keep, temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
-import { where as select } from '../ops/binary';
+import { where as select } from '../ops/pointwise/binary';
 import { splitAs } from '../ops/sharding/marks';
 
 export type OptimizerState = Record<string, Tensor>;

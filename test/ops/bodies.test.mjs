@@ -34,7 +34,7 @@ describe("an op's body", () => {
       import * as ft from 'flashtrace';
       import { axis } from './dist/core/shape.js';
       import { load } from './dist/ir/trace.js';
-      import { registerBody } from './dist/ops/bodies.js';
+      import { registerBody } from './dist/ops/shared/bodies.js';
       ${sample}
       const args = { x: ft.tensor([1, 2, 3]), dim: -1, by: 1 };
       ft.opcheck(shift, args);

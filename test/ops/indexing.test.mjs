@@ -1,7 +1,7 @@
 // What small fixtures cannot show: large sizes, repeated indices, bad values and graph breaks.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { mergeSorted } from '../../dist/ops/order.js';
+import { mergeSorted } from '../../dist/ops/indexing/sorting.js';
 import { onEachDevice } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { assertClose, assertSame, valuesOf } from '../support/numbers.mjs';

@@ -1,6 +1,6 @@
 import { expectTensor } from '../../core/checks';
 import type { Tensor } from '../../core/tensor';
-import { lowered } from '../../ops/precision';
+import { lowered } from '../../ops/shared/precision';
 import type { AttentionLayout } from '../layout';
 import { expectQkv } from '../problem';
 

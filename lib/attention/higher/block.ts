@@ -1,7 +1,7 @@
 // Attention for a block of queries, in ordinary float32 ops. Its tensors broadcast to
 // [batch, heads, rows, keys], with packed sequences as a batch of one.
 import type { Tensor } from '../../core/tensor';
-import { where } from '../../ops/binary';
+import { where } from '../../ops/pointwise/binary';
 import { arange, full } from '../../ops/creation';
 import type { AttentionLayout } from '../layout';
 import type { InputName } from '../mods/expression';

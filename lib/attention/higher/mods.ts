@@ -2,9 +2,9 @@
 import { FlashtraceError } from '../../backend/errors';
 import { ops } from '../../core/dispatch/registry';
 import type { Tensor } from '../../core/tensor';
-import { where } from '../../ops/binary';
+import { where } from '../../ops/pointwise/binary';
 import { full } from '../../ops/creation';
-import type { Operand } from '../../ops/elementwise';
+import type { Operand } from '../../ops/shared/elementwise';
 import { INPUTS, type Expression, type InputName, type Step } from '../mods/expression';
 
 /** Where a scalar function's op has another name. */

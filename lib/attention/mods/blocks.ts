@@ -6,7 +6,7 @@ import { register } from '../../core/dispatch/dispatch';
 import { mode } from '../../core/mode';
 import { keep } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
-import { dense } from '../../ops/copies';
+import { dense } from '../../ops/layout/copies';
 import { CLASSIFIER } from './kernels';
 import { MASK_SCHEMA, withMods } from './launches';
 import type { Traced } from './trace';

@@ -157,7 +157,7 @@ export class Scalars implements ModTracer {
     return new Tensor({ storage, offset: 0, shape, strides: denseStrides(shape), dtype: held });
   }
 
-  /** From the launch that `pointwise` of ops/elementwise.ts writes. */
+  /** From the launch that `pointwise` of ops/shared/elementwise.ts writes. */
   private pointwise({ tensors, numbers = [] }: Launch, dtype: DType): number {
     const { list } = this;
     const [fn, exact, ...constants] = numbers as [string, boolean, ...number[]];

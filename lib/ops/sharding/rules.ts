@@ -10,7 +10,7 @@ import { temporaries } from '../../core/scope';
 import { denseStrides } from '../../core/shape';
 import { localOf, wholeOf } from '../../core/shards';
 import { Tensor } from '../../core/tensor';
-import { lowered } from '../precision';
+import { lowered } from '../shared/precision';
 import { broadcasting, broadcastOf, chooseSplits, numbered } from './labels';
 import type { Label, Labelled, Labels } from './labels';
 import { expectDivisible, shardAs, summed, type Gatherer } from './moves';

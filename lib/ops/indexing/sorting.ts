@@ -1,0 +1,198 @@
+// Sorting, searching and counting. NaN counts as larger than every number.
+import { badArgument, formatShape } from '../../backend/errors';
+import { expectShape, KINDS, readOptions } from '../../core/checks';
+import { register } from '../../core/dispatch/dispatch';
+import { fitsInt32, isFloating } from '../../core/dtype';
+import { temporaries } from '../../core/scope';
+import { axis, sameShape } from '../../core/shape';
+import { defineMethods, type Tensor } from '../../core/tensor';
+import { eachPoint } from '../../ir/launch';
+import { apply, fold, int, load, select, store, type Scalar, type Term } from '../../ir/trace';
+import { registerBody } from '../shared/bodies';
+import { arange, constantLike, full } from '../creation';
+import type { Operand } from '../shared/elementwise';
+import { dimOf, expectLayout, indexOperand, operand } from '../shared/operands';
+import type { ReduceOptions } from '../reductions/reduce';
+import { numbered } from '../sharding/labels';
+import { byDims } from '../sharding/rules';
+
+function isBelow(a: Scalar, b: Scalar): Scalar {
+  return a.exact && b.exact ? a.lt(b) : a.lt(b).logicalOr(b.ne(b).logicalAnd(a.eq(a)));
+}
+
+/** How many of the places up to `length`, which is at most `most`, come before the first that fails. */
+function bisect(length: Term, most: number, holds: (place: Scalar) => Scalar): Scalar {
+  const bits = 32 - Math.clz32(most);
+  const top = int(2 ** Math.max(bits - 1, 0));
+  const [count] = fold(bits, [int(0)], (turn, found) => {
+    const more = found.add(apply('bitwiseRightShift', top, turn));
+    return [select(more.le(length).logicalAnd(int(holds(more.sub(1)))), more, found)];
+  });
+  return count;
+}
+
+/** Merges each pair of sorted runs of `width`. An element finds its place by bisecting the other run. */
+const mergeRuns = register({
+  name: 'mergeRuns',
+  schema: { keys: 'tensor', indices: 'tensor', dim: 'size', width: 'count', descending: 'boolean' },
+  meta({ keys, indices, dim, width }) {
+    expectShape('mergeRuns', 'indices', indexOperand('mergeRuns', 'indices', indices), keys.shape);
+    if (width >= keys.shape[axis('mergeRuns', 'dim', dim, keys.ndim)])
+      throw badArgument('mergeRuns', 'width', "less than the dim's size", width);
+    return [keys, indices].map(({ shape, dtype }) => ({ shape, dtype }));
+  },
+  sharding: byDims(({ keys, dim }) => {
+    const labels = numbered(keys.shape, dim);
+    return { args: { keys: labels, indices: labels }, out: labels };
+  }),
+  launches: ({ keys, indices, dim, width, descending }, [sorted, order]) =>
+    eachPoint(keys.shape, (at) => {
+      const key = load(keys, at);
+      const run = at[dim].truncDiv(width);
+      const isSecond = apply('bitwiseAnd', run, 1);
+      const start = apply('bitwiseXor', run, 1).mul(width);
+      const length = int(keys.shape[dim]).sub(start).minimum(width);
+      const before = bisect(length, width, (place) => {
+        const other = load(keys, at.with(dim, start.add(place)));
+        const [low, high] = descending ? [key, other] : [other, key];
+        // Among equals, those of the first run go first.
+        return select(isSecond, isBelow(high, low).eq(0), isBelow(low, high));
+      });
+      const place = at.with(dim, at[dim].sub(isSecond.mul(width)).add(before));
+      store(sorted, place, key);
+      store(order, place, load(indices, at));
+    }),
+});
+
+/** `argsort` in passes that each have a thread for every element. */
+export function mergeSorted(x: Tensor, dim: number, descending: boolean): Tensor {
+  const { shape, device } = x;
+  const places = arange(shape[dim], { device }).view(
+    shape.map((size, d) => (d === dim ? size : 1)),
+  );
+  let [keys, indices] = [x.detach(), places.expand(shape)];
+  for (let width = 1; width < shape[dim]; width *= 2) {
+    const spent = [keys, indices];
+    [keys, indices] = mergeRuns({ keys, indices, dim, width, descending });
+    for (const tensor of spent) tensor.dispose();
+  }
+  return indices.contiguous();
+}
+
+/** The CPU's `topk` is a stable, descending sort, and does less work in all. */
+function rankSorted(x: Tensor, dim: number, descending: boolean): Tensor {
+  const length = x.shape[dim];
+  if (descending) return x.detach().topk(length, { dim }).indices;
+  return rankSorted(x.detach().flip(dim), dim, true)
+    .flip(dim)
+    .neg()
+    .add(length - 1);
+}
+
+export interface SortOptions {
+  descending?: boolean;
+  /** Changes nothing, since every sort is stable. */
+  stable?: boolean;
+}
+
+function argsort(name: string, x: Tensor, given: number, options: unknown): Tensor {
+  const { descending = false } = readOptions(name, options, {
+    descending: KINDS.boolean,
+    stable: KINDS.boolean,
+  });
+  const dim = dimOf(name, x, given);
+  return temporaries(() => (x.device === 'cpu' ? rankSorted : mergeSorted)(x, dim, descending));
+}
+
+const searchOp = registerBody({
+  name: 'searchsorted',
+  schema: { sorted: 'tensor', values: 'tensor', right: 'boolean' },
+  meta({ sorted, values }) {
+    const rows = sorted.shape.slice(0, -1);
+    const fits =
+      sorted.ndim === 1 || (sorted.ndim > 1 && sameShape(rows, values.shape.slice(0, -1)));
+    const expected = `a vector, or of shape ${formatShape(values.shape)} but for the last dim`;
+    expectLayout('searchsorted', 'sorted', sorted, fits, expected);
+    return { shape: values.shape, dtype: 'int32' };
+  },
+  body({ sorted, values, right }, at) {
+    const [row, length] = [at.slice(0, sorted.shape.length - 1), sorted.shape.at(-1) as number];
+    const value = load(values, at);
+    return bisect(length, length, (place) => {
+      const entry = load(sorted, [...row, place]);
+      return right ? isBelow(value, entry).eq(0) : isBelow(entry, value);
+    });
+  },
+});
+
+/** For each value, the first place along the last dim of `sorted` that keeps its order; with `right`, the last. */
+export function searchsorted(
+  sorted: Tensor,
+  values: Operand,
+  options?: { right?: boolean },
+): Tensor {
+  const { right = false } = readOptions('searchsorted', options, { right: KINDS.boolean });
+  const { device } = operand('searchsorted', 'sorted', sorted);
+  if (typeof values !== 'number') return searchOp({ sorted, values, right });
+  const dtype = isFloating(sorted.dtype) ? sorted.dtype : fitsInt32(values) ? 'int32' : 'float32';
+  return temporaries(() =>
+    searchOp({ sorted, values: full([], values, { dtype, device }), right }),
+  );
+}
+
+export interface BincountOptions {
+  /** Summed in place of a count of 1 for each element. */
+  weights?: Tensor;
+  minlength?: number;
+  /** The result's length. Without it the largest element is read to the host, which breaks a graph. */
+  size?: number;
+}
+
+declare module '../../core/tensor' {
+  interface Tensor {
+    /** Along `dim` (the last). It is stable, and NaN counts as the largest. */
+    sort(dim?: number, options?: SortOptions): { values: Tensor; indices: Tensor };
+    argsort(dim?: number, options?: SortOptions): Tensor;
+    /** The first position of the minimum; with no `dim`, in the flattened tensor. */
+    argmin(dim?: number | null, options?: ReduceOptions): Tensor;
+    /** How often each whole number from 0 occurs in this vector. */
+    bincount(options?: BincountOptions): Tensor;
+  }
+}
+
+defineMethods({
+  sort(dim = -1, options) {
+    return temporaries(() => {
+      const indices = argsort('sort', this, dim, options);
+      return { values: this.gather(dim, indices), indices };
+    });
+  },
+  argsort(dim = -1, options) {
+    return argsort('argsort', this, dim, options);
+  },
+  argmin(dim, options) {
+    readOptions('argmin', options, { keepdim: KINDS.boolean });
+    const whole = dim === undefined || dim === null;
+    const { shape } = operand('argmin', 'the tensor', this);
+    const isEmpty = whole ? shape.includes(0) : shape[dimOf('argmin', this, dim)] === 0;
+    expectLayout('argmin', 'the tensor', this, !isEmpty, 'one with something to choose from');
+    return temporaries(() =>
+      (isFloating(this.dtype) ? this.detach().neg() : this.bitwiseNot()).argmax(dim, options),
+    );
+  },
+  bincount(options) {
+    const spec = { weights: KINDS.tensor, minlength: KINDS.size, size: KINDS.size };
+    const { weights, minlength = 0, size } = readOptions('bincount', options, spec);
+    indexOperand('bincount', 'the tensor', this);
+    expectLayout('bincount', 'the tensor', this, this.ndim === 1, 'a vector');
+    if (weights)
+      expectShape('bincount', 'weights', operand('bincount', 'weights', weights, this), this.shape);
+    return temporaries(() => {
+      // Negative elements still need a bin, so that the kernel runs and reports them.
+      const needed = size ?? (this.numel() > 0 ? Math.max(Number(this.max().item()), 0) + 1 : 0);
+      const terms = weights?.to('float32') ?? constantLike(this, 1);
+      const bins = constantLike(terms, 0, [Math.max(needed, minlength)]);
+      return bins.scatterAdd(0, this, terms);
+    });
+  },
+});

@@ -1,0 +1,54 @@
+import { temporaries } from '../../core/scope';
+import type { Tensor } from '../../core/tensor';
+import { pad } from '../layout/arrange';
+import { where } from '../pointwise/binary';
+import { arange } from '../creation';
+import { checkedBelow } from '../indexing/slices';
+import { expectLayout, floatOperand, indexOperand } from '../shared/operands';
+import { searchsorted } from '../indexing/sorting';
+import { lowered } from '../shared/precision';
+
+/**
+ * Multiplies each group of the rows of `x`, `[rows, k]`, by its own matrix of `weights`,
+ * `[groups, k, n]`. `offsets` is int32 `[groups]`: the row at which each group ends. Rows after the
+ * last group give zeros. It reads nothing to the host.
+ */
+export function groupedMatmul(x: Tensor, weights: Tensor, offsets: Tensor): Tensor {
+  const name = 'groupedMatmul';
+  expectLayout(name, 'x', x, floatOperand(name, 'x', x).ndim === 2, '[rows, k]');
+  const [[rows, k], { device }] = [x.shape, x];
+  const [groups, depth] = floatOperand(name, 'weights', weights, x).shape;
+  const fits = weights.ndim === 3 && groups > 0 && depth === k;
+  expectLayout(name, 'weights', weights, fits, `[groups, ${k}, n], with at least one group`);
+  const isList = indexOperand(name, 'offsets', offsets, x).ndim === 1 && offsets.numel() === groups;
+  expectLayout(name, 'offsets', offsets, isList, `a vector of the ends of the ${groups} groups`);
+
+  // Each group is padded to whole tiles, and the tiles are one batched product. However the rows
+  // fall, there are at most twice as many tiles as groups.
+  const height = Math.max(Math.ceil(rows / groups / 8) * 8, 8);
+  const tiles = Math.floor((rows + groups * (height - 1)) / height);
+  return temporaries(() => {
+    const ends = checkedBelow(offsets, rows + 1);
+    const starts = pad(ends, [1, -1]);
+    const counts = checkedBelow(ends.sub(starts), rows + 1)
+      .add(height - 1)
+      .floorDiv(height);
+    const tileEnds = counts.cumsum(0);
+    /** How far each group's rows move on. */
+    const shifts = tileEnds.sub(counts).mul(height).sub(starts);
+    const groupOf = (bounds: Tensor, places: Tensor): Tensor =>
+      searchsorted(bounds, places, { right: true }).minimum(groups - 1);
+
+    const owners = groupOf(tileEnds, arange(tiles, { device }));
+    const slots = arange(tiles * height, { device }).view([tiles, height]);
+    const sources = slots.sub(shifts.at(owners).unsqueeze(1));
+    const isUsed = sources.lt(ends.at(owners).unsqueeze(1));
+    const padded = pad(lowered(x), [0, 0, 0, 1]).at(where(isUsed, sources, rows));
+    const products = padded.matmul(lowered(weights).at(owners)).flatten(0, 1);
+
+    const all = arange(rows, { device });
+    const isGrouped = all.lt(ends.select(0, -1));
+    const places = where(isGrouped, all.add(shifts.at(groupOf(ends, all))), 0);
+    return where(isGrouped.unsqueeze(1), products.at(places), 0);
+  });
+}

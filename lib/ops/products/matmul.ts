@@ -1,0 +1,179 @@
+import { badArgument, formatShape } from '../../backend/errors';
+import { viewOf, type Layout, type Shape, type View } from '../../backend/view';
+import { expectDtype, expectFloating, expectShape, expectTensor } from '../../core/checks';
+import { register } from '../../core/dispatch/dispatch';
+import { temporaries } from '../../core/scope';
+import { broadcastShapes, countOf, isContiguous, viewStrides } from '../../core/shape';
+import { defineMethods, type Tensor } from '../../core/tensor';
+import { dense } from '../layout/copies';
+import { lowered } from '../shared/precision';
+import { broadcasting, numbered } from '../sharding/labels';
+import { byDims } from '../sharding/rules';
+
+/** The kernel's [batch, rows, columns], from a stack of matrices. */
+function asBatch({ shape }: Layout): Shape {
+  return [countOf(shape.slice(0, -2)), ...shape.slice(-2)];
+}
+
+/** The same, with all the leading dims as rows. */
+function asRows({ shape }: Layout): Shape {
+  return [1, countOf(shape.slice(0, -1)), ...shape.slice(-1)];
+}
+
+function seen(view: View, as: typeof asBatch): View {
+  const shape = as(view);
+  return viewOf(view, { shape, strides: viewStrides(view, shape) });
+}
+
+function seeable(x: Tensor, as: typeof asBatch): Tensor {
+  return isContiguous(x) || viewStrides(x, as(x)) ? x : x.clone();
+}
+
+const matmul = register({
+  name: 'matmul',
+  schema: { x: 'tensor', y: 'tensor' },
+  prepare({ x, y }) {
+    if (x.ndim < 2 || y.ndim < 2)
+      throw badArgument(
+        'matmul',
+        'x and y',
+        'matrices or stacks of them',
+        [x, y],
+        'SHAPE_MISMATCH',
+      );
+    const batch = broadcastShapes('matmul (leading dims)', [
+      x.shape.slice(0, -2),
+      y.shape.slice(0, -2),
+    ]);
+    const ready = (operand: Tensor): Tensor =>
+      seeable(lowered(operand).expand([...batch, -1, -1]), asBatch);
+    return { x: ready(x), y: ready(y) };
+  },
+  meta({ x, y }) {
+    expectFloating('matmul', 'x', x);
+    expectDtype('matmul', 'y', y, x.dtype, 'x');
+    expectInnerMatch(x, y);
+    return { shape: [...x.shape.slice(0, -1), y.shape[y.ndim - 1]], dtype: x.dtype };
+  },
+  sharding: byDims(({ x, y }) => {
+    const [left, right] = [x, y].map(({ shape }) => shape.slice(0, -2));
+    const batch = broadcastShapes('matmul', [left, right]);
+    return {
+      args: {
+        x: [...broadcasting(left, batch), 'rows', 'inner'],
+        y: [...broadcasting(right, batch), 'inner', 'columns'],
+      },
+      out: [...numbered(batch), 'rows', 'columns'],
+      sums: 'inner',
+      gathers: 'lowered',
+    };
+  }),
+  launches: ({ x, y }, out) => ({
+    kernel: 'Matmul',
+    tensors: [seen(x, asBatch), seen(y, asBatch), undefined, seen(out, asBatch)],
+  }),
+  saves: (needs) => [needs.x && 'y', needs.y && 'x'],
+  backward: (grad, { x, y }, needs) => ({
+    x: needs.x && grad.matmul(y.transpose(-1, -2)),
+    y: needs.y && x.transpose(-1, -2).matmul(grad),
+  }),
+});
+
+function expectInnerMatch(x: Tensor, y: Tensor): void {
+  if (x.ndim > 0 && x.shape.at(-1) === y.shape.at(y.ndim > 1 ? -2 : 0)) return;
+  throw badArgument(
+    'matmul',
+    'y',
+    `a tensor with as many rows as ${formatShape(x.shape)} has columns`,
+    y,
+    'SHAPE_MISMATCH',
+  );
+}
+
+const linearOp = register({
+  name: 'linear',
+  schema: { x: 'tensor', weight: 'tensor', bias: 'tensor?' },
+  prepare: ({ x, weight, bias }) => ({
+    x: seeable(lowered(x), asRows),
+    weight: lowered(weight),
+    bias: dense(lowered(bias)),
+  }),
+  meta({ x, weight, bias }) {
+    if (weight.ndim !== 2)
+      throw badArgument('linear', 'weight', '[outFeatures, inFeatures]', weight, 'SHAPE_MISMATCH');
+    const [outFeatures, inFeatures] = weight.shape;
+    if (x.shape.at(-1) !== inFeatures) {
+      throw badArgument(
+        'linear',
+        'x',
+        `[..., ${inFeatures}], for a weight of ${formatShape(weight.shape)}`,
+        x,
+        'SHAPE_MISMATCH',
+      );
+    }
+    expectFloating('linear', 'weight', weight);
+    expectDtype('linear', 'x', x, weight.dtype, 'weight');
+    if (bias) expectShape('linear', 'bias', bias, [outFeatures]);
+    if (bias) expectDtype('linear', 'bias', bias, weight.dtype, 'weight');
+    return { shape: x.shape.with(-1, outFeatures), dtype: x.dtype };
+  },
+  sharding: byDims(({ x }) => {
+    const rows = numbered(x.shape.slice(0, -1));
+    return {
+      args: { x: [...rows, 'in'], weight: ['out', 'in'], bias: ['out'] },
+      out: [...rows, 'out'],
+      sums: 'in',
+      gathers: 'lowered',
+      // Of the terms that the ranks add up, only the first has the bias.
+      run({ call, args: { bias }, splitOf }) {
+        const terms = splitOf('in');
+        return call({ bias: terms ? bias?.mul(terms.index === 0 ? 1 : 0) : bias });
+      },
+    };
+  }),
+  launches({ x, weight, bias }, out) {
+    const transposed = viewOf(weight, {
+      shape: [1, ...weight.shape.toReversed()],
+      strides: [0, ...weight.strides.toReversed()],
+    });
+    return { kernel: 'Matmul', tensors: [seen(x, asRows), transposed, bias, seen(out, asRows)] };
+  },
+  saves: (needs) => [needs.x && 'weight', needs.weight && 'x'],
+  backward(grad, { x, weight }, needs) {
+    const rows = grad.reshape(asRows(grad).slice(1));
+    return {
+      x: needs.x && rows.matmul(weight).view(x.shape),
+      weight: needs.weight && rows.transpose(0, 1).matmul(x.view(asRows(x).slice(1))),
+      bias: rows,
+    };
+  },
+});
+
+/** `x` times the transpose of `weight`, which is `[outFeatures, inFeatures]`, plus `bias`. */
+export function linear(x: Tensor, weight: Tensor, bias?: Tensor | null): Tensor {
+  return linearOp({ x, weight, bias: bias ?? undefined });
+}
+
+declare module '../../core/tensor' {
+  interface Tensor {
+    /** The matrix product. Leading dims broadcast, and either side may be a vector. */
+    matmul(y: Tensor): Tensor;
+  }
+}
+
+defineMethods({
+  matmul(y) {
+    expectInnerMatch(this, expectTensor('matmul', 'y', y));
+    return temporaries(() => {
+      if (this.ndim === 1)
+        return this.unsqueeze(0)
+          .matmul(y)
+          .squeeze(y.ndim === 1 ? -1 : -2);
+      if (y.ndim === 1) return this.matmul(y.unsqueeze(1)).squeeze(-1);
+      if (y.ndim > 2 || this.ndim === 2 || this.sharding?.slice(1, -1).some(Boolean))
+        return matmul({ x: this, y });
+      // One tall product beats a batch of short ones, and its gradient needs no sum.
+      return matmul({ x: this.flatten(0, -2), y }).view(this.shape.with(-1, y.shape[1]));
+    });
+  },
+});

@@ -1,0 +1,261 @@
+// Work along one dim: sums, extremes, running sums and top-k.
+import { badArgument } from '../../backend/errors';
+import { viewOf, type DType, type Layout, type Shape, type View } from '../../backend/view';
+import { expectFloating, KINDS, readOptions } from '../../core/checks';
+import { register } from '../../core/dispatch/dispatch';
+import { holdsFloats, isFloating } from '../../core/dtype';
+import { temporaries } from '../../core/scope';
+import { axis, countOf, viewStrides } from '../../core/shape';
+import { defineMethods, type Tensor } from '../../core/tensor';
+import { where } from '../pointwise/binary';
+import { arange } from '../creation';
+import { scatterSum } from '../indexing/lookup';
+import { dimsOf } from '../shared/operands';
+import { widened } from '../shared/precision';
+import { numbered } from '../sharding/labels';
+import { alongDim, byDims } from '../sharding/rules';
+
+/** [outer, length, inner] */
+function aroundDim({ shape }: Layout, given: number): Shape {
+  const dim = given < 0 ? given + shape.length : given;
+  return [countOf(shape.slice(0, dim)), shape[dim], countOf(shape.slice(dim + 1))];
+}
+
+function lines(x: View, dim: number): View {
+  const shape = aroundDim(x, dim);
+  return viewOf(x, { shape, strides: viewStrides(x, shape) });
+}
+
+function prepareLines(name: string): (args: { x: Tensor; dim: number }) => { x?: Tensor } {
+  return ({ x, dim }) =>
+    viewStrides(x, aroundDim(x, axis(name, 'dim', dim, x.ndim))) ? {} : { x: x.clone() };
+}
+
+/** In the order of `Reduce::Kind` in native/common/kernels.h. */
+const REDUCE_KINDS = ['sum', 'max', 'min', 'argmax'];
+
+function total(name: 'sum' | 'mean') {
+  const scaleFor = ({ shape }: Layout, dim: number): number =>
+    name === 'mean' ? 1 / (shape.at(dim) ?? 1) : 1;
+  return register({
+    name,
+    schema: { x: 'tensor', dim: 'int', dtype: 'dtype?' },
+    prepare: prepareLines(name),
+    meta({ x, dim, dtype }) {
+      if (name === 'mean' || (dtype && isFloating(dtype))) expectFloating(name, 'x', x);
+      const natural = isFloating(x.dtype) ? widened(x.dtype) : 'int32';
+      if (dtype && dtype !== natural && !isFloating(dtype))
+        throw badArgument(name, 'dtype', `floating or ${natural}`, dtype, 'DTYPE_MISMATCH');
+      return { shape: x.shape.toSpliced(dim, 1), dtype: dtype ?? natural };
+    },
+    sharding: byDims(({ x, dim }) => {
+      const labels = numbered(x.shape);
+      const sums = labels.at(dim);
+      return {
+        args: { x: labels },
+        out: labels.toSpliced(dim, 1),
+        sums,
+        run({ call, splitOf }) {
+          const parts = name === 'mean' && splitOf(sums)?.ranks.length;
+          return parts ? (call() as Tensor).div(parts) : call();
+        },
+      };
+    }),
+    launches: ({ x, dim }, out) => ({
+      kernel: 'Reduce',
+      tensors: [lines(x, dim), out],
+      numbers: [REDUCE_KINDS.indexOf('sum'), scaleFor(x, dim)],
+    }),
+    backward: (grad, { x, dim }) => ({
+      x: (name === 'mean' ? grad.mul(scaleFor(x, dim)) : grad)
+        .to(x.dtype)
+        .unsqueeze(dim)
+        .expand(x.shape),
+    }),
+  });
+}
+
+function extreme(name: 'max' | 'min' | 'argmax') {
+  return register({
+    name,
+    schema: { x: 'tensor', dim: 'int' },
+    prepare: prepareLines(name),
+    meta({ x, dim }) {
+      if (x.shape.at(dim) === 0)
+        throw badArgument(name, 'x', 'a tensor with something to choose from', x, 'SHAPE_MISMATCH');
+      return { shape: x.shape.toSpliced(dim, 1), dtype: name === 'argmax' ? 'int32' : x.dtype };
+    },
+    sharding: byDims(({ x, dim }) => ({
+      args: { x: numbered(x.shape, dim) },
+      out: numbered(x.shape).toSpliced(dim, 1),
+    })),
+    launches: ({ x, dim }, out) => ({
+      kernel: 'Reduce',
+      tensors: [lines(x, dim), out],
+      numbers: [REDUCE_KINDS.indexOf(name), 1],
+    }),
+    saves: ['x', 'out'],
+    // Equal winners share the gradient.
+    backward(grad, { x, dim, out }) {
+      const winners = x.eq(out.unsqueeze(dim));
+      return { x: where(winners, grad.div(winners.sum(dim)).unsqueeze(dim), 0) };
+    },
+  });
+}
+
+const [sum, mean] = [total('sum'), total('mean')];
+const [max, min, argmax] = [extreme('max'), extreme('min'), extreme('argmax')];
+
+const cumsum = register({
+  name: 'cumsum',
+  schema: { x: 'tensor', dim: 'int', reverse: 'boolean?' },
+  prepare: prepareLines('cumsum'),
+  meta: ({ x }) => ({ shape: x.shape, dtype: isFloating(x.dtype) ? x.dtype : 'int32' }),
+  sharding: alongDim,
+  launches: ({ x, dim, reverse = false }, out) => ({
+    kernel: 'Cumsum',
+    tensors: [lines(x, dim), out],
+    numbers: [reverse],
+  }),
+  backward: (grad, { dim, reverse }): { x: Tensor } => ({
+    x: cumsum({ x: grad, dim, reverse: !reverse }),
+  }),
+});
+
+const topk = register({
+  name: 'topk',
+  schema: { x: 'tensor', k: 'size', dim: 'int' },
+  prepare: prepareLines('topk'),
+  meta({ x, k, dim }) {
+    const [, length] = aroundDim(x, dim);
+    if (k > length) throw badArgument('topk', 'k', `at most the dim's size, ${length}`, k);
+    const shape = x.shape.with(dim, k);
+    return [
+      { shape, dtype: x.dtype },
+      { shape, dtype: 'int32' as const },
+    ];
+  },
+  sharding: alongDim,
+  launches: ({ x, k, dim }, out) => ({
+    kernel: 'TopK',
+    tensors: [lines(x, dim), ...out],
+    numbers: [k],
+  }),
+  saves: ['out'],
+  backward([grad], { x, k, dim, out: [, chosen] }) {
+    const [outer, length, inner] = aroundDim(x, dim);
+    const { device } = x;
+    const shape = [outer, k, inner];
+    const indices = [
+      arange(outer, { device }).view([outer, 1, 1]),
+      chosen.view(shape),
+      arange(inner, { device }),
+    ];
+    return {
+      x:
+        grad &&
+        scatterSum({ rows: grad.reshape(shape), indices, shape: [outer, length, inner] }).view(
+          x.shape,
+        ),
+    };
+  },
+});
+
+export type Dims = number | readonly number[] | null;
+
+export interface ReduceOptions {
+  keepdim?: boolean;
+}
+
+/** The whole dims go first, so that the ranks have the least to add up. */
+function oneByOne(x: Tensor, dims: number[], apply: (x: Tensor, dim: number) => Tensor): Tensor {
+  if (dims.length === 0) return x;
+  const next = dims.findLast((dim) => !x.sharding?.[dim]) ?? dims[0];
+  const rest = dims.filter((dim) => dim !== next).map((dim) => (dim > next ? dim - 1 : dim));
+  return oneByOne(apply(x, next), rest, apply);
+}
+
+/** Merges the dims to be reduced into one, for an op that takes one. */
+export function reduce(
+  name: string,
+  x: Tensor,
+  given: Dims | undefined,
+  keepdim: boolean | undefined,
+  apply: (x: Tensor, dim: number) => Tensor,
+): Tensor {
+  x.expectUsable(name, 'the tensor');
+  const all = [...x.shape.keys()];
+  const dims = dimsOf(name, 'dim', given ?? all, x.ndim).sort((a, b) => a - b);
+  if (dims.length === 1 && !keepdim) return apply(x, dims[0]);
+  const others = all.filter((dim) => !dims.includes(dim));
+  const at = dims[0] ?? 0;
+  const kept = others.map((dim) => x.shape[dim]);
+  const merged = (): Tensor =>
+    x
+      .permute(others.toSpliced(at, 0, ...dims))
+      .reshape(kept.toSpliced(at, 0, countOf(dims.map((dim) => x.shape[dim]))));
+  // Split dims cannot be merged with others.
+  const isStepwise = name !== 'argmax' && dims.some((dim) => x.sharding?.[dim]);
+  return temporaries(() => {
+    return (isStepwise ? oneByOne(x, dims, apply) : apply(merged(), at)).view(
+      keepdim ? x.shape.map((size, dim) => (dims.includes(dim) ? 1 : size)) : kept,
+    );
+  });
+}
+
+declare module '../../core/tensor' {
+  interface Tensor {
+    /** Over all dims unless told which. Floats are summed in float32, bools in int32. An int32 overflow is an error. */
+    sum(dim?: Dims, options?: ReduceOptions & { dtype?: DType }): Tensor;
+    mean(dim?: Dims, options?: ReduceOptions & { dtype?: DType }): Tensor;
+    /** The values only. */
+    max(dim?: Dims, options?: ReduceOptions): Tensor;
+    min(dim?: Dims, options?: ReduceOptions): Tensor;
+    /** The first position of the maximum; with no `dim`, in the flattened tensor. */
+    argmax(dim?: number | null, options?: ReduceOptions): Tensor;
+    /** With `dtype`, the input is first cast to that. */
+    cumsum(dim: number, options?: { dtype?: DType }): Tensor;
+    /** The `k` largest along `dim` (the last), largest first. */
+    topk(k: number, options?: { dim?: number }): { values: Tensor; indices: Tensor };
+  }
+}
+
+for (const [name, op] of Object.entries({ sum, mean })) {
+  defineMethods({
+    [name](this: Tensor, dims?: Dims, options?: unknown) {
+      const { keepdim, dtype } = readOptions(name, options, {
+        keepdim: KINDS.boolean,
+        dtype: KINDS.dtype,
+      });
+      const total = (whole: Tensor): Tensor =>
+        reduce(name, whole, dims, keepdim, (x, dim) => op({ x, dim, dtype }));
+      const sumsIntegersAsFloats = dtype && isFloating(dtype) && !holdsFloats(this.dtype);
+      return sumsIntegersAsFloats ? temporaries(() => total(this.to('float32'))) : total(this);
+    },
+  });
+}
+
+for (const [name, op] of Object.entries({ max, min, argmax })) {
+  defineMethods({
+    [name](this: Tensor, dims?: Dims, options?: unknown) {
+      const { keepdim } = readOptions(name, options, { keepdim: KINDS.boolean });
+      return reduce(name, this, dims, keepdim, (x, dim) => op({ x, dim }));
+    },
+  });
+}
+
+defineMethods({
+  cumsum(dim, options) {
+    const { dtype } = readOptions('cumsum', options, { dtype: KINDS.dtype });
+    if (dtype === 'bool')
+      throw badArgument('cumsum', 'dtype', 'a number type', dtype, 'DTYPE_MISMATCH');
+    return dtype
+      ? temporaries(() => cumsum({ x: this.to(dtype), dim }).to(dtype))
+      : cumsum({ x: this, dim });
+  },
+  topk(k, options) {
+    const { dim = -1 } = readOptions('topk', options, { dim: KINDS.int });
+    const [values, indices] = topk({ x: this, k, dim });
+    return { values, indices };
+  },
+});
