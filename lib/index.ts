@@ -1,7 +1,7 @@
 import './ops';
 import { BlockMask } from './attention/mods/block-mask';
 import { Mesh } from './backend/world/mesh';
-import { Explanation } from './compile/explanation';
+import { Explanation } from './compile/explain/explanation';
 import { checkedExports, checkMethods } from './core/guards/arity';
 import { refuseLostAssignments } from './core/guards/assignments';
 import { Tensor } from './core/tensor';

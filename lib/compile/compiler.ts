@@ -4,13 +4,13 @@ import type { BackwardPass } from '../core/autograd/backward';
 import { currentScope, runInScope, Scope } from '../core/lifetime';
 import { expectSyncResult, mode, withMode } from '../core/mode';
 import { Tensor } from '../core/tensor';
-import { Arenas } from './arena';
-import type { BuildSettings } from './executable';
-import { Graph } from './graphs';
-import { factsOf, Reasons } from './reasons';
-import { Recordings } from './recordings';
-import { Survivors, type Ending } from './survivors';
-import { Tracer, type Owner } from './tracer';
+import { Arenas } from './run/arena';
+import type { BuildSettings } from './run/executable';
+import { Graph } from './graph/graph';
+import { factsOf, Reasons } from './trace/retrace-reasons';
+import { Recordings } from './trace/recordings';
+import { Survivors, type Ending } from './trace/liveness';
+import { Tracer, type Owner } from './trace/tracer';
 import type { AnyFunction, CompileOptions, CompileStats } from './types';
 
 /** What `explain` is told. */

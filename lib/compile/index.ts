@@ -1,4 +1,4 @@
 export { compile } from './compile';
-export { explain } from './explain';
-export type { BreakReason, CompileTimes, Explanation } from './explanation';
+export { explain } from './explain/explain';
+export type { BreakReason, CompileTimes, Explanation } from './explain/explanation';
 export type { Compiled, CompileOptions, CompileStats } from './types';

@@ -1,8 +1,8 @@
 // The ops that a checkpointed function ran, kept so that they can run again without it.
 import { FlashtraceError } from '../backend/errors';
 import { Storage } from '../backend/storage';
-import { withoutDeadNodes, type GraphNode } from '../compile/graph';
-import { usesByStorage } from '../compile/task';
+import { withoutDeadNodes, type GraphNode } from '../compile/graph/node';
+import { usesByStorage } from '../compile/passes/task';
 import { outputStorage, perform } from '../core/dispatch/dispatch';
 import type { Saved } from '../core/autograd/history';
 import { mode, withMode, type OpRecorder } from '../core/mode';

@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { spawnSync } from 'node:child_process';
 import * as ft from 'flashtrace';
 import { seatOf } from '../../dist/backend/world/launcher.js';
-import { Footprint } from '../../dist/compile/task.js';
+import { Footprint } from '../../dist/compile/passes/task.js';
 import { assertFails } from '../support/errors.mjs';
 import { inChild, ROOT } from '../support/process.mjs';
 import { printedBy, samplesIn } from '../support/samples.mjs';

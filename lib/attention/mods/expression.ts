@@ -1,6 +1,6 @@
 // What a mod traces to: a list of steps over scalars, with its numbers and tensors kept apart, so
 // that mods which differ only in those share their kernels.
-import { describeLeaf } from '../../compile/text';
+import { describeLeaf } from '../../compile/graph/text';
 import { VALUE_KEY } from '../../core/dispatch/arguments';
 import { sameShape } from '../../core/shape';
 

@@ -6,7 +6,7 @@ import { withEpilogues } from '../passes/epilogues';
 import { withoutJoins } from '../passes/joins';
 import { withRecomputation } from '../passes/recompute';
 import type { Temporaries } from '../passes/temporaries';
-import { usesByStorage, type StorageTest, type Task } from '../task';
+import { usesByStorage, type StorageTest, type Task } from '../passes/task';
 import { FusedKernel } from './kernel';
 import { schedule } from './schedule';
 

@@ -2,7 +2,7 @@
 // thread reads only what it wrote itself.
 import { viewOf, type Shape, type View } from '../../backend/view';
 import { countOf, repeatsElements, viewStrides } from '../../core/shape';
-import { sameView, type Task } from '../task';
+import { sameView, type Task } from '../passes/task';
 import type { Member, Sum } from './member';
 
 /** Each load holds eight registers, and a kernel's parameters may take 4 KB. */

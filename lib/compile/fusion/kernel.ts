@@ -7,7 +7,7 @@ import { Storage } from '../../backend/storage';
 import { BYTES, type Shape, type View } from '../../backend/view';
 import { int64s, STORED } from '../../ir/emit';
 import type { Temporaries } from '../passes/temporaries';
-import { sameView, taskOf, type StorageTest, type Task } from '../task';
+import { sameView, taskOf, type StorageTest, type Task } from '../passes/task';
 import { Code, type Value } from './code';
 import { geometryOf, LANES, MAX_THREADS } from './geometry';
 import { RANK, type Group } from './group';

@@ -4,7 +4,7 @@ import { FLOAT8, viewOf, type Shape, type View } from '../../backend/view';
 import { isFloating } from '../../core/dtype';
 import { broadcastView, countOf, denseStrides } from '../../core/shape';
 import { isElementwise, type ElementwiseLaunch } from '../../ir/expr';
-import type { Task } from '../task';
+import type { Task } from '../passes/task';
 import type { Code, Combine, Value } from './code';
 import { MAX_COLUMNS } from './geometry';
 

@@ -1,5 +1,5 @@
 // Gathers tasks into groups, and reorders the rest around them.
-import { Footprint, type Task, type Touches } from '../task';
+import { Footprint, type Task, type Touches } from '../passes/task';
 import { Group, MAX_MEMBERS } from './group';
 import { memberOf } from './member';
 

@@ -3,7 +3,7 @@ import { backendOf } from '../../backend/device';
 import type { Launch } from '../../backend/launch';
 import { viewOf, type View } from '../../backend/view';
 import { isFloating } from '../../core/dtype';
-import { isWhole, soleLaunch, taskOf, usesByStorage, type StorageTest, type Task } from '../task';
+import { isWhole, soleLaunch, taskOf, usesByStorage, type StorageTest, type Task } from './task';
 
 /** In the order of `FusedMatmul::Activation` in native/common/gpu_kernels.h. */
 const ACTIVATIONS = ['cast', 'relu', 'geluTanh'];

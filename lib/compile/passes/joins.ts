@@ -2,7 +2,7 @@
 // projection then needs no pass of its own.
 import { viewOf, type View } from '../../backend/view';
 import { viewStrides } from '../../core/shape';
-import { isWhole, soleLaunch, taskOf, usesByStorage, type StorageTest, type Task } from '../task';
+import { isWhole, soleLaunch, taskOf, usesByStorage, type StorageTest, type Task } from './task';
 
 export function withoutJoins(given: readonly Task[], isLocal: StorageTest): Task[] {
   const tasks: (Task | undefined)[] = [...given];

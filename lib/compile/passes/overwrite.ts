@@ -2,7 +2,7 @@
 // its largest tensor, and their gradient would otherwise stand beside them at the step's peak.
 import type { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
-import { isWhole, sameView, usesByStorage, type StorageTest, type Task } from '../task';
+import { isWhole, sameView, usesByStorage, type StorageTest, type Task } from './task';
 
 /** For the kernels that allow it: the output, and the inputs that it may be. */
 function overwritable({ launches }: Task): readonly (View | undefined)[] {

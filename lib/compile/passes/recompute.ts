@@ -11,7 +11,7 @@ import {
   viewsOf,
   type StorageTest,
   type Task,
-} from '../task';
+} from './task';
 import type { Temporaries } from './temporaries';
 
 /** In tasks: how near its late uses must be to the companion, and how long it must have lain unused. */

@@ -2,8 +2,8 @@
 import type { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
 import { listOf } from '../../core/dispatch/arguments';
-import { mapArguments, type GraphNode } from '../graph';
-import { textOf } from '../text';
+import { mapArguments, type GraphNode } from '../graph/node';
+import { textOf } from '../graph/text';
 
 /** `isTemporary` says which storages nobody looks at after the run. Results stay distinct. */
 export function withoutRepeats(

@@ -1,5 +1,5 @@
 import type { Storage } from '../../backend/storage';
-import type { StorageTest } from '../task';
+import type { StorageTest } from './task';
 
 /** The storages that live only during a run: the trace's own, and those that the passes add. */
 export class Temporaries {

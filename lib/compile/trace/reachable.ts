@@ -1,8 +1,8 @@
 // Which tensor handles JavaScript can still reach.
-import { addonFor, type Addon } from '../backend/addon';
-import { awaitOptimiser, collect } from '../backend/collector';
-import type { Storage } from '../backend/storage';
-import { Tensor } from '../core/tensor';
+import { addonFor, type Addon } from '../../backend/addon';
+import { awaitOptimiser, collect } from '../../backend/collector';
+import type { Storage } from '../../backend/storage';
+import { Tensor } from '../../core/tensor';
 
 const MAX_OBJECTS = 64;
 

@@ -1,6 +1,6 @@
 // What a call compares with a recording, as a flat list. This is written for each op of each call, so one
 // list is filled again and again, and nothing is allocated.
-import type { Tensor } from '../core/tensor';
+import type { Tensor } from '../../core/tensor';
 import type { Bindings } from './bindings';
 
 export class Key {

@@ -1,10 +1,10 @@
 // A graph is the ops of a trace, in order, over storages. Views are only layouts on those storages,
 // and a mutation is an op that writes one, so order alone keeps the meaning of both.
 import { createHash } from 'node:crypto';
-import type { Device } from '../backend/device';
-import { Storage } from '../backend/storage';
-import { viewOf, type View } from '../backend/view';
-import type { Arguments, Op } from '../core/dispatch/registry';
+import type { Device } from '../../backend/device';
+import { Storage } from '../../backend/storage';
+import { viewOf, type View } from '../../backend/view';
+import type { Arguments, Op } from '../../core/dispatch/registry';
 
 export interface OpCall {
   readonly op: Op;

@@ -1,8 +1,8 @@
 // The storages of one run of a graph. A recording knows them only by slot: their number in the order
 // in which the body met them. So a variable that is bound to another tensor needs no new recording.
-import type { Place } from '../backend/launch';
-import { Storage, type Backlog } from '../backend/storage';
-import { BYTES, viewOf, type View } from '../backend/view';
+import type { Place } from '../../backend/launch';
+import { Storage, type Backlog } from '../../backend/storage';
+import { BYTES, viewOf, type View } from '../../backend/view';
 
 /** Where each of a graph's storages is for one run, by slot. */
 export type Places = readonly (Place | undefined)[];

@@ -1,13 +1,13 @@
 // Most of a step's ops are its backward pass. Built-in derivatives depend only on what the history
 // holds, so a pass over a history like an earlier one goes straight to where that one ended.
-import { Storage } from '../backend/storage';
-import { BYTES, type View } from '../backend/view';
-import { listOf } from '../core/dispatch/arguments';
-import type { BackwardPass, BackwardStep } from '../core/autograd/backward';
-import type { Source } from '../core/autograd/history';
-import { mode } from '../core/mode';
-import { Tensor } from '../core/tensor';
-import type { TensorType } from '../core/tensor-type';
+import { Storage } from '../../backend/storage';
+import { BYTES, type View } from '../../backend/view';
+import { listOf } from '../../core/dispatch/arguments';
+import type { BackwardPass, BackwardStep } from '../../core/autograd/backward';
+import type { Source } from '../../core/autograd/history';
+import { mode } from '../../core/mode';
+import { Tensor } from '../../core/tensor';
+import type { TensorType } from '../../core/tensor-type';
 import type { Bindings } from './bindings';
 import type { Key } from './key';
 import type { Entry, Position } from './recordings';

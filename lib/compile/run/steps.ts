@@ -1,16 +1,16 @@
 // The parts of a replay: native programs, and the TypeScript kernels between them.
-import type { Device } from '../backend/device';
-import { launch, Program, type Place, type ProgramBuffer } from '../backend/launch';
-import type { Storage } from '../backend/storage';
-import { BYTES, viewOf, type View } from '../backend/view';
-import { runTypeScriptKernel } from '../core/dispatch/kernels';
-import { recording, type Recorder } from '../core/dispatch/recorder';
-import { temporaries } from '../core/scope';
-import { Tensor } from '../core/tensor';
+import type { Device } from '../../backend/device';
+import { launch, Program, type Place, type ProgramBuffer } from '../../backend/launch';
+import type { Storage } from '../../backend/storage';
+import { BYTES, viewOf, type View } from '../../backend/view';
+import { runTypeScriptKernel } from '../../core/dispatch/kernels';
+import { recording, type Recorder } from '../../core/dispatch/recorder';
+import { temporaries } from '../../core/scope';
+import { Tensor } from '../../core/tensor';
 import type { ArenaPlan } from './arena';
-import type { Places } from './bindings';
-import { mapArguments, mapViews, type GraphNode } from './graph';
-import { viewsOf, type Task } from './task';
+import type { Places } from '../trace/bindings';
+import { mapArguments, mapViews, type GraphNode } from '../graph/node';
+import { viewsOf, type Task } from '../passes/task';
 
 type ArenaOf = (device: Device) => Storage;
 

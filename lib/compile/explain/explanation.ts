@@ -1,7 +1,7 @@
 // What `explain` gives.
 import { inspect } from 'node:util';
 import { dotOf, drawingOf, mermaidOf, type Drawing } from './drawing';
-import type { Executable } from './executable';
+import type { Executable } from '../run/executable';
 
 export interface BreakReason {
   readonly reason: string;

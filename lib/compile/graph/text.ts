@@ -1,8 +1,8 @@
 // An op's arguments as text, for keys and for messages.
-import type { View } from '../backend/view';
-import { valueKeyOf } from '../core/dispatch/arguments';
-import { isPlainObject } from '../core/checks';
-import { isView } from './graph';
+import type { View } from '../../backend/view';
+import { valueKeyOf } from '../../core/dispatch/arguments';
+import { isPlainObject } from '../../core/checks';
+import { isView } from './node';
 
 const identities = new WeakMap<object, number>();
 let identityCount = 0;

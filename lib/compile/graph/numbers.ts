@@ -1,14 +1,14 @@
 // A number that is seen to change from call to call becomes an input of the graph, where its op is one
 // pointwise launch. Such a launch computes the same from a constant and from a tensor that holds it.
-import type { Device } from '../backend/device';
-import type { Launch } from '../backend/launch';
-import { Storage } from '../backend/storage';
-import type { View } from '../backend/view';
-import { launchesOf } from '../core/dispatch/kernels';
-import { mode } from '../core/mode';
-import type { Op } from '../core/dispatch/registry';
-import { broadcastView } from '../core/shape';
-import { nodeOf, type GraphNode, type OpCall } from './graph';
+import type { Device } from '../../backend/device';
+import type { Launch } from '../../backend/launch';
+import { Storage } from '../../backend/storage';
+import type { View } from '../../backend/view';
+import { launchesOf } from '../../core/dispatch/kernels';
+import { mode } from '../../core/mode';
+import type { Op } from '../../core/dispatch/registry';
+import { broadcastView } from '../../core/shape';
+import { nodeOf, type GraphNode, type OpCall } from './node';
 import { textOf } from './text';
 
 /** An op in full but for where its tensors are, with the numbers that may become inputs set apart. */

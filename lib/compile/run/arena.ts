@@ -1,9 +1,9 @@
 // Memory for what lives only during a run.
-import type { Device } from '../backend/device';
-import { pack, type Tenant } from '../backend/packing';
-import { Storage } from '../backend/storage';
-import { overwrites } from './passes/overwrite';
-import type { StorageTest, Task } from './task';
+import type { Device } from '../../backend/device';
+import { pack, type Tenant } from '../../backend/packing';
+import { Storage } from '../../backend/storage';
+import { overwrites } from '../passes/overwrite';
+import type { StorageTest, Task } from '../passes/task';
 
 export interface ArenaPlan {
   readonly offsets: ReadonlyMap<Storage, number>;

@@ -1,10 +1,10 @@
 // A compiled function's recordings, as a trie of ops. A recording is the path from the root to where a
 // graph was launched. A call follows the path that its ops match, and branches off where none does.
-import type { Signature } from '../core/dispatch/signature';
-import type { GraphNode } from './graph';
-import type { Graphs } from './graphs';
-import type { Outline } from './numbers';
-import type { Shortcut } from './shortcuts';
+import type { Signature } from '../../core/dispatch/signature';
+import type { GraphNode } from '../graph/node';
+import type { Graphs } from '../graph/graph';
+import type { Outline } from '../graph/numbers';
+import type { Shortcut } from './backward-cache';
 
 /** The least recently used makes way for the next. */
 export const MAX_RECORDINGS = 128;

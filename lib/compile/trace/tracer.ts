@@ -1,24 +1,24 @@
 // One call of a compiled function. Its ops are checked and given their histories as in eager mode, and
 // then only matched with a recording. The kernels wait until the body ends, or the host must see a value.
-import { FlashtraceError } from '../backend/errors';
-import type { Storage } from '../backend/storage';
-import { checkConditions } from '../conditions';
-import type { BackwardPass } from '../core/autograd/backward';
-import { isNative } from '../core/dispatch/kernels';
-import { moveTo, type Scope } from '../core/lifetime';
-import { mode, untraced, type CompiledCall, type Tracer as CoreTracer } from '../core/mode';
-import type { Signature } from '../core/dispatch/signature';
-import { allocationSite, captureSite, userLine, type Site } from '../core/site';
-import type { Tensor } from '../core/tensor';
+import { FlashtraceError } from '../../backend/errors';
+import type { Storage } from '../../backend/storage';
+import { checkConditions } from '../../conditions';
+import type { BackwardPass } from '../../core/autograd/backward';
+import { isNative } from '../../core/dispatch/kernels';
+import { moveTo, type Scope } from '../../core/lifetime';
+import { mode, untraced, type CompiledCall, type Tracer as CoreTracer } from '../../core/mode';
+import type { Signature } from '../../core/dispatch/signature';
+import { allocationSite, captureSite, userLine, type Site } from '../../core/site';
+import type { Tensor } from '../../core/tensor';
 import { Bindings } from './bindings';
-import type { Executable } from './executable';
-import { nodeOf, type OpCall } from './graph';
-import { Graphs, type Graph } from './graphs';
+import type { Executable } from '../run/executable';
+import { nodeOf, type OpCall } from '../graph/node';
+import { Graphs, type Graph } from '../graph/graph';
 import { Key } from './key';
-import { areAlike, constantsOf, outlineOf, type Constants, type Outline } from './numbers';
+import { areAlike, constantsOf, outlineOf, type Constants, type Outline } from '../graph/numbers';
 import { Entry, type Position, type Recordings } from './recordings';
-import { describePass, Shortcut } from './shortcuts';
-import type { Ending, Survivors } from './survivors';
+import { describePass, Shortcut } from './backward-cache';
+import type { Ending, Survivors } from './liveness';
 
 /** Where a call first left the recordings: at an op, or at the launch of a graph. */
 export interface Departure {

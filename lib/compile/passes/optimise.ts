@@ -1,9 +1,9 @@
 // From a graph's nodes to the tasks that run, in stretches that are each one call into an addon.
-import { backendOf } from '../backend/device';
-import { mode } from '../core/mode';
-import { fused } from './fusion/fuse';
-import type { GraphNode } from './graph';
-import type { Temporaries } from './passes/temporaries';
+import { backendOf } from '../../backend/device';
+import { mode } from '../../core/mode';
+import { fused } from '../fusion/fuse';
+import type { GraphNode } from '../graph/node';
+import type { Temporaries } from './temporaries';
 import { lower, usesByStorage, type StorageTest, type Task } from './task';
 
 /** A TypeScript kernel is a stretch of its own. */

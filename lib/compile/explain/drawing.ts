@@ -1,10 +1,10 @@
 // Graphs and breaks as boxes and arrows, in Mermaid and in DOT.
-import { formatShape } from '../backend/errors';
-import type { Storage } from '../backend/storage';
-import type { View } from '../backend/view';
-import { listOf } from '../core/dispatch/arguments';
+import { formatShape } from '../../backend/errors';
+import type { Storage } from '../../backend/storage';
+import type { View } from '../../backend/view';
+import { listOf } from '../../core/dispatch/arguments';
 import type { Stage } from './explanation';
-import { mapViews, type GraphNode } from './graph';
+import { mapViews, type GraphNode } from '../graph/node';
 
 interface Box {
   readonly id: string;

@@ -1,12 +1,12 @@
 // Why a call needed a new recording, in words, and the warning when that keeps happening.
-import { describe, formatShape } from '../backend/errors';
-import type { View } from '../backend/view';
-import { describeSharding } from '../backend/world/mesh';
-import { isPlainObject } from '../core/checks';
-import { mode } from '../core/mode';
-import { Tensor } from '../core/tensor';
+import { describe, formatShape } from '../../backend/errors';
+import type { View } from '../../backend/view';
+import { describeSharding } from '../../backend/world/mesh';
+import { isPlainObject } from '../../core/checks';
+import { mode } from '../../core/mode';
+import { Tensor } from '../../core/tensor';
 import { MAX_RECORDINGS } from './recordings';
-import { changed, describeLeaf, textOf } from './text';
+import { changed, describeLeaf, textOf } from '../graph/text';
 import type { Departure } from './tracer';
 
 const MAX_REASONS = 32;

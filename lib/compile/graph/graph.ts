@@ -1,15 +1,15 @@
 // The graphs of one recording. Its ops are always the same, but which of their results outlive a run
 // is up to JavaScript, and each choice has its own fusion and its own memory plan.
 import { createHash } from 'node:crypto';
-import { Storage } from '../backend/storage';
-import { BYTES, viewOf, type View } from '../backend/view';
-import { listOf } from '../core/dispatch/arguments';
-import { sameShape, spanOf } from '../core/shape';
-import type { Bindings } from './bindings';
-import { Executable, type BuildSettings } from './executable';
-import { mapViews, nodeOf, structureOf, withoutDeadNodes } from './graph';
+import { Storage } from '../../backend/storage';
+import { BYTES, viewOf, type View } from '../../backend/view';
+import { listOf } from '../../core/dispatch/arguments';
+import { sameShape, spanOf } from '../../core/shape';
+import type { Bindings } from '../trace/bindings';
+import { Executable, type BuildSettings } from '../run/executable';
+import { mapViews, nodeOf, structureOf, withoutDeadNodes } from './node';
 import { NumberInputs, type Constants } from './numbers';
-import type { Entry } from './recordings';
+import type { Entry } from '../trace/recordings';
 import { textOf } from './text';
 
 /** Past this many, a new graph writes all that the others do, and takes their place. */

@@ -1,16 +1,16 @@
 // A graph made ready to run. Each stretch of native ops on one device is one program and one call
 // into the addon; a TypeScript kernel, such as a transfer, runs between two of them.
-import { codeCounts } from '../backend/code';
-import type { Device } from '../backend/device';
-import type { Storage } from '../backend/storage';
+import { codeCounts } from '../../backend/code';
+import type { Device } from '../../backend/device';
+import type { Storage } from '../../backend/storage';
 import { planArena, type ArenaPlan, type Arenas } from './arena';
-import type { Places } from './bindings';
-import type { GraphNode } from './graph';
-import { optimise } from './optimise';
-import { withoutRepeats } from './passes/repeats';
-import { Temporaries } from './passes/temporaries';
+import type { Places } from '../trace/bindings';
+import type { GraphNode } from '../graph/node';
+import { optimise } from '../passes/optimise';
+import { withoutRepeats } from '../passes/repeats';
+import { Temporaries } from '../passes/temporaries';
 import { NativeStep, TypeScriptStep, type Step } from './steps';
-import type { StorageTest } from './task';
+import type { StorageTest } from '../passes/task';
 
 /** What all of one compiled function's executables share. */
 export interface BuildSettings {

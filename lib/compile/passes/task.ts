@@ -1,11 +1,11 @@
 // What a graph's nodes are lowered to, for the passes that look at kernels and not at ops.
-import type { Device } from '../backend/device';
-import type { Launch } from '../backend/launch';
-import type { Storage } from '../backend/storage';
-import { BYTES, type View } from '../backend/view';
-import { isNative, launchesOf } from '../core/dispatch/kernels';
-import { countOf, isContiguous } from '../core/shape';
-import type { GraphNode } from './graph';
+import type { Device } from '../../backend/device';
+import type { Launch } from '../../backend/launch';
+import type { Storage } from '../../backend/storage';
+import { BYTES, type View } from '../../backend/view';
+import { isNative, launchesOf } from '../../core/dispatch/kernels';
+import { countOf, isContiguous } from '../../core/shape';
+import type { GraphNode } from '../graph/node';
 
 export interface Task {
   readonly name: string;

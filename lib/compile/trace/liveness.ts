@@ -1,13 +1,13 @@
 // Which of a body's tensors outlive its graph. JavaScript has no reference counts, so each launch asks the
 // collector. The handles that it frees are released, and the storages' own counts then say the rest.
-import { FlashtraceError } from '../backend/errors';
-import { Storage } from '../backend/storage';
-import { viewOf } from '../backend/view';
-import { moveTo, type Scope } from '../core/lifetime';
-import { sameShape } from '../core/shape';
-import { Tensor } from '../core/tensor';
+import { FlashtraceError } from '../../backend/errors';
+import { Storage } from '../../backend/storage';
+import { viewOf } from '../../backend/view';
+import { moveTo, type Scope } from '../../core/lifetime';
+import { sameShape } from '../../core/shape';
+import { Tensor } from '../../core/tensor';
 import type { Bindings } from './bindings';
-import type { Graphs } from './graphs';
+import type { Graphs } from '../graph/graph';
 import { storagesIn, survivorsAmong } from './reachable';
 
 /** Handles that may be garbage are simply written to memory, where they have fewer bytes than this. */

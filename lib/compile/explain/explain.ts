@@ -1,11 +1,11 @@
-import { FlashtraceError } from '../backend/errors';
-import { expectSyncFunction, mode } from '../core/mode';
-import { captureSite, userPosition } from '../core/site';
-import { compilerOf, isModule } from './compile';
-import { Compiler, type Observer } from './compiler';
+import { FlashtraceError } from '../../backend/errors';
+import { expectSyncFunction, mode } from '../../core/mode';
+import { captureSite, userPosition } from '../../core/site';
+import { compilerOf, isModule } from '../compile';
+import { Compiler, type Observer } from '../compiler';
 import { Explanation, type BreakReason, type Stage } from './explanation';
-import type { Graph } from './graphs';
-import type { AnyFunction, Compilable } from './types';
+import type { Graph } from '../graph/graph';
+import type { AnyFunction, Compilable } from '../types';
 
 type ArgumentsOf<T> = T extends { forward: (...args: infer A) => unknown }
   ? A
