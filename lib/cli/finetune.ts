@@ -3,9 +3,9 @@ import { join } from 'node:path';
 import { finetune, loadModel, type FinetuneResult } from '../models';
 import { LORA_OPTIONS } from '../models/lora';
 import { FINETUNE_OPTIONS as KINDS } from '../models/training/options';
-import { Interruption } from './interruption';
+import { Interruption } from './train/interruption';
 import { dtypeFlag, readModelFlags, tokenizerFor, usageOf } from './model-flags';
-import { formatCount, lossCurve } from './progress';
+import { formatCount, lossCurve } from './train/progress';
 import { badFlag, UsageError } from './usage';
 
 const NUMBERS = {

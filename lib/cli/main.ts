@@ -1,5 +1,5 @@
 #!/usr/bin/env node
-import { trainInThread } from './train-thread';
+import { trainInThread } from './train/thread';
 import { reportFailure, UsageError } from './usage';
 
 interface Command {

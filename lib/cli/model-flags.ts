@@ -3,7 +3,7 @@ import * as ft from '..';
 import type { Check } from '../core/checks';
 import { loadTokenizer, type LoadModelOptions, type Tokenizer } from '../models';
 import { KINDS } from '../models/checks';
-import { readText } from './corpus';
+import { readText } from './train/corpus';
 import { badFlag, deviceFlag, numberFlag, splitArguments, type Arguments } from './usage';
 
 /** A flag that sets the option of the same name in camelCase. */

@@ -6,7 +6,7 @@ import { breakGraph, noGrad } from '../core/mode';
 import { scope } from '../core/scope';
 import { countOf } from '../core/shape';
 import type { Tensor } from '../core/tensor';
-import { ENCODINGS } from './encodings';
+import { ENCODINGS } from './safetensors/encodings';
 import {
   badFile,
   inMemory,
@@ -17,8 +17,8 @@ import {
   type Input,
   type InputSource,
 } from './files';
-import { LOAD_OPTIONS, readTensors, type LoadOptions } from './load';
-import { chunksOf, writeHeld, type Held } from './save';
+import { LOAD_OPTIONS, readTensors, type LoadOptions } from './safetensors/load';
+import { chunksOf, writeHeld, type Held } from './safetensors/save';
 
 const MAGIC = '\x93NUMPY';
 /** NumPy's own limit is 10,000. */

@@ -1,8 +1,8 @@
-export { Adafactor, type AdafactorOptions } from './adafactor';
-export { Adam, AdamW, type AdamOptions } from './adam';
+export { Adafactor, type AdafactorOptions } from './algorithms/adafactor';
+export { Adam, AdamW, type AdamOptions } from './algorithms/adam';
 export { clipGradNorm } from './clip';
 export type { ParamGroup, ParamGroupOptions, ParametersOrGroups } from './groups';
-export { Muon, type MuonOptions } from './muon';
+export { Muon, type MuonOptions } from './algorithms/muon';
 export { Optimizer } from './optimizer';
 export { GradScaler, type GradScalerOptions } from './scaler';
 export {
@@ -13,5 +13,5 @@ export {
   type ScheduleOptions,
 } from './schedules';
 export type { OptimizerOptions, StepSettings } from './settings';
-export { SGD, type SgdOptions } from './sgd';
+export { SGD, type SgdOptions } from './algorithms/sgd';
 export type { OptimizerState } from './state';

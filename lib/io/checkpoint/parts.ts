@@ -1,16 +1,16 @@
 // The parts of a training checkpoint: taking their states, and restoring all of them or none.
-import type { Device } from '../backend/device';
-import { FlashtraceError } from '../backend/errors';
-import { untraced } from '../core/mode';
-import { temporaries, tensorsIn } from '../core/scope';
-import type { Tensor } from '../core/tensor';
-import { expectAllSaved } from '../nn/hidden';
-import { membersOf } from '../nn/members';
-import { Module } from '../nn/module';
-import { Parameter } from '../nn/parameter';
-import { compareState, type StateDict } from '../nn/state';
-import { INDEX_PREFIX, indexByName, type Names } from '../optim/names';
-import { Optimizer, withoutGradients } from '../optim/optimizer';
+import type { Device } from '../../backend/device';
+import { FlashtraceError } from '../../backend/errors';
+import { untraced } from '../../core/mode';
+import { temporaries, tensorsIn } from '../../core/scope';
+import type { Tensor } from '../../core/tensor';
+import { expectAllSaved } from '../../nn/hidden';
+import { membersOf } from '../../nn/members';
+import { Module } from '../../nn/module';
+import { Parameter } from '../../nn/parameter';
+import { compareState, type StateDict } from '../../nn/state';
+import { INDEX_PREFIX, indexByName, type Names } from '../../optim/names';
+import { Optimizer, withoutGradients } from '../../optim/optimizer';
 
 /** Such as a module, an optimizer or a `GradScaler`. */
 export interface Stateful {

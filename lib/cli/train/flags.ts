@@ -1,10 +1,10 @@
 // The command line of `flashtrace train`.
 import { resolve } from 'node:path';
-import { MAX_HEAD_DIM } from '../attention/problem';
-import type { Device } from '../backend/device';
-import { isPlainObject, KINDS } from '../core/checks';
+import { MAX_HEAD_DIM } from '../../attention/problem';
+import type { Device } from '../../backend/device';
+import { isPlainObject, KINDS } from '../../core/checks';
 import { MAX_FILE_BYTES } from './corpus';
-import { badFlag, deviceFlag, numberFlag, splitArguments, UsageError } from './usage';
+import { badFlag, deviceFlag, numberFlag, splitArguments, UsageError } from '../usage';
 
 /** The defaults train in well under a minute on two cores. */
 const NUMBERS = {

@@ -1,12 +1,12 @@
-import { badArgument } from '../backend/errors';
-import { KINDS } from '../core/checks';
-import { register } from '../core/dispatch/dispatch';
-import type { Tensor } from '../core/tensor';
-import { dense } from '../ops/layout/copies';
-import { zeros, zerosLike } from '../ops/creation';
-import { shardwise } from '../ops/sharding/rules';
-import type { ParametersOrGroups } from './groups';
-import { Optimizer } from './optimizer';
+import { badArgument } from '../../backend/errors';
+import { KINDS } from '../../core/checks';
+import { register } from '../../core/dispatch/dispatch';
+import type { Tensor } from '../../core/tensor';
+import { dense } from '../../ops/layout/copies';
+import { zeros, zerosLike } from '../../ops/creation';
+import { shardwise } from '../../ops/sharding/rules';
+import type { ParametersOrGroups } from '../groups';
+import { Optimizer } from '../optimizer';
 import {
   OPTIMIZER_OPTIONS,
   showDefaults,
@@ -14,8 +14,8 @@ import {
   withOptions,
   type OptimizerOptions,
   type StepSettings,
-} from './settings';
-import type { OptimizerState, Update } from './state';
+} from '../settings';
+import type { OptimizerState, Update } from '../state';
 
 const adamStep = register({
   name: 'adamStep',

@@ -1,16 +1,16 @@
 import { stat } from 'node:fs/promises';
 import { dirname, join } from 'node:path';
-import type { Device } from '../backend/device';
-import { describe } from '../backend/errors';
-import { BYTES, FLOAT8, MAX_RANK } from '../backend/view';
-import { check, KINDS, oneOf, readOptions } from '../core/checks';
-import { isFloating } from '../core/dtype';
-import { breakGraph } from '../core/mode';
-import { scope } from '../core/scope';
-import { countOf } from '../core/shape';
-import type { Tensor } from '../core/tensor';
-import type { StateDict } from '../nn/state';
-import { empty } from '../ops/creation';
+import type { Device } from '../../backend/device';
+import { describe } from '../../backend/errors';
+import { BYTES, FLOAT8, MAX_RANK } from '../../backend/view';
+import { check, KINDS, oneOf, readOptions } from '../../core/checks';
+import { isFloating } from '../../core/dtype';
+import { breakGraph } from '../../core/mode';
+import { scope } from '../../core/scope';
+import { countOf } from '../../core/shape';
+import type { Tensor } from '../../core/tensor';
+import type { StateDict } from '../../nn/state';
+import { empty } from '../../ops/creation';
 import { damaged, finishChecksum, startChecksum } from './checksums';
 import { CODES, ENCODINGS, type Encoding } from './encodings';
 import {
@@ -22,7 +22,7 @@ import {
   pathOf,
   type Input,
   type InputSource,
-} from './files';
+} from '../files';
 import { modelIn } from './folders';
 import { readHeader, type Entry, type Header } from './header';
 import { isIndex, readIndex } from './shards';

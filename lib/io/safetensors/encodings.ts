@@ -1,6 +1,6 @@
 // The element types of safetensors files, and the dtype that each one loads as.
-import type { DType } from '../backend/view';
-import { fitsInt32 } from '../core/dtype';
+import type { DType } from '../../backend/view';
+import { fitsInt32 } from '../../core/dtype';
 
 export interface Encoding {
   readonly bytes: number;

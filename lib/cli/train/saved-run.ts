@@ -2,10 +2,10 @@
 import { constants, existsSync, realpathSync } from 'node:fs';
 import { access } from 'node:fs/promises';
 import { dirname } from 'node:path';
-import * as ft from '..';
-import { canonical, isDevice } from '../backend/device';
-import { isPlainObject, KINDS } from '../core/checks';
-import { accessing, badFile } from '../io/files';
+import * as ft from '../..';
+import { canonical, isDevice } from '../../backend/device';
+import { isPlainObject, KINDS } from '../../core/checks';
+import { accessing, badFile } from '../../io/files';
 import { isSettings, pathFrom, type Flags, type Settings } from './flags';
 
 export interface SavedRun {

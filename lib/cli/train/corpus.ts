@@ -2,7 +2,7 @@
 import { createHash } from 'node:crypto';
 import { readdirSync, readFileSync, statSync } from 'node:fs';
 import { join } from 'node:path';
-import { FlashtraceError } from '..';
+import { FlashtraceError } from '../..';
 
 export const MAX_FILE_BYTES = 256 << 20;
 

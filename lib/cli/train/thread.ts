@@ -2,9 +2,9 @@
 // each take seconds, and the main thread must answer Ctrl-C meanwhile.
 import { once } from 'node:events';
 import { isMainThread, Worker, workerData } from 'node:worker_threads';
-import { seatOf } from '../backend/world/launcher';
+import { seatOf } from '../../backend/world/launcher';
 import { Interruption } from './interruption';
-import { reportFailure } from './usage';
+import { reportFailure } from '../usage';
 
 interface Task {
   readonly args: string[];

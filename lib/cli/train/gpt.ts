@@ -1,5 +1,5 @@
 // A GPT, written as any user of the package would write it.
-import * as ft from '..';
+import * as ft from '../..';
 
 export interface GptConfig {
   readonly vocabulary: number;

@@ -1,6 +1,6 @@
 // What `flashtrace train` shows while it runs, and its loss curve.
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import * as ft from '..';
+import * as ft from '../..';
 
 export function formatCount(count: number): string {
   return Math.round(count).toLocaleString('en-US');

@@ -1,7 +1,7 @@
 // What a file's metadata says of its contents. docs/checkpoints.md defines it.
 import { createHash, type Hash } from 'node:crypto';
-import { describe } from '../backend/errors';
-import { badFile } from './files';
+import { describe } from '../../backend/errors';
+import { badFile } from '../files';
 import type { Entry, Header, Metadata } from './header';
 
 const HEADER_KEY = 'flashtrace.checksum.header';

@@ -1,19 +1,19 @@
-import { badArgument } from '../backend/errors';
-import { KINDS, numberThat, oneOf } from '../core/checks';
-import { temporaries } from '../core/scope';
-import type { Tensor } from '../core/tensor';
-import { zerosLike } from '../ops/creation';
-import { splitAs } from '../ops/sharding/marks';
-import type { ParametersOrGroups } from './groups';
-import { Optimizer } from './optimizer';
+import { badArgument } from '../../backend/errors';
+import { KINDS, numberThat, oneOf } from '../../core/checks';
+import { temporaries } from '../../core/scope';
+import type { Tensor } from '../../core/tensor';
+import { zerosLike } from '../../ops/creation';
+import { splitAs } from '../../ops/sharding/marks';
+import type { ParametersOrGroups } from '../groups';
+import { Optimizer } from '../optimizer';
 import {
   OPTIMIZER_OPTIONS,
   tupleOf,
   withOptions,
   type OptimizerOptions,
   type StepSettings,
-} from './settings';
-import type { OptimizerState } from './state';
+} from '../settings';
+import type { OptimizerState } from '../state';
 
 export interface MuonOptions extends OptimizerOptions {
   momentum?: number;

@@ -1,17 +1,17 @@
 // A training checkpoint: one safetensors file. docs/checkpoints.md defines the format.
 import { isDeepStrictEqual } from 'node:util';
-import { isDevice, type Device } from '../backend/device';
-import { badArgument, describe } from '../backend/errors';
-import { check, isPlainObject, KINDS, readOptions } from '../core/checks';
-import { breakGraph } from '../core/mode';
-import { scope, temporaries, tensorsIn } from '../core/scope';
-import { forThisRank } from '../distributed/saving';
-import type { StateDict } from '../nn/state';
-import { getRngState, isRngState, setRngState, type RngState } from '../ops/random/generator';
-import { badFile, InputFile, pathOf, type FileLocation } from './files';
+import { isDevice, type Device } from '../../backend/device';
+import { badArgument, describe } from '../../backend/errors';
+import { check, isPlainObject, KINDS, readOptions } from '../../core/checks';
+import { breakGraph } from '../../core/mode';
+import { scope, temporaries, tensorsIn } from '../../core/scope';
+import { forThisRank } from '../../distributed/saving';
+import type { StateDict } from '../../nn/state';
+import { getRngState, isRngState, setRngState, type RngState } from '../../ops/random/generator';
+import { badFile, InputFile, pathOf, type FileLocation } from '../files';
 import { completeFormat1 } from './format1';
-import { parseObject, readHeader, type Metadata } from './header';
-import { readTensors } from './load';
+import { parseObject, readHeader, type Metadata } from '../safetensors/header';
+import { readTensors } from '../safetensors/load';
 import {
   devicesOf,
   indicesOf,
@@ -21,8 +21,8 @@ import {
   type Indices,
   type Stateful,
 } from './parts';
-import { writeTensors } from './save';
-import { isIndex } from './shards';
+import { writeTensors } from '../safetensors/save';
+import { isIndex } from '../safetensors/shards';
 
 const VERSION = 2;
 const VERSION_KEY = 'flashtrace.checkpoint';

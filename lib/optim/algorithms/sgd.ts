@@ -1,17 +1,17 @@
-import { badArgument } from '../backend/errors';
-import { KINDS } from '../core/checks';
-import type { Tensor } from '../core/tensor';
-import { zerosLike } from '../ops/creation';
-import type { ParametersOrGroups } from './groups';
-import { Optimizer } from './optimizer';
+import { badArgument } from '../../backend/errors';
+import { KINDS } from '../../core/checks';
+import type { Tensor } from '../../core/tensor';
+import { zerosLike } from '../../ops/creation';
+import type { ParametersOrGroups } from '../groups';
+import { Optimizer } from '../optimizer';
 import {
   OPTIMIZER_OPTIONS,
   showDefaults,
   withOptions,
   type OptimizerOptions,
   type StepSettings,
-} from './settings';
-import type { OptimizerState } from './state';
+} from '../settings';
+import type { OptimizerState } from '../state';
 
 export interface SgdOptions extends OptimizerOptions {
   momentum?: number;

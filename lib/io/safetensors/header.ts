@@ -1,11 +1,11 @@
 // The header of a safetensors file: its length in 8 bytes, then JSON that says where each tensor is.
-import { badArgument, describe, formatShape } from '../backend/errors';
-import type { Shape } from '../backend/view';
-import { check, isPlainObject, KINDS } from '../core/checks';
-import { countOf } from '../core/shape';
+import { badArgument, describe, formatShape } from '../../backend/errors';
+import type { Shape } from '../../backend/view';
+import { check, isPlainObject, KINDS } from '../../core/checks';
+import { countOf } from '../../core/shape';
 import { readChecksums } from './checksums';
 import { ENCODINGS } from './encodings';
-import { badFile, type Input } from './files';
+import { badFile, type Input } from '../files';
 
 /** Room for some 130,000 tensors. It bounds an index too. */
 export const MAX_HEADER_BYTES = 16 << 20;

@@ -2,10 +2,10 @@
 import { existsSync, readdirSync, writeFileSync } from 'node:fs';
 import { readFile, rm, utimes } from 'node:fs/promises';
 import { basename, join } from 'node:path';
-import { describe } from '../backend/errors';
-import { isPlainObject } from '../core/checks';
-import { createHidden, draftsIn, ignore, type Draft, type Replacement } from './drafts';
-import { badFile, InputFile, PATH, writeContents, type Contents } from './files';
+import { describe } from '../../backend/errors';
+import { isPlainObject } from '../../core/checks';
+import { createHidden, draftsIn, ignore, type Draft, type Replacement } from '../atomic-write';
+import { badFile, InputFile, PATH, writeContents, type Contents } from '../files';
 import { MAX_HEADER_BYTES, METADATA, parseObject, type Metadata } from './header';
 
 export function isIndex(path: string): boolean {

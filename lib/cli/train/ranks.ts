@@ -1,8 +1,8 @@
 // `flashtrace train` as one of several processes. They split each batch, and rank 0 speaks for all.
-import * as ft from '..';
-import { seatOf } from '../backend/world/launcher';
-import { exchange } from '../distributed/init';
-import { UsageError } from './usage';
+import * as ft from '../..';
+import { seatOf } from '../../backend/world/launcher';
+import { exchange } from '../../distributed/init';
+import { UsageError } from '../usage';
 
 /** Each write still happens, with nothing in it, since its callback may be awaited. */
 function mute(stream: NodeJS.WriteStream): void {

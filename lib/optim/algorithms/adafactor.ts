@@ -1,15 +1,15 @@
-import { check, KINDS, numberThat } from '../core/checks';
-import type { Tensor } from '../core/tensor';
-import { zeros, zerosLike } from '../ops/creation';
-import type { ParametersOrGroups } from './groups';
-import { Optimizer } from './optimizer';
+import { check, KINDS, numberThat } from '../../core/checks';
+import type { Tensor } from '../../core/tensor';
+import { zeros, zerosLike } from '../../ops/creation';
+import type { ParametersOrGroups } from '../groups';
+import { Optimizer } from '../optimizer';
 import {
   OPTIMIZER_OPTIONS,
   withOptions,
   type OptimizerOptions,
   type StepSettings,
-} from './settings';
-import type { OptimizerState } from './state';
+} from '../settings';
+import type { OptimizerState } from '../state';
 
 export interface AdafactorOptions extends OptimizerOptions {
   /** Step t's squared gradient gets the weight t to this power. */

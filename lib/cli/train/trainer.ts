@@ -1,5 +1,5 @@
 // The training loop of `flashtrace train`, and the example of one.
-import * as ft from '..';
+import * as ft from '../..';
 import type { Gpt } from './gpt';
 
 export interface TrainingConfig {

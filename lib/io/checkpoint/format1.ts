@@ -1,11 +1,11 @@
 // Format 1 has no layer that only a set or a helper object leads to.
-import { warnOnce } from '../backend/errors';
-import { membersOf } from '../nn/members';
-import type { Module } from '../nn/module';
-import type { StateDict } from '../nn/state';
-import { zerosLike } from '../ops/creation';
-import { renumbered } from '../optim/names';
-import type { Optimizer } from '../optim/optimizer';
+import { warnOnce } from '../../backend/errors';
+import { membersOf } from '../../nn/members';
+import type { Module } from '../../nn/module';
+import type { StateDict } from '../../nn/state';
+import { zerosLike } from '../../ops/creation';
+import { renumbered } from '../../optim/names';
+import type { Optimizer } from '../../optim/optimizer';
 import { modulesIn, optimizersIn, type Parts } from './parts';
 
 /** Adds the present values of such layers, and gives the members that it added. */

@@ -1,7 +1,7 @@
 // A model's folder, which may come to hold both a whole file and an index.
 import { existsSync, statSync } from 'node:fs';
 import { basename, dirname, join } from 'node:path';
-import { badFile, InputFile } from './files';
+import { badFile, InputFile } from '../files';
 import { readHeader, type Metadata } from './header';
 import { isIndex, readIndex } from './shards';
 
