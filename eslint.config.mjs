@@ -10,7 +10,7 @@ const LAYERS = [
   'ir',
   'ops',
   'compile',
-  'checkpoint',
+  'recompute',
   'attention',
   'nn',
   'optim',

@@ -1,4 +1,9 @@
-export { loadCheckpoint, readCheckpoint, saveCheckpoint, type Checkpoint } from './checkpoint/checkpoint';
+export {
+  loadCheckpoint,
+  readCheckpoint,
+  saveCheckpoint,
+  type Checkpoint,
+} from './checkpoint/checkpoint';
 export type { FileLocation, InputSource } from './files';
 export { load, type LoadOptions } from './safetensors/load';
 export { loadNpy, saveNpy } from './npy';

@@ -49,7 +49,13 @@ export type { Operand } from './shared/elementwise';
 export { Generator, getRngState, manualSeed, setRngState, type RngState } from './random/generator';
 export { groupedMatmul } from './products/grouped-matmul';
 export { tensor, type HostArray, type NestedArray, type TensorData } from './host/data';
-export { avgPool2d, groupNorm, interpolate, maxPool2d, type InterpolateOptions } from './layers/images';
+export {
+  avgPool2d,
+  groupNorm,
+  interpolate,
+  maxPool2d,
+  type InterpolateOptions,
+} from './layers/images';
 export { oneHot } from './indexing/slices';
 export { embedding, type EmbeddingOptions } from './indexing/lookup';
 export {
@@ -65,7 +71,15 @@ export {
 export { linear } from './products/matmul';
 export { layerNorm, rmsNorm, type NormOptions } from './layers/norms';
 export { searchsorted } from './indexing/sorting';
-export { dropout, rand, randint, randn, randnLike, randperm, type RandomOptions } from './random/draws';
+export {
+  dropout,
+  rand,
+  randint,
+  randn,
+  randnLike,
+  randperm,
+  type RandomOptions,
+} from './random/draws';
 export { rotary, type RotaryOptions } from './layers/rotary';
 export { elu, leakyRelu, logSigmoid, softplus } from './pointwise/special';
 export { cosineSimilarity, normalize } from './reductions/statistics';

@@ -3,7 +3,7 @@ import { createRequire } from 'node:module';
 import * as ft from 'flashtrace';
 
 const load = (path) => createRequire(import.meta.url)(`../../dist/${path}.js`);
-const optimiser = load('compile/optimise');
+const optimiser = load('compile/passes/optimise');
 const { planFusion } = load('compile/fusion/fuse');
 const { schedule } = load('compile/fusion/schedule');
 const { withoutJoins } = load('compile/passes/joins');

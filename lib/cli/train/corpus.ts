@@ -3,10 +3,9 @@ import { createHash } from 'node:crypto';
 import { readdirSync, readFileSync, statSync } from 'node:fs';
 import { join } from 'node:path';
 import { FlashtraceError } from '../..';
+import { ROOT } from '../../backend/addon';
 
 export const MAX_FILE_BYTES = 256 << 20;
-
-const ROOT = join(__dirname, '..', '..');
 
 /** The package's own docs and source. */
 export function ownText(): string {

@@ -17,7 +17,7 @@ export async function trainInThread(args: string[]): Promise<void> {
   interruption.listen();
   // MPI belongs to the main thread, and a launcher answers Ctrl-C itself.
   if (seatOf(process.env).size > 1) {
-    await (await import('./train.js')).trainCommand(args, interruption);
+    await (await import('./command.js')).trainCommand(args, interruption);
     return void (process.exitCode = interruption.exitCode);
   }
   const task: Task = { args, shared: interruption.shared, isTTY: process.stdout.isTTY };
@@ -28,7 +28,7 @@ export async function trainInThread(args: string[]): Promise<void> {
 if (!isMainThread && require.main === module) {
   const { args, shared, isTTY } = workerData as Task;
   process.stdout.isTTY = isTTY;
-  import('./train.js')
+  import('./command.js')
     .then(({ trainCommand }) => trainCommand(args, new Interruption(shared)))
     .catch((error: unknown) => reportFailure(error, 'flashtrace train'));
 }
