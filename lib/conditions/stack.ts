@@ -1,9 +1,8 @@
 // What a stack shows to be a tensor: the result of the user's call into the library, and then of
 // each function that returns it.
 import type { AnyNode, CallExpression } from 'acorn';
-import { basename, dirname } from 'node:path';
 import { mode } from '../core/mode';
-import { framesOf, isOwn, type Site } from '../core/site';
+import { framesOf, isOwn, layerOf, type Site } from '../core/site';
 import { Doubt, doubted, Flow, type Value } from './flow';
 import { IS_V8 } from './inspector';
 import { givesBool, isTensorFunction, isTensorMethod, WRAPPERS } from './library';
@@ -20,7 +19,7 @@ const isLibrary = (frame: Frame): boolean => isOwn(frame.getFileName() ?? '');
 const isBuiltIn = (frame: Frame): boolean => frame.getLineNumber() === null;
 const isUser = (frame: Frame): boolean => !isLibrary(frame) && !isBuiltIn(frame);
 const nameOf = (frame: Frame): string => frame.getFunctionName() ?? '';
-const folderOf = (frame: Frame): string => basename(dirname(frame.getFileName() ?? ''));
+const folderOf = (frame: Frame): string => layerOf(frame.getFileName() ?? '') ?? '';
 
 /** The trap of a proxy around a module's method, which gives what that does. */
 const isRelay = (frame: Frame): boolean =>

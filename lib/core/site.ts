@@ -44,6 +44,12 @@ export function isOwn(file: string): boolean {
   return OWN_FOLDERS.some((folder) => file.startsWith(folder));
 }
 
+/** The top folder, such as `ops`, of one of this package's files. */
+export function layerOf(file: string): string | undefined {
+  const root = OWN_FOLDERS.find((folder) => file.startsWith(folder));
+  return root && file.slice(root.length).split(sep)[0];
+}
+
 /** A stack names a CommonJS file by its path, and an ES module by its URL. */
 export function pathOf(script: string): string {
   return script.startsWith('file://') ? fileURLToPath(script) : script;
