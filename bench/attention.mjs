@@ -27,8 +27,8 @@ async function measureGpu(suites, withPeers) {
     const { suite, name, flops } = workload;
     if (process.stderr.isTTY) console.error(`${suite}: ${name}`);
     const row = { suite, name, flops, times: {} };
-    for (const variant of workload.ours)
-      ({ times: row.times[variant], errors: row.errors } = measure(workload, variant, device));
+    for (const setting of workload.ours)
+      ({ times: row.times[setting], errors: row.errors } = measure(workload, setting, device));
     for (const peer of peers ? workload.peers : [])
       row.times[peer] = await peers.ask({ workload, peer });
     rows.push(row);

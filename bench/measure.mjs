@@ -48,9 +48,9 @@ function paged({ batch, keys, pageSize }, tensors) {
   return { caches, blockTable: order.view([batch, -1]) };
 }
 
-/** `variant` is 'auto', 'portable' or 'deterministic'. Gives `times`, and for float8 `errors` too. */
-export function measure(w, variant, device) {
-  ft.setAttentionPath(variant === 'portable' ? 'portable' : 'auto');
+/** `setting` is 'auto', 'portable' or 'deterministic'. Gives `times`, and for float8 `errors` too. */
+export function measure(w, setting, device) {
+  ft.setAttentionPath(setting === 'portable' ? 'portable' : 'auto');
   if (w.suite === 'documents') return { times: measureDocuments(w, device) };
   if (w.suite === 'float8') return ft.scope(() => measureFloat8(w, device));
   return ft.scope(() => {
@@ -72,7 +72,7 @@ export function measure(w, variant, device) {
       return { times: { forward: medianMilliseconds(decode, device) } };
     }
     for (const leaf of [q, k, v]) leaf.requiresGrad = true;
-    const options = { ...optionsOf(w, device), deterministic: variant === 'deterministic' };
+    const options = { ...optionsOf(w, device), deterministic: setting === 'deterministic' };
     const forward = () => ft.attention(q, k, v, options);
     const backward = (out) => ft.grad(out, [q, k, v], { gradOutputs: dOut, retainGraph: true });
     ft.scope(() => {

@@ -239,7 +239,7 @@ function largestError(actual, exact) {
 }
 
 /** The float64 results, and the check: twice plain attention's error, plus 2 ulp (16 in float32) of the terms. */
-export function judgeOf(p, dropped) {
+export function checkerFor(p, dropped) {
   const [exact, plain] = [reference(p, { dropped }), reference(p, { dropped, dtype: p.dtype })];
   return (results, label) => {
     for (const [name, values] of Object.entries(results)) {
@@ -285,10 +285,10 @@ export function verify(p, device, passes = bothPasses, paths = undefined) {
   const dropped = p.dropout
     ? droppedIn(evaluate({ ...p, tables: undefined }, 'cpu').sDmask)
     : undefined;
-  const judge = judgeOf(p, dropped);
+  const checkResults = checkerFor(p, dropped);
   const check = (path) => {
     const eager = evaluate(p, device, passes);
-    judge(eager, path);
+    checkResults(eager, path);
     if (dropped && eager.sDmask)
       assert.deepEqual(
         droppedIn(eager.sDmask),
@@ -297,7 +297,7 @@ export function verify(p, device, passes = bothPasses, paths = undefined) {
       );
     deterministically(() => {
       const repeatable = evaluate(p, device, passes);
-      judge(repeatable, `${path}, deterministic`);
+      checkResults(repeatable, `${path}, deterministic`);
       assertSameBits(
         repeatable,
         evaluate(p, device, ft.compile(passes, { fullgraph: true })),

@@ -16,7 +16,7 @@ import { warnOnce } from './errors';
 
 const DIGEST_BYTES = 32;
 const MAX_BYTES = 1 << 30;
-/** An entry, or the draft of one that a killed process left. The folder may hold a user's files too. */
+/** An entry, or the temporary file of one that a killed process left. The folder may hold a user's files too. */
 const OWN_NAME = /^[0-9a-f]{64}(\.[0-9a-f-]{36})?$/;
 
 function folder(): string {
@@ -24,7 +24,7 @@ function folder(): string {
   return FLASHTRACE_CACHE_DIR || join(XDG_CACHE_HOME || join(homedir(), '.cache'), 'flashtrace');
 }
 
-/** It covers the key too, so that an entry under another's name is not believed. */
+/** It covers the key too, so that an entry under another's name is rejected. */
 function digest(key: string, image: Uint8Array): Buffer {
   return createHash('sha256').update(key).update(image).digest();
 }

@@ -9,7 +9,8 @@ const ALIGNMENT = 512;
  */
 const [STEPS, LEAST_STEPS] = [2 ** 24, 64];
 
-export interface Tenant {
+/** A buffer, the times between which it is alive, and the offset that `pack` gives it. */
+export interface LiveRange {
   readonly bytes: number;
   /** It is alive at both times, which are whole numbers from 0. */
   readonly first: number;
@@ -62,13 +63,13 @@ class Timeline {
     this.during = new Array<Runs>(2 * this.leaves);
   }
 
-  /** Takes the lowest gap that is free for the tenant's whole life, and gives its offset. */
-  take(tenant: Tenant, steps: number): number {
-    const { within, across } = this.nodesOf(tenant);
+  /** Takes the lowest gap that is free for all of `range`, and gives its offset. */
+  take(range: LiveRange, steps: number): number {
+    const { within, across } = this.nodesOf(range);
     const taken = [...within.map((n) => this.during[n]), ...across.map((n) => this.throughout[n])];
-    const bytes = Math.ceil(tenant.bytes / ALIGNMENT) * ALIGNMENT;
-    const rivals = taken.filter((runs) => runs !== undefined);
-    const start = lowestGap(rivals, bytes, steps);
+    const bytes = Math.ceil(range.bytes / ALIGNMENT) * ALIGNMENT;
+    const overlapping = taken.filter((runs) => runs !== undefined);
+    const start = lowestGap(overlapping, bytes, steps);
     for (const n of within) (this.throughout[n] ??= new Runs()).add(start, start + bytes);
     for (const n of within.concat(across))
       (this.during[n] ??= new Runs()).add(start, start + bytes);
@@ -76,7 +77,7 @@ class Timeline {
   }
 
   /** The fewest nodes that make up its life, and those above its two ends. */
-  private nodesOf({ first, last }: Tenant): { within: number[]; across: number[] } {
+  private nodesOf({ first, last }: LiveRange): { within: number[]; across: number[] } {
     const [within, across]: number[][] = [[], []];
     const [left, right] = [this.leaves + first, this.leaves + last];
     for (let low = left, high = right + 1; low < high; low >>= 1, high >>= 1) {
@@ -109,14 +110,14 @@ function lowestGap(taken: readonly Runs[], bytes: number, steps: number): number
 
 /** Largest first, gives each the lowest offset that is free for its life. Returns the block's size. */
 export function pack(
-  tenants: readonly Tenant[],
-  steps = Math.max(STEPS / tenants.length, LEAST_STEPS),
+  ranges: readonly LiveRange[],
+  steps = Math.max(STEPS / ranges.length, LEAST_STEPS),
 ): number {
-  const timeline = new Timeline(tenants.reduce((times, { last }) => Math.max(times, last + 1), 1));
+  const timeline = new Timeline(ranges.reduce((times, { last }) => Math.max(times, last + 1), 1));
   let size = 0;
-  for (const tenant of tenants.toSorted((a, b) => b.bytes - a.bytes)) {
-    if (tenant.bytes > 0) tenant.offset = timeline.take(tenant, steps);
-    size = Math.max(size, tenant.offset + tenant.bytes);
+  for (const range of ranges.toSorted((a, b) => b.bytes - a.bytes)) {
+    if (range.bytes > 0) range.offset = timeline.take(range, steps);
+    size = Math.max(size, range.offset + range.bytes);
   }
   return size;
 }

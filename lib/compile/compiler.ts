@@ -7,24 +7,24 @@ import { Tensor } from '../core/tensor';
 import { Arenas } from './run/arena';
 import type { BuildSettings } from './run/executable';
 import { Graph } from './graph/graph';
-import { factsOf, Reasons } from './trace/retrace-reasons';
+import { factsOf, RetraceReasons } from './trace/retrace-reasons';
 import { Recordings } from './trace/recordings';
-import { Survivors, type Ending } from './trace/liveness';
-import { Tracer, type Owner } from './trace/tracer';
+import { Liveness, type CallResult } from './trace/liveness';
+import { Tracer, type TracerOwner } from './trace/tracer';
 import type { AnyFunction, CompileOptions, CompileStats } from './types';
 
-/** What `explain` is told. */
-export interface Observer extends Required<Pick<Owner, 'ran' | 'broke'>> {
+/** Lets `explain` watch graphs being built and run. */
+export interface Observer extends Required<Pick<TracerOwner, 'ran' | 'broke'>> {
   built(graph: Graph, milliseconds: number): void;
 }
 
 export class Compiler {
   readonly stats: CompileStats = { calls: 0, traces: 0, compiles: 0 };
-  readonly reasons: Reasons;
-  readonly forward: Owner;
+  readonly reasons: RetraceReasons;
+  readonly forward: TracerOwner;
   /** For backward passes that start outside the function. */
-  private readonly backward: Owner;
-  private readonly survivors: Survivors;
+  private readonly backward: TracerOwner;
+  private readonly liveness: Liveness;
   private readonly structures = new Set<string>();
   /** The digests of the recordings that the current call has built graphs for. */
   private readonly built: string[] = [];
@@ -40,16 +40,19 @@ export class Compiler {
   ) {
     const { dynamic = true, verify = false } = options;
     const settings: BuildSettings = { dynamic, arenas: new Arenas() };
-    this.reasons = new Reasons(`compiled ${fn.name.replace(/^bound /, '') || 'function'}`, dynamic);
-    this.survivors = new Survivors(!verify);
+    this.reasons = new RetraceReasons(
+      `compiled ${fn.name.replace(/^bound /, '') || 'function'}`,
+      dynamic,
+    );
+    this.liveness = new Liveness(!verify);
     this.backward = {
       recordings: new Recordings(),
-      takesShortcuts: !verify,
+      cachesBackward: !verify,
       build: ({ path }, outputs, numbers) => new Graph(path, outputs, numbers, settings),
     };
     this.forward = {
       recordings: new Recordings(({ digest }) => this.reasons.noteDropped(digest)),
-      takesShortcuts: !verify,
+      cachesBackward: !verify,
       alwaysBreaks: observer !== undefined,
       ran: observer?.ran.bind(observer),
       broke: observer?.broke.bind(observer),
@@ -70,20 +73,20 @@ export class Compiler {
     this.stats.calls += 1;
     const scope = new Scope(currentScope());
     const call = { differentiate: this.differentiate };
-    const { survivors, isUnchecked } = this;
-    const tracer = new Tracer(this.forward, { scope, survivors, call, isUnchecked });
-    let ending: Ending | undefined;
+    const { liveness, isUnchecked } = this;
+    const tracer = new Tracer(this.forward, { scope, liveness, call, isUnchecked });
+    let callResult: CallResult | undefined;
     try {
       const result = withMode({ tracer }, () =>
         runInScope(scope, false, () => this.runBody(tracer, self, args)),
       );
-      ending = { result, given: tracer.hasBroken ? undefined : [self, ...args] };
+      callResult = { result, given: tracer.hasBroken ? undefined : [self, ...args] };
       // What follows an `await` would run eagerly. After a break it is the promise of `data()`.
       return tracer.hasBroken ? result : expectSyncResult('compile', result);
     } finally {
-      this.isUnchecked = !ending;
-      tracer.finish(ending);
-      this.account(tracer, args);
+      this.isUnchecked = !callResult;
+      tracer.finish(callResult);
+      this.noteTrace(tracer, args);
     }
   }
 
@@ -95,20 +98,20 @@ export class Compiler {
   }
 
   private runBody(tracer: Tracer, self: unknown, args: unknown[]): unknown {
-    const strictness = Number(this.options.fullgraph ?? false);
-    tracer.strictness += strictness;
+    const step = Number(this.options.fullgraph ?? false);
+    tracer.fullgraphDepth += step;
     try {
       return Reflect.apply(this.fn, self, args);
     } finally {
-      tracer.strictness -= strictness;
+      tracer.fullgraphDepth -= step;
     }
   }
 
-  private account({ settings, departure }: Tracer, args: unknown[]): void {
+  private noteTrace({ settings, divergence }: Tracer, args: unknown[]): void {
     const built = this.built.splice(0);
-    if (!departure && this.stats.traces > 0) return;
+    if (!divergence && this.stats.traces > 0) return;
     this.stats.traces += 1;
-    this.reasons.account(factsOf(args, settings), departure, built);
+    this.reasons.noteTrace(factsOf(args, settings), divergence, built);
   }
 
   private readonly differentiate = (pass: BackwardPass): void => {

@@ -9,9 +9,9 @@ import { comparisonOf, isDiscarded, isPredicate, isTypeTested, testOf } from './
 
 /**
  * A value is a tensor on this run, but may be absent on another, and then a test of it is sound.
- * From the least doubt to the most:
+ * From the most certain to the least:
  */
-export enum Doubt {
+export enum Uncertainty {
   /** A tensor on every run, so any test is a misuse. */
   None,
   /** What a replaceable function gave. It is misused if it is a bool that is only ever tested. */
@@ -23,13 +23,13 @@ export enum Doubt {
 }
 
 export interface Value {
-  readonly doubt: Doubt;
+  readonly uncertainty: Uncertainty;
   /** Whether it is a bool or a mod's argument, which a helper would test for its value. */
-  readonly decides: boolean;
+  readonly isTruthValue: boolean;
 }
 
-export function doubted(value: Value, doubt: Doubt): Value {
-  return { ...value, doubt: Math.max(value.doubt, doubt) };
+export function weakened(value: Value, uncertainty: Uncertainty): Value {
+  return { ...value, uncertainty: Math.max(value.uncertainty, uncertainty) };
 }
 
 /** The code that a value is in. */
@@ -89,27 +89,31 @@ export class Flow {
   /** A map's iterator visits what is added on the way. */
   private drain(): this {
     for (const [node, value] of this.reached) {
-      this.judge(node, value);
+      this.reportMisuse(node, value);
       this.pass(node, value);
     }
     return this;
   }
 
-  private judge(node: AnyNode, { doubt, decides }: Value): void {
+  private reportMisuse(node: AnyNode, { uncertainty, isTruthValue }: Value): void {
     const { syntax, code } = this;
     const { inMod, report } = this.rules;
     const test = testOf(syntax, node);
-    const mayBeDefault = doubt === Doubt.Parameter && !isDiscarded(syntax, node);
-    if (test && (doubt === Doubt.None || (decides && doubt !== Doubt.Optional && !mayBeDefault)))
+    const mayBeDefault = uncertainty === Uncertainty.Parameter && !isDiscarded(syntax, node);
+    if (
+      test &&
+      (uncertainty === Uncertainty.None ||
+        (isTruthValue && uncertainty !== Uncertainty.Optional && !mayBeDefault))
+    )
       report({ node, use: 'condition', operator: test }, code);
     const { operator, other } = (inMod && comparisonOf(syntax, node)) || {};
-    if (operator && (!other || this.isOperand(other, doubt)))
+    if (operator && (!other || this.isOperand(other, uncertainty)))
       report({ node, use: 'comparison', operator }, code);
   }
 
   /** Whether it is a number or a tensor. `null`, a string and the like mark a tensor's absence. */
-  private isOperand(node: AnyNode, doubt: Doubt): boolean {
-    const isSure = doubt === Doubt.None;
+  private isOperand(node: AnyNode, uncertainty: Uncertainty): boolean {
+    const isSure = uncertainty === Uncertainty.None;
     switch (node.type) {
       case 'Literal':
         return typeof node.value === 'number' || (isSure && typeof node.value === 'boolean');
@@ -143,9 +147,10 @@ export class Flow {
       case 'SequenceExpression':
         return parent.expressions.at(-1) === node ? this.reach(parent, value) : undefined;
       case 'ChainExpression':
-        return this.reach(parent, doubted(value, Doubt.Parameter));
+        return this.reach(parent, weakened(value, Uncertainty.Parameter));
       case 'LogicalExpression':
-        if (parent.right === node) return this.reach(parent, doubted(value, Doubt.Parameter));
+        if (parent.right === node)
+          return this.reach(parent, weakened(value, Uncertainty.Parameter));
         return parent.operator === '??' ? this.reach(parent, value) : undefined;
       case 'ConditionalExpression':
         if (parent.test === node) return;
@@ -156,14 +161,14 @@ export class Flow {
         return this.passTo(parent, node, value);
       case 'ReturnStatement':
       case 'ArrowFunctionExpression':
-        return this.giveBack(node, value);
+        return this.returnValue(node, value);
     }
   }
 
   /** The value of whichever of `choices` is taken, `node` being the one that was. */
   private joined(value: Value, node: AnyNode, choices: readonly AnyNode[]): Value {
     const isSure = choices.every((choice) => choice === node || isPredicate(this.syntax, choice));
-    return isSure ? value : doubted(value, Doubt.Optional);
+    return isSure ? value : weakened(value, Uncertainty.Optional);
   }
 
   private assign(target: AnyNode, assignment: AnyNode, given: Value): void {
@@ -174,11 +179,13 @@ export class Flow {
     // One that is declared before it has a tensor is an optional one.
     const isLate = declaration !== assignment && assignment !== variable.name;
     const first = declaration.type === 'VariableDeclarator' ? declaration.init : undefined;
-    let value = isLate && first?.type !== 'CallExpression' ? doubted(given, Doubt.Result) : given;
-    if (value.doubt !== Doubt.None) {
+    let value =
+      isLate && first?.type !== 'CallExpression' ? weakened(given, Uncertainty.Result) : given;
+    if (value.uncertainty !== Uncertainty.None) {
       if (reads.some((read) => isTypeTested(syntax, read))) return;
-      const isTest = value.doubt === Doubt.Result ? testOf : isDiscarded;
-      if (!reads.every((read) => isTest(syntax, read))) value = doubted(value, Doubt.Optional);
+      const isTest = value.uncertainty === Uncertainty.Result ? testOf : isDiscarded;
+      if (!reads.every((read) => isTest(syntax, read)))
+        value = weakened(value, Uncertainty.Optional);
     }
     const isAlike = (write: AnyNode): boolean =>
       write.type === 'AssignmentExpression' &&
@@ -197,13 +204,16 @@ export class Flow {
     if (target) this.assign(target, declarator, value);
   }
 
-  private callMethod(member: AnyNode, { doubt }: Value): void {
+  private callMethod(member: AnyNode, { uncertainty }: Value): void {
     const call = this.syntax.parentOf(member);
     const name = lastNameOf(member);
     if (!this.rules.infers || call.type !== 'CallExpression' || call.callee !== member) return;
     // What may be no tensor on another run may then be an array, which has an `at` too.
-    if (!isTensorMethod(name) || (doubt !== Doubt.None && name === 'at')) return;
-    this.reach(call, { doubt: Doubt.None, decides: this.rules.inMod || givesBool(name) });
+    if (!isTensorMethod(name) || (uncertainty !== Uncertainty.None && name === 'at')) return;
+    this.reach(call, {
+      uncertainty: Uncertainty.None,
+      isTruthValue: this.rules.inMod || givesBool(name),
+    });
   }
 
   /** Into a helper, which may run no op, and so be on no stack. */
@@ -211,25 +221,26 @@ export class Flow {
     const { syntax, code, rules, depth } = this;
     const args: readonly AnyNode[] = call.arguments;
     const index = args.indexOf(argument);
-    if (index < 0 || depth === DEPTH || !(value.decides || rules.inMod || rules.infers)) return;
+    if (index < 0 || depth === DEPTH || !(value.isTruthValue || rules.inMod || rules.infers))
+      return;
     if (args.slice(0, index).some(({ type }) => type === 'SpreadElement')) return;
     const local = syntax.definitionOf(calleeOf(call));
     const helper = isFunction(local) ? { code, fn: local, bound: 0 } : code.resolve?.(local);
     if (!helper) return;
     // Among bools alone, `a || b` gives no default.
     const amongBools = args.length > 1 && args.every((arg) => isPredicate(syntax, arg));
-    const passed = doubted(value, amongBools ? Doubt.Result : Doubt.Parameter);
+    const passed = weakened(value, amongBools ? Uncertainty.Result : Uncertainty.Parameter);
     const flow = new Flow(helper.code, helper.fn, rules, depth + 1);
     const { result } = flow.fromParameter(helper.bound + index, passed);
-    if (result) this.reach(call, isFunction(local) ? result : doubted(result, Doubt.Result));
+    if (result) this.reach(call, isFunction(local) ? result : weakened(result, Uncertainty.Result));
   }
 
-  private giveBack(node: AnyNode, value: Value): void {
+  private returnValue(node: AnyNode, value: Value): void {
     const { syntax, fn } = this;
     if (!fn || syntax.functionAround(node) !== fn || fn.async || fn.generator) return;
     const last = fn.body.type === 'BlockStatement' ? fn.body.body.at(-1) : undefined;
     const result = this.joined(value, node, syntax.resultsOf(fn));
-    this.result = !last || alwaysLeaves(last) ? result : doubted(result, Doubt.Optional);
+    this.result = !last || alwaysLeaves(last) ? result : weakened(result, Uncertainty.Optional);
   }
 }
 

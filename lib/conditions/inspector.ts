@@ -43,14 +43,14 @@ function inspecting<T>(body: (ask: Ask, session: Inspector.Session) => T): T | u
   }
 }
 
-let keeper: Inspector.Session | undefined;
+let idleSession: Inspector.Session | undefined;
 
 /** V8 drops the counts of block coverage when its last debugger leaves, so one that never pauses stays. */
 function keepDebugger(): void {
-  if (keeper) return;
-  keeper = connect();
-  keeper.post('Debugger.enable');
-  keeper.post('Debugger.setSkipAllPauses', { skip: true });
+  if (idleSession) return;
+  idleSession = connect();
+  idleSession.post('Debugger.enable');
+  idleSession.post('Debugger.setSkipAllPauses', { skip: true });
 }
 
 export function findScript(test: (script: ParsedScript) => boolean): Script | undefined {
@@ -81,18 +81,18 @@ export interface Internals {
 }
 
 /** The protocol can name a value only through a global one. */
-const HANDOVER = 'flashtrace.conditions';
+const GLOBAL_KEY = 'flashtrace.conditions';
 
 export function internalsOf(fn: Callable): Internals {
   const box: { fn: Callable; found: Record<string, unknown> } = { fn, found: {} };
   inspecting((ask) => {
     const evaluate = (path: string): string | undefined =>
       ask<Partial<Inspector.Runtime.EvaluateReturnType>>('Runtime.evaluate', {
-        expression: `globalThis[Symbol.for('${HANDOVER}')]?.${path}`,
+        expression: `globalThis[Symbol.for('${GLOBAL_KEY}')]?.${path}`,
       }).result?.objectId;
-    Reflect.set(globalThis, Symbol.for(HANDOVER), box);
+    Reflect.set(globalThis, Symbol.for(GLOBAL_KEY), box);
     const [objectId, found] = [evaluate('fn'), evaluate('found')];
-    Reflect.deleteProperty(globalThis, Symbol.for(HANDOVER));
+    Reflect.deleteProperty(globalThis, Symbol.for(GLOBAL_KEY));
     const { internalProperties = [] } = ask<Properties>('Runtime.getProperties', {
       objectId,
       ownProperties: true,

@@ -6,7 +6,7 @@ import { isProxy } from 'node:util/types';
 import { mode } from '../core/mode';
 import { isOwn, pathOf } from '../core/site';
 import { Tensor } from '../core/tensor';
-import { Doubt, Flow, type Code, type Rules, type Value } from './flow';
+import { Uncertainty, Flow, type Code, type Rules, type Value } from './flow';
 import { internalsOf, type Callable, type Internals } from './inspector';
 import { isTensorFunction, isTensorMethod } from './library';
 import { ConditionError, type Misuse } from './misuse';
@@ -143,9 +143,12 @@ export function checkParameters(fn: Callable, args: readonly unknown[]): void {
   const inMod = !!mode.mod;
   const values = args.map((arg): Value | undefined => {
     if (!(arg instanceof Tensor)) return undefined;
-    if (inMod) return { doubt: Doubt.None, decides: true };
+    if (inMod) return { uncertainty: Uncertainty.None, isTruthValue: true };
     // A compiled body's argument may be optional, so only a single bool can be a misuse.
-    return { doubt: Doubt.Parameter, decides: arg.dtype === 'bool' && arg.numel() === 1 };
+    return {
+      uncertainty: Uncertainty.Parameter,
+      isTruthValue: arg.dtype === 'bool' && arg.numel() === 1,
+    };
   });
   const [kinds, kind] = [passed.get(fn) ?? new Set<string>(), JSON.stringify(values)];
   const root = values.some(Boolean) && !kinds.has(kind) ? Closure.of(fn, undefined) : undefined;

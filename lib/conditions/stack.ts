@@ -3,7 +3,7 @@
 import type { AnyNode, CallExpression } from 'acorn';
 import { mode } from '../core/mode';
 import { framesOf, isOwn, layerOf, type Site } from '../core/site';
-import { Doubt, doubted, Flow, type Value } from './flow';
+import { Uncertainty, weakened, Flow, type Value } from './flow';
 import { IS_V8 } from './inspector';
 import { givesBool, isTensorFunction, isTensorMethod, WRAPPERS } from './library';
 import { ConditionError, type Misuse } from './misuse';
@@ -22,10 +22,10 @@ const nameOf = (frame: Frame): string => frame.getFunctionName() ?? '';
 const folderOf = (frame: Frame): string => layerOf(frame.getFileName() ?? '') ?? '';
 
 /** The trap of a proxy around a module's method, which gives what that does. */
-const isRelay = (frame: Frame): boolean =>
+const isProxyTrap = (frame: Frame): boolean =>
   nameOf(frame) === 'apply' && isLibrary(frame) && folderOf(frame) === 'nn';
 
-/** Stacks with nothing to refuse, each as far as a tensor could be returned along it. */
+/** The call stacks that have been checked, each cut where a tensor can be returned no further. */
 const passed = new Set<string>();
 
 function refuse({ script }: Parsed, misuse: Misuse): never {
@@ -66,7 +66,7 @@ function isFixed(syntax: Syntax, call: CallExpression): boolean {
 
 function followReturns(entry: string, callers: readonly Frame[]): void {
   const inMod = !!mode.mod;
-  let value: Value | undefined = { doubt: Doubt.None, decides: givesBool(entry) };
+  let value: Value | undefined = { uncertainty: Uncertainty.None, isTruthValue: givesBool(entry) };
   for (const [i, frame] of callers.entries()) {
     const isSearch = isBuiltIn(frame) && SEARCHES.test(nameOf(frame));
     const user = isSearch ? (callers[i + 1] as Frame | undefined) : frame;
@@ -75,11 +75,11 @@ function followReturns(entry: string, callers: readonly Frame[]): void {
     if (!value || !parsed || call?.type !== 'CallExpression') return;
     if (isSearch) {
       const misuse = { node: call, use: 'condition', operator: `${nameOf(frame)}()` } as const;
-      return value.doubt === Doubt.None ? refuse(parsed, misuse) : undefined;
+      return value.uncertainty === Uncertainty.None ? refuse(parsed, misuse) : undefined;
     }
     const { syntax } = parsed;
     const isDirect = i === 0 && lastNameOf(calleeOf(call)) === entry;
-    if (!isDirect && !isFixed(syntax, call)) value = doubted(value, Doubt.Result);
+    if (!isDirect && !isFixed(syntax, call)) value = weakened(value, Uncertainty.Result);
     const rules = { inMod, infers: false, report: (misuse: Misuse) => refuse(parsed, misuse) };
     const flow: Flow = new Flow({ syntax }, syntax.functionAround(call), rules);
     value = flow.fromExpression(call, value).result;
@@ -91,10 +91,10 @@ function followReturns(entry: string, callers: readonly Frame[]): void {
  * that op. For a stack that it has seen, it only reads the frames.
  */
 export function checkConditions(site: Site): void {
-  const frames = IS_V8 ? framesOf(site).filter((frame) => !isRelay(frame)) : [];
+  const frames = IS_V8 ? framesOf(site).filter((frame) => !isProxyTrap(frame)) : [];
   const first = frames.findIndex(isUser);
   if (first < 1 || !givesTensor(frames[first - 1])) return;
-  // The ops of the library's own mods are none of attention's caller's.
+  // An op in one of the library's own mods says nothing about the code that called attention.
   if (frames.slice(0, first).some((frame) => nameOf(frame) === 'callChecked')) return;
   const entry = nameOf(frames[first - 1]);
   const callers = callersFrom(frames, first);

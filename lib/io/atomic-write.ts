@@ -1,10 +1,9 @@
 // Replacing a file while other saves, of any thread or process, do so too or are killed. No lock is
 // taken, since a killed save would hold it for ever.
 //
-// A save makes a hidden draft when it is called, named so that it sorts after the earlier ones, and
-// marks it as ready once it is whole. Then it takes the latest ready draft, its own or another's,
-// removes those before it, and renames it. So a draft gives way only to a later one that is whole,
-// and none can replace a later one.
+// When it is called, a save creates a hidden temporary file, named to sort after those of earlier saves,
+// and marks it as ready once it is complete. It then takes the latest ready file, its own or another's,
+// removes the earlier ones, and renames it onto the target. So an older save never replaces a newer one.
 import { createHash, randomBytes } from 'node:crypto';
 import {
   existsSync,
@@ -40,16 +39,16 @@ function isRunning(pid: number): boolean {
   }
 }
 
-/** In milliseconds. A whole draft has had its `mtime` set back. */
+/** In milliseconds. A complete temporary file has had its `mtime` set back. */
 function idleTime(path: string, stamp: 'ctimeMs' | 'mtimeMs'): number {
   return Date.now() - (statSync(path, { throwIfNoEntry: false })?.[stamp] ?? Infinity);
 }
 
-/** Drafts have a folder of their own, which is quick to list however many files are beside it. */
-const draftsFolder = (folder: string): string =>
+/** Temporary files have a folder of their own, which is quick to list however many files are beside it. */
+const tempFolder = (folder: string): string =>
   join(folder, `.flashtrace-${process.getuid?.() ?? 0}.tmp`);
 
-/** Any save that ends removes the drafts' folder if it is empty, so making it may take another try. */
+/** Any save that ends removes the temporary folder if it is empty, so making it may take another try. */
 export function createHidden(path: string, text: string, mode?: number): void {
   for (;;) {
     try {
@@ -67,10 +66,10 @@ export function createHidden(path: string, text: string, mode?: number): void {
   }
 }
 
-/** The hidden files of one save. `id` is TARGET-TICKET-MACHINE-PID-TAG. */
-export class Draft {
+/** The hidden files of one save. `id` is TARGET-SEQUENCE-MACHINE-PID-TAG. */
+export class TempFiles {
   readonly target: string;
-  readonly ticket: number;
+  readonly sequence: number;
   readonly tag: string;
   private readonly machine: string;
   private readonly pid: number;
@@ -86,16 +85,16 @@ export class Draft {
     folder: string,
     readonly id: string,
   ) {
-    const [target, ticket, machine, pid, tag] = id.split('-');
-    [this.target, this.ticket, this.machine, this.pid, this.tag] = [
+    const [target, sequence, machine, pid, tag] = id.split('-');
+    [this.target, this.sequence, this.machine, this.pid, this.tag] = [
       target,
-      +ticket,
+      +sequence,
       machine,
       +pid,
       tag,
     ];
     [this.data, this.mark, this.journal] = ['tmp', 'ready', 'shards'].map((kind) =>
-      join(draftsFolder(folder), `${id}.${kind}`),
+      join(tempFolder(folder), `${id}.${kind}`),
     );
   }
 
@@ -103,7 +102,7 @@ export class Draft {
     return existsSync(this.data);
   }
 
-  /** A ready one is left for a while, since saves that gave way to it may yet rename it. */
+  /** A ready one is left for a while, since an earlier save may yet rename it. */
   get isAbandoned(): boolean {
     const idle = idleTime(this.data, 'ctimeMs');
     if (this.machine !== thisMachine()) return idle > HOUR;
@@ -116,15 +115,15 @@ export class Draft {
 const NAME = /^(\w{8}-\d{13}-\w{8}-\d+-\w{8})\.(?:tmp|ready|shards)$/;
 
 /** The saves that have left any file in a folder, earliest first for each target. */
-export function draftsIn(folder: string): Draft[] {
+export function tempFilesIn(folder: string): TempFiles[] {
   let names: string[] = [];
   try {
-    names = readdirSync(draftsFolder(folder));
+    names = readdirSync(tempFolder(folder));
   } catch (error) {
     if (!isMissing(error)) throw error;
   }
   const ids = new Set(names.flatMap((name) => NAME.exec(name)?.[1] ?? []));
-  return [...ids].sort().map((id) => new Draft(folder, id));
+  return [...ids].sort().map((id) => new TempFiles(folder, id));
 }
 
 /** For what only tidies up, or what some file systems lack. */
@@ -132,8 +131,8 @@ export const ignore = (): void => undefined;
 
 const searched = new Set<string>();
 
-/** Drafts of the first release lie beside their targets, and name no process. One search will do. */
-function strayDrafts(folder: string): string[] {
+/** Release 0.1 left its temporary files beside their targets. Each folder is searched for them once. */
+function legacyTempFiles(folder: string): string[] {
   if (searched.has(folder)) return [];
   searched.add(folder);
   return readdirSync(folder)
@@ -144,23 +143,26 @@ function strayDrafts(folder: string): string[] {
 
 /** Removes what killed saves have left, but for their journals. */
 export async function removeAbandoned(folder: string): Promise<void> {
-  const over = draftsIn(folder).filter((draft) => !draft.isPending || draft.isAbandoned);
-  for (const file of [...strayDrafts(folder), ...over.flatMap(({ data, mark }) => [data, mark])])
+  const over = tempFilesIn(folder).filter((temp) => !temp.isPending || temp.isAbandoned);
+  for (const file of [
+    ...legacyTempFiles(folder),
+    ...over.flatMap(({ data, mark }) => [data, mark]),
+  ])
     await rm(file, { force: true }).catch(ignore);
 }
 
 /** It stays if it holds anything. */
-export function removeDraftsFolder(folder: string): Promise<void> {
-  return rmdir(draftsFolder(folder)).catch(ignore);
+export function removeTempFolder(folder: string): Promise<void> {
+  return rmdir(tempFolder(folder)).catch(ignore);
 }
 
 let lastCall = 0;
 
-/** One save's turn at a path. Making it is synchronous, so turns follow the order of the calls. */
-export class Replacement {
+/** One save to a path. The constructor is synchronous, so saves are ordered as their calls are. */
+export class AtomicWrite {
   readonly target: string;
   readonly folder: string;
-  readonly draft: Draft;
+  readonly temp: TempFiles;
   /** In milliseconds. It becomes the file's time, so that files compare as their calls do. */
   readonly calledAt = (lastCall = Math.max(Date.now(), lastCall + 0.01));
   private readonly old: { identity: string | undefined; mode: number | undefined };
@@ -176,21 +178,21 @@ export class Replacement {
     this.folder = dirname(this.target);
 
     const target = shortHash(basename(this.target));
-    const earlier = draftsIn(this.folder).filter((draft) => draft.target === target);
-    const ticket = Math.max(Date.now(), (earlier.at(-1)?.ticket ?? 0) + 1);
-    const fields = [target, String(ticket).padStart(13, '0'), thisMachine(), process.pid];
-    this.draft = new Draft(this.folder, [...fields, randomBytes(4).toString('hex')].join('-'));
-    createHidden(this.draft.data, '', (this.old.mode ?? 0o666) | 0o600);
+    const earlier = tempFilesIn(this.folder).filter((temp) => temp.target === target);
+    const sequence = Math.max(Date.now(), (earlier.at(-1)?.sequence ?? 0) + 1);
+    const fields = [target, String(sequence).padStart(13, '0'), thisMachine(), process.pid];
+    this.temp = new TempFiles(this.folder, [...fields, randomBytes(4).toString('hex')].join('-'));
+    createHidden(this.temp.data, '', (this.old.mode ?? 0o666) | 0o600);
   }
 
-  /** The drafts for this path, this one among them. */
-  rivals(): Draft[] {
-    return draftsIn(this.folder).filter(({ target }) => target === this.draft.target);
+  /** The saves under way to this path, this one among them. */
+  concurrent(): TempFiles[] {
+    return tempFilesIn(this.folder).filter(({ target }) => target === this.temp.target);
   }
 
-  /** `write` fills the draft. When this returns, the path holds that, or a later save's contents. */
+  /** `write` fills the temporary file. When this returns, the path holds that, or a later save's contents. */
   async complete(write: () => Promise<void>): Promise<void> {
-    const { data, mark } = this.draft;
+    const { data, mark } = this.temp;
     try {
       try {
         await write();
@@ -199,7 +201,7 @@ export class Replacement {
         await writeFile(mark, '');
       } catch (error) {
         // A later save has removed this one's files.
-        if (!isMissing(error) || this.draft.isPending) throw error;
+        if (!isMissing(error) || this.temp.isPending) throw error;
       }
       if (!(await this.renameLatest())) this.expectReplaced();
       await syncFolder(this.folder).catch(ignore);
@@ -208,17 +210,17 @@ export class Replacement {
     }
   }
 
-  /** False where another save has done it. */
+  /** False if another save has already done the rename. */
   private async renameLatest(): Promise<boolean> {
     for (;;) {
-      const rivals = this.rivals();
-      const isReady = (draft: Draft): boolean =>
-        draft.isPending && (draft.id === this.draft.id || existsSync(draft.mark));
-      const at = rivals.findLastIndex((draft) => draft.id >= this.draft.id && isReady(draft));
+      const concurrent = this.concurrent();
+      const isReady = (temp: TempFiles): boolean =>
+        temp.isPending && (temp.id === this.temp.id || existsSync(temp.mark));
+      const at = concurrent.findLastIndex((temp) => temp.id >= this.temp.id && isReady(temp));
       if (at < 0) return false;
-      for (const { data } of rivals.slice(0, at)) await rm(data, { force: true });
+      for (const { data } of concurrent.slice(0, at)) await rm(data, { force: true });
       try {
-        await rename(rivals[at].data, this.target);
+        await rename(concurrent[at].data, this.target);
         return true;
       } catch (error) {
         if (!isMissing(error)) throw error;

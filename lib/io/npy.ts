@@ -18,7 +18,7 @@ import {
   type InputSource,
 } from './files';
 import { LOAD_OPTIONS, readTensors, type LoadOptions } from './safetensors/load';
-import { chunksOf, writeHeld, type Held } from './safetensors/save';
+import { chunksOf, writeAtomically, type SavedTensor } from './safetensors/save';
 
 const MAGIC = '\x93NUMPY';
 /** NumPy's own limit is 10,000. */
@@ -145,7 +145,7 @@ export async function loadNpy(
   );
 }
 
-function* contentsOf(held: Held): Generator<Uint8Array, void> {
+function* contentsOf(held: SavedTensor): Generator<Uint8Array, void> {
   const { dtype, shape } = held.tensor;
   const sizes = shape.length === 1 ? `${shape[0]},` : shape.join(', ');
   const text = `{'descr': '${DESCRIPTIONS[dtype]}', 'fortran_order': False, 'shape': (${sizes}), }`;
@@ -165,7 +165,7 @@ export async function saveNpy(path: FileLocation, tensor: Tensor): Promise<void>
   const target = pathOf('saveNpy', path);
   const { dtype } = expectTensor('saveNpy', 'tensor', tensor);
   using stored = noGrad(() => tensor.to(dtype in DESCRIPTIONS ? dtype : 'float32'));
-  await writeHeld('saveNpy', target, { tensor: stored }, false, ({ draft }, [held]) =>
-    writeContents(draft.data, contentsOf(held)),
+  await writeAtomically('saveNpy', target, { tensor: stored }, false, ({ temp }, [held]) =>
+    writeContents(temp.data, contentsOf(held)),
   );
 }

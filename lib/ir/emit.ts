@@ -1,4 +1,4 @@
-// An expression as CUDA or HIP source, in the verbs of native/gpu/expression.cuh. Sizes, strides and
+// An expression as CUDA or HIP source, in the primitives of native/gpu/expression.cuh. Sizes, strides and
 // numbers are parameters, so that only ranks and dtypes need other code.
 import type { SourceFile } from '../backend/addon';
 import { generatedLaunch, modulesOf, targetOf, type Parameter } from '../backend/code';

@@ -12,7 +12,7 @@ export const calls: Call[] = [];
 
 type Method = (...args: unknown[]) => unknown;
 
-const NOTING: ProxyHandler<Method> = {
+const TRACKING: ProxyHandler<Method> = {
   apply(method, module: unknown, args: unknown[]) {
     if (!isModule(module)) return method.apply(module, args);
     calls.push({ module, args });
@@ -30,7 +30,7 @@ const watched = new WeakSet<object>();
 export function watchMethod(holder: object, name: string): void {
   const method: unknown = Object.getOwnPropertyDescriptor(holder, name)?.value;
   if (typeof method !== 'function' || watched.has(method)) return;
-  const value = new Proxy(method as Method, NOTING);
+  const value = new Proxy(method as Method, TRACKING);
   watched.add(value);
   Reflect.defineProperty(holder, name, { value });
 }

@@ -1,5 +1,6 @@
-// Layers that a module uses and cannot find, as in a #private field or a closure. One counts once it
-// has had a gradient, so a frozen layer, or a teacher under noGrad, may well be kept that way.
+// Detects layers that a module uses but `parameters()` cannot find, as in a #private field or a closure,
+// so that they are not silently left untrained or unsaved. Only a layer that has had a gradient is an
+// error: a frozen one, or a teacher under noGrad, may be hidden on purpose.
 import { FlashtraceError, formatShape } from '../backend/errors';
 import { captureSite, userLine } from '../core/site';
 import type { Tensor } from '../core/tensor';
@@ -8,23 +9,23 @@ import { isFoundIn, isModule, membersOf, type Member } from './members';
 import type { Module } from './module';
 
 /** What is known of a module. It does not refer to the module, which parameters may outlive. */
-class Ledger {
+class ModuleRecord {
   /** The parameters and layers whose use has been looked into. */
   readonly examined = new WeakSet<object>();
   /** The hidden parameters that have had a gradient, each with its layer's description. */
   readonly hidden = new Map<Tensor, string>();
-  /** The ledgers of the modules that were under this one when it was asked for its parameters. */
-  readonly listed = new Set<Ledger>();
+  /** The records of the modules that were under this one when it was asked for its parameters. */
+  readonly listed = new Set<ModuleRecord>();
 }
 
 /** What is known of a parameter. */
-class Standing {
-  /** The modules that have given it as one of theirs. */
-  readonly listers = new Set<Ledger>();
+class ParameterRecord {
+  /** The modules whose `parameters()` have included it. */
+  readonly listedBy = new Set<ModuleRecord>();
   /** The modules that hide it, until its next gradient. */
-  readonly hiders = new Map<Ledger, string>();
-  /** What the largest of those calls it, and how many members that one has. */
-  naming?: { readonly lister: Ledger; readonly size: number; readonly names: string[] };
+  readonly hiddenBy = new Map<ModuleRecord, string>();
+  /** Its names in the largest module that has listed it, and that module's count of members. */
+  naming?: { readonly listing: ModuleRecord; readonly size: number; readonly names: string[] };
   isOptimized = false;
   /** Whether the program has asked for it by itself, as for a model of its own. */
   isKnown = false;
@@ -35,8 +36,8 @@ function lazily<Key extends object, T>(make: () => T): (key: Key) => T {
   return (key) => made.get(key) ?? (made.set(key, make()).get(key) as T);
 }
 
-const ledgerOf = lazily<Module, Ledger>(() => new Ledger());
-const standingOf = lazily<Tensor, Standing>(() => new Standing());
+const moduleRecordOf = lazily<Module, ModuleRecord>(() => new ModuleRecord());
+const parameterRecordOf = lazily<Tensor, ParameterRecord>(() => new ParameterRecord());
 
 /** Until these are true, a gradient and a step have nothing to check. */
 let [isAnySuspected, isAnyHidden] = [false, false];
@@ -47,16 +48,16 @@ function privateNames(module: Module): string[] {
   return [...new Set(String(module.constructor).match(/(?<=this\.)#[\w$]+/g))];
 }
 
-/** A callback may use any layer of the caller's, which is likelier where the host has none private. */
-function isLent(target: object, host: Module): boolean {
+/** Whether `target` came in through the arguments. A callback is assumed to bring it, unless `host` has private fields. */
+function isPassedIn(target: object, host: Module): boolean {
   const [{ args }] = calls;
   const hasCallback = args.some((arg) => typeof arg === 'function');
   return (hasCallback && privateNames(host).length === 0) || isFoundIn(args, target);
 }
 
 /** The running module that hides `target`, if one does, and the layer that it called. */
-function findHider(target: object): { host: Module; layer?: Module } | undefined {
-  const { examined } = ledgerOf(calls[0].module);
+function findHidingModule(target: object): { host: Module; layer?: Module } | undefined {
+  const { examined } = moduleRecordOf(calls[0].module);
   if (examined.has(target)) return undefined;
   const members = membersOf(calls[0].module);
   for (const { member } of members) examined.add(member);
@@ -65,7 +66,7 @@ function findHider(target: object): { host: Module; layer?: Module } | undefined
   const modules = calls.map(({ module }) => module);
   const layer = modules.find((module) => isFoundIn([module], target));
   const host = modules[(layer ? modules.indexOf(layer) : modules.length) - 1];
-  return isLent(target, host) ? undefined : { host, layer };
+  return isPassedIn(target, host) ? undefined : { host, layer };
 }
 
 function usedBy(host: Module): string {
@@ -76,7 +77,7 @@ function usedBy(host: Module): string {
 
 /** An op is recording that its result depends on `parameter`. */
 export function noteUse(parameter: Tensor): void {
-  const found = calls.length > 0 && findHider(parameter);
+  const found = calls.length > 0 && findHidingModule(parameter);
   if (!found) return;
   const { host, layer } = found;
   // A layer that has been put in eval mode by itself is not meant to learn.
@@ -84,22 +85,22 @@ export function noteUse(parameter: Tensor): void {
   const name = layer && membersOf(layer).find(({ member }) => member === parameter)?.name;
   const shape = formatShape(parameter.shape);
   const what = layer ? `${classOf(layer)} (${name} ${shape})` : `Parameter ${shape}`;
-  standingOf(parameter).hiders.set(ledgerOf(host), `the ${what} ${usedBy(host)}`);
+  parameterRecordOf(parameter).hiddenBy.set(moduleRecordOf(host), `the ${what} ${usedBy(host)}`);
   isAnySuspected = true;
 }
 
 export function noteGradient(parameter: Tensor): void {
   if (!isAnySuspected) return;
-  const { hiders } = standingOf(parameter);
-  for (const [{ hidden }, description] of hiders) hidden.set(parameter, description);
-  isAnyHidden ||= hiders.size > 0;
-  hiders.clear();
+  const { hiddenBy } = parameterRecordOf(parameter);
+  for (const [{ hidden }, description] of hiddenBy) hidden.set(parameter, description);
+  isAnyHidden ||= hiddenBy.size > 0;
+  hiddenBy.clear();
 }
 
 /** `module` is giving out these of its parameters. */
 export function noteRead(module: Module, parameters: Iterable<Tensor>): void {
   if (calls.some((call) => call.module !== module)) return;
-  for (const parameter of parameters) standingOf(parameter).isKnown = true;
+  for (const parameter of parameters) parameterRecordOf(parameter).isKnown = true;
 }
 
 /** `root`, which has these members, is giving `parameters` as all of its own. */
@@ -108,40 +109,42 @@ export function noteListing(
   members: readonly Member[],
   parameters: readonly Tensor[],
 ): void {
-  const lister = ledgerOf(root);
+  const listing = moduleRecordOf(root);
   const size = members.length;
   const names = new Map<object, string[]>(parameters.map((parameter) => [parameter, []]));
-  lister.listed.clear();
+  listing.listed.clear();
   for (const { name, member } of members) {
     names.get(member)?.push(name);
     if (!isModule(member)) continue;
-    lister.listed.add(ledgerOf(member));
+    listing.listed.add(moduleRecordOf(member));
     // As a field, it did not yet exist when `Module`'s constructor ran.
     watchMethod(member, 'forward');
   }
   for (const parameter of parameters) {
-    const standing = standingOf(parameter);
-    standing.listers.add(lister);
-    if (standing.naming?.lister === lister || size >= (standing.naming?.size ?? 0))
-      standing.naming = { lister, size, names: names.get(parameter) ?? [] };
+    const record = parameterRecordOf(parameter);
+    record.listedBy.add(listing);
+    if (record.naming?.listing === listing || size >= (record.naming?.size ?? 0))
+      record.naming = { listing, size, names: names.get(parameter) ?? [] };
   }
   noteRead(root, parameters);
 }
 
 /** Its dotted paths in the largest module that has listed it. */
 export function namesOf(parameter: Tensor): readonly string[] {
-  return standingOf(parameter).naming?.names ?? [];
+  return parameterRecordOf(parameter).naming?.names ?? [];
 }
 
 export function noteOptimizer(parameters: readonly Tensor[]): void {
-  for (const parameter of parameters) standingOf(parameter).isOptimized = true;
+  for (const parameter of parameters) parameterRecordOf(parameter).isOptimized = true;
 }
 
 /** The learning parameters that these modules hide, but for those that a larger model shares with them. */
-function* hiddenIn(ledgers: Iterable<Ledger>): Generator<[Tensor, string]> {
-  for (const ledger of ledgers) {
-    for (const [parameter, description] of ledger.hidden) {
-      const isShared = [...standingOf(parameter).listers].some(({ listed }) => listed.has(ledger));
+function* hiddenIn(records: Iterable<ModuleRecord>): Generator<[Tensor, string]> {
+  for (const record of records) {
+    for (const [parameter, description] of record.hidden) {
+      const isShared = [...parameterRecordOf(parameter).listedBy].some(({ listed }) =>
+        listed.has(record),
+      );
       if (!isShared && parameter.isLeaf && !parameter.disposed) yield [parameter, description];
     }
   }
@@ -153,9 +156,11 @@ const REMEDY =
 /** Before a step on parameters that modules gave as all of theirs. */
 export function expectAllTrained(parameters: readonly Tensor[]): void {
   if (!isAnyHidden) return;
-  const listers = new Set(parameters.flatMap((parameter) => [...standingOf(parameter).listers]));
-  for (const [parameter, description] of hiddenIn([...listers].flatMap((l) => [...l.listed]))) {
-    if (standingOf(parameter).isOptimized) continue;
+  const listedBy = new Set(
+    parameters.flatMap((parameter) => [...parameterRecordOf(parameter).listedBy]),
+  );
+  for (const [parameter, description] of hiddenIn([...listedBy].flatMap((l) => [...l.listed]))) {
+    if (parameterRecordOf(parameter).isOptimized) continue;
     throw new FlashtraceError(
       'INVALID_ARGUMENT',
       `step: ${description}, so parameters() misses it. It has a gradient, and no optimizer would update it. ${REMEDY}`,
@@ -167,12 +172,12 @@ export function expectAllTrained(parameters: readonly Tensor[]): void {
 export function expectAllSaved(
   where: string,
   root: Module,
-  isElsewhere = (parameter: Tensor): boolean => standingOf(parameter).isKnown,
+  isElsewhere = (parameter: Tensor): boolean => parameterRecordOf(parameter).isKnown,
 ): void {
   if (!isAnyHidden) return;
   const members = new Set<object>(membersOf(root).map(({ member }) => member));
-  const ledgers = root.modules().map(ledgerOf);
-  for (const [parameter, description] of hiddenIn(ledgers)) {
+  const records = root.modules().map(moduleRecordOf);
+  for (const [parameter, description] of hiddenIn(records)) {
     if (members.has(parameter) || isElsewhere(parameter)) continue;
     throw new FlashtraceError(
       'INVALID_ARGUMENT',
@@ -183,9 +188,9 @@ export function expectAllSaved(
 
 /** `layer`, on which neither train() nor eval() has ever been called, is about to act on its mode. */
 export function expectModeReaches(layer: Module): void {
-  const found = calls.length > 0 && !calls[0].module.peekTraining() && findHider(layer);
+  const found = calls.length > 0 && !calls[0].module.peekTraining() && findHidingModule(layer);
   if (!found) return;
-  ledgerOf(calls[0].module).examined.delete(layer);
+  moduleRecordOf(calls[0].module).examined.delete(layer);
   throw new FlashtraceError(
     'INVALID_ARGUMENT',
     `the ${classOf(layer)} ${usedBy(found.host)}, so eval() has left it in training mode. Keep it in a public field, or call its own train() or eval()`,

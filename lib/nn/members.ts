@@ -14,12 +14,12 @@ export interface Member {
 type Kind = 'module' | 'tensor' | 'optimizer';
 
 const kinds = new WeakMap<object, Kind>();
-let enrolled = 0;
+let registrations = 0;
 
 /** Called by the constructors. An optimizer refers to parameters that are not its own. */
-export function enrol(made: object, kind: Kind): void {
+export function registerKind(made: object, kind: Kind): void {
   kinds.set(made, kind);
-  enrolled += 1;
+  registrations += 1;
 }
 
 export const isModule = (value: unknown): value is Module =>
@@ -36,10 +36,10 @@ type Name = string | number;
 
 const join = (path: string, name: Name): string => `${path}${path && '.'}${name}`;
 
-/** More values than this are data. */
+/** A container with more values than this is taken for data, and its search is cached. */
 const LARGE = 1000;
 
-/** Keys that read alike, as objects do, give way to positions. */
+/** A map's keys as names, or their positions where two keys print alike, as objects do. */
 function namesOfKeys(map: ReadonlyMap<unknown, unknown>): Name[] {
   const names = Array.from(map.keys(), (key) =>
     isObject(key) && !('toString' in key) ? '' : String(key),
@@ -75,13 +75,13 @@ interface Place {
   readonly value: object;
 }
 
-/** What was found among much data. It holds until another module, member or optimizer is made. */
-const searched = new WeakMap<object, { enrolled: number; found: Place[] }>();
+/** Cached searches of large containers. Each is valid until another module, member or optimizer is made. */
+const searched = new WeakMap<object, { registrations: number; found: Place[] }>();
 
 /** The nearest members and optimizers under `root`, each once. A loop, since data can be deep. */
 function search(root: object): Place[] {
   const earlier = searched.get(root);
-  if (earlier?.enrolled === enrolled) return earlier.found;
+  if (earlier?.registrations === registrations) return earlier.found;
   const found: Place[] = [];
   const links = new Map<object, [parent: object, name: Name] | undefined>([[root, undefined]]);
   let visits = 0;
@@ -97,11 +97,11 @@ function search(root: object): Place[] {
       if (mayHoldMembers(child) && !links.has(child)) links.set(child, [value, name]);
     });
   }
-  if (visits > LARGE) searched.set(root, { enrolled, found });
+  if (visits > LARGE) searched.set(root, { registrations, found });
   return found;
 }
 
-/** What lies along direct paths: through modules, arrays, maps and plain objects. */
+/** The members along direct paths: through modules, arrays, maps and plain objects. */
 class Walk {
   /** A tied one comes once for each path. */
   readonly members: Omit<Member, 'isIndirect'>[] = [];

@@ -11,7 +11,7 @@ import { readPlacement, type Placement } from '../ops/layout/copies';
 import { splitAs } from '../ops/sharding/marks';
 import { watchMethods } from './calls';
 import { expectAllSaved, expectModeReaches, noteListing, noteRead } from './hidden';
-import { enrol, membersOf, type Member } from './members';
+import { registerKind, membersOf, type Member } from './members';
 import { Buffer, ModuleTensor, Parameter } from './parameter';
 import { compareState, type LoadResult, type StateDict } from './state';
 
@@ -24,7 +24,7 @@ export abstract class Module {
   #isModeSet = false;
 
   constructor() {
-    enrol(this, 'module');
+    registerKind(this, 'module');
     watchMethods(new.target.prototype, Module.prototype);
   }
 

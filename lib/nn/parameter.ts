@@ -5,7 +5,7 @@ import { noGrad } from '../core/mode';
 import { keep } from '../core/scope';
 import { Tensor } from '../core/tensor';
 import { noteGradient, noteUse } from './hidden';
-import { enrol } from './members';
+import { registerKind } from './members';
 
 /** A tensor that is part of a module's state. It shares `data`'s memory if that is contiguous. */
 export abstract class ModuleTensor extends Tensor {
@@ -14,7 +14,7 @@ export abstract class ModuleTensor extends Tensor {
     super(source);
     source.dispose();
     keep(this);
-    enrol(this, 'tensor');
+    registerKind(this, 'tensor');
   }
 }
 

@@ -34,7 +34,7 @@ const STENCILS = [
 ];
 
 /** Evenly spread over [0, 1), with no period that a tensor's shape could share. */
-const scatter = (i: number): number => ((i + 1) * 0.6180339887498949) % 1;
+const quasiRandom = (i: number): number => ((i + 1) * 0.6180339887498949) % 1;
 
 /** The arguments that have `requiresGrad`, or if none has, all that could. */
 export function variablesOf({ op, args }: Subject): NamedTensor[] {
@@ -70,7 +70,7 @@ export function withLeaves(
 /** Fixed weights, exact in every float dtype, that make one number of an output. */
 function weightsFor(output: Tensor): Float32Array {
   return new Float32Array(output.numel()).map(
-    (_, i) => (i % 3 === 1 ? -1 : 1) * (0.25 + Math.floor(48 * scatter(i)) / 64),
+    (_, i) => (i % 3 === 1 ? -1 : 1) * (0.25 + Math.floor(48 * quasiRandom(i)) / 64),
   );
 }
 
@@ -91,7 +91,7 @@ export function gradientsOf(output: Tensor, leaves: readonly Tensor[]): Tensor[]
 }
 
 /** One output's dependence on one variable, around the given arguments. */
-class Slopes {
+class FiniteDifferences {
   private readonly weights: Float32Array;
   private readonly centre: ArrayLike<number>;
   private readonly typical: number;
@@ -114,7 +114,7 @@ class Slopes {
   }
 
   /** The slope along one element, if `claimed` is not it. `scale` is the size of the whole gradient. */
-  refute(position: number, claimed: number, scale: number): number | undefined {
+  findMismatch(position: number, claimed: number, scale: number): number | undefined {
     const value = this.values[position];
     if (!Number.isFinite(value)) return undefined;
     const { step: relativeStep, tolerance } = PRECISIONS[this.dtype] as {
@@ -161,7 +161,7 @@ class Slopes {
 
 function probesOf(count: number): number[] {
   return Array.from({ length: Math.min(count, MAX_PROBES) }, (_, i) =>
-    count <= MAX_PROBES ? i : Math.floor(count * scatter(i)),
+    count <= MAX_PROBES ? i : Math.floor(count * quasiRandom(i)),
   );
 }
 
@@ -183,9 +183,9 @@ function checkOutput(subject: Subject, variables: readonly NamedTensor[], index:
   grads?.forEach((grad, i) => {
     const claimed = grad.dataSync();
     const scale = largestFinite(claimed);
-    const slopes = new Slopes(subject, variables[i], index, output);
+    const differences = new FiniteDifferences(subject, variables[i], index, output);
     for (const position of probesOf(claimed.length)) {
-      const measured = slopes.refute(position, claimed[position], scale);
+      const measured = differences.findMismatch(position, claimed[position], scale);
       if (measured === undefined) continue;
       const [ours, theirs] = [claimed[position], measured].map((slope) =>
         Number(slope.toPrecision(5)),

@@ -45,13 +45,13 @@ export function readIndexEntries(state: StateDict): [string, number][] {
     });
 }
 
-/** Whether one is the other as a larger model names it. */
+/** Whether one name is a suffix of the other, as `weight` is of `head.weight`. */
 function areNested(first: string, second: string): boolean {
   const [a, b] = [first, second].map((name) => `.${name.replace(/#\d+$/, '')}`);
   return a.endsWith(b) || b.endsWith(a);
 }
 
-/** The saved index of each parameter. Those that no name settles keep their order. */
+/** The saved index of each parameter. Those with no matching name are matched in order. */
 export function matchByName(saved: ReadonlyMap<string, number>, names: readonly Names[]): number[] {
   const free = new Set(names.keys());
   const matched = names.map((aliases) => {

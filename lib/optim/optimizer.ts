@@ -7,7 +7,7 @@ import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import type { TensorType } from '../core/tensor-type';
 import { expectAllTrained, noteOptimizer } from '../nn/hidden';
-import { enrol } from '../nn/members';
+import { registerKind } from '../nn/members';
 import { compareState, type StateDict } from '../nn/state';
 import { zerosLike } from '../ops/creation';
 import { tensor } from '../ops/host/data';
@@ -32,7 +32,7 @@ import {
 } from './state';
 
 /** A parameter's state, and what the parameter and its group were like when that was last made. */
-interface Held {
+interface CachedState {
   readonly state: OptimizerState;
   readonly type: TensorType;
   readonly sharding: string;
@@ -70,7 +70,7 @@ export abstract class Optimizer<Settings extends object = object> {
   readonly paramGroups: readonly (ParamGroup & Settings & CommonSettings)[];
   /** The settings of a group that was given none. */
   readonly defaults: Readonly<Settings & CommonSettings>;
-  readonly #states = new Map<Tensor, Held>();
+  readonly #states = new Map<Tensor, CachedState>();
   readonly #names: readonly Names[];
   /** Which gradient of each parameter the last step used. */
   readonly #used = new Map<Tensor, { serial: number; version: number }>();
@@ -104,7 +104,7 @@ export abstract class Optimizer<Settings extends object = object> {
         );
     });
     this.#names = distinctNames(this.parameters);
-    for (const holder of [this, ...this.paramGroups]) enrol(holder, 'optimizer');
+    for (const holder of [this, ...this.paramGroups]) registerKind(holder, 'optimizer');
     noteOptimizer(this.parameters);
   }
 
@@ -227,7 +227,7 @@ export abstract class Optimizer<Settings extends object = object> {
     return state;
   }
 
-  /** @internal Those that no step has used yet, as amid an accumulation, under keys such as `0.grad`. */
+  /** @internal The gradients that no step has used yet, as during accumulation, under keys such as `0.grad`. */
   pendingGradients(): StateDict {
     return Object.fromEntries(
       this.parameters.flatMap((weight, i) => {
@@ -308,21 +308,21 @@ export abstract class Optimizer<Settings extends object = object> {
 
   /** Made at first use, and moved or split when its parameter has been. */
   #stateOf(weight: Tensor, group: ParamGroup): OptimizerState {
-    const held = this.#states.get(weight);
+    const cached = this.#states.get(weight);
     const { type } = weight;
     const [sharding, revision] = [describeSharding(weight.sharding), group.stateRevision];
-    if (held?.type === type && held.sharding === sharding && held.revision === revision)
-      return held.state;
+    if (cached?.type === type && cached.sharding === sharding && cached.revision === revision)
+      return cached.state;
     const settings = group.currentSettings();
     const fresh = outsideGraph(() => {
       const made = this.createState(weight, settings as Settings);
       const state = ownedState(`${this.constructor.name}'s createState`, made);
-      // Zeros will do: a master weight that does not round to its parameter is taken from it again.
+      // Zeros will do, since each step resets the master weight wherever it differs from the parameter.
       if (settings.masterWeights && weight.dtype !== 'float32')
         state.masterWeight = zerosLike(weight, { dtype: 'float32' });
       return state;
     });
-    const state = held?.state ?? {};
+    const state = cached?.state ?? {};
     renewState(state, fresh);
     this.#states.set(weight, { state, type, sharding, revision });
     return state;

@@ -1,4 +1,4 @@
-// Loss scaling. The scale, the verdict on each step and the skipping all stay on the device.
+// Loss scaling. The scale, the test for overflow and the skipping all stay on the device.
 import type { Device } from '../backend/device';
 import { badArgument, FlashtraceError } from '../backend/errors';
 import {

@@ -1,5 +1,5 @@
 // What an optimizer keeps for one parameter. Its tensors stay where they are from step to step, so
-// that a compiled step and a state dict go on showing them.
+// that a compiled step and a state dict always see the current values.
 import { badArgument, FlashtraceError } from '../backend/errors';
 import { describeSharding } from '../backend/world/mesh';
 import { expectShape, expectTensor, isPlainObject } from '../core/checks';
@@ -36,25 +36,28 @@ export function ownedState(where: string, made: unknown): OptimizerState {
 
 class NeedsGraph extends Error {}
 
-const REFUSING_BACKLOG: OpRecorder = {
+const REFUSE_PENDING_INPUTS: OpRecorder = {
   record(_, inputs) {
     if (inputs.some(({ storage }) => storage.backlog)) throw new NeedsGraph();
   },
 };
 
-/** Runs `make` at once, so that a first step's graph is like the next one's, unless it reads a tensor of that graph. */
+/**
+ * Runs `make` eagerly, so that creating state does not give the first compiled step a graph of its own.
+ * If `make` reads a tensor that the graph has yet to compute, it becomes part of the graph after all.
+ */
 export function outsideGraph<T>(make: () => T): T {
   const run = (): T => temporaries(make);
   if (!mode.tracer) return untraced(run);
   try {
-    return withMode({ tracer: undefined, tape: REFUSING_BACKLOG, grad: false }, run);
+    return withMode({ tracer: undefined, tape: REFUSE_PENDING_INPUTS, grad: false }, run);
   } catch (error) {
     if (error instanceof NeedsGraph) return withMode({ grad: false }, run);
     throw error;
   }
 }
 
-/** Makes `state` like `fresh`, whose handles it takes over, and keeps the values that it has. */
+/** Gives `state` the keys, devices and shardings of `fresh`, keeping its own values. It consumes `fresh`. */
 export function renewState(state: OptimizerState, fresh: OptimizerState): void {
   for (const name of Object.keys(state)) {
     if (name in fresh) continue;
@@ -84,7 +87,7 @@ export function applyUpdate(
   update: (weight: Tensor, grad: Tensor, state: OptimizerState) => void,
 ): void {
   const master = masterWeight as Tensor | undefined;
-  // A master weight that does not round to its parameter is taken from it again.
+  // Where the parameter has been changed from outside, as by a load, its float32 copy is reset to it.
   master?.copy_(select(master.to(weight.dtype).eq(weight), master, weight));
   const changed = { ...state };
   update(master ?? weight, grad.to('float32'), changed);
@@ -98,13 +101,13 @@ export function applyUpdate(
     }
     const value = expectTensor(where, `state.${name}`, changed[name]);
     expectShape(where, `state.${name}`, value, state[name].shape, 'as createState made it');
-    // It may show another entry, which is about to change.
+    // It may be a view of another entry, which is about to change.
     return value.clone();
   });
   assigned.forEach((name, i) => state[name].copy_(values[i]));
 }
 
-/** The host does not know `skip`, so the change is made either way. */
+/** Makes the change, then restores the old values where `skip` is true, since only the device knows `skip`. */
 export function undoneIf(skip: Tensor, { weight, state }: Update, change: () => void): void {
   const targets = [weight, ...Object.values(state)];
   const before = targets.map((target) => target.clone());

@@ -1,5 +1,5 @@
-// A checkpoint leaves its history in place, so gradients take the paths that they would anyway. Only the
-// memory behind what the history saved goes. One node in front of the results replays the ops to refill it.
+// Activation checkpointing. The history stays as it is, so gradients take their usual paths, but the memory
+// of its saved tensors is freed. A node in front of the results recomputes them in the backward pass.
 import { FlashtraceError } from '../backend/errors';
 import { Storage } from '../backend/storage';
 import { viewOf } from '../backend/view';
@@ -11,7 +11,7 @@ import { temporaries, tensorsIn } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { Tape } from './tape';
 
-const NOT_REFILLED = {
+const NOT_RECOMPUTED = {
   error: () =>
     new FlashtraceError(
       'AUTOGRAD',
@@ -19,7 +19,7 @@ const NOT_REFILLED = {
     ),
 };
 
-function moveOnto(tensor: Tensor, storage: Storage): void {
+function setStorage(tensor: Tensor, storage: Storage): void {
   const { epoch } = tensor;
   tensor.point({ ...viewOf(tensor), storage });
   tensor.epoch = epoch;
@@ -33,29 +33,29 @@ function nodesSince(start: Node, outputs: readonly Tensor[]): Node[] {
   return [...nodes];
 }
 
-/** Frees what the nodes saved of the tape's results, and gives the emptied handles by placeholder. */
-function empty(nodes: readonly Node[], tape: Tape): Map<Storage, Tensor[]> {
+/** Frees what the nodes saved of the tape's results, and gives the freed handles by placeholder. */
+function freeSavedTensors(nodes: readonly Node[], tape: Tape): Map<Storage, Tensor[]> {
   for (const node of nodes) node.expectIntact();
-  const emptied = new Map<Storage, Tensor[]>();
+  const freed = new Map<Storage, Tensor[]>();
   for (const saved of nodes.flatMap((node) => node.saved)) {
     const { tensor } = saved;
     const placeholder = tape.madeAs(tensor.storage);
     if (!placeholder) continue;
-    if (!emptied.get(placeholder)?.push(tensor)) emptied.set(placeholder, [tensor]);
-    moveOnto(tensor, new Storage(tensor.device, 0, NOT_REFILLED));
-    // Each backward pass refills it before it reads it, so it cannot go stale.
+    if (!freed.get(placeholder)?.push(tensor)) freed.set(placeholder, [tensor]);
+    setStorage(tensor, new Storage(tensor.device, 0, NOT_RECOMPUTED));
+    // Each backward pass recomputes it before it reads it, so it cannot go stale.
     saved.version = undefined;
   }
-  return emptied;
+  return freed;
 }
 
-/** Passes gradients on unchanged, once the handles are refilled. Made out here, it holds no result. */
-function refilling(tape: Tape, emptied: ReadonlyMap<Storage, readonly Tensor[]>): Derivative {
-  const refill = (placeholder: Storage, storage: Storage): void => {
-    for (const tensor of emptied.get(placeholder) ?? [])
-      if (!tensor.disposed) moveOnto(tensor, storage);
+/** Passes gradients on unchanged, after recomputing the freed tensors. As a separate function it captures no result. */
+function recomputeThenPass(tape: Tape, freed: ReadonlyMap<Storage, readonly Tensor[]>): Derivative {
+  const restore = (placeholder: Storage, storage: Storage): void => {
+    for (const tensor of freed.get(placeholder) ?? [])
+      if (!tensor.disposed) setStorage(tensor, storage);
   };
-  return (grads) => (recomputing(() => tape.replay(refill)), grads);
+  return (grads) => (recomputing(() => tape.replay(restore)), grads);
 }
 
 function record<T>(run: () => T): T {
@@ -69,18 +69,18 @@ function record<T>(run: () => T): T {
     if (outputs.length > 0) tape.expectUnchangedInputs();
     for (const output of outputs) expectCurrentHistory('checkpoint', 'a result', output);
     const nodes = nodesSince(start, outputs);
-    const emptied = empty(nodes, tape);
-    tape.trim(new Set(emptied.keys()));
-    const gate = new Node(
+    const freed = freeSavedTensors(nodes, tape);
+    tape.trim(new Set(freed.keys()));
+    const recompute = new Node(
       'checkpoint',
       outputs.map(inputOf),
       outputs.length,
       [...tape.inputs.values()],
-      refilling(tape, emptied),
+      recomputeThenPass(tape, freed),
     );
     // What a compiled function ran inside `fn` is replayed as a graph too.
-    gate.compiled ??= nodes.find(({ compiled }) => compiled)?.compiled;
-    outputs.forEach((output, i) => output.setOrigin(gate.outputs[i]));
+    recompute.compiled ??= nodes.find(({ compiled }) => compiled)?.compiled;
+    outputs.forEach((output, i) => output.setOrigin(recompute.outputs[i]));
     return result;
   } catch (error) {
     for (const { tensor } of tape.inputs.values()) tensor.dispose();

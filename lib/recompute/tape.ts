@@ -21,7 +21,7 @@ function placeholderFor({ device, bytes }: Storage): Storage {
   return new Storage(device, bytes);
 }
 
-/** Takes down the ops on placeholders, and holds what they read from outside. */
+/** Records the ops on placeholders, and holds what they read from outside. */
 export class Tape implements OpRecorder {
   private nodes: TapeNode[] = [];
   /** By placeholder. For a random generator it is a copy, from before the first draw. */

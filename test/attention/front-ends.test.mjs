@@ -1,7 +1,7 @@
 // Each front end against the reference, with the meaning that its original documents.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { droppedIn, evaluate, judgeOf, problemOf } from '../../selftest/attention.mjs';
+import { droppedIn, evaluate, checkerFor, problemOf } from '../../selftest/attention.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 
 const swap = (x) => x.transpose(1, 2);
@@ -12,7 +12,7 @@ onEachDevice("attention's front ends", (device) => {
     it(title, () => {
       const p = problemOf({ queries: 20, keys: 27, dim: 16, ...description }, 'float16');
       edit(p);
-      const judge = judgeOf(p, p.dropout && droppedIn(evaluate(p, 'cpu').sDmask));
+      const checkResults = checkerFor(p, p.dropout && droppedIn(evaluate(p, 'cpu').sDmask));
       const bothPasses = ({ dOut, ...args }) => {
         const [q, k, v] = [args.q, args.k, args.v].map((x) =>
           Object.assign(x.detach(), { requiresGrad: true }),
@@ -21,8 +21,8 @@ onEachDevice("attention's front ends", (device) => {
         const [dq, dk, dv] = ft.grad(out, [q, k, v], { gradOutputs: dOut });
         return { out, dq, dk, dv };
       };
-      judge(evaluate(p, device, bothPasses), 'eager');
-      judge(evaluate(p, device, ft.compile(bothPasses, { fullgraph: true })), 'compiled');
+      checkResults(evaluate(p, device, bothPasses), 'eager');
+      checkResults(evaluate(p, device, ft.compile(bothPasses, { fullgraph: true })), 'compiled');
     });
   }
 

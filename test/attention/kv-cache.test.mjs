@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import fc from 'fast-check';
 import * as ft from 'flashtrace';
-import { evaluate, FLOATS, judgeOf, onEachPath, problemOf } from '../../selftest/attention.mjs';
+import { evaluate, FLOATS, checkerFor, onEachPath, problemOf } from '../../selftest/attention.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 
 const sometimes = (arbitrary) => fc.option(arbitrary, { nil: undefined, freq: 2 });
@@ -57,7 +57,7 @@ onEachDevice('flashAttnWithKvcache', (device) => {
             dtype,
           );
           const count = Math.min(p.queries, ...kvLengths);
-          const judge = judgeOf(p);
+          const checkResults = checkerFor(p);
 
           const decode = (a) => {
             // The last keys are taken out of the caches, and handed in as new.
@@ -96,7 +96,7 @@ onEachDevice('flashAttnWithKvcache', (device) => {
           };
           onEachPath(device, (path) => {
             const eager = evaluate(p, device, decode);
-            judge(eager, path);
+            checkResults(eager, path);
             assert.deepEqual(evaluate(p, device, ft.compile(decode, { fullgraph: true })), eager);
           });
         },
@@ -171,9 +171,9 @@ onEachDevice('flashAttnWithKvcache', (device) => {
     for (const dtype of FLOATS) {
       it(`attends as the reference does, in ${dtype}`, () => {
         const p = problemOf({ ...sizes, kvLengths: [149, 40], kvStarts: [17, 0] }, dtype);
-        const judge = judgeOf(p);
+        const checkResults = checkerFor(p);
         onEachPath(device, (path) =>
-          judge(
+          checkResults(
             evaluate(p, device, (a) => prefill(p, a)),
             path,
           ),
@@ -184,7 +184,7 @@ onEachDevice('flashAttnWithKvcache', (device) => {
     it('reports a bad page, but not one that the window has left behind', () => {
       const p = problemOf({ ...sizes, batch: 1, kvLengths: [150], window: [60, 0] }, 'float16');
       const spoiled = (column) => evaluate(p, device, (a) => prefill(p, a, withPage(column, 99)));
-      judgeOf(p)(spoiled(0), 'the first page');
+      checkerFor(p)(spoiled(0), 'the first page');
       assert.throws(() => spoiled(5), {
         code: 'INDEX_OUT_OF_RANGE',
         message: /blockTable.* of 99/,

@@ -1,7 +1,7 @@
 // Scores so large that a float32 `lse` loses the log of the row's total. The matrix has more.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { evaluate, FLOATS, judgeOf, onEachPath, problemOf } from '../../selftest/attention.mjs';
+import { evaluate, FLOATS, checkerFor, onEachPath, problemOf } from '../../selftest/attention.mjs';
 import { verifyMods } from '../support/attention-mods.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 
@@ -96,7 +96,7 @@ onEachDevice('attention at large scores', (device) => {
         const [dq, dk, dv] = ft.ops.attentionBackward({ ...args, dOut, out, lse });
         return { dq, dk, dv };
       };
-      onEachPath(device, (path) => judgeOf(p)(evaluate(p, device, raw), path));
+      onEachPath(device, (path) => checkerFor(p)(evaluate(p, device, raw), path));
     }
   });
 
@@ -111,6 +111,6 @@ onEachDevice('attention at large scores', (device) => {
       const [dk, dv] = [1, 2].map((i) => ft.cat([first[i], second[i]], 1));
       return { dq: first[0].add(second[0]), dk, dv };
     };
-    onEachPath(device, (path) => judgeOf(p)(evaluate(p, device, inParts), path));
+    onEachPath(device, (path) => checkerFor(p)(evaluate(p, device, inParts), path));
   });
 });

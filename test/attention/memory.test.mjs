@@ -5,7 +5,7 @@ import {
   ARRANGEMENT_NAMES,
   evaluate,
   FLOATS,
-  judgeOf,
+  checkerFor,
   onEachPath,
   problemOf,
   verify,
@@ -50,14 +50,14 @@ onEachDevice("attention's memory", (device) => {
     it(`takes expanded keys, and the expanded gradient of a sum, in ${dtype}`, () => {
       const p = problemOf({ kvHeads: 1, queries: 70 }, dtype);
       p.dOut.fill(1);
-      const judge = judgeOf(p);
+      const checkResults = checkerFor(p);
       const summed = ({ q, k, v }) => {
         for (const leaf of [q, k, v]) leaf.requiresGrad = true;
         const out = ft.attention(q, k.expand(q.shape), v.expand(q.shape));
         out.sum().backward();
         return { out, dq: q.grad, dk: k.grad, dv: v.grad };
       };
-      onEachPath(device, (path) => judge(evaluate(p, device, summed), path));
+      onEachPath(device, (path) => checkResults(evaluate(p, device, summed), path));
     });
 
     // `problemOf` fills all such rows with NaN.

@@ -5,7 +5,7 @@ import {
   droppedIn,
   evaluate,
   FLOATS,
-  judgeOf,
+  checkerFor,
   onEachPath,
   problemOf,
   verify,
@@ -152,7 +152,7 @@ onEachDevice("attention's numbers", (device) => {
 
   it('merges partial attention through lse, gradients included', () => {
     const p = problemOf({ queries: 40, keys: 90 }, 'float32');
-    const judge = judgeOf(p);
+    const checkResults = checkerFor(p);
     const merged = ({ q, k, v, dOut }) => {
       for (const leaf of [q, k, v]) leaf.requiresGrad = true;
       const [keys, values] = [k, v].map((x) => x.split([50, 40], 1));
@@ -165,7 +165,7 @@ onEachDevice("attention's numbers", (device) => {
       const [dq, dk, dv] = ft.grad(out, [q, k, v], { gradOutputs: dOut });
       return { out, dq, dk, dv };
     };
-    onEachPath(device, (path) => judge(evaluate(p, device, merged), path));
+    onEachPath(device, (path) => checkResults(evaluate(p, device, merged), path));
   });
 
   it('gives a sequence the same bits whatever else is in the batch', () => {

@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { readFileSync } from 'node:fs';
 import * as ft from 'flashtrace';
-import { FLOATS, judgeOf, problemOf } from '../../selftest/attention.mjs';
+import { FLOATS, checkerFor, problemOf } from '../../selftest/attention.mjs';
 import { reference, rounder } from '../../selftest/reference.mjs';
 
 const fixture = JSON.parse(readFileSync(new URL('../fixtures/attention.json', import.meta.url)));
@@ -33,7 +33,7 @@ describe("the tests' reference for attention", () => {
       const p = problemOf({ queries: 100, window: [40, 0] }, dtype);
       const wrong = reference({ ...p, window: [41, 0] });
       for (const name of ['out', 'lse', 'dq', 'dk', 'dv'])
-        assert.throws(() => judgeOf(p)({ [name]: wrong[name] }), /is off by/, name);
+        assert.throws(() => checkerFor(p)({ [name]: wrong[name] }), /is off by/, name);
     });
   }
 });

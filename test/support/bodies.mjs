@@ -24,7 +24,7 @@ export function bodySourcesOf(fn) {
 
 let ofEveryStep;
 
-/** Of ops that use every verb of native/gpu/expression.cuh. */
+/** Of ops that use every primitive of native/gpu/expression.cuh. */
 export function everyStepSources() {
   return (ofEveryStep ??= bodySourcesOf(() => {
     const [x, index] = ['bfloat16', 'int32'].map((dtype) => ft.zeros([3, 13], { dtype }));

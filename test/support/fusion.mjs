@@ -22,7 +22,7 @@ function whyNoCompiler() {
 /** A suite that needs the CUDA addon and NVRTC, and no GPU. */
 export const withCompiler = (...args) => (whyNoCompiler() ? describe.skip : describe)(...args);
 
-/** Calls `fn`, while each graph's one stretch of tasks goes through `change`. */
+/** Calls `fn`, while each graph's one segment of tasks goes through `change`. */
 function intercepting(change, fn) {
   const { optimise } = optimiser;
   optimiser.optimise = (nodes, temporaries, specialised) =>
@@ -51,7 +51,7 @@ export function planOf(fn) {
   };
 }
 
-/** Of one chain that uses every verb of native/gpu/fused.cuh. */
+/** Of one chain that uses every primitive of native/gpu/fused.cuh. */
 export function everyVerbSources() {
   const everyVerb = (x, state) => {
     const dropped = ft.dropout(x.to('bfloat16').softmax().to('float16'), { p: 0.5 });

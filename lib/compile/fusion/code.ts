@@ -1,4 +1,4 @@
-// Builds the body of a fused kernel, in the verbs of native/gpu/fused.cuh.
+// Builds the body of a fused kernel, in the primitives of native/gpu/fused.cuh.
 import type { Parameter } from '../../backend/code';
 import type { View } from '../../backend/view';
 import { FALLIBLE_IN_INT32 } from '../../core/faults';

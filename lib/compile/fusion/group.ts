@@ -34,7 +34,7 @@ function commonRefinement(shapes: readonly Shape[]): Shape | undefined {
   return sizes.every(Number.isInteger) ? sizes : undefined;
 }
 
-/** Merges the dims that every view lets it, but for across the start of the `columns`. */
+/** Merges the adjacent dims that are contiguous in every view, but keeps the `columns` apart from the rows. */
 function coarsest(shape: Shape, views: readonly View[], columns?: number): Shape {
   const merged: number[] = [];
   shape.forEach((size, dim) => {
@@ -48,7 +48,7 @@ function coarsest(shape: Shape, views: readonly View[], columns?: number): Shape
 }
 
 /** Whether each thread sees what it would have seen with the members run one after another. */
-function isOrderly(parts: readonly Part[]): boolean {
+function isRaceFree(parts: readonly Part[]): boolean {
   const written = new Map<number, View>();
   const loads: View[] = [];
   for (const { member } of parts) {
@@ -60,7 +60,7 @@ function isOrderly(parts: readonly Part[]): boolean {
     for (const view of member.writes) {
       const { serial } = view.storage;
       const earlier = loads.filter(({ storage }) => storage.serial === serial);
-      // A row's leader could store before another of its threads has loaded.
+      // One thread of a row could store the element before another has loaded it.
       if (earlier.some((load) => !sameView(load, view) || repeatsElements(load))) return false;
       if (!sameView(written.get(serial) ?? view, view)) return false;
       written.set(serial, view);
@@ -114,7 +114,7 @@ export class Group {
       group.rows < MAX_ROWS &&
       group.columns < MAX_ROWS * 256 &&
       (columns ?? group.columns) === group.columns;
-    return fits && isOrderly(parts) ? group : undefined;
+    return fits && isRaceFree(parts) ? group : undefined;
   }
 
   /** This group and then a `later` one as one, if they share data and can be one kernel. */

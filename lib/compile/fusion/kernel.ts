@@ -78,8 +78,8 @@ export class FusedKernel {
     for (const { reads, writes } of members) {
       for (const view of reads) {
         if (written.has(view.storage) || valueOf(view)) continue;
-        const [verb, operand] = this.access('load', view);
-        known.push({ view, value: code.define(`${verb}(${operand})`) });
+        const [primitive, operand] = this.access('load', view);
+        known.push({ view, value: code.define(`${primitive}(${operand})`) });
       }
       for (const { storage } of writes) written.add(storage);
     }
@@ -99,13 +99,13 @@ export class FusedKernel {
 
     for (const view of latest.values()) {
       if (!isWanted(view.storage)) continue;
-      const [verb, operand] = this.access('store', view);
-      code.statements.push(`${verb}(${operand}, ${valueOf(view)});`);
+      const [primitive, operand] = this.access('store', view);
+      code.statements.push(`${primitive}(${operand}, ${valueOf(view)});`);
       this.stores.push(view);
     }
   }
 
-  private access(action: 'load' | 'store', view: View): [verb: string, operand: string] {
+  private access(action: 'load' | 'store', view: View): [primitive: string, operand: string] {
     const strides = padded(
       view.strides.map((stride, dim) => (view.shape[dim] > 1 ? stride : 0)),
       0,

@@ -3,7 +3,7 @@ import { Footprint, type Task, type Touches } from '../passes/task';
 import { Group, MAX_MEMBERS } from './group';
 import { memberOf } from './member';
 
-/** How many units back a task looks for company. Moving work further would keep memory for longer. */
+/** How many units back a task looks for a group to join. Moving work further would keep memory for longer. */
 const WINDOW = 24;
 
 /** One task, or a group of them, with all that they touch. */

@@ -12,7 +12,7 @@ import { NumberInputs, type Constants } from './numbers';
 import type { Entry } from '../trace/recordings';
 import { textOf } from './text';
 
-/** Past this many, a new graph writes all that the others do, and takes their place. */
+/** Past this many for one recording, they are replaced by one graph that writes all of their outputs. */
 const MAX_GRAPHS = 8;
 
 /** The bytes of a storage that a graph reaches, counted from its first view. */
@@ -67,7 +67,7 @@ export class Graph {
 
     this.numbers = new NumberInputs(numbers);
     const plain = path.map(({ node }) => nodeOf(node, place));
-    // Taken before repeats are merged, since sizes that happen to be equal can make one.
+    // Taken before repeated ops are merged, since two ops may be equal only at some sizes.
     this.structure = structureOf(withoutDeadNodes(plain, isObserved));
     const nodes = plain.map((node, i) => (path[i].varies ? this.numbers.readBy(node) : node));
     const results = outputs.map((slot) => placeholders[slot]);

@@ -56,7 +56,7 @@ export function nodeOf(
   return { op, device, args, out, uses, writes };
 }
 
-/** Keeps the nodes that lead to a write that `isObserved` after the run, and by default the collectives. */
+/** Dead code elimination: keeps the nodes that an observed storage depends on, and by default the collectives. */
 export function withoutDeadNodes<T extends Pick<GraphNode, 'op' | 'uses' | 'writes'>>(
   nodes: readonly T[],
   isObserved: (storage: Storage) => boolean,

@@ -11,7 +11,7 @@ import { broadcastView } from '../../core/shape';
 import { nodeOf, type GraphNode, type OpCall } from './node';
 import { textOf } from './text';
 
-/** An op in full but for where its tensors are, with the numbers that may become inputs set apart. */
+/** A call as text, without its tensors' addresses. The numbers that may become inputs are kept apart. */
 export interface Outline {
   readonly text: string;
   readonly numbers: string;

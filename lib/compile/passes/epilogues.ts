@@ -1,4 +1,4 @@
-// Gives the pointwise op that follows a matrix product or a sum to that one's own kernel.
+// Folds the pointwise op that follows a matrix product or a sum into that kernel, as its epilogue.
 import { backendOf } from '../../backend/device';
 import type { Launch } from '../../backend/launch';
 import { viewOf, type View } from '../../backend/view';

@@ -1,5 +1,5 @@
-// Has attention write its results where a join would copy them. The gradient of a packed qkv
-// projection then needs no pass of its own.
+// Makes attention write its results straight into the output of the `cat` that would copy them. The
+// gradient of a packed qkv projection then needs no copy.
 import { viewOf, type View } from '../../backend/view';
 import { viewStrides } from '../../core/shape';
 import { isWhole, soleLaunch, taskOf, usesByStorage, type StorageTest, type Task } from './task';

@@ -1,5 +1,5 @@
 // Lets an op write its result over an input that nothing reads again. A language model's logits are
-// its largest tensor, and their gradient would otherwise stand beside them at the step's peak.
+// its largest tensor, and their gradient would otherwise double that at the step's peak of memory.
 import type { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
 import { isWhole, sameView, usesByStorage, type StorageTest, type Task } from './task';
@@ -12,18 +12,18 @@ function overwritable({ launches }: Task): readonly (View | undefined)[] {
   return kernel === 'CrossEntropyBackward' ? [tensors[4], tensors[0]] : [];
 }
 
-/** For each temporary that can take over another's memory, the first to have had that memory. */
+/** Maps each temporary that can reuse an input's memory to the storage that had that memory first. */
 export function overwrites(
   tasks: readonly Task[],
   isTemporary: StorageTest,
 ): Map<Storage, Storage> {
   const uses = usesByStorage(tasks);
-  const hosts = new Map<Storage, Storage>();
+  const reused = new Map<Storage, Storage>();
   tasks.forEach((task, place) => {
     const [out, ...inputs] = overwritable(task);
     if (!out || !isWhole(out) || !isTemporary(out.storage) || uses.get(out.storage)?.[0] !== place)
       return;
-    const spent = inputs.find(
+    const lastRead = inputs.find(
       (input) =>
         input?.dtype === out.dtype &&
         input.storage !== out.storage &&
@@ -32,7 +32,7 @@ export function overwrites(
         uses.get(input.storage)?.at(-1) === place &&
         inputs.every((other) => other?.storage !== input.storage || sameView(other, input)),
     );
-    if (spent) hosts.set(out.storage, hosts.get(spent.storage) ?? spent.storage);
+    if (lastRead) reused.set(out.storage, reused.get(lastRead.storage) ?? lastRead.storage);
   });
-  return hosts;
+  return reused;
 }

@@ -14,7 +14,7 @@ import {
 } from './task';
 import type { Temporaries } from './temporaries';
 
-/** In tasks: how near its late uses must be to the companion, and how long it must have lain unused. */
+/** In tasks: how near the activation's later uses must be to its derivative, and how long it must have been unused. */
 const NEAR = 6;
 const LONG = 16;
 
@@ -53,9 +53,9 @@ export function withRecomputation(
     const late = places.slice(resumed);
 
     const near = Array.from({ length: 2 * NEAR + 1 }, (_, i) => late[0] - NEAR + i);
-    const companion = near.find((at) => at in tasks && readsAll(tasks[at], inputs));
-    // A companion that reads the result too would gain nothing.
-    if (companion === undefined || late.includes(companion)) return;
+    const derivative = near.find((at) => at in tasks && readsAll(tasks[at], inputs));
+    // A derivative that reads the result too would gain nothing.
+    if (derivative === undefined || late.includes(derivative)) return;
     if (changes[place] <= late[late.length - 1]) return;
 
     const again = temporaries.add(new Storage(task.device, out.storage.bytes));

@@ -1,4 +1,5 @@
-// Merges ops that compute what an earlier one did, such as the casts of one input to three Linears.
+// Common subexpression elimination: merges ops that compute what an earlier one did, such as the casts of
+// one input to three Linears.
 import type { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
 import { listOf } from '../../core/dispatch/arguments';
@@ -15,18 +16,20 @@ export function withoutRepeats(
     writers.set(storage, (writers.get(storage) ?? 0) + 1);
 
   const numbers = new Map<Storage, number>();
-  /** By serial: a write through a stand-in changes the captured storage that it stands for. */
+  /** The time of the last write to each storage, by its serial. */
   const versions = new Map<number, number>();
   const describe = ({ storage, dtype, offset, shape, strides }: View): string => {
     if (!numbers.has(storage)) numbers.set(storage, numbers.size);
     return `${numbers.get(storage)}@${versions.get(storage.serial)} ${dtype} ${offset} ${shape.join()} ${strides.join()}`;
   };
 
-  const twins = new Map<Storage, Storage>();
-  const twinOf = (storage: Storage): Storage => twins.get(storage) ?? storage;
+  const replacements = new Map<Storage, Storage>();
+  const replacementOf = (storage: Storage): Storage => replacements.get(storage) ?? storage;
   const first = new Map<string, readonly View[]>();
   return nodes.flatMap((given, time) => {
-    const node = given.uses.some((storage) => twins.has(storage)) ? renamed(given, twinOf) : given;
+    const node = given.uses.some((storage) => replacements.has(storage))
+      ? renamed(given, replacementOf)
+      : given;
     const { op, args, device, writes } = node;
     const outputs = listOf(node.out);
     const isPure = op.launches && !op.custom && writes.length === outputs.length;
@@ -36,7 +39,7 @@ export function withoutRepeats(
       const key = `${op.name} ${device} ${results.join()} ${textOf(args, describe)}`;
       const earlier = first.get(key);
       if (earlier && writes.every(isTemporary)) {
-        outputs.forEach(({ storage }, i) => twins.set(storage, earlier[i].storage));
+        outputs.forEach(({ storage }, i) => replacements.set(storage, earlier[i].storage));
         return [];
       }
       first.set(key, outputs);
@@ -46,7 +49,10 @@ export function withoutRepeats(
   });
 }
 
-function renamed(node: GraphNode, twinOf: (storage: Storage) => Storage): GraphNode {
-  const args = mapArguments(node.args, (view) => ({ ...view, storage: twinOf(view.storage) }));
-  return { ...node, args, uses: node.uses.map(twinOf) };
+function renamed(node: GraphNode, replacementOf: (storage: Storage) => Storage): GraphNode {
+  const args = mapArguments(node.args, (view) => ({
+    ...view,
+    storage: replacementOf(view.storage),
+  }));
+  return { ...node, args, uses: node.uses.map(replacementOf) };
 }

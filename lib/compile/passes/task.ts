@@ -12,7 +12,7 @@ export interface Task {
   readonly device: Device;
   readonly launches: readonly Launch[];
   /** In place of launches: the node whose TypeScript kernel runs. */
-  readonly hosted?: GraphNode;
+  readonly typeScriptNode?: GraphNode;
   /** Every storage that it touches, and those of them that it writes. */
   readonly uses: readonly Storage[];
   readonly writes: readonly Storage[];
@@ -41,7 +41,8 @@ export function taskOf(
 export function lower(node: GraphNode): Task[] {
   const { op, args, out, device, uses, writes } = node;
   const { name, ordered } = op;
-  if (!isNative(op, device)) return [{ name, device, launches: [], hosted: node, uses, writes }];
+  if (!isNative(op, device))
+    return [{ name, device, launches: [], typeScriptNode: node, uses, writes }];
   const launches = launchesOf(op, args, out, device);
   if (launches.length > 1 && launches.every(({ kernel }) => kernel === 'Pointwise'))
     return launches.map((launch) => taskOf(name, device, [launch], writes));

@@ -1,6 +1,6 @@
 // Memory for what lives only during a run.
 import type { Device } from '../../backend/device';
-import { pack, type Tenant } from '../../backend/packing';
+import { pack, type LiveRange } from '../../backend/packing';
 import { Storage } from '../../backend/storage';
 import { overwrites } from '../passes/overwrite';
 import type { StorageTest, Task } from '../passes/task';
@@ -12,22 +12,22 @@ export interface ArenaPlan {
 
 /** Each storage has its place from its first use to its last. */
 export function planArena(tasks: readonly Task[], isTemporary: StorageTest): ArenaPlan {
-  const hosts = overwrites(tasks, isTemporary);
-  const tenants = new Map<Storage, Tenant>();
-  const byDevice = new Map<Device, Tenant[]>();
+  const reused = overwrites(tasks, isTemporary);
+  const ranges = new Map<Storage, LiveRange>();
+  const byDevice = new Map<Device, LiveRange[]>();
   tasks.forEach(({ uses }, time) => {
-    for (const storage of uses.filter(isTemporary).map((used) => hosts.get(used) ?? used)) {
+    for (const storage of uses.filter(isTemporary).map((used) => reused.get(used) ?? used)) {
       const { device, bytes } = storage;
       if (!byDevice.has(device)) byDevice.set(device, []);
-      const tenant = tenants.get(storage) ?? { bytes, first: time, last: time, offset: 0 };
-      if (!tenants.has(storage)) byDevice.get(device)?.push(tenant);
-      tenant.last = time;
-      tenants.set(storage, tenant);
+      const range = ranges.get(storage) ?? { bytes, first: time, last: time, offset: 0 };
+      if (!ranges.has(storage)) byDevice.get(device)?.push(range);
+      range.last = time;
+      ranges.set(storage, range);
     }
   });
   const bytes = new Map([...byDevice].map(([device, list]) => [device, pack(list)]));
-  const offsets = new Map([...tenants].map(([storage, { offset }]) => [storage, offset]));
-  for (const [guest, host] of hosts) offsets.set(guest, offsets.get(host) ?? 0);
+  const offsets = new Map([...ranges].map(([storage, { offset }]) => [storage, offset]));
+  for (const [output, input] of reused) offsets.set(output, offsets.get(input) ?? 0);
   return { offsets, bytes };
 }
 

@@ -1,4 +1,4 @@
-// A graph made ready to run. Each stretch of native ops on one device is one program and one call
+// A graph made ready to run. Each segment of native ops on one device is one program and one call
 // into the addon; a TypeScript kernel, such as a transfer, runs between two of them.
 import { codeCounts } from '../../backend/code';
 import type { Device } from '../../backend/device';
@@ -39,18 +39,18 @@ export class Executable {
     this.nodes = withoutRepeats(nodes, temporaries.has);
 
     const before = codeCounts.milliseconds;
-    const stretches = optimise(this.nodes, temporaries, !settings.dynamic);
+    const segments = optimise(this.nodes, temporaries, !settings.dynamic);
     this.codeTime = codeCounts.milliseconds - before;
-    this.kernels = stretches.flat().map(({ name }) => name);
-    this.plan = planArena(stretches.flat(), temporaries.has);
+    this.kernels = segments.flat().map(({ name }) => name);
+    this.plan = planArena(segments.flat(), temporaries.has);
 
     const unwritten = new Set(results);
-    this.steps = stretches.map((stretch) => {
-      const [{ hosted }] = stretch;
-      const step = hosted
-        ? new TypeScriptStep(hosted, this.plan)
-        : new NativeStep(stretch, this.plan, unwritten);
-      for (const storage of stretch.flatMap(({ uses }) => uses)) unwritten.delete(storage);
+    this.steps = segments.map((segment) => {
+      const [{ typeScriptNode }] = segment;
+      const step = typeScriptNode
+        ? new TypeScriptStep(typeScriptNode, this.plan)
+        : new NativeStep(segment, this.plan, unwritten);
+      for (const storage of segment.flatMap(({ uses }) => uses)) unwritten.delete(storage);
       return step;
     });
   }

@@ -19,7 +19,7 @@ export interface Step {
   dispose(): void;
 }
 
-/** A storage with no slot is the graph's own, and is where it is. */
+/** A storage with no slot belongs to the graph itself, and needs no binding. */
 function boundPlace(storage: Storage, places: Places): Place {
   return storage.slot < 0 ? { storage, byteOffset: 0 } : (places[storage.slot] as Place);
 }

@@ -1,5 +1,6 @@
 // Most of a step's ops are its backward pass. Built-in derivatives depend only on what the history
-// holds, so a pass over a history like an earlier one goes straight to where that one ended.
+// holds. So when a history matches an earlier one, the tracer skips the derivatives' JavaScript and
+// jumps to the position in the trie where that earlier pass ended.
 import { Storage } from '../../backend/storage';
 import { BYTES, type View } from '../../backend/view';
 import { listOf } from '../../core/dispatch/arguments';
@@ -66,7 +67,7 @@ interface Result {
   readonly detached: boolean;
 }
 
-export class Shortcut {
+export class CachedBackward {
   private readonly results: Result[] = [];
   private readonly slots: number;
 
@@ -101,10 +102,10 @@ export class Shortcut {
   }
 
   /** Leaves the gradients and the history as the pass would. */
-  take(pass: BackwardPass, sources: ReadonlyMap<Source, number>, bindings: Bindings): void {
+  replay(pass: BackwardPass, sources: ReadonlyMap<Source, number>, bindings: Bindings): void {
     const { steps, pending, retainGraph } = pass;
     const targets = [...sources.keys()];
-    const spent = targets.map((target) => pending.get(target));
+    const consumed = targets.map((target) => pending.get(target));
     bindings.extend(this.slots);
     for (const { source, view, type, detached } of this.results) {
       const { device, bytes, slot } = view.storage;
@@ -115,7 +116,7 @@ export class Shortcut {
       if (detached) grad.epoch = undefined;
       pending.set(targets[source], grad);
     }
-    spent.forEach((grad, i) => {
+    consumed.forEach((grad, i) => {
       if (grad && pending.get(targets[i]) === grad) pending.delete(targets[i]);
       grad?.dispose();
     });

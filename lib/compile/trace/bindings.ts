@@ -43,14 +43,17 @@ export class Bindings {
     return storage.backlog === this.backlog && storage.id === 0;
   }
 
-  /** An object as old as these ops. If a minor collection can free it, none of their handles has been promoted. */
+  /**
+   * An object that was allocated before these ops. If a minor collection frees it, none of their handles
+   * has moved to V8's old generation, where only a full collection would find it dead.
+   */
   takeSentinel(): object {
     const { sentinel } = this;
     this.sentinel = this;
     return sentinel;
   }
 
-  /** The fresh storages that some handle shows. */
+  /** The fresh storages that some tensor still refers to. */
   stillHeld(): Storage[] {
     return this.fresh.filter(({ holders }) => holders > 0);
   }

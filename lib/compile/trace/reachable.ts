@@ -32,7 +32,7 @@ let holdWeakly: Addon['holdWeakly'] | undefined;
  * Empties `objects` and runs the collector. Gives those that something else reaches, with holes for the
  * others. A tensor among those is released as if it had been disposed of.
  */
-export function survivorsAmong<T extends object>(objects: T[], full: boolean): (T | undefined)[] {
+export function reachableAmong<T extends object>(objects: T[], full: boolean): (T | undefined)[] {
   const storages = objects.map((object: Partial<Tensor>) => object.storage);
   const origins = objects.map((object: Partial<Tensor>) => object.origin);
   // eslint-disable-next-line @typescript-eslint/unbound-method

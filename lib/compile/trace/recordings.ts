@@ -4,19 +4,19 @@ import type { Signature } from '../../core/dispatch/signature';
 import type { GraphNode } from '../graph/node';
 import type { Graphs } from '../graph/graph';
 import type { Outline } from '../graph/numbers';
-import type { Shortcut } from './backward-cache';
+import type { CachedBackward } from './backward-cache';
 
-/** The least recently used makes way for the next. */
+/** Past this many, the least recently used is evicted. */
 export const MAX_RECORDINGS = 128;
 
 /** A place in the trie. */
 export class Position {
   /** The most recently followed comes first. */
   readonly branches: Entry[] = [];
-  /** Where a recording ends here. */
+  /** The compiled graphs, if a recording ends here. */
   graphs: Graphs | undefined;
-  /** Where backward passes start here. */
-  shortcuts: Shortcut[] | undefined;
+  /** The cached backward passes that start here. */
+  cachedBackwards: CachedBackward[] | undefined;
   /** True once no recording passes through it. */
   pruned = false;
 
@@ -37,8 +37,8 @@ export class Entry extends Position {
   constructor(
     readonly parent: Position,
     /** The slot and the offset of each of its tensors. */
-    readonly wiring: readonly unknown[],
-    /** That of the latest call that matched. Another can be equal, and `outline` then tells. */
+    readonly places: readonly unknown[],
+    /** The latest matching call's, for a quick test by identity. If that fails, `outline` is compared. */
     public signature: Signature,
     readonly outline: Outline,
     /** The op, on placeholders. */
@@ -52,7 +52,7 @@ export class Entry extends Position {
 
 export class Recordings {
   readonly root = new Position();
-  /** Raised whenever an entry starts to vary, which a shortcut past it would not know. */
+  /** Raised whenever an entry starts to vary, which invalidates the cached backward passes. */
   revision = 0;
   /** Whether some call has run no op at all. */
   hasEmpty = false;
@@ -60,7 +60,7 @@ export class Recordings {
   private readonly ends = new Set<Position>();
   private latest: Position | undefined;
 
-  /** `dropped` is told of each recording that makes way. */
+  /** `dropped` is told of each recording that is evicted. */
   constructor(private readonly dropped?: (graphs: Graphs) => void) {}
 
   /** Notes that the recording which ends at `end` is being run. */

@@ -7,7 +7,7 @@ import { mode } from '../../core/mode';
 import { Tensor } from '../../core/tensor';
 import { MAX_RECORDINGS } from './recordings';
 import { changed, describeLeaf, textOf } from '../graph/text';
-import type { Departure } from './tracer';
+import type { Divergence } from './tracer';
 
 const MAX_REASONS = 32;
 const MAX_DROPPED = 4096;
@@ -73,7 +73,7 @@ function describeView({ storage, dtype, shape, strides, offset }: View): string 
   return `tensor ${storage.slot} as ${dtype} ${formatShape(shape)} on ${storage.device} (strides ${formatShape(strides)}, offset ${offset})`;
 }
 
-function describeDeparture({ expected, found }: Departure): string {
+function describeDivergence({ expected, found }: Divergence): string {
   const [before, now] = [expected, found].map((entry) =>
     entry ? `${entry.node.op.name} at ${entry.line}` : 'the end of a graph',
   );
@@ -90,12 +90,12 @@ function describeDeparture({ expected, found }: Departure): string {
   return `the arguments of ${now} have changed`;
 }
 
-export class Reasons {
+export class RetraceReasons {
   /** The latest. */
   readonly list: string[] = [];
   /** Of the latest traces, oldest first. */
   readonly calls: CallFacts[] = [];
-  /** The digests of the recordings that have made way. */
+  /** The digests of the recordings that have been evicted. */
   private readonly dropped = new Set<string>();
   private repeats = 0;
   private warned = false;
@@ -110,16 +110,20 @@ export class Reasons {
   }
 
   /** Notes a call that built graphs for the recordings with these digests. */
-  account(facts: CallFacts, departure: Departure | undefined, digests: readonly string[]): void {
+  noteTrace(
+    facts: CallFacts,
+    divergence: Divergence | undefined,
+    digests: readonly string[],
+  ): void {
     const alike = this.calls.filter(({ shapes }) => shapes === facts.shapes);
     const nearest = alike.at(-1) ?? this.calls.at(-1);
     if (this.calls.push(facts) > MAX_RECORDINGS) this.calls.shift();
-    if (!nearest || !departure) return;
+    if (!nearest || !divergence) return;
     const wasDropped = digests.filter((digest) => this.dropped.delete(digest)).length > 0;
     const reason = wasDropped
       ? `its trace had been dropped, since only the last ${MAX_RECORDINGS} are kept`
       : differences(nearest.layouts, facts.layouts).join('; ') ||
-        [...differences(nearest.values, facts.values), describeDeparture(departure)].join('; ');
+        [...differences(nearest.values, facts.values), describeDivergence(divergence)].join('; ');
     if (this.list.push(reason) > MAX_REASONS) this.list.shift();
 
     if (wasDropped && ++this.repeats >= MANY) this.warn('Pad the inputs to fewer shapes');

@@ -17,20 +17,20 @@ import { Graphs, type Graph } from '../graph/graph';
 import { Key } from './key';
 import { areAlike, constantsOf, outlineOf, type Constants, type Outline } from '../graph/numbers';
 import { Entry, type Position, type Recordings } from './recordings';
-import { describePass, Shortcut } from './backward-cache';
-import type { Ending, Survivors } from './liveness';
+import { describePass, CachedBackward } from './backward-cache';
+import type { CallResult, Liveness } from './liveness';
 
 /** Where a call first left the recordings: at an op, or at the launch of a graph. */
-export interface Departure {
+export interface Divergence {
   readonly expected: Entry | undefined;
   readonly found: Pick<Entry, 'node' | 'line'> | undefined;
 }
 
 /** The compiled function that a tracer works for. */
-export interface Owner {
+export interface TracerOwner {
   readonly recordings: Recordings;
-  /** Whether backward passes may skip their ops. */
-  readonly takesShortcuts: boolean;
+  /** Whether a backward pass like an earlier one may reuse that one's recording without running its ops. */
+  readonly cachesBackward: boolean;
   /** Whether a break is allowed even within a function that has `fullgraph`. */
   readonly alwaysBreaks?: boolean;
   build(graphs: Graphs, outputs: readonly number[], numbers: readonly Constants[]): Graph;
@@ -41,7 +41,7 @@ export interface Owner {
 /** The scope that holds a body's handles. A backward pass has none, since it frees all that it makes. */
 export interface Body {
   readonly scope: Scope;
-  readonly survivors: Survivors;
+  readonly liveness: Liveness;
   readonly call: CompiledCall;
   /** Whether the body is checked for conditions on tensors also where it follows a recording. */
   readonly isUnchecked: boolean;
@@ -55,19 +55,19 @@ export class Tracer implements CoreTracer {
   readonly call: CompiledCall | undefined;
   readonly shared = new Map<string, Tensor>();
   readonly settings = new Map<string, unknown>();
-  departure: Departure | undefined;
+  divergence: Divergence | undefined;
   hasBroken = false;
   /** How many of the functions that are running have `fullgraph`. */
-  strictness = 0;
+  fullgraphDepth = 0;
 
   private position: Position;
   private bindings = new Bindings(this);
   private numbers: Constants[] = [];
   /** The memory of each leaf's last gradient, which the next one takes so that it keeps its address. */
-  private readonly spares = new Map<Tensor, Storage>();
+  private readonly oldGradients = new Map<Tensor, Storage>();
 
   constructor(
-    private readonly owner: Owner,
+    private readonly owner: TracerOwner,
     private readonly body?: Body,
   ) {
     this.position = owner.recordings.root;
@@ -82,7 +82,7 @@ export class Tracer implements CoreTracer {
     for (const input of inputs) key.addPlace(input, bindings);
     for (const { storage } of outputs) key.add(bindings.addFresh(storage));
     const latest = this.position.branches[0] as Entry | undefined;
-    if (latest?.signature === signature && !latest.varies && key.equals(latest.wiring)) {
+    if (latest?.signature === signature && !latest.varies && key.equals(latest.places)) {
       this.viewed();
       this.position = latest;
       return;
@@ -99,24 +99,24 @@ export class Tracer implements CoreTracer {
   }
 
   viewed(): void {
-    if (this.body && (this.departure || this.body.isUnchecked)) this.checkedSite();
+    if (this.body && (this.divergence || this.body.isUnchecked)) this.checkedSite();
   }
 
   dropsGradient(leaf: Tensor, { storage }: Tensor): void {
-    if (storage.holders === 1 && !storage.backlog && !storage.fake && !this.spares.has(leaf))
-      this.spares.set(leaf, storage.retain());
+    if (storage.holders === 1 && !storage.backlog && !storage.fake && !this.oldGradients.has(leaf))
+      this.oldGradients.set(leaf, storage.retain());
   }
 
   differentiate(pass: BackwardPass): void {
     const { bindings, position: start } = this;
-    const { recordings, takesShortcuts } = this.owner;
-    const touched = takesShortcuts && !mode.tape && describePass(pass, key.clear(), bindings);
+    const { recordings, cachesBackward } = this.owner;
+    const touched = cachesBackward && !mode.tape && describePass(pass, key.clear(), bindings);
     if (!touched) return pass.run();
-    const isCurrent = ({ end, revision }: Shortcut): boolean =>
+    const isCurrent = ({ end, revision }: CachedBackward): boolean =>
       !end.pruned && revision === recordings.revision;
-    const known = start.shortcuts?.find((each) => key.equals(each.tokens) && isCurrent(each));
+    const known = start.cachedBackwards?.find((each) => key.equals(each.tokens) && isCurrent(each));
     if (known) {
-      known.take(pass, touched.sources, bindings);
+      known.replay(pass, touched.sources, bindings);
       this.position = known.end;
       return;
     }
@@ -124,15 +124,16 @@ export class Tracer implements CoreTracer {
     const tokens = key.copy();
     pass.run();
     const end = this.position;
-    if (this.bindings !== bindings || !Shortcut.covers(end.path(start), touched.slots)) return;
-    start.shortcuts = [
-      new Shortcut(tokens, recordings.revision, end, pass, touched.sources, bindings),
-      ...(start.shortcuts ?? []).filter((other) => other.end !== end && isCurrent(other)),
+    if (this.bindings !== bindings || !CachedBackward.covers(end.path(start), touched.slots))
+      return;
+    start.cachedBackwards = [
+      new CachedBackward(tokens, recordings.revision, end, pass, touched.sources, bindings),
+      ...(start.cachedBackwards ?? []).filter((other) => other.end !== end && isCurrent(other)),
     ];
   }
 
   hostRead(what: string): void {
-    if (this.strictness > 0 && !this.owner.alwaysBreaks) {
+    if (this.fullgraphDepth > 0 && !this.owner.alwaysBreaks) {
       throw new FlashtraceError(
         'GRAPH_BREAK',
         `${what} at ${userLine(captureSite())} breaks the graph of a function compiled with fullgraph. Do it outside that function, or drop fullgraph`,
@@ -144,11 +145,11 @@ export class Tracer implements CoreTracer {
   }
 
   /** Call this also if the body throws, since in eager mode its ops so far would have run. */
-  finish(ending?: Ending): void {
+  finish(callResult?: CallResult): void {
     try {
-      this.launch(ending);
+      this.launch(callResult);
     } finally {
-      for (const spare of this.spares.values()) spare.release();
+      for (const old of this.oldGradients.values()) old.release();
     }
   }
 
@@ -168,16 +169,16 @@ export class Tracer implements CoreTracer {
     this.owner.ran?.({ nodes: [nodeOf(call)], kernels: [op.name] }, performance.now() - start);
   }
 
-  /** The entry after this position that matches the key. One that differs only in numbers starts to vary. */
+  /** The next entry that matches this call. If only its numbers differ, they become inputs of the graph. */
   private follow(call: OpCall, { text, numbers }: Outline): Entry | undefined {
     const { branches } = this.position;
     for (let i = 0; i < branches.length; i++) {
       const entry = branches[i];
-      if (entry.outline.text !== text || !key.equals(entry.wiring)) continue;
+      if (entry.outline.text !== text || !key.equals(entry.places)) continue;
       if (entry.outline.numbers !== numbers) {
         if (!areAlike(constantsOf(entry.node), constantsOf(call))) continue;
         if (!entry.varies) {
-          this.departure ??= { expected: entry, found: this.describe(call) };
+          this.divergence ??= { expected: entry, found: this.describe(call) };
           this.owner.recordings.revision += 1;
           entry.varies = true;
         }
@@ -190,10 +191,10 @@ export class Tracer implements CoreTracer {
 
   private branch(call: OpCall, signature: Signature, outline: Outline): Entry {
     const { position } = this;
-    const wiring = key.copy();
+    const places = key.copy();
     const { node, line } = this.describe(call);
-    const entry = new Entry(position, wiring, signature, outline, node, line);
-    this.departure ??= { expected: position.branches.at(0), found: entry };
+    const entry = new Entry(position, places, signature, outline, node, line);
+    this.divergence ??= { expected: position.branches.at(0), found: entry };
     position.branches.unshift(entry);
     return entry;
   }
@@ -205,14 +206,17 @@ export class Tracer implements CoreTracer {
     return { node: nodeOf(call, this.bindings.placeholderOf), line };
   }
 
-  /** No recording may keep it, since it holds the tensors that its frames' methods were called on. */
+  /**
+   * The current call stack, checked for tensors used as conditions. A recording must not keep it, since
+   * its frames keep tensors alive.
+   */
   private checkedSite(): Site {
     const site = allocationSite();
     if (this.body && !lines.has(site)) checkConditions(site);
     return site;
   }
 
-  private launch(ending?: Ending): void {
+  private launch(callResult?: CallResult): void {
     const { bindings, numbers, position, owner, body } = this;
     for (const tensor of this.shared.values()) tensor.dispose();
     this.shared.clear();
@@ -221,20 +225,20 @@ export class Tracer implements CoreTracer {
     this.numbers = [];
 
     const graphs = position instanceof Entry ? this.graphsAt(position, numbers.length) : undefined;
-    if (!graphs && ending?.given && !owner.recordings.hasEmpty) {
-      this.departure = { expected: position.branches.at(0), found: undefined };
+    if (!graphs && callResult?.given && !owner.recordings.hasEmpty) {
+      this.divergence = { expected: position.branches.at(0), found: undefined };
       owner.recordings.hasEmpty = true;
     }
     if (body) {
-      const { scope, survivors } = body;
-      if (graphs) survivors.release(scope, bindings, graphs, ending);
+      const { scope, liveness } = body;
+      if (graphs) liveness.release(scope, bindings, graphs, callResult);
       for (const member of scope.takeMembers()) moveTo(member, scope.parent?.nearestOpen());
     }
     const outputs = bindings.stillHeld();
-    for (const [leaf, spare] of this.spares) {
-      const heir = leaf.storedGrad?.storage;
-      if (heir && bindings.isFresh(heir) && heir.bytes === spare.bytes && spare.id !== 0)
-        if (heir.device === spare.device) heir.takeOver(spare);
+    for (const [leaf, old] of this.oldGradients) {
+      const next = leaf.storedGrad?.storage;
+      if (next && bindings.isFresh(next) && next.bytes === old.bytes && old.id !== 0)
+        if (next.device === old.device) next.takeOver(old);
     }
     bindings.release(() => {
       if (!graphs) return;
@@ -256,7 +260,7 @@ export class Tracer implements CoreTracer {
 
   private graphsAt(end: Entry, varying: number): Graphs {
     if (end.graphs?.varying !== varying) {
-      this.departure ??= { expected: end.branches.at(0), found: undefined };
+      this.divergence ??= { expected: end.branches.at(0), found: undefined };
       end.graphs?.dispose();
       end.graphs = new Graphs(end.path(), varying);
     }

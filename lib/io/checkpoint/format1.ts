@@ -1,4 +1,4 @@
-// Format 1 has no layer that only a set or a helper object leads to.
+// Reading format 1, which did not save the layers that a module keeps in a set or a helper object.
 import { warnOnce } from '../../backend/errors';
 import { membersOf } from '../../nn/members';
 import type { Module } from '../../nn/module';

@@ -7,7 +7,7 @@ import { isIndex, readIndex } from './shards';
 
 const USUAL_NAMES = ['model.safetensors', 'model.safetensors.index.json'];
 
-/** Copying a folder changes its files' times, so one that is saved beside the other also says when. */
+/** Copying a folder changes its files' times, so a file that is saved beside the other kind records its time here. */
 const SAVED_KEY = 'flashtrace.saved';
 
 /** 0 where it does not say. What is wrong with a file is for its load to report. */
@@ -18,7 +18,7 @@ function savedAt(path: string): Promise<number> {
   }).catch(() => 0);
 }
 
-/** The metadata by which a file that is saved now outranks the other one. */
+/** The metadata that marks a file as newer than the other kind in its folder. */
 export async function precedenceOf(path: string, now: number): Promise<Metadata> {
   const at = USUAL_NAMES.indexOf(basename(path));
   const other = at >= 0 && join(dirname(path), USUAL_NAMES[1 - at]);
@@ -37,8 +37,8 @@ export async function modelIn(folder: string): Promise<string> {
   const changed = paths.map((path) => statSync(path).mtimeMs);
   const [byStatement, byTime] = [stated, changed].map(([whole, index]) => Math.sign(index - whole));
   // One that does not say may have been written since, by another program.
-  const verdict = stated.every(Boolean) ? byStatement || byTime : byStatement + byTime;
-  if (verdict !== 0) return paths[verdict > 0 ? 1 : 0];
+  const order = stated.every(Boolean) ? byStatement || byTime : byStatement + byTime;
+  if (order !== 0) return paths[order > 0 ? 1 : 0];
   throw badFile(
     folder,
     `has both ${USUAL_NAMES.join(' and ')}, and it is not clear which is newer. Give the path of one, or remove the other`,

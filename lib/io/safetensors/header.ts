@@ -39,7 +39,7 @@ export interface Header {
   readonly checksums: ReadonlyMap<string, string>;
 }
 
-/** What people take for a safetensors file, by its first bytes. */
+/** Files that are often mistaken for safetensors, by its first bytes. */
 const LOOKALIKES: readonly (readonly [string, string])[] = [
   ['version ', 'a Git LFS pointer. Fetch the real file with git lfs pull'],
   [

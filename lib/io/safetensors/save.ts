@@ -8,7 +8,7 @@ import { asPartOfSave, writeOnce } from '../../distributed/saving';
 import type { StateDict } from '../../nn/state';
 import { splitAs } from '../../ops/sharding/marks';
 import { finishChecksum, startChecksum, withChecksums } from './checksums';
-import { ignore, removeAbandoned, removeDraftsFolder, Replacement } from '../atomic-write';
+import { ignore, removeAbandoned, removeTempFolder, AtomicWrite } from '../atomic-write';
 import { CODES } from './encodings';
 import { accessing, CHUNK_BYTES, pathOf, writeContents, type FileLocation } from '../files';
 import { precedenceOf } from './folders';
@@ -23,7 +23,7 @@ export interface SaveOptions {
 }
 
 /** A tensor that is being saved. The handle is our own, so the caller may dispose of theirs. */
-export interface Held {
+export interface SavedTensor {
   readonly name: string;
   readonly tensor: Tensor;
   readonly bytes: number;
@@ -33,17 +33,17 @@ export interface Held {
 }
 
 /** With the widest first, every tensor is aligned. */
-function widestFirst(held: readonly Held[]): Held[] {
+function widestFirst(held: readonly SavedTensor[]): SavedTensor[] {
   return held.toSorted((a, b) => BYTES[b.tensor.dtype] - BYTES[a.tensor.dtype]);
 }
 
 /** All of it, contiguous. The caller frees it. */
-function gather(held: Held): Tensor {
+function gather(held: SavedTensor): Tensor {
   held.isGathered = true;
   return asPartOfSave(() => keep(temporaries(() => splitAs(held.tensor, undefined).contiguous())));
 }
 
-function hold(where: string, tensors: StateDict): Held[] {
+function hold(where: string, tensors: StateDict): SavedTensor[] {
   if (!isPlainObject(tensors))
     throw badArgument(
       where,
@@ -69,7 +69,7 @@ function hold(where: string, tensors: StateDict): Held[] {
 /** Its bytes, each piece in the same `buffer`. */
 export function* chunksOf(
   where: string,
-  held: Held,
+  held: SavedTensor,
   buffer = new Uint8Array(Math.min(held.bytes, CHUNK_BYTES)),
 ): Generator<Uint8Array, void> {
   const { name, tensor, bytes, version } = held;
@@ -89,7 +89,7 @@ export function* chunksOf(
 
 function* contentsOf(
   where: string,
-  held: readonly Held[],
+  held: readonly SavedTensor[],
   metadata: Metadata,
 ): Generator<Uint8Array, Uint8Array> {
   const ordered = widestFirst(held);
@@ -118,8 +118,13 @@ function* contentsOf(
   return header();
 }
 
-function divide(where: string, held: readonly Held[], metadata: Metadata, limit: number): Shard[] {
-  const groups: { members: Held[]; bytes: number }[] = [];
+function divide(
+  where: string,
+  held: readonly SavedTensor[],
+  metadata: Metadata,
+  limit: number,
+): Shard[] {
+  const groups: { members: SavedTensor[]; bytes: number }[] = [];
   for (const member of held) {
     const last = groups.at(-1);
     if (last && last.bytes + member.bytes <= limit) {
@@ -134,31 +139,31 @@ function divide(where: string, held: readonly Held[], metadata: Metadata, limit:
   }));
 }
 
-async function tidy(folder: string): Promise<void> {
+async function cleanUp(folder: string): Promise<void> {
   await removeAbandoned(folder).catch(ignore);
   await removeSpareShards(folder).catch(ignore);
-  await removeDraftsFolder(folder);
+  await removeTempFolder(folder);
 }
 
-/** Fills a save's draft. */
-type Fill = (replacement: Replacement, held: readonly Held[]) => Promise<void>;
+/** Fills a save's temporary file. */
+type Fill = (atomic: AtomicWrite, held: readonly SavedTensor[]) => Promise<void>;
 
-async function writeFiles(path: string, held: readonly Held[], fill: Fill): Promise<void> {
+async function writeFiles(path: string, held: readonly SavedTensor[], fill: Fill): Promise<void> {
   // An index names files beside itself, so it cannot be written to where a link leads.
-  const replacement = new Replacement(path, !isIndex(path));
+  const atomic = new AtomicWrite(path, !isIndex(path));
   try {
-    await replacement.complete(async () => {
+    await atomic.complete(async () => {
       // This save may need the room that a killed one has taken.
-      await tidy(replacement.folder);
-      await fill(replacement, held);
+      await cleanUp(atomic.folder);
+      await fill(atomic, held);
     });
   } finally {
-    await tidy(replacement.folder);
+    await cleanUp(atomic.folder);
   }
 }
 
 /** A save in any format. Every rank must call it if `isShared`, or if a tensor is sharded. */
-export async function writeHeld(
+export async function writeAtomically(
   where: string,
   path: string,
   tensors: StateDict,
@@ -166,7 +171,7 @@ export async function writeHeld(
   fill: Fill,
 ): Promise<void> {
   const held = hold(where, tensors);
-  const write = (members: readonly Held[]): Promise<void> =>
+  const write = (members: readonly SavedTensor[]): Promise<void> =>
     accessing(path, 'written', () => writeFiles(path, members, fill));
   try {
     if (!isShared && !held.some(({ tensor }) => tensor.sharding)) return await write(held);
@@ -192,14 +197,11 @@ export function writeTensors(
   { metadata = { format: 'pt' }, maxShardBytes = 5e9 }: SaveOptions,
   isShared = false,
 ): Promise<void> {
-  return writeHeld(where, path, tensors, isShared, async (replacement, held) => {
-    const precedence = await precedenceOf(path, replacement.calledAt);
+  return writeAtomically(where, path, tensors, isShared, async (atomic, held) => {
+    const precedence = await precedenceOf(path, atomic.calledAt);
     await (isIndex(path)
-      ? writeShards(replacement, divide(where, held, metadata, maxShardBytes), precedence)
-      : writeContents(
-          replacement.draft.data,
-          contentsOf(where, held, { ...metadata, ...precedence }),
-        ));
+      ? writeShards(atomic, divide(where, held, metadata, maxShardBytes), precedence)
+      : writeContents(atomic.temp.data, contentsOf(where, held, { ...metadata, ...precedence })));
   });
 }
 

@@ -4,7 +4,13 @@ import { readFile, rm, utimes } from 'node:fs/promises';
 import { basename, join } from 'node:path';
 import { describe } from '../../backend/errors';
 import { isPlainObject } from '../../core/checks';
-import { createHidden, draftsIn, ignore, type Draft, type Replacement } from '../atomic-write';
+import {
+  createHidden,
+  tempFilesIn,
+  ignore,
+  type TempFiles,
+  type AtomicWrite,
+} from '../atomic-write';
 import { badFile, InputFile, PATH, writeContents, type Contents } from '../files';
 import { MAX_HEADER_BYTES, METADATA, parseObject, type Metadata } from './header';
 
@@ -52,9 +58,9 @@ export interface Shard {
   readonly contents: Contents;
 }
 
-/** The usual names for a first save. A later one's are its own, so that no name ever changes hands. */
-function namesFor(replacement: Replacement, count: number): string[] {
-  const { target, folder, draft } = replacement;
+/** A first save uses the usual names. Later ones add a tag, so that no shard is ever overwritten. */
+function namesFor(atomic: AtomicWrite, count: number): string[] {
+  const { target, folder, temp } = atomic;
   const digits = (number: number): string => String(number).padStart(5, '0');
   const names = (tag: string): string[] =>
     Array.from(
@@ -62,26 +68,26 @@ function namesFor(replacement: Replacement, count: number): string[] {
       (_, i) => `${stemOf(target)}-${digits(i + 1)}-of-${digits(count)}${tag}.safetensors`,
     );
   const isFirst =
-    replacement.rivals().length === 1 &&
+    atomic.concurrent().length === 1 &&
     ![target, ...names('').map((name) => join(folder, name))].some(existsSync);
-  return names(isFirst ? '' : `.${draft.tag}`);
+  return names(isFirst ? '' : `.${temp.tag}`);
 }
 
-/** The shards that a save makes or replaces. When it is over, those that `index` lacks are to go. */
+/** The shards that a save makes or replaces. When it is over, those that `index` does not list are removed. */
 interface Journal {
   readonly index: string;
   readonly shards: readonly string[];
 }
 
-/** Fills the shards, and the draft of their index, which leads to them only once they are whole. */
+/** Fills the shards, and then the temporary file of their index. */
 export async function writeShards(
-  replacement: Replacement,
+  atomic: AtomicWrite,
   shards: readonly Shard[],
   metadata: Metadata,
 ): Promise<void> {
-  const { target, folder, draft } = replacement;
+  const { target, folder, temp } = atomic;
   const old = await shardsOf(target);
-  const files = namesFor(replacement, shards.length);
+  const files = namesFor(atomic, shards.length);
   const index = {
     metadata: { total_size: shards.reduce((sum, { bytes }) => sum + bytes, 0), ...metadata },
     weight_map: Object.fromEntries(
@@ -93,20 +99,20 @@ export async function writeShards(
     throw badFile(target, `would be past the limit of ${MAX_HEADER_BYTES >> 20} MiB for an index`);
 
   const journal = JSON.stringify({ index: basename(target), shards: [...old, ...files] });
-  createHidden(draft.journal, journal);
+  createHidden(temp.journal, journal);
   // All are made now, so that none can appear after a later save has cleared up for this one.
   for (const file of files) writeFileSync(join(folder, file), '', { flag: 'wx' });
-  if (!draft.isPending) createHidden(draft.journal, journal);
+  if (!temp.isPending) createHidden(temp.journal, journal);
   for (const [i, { contents }] of shards.entries()) {
     await writeContents(join(folder, files[i]), contents);
     // To other machines, this shows that the save is alive.
-    await utimes(draft.data, new Date(), new Date()).catch(ignore);
+    await utimes(temp.data, new Date(), new Date()).catch(ignore);
   }
-  await writeContents(draft.data, [text].values());
+  await writeContents(temp.data, [text].values());
 }
 
 /** A journal that was cut short has no shards yet. */
-async function readJournal({ journal }: Draft): Promise<Journal | undefined> {
+async function readJournal({ journal }: TempFiles): Promise<Journal | undefined> {
   const text = await readFile(journal, 'utf8');
   if (!text.endsWith('}')) return undefined;
   const { index, shards } = parseObject(journal, 'a journal', Buffer.from(text));
@@ -130,15 +136,15 @@ async function removeSpare(folder: string, { index, shards }: Journal): Promise<
 
 /** Clears up after the sharded saves in a folder that have ended, well or not. */
 export async function removeSpareShards(folder: string): Promise<void> {
-  const clear = async (draft: Draft): Promise<void> => {
-    const isContested = draftsIn(folder).some(
-      (other) => other.target === draft.target && other.isPending,
+  const clear = async (temp: TempFiles): Promise<void> => {
+    const hasConcurrentSave = tempFilesIn(folder).some(
+      (other) => other.target === temp.target && other.isPending,
     );
-    const journal = await readJournal(draft);
+    const journal = await readJournal(temp);
     const isInUse = journal && (await removeSpare(folder, journal));
     // A save that began before this one's index was there does not know its shards.
-    if (!(isInUse && isContested)) await rm(draft.journal, { force: true });
+    if (!(isInUse && hasConcurrentSave)) await rm(temp.journal, { force: true });
   };
-  for (const draft of draftsIn(folder))
-    if (!draft.isPending && existsSync(draft.journal)) await clear(draft).catch(ignore);
+  for (const temp of tempFilesIn(folder))
+    if (!temp.isPending && existsSync(temp.journal)) await clear(temp).catch(ignore);
 }

@@ -38,7 +38,7 @@ function isList(value: unknown): value is ArrayLike<unknown> {
 }
 
 /** The shape and the default dtype, judged by the first element at each depth. */
-function survey(data: unknown): { shape: number[]; dtype: DType } {
+function inferShapeAndDtype(data: unknown): { shape: number[]; dtype: DType } {
   const shape: number[] = [];
   let first = data;
   for (; isList(first); first = first[0]) {
@@ -96,7 +96,7 @@ export function tensor(data: TensorData, options?: TensorOptions & { shape?: Sha
     ...TENSOR_OPTIONS,
     shape: KINDS.shape,
   });
-  const found = survey(data);
+  const found = inferShapeAndDtype(data);
   const shape = wanted ?? found.shape;
   if (countOf(shape) !== countOf(found.shape)) {
     throw badArgument(

@@ -38,12 +38,12 @@ function expectIndex(name: string, { x, dim, index }: Indexing<Tensor>): void {
 }
 
 /** The point of `x` that the index's point `at` names. */
-function named({ x, dim, index }: Indexing<View>, at: Point): Point {
+function indexedPoint({ x, dim, index }: Indexing<View>, at: Point): Point {
   return at.with(dim, checked(load(index, at), x.shape.at(dim) as number));
 }
 
 /** A dim can be split where the index covers it. */
-const alongIndex = byDims<Indexing<Tensor> & { src?: Tensor }>(({ x, dim, index }) => {
+const indexSharding = byDims<Indexing<Tensor> & { src?: Tensor }>(({ x, dim, index }) => {
   const partial = [...x.shape.keys()].filter((d) => x.shape[d] !== index.shape[d]);
   const labels = numbered(x.shape, dim, ...partial);
   return { args: { x: labels, index: labels, src: labels }, out: labels };
@@ -53,8 +53,8 @@ const takeAlong = registerBody({
   name: 'takeAlong',
   schema: { x: 'tensor', dim: 'int', index: 'tensor' },
   meta: (args) => (expectIndex('gather', args), { shape: args.index.shape, dtype: args.x.dtype }),
-  sharding: alongIndex,
-  body: (args, at) => load(args.x, named(args, at)),
+  sharding: indexSharding,
+  body: (args, at) => load(args.x, indexedPoint(args, at)),
   saves: ['index'],
   backward(grad, { x, dim, index }): { x: Tensor } {
     const zeros = constantLike(grad, 0, x.shape);
@@ -66,7 +66,7 @@ const takeAlong = registerBody({
 
 const SCATTER = { x: 'tensor', dim: 'int', index: 'tensor', src: 'tensor' } as const;
 
-function scattered(name: string, args: Indexing<Tensor> & { src: Tensor }): Spec {
+function scatterSpec(name: string, args: Indexing<Tensor> & { src: Tensor }): Spec {
   const { x, index, src } = args;
   expectIndex(name, args);
   expectDtype(name, 'src', operand(name, 'src', src, x), x.dtype, 'the tensor');
@@ -84,24 +84,24 @@ function covered(src: Tensor, { shape }: Tensor): Tensor {
 }
 
 /** The ops take a `src` of just the index's shape. */
-function scatteredExactly(name: string, args: Indexing<Tensor> & { src: Tensor }): Spec {
-  const spec = scattered(name, args);
+function exactScatterSpec(name: string, args: Indexing<Tensor> & { src: Tensor }): Spec {
+  const spec = scatterSpec(name, args);
   expectLayout(name, 'src', args.src, args.src.numel() === args.index.numel(), 'shaped like index');
   return spec;
 }
 
 /** Stores `src` in `out`, or with `fn` combines the two. */
-function writing(args: Indexing<View> & { src: View }, out: View, fn?: string): Launch[] {
+function writeLaunches(args: Indexing<View> & { src: View }, out: View, fn?: string): Launch[] {
   const { x, dim, index, src } = args;
   return scatterLaunch(index, dim < 0 ? dim + x.shape.length : dim, (at) => {
-    const [target, value] = [named(args, at), load(src, at)];
+    const [target, value] = [indexedPoint(args, at), load(src, at)];
     if (fn) update(out, target, fn, value);
     else store(out, target, value);
   });
 }
 
-function scattering(args: Indexing<View> & { src: View }, out: View, fn?: string): Launch[] {
-  return [copy(out, args.x), ...writing(args, out, fn)];
+function scatterLaunches(args: Indexing<View> & { src: View }, out: View, fn?: string): Launch[] {
+  return [copy(out, args.x), ...writeLaunches(args, out, fn)];
 }
 
 /** For a change that autograd need not follow. It touches only the elements that the index names. */
@@ -110,19 +110,19 @@ const scatterInPlace = register({
   schema: SCATTER,
   mutates: ['x'],
   meta(args) {
-    scatteredExactly('scatter_', args);
+    exactScatterSpec('scatter_', args);
     expectWritable('scatter_', args.x);
     return [];
   },
-  launches: (args) => writing(args, args.x),
+  launches: (args) => writeLaunches(args, args.x),
 });
 
 const scatter = register({
   name: 'scatter',
   schema: SCATTER,
-  meta: (args) => scatteredExactly('scatter', args),
-  sharding: alongIndex,
-  launches: (args, out) => scattering(args, out),
+  meta: (args) => exactScatterSpec('scatter', args),
+  sharding: indexSharding,
+  launches: (args, out) => scatterLaunches(args, out),
   saves: ['index'],
   backward: (grad, { dim, index }, needs) => ({
     x: needs.x && grad.scatter(dim, index, 0),
@@ -149,11 +149,11 @@ const scatterAdd = register({
   name: 'scatterAdd',
   schema: SCATTER,
   meta: (args) => ({
-    shape: scatteredExactly('scatterAdd', args).shape,
+    shape: exactScatterSpec('scatterAdd', args).shape,
     dtype: accumulatorOf(args.x.dtype),
   }),
-  sharding: alongIndex,
-  launches: (args, out) => scattering(args, out, 'add'),
+  sharding: indexSharding,
+  launches: (args, out) => scatterLaunches(args, out, 'add'),
   saves: ['index'],
   backward: (grad, { dim, index }, needs) => ({
     x: grad,
@@ -165,11 +165,11 @@ const scatterReduce = register({
   name: 'scatterReduce',
   schema: { ...SCATTER, reduce: oneOf('prod', 'amax', 'amin') },
   meta: (args) => ({
-    shape: scatteredExactly('scatterReduce', args).shape,
+    shape: exactScatterSpec('scatterReduce', args).shape,
     dtype: accumulatorOf(args.x.dtype),
   }),
-  sharding: alongIndex,
-  launches: (args, out) => scattering(args, out, SCALAR_FUNCTIONS[args.reduce]),
+  sharding: indexSharding,
+  launches: (args, out) => scatterLaunches(args, out, SCALAR_FUNCTIONS[args.reduce]),
   saves: ['x', 'index', 'src', 'out'],
   backward(grad, { x, dim, index, src, reduce, out }): { x: Tensor; src: Tensor } {
     const read = (tensor: Tensor): Tensor => tensor.gather(dim, index);
@@ -208,7 +208,7 @@ function reduceInto(
 ): Tensor {
   const { x, dim, index } = given;
   dimOf(name, x, dim);
-  scattered(name, given);
+  scatterSpec(name, given);
   const combine = reduce === 'mean' ? 'sum' : reduce;
   return temporaries(() => {
     const src = covered(given.src, index);
@@ -232,7 +232,7 @@ function operandsOf(
   expectIndex(name, given);
   expectHeld(name, 'src', expect(name, 'src', given.src, KINDS.operand), x.dtype);
   const src = typeof given.src === 'number' ? constantLike(x, given.src, index.shape) : given.src;
-  scattered(name, { x, dim, index, src });
+  scatterSpec(name, { x, dim, index, src });
   return { x, dim, index, src: covered(src, index) };
 }
 

@@ -12,7 +12,7 @@ import { cat } from './copies';
 import { broadcasting, numbered, type Labels } from '../sharding/labels';
 import { alongDim, byDims, type Dims } from '../sharding/rules';
 
-function showing(
+function viewSpec(
   x: Tensor,
   { shape, strides = x.strides, offset = x.offset }: Partial<Layout> & { shape: Shape },
 ): Spec {
@@ -45,13 +45,13 @@ function reshaping(shape: Shape, labels: Labels, out: Labels): Dims<{ x: Tensor;
   };
 }
 
-/** The dim of `shape` that takes over a split of `dim`: one with as much before it, and that divides. */
-function heirOf(x: Tensor, dim: number, shape: Shape): number | undefined {
+/** The dim of `shape` that inherits a split of `dim`: it has as many elements before it, and divides evenly. */
+function splitDimAfter(x: Tensor, dim: number, shape: Shape): number | undefined {
   const before = countOf(x.shape.slice(0, dim));
   const starts = [...shape.keys()].filter((at) => countOf(shape.slice(0, at)) === before);
-  const heir = x.shape[dim] === 1 ? starts.at(0) : starts.at(-1);
+  const successor = x.shape[dim] === 1 ? starts.at(0) : starts.at(-1);
   const parts = x.sharding?.[dim]?.ranks.length;
-  return heir !== undefined && parts && shape[heir] % parts === 0 ? heir : undefined;
+  return successor !== undefined && parts && shape[successor] % parts === 0 ? successor : undefined;
 }
 
 const view = register({
@@ -61,7 +61,7 @@ const view = register({
   meta({ x, shape: given }) {
     const shape = resolve('view', x, given);
     const strides = viewStrides(x, shape);
-    if (strides) return showing(x, { shape, strides });
+    if (strides) return viewSpec(x, { shape, strides });
     throw new FlashtraceError(
       'SHAPE_MISMATCH',
       `view: ${formatShape(x.shape)} with strides ${formatShape(x.strides)} cannot be seen as ${formatShape(shape)} without a copy. Use reshape(), or contiguous() first`,
@@ -69,8 +69,8 @@ const view = register({
   },
   sharding: byDims(({ x, shape: given }) => {
     const shape = resolve('view', x, given);
-    const heirs = x.shape.map((_, dim) => heirOf(x, dim, shape));
-    return reshaping(shape, heirs, numbered(shape));
+    const successors = x.shape.map((_, dim) => splitDimAfter(x, dim, shape));
+    return reshaping(shape, successors, numbered(shape));
   }),
   backward: (grad, { x }) => ({ x: grad.reshape(x.shape) }),
 });
@@ -84,7 +84,7 @@ const permute = register({
     if (dims.length !== x.ndim || new Set(dims).size !== x.ndim) {
       throw badArgument('permute', 'dims', `each of the tensor's ${x.ndim} dims once`, given);
     }
-    return showing(x, {
+    return viewSpec(x, {
       shape: dims.map((dim) => x.shape[dim]),
       strides: dims.map((dim) => x.strides[dim]),
     });
@@ -113,7 +113,7 @@ const expand = register({
   meta({ x, shape: given }) {
     const shape = expandedShape(x, given);
     if (broadcastsTo(x.shape, shape) && !shape.includes(-1))
-      return showing(x, broadcastView(x, shape));
+      return viewSpec(x, broadcastView(x, shape));
     throw badArgument(
       'expand',
       'shape',
@@ -132,7 +132,7 @@ const expand = register({
 function part(x: Tensor, dim: number, start: number, length: number): Spec {
   const shape = x.shape.with(dim, length);
   // An empty part must not point past the storage.
-  return showing(x, {
+  return viewSpec(x, {
     shape,
     offset: x.offset + (countOf(shape) === 0 ? 0 : start * x.strides[dim]),
   });

@@ -17,7 +17,7 @@ import { expectLayout } from '../shared/operands';
 import { alongDim } from '../sharding/rules';
 
 /** An empty view must not point past the storage. */
-function stepping(x: Tensor, shape: Shape, strides: Shape, skipped: number): Spec {
+function stridedSpec(x: Tensor, shape: Shape, strides: Shape, skipped: number): Spec {
   return { dtype: x.dtype, shape, strides, offset: x.offset + (countOf(shape) > 0 ? skipped : 0) };
 }
 
@@ -47,7 +47,7 @@ const slice = register({
         length,
       ]);
     const strides = x.strides.with(dim, x.strides[dim] * (length > 1 ? step : 1));
-    return stepping(x, x.shape.with(dim, length), strides, start * x.strides[dim]);
+    return stridedSpec(x, x.shape.with(dim, length), strides, start * x.strides[dim]);
   },
   sharding: alongDim,
   backward: (grad, args) => ({ x: unsliced(grad, args, args.x.shape[args.dim]) }),
@@ -67,7 +67,7 @@ const diagonal = register({
       x.shape.toSpliced(-2, 2, length),
       x.strides.toSpliced(-2, 2, down + across),
     ];
-    return stepping(x, shape, strides, row * down + column * across);
+    return stridedSpec(x, shape, strides, row * down + column * across);
   },
   backward(grad, { x, offset }) {
     const [rows, columns] = x.shape.slice(-2);
@@ -105,7 +105,7 @@ export const unfold = register({
     if (room < 0) throw badArgument('unfold', 'size', `within the ${length} of dim ${dim}`, size);
     const [count, stride] = [Math.floor(room / step) + 1, x.strides[dim]];
     const strides = [...x.strides.with(dim, stride * Math.min(step, length)), stride * dilation];
-    return stepping(x, [...x.shape.with(dim, count), size], strides, 0);
+    return stridedSpec(x, [...x.shape.with(dim, count), size], strides, 0);
   },
   backward: (grad, { x, dim, step, dilation }): { x: Tensor } => ({
     x: sumWindows({

@@ -17,7 +17,7 @@ import { elementwise } from '../sharding/rules';
 type Update = 'copy' | 'add' | 'sub' | 'mul' | 'div';
 
 /** Whether writing `x` could change elements of `y` before they are read. */
-function clashes(x: Tensor, y: Tensor): boolean {
+function overlapsUnsafely(x: Tensor, y: Tensor): boolean {
   const identical =
     x.storage === y.storage &&
     x.offset === y.offset &&
@@ -70,7 +70,7 @@ function inPlace(fn: Update): (x: Tensor, y: Operand) => Tensor {
     schema: { x: 'tensor', y: 'operand' },
     takesFloat8: fn === 'copy' ? ['x', 'y'] : [],
     mutates: ['x'],
-    prepare: ({ x, y }) => (y instanceof Tensor && clashes(x, y) ? { y: y.clone() } : {}),
+    prepare: ({ x, y }) => (y instanceof Tensor && overlapsUnsafely(x, y) ? { y: y.clone() } : {}),
     meta: (args) => (validate(args), []),
     sharding: elementwise,
     launches: ({ x, y }) => (fn === 'copy' ? copy(x, y) : pointwise(fn, x.dtype, x, [x, y])),

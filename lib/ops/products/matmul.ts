@@ -20,12 +20,12 @@ function asRows({ shape }: Layout): Shape {
   return [1, countOf(shape.slice(0, -1)), ...shape.slice(-1)];
 }
 
-function seen(view: View, as: typeof asBatch): View {
+function viewedAs(view: View, as: typeof asBatch): View {
   const shape = as(view);
   return viewOf(view, { shape, strides: viewStrides(view, shape) });
 }
 
-function seeable(x: Tensor, as: typeof asBatch): Tensor {
+function viewableAs(x: Tensor, as: typeof asBatch): Tensor {
   return isContiguous(x) || viewStrides(x, as(x)) ? x : x.clone();
 }
 
@@ -46,7 +46,7 @@ const matmul = register({
       y.shape.slice(0, -2),
     ]);
     const ready = (operand: Tensor): Tensor =>
-      seeable(lowered(operand).expand([...batch, -1, -1]), asBatch);
+      viewableAs(lowered(operand).expand([...batch, -1, -1]), asBatch);
     return { x: ready(x), y: ready(y) };
   },
   meta({ x, y }) {
@@ -70,7 +70,7 @@ const matmul = register({
   }),
   launches: ({ x, y }, out) => ({
     kernel: 'Matmul',
-    tensors: [seen(x, asBatch), seen(y, asBatch), undefined, seen(out, asBatch)],
+    tensors: [viewedAs(x, asBatch), viewedAs(y, asBatch), undefined, viewedAs(out, asBatch)],
   }),
   saves: (needs) => [needs.x && 'y', needs.y && 'x'],
   backward: (grad, { x, y }, needs) => ({
@@ -94,7 +94,7 @@ const linearOp = register({
   name: 'linear',
   schema: { x: 'tensor', weight: 'tensor', bias: 'tensor?' },
   prepare: ({ x, weight, bias }) => ({
-    x: seeable(lowered(x), asRows),
+    x: viewableAs(lowered(x), asRows),
     weight: lowered(weight),
     bias: dense(lowered(bias)),
   }),
@@ -136,7 +136,10 @@ const linearOp = register({
       shape: [1, ...weight.shape.toReversed()],
       strides: [0, ...weight.strides.toReversed()],
     });
-    return { kernel: 'Matmul', tensors: [seen(x, asRows), transposed, bias, seen(out, asRows)] };
+    return {
+      kernel: 'Matmul',
+      tensors: [viewedAs(x, asRows), transposed, bias, viewedAs(out, asRows)],
+    };
   },
   saves: (needs) => [needs.x && 'weight', needs.weight && 'x'],
   backward(grad, { x, weight }, needs) {

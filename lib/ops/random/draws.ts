@@ -193,8 +193,8 @@ export const checkedDraw = register({
   launches: ({ classes, valid }, out) => pointwise('drawn', 'int32', out, [classes, valid]),
 });
 
-/** Each class gets an exponential clock that runs at its weight. The largest result rings first, and is drawn. */
-export function raced(weights: Tensor, uniforms: Tensor): Tensor {
+/** Divides each weight by an exponential draw. The argmax of that is a sample in proportion to the weights. */
+export function exponentialRace(weights: Tensor, uniforms: Tensor): Tensor {
   return weights.div(
     uniforms
       .clamp(2 ** -25)
@@ -229,7 +229,7 @@ defineMethods({
       );
     }
     const race = (weights: Tensor): Tensor =>
-      raced(weights, rand(weights.shape, { device: this.device, generator }));
+      exponentialRace(weights, rand(weights.shape, { device: this.device, generator }));
     return temporaries(() => {
       const given = this.detach().to('float32');
       // Now no quotient overflows, and a row with NaN, Infinity or only zeros has NaN.

@@ -9,7 +9,7 @@ import { arange } from '../creation';
 import { commonShape, expectHeld, pointwise, type Operand } from '../shared/elementwise';
 import { GENERATOR_OPTION, type GeneratorOption } from './generator';
 import { floatOperand, indexOperand, SHARE } from '../shared/operands';
-import { checkedDraw, raced } from './draws';
+import { checkedDraw, exponentialRace } from './draws';
 
 export interface SamplingOptions extends GeneratorOption {
   /** Divides the logits: 1 by default. 0 takes the largest. */
@@ -65,7 +65,7 @@ function drawSeeded(weights: Tensor, seed: Tensor, offset: Operand): Tensor {
     offset: typeof offset === 'number' ? offset : offset.unsqueeze(-1),
     index: arange(weights.shape[weights.ndim - 1], { device: weights.device }),
   });
-  const classes = raced(weights, bits.div(2 ** 24)).argmax(-1);
+  const classes = exponentialRace(weights, bits.div(2 ** 24)).argmax(-1);
   return checkedDraw({ classes, valid: weights.max(-1).gt(0) });
 }
 
