@@ -15,6 +15,10 @@ const COMMANDS = new Map<string, Command>(
       help: 'answers a prompt with a pretrained model, or chats with it',
       run: async (args) => (await import('./generate.js')).generateCommand(args),
     },
+    serve: {
+      help: "serves a pretrained model over HTTP, in OpenAI's protocol",
+      run: async (args) => (await import('./serve.js')).serveCommand(args),
+    },
     finetune: {
       help: 'fine-tunes a pretrained model on a file',
       run: async (args) => (await import('./finetune.js')).finetuneCommand(args),

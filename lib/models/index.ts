@@ -1,13 +1,9 @@
 // `flashtrace/models`: pretrained models, generation, adapters and fine-tuning.
 export type { FinishReason, Piece } from './engine/answer';
-export {
-  Engine,
-  type Choice,
-  type EngineOptions,
-  type Generation,
-  type Prompt,
-} from './engine/engine';
+export { Engine, type EngineOptions, type Generation, type Prompt } from './engine/engine';
 export type { GenerateOptions } from './engine/request';
+export type { Choice } from './engine/run';
+export type { Candidate } from './engine/sampling';
 export { createModel } from './families';
 export { loadAdapter } from './files/adapters';
 export { loadModel, type LoadModelOptions } from './files/load';

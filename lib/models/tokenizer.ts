@@ -12,8 +12,10 @@ import {
   type Json,
   type Kind,
 } from './checks';
+import { ControlTokens } from './control-tokens';
 import { decodeText, parseObject } from './files/json';
 import { openSource, readFiles, TOKENIZER_FILES, type SourceOptions } from './files/source';
+import { spellingOf, type Spelling } from './spelling';
 
 export interface ChatMessage {
   readonly role: string;
@@ -46,13 +48,18 @@ export interface ChatOptions {
   variables?: Readonly<Record<string, unknown>>;
 }
 
-/** The part of `@huggingface/tokenizers` that is used. */
-interface Backend {
+/** @internal The part of `@huggingface/tokenizers` that is used. */
+export interface Backend {
+  normalizer: ((text: string) => string) | null;
+  pre_tokenizer: ((text: string, options: object) => string[]) | null;
   encode(text: string, options: object): { ids: number[]; token_type_ids: number[] };
   decode(ids: number[], options: object): string;
   token_to_id(token: string): number | undefined;
   id_to_token(id: number): string | undefined;
-  get_added_tokens_decoder(): Map<number, { content: string }>;
+  get_added_tokens_decoder(): Map<
+    number,
+    { content: string; special: boolean; normalized: boolean }
+  >;
 }
 
 type Render = (template: string, variables: Json) => string;
@@ -70,19 +77,24 @@ export class Tokenizer {
   readonly eosTokenId: number | undefined;
   readonly #backend: Backend;
   readonly #render: Render;
+  readonly #spelling: Spelling;
+  readonly #added: ReturnType<Backend['get_added_tokens_decoder']>;
   readonly #files: ReadonlyMap<string, Uint8Array>;
   readonly #loadedTemplate: string | undefined;
   /** `bos_token` and the like, which templates read. */
   readonly #named: Record<string, string> = {};
+  #controls: ControlTokens | undefined;
 
   /** @internal */
   constructor(
     backend: Backend,
     render: Render,
+    spelling: Spelling,
     config: Json,
     files: ReadonlyMap<string, Uint8Array>,
   ) {
     [this.#backend, this.#render, this.#files] = [backend, render, files];
+    [this.#spelling, this.#added] = [spelling, backend.get_added_tokens_decoder()];
     for (const [name, value] of Object.entries(config)) {
       const content = KINDS.object.test(value) ? value.content : value;
       if (name.endsWith('_token') && typeof content === 'string') this.#named[name] = content;
@@ -108,7 +120,13 @@ export class Tokenizer {
 
   /** @internal The tokens that are matched whole, such as the marks of a chat's turns. */
   get addedTokens(): string[] {
-    return Array.from(this.#backend.get_added_tokens_decoder().values(), ({ content }) => content);
+    return Array.from(this.#added.values(), ({ content }) => content);
+  }
+
+  /** @internal A token's text in UTF-8, which may be part of a character. */
+  bytesOf(id: number): Uint8Array {
+    const added = this.#added.get(id);
+    return added ? Buffer.from(added.content) : this.#spelling(this.#backend.id_to_token(id) ?? '');
   }
 
   /** `addSpecialTokens`, true by default, adds those that the model expects around a text. */
@@ -156,7 +174,10 @@ export class Tokenizer {
     });
   }
 
-  /** Gives the ids of a chat, or with `tokenize: false` its text. */
+  /**
+   * Gives the ids of a chat, or with `tokenize: false` its text. Among the ids, only the template
+   * writes control tokens: one that is spelled out in a message or a tool stays plain text.
+   */
   applyChatTemplate(
     messages: readonly ChatMessage[],
     options: ChatOptions & { tokenize: false },
@@ -178,13 +199,18 @@ export class Tokenizer {
         'NOT_SUPPORTED',
         'the tokenizer has no chat template. Use a model that is made for chat, give it plain text, or set tokenizer.chatTemplate (--chat-template on the command line)',
       );
+    if (this.#controls?.template !== this.chatTemplate)
+      this.#controls = new ControlTokens(this.#backend, this.chatTemplate);
+    const controls = tokenize ? this.#controls : undefined;
+    const given = controls
+      ? { ...controls.mark({ ...variables, tools }), messages: controls.markMessages(messages) }
+      : { ...variables, tools, messages };
     let text: string;
     try {
       text = this.#render(this.chatTemplate, {
         ...this.#named,
-        ...variables,
-        messages,
-        tools: tools ?? null,
+        ...given,
+        tools: given.tools ?? null,
         add_generation_prompt: addGenerationPrompt,
       });
     } catch (cause) {
@@ -194,7 +220,7 @@ export class Tokenizer {
         { cause },
       );
     }
-    return tokenize ? this.encode(text, { addSpecialTokens: false }) : text;
+    return controls?.encode(text) ?? text;
   }
 }
 
@@ -237,7 +263,8 @@ export async function loadTokenizer(source: string, options?: SourceOptions): Pr
   };
   const render = await makeRenderer();
   try {
-    return new Tokenizer(new library.Tokenizer(definition, config), render, config, files);
+    const backend = new library.Tokenizer(definition, config);
+    return new Tokenizer(backend, render, spellingOf(definition.decoder), config, files);
   } catch (cause) {
     throw badFile(
       `${join(opened.name, 'tokenizer.json')} is not a tokenizer: ${messageOf(cause)}`,

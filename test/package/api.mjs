@@ -31,7 +31,7 @@ export function declarations(folder = '') {
 /** Each export, each member of a class (`#`) or an interface, and each string of a union. */
 export const publicNames = () => [
   ...namesOf(''),
-  ...namesOf('models').map((name) => `models/${name}`),
+  ...['models', 'serve'].flatMap((entry) => namesOf(entry).map((name) => `${entry}/${name}`)),
 ];
 
 function namesOf(folder) {

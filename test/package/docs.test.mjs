@@ -174,6 +174,7 @@ describe('the docs', () => {
       'porting.md': 1,
       'pretrained.md': 1,
       'profiling.md': 1,
+      'serving.md': 1,
       'tensors.md': 3,
     };
     const counts = readdirSync(join(ROOT, 'docs'))

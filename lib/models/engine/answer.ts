@@ -1,6 +1,6 @@
 import type { Tokenizer } from '../tokenizer';
 import type { Request } from './request';
-import { Sampler } from './sampling';
+import { likeliest, Sampler, type Candidate } from './sampling';
 import type { Task } from './scheduler';
 import { TextStream } from './text';
 
@@ -14,12 +14,14 @@ export interface Piece {
   text: string;
   tokens: number[];
   logprobs: number[];
+  /** With that option: the likeliest tokens at each place, in order. */
+  topLogprobs?: Candidate[][];
   /** Set on an answer's last piece. */
   finishReason?: FinishReason;
 }
 
 /** What the answers to one prompt share. */
-interface Shared {
+export interface Shared {
   readonly request: Request;
   /** The most new tokens. */
   readonly limit: number;
@@ -56,7 +58,15 @@ export class Answer implements Task {
     const isEnd = request.stopTokens.includes(token);
     const text = this.#text?.push(isEnd ? [] : [token], isEnd || isFull) ?? '';
     const finishReason = isEnd || this.#text?.stopped ? 'stop' : isFull ? 'length' : undefined;
-    give({ index: this.index, text, tokens: [token], logprobs: [logprob], finishReason });
+    const piece: Piece = {
+      index: this.index,
+      text,
+      tokens: [token],
+      logprobs: [logprob],
+      finishReason,
+    };
+    if (request.topLogprobs > 0) piece.topLogprobs = [likeliest(logits, request.topLogprobs)];
+    give(piece);
     return finishReason !== undefined;
   }
 

@@ -26,9 +26,9 @@ const POOLS: Record<string, Pool> = {
 const BATCH_TOKENS = 4096;
 
 export class Embedder {
+  readonly maxLength: number;
   readonly #pools: Pool[];
   readonly #normalises: boolean;
-  readonly #maxLength: number;
   readonly #lowers: boolean;
 
   constructor(
@@ -73,17 +73,22 @@ export class Embedder {
         : (flagged.length > 0 ? flagged : ['mean']).map((name) => POOLS[name]);
 
     const sentences = settingsIn('sentence_bert_config.json');
-    this.#maxLength = Math.min(
+    this.maxLength = Math.min(
       sentences.optional('max_seq_length', KINDS.count) ?? Infinity,
       model.contextLength,
     );
     this.#lowers = sentences.flag('do_lower_case');
   }
 
+  /** The length of each vector. */
+  get width(): number {
+    return this.#pools.length * this.model.inputEmbeddings.embeddingDim;
+  }
+
   /** Texts of like length share a batch. */
-  async embed(texts: readonly string[], signal?: AbortSignal): Promise<number[][]> {
+  async embed(texts: readonly (readonly number[])[], signal?: AbortSignal): Promise<number[][]> {
     const rows = texts
-      .map((text, index) => ({ index, ids: this.#encode(text) }))
+      .map((ids, index) => ({ index, ids }))
       .sort((a, b) => b.ids.length - a.ids.length);
     const vectors = new Array<number[]>(texts.length);
     for (let first = 0; first < rows.length; await nextTurn()) {
@@ -99,18 +104,22 @@ export class Embedder {
     return vectors;
   }
 
-  /** A long text is cut, and keeps the special token that ends it. */
-  #encode(text: string): number[] {
+  encode(text: string): number[] {
     const ids = this.tokenizer.encode(this.#lowers ? text.trim().toLowerCase() : text.trim());
     if (ids.length === 0)
       throw new ft.FlashtraceError('INVALID_ARGUMENT', 'embed: a text has no tokens');
-    if (ids.length <= this.#maxLength) return ids;
+    return ids;
+  }
+
+  /** A long text is cut, and keeps the special token that ends it. */
+  cut(ids: number[]): number[] {
+    if (ids.length <= this.maxLength) return ids;
     const closing = this.tokenizer.encode('').slice(-1);
-    return [...ids.slice(0, this.#maxLength - closing.length), ...closing];
+    return [...ids.slice(0, this.maxLength - closing.length), ...closing];
   }
 
   /** The first row is the longest. */
-  #pooled(rows: readonly number[][]): ft.Tensor {
+  #pooled(rows: readonly (readonly number[])[]): ft.Tensor {
     const { model } = this;
     const padded = (pick: (id?: number) => number): ft.Tensor =>
       ft.tensor(

@@ -1,4 +1,3 @@
-import { EventEmitter, once } from 'node:events';
 import * as ft from '../..';
 import { CausalModel } from '../blocks/decoder';
 import { Encoder } from '../blocks/encoder';
@@ -6,10 +5,11 @@ import { either, expect, KINDS, listOf, readOptions, wholeNumber } from '../chec
 import { T5 } from '../families/t5';
 import { MODEL, type PretrainedModel } from '../model';
 import { MESSAGES, TOKENIZER, type ChatMessage, type Tokenizer } from '../tokenizer';
-import { Answer, type FinishReason, type Piece } from './answer';
+import type { Piece } from './answer';
 import { Embedder } from './embedder';
 import { PagedRunner, type CacheOptions } from './paged-runner';
 import { readRequest, type GenerateOptions, type Request } from './request';
+import { addPiece, Run, type Choice } from './run';
 import { Scheduler } from './scheduler';
 import { T5Runner } from './t5-runner';
 
@@ -23,27 +23,26 @@ export interface EngineOptions extends CacheOptions {
   maxBatchSize?: number;
 }
 
-export interface Choice {
-  text: string;
-  /** The new tokens, with the end token if one came. */
-  tokens: number[];
-  /** Each token's log-probability under the model, before penalties, temperature and cuts. */
-  logprobs: number[];
-  finishReason: FinishReason;
-}
-
 /** The first answer, and in `choices` all `n` of them. */
 export interface Generation extends Choice {
   choices: Choice[];
 }
 
-const OPTIONS = {
+/** @internal */
+export const ENGINE_OPTIONS = {
   tokenizer: TOKENIZER,
   maxBatchSize: KINDS.count,
   cacheTokens: wholeNumber(1, 2 ** 27),
   pageSize: wholeNumber(1, 4096),
   prefillTokens: KINDS.count,
 };
+
+/** @internal A prompt and its answer do not fit. */
+export class TooLong extends ft.FlashtraceError {
+  constructor(message: string) {
+    super('INVALID_ARGUMENT', message);
+  }
+}
 
 const invalid = (message: string): ft.FlashtraceError =>
   new ft.FlashtraceError('INVALID_ARGUMENT', message);
@@ -56,7 +55,11 @@ export class Engine {
   #embedder: Embedder | undefined;
 
   constructor(model: PretrainedModel, options?: EngineOptions) {
-    const { tokenizer, maxBatchSize = 32, ...cache } = readOptions('Engine', options, OPTIONS);
+    const {
+      tokenizer,
+      maxBatchSize = 32,
+      ...cache
+    } = readOptions('Engine', options, ENGINE_OPTIONS);
     this.model = expect('Engine', 'model', model, MODEL);
     this.tokenizer = tokenizer;
     if (model instanceof CausalModel)
@@ -75,40 +78,32 @@ export class Engine {
     return { open: size, heldTokens: runner?.heldTokens ?? 0, steps };
   }
 
+  /** The most tokens in a prompt and its answer: the model's context, or the cache if that is smaller. */
+  get maxLength(): number {
+    return this.#scheduler?.runner.maxLength ?? this.model.contextLength;
+  }
+
   /** If `signal` aborts, it rejects with the signal's reason. */
   async generate(prompt: Prompt, options?: GenerateOptions): Promise<Generation> {
     const choices: Choice[] = [];
-    for await (const { index, text, tokens, logprobs, finishReason } of this.#pieces(
-      'generate',
-      prompt,
-      options,
-    )) {
-      const choice = (choices[index] ??= {
-        text: '',
-        tokens: [],
-        logprobs: [],
-        finishReason: 'length',
-      });
-      choice.text += text;
-      choice.tokens.push(...tokens);
-      choice.logprobs.push(...logprobs);
-      if (finishReason) choice.finishReason = finishReason;
-    }
+    for await (const piece of this.prepare('generate', prompt, options)) addPiece(choices, piece);
     return { ...choices[0], choices };
   }
 
   /** Gives a piece for each new token. Leaving the loop early ends the request, and frees its pages. */
-  stream(prompt: Prompt, options?: GenerateOptions): AsyncGenerator<Piece, void> {
-    return this.#pieces('stream', prompt, options);
+  async *stream(prompt: Prompt, options?: GenerateOptions): AsyncGenerator<Piece, void> {
+    yield* this.prepare('stream', prompt, options);
   }
 
   /** With an encoder: a vector for each text. */
   async embed(texts: readonly string[], options?: { signal?: AbortSignal }): Promise<number[][]> {
     const { signal } = readOptions('embed', options, { signal: KINDS.signal });
     expect('embed', 'texts', texts, listOf(KINDS.string));
-    if (!(this.model instanceof Encoder)) throw this.#unsuited('embed', 'an encoder');
-    this.#embedder ??= new Embedder(this.model, this.#tokenizerFor('embed', 'a text'));
-    return this.#embedder.embed(texts, signal);
+    const embedder = this.embedder('embed');
+    return embedder.embed(
+      texts.map((text) => embedder.cut(embedder.encode(text))),
+      signal,
+    );
   }
 
   /** Fails the open requests, and frees the cache. A later request makes it again. */
@@ -121,11 +116,14 @@ export class Engine {
     this.dispose();
   }
 
-  async *#pieces(
-    where: string,
-    prompt: Prompt,
-    options?: GenerateOptions,
-  ): AsyncGenerator<Piece, void> {
+  /** @internal */
+  embedder(where: string): Embedder {
+    if (!(this.model instanceof Encoder)) throw this.#unsuited(where, 'an encoder');
+    return (this.#embedder ??= new Embedder(this.model, this.#tokenizerFor(where, 'a text')));
+  }
+
+  /** @internal Checks a request. It starts when its first piece is asked for. */
+  prepare(where: string, prompt: Prompt, options?: GenerateOptions): Run {
     const scheduler = this.#scheduler;
     if (!scheduler) throw this.#unsuited(where, 'a decoder or T5');
     const request = readRequest(where, this.model, this.tokenizer, options);
@@ -137,49 +135,8 @@ export class Engine {
       scheduler.runner.maxLength,
       this.model.contextLength,
     );
-    const { signal, n } = request;
-    signal?.throwIfAborted();
-
-    const [ready, errors]: [Piece[], unknown[]] = [[], []];
-    const events = new EventEmitter();
-    const close = (): void => answers.forEach((answer) => scheduler.remove(answer));
-    const fail = (error: unknown): void => {
-      close();
-      errors.push(error);
-      events.emit('change');
-    };
-    const give = (piece: Piece): void => {
-      ready.push(piece);
-      events.emit('change');
-    };
     const continues = this.model instanceof CausalModel && !MESSAGES.test(prompt);
-    const answers = Array.from(
-      { length: n },
-      (_, index) =>
-        new Answer(index, ids, {
-          request,
-          limit,
-          continues,
-          tokenizer: this.tokenizer,
-          give,
-          fail,
-        }),
-    );
-    const abort = (): void => fail(signal?.reason);
-    signal?.addEventListener('abort', abort);
-    try {
-      for (const answer of answers) scheduler.add(answer);
-      for (let open = n; open > 0;) {
-        if (errors.length > 0) throw errors[0];
-        const piece = ready.shift();
-        if (piece?.finishReason) open--;
-        if (piece) yield piece;
-        else await once(events, 'change');
-      }
-    } finally {
-      signal?.removeEventListener('abort', abort);
-      close();
-    }
+    return new Run(scheduler, ids, { request, limit, continues, tokenizer: this.tokenizer });
   }
 
   #idsOf(where: string, prompt: unknown, { chat, stop }: Request): number[] {
@@ -220,11 +177,12 @@ function newTokenLimit(
   context: number,
 ): number {
   if (length === 0) throw invalid(`${where}: the prompt has no tokens`);
-  const { maxNewTokens = Math.max(Math.min(request.usualNewTokens, maxLength - length), 1) } =
-    request;
+  const room = Math.max(maxLength - length, 1);
+  const { maxNewTokens: asked = Math.min(request.usualNewTokens, room) } = request;
+  const maxNewTokens = asked === Infinity ? room : asked;
   if (length + maxNewTokens <= maxLength) return maxNewTokens;
   const bound = maxLength < context ? "the engine's cacheTokens" : "the model's context";
-  throw invalid(
+  throw new TooLong(
     `${where}: the prompt's ${length} tokens and ${maxNewTokens} new ones do not fit ${bound}, ${maxLength}`,
   );
 }

@@ -1,6 +1,6 @@
 // A request's options, over the defaults of the model's generation_config.json.
 import * as ft from '../..';
-import { either, KINDS, listOf, readOptions, wholeNumber, type Json } from '../checks';
+import { either, KINDS, listOf, oneOf, readOptions, wholeNumber, type Json } from '../checks';
 import type { PretrainedModel } from '../model';
 import { Settings } from '../settings';
 import type { ChatOptions, Tokenizer } from '../tokenizer';
@@ -8,7 +8,7 @@ import type { Sampling } from './sampling';
 
 export interface GenerateOptions
   extends Partial<Sampling>, Omit<ChatOptions, 'addGenerationPrompt'> {
-  /** By default the model's own setting or 256, or as many as there is room for. */
+  /** By default the model's own setting or 256, if there is room. `Infinity` takes all the room. */
   maxNewTokens?: number;
   /** The answer ends before the first of these strings. */
   stop?: string | readonly string[];
@@ -16,11 +16,13 @@ export interface GenerateOptions
   stopTokens?: readonly number[];
   /** How many answers to give. */
   n?: number;
+  /** Also gives this many of the likeliest tokens at each place, up to 20. */
+  topLogprobs?: number;
   signal?: AbortSignal;
 }
 
 export const GENERATE_OPTIONS = {
-  maxNewTokens: KINDS.count,
+  maxNewTokens: either(KINDS.count, oneOf(Infinity)),
   temperature: KINDS.nonNegative,
   topK: KINDS.size,
   topP: KINDS.share,
@@ -32,6 +34,7 @@ export const GENERATE_OPTIONS = {
   stop: either(KINDS.name, listOf(KINDS.name)),
   stopTokens: listOf(KINDS.size),
   n: wholeNumber(1, 1024),
+  topLogprobs: wholeNumber(0, 20),
   signal: KINDS.signal,
   tools: listOf(KINDS.object),
   variables: KINDS.object,
@@ -79,6 +82,7 @@ export interface Request extends Pick<GenerateOptions, 'maxNewTokens' | 'signal'
   readonly stop: readonly string[];
   readonly stopTokens: readonly number[];
   readonly n: number;
+  readonly topLogprobs: number;
 }
 
 export function readRequest(
@@ -114,6 +118,7 @@ export function readRequest(
     stop: [given.stop ?? usual.optional('stop_strings', GENERATE_OPTIONS.stop) ?? []].flat(),
     stopTokens: given.stopTokens ?? endTokensOf(model, tokenizer),
     n: given.n ?? 1,
+    topLogprobs: given.topLogprobs ?? 0,
     signal: given.signal,
   };
 }

@@ -21,6 +21,20 @@ export interface Sampling {
   seed: number;
 }
 
+export interface Candidate {
+  token: number;
+  logprob: number;
+}
+
+export function likeliest(logits: Float32Array, count: number): Candidate[] {
+  const [left, normaliser] = [logits.slice(), logSumExp(logits)];
+  return Array.from({ length: Math.min(count, logits.length) }, () => {
+    const token = argmax(left);
+    left[token] = -Infinity;
+    return { token, logprob: logits[token] - normaliser };
+  });
+}
+
 /** Typed arrays' own methods call back too slowly for a vocabulary, so this file has plain loops. */
 function argmax(scores: Float32Array): number {
   let best = 0;

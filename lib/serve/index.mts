@@ -1,0 +1,2 @@
+// `import` gets the very instance that `require` does.
+export * from './index.js';
