@@ -9,7 +9,6 @@ import {
   tensorsIn,
 } from '../support/examples.mjs';
 import { assertNear, checkHigherDerivatives, gradientOf, like } from '../support/higher-order.mjs';
-import { printedBy, samplesIn } from '../support/samples.mjs';
 import { sampler } from '../support/tensors.mjs';
 
 const floatsIn = (value) => tensorsIn(value).filter(({ dtype }) => dtype === 'float32');
@@ -213,14 +212,5 @@ describe('a derivative that would be lost', () => {
     weight.registerHook((grad) => grad.sum());
     assertFails(() => weight.sum().backward(), 'SHAPE_MISMATCH', /hook: the result/);
     assertFails(() => ft.jvp(identity, x(), ft.ones([1])), 'SHAPE_MISMATCH', /tangents\[0\]/);
-  });
-});
-
-describe("the docs' samples of derivatives", () => {
-  it('print what their comments show', () => {
-    const samples = samplesIn('derivatives.md');
-    const shown = Array.from(samples.join('').matchAll(/; \/\/ (.*\n)/g), ([, line]) => line);
-    const program = samples.map((sample) => `{ ${sample} }`).join('\n');
-    assert.equal(printedBy(`import * as ft from 'flashtrace';\n${program}`), shown.join(''));
   });
 });

@@ -11,7 +11,8 @@ import { samplesIn } from '../support/samples.mjs';
 import { sampler } from '../support/tensors.mjs';
 
 const { Adafactor, AdamW, GradScaler, Muon, Optimizer, SGD } = ft.optim;
-const Lion = new Function('ft', `return ${samplesIn('custom-optimizers.md')[0]}`)(ft);
+const [LION] = /^class Lion .*?^}/ms.exec(samplesIn('custom-optimizers.md')[0]);
+const Lion = new Function('ft', `return ${LION}`)(ft);
 
 /** Its state starts from the weight's values, and its entries change places. */
 class Swapping extends Optimizer {

@@ -1,4 +1,4 @@
-// What `flashtrace train` keeps in a checkpoint's data. docs/checkpoints.md defines it.
+// What `flashtrace train` keeps in a checkpoint's data. docs/contributing/file-formats.md defines it.
 import { constants, existsSync, realpathSync } from 'node:fs';
 import { access } from 'node:fs/promises';
 import { dirname } from 'node:path';

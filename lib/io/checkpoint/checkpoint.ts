@@ -1,4 +1,4 @@
-// A training checkpoint: one safetensors file. docs/checkpoints.md defines the format.
+// A training checkpoint: one safetensors file. docs/contributing/file-formats.md defines it.
 import { isDeepStrictEqual } from 'node:util';
 import { isDevice, type Device } from '../../backend/device';
 import { badArgument, describe } from '../../backend/errors';

@@ -1,4 +1,4 @@
-// What a file's metadata says of its contents. docs/checkpoints.md defines it.
+// What a file's metadata says of its contents. docs/contributing/file-formats.md defines it.
 import { createHash, type Hash } from 'node:crypto';
 import { describe } from '../../backend/errors';
 import { badFile } from '../files';
