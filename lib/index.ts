@@ -1,3 +1,4 @@
+import './backend/bundling';
 import './ops';
 import { BlockMask } from './attention/mods/block-mask';
 import { Mesh } from './backend/world/mesh';

@@ -1,4 +1,6 @@
 // `flashtrace/models`: pretrained models, generation, adapters and fine-tuning.
+import '..'; // First, so that a bundle gets the core's advice before any other import fails.
+
 export type { FinishReason, Piece } from './engine/answer';
 export { Engine, type EngineOptions, type Generation, type Prompt } from './engine/engine';
 export type { GenerateOptions } from './engine/request';
