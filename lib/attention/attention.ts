@@ -20,7 +20,11 @@ export interface TensorPair {
   readonly kv: Tensor;
 }
 
-/** The order is: scale, softcap, bias and ALiBi, `scoreMod`, masks, softmax with sinks, dropout. */
+/**
+ * The options combine freely. They apply in this order: scale, softcap, bias and ALiBi, `scoreMod`,
+ * masks, softmax with sinks, dropout. Windows, segments and lengths skip the tiles that they hide,
+ * with no read to the host.
+ */
 export interface AttentionOptions {
   /** `'bshd'` by default; `'thd'` for packed sequences. The result has the same layout. */
   layout?: AttentionLayout;
@@ -32,23 +36,43 @@ export interface AttentionOptions {
   window?: readonly [number, number];
   /** s ← softcap · tanh(s / softcap); 0 is off. */
   softcap?: number;
-  /** `[H]` or `[B, H]`: subtracts slope · distance from the diagonal. */
+  /** `[H]` or `[B, H]`: subtracts slope · distance from the diagonal. It has no gradient. */
   alibiSlopes?: Tensor;
-  /** Broadcasts to `[B, H, Sq, Sk]`. A float one is added and has a gradient; a bool one keeps where true. */
+  /**
+   * Broadcasts to `[B, H, Sq, Sk]`. A bool bias keeps the scores where it is true. A float bias is
+   * added, and has a gradient. Values below -1e38 count as -∞. In deterministic mode, the gradient
+   * of a bias that broadcasts needs a whole float32 `[B, H, Sq, Sk]` buffer.
+   */
   bias?: Tensor;
   /** `[H]`: one more logit in each row's denominator, with no value. It has a gradient. */
   sinks?: Tensor;
-  /** int32 `[B, Sq]` and `[B, Sk]`: a query sees equal ids only. */
+  /** int32 `[B, Sq]` and `[B, Sk]`: a query sees only keys with its id. Sorted ids are fastest. */
   segmentIds?: TensorPair;
-  /** For `'thd'`. int32 `[B + 1]`: where each sequence starts, and where the last ends. */
+  /**
+   * For the layout `'thd'`. int32 `[B + 1]`: where each sequence starts, and where the last ends.
+   *
+   * Masks, ALiBi and dropout count positions from each sequence's start. `segmentIds` are
+   * `[tokens]` and `bias` broadcasts to `[1, H, Tq, Tk]`, both indexed by token. A row outside
+   * every sequence may hold anything, and gets 0 and zero gradients.
+   */
   cuSeqlens?: TensorPair;
-  /** int32 `[B]`: only so many of each sequence's keys count, and the diagonal ends there. */
+  /**
+   * int32 `[B]`: the number of real keys in each sequence, where the causal diagonal also ends. The
+   * keys after those may hold anything, including NaN.
+   */
   kvLengths?: Tensor;
-  /** A probability from 0 to 1. */
+  /**
+   * A probability from 0 to 1. The mask depends on the seed, the call's place in the random stream
+   * and the score's position, so it is the same on every device, eager or compiled.
+   */
   dropout?: number;
   /** Changes each score. The tensors that it captures have gradients. */
   scoreMod?: ScoreMod;
-  /** Says which keys a query sees. Its block mask is built once, until something that it reads changes. */
+  /**
+   * Says which keys a query sees. Its block mask is built once and shared between layers, until
+   * something that the mod reads changes. The 8 most recently used are kept. A compiled function
+   * builds each one once in its graph, on every call.
+   */
   maskMod?: MaskMod;
   /** From `createBlockMask`, in place of `maskMod`. */
   blockMask?: BlockMask;
@@ -90,7 +114,11 @@ const OPTIONS = {
   partitionSpec: PARTITION_SPEC,
 };
 
-/** Attention and each query's log-sum-exp: float32 `[B, H, Sq]`, or `[H, T]` when packed. Both are differentiable. */
+/**
+ * Like {@link attention}, and also returns `lse`, the natural log of each query's softmax
+ * denominator. It is float32 `[B, H, Sq]`, or `[H, T]` for packed sequences. Both results are
+ * differentiable. A query that sees no key has an `lse` of -∞, or of its sink if there is one.
+ */
 export function attentionWithLse(
   q: Tensor,
   k: Tensor,
@@ -137,8 +165,25 @@ export function attentionWithLse(
 }
 
 /**
- * softmax(q kᵀ · scale) v, without storing the scores. Query head h reads key head
- * ⌊h / (H / Hkv)⌋. A query that sees no key gets 0.
+ * Computes softmax(q kᵀ · scale) v in a fused kernel, without storing the scores.
+ *
+ * By default `q` is `[batch, queries, heads, headDim]`, and `k` and `v` are
+ * `[batch, keys, kvHeads, headDim]`. Query head h reads key head ⌊h / (heads / kvHeads)⌋. Head dims
+ * run from 1 to 256, and v's may differ from q's. The dtype is float32, float16 or bfloat16, or
+ * float8 as {@link Descale} describes. Any strides are accepted. The result is laid out in memory
+ * as `q` is, so transposing it back needs no copy.
+ *
+ * - A query that sees no key gets 0, and has zero gradients.
+ * - Scores are rounded to float32. A finite mask over a whole row, such as -1e9, rounds its scores
+ *   to one value, so that row attends evenly, as in PyTorch.
+ * - Bad offsets or lengths are an `INDEX_OUT_OF_RANGE` error: at once on the CPU, and on a GPU at
+ *   the next read or `synchronize`. Nothing outside the tensors is touched.
+ * - On a GPU, an input is first copied if it is expanded, if its rows are not aligned to 16 bytes,
+ *   or if its head dim is not a multiple of 8 (16 in float8).
+ * - A GPU splits small problems over more blocks, so the batch size can change a result's last bit.
+ *   The values in the other sequences cannot.
+ * - Higher derivatives work with every option, in memory linear in the length. They run as ordinary
+ *   float32 ops and skip no masked scores, so they are much slower.
  */
 export function attention(q: Tensor, k: Tensor, v: Tensor, options?: AttentionOptions): Tensor {
   return byShortcut([q, k, v], options, () =>

@@ -9,7 +9,18 @@ import { inKernelOrder } from './layout';
 import type { AttentionPath } from './paths';
 import type { Problem } from './problem';
 
-/** What the elements of float8 inputs are multiplied by. Each is float32 `[B, Hkv]`, and 1 by default. */
+/**
+ * Undoes the scaling that brought float8 inputs into range. Each factor is float32 `[B, Hkv]` on
+ * q's device, and 1 by default. For batch b and key head h, the scores are multiplied by
+ * `q[b, h] * k[b, h]`, and the result by `v[b, h]`. The result is bfloat16.
+ *
+ * - Float8 attention has no backward pass. It takes `causal`, `window`, `scale` and the layouts
+ *   `'bshd'` and `'bhsd'`. Other options, sharded tensors and the front ends are refused.
+ * - On Hopper, the softmax's weights are rounded to e4m3 too, so each may be off by 2⁻⁴ of itself
+ *   or 2⁻¹⁶ of its row's largest. The tensor cores keep about 14 bits of a sum, so they sum 128
+ *   keys at a time, and float32 does the rest. Each call makes a transposed copy of v.
+ * - The CPU computes in float32, on copies, so it is no faster there. Other GPUs refuse it.
+ */
 export interface Descale {
   readonly q?: Tensor;
   readonly k?: Tensor;

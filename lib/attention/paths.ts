@@ -13,6 +13,18 @@ export const PATHS = [
   'portable-sm75',
   'portable-mfma',
 ] as const;
+/**
+ * A family of attention kernels.
+ *
+ * | path | for |
+ * | --- | --- |
+ * | `sm90` | H100 and H200; its float32 runs on the portable kernels |
+ * | `portable-sm80` | A100, and other chips with 163 KB of shared memory |
+ * | `portable-sm86` | sm_86, sm_89 and later chips with 99 KB |
+ * | `portable-sm75` | T4 and other Turing chips |
+ * | `portable-mfma` | AMD's MI200 and MI300 |
+ * | `cpu` | x86-64 and arm64 |
+ */
 export type AttentionPath = (typeof PATHS)[number];
 
 const SETTING = oneOf(
@@ -47,7 +59,10 @@ export function attentionPaths(device: Device = 'cpu'): AttentionPath[] {
   return PATHS.filter((path) => runs[path]);
 }
 
-/** Forces the kernels that GPUs use, for testing and measuring. `'portable'` is the fastest of those. */
+/**
+ * Forces the kernels that GPUs use, for testing and measuring. `'portable'` picks the fastest
+ * portable path, and `'auto'` restores the default. A path that the GPU cannot run is an error.
+ */
 export function setAttentionPath(path: PathSetting): void {
   setting = expect('setAttentionPath', 'path', path, SETTING);
   chosen.clear();

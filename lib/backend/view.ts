@@ -14,6 +14,21 @@ export const DTYPES = [
   'uint8',
   'int8',
 ] as const;
+/**
+ * The type of a tensor's elements. A number operand takes the tensor's dtype, so a fraction with an
+ * int32 tensor is an error.
+ *
+ * `'uint8'` and `'int8'` are for images and quantised weights. Their arithmetic and conversions
+ * keep the low 8 bits, as in PyTorch, and a number operand must fit, except in a comparison or
+ * `div`. Sums, products along a dim, and ops on two different integer dtypes give int32. They
+ * cannot be indices, be summed across ranks, or be used in a mod or a kernel from source.
+ *
+ * `'float8_e4m3'` is OCP's e4m3fn, with magnitudes from 2⁻⁹ to 448, NaN and no infinity. It is for
+ * storage and for attention's forward pass. `to` rounds to nearest even, and clamps to ±448,
+ * infinities included. Creation, views, copies, fills, reads and `save` accept it, but other ops
+ * and `requiresGrad` do not. Detach a tensor before converting it. A module's float8 buffers keep
+ * their dtype through `to`.
+ */
 export type DType = (typeof DTYPES)[number];
 
 export const BYTES: Readonly<Record<DType, number>> = {

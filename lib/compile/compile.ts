@@ -51,8 +51,25 @@ function compileModule(module: { forward: AnyFunction }, options: CompileOptions
 
 /**
  * Makes a function, or a module's `forward`, faster without changing what it does. The body runs on
- * each call, and its kernels are gathered into one fused graph, which is built once and then reused.
- * Reading a tensor's values in the body ends one graph and starts another.
+ * every call, and its kernels are gathered into one fused graph, which is built once and reused.
+ * For a module it returns a proxy, which shares the module's parameters and state.
+ *
+ * - The body must be synchronous. Its arguments and results may be any values, and no later call
+ *   overwrites a result. If it throws, the ops before the throw have run.
+ * - `backward` may be called in the body or on its results, and is compiled either way. A compiled
+ *   function that is called inside another is inlined.
+ * - Random draws match eager mode's. Other results may differ by rounding, unless
+ *   `setDeterministic` is on.
+ * - Reading a tensor's values breaks the graph in two. So do `synchronize`, moving a module,
+ *   loading or saving a state, changing `setDeterministic`, and setting the seed after a draw.
+ *   Transfers between devices do not, and `console.log` prints only a tensor's type.
+ * - A call is traced again if its ops or their tensors' shapes, strides, dtypes or devices differ
+ *   from those of the 128 most recent traces. Autocast, the attention path, and which tensors share
+ *   memory count too.
+ * - It warns once: after 8 traces for one set of argument shapes, after 8 that had been made before
+ *   and dropped, or with `dynamic: false` after any 8. `retraceReasons` keeps the last 32 reasons.
+ * - An op that fails as it runs, such as a lookup out of range, throws at the next break or when a
+ *   result is read. The tensors of its graph must not be used after that.
  */
 export function compile<T extends Compilable>(target: T, options?: CompileOptions): Compiled<T> {
   const read = {

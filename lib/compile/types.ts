@@ -1,11 +1,18 @@
 // The public types of `compile`, apart, so that the package's declarations need none of its insides.
 
 export interface CompileOptions {
-  /** Makes a graph break an error. */
+  /** Makes a graph break a `GRAPH_BREAK` error that names its line. False by default. */
   fullgraph?: boolean;
-  /** False lets generated code specialise on sizes. */
+  /**
+   * True by default, so that new sizes reuse the generated kernels. False specialises the kernels
+   * to the sizes.
+   */
   dynamic?: boolean;
-  /** Assumes nothing from earlier calls: each one checks which tensors it kept, and records its backward pass. */
+  /**
+   * Turns off two shortcuts, at some cost in time: every call checks which of its tensors the
+   * program kept, and runs every derivative. Set it if an error says that a tensor from this
+   * function has no data.
+   */
   verify?: boolean;
 }
 

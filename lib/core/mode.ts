@@ -105,19 +105,20 @@ export function expectSyncFunction(where: string, fn: unknown): void {
   }
 }
 
-/** Runs `fn` without recording gradients. */
+/** Runs `fn`, which must be synchronous, without recording gradients. */
 export function noGrad<T>(fn: () => T): T {
   return withMode({ grad: false }, () => callSync('noGrad', fn));
 }
 
-/** Runs `fn` with gradients recorded, also within `noGrad`. */
+/** Runs `fn`, which must be synchronous, with gradients recorded even inside `noGrad`. */
 export function enableGrad<T>(fn: () => T): T {
   return withMode({ grad: true }, () => callSync('enableGrad', fn));
 }
 
 /**
- * Runs `fn` with matrix products and attention in `dtype`, and softmax, norms, sums and losses in
- * float32. `'float32'` turns autocast off.
+ * Runs `fn` in mixed precision, on any device. Matrix products and attention use `dtype`, while
+ * softmax, norms, sums, `exp`, `log`, powers and losses use float32. `'float32'` turns autocast
+ * off. `fn` must be synchronous.
  */
 export function autocast<T>(dtype: 'float16' | 'bfloat16' | 'float32', fn: () => T): T {
   if (!['float16', 'bfloat16', 'float32'].includes(dtype)) {
@@ -129,8 +130,8 @@ export function autocast<T>(dtype: 'float16' | 'bfloat16' | 'float32', fn: () =>
 }
 
 /**
- * Makes every op repeat its bits on one device and build, and `compile` keep them. That slows
- * attention's backward pass, and turns fusion off.
+ * Makes every op give identical bits on each run, on one device and build, and makes compiled
+ * functions match eager mode exactly. This slows attention's backward pass, and turns fusion off.
  */
 export function setDeterministic(enabled: boolean): void {
   if (typeof enabled !== 'boolean')

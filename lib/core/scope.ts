@@ -38,8 +38,12 @@ function scoped<T>(fn: () => T, followsAwait: boolean): T {
 }
 
 /**
- * Frees the tensors that `fn` made, except those that it returns, parameters, buffers, gradients,
- * optimizer state and what went to `keep`. It holds all the others until it ends. `fn` may be async.
+ * Runs `fn`, which may be async, and then frees the tensors that it made. It spares the result,
+ * parameters, buffers, gradients, optimizer state and anything passed to `keep`. A scope holds all
+ * of its tensors until it ends, so put it inside a loop and not around one.
+ *
+ * Scopes are optional. Without them the garbage collector frees tensors, and a loop's peak memory
+ * is within twice its peak under `scope`, plus 256 MiB.
  */
 export function scope<T>(fn: () => T): T {
   if (typeof fn !== 'function') throw badArgument('scope', 'fn', 'a function', fn);

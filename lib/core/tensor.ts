@@ -19,8 +19,25 @@ const OPERATORS =
 export const stringConversion: { check?: (site: Site) => void } = {};
 
 /**
- * A handle on strided elements of a storage. Make one with `tensor`, `zeros`, `randn` and the like.
- * The files of lib/ops add the methods that compute.
+ * An array of up to 8 dims on one device. Make one with `tensor`, `zeros`, `randn` and the like.
+ * Several tensors may be views of the same memory.
+ *
+ * JavaScript's arithmetic and ordering operators throw on a tensor, and so does assigning to
+ * `data`, `device` or an index. Use methods such as `add`, `lt` and `copy_` instead.
+ * `JSON.stringify`, `Array.from` and spread give the values of `toArray()`. `console.log` shows the
+ * values, or past 1,000 elements the first and last three along each dim.
+ *
+ * Kernels check the values that they are given, such as indices and int32 results that overflow. On
+ * the CPU the op throws, and on a GPU the next read or `synchronize` does. What the op wrote is
+ * then undefined.
+ *
+ * Gradients follow an in-place op through the tensor that was changed, and any that it is a `slice`
+ * of. Using another view of that memory afterwards is an error. `scatter_` and `indexCopy_` write
+ * only the elements that they name, unless a gradient must follow them, while the other in-place
+ * indexing ops compute a whole result and copy it.
+ *
+ * On a GPU, the less common ops are compiled at first use for each rank and dtype. They need NVRTC
+ * or hipRTC, and dims of fewer than 2³¹ elements.
  */
 export class Tensor {
   /** @internal */ storage!: Storage;

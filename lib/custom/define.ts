@@ -51,7 +51,15 @@ function densifier(
     });
 }
 
-/** Registers an op in `ops`, and returns it. To the compiler it is one opaque node. */
+/**
+ * Adds an op with your own kernels to `ops`, and returns it. The op takes its arguments in the
+ * schema's order, or as one object by name. It takes part in autograd and works on the `'meta'`
+ * device. The compiler never merges or fuses it, and autocast leaves its arguments alone.
+ *
+ * All of its tensors must be on one device, which chooses the kernel. An op with no tensor
+ * arguments runs on the device in its argument named `device`, or on the CPU. Its outputs are
+ * always new memory, and never views of an argument.
+ */
 export function defineOp<const S extends OpSchema, M extends OutputSpec | readonly OutputSpec[]>(
   definition: CustomOpDefinition<S, M>,
 ): OpFunction<ArgumentsOf<S>, Each<M, Tensor>> {

@@ -37,7 +37,22 @@ export interface KernelLaunch {
   readonly block: number | readonly number[];
   /** Dynamic shared memory. */
   readonly sharedBytes?: number;
-  /** One for each of the kernel's parameters. A pointer takes a tensor, or null. */
+  /**
+   * One value for each of the kernel's parameters, which is checked against that parameter's type.
+   *
+   * | parameter | takes |
+   * | --- | --- |
+   * | `float*`, `half*`, `bfloat16*` | a float32, float16 or bfloat16 tensor |
+   * | `int*`, `unsigned*` | an int32 tensor |
+   * | `bool*`, `unsigned char*` | a bool tensor |
+   * | `void*` | any tensor |
+   * | `int`, `long`, `long long`, and their unsigned forms | a whole number in range |
+   * | `float`, `double` | a number |
+   * | `bool` | a boolean |
+   *
+   * A pointer may be `const`, and also takes null. It points at the tensor's first element, and is
+   * aligned only to that element's size.
+   */
   readonly args: readonly (KernelTensor | number | boolean | null)[];
 }
 
@@ -63,24 +78,57 @@ type Gradient = Tensor | false | null | undefined;
 
 export interface CustomOpDefinition<S extends OpSchema, M extends Outputs> {
   readonly name: string;
+  /**
+   * Each argument's kind: `tensor`, `tensors`, `number`, `int`, `ints`, `shape`, `boolean`,
+   * `string`, `dtype` or `device`. A trailing `?` makes the argument optional.
+   */
   readonly schema: S;
   /** Checks the arguments and describes the outputs, without reading any tensor's values. */
   meta(args: ArgumentsOf<S>): M;
-  /** Each fills the outputs that it is given. */
+  /**
+   * A kernel for any of `cpu`, `cuda` and `hip`. It fills the outputs that it is given, which start
+   * uninitialised.
+   *
+   * A TypeScript kernel, `(args, out) => { ... }`, may use any op and read any value. It runs
+   * without gradients or autocast, the tensors that it makes are freed, and returning one of them
+   * is an error. In a compiled function it runs where the body calls it, after the ops before it.
+   * That does not count as a graph break, so `fullgraph` allows it.
+   *
+   * A GPU kernel, `{ source, entry, launch }`, is compiled by NVRTC or hipRTC at first use and
+   * cached on disk. `entry` names a `__global__` function that is not static, a template or in a
+   * namespace. There are no standard headers, but CUDA's maths and intrinsics are built in, and so
+   * are `int32_t`, `int64_t` and their unsigned forms. `half` and `bfloat16` convert to and from
+   * `float`. `launch` must depend only on its arguments.
+   *
+   * An input that is not contiguous is copied for a GPU kernel, or refused if the op mutates it.
+   * With `strided: true` it is passed as it is, and `launch` must pass on the strides.
+   */
   readonly kernels: {
     readonly cpu?: TypeScriptKernel<ArgumentsOf<S>, M>;
     readonly cuda?: GpuKernel<ArgumentsOf<S>, M>;
     readonly hip?: GpuKernel<ArgumentsOf<S>, M>;
   };
-  /** The gradient of each argument that `needs` one, by name: null where it is zero. */
+  /**
+   * Returns the gradient of each argument that `needs` one, by name: a tensor, null for zero, or
+   * for `tensors` an array of those. Each is summed to its argument's shape and cast to its dtype.
+   * `args.out` is the op's result. With several outputs `grad` is an array, with zeros for an
+   * output that got no gradient.
+   */
   backward?(
     grad: Each<M, Tensor>,
     args: ArgumentsOf<S> & { readonly out: Each<M, Tensor> },
     needs: Needs<S>,
   ): { readonly [Name in keyof S]?: Gradient | readonly Gradient[] };
-  /** The tensors whose values `backward` reads. Of the others it may read only the layout. */
+  /**
+   * The tensors whose values `backward` reads: names of arguments, `'out'` or `'out[1]'`. Of the
+   * others it may read only the layout.
+   */
   readonly saves?: readonly ((keyof S & string) | 'out' | `out[${number}]`)[];
-  /** The arguments that the kernels write. */
+  /**
+   * The arguments that the kernels write. Gradients do not follow such a write. So outside `noGrad`
+   * it is an error to mutate an argument that has `requiresGrad`, or to pass one to an op that
+   * mutates floats and has no `backward`.
+   */
   readonly mutates?: readonly (keyof S & string)[];
 }
 

@@ -97,7 +97,11 @@ function reportBackend(backend: BackendName): BackendReport {
   };
 }
 
-/** What works on this machine, and why the rest does not, as plain data. It starts every device. */
+/**
+ * Reports what works on this machine, as plain data. It starts every device, and tries each library
+ * and attention path. Whatever is not `available` has a `reason`. `flashtrace info --json` prints
+ * the same, and exits with 1 only if attention does not run on the CPU.
+ */
 export function info(): Info {
   breakGraph('info');
   const { version } = JSON.parse(readFileSync(join(ROOT, 'package.json'), 'utf8')) as {

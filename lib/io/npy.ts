@@ -126,7 +126,11 @@ async function readArray(file: Input, options: LoadOptions): Promise<Tensor> {
   return isColumnMajor ? tensor.permute([...shape.keys()].reverse()).contiguous() : tensor;
 }
 
-/** Reads a NumPy array. Integers give int32 and float64 gives float32, where their values fit. */
+/**
+ * Reads a `.npy` file or its bytes, in either byte order and in C or Fortran order. Integers become
+ * int32 and float64 becomes float32, and a value that does not fit is an error. Objects, strings,
+ * structures and `.npz` archives are refused.
+ */
 export async function loadNpy(
   source: InputSource,
   options?: Pick<LoadOptions, 'device' | 'dtype' | 'keepInt8'>,

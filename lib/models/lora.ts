@@ -11,7 +11,10 @@ export interface LoraOptions {
   alpha?: number;
   /** On the adapters' inputs. 0 by default. */
   dropout?: number;
-  /** The ends of the layers' names, such as `'q_proj'`. By default all linear layers but the output's. */
+  /**
+   * The ends of the layers' names, such as `'q_proj'`. By default every linear layer is adapted,
+   * except the output layer and a mixture's routers and stacked experts.
+   */
   targetModules?: readonly string[];
 }
 

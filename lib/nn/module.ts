@@ -16,8 +16,17 @@ import { Buffer, ModuleTensor, Parameter } from './parameter';
 import { compareState, type LoadResult, type StateDict } from './state';
 
 /**
- * Its parameters are found in its enumerable fields, through modules, arrays, maps, sets and other
- * objects. Training one that it keeps elsewhere, as in a `#private` field, is an error.
+ * The base class of layers and models. It finds its parameters by walking its enumerable fields,
+ * through modules, arrays, maps, sets and other objects, and names them by dotted path.
+ *
+ * - A module may refer to an optimizer, a data set or its owner, and takes no parameters from them.
+ *   An owner is an object that refers back to the module, and has an optimizer or a second model
+ *   that refers to it.
+ * - A layer in a `#private` field or a closure cannot be found. Once it has had a gradient, `step`
+ *   throws if no optimizer has it, and `stateDict` and `saveCheckpoint` throw if the state would
+ *   lack it. A forward pass throws if `eval()` has missed a `Dropout` there.
+ * - A layer that is not part of the model, such as a teacher, may be kept that way if it is frozen,
+ *   in eval mode or called under `noGrad`. It is then not trained, moved or saved.
  */
 export abstract class Module {
   #training = true;

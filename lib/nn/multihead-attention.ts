@@ -32,7 +32,10 @@ export interface MultiheadAttentionMasks {
 const MASKS = { attnMask: KINDS.tensor, keyPaddingMask: KINDS.tensor, isCausal: KINDS.boolean };
 const WHERE = 'MultiheadAttention';
 
-/** PyTorch's layer, with the same parameters. It returns the output alone: the weights are never stored. */
+/**
+ * PyTorch's layer, with the same parameters, masks and `batchFirst` default. It returns only the
+ * output, since the attention weights are never stored.
+ */
 export class MultiheadAttention extends Module {
   readonly batchFirst: boolean;
   readonly dropout: number;

@@ -35,8 +35,19 @@ function byName(op: Op, args: unknown): Arguments {
 }
 
 /**
- * Runs an op on copies of `args`, and throws on the first thing that disagrees with its definition:
- * its outputs' layouts, what it writes, its derivative, or its compiled results.
+ * Tests an op on copies of `args`, and throws an `OPCHECK` error for the first fault that it finds.
+ * Keep the tensors small, and use float32 where you can, since 16 bits show only gross errors. It
+ * leaves the arguments and the random state as they were.
+ *
+ * - It runs the kernel twice in deterministic mode, on outputs that are filled with patterns and
+ *   set between margins. That finds elements left unwritten, writes outside the output, reads of
+ *   the output, and results that do not repeat.
+ * - It compares the inputs before and after, to find undeclared mutations and aliases.
+ * - It compares the real outputs' shapes, strides and dtypes with what `meta` gives on the `'meta'`
+ *   device and in a trace, and with what a TypeScript kernel passes to `out.copy_`.
+ * - It compares `backward` with finite differences, at up to 32 elements of each argument that has
+ *   `requiresGrad`, or if none has, of each floating argument.
+ * - It compares the compiled op with eager mode, bit for bit.
  */
 export function opcheck<Args>(
   op: OpFunction<Args, unknown>,

@@ -35,8 +35,9 @@ export function readParameters(where: string, parameters: unknown, name = 'param
 }
 
 /**
- * Each of the optimizer's settings is a property, and a change takes effect at the next step. The
- * learning rate lives in device memory, so a compiled step reads it as it runs.
+ * Parameters that share settings. Each setting is a property, and a change takes effect at the next
+ * step. A compiled step reads `lr` as it runs, but changing another setting of `Adam` or `AdamW`
+ * needs a new trace. A state dict holds only the learning rates.
  */
 export class ParamGroup {
   /** Undefined for an optimizer that has no such setting. */

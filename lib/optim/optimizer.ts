@@ -58,9 +58,12 @@ export function byDevice<T>(items: readonly T[], tensorOf: (item: T) => Tensor):
 }
 
 /**
- * The class to extend for an optimizer of one's own: give the constructor each setting's default, and
- * write `update` and any `createState`. The learning rate and all state live in device memory, so a
- * compiled step reads them as it runs.
+ * The base class of optimizers. To write one, give this constructor the default of each setting,
+ * and implement `update` and, if you need state, `createState`. The learning rate and all state
+ * live in device memory, so a compiled step reads them as it runs.
+ *
+ * A parameter group may have its own value for each setting, and `lr` and `masterWeights` are
+ * always among the settings. One whose default is a number or a boolean must keep that type.
  */
 export abstract class Optimizer<Settings extends object = object> {
   /** @internal What the settings of a built-in optimizer may be. */
@@ -108,7 +111,10 @@ export abstract class Optimizer<Settings extends object = object> {
     noteOptimizer(this.parameters);
   }
 
-  /** The rate of the groups that were made without their own. */
+  /**
+   * The learning rate of the groups that were made without their own. Setting it is an error if
+   * there are none. A change takes effect at the next step, compiled or not.
+   */
   get lr(): number {
     return (this.paramGroups.find(({ hasOwnLr }) => !hasOwnLr) ?? this.paramGroups[0]).lr;
   }
@@ -180,7 +186,10 @@ export abstract class Optimizer<Settings extends object = object> {
     return { ...state, ...Object.fromEntries(indexEntries(this.#names)) };
   }
 
-  /** Gives each parameter the state that has its name. It copies in place, so compiled steps go on. */
+  /**
+   * Restores the learning rates and each parameter's state, in place. State is matched by the
+   * parameter's name in its model, or by position for a tensor that belongs to no module.
+   */
   loadStateDict(given: StateDict): void {
     breakGraph('loadStateDict');
     const state = this.inOwnOrder(given);
@@ -248,16 +257,22 @@ export abstract class Optimizer<Settings extends object = object> {
   }
 
   /**
-   * A parameter's state as it starts, on the parameter's device. It is made at the first step or state
-   * dict. `zerosLike(weight)` is sharded as the parameter is.
+   * Returns a parameter's initial state, as tensors on the parameter's device. `zerosLike(weight)`
+   * is sharded as the parameter is, and other tensors are whole on each rank.
+   *
+   * It is called at the parameter's first step, or earlier for a state dict. It is called again
+   * when the parameter is moved or sharded, or a setting is turned on or off. Entries that already
+   * existed then keep their values.
    */
   protected createState(_weight: Tensor, _settings: Readonly<Settings>): OptimizerState {
     return {};
   }
 
   /**
-   * Changes `weight` in place, and `state` in place or by assignment. `grad` is float32, and for a
-   * 16-bit parameter `weight` is its master weight. The tensors that it makes are freed.
+   * Changes `weight` in place. For a 16-bit parameter, `weight` is its float32 master weight,
+   * unless `masterWeights` is false. `grad` is float32, and must not be changed. The entries of
+   * `state` may be changed in place or assigned, but none may be added. Temporary tensors are freed
+   * afterwards.
    */
   protected abstract update(
     weight: Tensor,

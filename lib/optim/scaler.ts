@@ -80,7 +80,14 @@ function calledAgain(method: string, earlier: string): FlashtraceError {
   );
 }
 
-/** Scales the loss so that float16 gradients do not underflow, and skips the steps where they overflow. */
+/**
+ * Scales the loss so that float16 gradients do not underflow, and skips the steps in which they
+ * overflow. Its state and that decision stay on the device, so a compiled step is still one graph.
+ *
+ * Gradients count as overflowed when their unscaled sum of squares is not finite in float32. A
+ * skipped step leaves the weights and the optimizer's state as they were. The parameters must be
+ * float32 or bfloat16, since unscaling a float16 gradient would lose it again.
+ */
 export class GradScaler {
   readonly growthFactor: number;
   readonly backoffFactor: number;

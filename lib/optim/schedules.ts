@@ -37,7 +37,10 @@ function warmThenFall(
   };
 }
 
-/** A warm-up, then half a cosine. */
+/**
+ * A linear warm-up and then half a cosine, as in `transformers`. With a warm-up, the first step's
+ * factor is 0.
+ */
 export function cosineSchedule(steps: number, options?: ScheduleOptions): Schedule {
   return warmThenFall(
     'cosineSchedule',
@@ -47,7 +50,10 @@ export function cosineSchedule(steps: number, options?: ScheduleOptions): Schedu
   );
 }
 
-/** A warm-up, then a straight line. */
+/**
+ * A linear warm-up and then a linear decay, as in `transformers`. With a warm-up, the first step's
+ * factor is 0.
+ */
 export function linearSchedule(steps: number, options?: ScheduleOptions): Schedule {
   return warmThenFall('linearSchedule', steps, options, (share) => 1 - share);
 }

@@ -6,7 +6,11 @@ import type { Tensor } from '../core/tensor';
 export interface OptimizerOptions {
   lr?: number;
   weightDecay?: number;
-  /** Whether 16-bit parameters get float32 copies, which small updates are not lost in. True by default. */
+  /**
+   * Whether to update a float32 copy of each 16-bit parameter, so that small updates are not
+   * rounded away. True by default. It is safe to load or edit weights between steps: where a
+   * parameter no longer matches its copy, the copy is reset from the parameter.
+   */
   masterWeights?: boolean;
 }
 

@@ -31,9 +31,12 @@ export interface Timing {
 
 export interface BenchmarkResult {
   runs: number;
-  /** Between two events on the device, with the calls queued one behind another. */
+  /**
+   * Throughput: the time between two events on the device, with the calls queued one behind
+   * another. If the host is the slower of the two, this is the host's time.
+   */
   deviceMs: Timing;
-  /** From a call on an idle device until the device has finished. */
+  /** Latency: the time from a call on an idle device until the device has finished. */
   wallMs: Timing;
 }
 
@@ -85,7 +88,10 @@ function defaultRuntime(): Runtime {
   return [...startedRuntimes()].find((runtime) => runtime !== cpu) ?? cpu;
 }
 
-/** Times many calls of `fn`, and frees the tensors that each makes, its result included. */
+/**
+ * Times many calls of `fn`, and frees the tensors that each call makes, including its result.
+ * Caches are not flushed between calls.
+ */
 export function benchmark(fn: () => unknown, options?: BenchmarkOptions): BenchmarkResult {
   const {
     warmup = 3,

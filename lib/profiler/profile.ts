@@ -46,7 +46,15 @@ export class Profile<T = unknown> {
   }
 }
 
-/** Runs `fn` once, and times each op and each compiled kernel on the host and on its device. */
+/**
+ * Calls `fn` once, waits for the devices, and returns the times of each op that launched a kernel
+ * and of each compiled kernel. `fn` must be synchronous. Call it once beforehand, or the profile
+ * will include loading libraries and tracing.
+ *
+ * The timing events slow the host and keep kernels apart, so measure a whole step with `benchmark`.
+ * The two cannot run inside each other. Inside a compiled function, each is a graph break and runs
+ * its function eagerly.
+ */
 export function profile<T>(fn: () => T): Profile<T> {
   return measuringAlone('profile', () => {
     const session = new Session();
@@ -64,8 +72,9 @@ export function profile<T>(fn: () => T): Profile<T> {
 }
 
 /**
- * Calls `fn`, and in a profile names the time that it takes. A graph does not keep the name, so
- * inside a compiled function it covers the tracing, and no replay.
+ * Returns `fn()`, and in a profile names a range whose device time is that of the ops inside it.
+ * Ranges can nest, and outside a profile they record nothing. Inside a compiled function a range
+ * covers only the host's time, so put it around the call to time the kernels.
  */
 export function recordFunction<T>(name: string, fn: () => T): T {
   expect('recordFunction', 'name', name, KINDS.string);

@@ -21,10 +21,17 @@ export interface ProfileRow {
   /** An op's, with `groupByShape`: such as `float32[2, 3]`. */
   inputs?: readonly string[];
   calls: number;
-  /** For an op, the time taken to queue its kernels; for a range, all the time inside it. */
+  /**
+   * For an op, the time taken to queue its kernels, which on the CPU includes running them. For a
+   * range, all the time inside it, including argument checks, allocation and autograd.
+   */
   hostMs: number;
+  /** The time between two events on the device's stream, one on each side of the op. */
   deviceMs: number;
-  /** At most so much of `deviceMs` was a GPU waiting for the host to queue the work. */
+  /**
+   * The part of `deviceMs` during which the host was still queueing the op. If it is most of
+   * `deviceMs`, the GPU is waiting for the host, and the kernel is faster than it looks.
+   */
   waitMs: number;
   /** `deviceMs` over that of all ops, from 0 to 1. */
   share: number;

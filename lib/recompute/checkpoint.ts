@@ -89,8 +89,15 @@ function record<T>(run: () => T): T {
 }
 
 /**
- * Calls `fn(...args)` once and keeps none of its activations: the backward pass runs the recorded ops
- * again, with the same random draws. Like `scope`, it frees what `fn` makes and does not return.
+ * Returns `fn(...args)` without keeping its activations, which the backward pass computes again.
+ * `fn` itself is called only once. Its recorded ops are replayed with the same random draws, so the
+ * gradients are unchanged. Calls can nest, and do not break a compiled graph.
+ *
+ * - `fn` may capture tensors, and captured parameters get their gradients. Whatever its ops read
+ *   from outside is kept until the backward pass, and changing that in place is an `AUTOGRAD`
+ *   error.
+ * - Like `scope`, it frees what `fn` makes and does not return. Gradients pass only through what it
+ *   returns.
  */
 export function checkpoint<Args extends unknown[], T>(fn: (...args: Args) => T, ...args: Args): T {
   expectSyncFunction('checkpoint', fn);

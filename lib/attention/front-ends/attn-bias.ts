@@ -91,7 +91,12 @@ export class LowerTriangularFromBottomRightMask extends AttentionBias {
   }
 }
 
-/** Sequences laid end to end in a batch of one. A query sees only the keys of its own. */
+/**
+ * Sequences laid end to end in a batch of one, where a query sees only the keys of its own
+ * sequence. Make one with `fromSeqlens`, from arrays or int32 tensors. With tensors, the mask can
+ * change on each call of a compiled function without a new trace. The lengths may add up to fewer
+ * than the rows, and the remaining rows then give 0.
+ */
 export class BlockDiagonalMask extends AttentionBias {
   /** @internal */
   protected readonly causal: AttentionOptions['causal'] = false;

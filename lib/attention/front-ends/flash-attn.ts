@@ -102,6 +102,10 @@ function unpack(where: string, name: string, packed: Tensor, leading: readonly s
 const BATCHED = ['batch', 'length'];
 const PACKED = ['tokens'];
 
+/**
+ * flash-attn's `flash_attn_func`, for tensors of shape `[batch, length, heads, headDim]`. A causal
+ * mask aligns the last query with the last key.
+ */
 export function flashAttnFunc<const O extends FlashAttnOptions>(
   q: Tensor,
   k: Tensor,
@@ -145,6 +149,7 @@ export function flashAttnVarlenFunc<const O extends FlashAttnVarlenOptions>(
   });
 }
 
+/** For sequences laid end to end, where `qkv` is `[tokens, 3, heads, headDim]`. */
 export function flashAttnVarlenQkvpackedFunc<
   const O extends FlashAttnOptions & { maxSeqlen?: number },
 >(qkv: Tensor, cuSeqlens: Tensor, options?: O): FlashAttnResult<O> {
@@ -157,6 +162,7 @@ export function flashAttnVarlenQkvpackedFunc<
   });
 }
 
+/** For sequences laid end to end, where `kv` is `[tokens, 2, kvHeads, headDim]`. */
 export function flashAttnVarlenKvpackedFunc<const O extends FlashAttnVarlenOptions>(
   q: Tensor,
   kv: Tensor,

@@ -28,7 +28,10 @@ const OPTIONS = {
   returnLse: KINDS.boolean,
 };
 
-/** k and v may have a batch of 1, which every sequence then shares. */
+/**
+ * PyTorch's FlexAttention, for tensors of shape `[batch, heads, length, headDim]`. k and v may have
+ * a batch of 1, which every sequence then shares.
+ */
 export function flexAttention(
   q: Tensor,
   k: Tensor,

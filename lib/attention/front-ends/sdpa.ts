@@ -73,7 +73,11 @@ function countHeads(
   return { heads, kvHeads: heads % ofK === 0 ? (ofK * ofV) / commonDivisor(ofK, ofV) : ofK };
 }
 
-/** The dims before the last two broadcast. A row that is wholly masked gets 0. */
+/**
+ * PyTorch's function, for tensors of shape `[..., heads, length, headDim]`. The dims before the
+ * last two broadcast, and a row that is wholly masked gets 0. With `enableGqa`, different numbers
+ * of key and value heads are copied up to their least common multiple.
+ */
 export function scaledDotProductAttention(
   q: Tensor,
   k: Tensor,

@@ -139,7 +139,11 @@ function asPair(ids: Required<SplashOptions>['segmentIds']): TensorPair {
       : { q: ids[0], kv: ids[1] };
 }
 
-/** The scores are not scaled: scale q beforehand. */
+/**
+ * JAX's Splash Attention, for tensors of shape `[batch, heads, length, headDim]`. It is causal by
+ * default, with the first query aligned to the first key. It does not scale the scores, so scale q
+ * beforehand.
+ */
 export function splashAttention(
   q: Tensor,
   k: Tensor,

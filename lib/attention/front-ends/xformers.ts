@@ -45,7 +45,10 @@ function biasWithHeads(bias: Tensor, q: Tensor): Tensor {
     : bias;
 }
 
-/** q, k and v may also be `[batch, length, headDim]`, or `[batch, length, groups, heads, headDim]`. */
+/**
+ * xFormers' function, for tensors of shape `[batch, length, heads, headDim]`. They may also be
+ * `[batch, length, headDim]` or `[batch, length, groups, heads, headDim]`.
+ */
 export function memoryEfficientAttention(
   q: Tensor,
   k: Tensor,

@@ -151,7 +151,13 @@ export const BLOCK_MASK = check<BlockMask>(
   (value) => value instanceof BlockMask,
 );
 
-/** One op on the device, which stores no mask and reads nothing to the host. */
+/**
+ * Finds the blocks of scores that a mask leaves empty, partial and full, so that attention can skip
+ * the empty ones. It is one op on the device, so it can be called in a compiled function.
+ *
+ * Attention refuses the block mask for other sizes, and once a tensor that its mod captured has
+ * changed. With packed sequences only its mod is used.
+ */
 export function createBlockMask(maskMod: MaskMod, options: BlockMaskOptions): BlockMask {
   expect(WHERE, 'maskMod', maskMod, MASK_MOD);
   const given = readOptions(WHERE, options, OPTIONS);

@@ -9,9 +9,44 @@ import { Tensor } from '../../core/tensor';
 import { LIMITS, stepsBehind, type Expression, type InputName, type Results } from './expression';
 import { Scalars, siteOf } from './scalars';
 
-/** Each argument is a scalar: `score` a float32, and the others int32. */
+/**
+ * Returns a new score. `score` is a float32 scalar, after the scale, softcap, bias and ALiBi. The
+ * other arguments, and what a mod may use, are as for a {@link MaskMod}.
+ *
+ * Masks apply afterwards, so it may give NaN for a hidden score. It can hide a score itself by
+ * returning `-Infinity`. A load that depends on both positions must be in range only where the
+ * score is visible. Other loads must be in range throughout each sequence.
+ *
+ * A floating tensor that it captures gets a gradient, summed in float32. That is slowest for a load
+ * that depends on both positions, which costs an atomic addition for each score. With
+ * `deterministic` the sum is exact, and takes 80 bytes of scratch memory for each element of the
+ * tensor.
+ */
 export type ScoreMod = (score: Tensor, b: Tensor, h: Tensor, qIdx: Tensor, kvIdx: Tensor) => Tensor;
-/** Gives a bool scalar: true where the query sees the key. */
+/**
+ * Returns a bool scalar that is true where the query sees the key. The arguments are int32 scalars:
+ * the sequence, the query head, and the positions counted from the sequence's start.
+ *
+ * A mod is called once for each call of `attention` to record its ops, and again if it fails, to
+ * find the line. The rules below hold for a {@link ScoreMod} too.
+ *
+ * - It may use every pointwise op, `where`, `full([], value)` and `to(dtype)`. All floats are
+ *   float32 inside it. `floorDiv` and `remainder` round down.
+ * - It reads captured tensors with `at`, giving an index for each dim. A negative index counts from
+ *   the end. A tensor of one element can be used as it is, and views may be taken.
+ * - It can capture 8 tensors of up to 5 dims, and hold 96 numbers and 512 steps, counting those of
+ *   its derivative.
+ * - Its indices must be in range at every position, even past `kvLengths`. Otherwise the error is
+ *   `INDEX_OUT_OF_RANGE`, which a GPU reports at the next read. An int32 overflow or division by
+ *   zero is `INVALID_ARGUMENT`.
+ * - JavaScript's operators on tensors, reading a value, a JavaScript boolean as an operand, and a
+ *   comparison or load whose result is unused are errors that name their line.
+ *
+ * A GPU compiles a kernel for each distinct expression. Numbers, tensors and sizes are arguments of
+ * that kernel, so a new closure compiles nothing. It does compile again for another dtype, for a
+ * head dim on the other side of 64 or 128, and when dropout, segments or `deterministic` is
+ * switched.
+ */
 export type MaskMod = (b: Tensor, h: Tensor, qIdx: Tensor, kvIdx: Tensor) => Tensor;
 
 const isFunction = (value: unknown): boolean => typeof value === 'function';

@@ -118,8 +118,14 @@ function usersBackward(
 }
 
 /**
- * Gives `forward` the derivative `backward`, which returns a gradient or null for each argument.
- * `forward` gets its tensors detached.
+ * Returns a function that computes `forward` and has the derivative `backward`.
+ *
+ * `backward(grad, args, result)` returns an array with a gradient or null for each argument, or
+ * just the first argument's gradient. If `forward` returns an array, `grad` is one too.
+ *
+ * `forward` gets its tensors detached. Each tensor that needs a gradient must be an argument of its
+ * own, and none may be sharded. The arguments and the result are saved, so they must not change in
+ * place before the backward pass.
  */
 export function customGradient<Args extends unknown[], Result extends Tensor | Tensor[]>(
   forward: (...args: Args) => Result,

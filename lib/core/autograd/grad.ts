@@ -80,7 +80,11 @@ function accumulate(leaf: Tensor, grad: Tensor): void {
 export interface BackwardOptions {
   /** Keeps what the ops saved, for another backward pass. By default, as `createGraph`. */
   retainGraph?: boolean;
-  /** Records the backward pass, so that the gradients have gradients in their turn. */
+  /**
+   * Records the backward pass, so that the gradients can be differentiated in turn. Activations
+   * under `checkpoint` then stay in memory, and sharded tensors are not supported. The `backward`
+   * of a custom gradient or op must be written in differentiable ops.
+   */
   createGraph?: boolean;
 }
 
@@ -178,7 +182,10 @@ export function grad(
 
 declare module '../tensor' {
   interface Tensor {
-    /** Adds this tensor's gradient to the `grad` of each leaf that it depends on. */
+    /**
+     * Computes this tensor's gradient with respect to each leaf that it depends on, and adds it to
+     * that leaf's `grad`. It throws if a tensor that a derivative needs has been changed in place.
+     */
     backward(gradient?: Tensor | null, options?: BackwardOptions): void;
   }
 }

@@ -49,7 +49,11 @@ export function afterHooks(source: Source, grad: Tensor, scope: Scope | undefine
 
 declare module '../tensor' {
   interface Tensor {
-    /** Calls `hook` with this tensor's gradient in each backward pass. A tensor that it returns is used instead. */
+    /**
+     * Calls `hook` with this tensor's whole gradient in each `backward` and `grad`, until
+     * `remove()` is called on the result. A tensor that the hook returns replaces the gradient. A
+     * leaf's hooks run at the end of the pass, before its `grad` is added to.
+     */
     registerHook(hook: GradientHook): { remove(): void };
   }
 }

@@ -53,8 +53,13 @@ function pushForward(
 }
 
 /**
- * `fn(...primals)`, and its derivative in the direction of `tangents`. Both have gradients in their
- * turn, so a loss may use either.
+ * Returns `fn(...primals)` and its derivative in the direction of `tangents`. `fn` returns a tensor
+ * or an array of them. Both results have gradients for the primals, the tangents and any parameters
+ * that `fn` uses.
+ *
+ * It differentiates `fn`'s backward pass, so it costs about one forward and two backward passes,
+ * and keeps `fn`'s activations until it returns. Calls can nest, and `fn` may call `grad`. Within
+ * `fn`, `detach` and `noGrad` stop a tangent as they stop a gradient.
  */
 export function jvp<Result extends Tensor | Tensor[]>(
   fn: (...primals: Tensor[]) => Result,

@@ -130,7 +130,30 @@ export interface OpFunction<Args = Arguments, Result = Tensor | Tensor[]> {
   readonly schema: Schema;
 }
 
-/** Every op, by name. */
+/**
+ * Every op by name, including those from `defineOp`. An op takes its arguments in order, or as one
+ * object by name. Attention's two raw ops let you drive the passes yourself, as in ring attention:
+ *
+ * - `attentionForward({ q, k, v, ...options })` returns `[out, lse, rngState, lseResidual]`, or
+ *   with `returnSDmask` `[out, lse, rngState, sDmask, lseResidual]`.
+ * - `attentionBackward({ dOut, q, k, v, out, lse, lseResidual, rngState, dLse, ...options })`
+ *   returns `[dq, dk, dv, softmaxD]`, and with `biasGrad` the bias's gradient too.
+ *
+ * They spell paired options as `segmentIdsQ`, `segmentIdsKv`, `cuSeqlensQ`, `cuSeqlensKv`,
+ * `descaleQ`, `descaleK` and `descaleV`. `batchOffset` and `headOffset` place a shard in dropout's
+ * random stream.
+ *
+ * | result | dtype and shape, the same on every backend |
+ * | --- | --- |
+ * | `rngState` | int32 `[4]` with dropout, and `[0]` without |
+ * | `lseResidual` | like `lse`: its rounding error in float32, or 0 where it is -∞ |
+ * | `softmaxD` | like `lse`: each row's sum of `dOut · out`, minus `dLse` |
+ * | `sDmask` | float32 `[B, H, Sq, Sk]`: the probabilities, with the sign bit set where dropped |
+ *
+ * Without `lseResidual`, `attentionBackward` repeats the forward pass to find it. An `lse` that was
+ * merged over more keys is taken to be exact: pass zeros, or the merged residual, to avoid that
+ * pass.
+ */
 export const ops = Object.create(null) as Readonly<Record<string, OpFunction>>;
 
 /** What stands behind each function of `ops`. */

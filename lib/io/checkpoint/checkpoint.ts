@@ -69,8 +69,12 @@ const PLAIN_DATA = check<unknown>(
 );
 
 /**
- * Writes each part's state, the random generator's, and `data`, atomically. `data` is for the
- * position in the training data, and for any settings. The parts must not change until it is done.
+ * Writes each part's state, the random generator's state and `data` to one file, atomically. A part
+ * is a plain state dict, or anything with `stateDict` and `loadStateDict`. `data` is for your
+ * settings and your position in the training data, and must survive JSON unchanged.
+ *
+ * Gradients that the optimizer has not yet used are stored too, so a run can be saved partway
+ * through an accumulation. The parts must not change until the save is done.
  */
 export async function saveCheckpoint(
   location: FileLocation,
@@ -197,8 +201,16 @@ function movedTo(now: readonly Device[], { devices, rng: { seed, offsets } }: Ma
 }
 
 /**
- * Restores the given parts, in place, and the random generator: all of them or, if it throws, none.
- * Gives the `data` that was saved.
+ * Restores the given parts and the random generator, and returns the `data` that was saved. It
+ * copies in place, so compiled steps continue without a new trace. If it throws, every part is as
+ * it was, for which it needs host memory for a copy of their states.
+ *
+ * Make the optimizer with the same groups, in the same order, and the same options. Only its
+ * learning rates are restored. Gradients that the checkpoint does not hold are cleared.
+ *
+ * Under `setDeterministic`, on the same device and build, a resumed run matches an unbroken one bit
+ * for bit. A checkpoint also loads on another device, whose generator continues after the draws
+ * that the run has made.
  */
 export async function loadCheckpoint(
   location: FileLocation,

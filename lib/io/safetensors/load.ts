@@ -167,7 +167,25 @@ async function readAll(path: string, options: LoadOptions): Promise<[string, Ten
   return tensors ?? readAll(path, options);
 }
 
-/** Reads a safetensors file or its bytes, an index of shards, or a folder with either under its usual name. */
+/**
+ * Reads tensors from a safetensors file or its bytes, an index of shards, or a folder that has
+ * `model.safetensors` or `model.safetensors.index.json`. If a folder has both, it reads the one
+ * that was saved last, or asks for a file's path when it cannot tell. Data moves 8 MiB at a time,
+ * so loading to a GPU needs no whole copy in host memory.
+ *
+ * | in the file | loads as |
+ * | --- | --- |
+ * | `F32`, `F16`, `BF16`, `I32`, `BOOL` | the same |
+ * | `F64` | float32, unless a finite value would overflow |
+ * | `F8_E4M3`, `F8_E5M2` | bfloat16, exactly |
+ * | `I64`, `U64`, `U32`, `I16`, `U16`, `I8`, `U8` | int32, if every value fits |
+ *
+ * Any other tensor, or one of more than 8 dims, is refused by name, and `filter` can leave it out.
+ * The scales of a quantised model load like other tensors, and are not applied.
+ *
+ * A file that is truncated, inconsistent or different from its checksums is a `BAD_FILE` error. So
+ * is a header or an index of more than 16 MiB, which is room for some 130,000 tensors.
+ */
 export async function load(source: InputSource, options?: LoadOptions): Promise<StateDict> {
   breakGraph('load');
   const read = readOptions('load', options, LOAD_OPTIONS);

@@ -206,8 +206,12 @@ export function writeTensors(
 }
 
 /**
- * Writes a safetensors file, atomically. A `path` that ends in `.json` is an index, and the shards
- * go beside it. The tensors must not change until it is done.
+ * Writes tensors to a safetensors file. A `path` that ends in `.json` is an index in Hugging Face's
+ * layout, and the shards go beside it. A tied tensor is written once for each of its names.
+ *
+ * The save is atomic, so the disk needs room for the old and the new version. When saves to one
+ * path overlap, the one that was called last wins. If a tensor changes before it has been written,
+ * the save fails and the old file stays. To keep training meanwhile, save clones.
  */
 export async function save(
   path: FileLocation,

@@ -32,7 +32,10 @@ const UNIMPLEMENTED = {
   arrow_config: null,
 };
 
-/** Adds a LoRA adapter from a folder or the Hub. As after `addLora`, only it can then be trained. */
+/**
+ * Adds a LoRA adapter in `peft`'s format, from a folder or the Hub. As after `addLora`, only the
+ * adapter can then be trained. Other kinds of adapter, such as DoRA, are refused.
+ */
 export async function loadAdapter(
   model: PretrainedModel,
   source: string,

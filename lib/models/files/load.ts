@@ -122,8 +122,22 @@ async function loadAdapted(
 }
 
 /**
- * Loads a model from a folder or from the Hugging Face Hub, in eval mode. `dtype` is float32 on the
- * CPU by default, and on a GPU that of the files. For an adapter it loads the base model too.
+ * Loads a model in eval mode from a folder or, if no such folder exists, from the Hugging Face Hub.
+ * For an adapter it loads the base model too. By default `dtype` is float32 on the CPU, and that of
+ * the files on a GPU.
+ *
+ * - `model_type` may be `gpt2`, `llama`, `mistral`, `qwen2`, `qwen3`, `gemma2`, `gemma3_text`,
+ *   `phi3`, `mixtral`, `qwen3_moe`, `gpt_oss`, `deepseek_v3`, `bert`, `roberta`, `modernbert` or
+ *   `t5`. The rotary scalings are `linear`, `llama3`, `yarn` and `longrope`. Anything else that
+ *   would change the result is a `NOT_SUPPORTED` error, and so are quantised files.
+ * - Weights must be safetensors, whole or in shards, and an index may name only files beside it.
+ * - An encoder's pretraining heads are left out. A classifier's labels are in `config.id2label`.
+ * - If the config ties the output layer to the embeddings but the files hold two that differ, both
+ *   are kept.
+ *
+ * Downloads follow `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_HUB_OFFLINE` and
+ * `HF_HUB_DISABLE_PROGRESS_BARS`. The token is `HF_TOKEN`, or the contents of `HF_TOKEN_PATH`,
+ * which is by default the file that `hf auth login` writes.
  */
 export async function loadModel(
   source: string,

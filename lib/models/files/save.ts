@@ -50,7 +50,11 @@ async function saveWeights(
   model.storedAt ??= { name: resolve(folder) };
 }
 
-/** Writes a folder that `transformers` loads or, for a model with LoRA, an adapter that `peft` loads. */
+/**
+ * Writes a folder that `transformers` loads, with the tokenizer, chat template, generation settings
+ * and pooling that came with the model. For a model with LoRA, it writes an adapter that `peft`
+ * loads.
+ */
 export async function saveModel(
   folder: string,
   model: PretrainedModel,

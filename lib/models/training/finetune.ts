@@ -108,8 +108,17 @@ async function takeSteps(
 }
 
 /**
- * Trains a model in place, in full or with LoRA, and writes it to `output`. It saves a checkpoint
- * there on a timer, on SIGTERM and when `signal` aborts, and the same call goes on from that.
+ * Trains a model in place, in full or with LoRA, and leaves it in eval mode. `output` gets the
+ * model or its adapter, with the losses in `losses.json` and their plot in `losses.svg`. A step's
+ * rows are packed end to end, and none attends to another. Float16 weights are refused, and so is a
+ * mixture of experts whose config asks for a router loss or jitter.
+ *
+ * It writes `checkpoint.safetensors` in `output` on a timer. On SIGTERM, or when `signal` aborts,
+ * it finishes the step, and saves the checkpoint and, unless `merge` is set, the model so far. If
+ * the program has no listener of its own for SIGTERM, the signal then ends it.
+ *
+ * The same call resumes from the checkpoint, with the losses of an unbroken run, and other data or
+ * settings are refused. With LoRA, a checkpoint holds no frozen weights. A finished run removes it.
  */
 export async function finetune(
   model: PretrainedModel,

@@ -11,7 +11,22 @@ import type { Data } from './rows';
 
 export interface FinetuneOptions {
   tokenizer: Tokenizer;
-  /** A file of text, JSONL or Parquet, or an array of rows. */
+  /**
+   * A JSONL, Parquet or UTF-8 text file, or an array of rows. Kinds of row may be mixed:
+   *
+   * - `messages`, and perhaps `tools`: the assistant's turns are learned, each through its closing
+   *   token, except those with `weight: 0`.
+   * - `prompt` and `completion`: the completion and an end token are learned. Strings are joined as
+   *   they are, and messages go through the chat template. T5 takes only strings.
+   * - `text`: all of it is learned, in windows of `maxLength`. A text file is one such row.
+   * - `prompt`, `chosen` and `rejected`, for DPO: each answer is like a `completion`, or is a whole
+   *   chat if there is no `prompt`.
+   *
+   * Every row is checked before training. One of more than `maxLength` tokens is an error, so
+   * nothing is cut off. Files are streamed, and shuffled within windows of about 4 million tokens.
+   * A line may be 64 MiB. Parquet is read a row group at a time, and must be uncompressed or use
+   * Snappy.
+   */
   data: Data;
   /** A new or empty folder, or that of a stopped run to go on with. Without it, nothing is written. */
   output?: string;
@@ -19,9 +34,15 @@ export interface FinetuneOptions {
   lora?: LoraOptions;
   /** With LoRA, writes a whole model and not an adapter. */
   merge?: boolean;
-  /** As `saveModel`'s `dtype`: by default, that in which the weights came. */
+  /**
+   * By default, the dtype that the weights came in. `'float32'` keeps changes that are too small
+   * for bfloat16.
+   */
   saveDtype?: FloatType;
-  /** `'supervised'` by default. */
+  /**
+   * `'supervised'` by default. `'dpo'` measures the starting model once, so it holds no second
+   * copy.
+   */
   method?: Method;
   /** For DPO: 0.1 by default. A larger one keeps the model nearer its start. */
   beta?: number;

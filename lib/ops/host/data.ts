@@ -90,7 +90,10 @@ function flatten(data: unknown, shape: Shape, dtype: DType, booleansOnly: boolea
   return values;
 }
 
-/** Copies numbers, booleans, nested arrays of them or a typed array. `shape` reshapes the data. */
+/**
+ * Makes a tensor from a copy of numbers, booleans, nested arrays or a typed array. By default
+ * numbers give float32, booleans bool, and integer typed arrays int32. `shape` reshapes the data.
+ */
 export function tensor(data: TensorData, options?: TensorOptions & { shape?: Shape }): Tensor {
   const { shape: wanted, ...rest } = readOptions('tensor', options, {
     ...TENSOR_OPTIONS,
@@ -182,10 +185,17 @@ export function nest(
 declare module '../../core/tensor' {
   // Iterating gives the entries of `toArray()`, and `unbind` gives them as tensors.
   interface Tensor extends Iterable<NestedArray<number | boolean>> {
-    /** The values as they are now, in row-major order, without blocking the event loop. */
+    /**
+     * Reads the values as they are now, in row-major order, without blocking the event loop. Floats
+     * come as a `Float32Array`. One read takes at most 4 GiB.
+     */
     data(): Promise<HostArray>;
+    /** Like `data`, but blocks until the device has the values ready. */
     dataSync(): HostArray;
-    /** Nested arrays of numbers, or of booleans for a bool tensor. `T` is not checked: `const rows: number[][] = t.toArray()`. */
+    /**
+     * Reads the values as nested arrays of numbers, or of booleans for a bool tensor, up to about
+     * 2²⁵ of them. `T` is not checked: `const rows: number[][] = t.toArray()`.
+     */
     toArray<T extends NestedArray<number | boolean> = NestedArray<number | boolean>>(): T;
     /** For `JSON.stringify`: what `toArray` gives. */
     toJSON(): NestedArray<number | boolean>;

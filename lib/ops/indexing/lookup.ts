@@ -133,7 +133,11 @@ export function embedding(ids: Tensor, weight: Tensor, options?: EmbeddingOption
 
 declare module '../../core/tensor' {
   interface Tensor {
-    /** Indexes the leading dims by int32 tensors, which broadcast, or numbers. A negative one counts from the end, except in a mod. Numbers alone give a view, and any tensor a copy. */
+    /**
+     * Indexes the leading dims by numbers or by int32 tensors, which broadcast. A negative index
+     * counts from the end. Numbers alone give a view. With a tensor among the indices the result is
+     * a copy, which `fill_`, `zero_` and `copy_` refuse, since the write would be lost.
+     */
     at(...indices: Operand[]): Tensor;
   }
 }

@@ -271,7 +271,11 @@ declare module '../../core/tensor' {
     /** A copy in which, for dim 1, `out[i][index[i][j]] = src[i][j]`. Among repeated indices the last wins on the CPU and under `setDeterministic`, and otherwise any. */
     scatter(dim: number, index: Tensor, src: Operand): Tensor;
     scatter_(dim: number, index: Tensor, src: Operand): this;
-    /** `scatter` that adds. Floats are added in float32. */
+    /**
+     * A `scatter` that adds, in float32 for floats. A GPU adds in any order, unless
+     * `setDeterministic` is on, when it uses one thread for each line. On the CPU, every scatter
+     * uses one thread.
+     */
     scatterAdd(dim: number, index: Tensor, src: Tensor): Tensor;
     scatterAdd_(dim: number, index: Tensor, src: Tensor): this;
     scatterReduce(

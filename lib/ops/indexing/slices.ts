@@ -134,9 +134,15 @@ declare module '../../core/tensor' {
     indexCopy_(dim: number, index: Tensor, source: Tensor): this;
     maskedFill(mask: Tensor, value: Operand | boolean): Tensor;
     maskedFill_(mask: Tensor, value: Operand | boolean): this;
-    /** The elements where `mask` holds, as a vector. `fillValue` is 0 by default. */
+    /**
+     * The elements where `mask` is true, as a vector. Finding their count breaks a graph, unless
+     * you give a `size`. `fillValue` is 0 by default.
+     */
     maskedSelect(mask: Tensor, options?: SelectionOptions): Tensor;
-    /** int32 `[count, ndim]`: the index of each element other than 0. `fillValue` is -1 by default. */
+    /**
+     * The index of each element other than 0, as int32 `[count, ndim]`. Finding the count breaks a
+     * graph, unless you give a `size`. `fillValue` is -1 by default.
+     */
     nonzero(options?: SelectionOptions): Tensor;
   }
 }

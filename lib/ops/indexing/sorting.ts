@@ -155,7 +155,10 @@ declare module '../../core/tensor' {
     argsort(dim?: number, options?: SortOptions): Tensor;
     /** The first position of the minimum; with no `dim`, in the flattened tensor. */
     argmin(dim?: number | null, options?: ReduceOptions): Tensor;
-    /** How often each whole number from 0 occurs in this vector. */
+    /**
+     * Counts how often each whole number from 0 occurs in this vector. Finding the largest breaks a
+     * graph, unless you give a `size`.
+     */
     bincount(options?: BincountOptions): Tensor;
   }
 }

@@ -232,7 +232,11 @@ export function conv1d(
   return convolve(1, { x, weight, bias }, options);
 }
 
-/** `x` is `[batch, channels, height, width]`, and `weight` `[outChannels, channels / groups, rows, columns]`. */
+/**
+ * `x` is `[batch, channels, height, width]`, and `weight` is
+ * `[outChannels, channels / groups, rows, columns]`. Unless the convolution is depthwise, the
+ * windows are copied into the rows of a matrix product, which takes memory.
+ */
 export function conv2d(
   x: Tensor,
   weight: Tensor,

@@ -162,7 +162,10 @@ declare module '../../core/tensor' {
     clone(): Tensor;
     /** A copy, or a new handle on the same memory where none is needed. */
     contiguous(): Tensor;
-    /** A copy, or a new handle on the same memory where none is needed. */
+    /**
+     * Converts to a device, a dtype, or both in that order. The result is always a new tensor,
+     * which shares this one's memory if no conversion is needed.
+     */
     to(target: Device | DType | Placement): Tensor;
     to(device: Device, dtype?: DType): Tensor;
   }

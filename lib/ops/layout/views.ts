@@ -207,7 +207,10 @@ declare module '../../core/tensor' {
   interface Tensor {
     /** Never copies. One size may be -1. */
     view(shape: Shape): Tensor;
-    /** A view where one exists, else a copy. */
+    /**
+     * Returns a view where one exists, and otherwise a copy, which `fill_`, `zero_` and `copy_`
+     * refuse.
+     */
     reshape(shape: Shape): Tensor;
     flatten(startDim?: number, endDim?: number): Tensor;
     transpose(a: number, b: number): Tensor;
@@ -217,8 +220,12 @@ declare module '../../core/tensor' {
     narrow(dim: number, start: number, length: number): Tensor;
     /** One index of a dim, without that dim. */
     select(dim: number, index: number): Tensor;
-    /** Parts of one size (the last may be shorter), or of each of several. */
+    /**
+     * Views of one size (the last may be shorter), or of each of several sizes. There may be up to
+     * 2²⁰.
+     */
     split(sizes: number | readonly number[], dim?: number): Tensor[];
+    /** A view for each index of `dim` (0), without that dim. There may be up to 2²⁰. */
     unbind(dim?: number): Tensor[];
     /** Drops `dim` if its size is 1; with no `dim`, every such dim. */
     squeeze(dim?: number): Tensor;

@@ -11,7 +11,10 @@ import { lowered } from '../shared/precision';
 /**
  * Multiplies each group of the rows of `x`, `[rows, k]`, by its own matrix of `weights`,
  * `[groups, k, n]`. `offsets` is int32 `[groups]`: the row at which each group ends. Rows after the
- * last group give zeros. It reads nothing to the host.
+ * last group give zeros.
+ *
+ * It reads nothing to the host. It runs as one batched product over padded groups, which does up to
+ * about twice the arithmetic, and copies the weights up to twice.
  */
 export function groupedMatmul(x: Tensor, weights: Tensor, offsets: Tensor): Tensor {
   const name = 'groupedMatmul';

@@ -113,6 +113,7 @@ export function drawState(device: Device, generator = globalGenerator): Tensor {
   return nextRandomState({ generator: generator.stateOn(device) });
 }
 
+/** The state of the global Philox generator, as plain data that `setRngState` restores. */
 export function getRngState(): RngState {
   return globalGenerator.getState();
 }

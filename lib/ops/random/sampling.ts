@@ -69,7 +69,11 @@ function drawSeeded(weights: Tensor, seed: Tensor, offset: Operand): Tensor {
   return checkedDraw({ classes, valid: weights.max(-1).gt(0) });
 }
 
-/** From logits `[..., classes]` to one drawn class each: int32 `[...]`. It reads nothing to the host. */
+/**
+ * Draws one class from each row of logits `[..., classes]`, and returns int32 `[...]`. It reads
+ * nothing to the host. A row is an error if it has NaN or only `-Infinity`, or if it has `Infinity`
+ * and the temperature is above 0.
+ */
 export function sampleLogits(logits: Tensor, options?: SamplingOptions): Tensor {
   const name = 'sampleLogits';
   const given = readOptions(name, options, SAMPLING_OPTIONS);

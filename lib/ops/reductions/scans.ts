@@ -110,8 +110,12 @@ declare module '../../core/tensor' {
   interface Tensor {
     /** Over all dims unless told which. An int32 overflow is an error. */
     prod(dim?: Dims, options?: ReduceOptions): Tensor;
+    /** The running product along a dim. It uses one thread for each line. */
     cumprod(dim: number): Tensor;
-    /** The largest so far, and the last position at which it stood. */
+    /**
+     * The largest value so far, and the last position at which it stood. It uses one thread for
+     * each line.
+     */
     cummax(dim: number): { values: Tensor; indices: Tensor };
   }
 }
