@@ -2,7 +2,7 @@ import type { PartitionSpec } from '../backend/world/mesh';
 import { check, isPlainObject, KINDS, readOptions } from '../core/checks';
 import { temporaries } from '../core/scope';
 import { Tensor } from '../core/tensor';
-import { DROPOUT_P } from '../ops/random/draws';
+import { DROPOUT_P } from '../ops/random/dropout';
 import { PARTITION_SPEC } from '../ops/sharding/marks';
 import { DESCALE, expectSuitedOptions, type Descale } from './float8';
 import type { AttentionLayout } from './layout';

@@ -16,7 +16,7 @@ import type { ArgumentsOf, Spec } from '../core/dispatch/registry';
 import { broadcastsTo, sameShape } from '../core/shape';
 import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/layout/copies';
-import { DROPOUT_P } from '../ops/random/draws';
+import { DROPOUT_P } from '../ops/random/dropout';
 import { expectSuitedOptions, prepareFloat8, type DESCALE_SCHEMA } from './float8';
 import { AXIS_NAMES, inKernelOrder, laidOutLike, type AttentionLayout } from './layout';
 import { MODS_SCHEMA } from './mods/launches';

@@ -1,19 +1,19 @@
 // The standard layers, initialised as PyTorch's are.
 import { badArgument } from '../backend/errors';
 import type { Shape } from '../backend/view';
-import { listOf } from '../core/dispatch/arguments';
 import { expect, KINDS, readOptions } from '../core/checks';
+import { listOf } from '../core/dispatch/arguments';
 import { isFloating } from '../core/dtype';
 import { refuseFloat8 } from '../core/float8';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
-import { PLACEMENT, type Placement } from '../ops/layout/copies';
 import { empty } from '../ops/creation';
 import { embedding, readPaddingIdx, type EmbeddingOptions } from '../ops/indexing/lookup';
-import { linear } from '../ops/products/matmul';
 import { LAYER_NORM_EPS, layerNorm, RMS_NORM_EPS, rmsNorm } from '../ops/layers/norms';
-import { dropout, DROPOUT_P } from '../ops/random/draws';
-import { gelu, GELU_OPTIONS, relu, silu, type GeluOptions } from '../ops/pointwise/unary';
+import { PLACEMENT, type Placement } from '../ops/layout/copies';
+import { gelu, GELU_OPTIONS, relu, silu, type GeluOptions } from '../ops/pointwise/activations';
+import { linear } from '../ops/products/matmul';
+import { dropout, DROPOUT_P } from '../ops/random/dropout';
 import { normal_, ones_, uniform_, zeros_ } from './init';
 import { Module } from './module';
 import { Parameter } from './parameter';

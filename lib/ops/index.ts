@@ -14,7 +14,7 @@ import './indexing/lookup';
 import './products/matmul';
 import './indexing/sorting';
 import './host/printing';
-import './random/draws';
+import './random/multinomial';
 import './reductions/reduce';
 import './reductions/scans';
 import './indexing/scatter';
@@ -25,7 +25,8 @@ import './pointwise/unary';
 import './layout/views';
 import './layout/windows';
 
-export { meshgrid, pad, type PadOptions } from './layout/arrange';
+export { meshgrid } from './layout/arrange';
+export { pad, type PadOptions } from './layout/padding';
 export { where, type AddOptions, type DivOptions } from './pointwise/binary';
 export { allclose, assertClose, equal, type ToleranceOptions } from './reductions/comparing';
 export { conv1d, conv2d, type ConvOptions } from './layers/convolution';
@@ -60,27 +61,19 @@ export { oneHot } from './indexing/slices';
 export { embedding, type EmbeddingOptions } from './indexing/lookup';
 export {
   binaryCrossEntropyWithLogits,
-  crossEntropy,
   klDiv,
   l1Loss,
   mseLoss,
-  nllLoss,
   smoothL1Loss,
   type LossOptions,
 } from './layers/losses';
+export { crossEntropy, nllLoss } from './layers/cross-entropy';
 export { linear } from './products/matmul';
 export { layerNorm, rmsNorm, type NormOptions } from './layers/norms';
 export { searchsorted } from './indexing/sorting';
-export {
-  dropout,
-  rand,
-  randint,
-  randn,
-  randnLike,
-  randperm,
-  type RandomOptions,
-} from './random/draws';
+export { rand, randint, randn, randnLike, randperm, type RandomOptions } from './random/draws';
+export { dropout } from './random/dropout';
 export { rotary, type RotaryOptions } from './layers/rotary';
 export { elu, leakyRelu, logSigmoid, softplus } from './pointwise/special';
 export { cosineSimilarity, normalize } from './reductions/statistics';
-export { gelu, relu, silu, type GeluOptions } from './pointwise/unary';
+export { gelu, relu, silu, type GeluOptions } from './pointwise/activations';

@@ -3,7 +3,7 @@ import { badArgument } from '../../backend/errors';
 import { expectTensor, KINDS, readOptions } from '../../core/checks';
 import { temporaries } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
-import { DROPOUT_P } from '../../ops/random/draws';
+import { DROPOUT_P } from '../../ops/random/dropout';
 import type { TensorPair } from '../attention';
 import { attentionForward } from '../op';
 import { SOFTCAP, WINDOW } from '../problem';

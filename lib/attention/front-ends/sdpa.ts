@@ -5,7 +5,7 @@ import { expectTensor, KINDS, readOptions } from '../../core/checks';
 import { temporaries } from '../../core/scope';
 import { broadcastShapes, broadcastsTo, countOf } from '../../core/shape';
 import type { Tensor } from '../../core/tensor';
-import { DROPOUT_P } from '../../ops/random/draws';
+import { DROPOUT_P } from '../../ops/random/dropout';
 import { attention } from '../attention';
 import { transposeAdvice } from '../problem';
 import { readQkv } from './shared';

@@ -4,7 +4,7 @@ import { check, expectTensor, KINDS, readOptions } from '../../core/checks';
 import { mode } from '../../core/mode';
 import { temporaries } from '../../core/scope';
 import { Tensor } from '../../core/tensor';
-import { DROPOUT_P } from '../../ops/random/draws';
+import { DROPOUT_P } from '../../ops/random/dropout';
 import { attention, type AttentionOptions } from '../attention';
 import { AttentionBias } from './attn-bias';
 import { readQkv } from './shared';

@@ -3,8 +3,8 @@ import { formatShape } from '../../backend/errors';
 import type { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
 import { listOf } from '../../core/dispatch/arguments';
-import type { Stage } from './explanation';
 import { mapViews, type GraphNode } from '../graph/node';
+import type { Stage } from './stage';
 
 interface Box {
   readonly id: string;

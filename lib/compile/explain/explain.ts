@@ -3,9 +3,10 @@ import { expectSyncFunction, mode } from '../../core/mode';
 import { captureSite, userPosition } from '../../core/site';
 import { compilerOf, isModule } from '../compile';
 import { Compiler, type Observer } from '../compiler';
-import { Explanation, type BreakReason, type Stage } from './explanation';
 import type { Graph } from '../graph/graph';
 import type { AnyFunction, Compilable } from '../types';
+import { Explanation } from './explanation';
+import { type BreakReason, type Stage } from './stage';
 
 type ArgumentsOf<T> = T extends { forward: (...args: infer A) => unknown }
   ? A

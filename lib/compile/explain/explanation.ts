@@ -1,13 +1,7 @@
 // What `explain` gives.
 import { inspect } from 'node:util';
 import { dotOf, drawingOf, mermaidOf, type Drawing } from './drawing';
-import type { Executable } from '../run/executable';
-
-export interface BreakReason {
-  readonly reason: string;
-  readonly file: string;
-  readonly line: number;
-}
+import type { BreakReason, Stage } from './stage';
 
 /** Milliseconds, over all the graphs. */
 export interface CompileTimes {
@@ -18,9 +12,6 @@ export interface CompileTimes {
   /** Generating code, or loading it from the disk cache. */
   readonly code: number;
 }
-
-/** @internal A graph or a break, in the order in which they came. */
-export type Stage = Pick<Executable, 'nodes' | 'kernels'> | BreakReason;
 
 function counted(count: number, noun: string): string {
   return `${count} ${noun}${count === 1 ? '' : 's'}`;

@@ -1,6 +1,5 @@
 // How a fused kernel's threads cover its [rows, columns].
 import { backendOf, runtimeOf, type Device } from '../../backend/device';
-import type { Group } from './group';
 
 /** As in native/gpu: kWide and kMaxThreads. */
 export const LANES = 8;
@@ -23,7 +22,14 @@ export interface Geometry {
   readonly block: readonly [x: number, y: number];
 }
 
-export function geometryOf(group: Group, device: Device, registers: number): Geometry {
+/** What a fused kernel computes over. */
+interface Extent {
+  readonly rows: number;
+  readonly columns: number;
+  readonly sums: readonly unknown[];
+}
+
+export function geometryOf(group: Extent, device: Device, registers: number): Geometry {
   const { rows, columns } = group;
   const { warp, registerFile } = CHIPS[backendOf(device) as keyof typeof CHIPS];
   const needed = Math.ceil(columns / LANES);

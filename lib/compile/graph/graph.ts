@@ -5,20 +5,27 @@ import { Storage } from '../../backend/storage';
 import { BYTES, viewOf, type View } from '../../backend/view';
 import { listOf } from '../../core/dispatch/arguments';
 import { sameShape, spanOf } from '../../core/shape';
-import type { Bindings } from '../trace/bindings';
 import { Executable, type BuildSettings } from '../run/executable';
-import { mapViews, nodeOf, structureOf, withoutDeadNodes } from './node';
+import type { Bindings } from '../trace/bindings';
+import { mapViews, nodeOf, structureOf, withoutDeadNodes, type GraphNode } from './node';
 import { NumberInputs, type Constants } from './numbers';
-import type { Entry } from '../trace/recordings';
 import { textOf } from './text';
 
 /** Past this many for one recording, they are replaced by one graph that writes all of their outputs. */
 const MAX_GRAPHS = 8;
 
+export interface RecordedOp {
+  readonly node: GraphNode;
+  /** Whether its numbers are inputs of the graph. */
+  readonly varies: boolean;
+  /** The user's line that called it. */
+  readonly line: string;
+}
+
 /** The bytes of a storage that a graph reaches, counted from its first view. */
 type Extent = { readonly storage: Storage; start: number; end: number };
 
-function extentsOf(path: readonly Entry[]): Map<number, Extent> {
+function extentsOf(path: readonly RecordedOp[]): Map<number, Extent> {
   const extents = new Map<number, Extent>();
   const cover = ({ storage, dtype, offset, shape, strides }: View): void => {
     const start = offset * BYTES[dtype];
@@ -43,7 +50,7 @@ export class Graph {
 
   /** `outputs` are the slots, in order, of the results that outlive a run. */
   constructor(
-    path: readonly Entry[],
+    path: readonly RecordedOp[],
     readonly outputs: readonly number[],
     numbers: readonly Constants[],
     settings: BuildSettings,
@@ -103,7 +110,7 @@ export class Graphs {
 
   /** `varying` is how many of the entries vary. */
   constructor(
-    readonly path: readonly Entry[],
+    readonly path: readonly RecordedOp[],
     readonly varying: number,
   ) {
     const hash = createHash('sha256');

@@ -3,9 +3,9 @@
 // jumps to the position in the trie where that earlier pass ended.
 import { Storage } from '../../backend/storage';
 import { BYTES, type View } from '../../backend/view';
-import { listOf } from '../../core/dispatch/arguments';
 import type { BackwardPass, BackwardStep } from '../../core/autograd/backward';
 import type { Source } from '../../core/autograd/history';
+import { listOf } from '../../core/dispatch/arguments';
 import { mode } from '../../core/mode';
 import { Tensor } from '../../core/tensor';
 import type { TensorType } from '../../core/tensor-type';
@@ -123,3 +123,6 @@ export class CachedBackward {
     if (!retainGraph) for (const { node } of steps) node.spend();
   }
 }
+
+/** The cached passes, by the position in the trie where they start. */
+export const cachedBackwards = new WeakMap<Position, readonly CachedBackward[]>();

@@ -1,10 +1,9 @@
 // A compiled function's recordings, as a trie of ops. A recording is the path from the root to where a
 // graph was launched. A call follows the path that its ops match, and branches off where none does.
 import type { Signature } from '../../core/dispatch/signature';
+import type { Graphs, RecordedOp } from '../graph/graph';
 import type { GraphNode } from '../graph/node';
-import type { Graphs } from '../graph/graph';
 import type { Outline } from '../graph/numbers';
-import type { CachedBackward } from './backward-cache';
 
 /** Past this many, the least recently used is evicted. */
 export const MAX_RECORDINGS = 128;
@@ -15,8 +14,6 @@ export class Position {
   readonly branches: Entry[] = [];
   /** The compiled graphs, if a recording ends here. */
   graphs: Graphs | undefined;
-  /** The cached backward passes that start here. */
-  cachedBackwards: CachedBackward[] | undefined;
   /** True once no recording passes through it. */
   pruned = false;
 
@@ -30,7 +27,7 @@ export class Position {
 }
 
 /** One op, and the position after it. */
-export class Entry extends Position {
+export class Entry extends Position implements RecordedOp {
   /** Set once its numbers have been seen to change. They are then inputs of the graph. */
   varies = false;
 
@@ -43,7 +40,6 @@ export class Entry extends Position {
     readonly outline: Outline,
     /** The op, on placeholders. */
     readonly node: GraphNode,
-    /** The user's line that called it. */
     readonly line: string,
   ) {
     super();

@@ -5,20 +5,20 @@ import type { Storage } from '../../backend/storage';
 import { checkConditions } from '../../conditions';
 import type { BackwardPass } from '../../core/autograd/backward';
 import { isNative } from '../../core/dispatch/kernels';
+import type { Signature } from '../../core/dispatch/signature';
 import { moveTo, type Scope } from '../../core/lifetime';
 import { mode, untraced, type CompiledCall, type Tracer as CoreTracer } from '../../core/mode';
-import type { Signature } from '../../core/dispatch/signature';
 import { allocationSite, captureSite, userLine, type Site } from '../../core/site';
 import type { Tensor } from '../../core/tensor';
-import { Bindings } from './bindings';
-import type { Executable } from '../run/executable';
-import { nodeOf, type OpCall } from '../graph/node';
 import { Graphs, type Graph } from '../graph/graph';
-import { Key } from './key';
+import { nodeOf, type OpCall } from '../graph/node';
 import { areAlike, constantsOf, outlineOf, type Constants, type Outline } from '../graph/numbers';
-import { Entry, type Position, type Recordings } from './recordings';
-import { describePass, CachedBackward } from './backward-cache';
+import type { Executable } from '../run/executable';
+import { CachedBackward, cachedBackwards, describePass } from './backward-cache';
+import { Bindings } from './bindings';
+import { Key } from './key';
 import type { CallResult, Liveness } from './liveness';
+import { Entry, type Position, type Recordings } from './recordings';
 
 /** Where a call first left the recordings: at an op, or at the launch of a graph. */
 export interface Divergence {
@@ -114,7 +114,8 @@ export class Tracer implements CoreTracer {
     if (!touched) return pass.run();
     const isCurrent = ({ end, revision }: CachedBackward): boolean =>
       !end.pruned && revision === recordings.revision;
-    const known = start.cachedBackwards?.find((each) => key.equals(each.tokens) && isCurrent(each));
+    const cached = cachedBackwards.get(start) ?? [];
+    const known = cached.find((each) => key.equals(each.tokens) && isCurrent(each));
     if (known) {
       known.replay(pass, touched.sources, bindings);
       this.position = known.end;
@@ -126,10 +127,10 @@ export class Tracer implements CoreTracer {
     const end = this.position;
     if (this.bindings !== bindings || !CachedBackward.covers(end.path(start), touched.slots))
       return;
-    start.cachedBackwards = [
+    cachedBackwards.set(start, [
       new CachedBackward(tokens, recordings.revision, end, pass, touched.sources, bindings),
-      ...(start.cachedBackwards ?? []).filter((other) => other.end !== end && isCurrent(other)),
-    ];
+      ...cached.filter((other) => other.end !== end && isCurrent(other)),
+    ]);
   }
 
   hostRead(what: string): void {

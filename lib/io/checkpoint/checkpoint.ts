@@ -9,20 +9,14 @@ import { forThisRank } from '../../distributed/saving';
 import type { StateDict } from '../../nn/state';
 import { getRngState, isRngState, setRngState, type RngState } from '../../ops/random/generator';
 import { badFile, InputFile, pathOf, type FileLocation } from '../files';
-import { completeFormat1 } from './format1';
-import { parseObject, readHeader, type Metadata } from '../safetensors/header';
+import { type Metadata } from '../safetensors/entries';
+import { parseObject, readHeader } from '../safetensors/header';
 import { readTensors } from '../safetensors/load';
-import {
-  devicesOf,
-  indicesOf,
-  isStateful,
-  restore,
-  stateOf,
-  type Indices,
-  type Stateful,
-} from './parts';
 import { writeTensors } from '../safetensors/save';
 import { isIndex } from '../safetensors/shards';
+import { completeFormat1 } from './format1';
+import { devicesOf, indicesOf, isStateful, stateOf, type Indices, type Stateful } from './parts';
+import { restore } from './restore';
 
 const VERSION = 2;
 const VERSION_KEY = 'flashtrace.checkpoint';

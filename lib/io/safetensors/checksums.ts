@@ -2,7 +2,7 @@
 import { createHash, type Hash } from 'node:crypto';
 import { describe } from '../../backend/errors';
 import { badFile } from '../files';
-import type { Entry, Header, Metadata } from './header';
+import type { Entry, Header, Metadata } from './entries';
 
 const HEADER_KEY = 'flashtrace.checksum.header';
 const TENSORS_KEY = 'flashtrace.checksum.tensors';

@@ -2,7 +2,8 @@
 import { existsSync, statSync } from 'node:fs';
 import { basename, dirname, join } from 'node:path';
 import { badFile, InputFile } from '../files';
-import { readHeader, type Metadata } from './header';
+import { type Metadata } from './entries';
+import { readHeader } from './header';
 import { isIndex, readIndex } from './shards';
 
 const USUAL_NAMES = ['model.safetensors', 'model.safetensors.index.json'];

@@ -1,43 +1,21 @@
 // The header of a safetensors file: its length in 8 bytes, then JSON that says where each tensor is.
 import { badArgument, describe, formatShape } from '../../backend/errors';
-import type { Shape } from '../../backend/view';
 import { check, isPlainObject, KINDS } from '../../core/checks';
 import { countOf } from '../../core/shape';
+import { badFile, type Input } from '../files';
 import { readChecksums } from './checksums';
 import { ENCODINGS } from './encodings';
-import { badFile, type Input } from '../files';
+import type { Entry, Header, Metadata } from './entries';
 
 /** Room for some 130,000 tensors. It bounds an index too. */
 export const MAX_HEADER_BYTES = 16 << 20;
 export const METADATA_KEY = '__metadata__';
 const LENGTH_BYTES = 8;
 
-export type Metadata = Readonly<Record<string, string>>;
-
 export const METADATA = check<Metadata>(
   'an object of strings',
   (value) => isPlainObject(value) && Object.values(value).every((text) => KINDS.string.test(text)),
 );
-
-export interface Entry {
-  readonly name: string;
-  /** Such as `F32`. */
-  readonly code: string;
-  readonly shape: Shape;
-  /** In bytes, from the end of the header. */
-  readonly begin: number;
-  readonly end: number;
-  /** Whether it is in a format that holds just one tensor, with no name. */
-  readonly isOnly?: boolean;
-}
-
-export interface Header {
-  readonly entries: readonly Entry[];
-  readonly metadata: Metadata;
-  readonly dataStart: number;
-  /** By each tensor's name. Empty where the file has none, or is not to be verified. */
-  readonly checksums: ReadonlyMap<string, string>;
-}
 
 /** Files that are often mistaken for safetensors, by its first bytes. */
 const LOOKALIKES: readonly (readonly [string, string])[] = [

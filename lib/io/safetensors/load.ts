@@ -11,8 +11,6 @@ import { countOf } from '../../core/shape';
 import type { Tensor } from '../../core/tensor';
 import type { StateDict } from '../../nn/state';
 import { empty } from '../../ops/creation';
-import { damaged, finishChecksum, startChecksum } from './checksums';
-import { CODES, ENCODINGS, type Encoding } from './encodings';
 import {
   accessing,
   badFile,
@@ -23,8 +21,11 @@ import {
   type Input,
   type InputSource,
 } from '../files';
+import { damaged, finishChecksum, startChecksum } from './checksums';
+import { CODES, ENCODINGS, type Encoding } from './encodings';
+import { type Entry, type Header } from './entries';
 import { modelIn } from './folders';
-import { readHeader, type Entry, type Header } from './header';
+import { readHeader } from './header';
 import { isIndex, readIndex } from './shards';
 
 export interface LoadOptions {

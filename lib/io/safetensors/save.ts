@@ -7,12 +7,14 @@ import type { Tensor } from '../../core/tensor';
 import { asPartOfSave, writeOnce } from '../../distributed/saving';
 import type { StateDict } from '../../nn/state';
 import { splitAs } from '../../ops/sharding/marks';
-import { finishChecksum, startChecksum, withChecksums } from './checksums';
-import { ignore, removeAbandoned, removeTempFolder, AtomicWrite } from '../atomic-write';
-import { CODES } from './encodings';
+import { AtomicWrite } from '../atomic-write';
 import { accessing, CHUNK_BYTES, pathOf, writeContents, type FileLocation } from '../files';
+import { ignore, removeAbandoned, removeTempFolder } from '../temp-files';
+import { finishChecksum, startChecksum, withChecksums } from './checksums';
+import { CODES } from './encodings';
+import { type Metadata } from './entries';
 import { precedenceOf } from './folders';
-import { encodeHeader, METADATA, METADATA_KEY, type Metadata } from './header';
+import { encodeHeader, METADATA, METADATA_KEY } from './header';
 import { isIndex, removeSpareShards, writeShards, type Shard } from './shards';
 
 export interface SaveOptions {

@@ -4,15 +4,11 @@ import { readFile, rm, utimes } from 'node:fs/promises';
 import { basename, join } from 'node:path';
 import { describe } from '../../backend/errors';
 import { isPlainObject } from '../../core/checks';
-import {
-  createHidden,
-  tempFilesIn,
-  ignore,
-  type TempFiles,
-  type AtomicWrite,
-} from '../atomic-write';
+import { type AtomicWrite } from '../atomic-write';
 import { badFile, InputFile, PATH, writeContents, type Contents } from '../files';
-import { MAX_HEADER_BYTES, METADATA, parseObject, type Metadata } from './header';
+import { createHidden, ignore, tempFilesIn, type TempFiles } from '../temp-files';
+import { type Metadata } from './entries';
+import { MAX_HEADER_BYTES, METADATA, parseObject } from './header';
 
 export function isIndex(path: string): boolean {
   return path.endsWith('.json');

@@ -6,13 +6,13 @@ import { temporaries } from '../../core/scope';
 import { broadcastShapes, broadcastView, countOf } from '../../core/shape';
 import type { Tensor } from '../../core/tensor';
 import { float, fold, load, type Scalar } from '../../ir/trace';
-import { padDim } from '../layout/arrange';
+import { padDim } from '../layout/padding';
+import { spanOfWindow, unfold } from '../layout/windows';
+import { linear } from '../products/matmul';
 import { registerBody } from '../shared/bodies';
 import { commonShape } from '../shared/elementwise';
-import { linear } from '../products/matmul';
 import { dimsOf, expectLayout, floatOperand } from '../shared/operands';
 import { lowered } from '../shared/precision';
-import { spanOfWindow, unfold } from '../layout/windows';
 
 /** One number for all the spatial dims, or one for each. */
 export type Extent = number | readonly number[];

@@ -1,18 +1,18 @@
 // Pooling, resizing and normalising tensors of the form [batch, channels, ...spatial].
 import { badArgument } from '../../backend/errors';
-import { listOf } from '../../core/dispatch/arguments';
 import { check, expect, expectShape, KINDS, oneOf, readOptions } from '../../core/checks';
+import { listOf } from '../../core/dispatch/arguments';
 import { temporaries } from '../../core/scope';
 import { countOf } from '../../core/shape';
 import type { Tensor } from '../../core/tensor';
-import { padDim } from '../layout/arrange';
-import { where } from '../pointwise/binary';
-import { batched, eachDim, extentOf, windowsOf, type Extent, type Window } from './convolution';
 import { arange, ones } from '../creation';
-import { LAYER_NORM_EPS, layerNorm } from './norms';
+import { padDim } from '../layout/padding';
+import { spanOfWindow } from '../layout/windows';
+import { where } from '../pointwise/binary';
 import { expectLayout, floatOperand, operand } from '../shared/operands';
 import { widened } from '../shared/precision';
-import { spanOfWindow } from '../layout/windows';
+import { batched, eachDim, extentOf, windowsOf, type Extent, type Window } from './convolution';
+import { LAYER_NORM_EPS, layerNorm } from './norms';
 
 export interface PoolOptions {
   /** The kernel's size by default. */

@@ -1,21 +1,21 @@
-// Rearranging, repeating and padding elements.
+// Rearranging and repeating elements.
 import { badArgument, formatShape } from '../../backend/errors';
 import type { Shape } from '../../backend/view';
-import { listOf } from '../../core/dispatch/arguments';
 import { expect, expectTensor, KINDS, oneOf, readOptions } from '../../core/checks';
+import { listOf } from '../../core/dispatch/arguments';
 import { temporaries } from '../../core/scope';
 import { axis, countOf } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
 import { int, load } from '../../ir/trace';
-import { registerBody } from '../shared/bodies';
-import { cat } from './copies';
-import { arange, constantLike } from '../creation';
-import { expectHeld, type Operand } from '../shared/elementwise';
+import { arange } from '../creation';
 import { checkedBelow } from '../indexing/slices';
-import { dimOf, dimsOf, expectLayout, indexOperand, operand } from '../shared/operands';
 import { searchsorted } from '../indexing/sorting';
 import { numbered } from '../sharding/labels';
 import { byDims } from '../sharding/rules';
+import { registerBody } from '../shared/bodies';
+import { type Operand } from '../shared/elementwise';
+import { dimOf, dimsOf, expectLayout, indexOperand, operand } from '../shared/operands';
+import { cat, unshared } from './copies';
 import { diagonalsOf } from './windows';
 
 const flip = registerBody({
@@ -36,81 +36,6 @@ const flip = registerBody({
   backward: (grad, { dims }): { x: Tensor } => ({ x: flip({ x: grad, dims }) }),
 });
 
-/** A negative amount cuts. With nothing to add it gives a view. */
-export function padDim(x: Tensor, dim: number, before: number, after: number, value = 0): Tensor {
-  const first = Math.max(-before, 0);
-  const kept = x.narrow(dim, first, x.shape[dim] - first - Math.max(-after, 0));
-  const margin = (size: number): Tensor[] =>
-    size > 0 ? [constantLike(x, value, x.shape.with(dim, size))] : [];
-  return before > 0 || after > 0 ? cat([...margin(before), kept, ...margin(after)], dim) : kept;
-}
-
-/** For each mode: the most that it can add to a dim of `size`, and the element that a place shows. */
-const EXTENSIONS = {
-  replicate: {
-    most: (size: number) => (size > 0 ? Infinity : 0),
-    source: (places: Tensor, size: number) => places.clamp(0, size - 1),
-  },
-  circular: {
-    most: (size: number) => size,
-    source: (places: Tensor, size: number) => places.remainder(Math.max(size, 1)),
-  },
-  reflect: {
-    most: (size: number) => Math.max(size - 1, 0),
-    source: (places: Tensor, size: number) =>
-      places
-        .abs()
-        .sub(size - 1)
-        .abs()
-        .neg()
-        .add(size - 1),
-  },
-};
-
-export interface PadOptions {
-  mode?: 'constant' | 'reflect' | 'replicate' | 'circular';
-  /** For 'constant': 0 by default. */
-  value?: number;
-}
-
-/** `pads` has the amounts before and after the last dim, then those of the one before, and so on. A negative one cuts. */
-export function pad(x: Tensor, pads: readonly number[], options?: PadOptions): Tensor {
-  const { mode = 'constant', value = 0 } = readOptions('pad', options, {
-    mode: oneOf('constant', 'reflect', 'replicate', 'circular'),
-    value: KINDS.number,
-  });
-  const rank = operand('pad', 'x', x).ndim;
-  if (expect('pad', 'pads', pads, KINDS.ints).length % 2 !== 0 || pads.length > 2 * rank)
-    throw badArgument('pad', 'pads', `two numbers for each of at most ${rank} dims`, pads);
-  if (mode !== 'constant' && value !== 0)
-    throw badArgument('pad', 'value', "left out, unless mode is 'constant'", value);
-  expectHeld('pad', 'value', value, x.dtype);
-  return temporaries(() => {
-    let padded = x;
-    for (let i = 0; i < pads.length; i += 2) {
-      const dim = rank - 1 - i / 2;
-      let [before, after, size] = [pads[i], pads[i + 1], x.shape[dim]];
-      const most = mode === 'constant' ? Infinity : EXTENSIONS[mode].most(size);
-      if (Math.min(before, 0) + Math.min(after, 0) < -size || Math.max(before, after) > most) {
-        const expected = `amounts that fit the ${size} of dim ${dim}, in mode '${mode}'`;
-        throw badArgument('pad', 'pads', expected, pads, 'SHAPE_MISMATCH');
-      }
-      if (mode === 'circular' && Math.min(before, after) < 0) {
-        // What is left after the cut is what wraps around.
-        padded = padDim(padded, dim, Math.min(before, 0), Math.min(after, 0));
-        [before, after, size] = [Math.max(before, 0), Math.max(after, 0), padded.shape[dim]];
-      }
-      if (mode === 'constant' || Math.max(before, after) <= 0)
-        padded = padDim(padded, dim, before, after, value);
-      else {
-        const places = arange(-before, size + after, { device: x.device });
-        padded = padded.indexSelect(dim, EXTENSIONS[mode].source(places, size));
-      }
-    }
-    return apart(padded, x);
-  });
-}
-
 /** `times` copies of `dim`: one after another if `at` is `dim`, and interleaved if it is the next. */
 function repeated(x: Tensor, dim: number, at: number, times: number): Tensor {
   if (times === 1) return x;
@@ -118,10 +43,6 @@ function repeated(x: Tensor, dim: number, at: number, times: number): Tensor {
   const copies = x.reshape([outer, 1, inner]).expand([outer, times, inner]).clone();
   return copies.view(x.shape.with(dim, x.shape[dim] * times));
 }
-
-/** `result`, or a copy if it shows the memory of `x`. */
-const apart = (result: Tensor, x: Tensor): Tensor =>
-  result.storage === x.storage ? result.clone() : result;
 
 function interleaved(x: Tensor, dim: number, repeats: Tensor, outputSize?: number): Tensor {
   const size = x.shape[dim];
@@ -236,7 +157,7 @@ defineMethods({
       );
     return temporaries(() => {
       const x = this.expand([...new Array<number>(added).fill(1), ...this.shape]);
-      return apart(
+      return unshared(
         repeats.reduceRight((tiled, times, dim) => repeated(tiled, dim, dim, times), x),
         this,
       );
@@ -253,7 +174,7 @@ defineMethods({
       const total = x.shape[dim] * expect(name, 'repeats', repeats, KINDS.size);
       if (total !== (outputSize ?? total))
         throw badArgument(name, 'outputSize', `${total}`, outputSize);
-      return apart(repeated(x, dim, dim + 1, repeats), this);
+      return unshared(repeated(x, dim, dim + 1, repeats), this);
     });
   },
   flip(dims) {
@@ -271,7 +192,7 @@ defineMethods({
         const moved = size > 0 ? ((amounts[i] % size) + size) % size : 0;
         x = cat(x.split([size - moved, moved], dim).reverse(), dim);
       });
-      return apart(x.view(this.shape), this);
+      return unshared(x.view(this.shape), this);
     });
   },
   tril(diagonal = 0) {

@@ -4,14 +4,14 @@ import { badArgument, formatShape } from '../../backend/errors';
 import { BYTES, FLOAT8, viewOf, type DType } from '../../backend/view';
 import { expect, KINDS, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
-import { refuseGradient } from '../../core/float8';
 import type { Spec } from '../../core/dispatch/registry';
+import { refuseGradient } from '../../core/float8';
 import { temporaries } from '../../core/scope';
 import { axis, isContiguous, sameShape } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
-import { commonDtype, copy } from '../shared/elementwise';
 import { numbered } from '../sharding/labels';
 import { byDims, elementwise } from '../sharding/rules';
+import { commonDtype, copy } from '../shared/elementwise';
 
 const cast = register({
   name: 'cast',
@@ -30,6 +30,10 @@ const cast = register({
 export function dense<T extends Tensor | undefined>(x: T): T {
   return x && !isContiguous(x) ? (x.clone() as T) : x;
 }
+
+/** `result`, or a copy if it shows the memory of `x`. */
+export const unshared = (result: Tensor, x: Tensor): Tensor =>
+  result.storage === x.storage ? result.clone() : result;
 
 function throughHost({ x }: { x: Tensor }, out: Tensor): void {
   if (out.device === 'meta') return;

@@ -8,13 +8,13 @@ import { temporaries } from '../../core/scope';
 import { axis, countOf } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
 import { float, fold, load, select } from '../../ir/trace';
-import { padDim } from './arrange';
-import { where } from '../pointwise/binary';
-import { registerBody } from '../shared/bodies';
 import { arange } from '../creation';
+import { where } from '../pointwise/binary';
 import { noteSlice } from '../pointwise/in-place';
-import { expectLayout } from '../shared/operands';
 import { alongDim } from '../sharding/rules';
+import { registerBody } from '../shared/bodies';
+import { expectLayout } from '../shared/operands';
+import { padDim } from './padding';
 
 /** An empty view must not point past the storage. */
 function stridedSpec(x: Tensor, shape: Shape, strides: Shape, skipped: number): Spec {

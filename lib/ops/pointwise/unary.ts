@@ -1,26 +1,26 @@
+// The pointwise functions of one tensor that are its methods.
 import { badArgument } from '../../backend/errors';
 import type { DType } from '../../backend/view';
-import { expectFloating, expectShape, oneOf, readOptions } from '../../core/checks';
+import { expectFloating } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
 import { isInteger } from '../../core/dtype';
 import { defineMethods, type Tensor } from '../../core/tensor';
-import { where } from './binary';
+import { elementwise } from '../sharding/rules';
 import { floating, pointwise } from '../shared/elementwise';
 import { widened } from '../shared/precision';
-import { elementwise } from '../sharding/rules';
 
 type ResultDtype = (x: Tensor, name: string) => DType;
 
-const signed: ResultDtype = (x, name) => {
+export const signed: ResultDtype = (x, name) => {
   if (x.dtype === 'bool')
     throw badArgument(name, 'x', 'a number tensor (use not() for bool)', x, 'DTYPE_MISMATCH');
   return x.dtype;
 };
-const real: ResultDtype = (x) => floating(x.dtype);
+export const real: ResultDtype = (x) => floating(x.dtype);
 const wide: ResultDtype = (x) => widened(floating(x.dtype));
 
 /** `slope` gets the gradient and either the input or the output, whichever it `saves`. */
-function unary(
+export function unary(
   name: string,
   dtype: ResultDtype,
   saves: 'x' | 'out' | undefined,
@@ -36,26 +36,6 @@ function unary(
     backward: (grad, args) => ({ x: slope(grad, args[saves ?? 'x']) }),
   });
   return (x) => op({ x });
-}
-
-/** An activation, whose derivative is a kernel of its own. `curvature` is its second derivative. */
-function activation(name: string, curvature: (x: Tensor) => Tensor): (x: Tensor) => Tensor {
-  const backward = register({
-    name: `${name}Backward`,
-    schema: { grad: 'tensor', x: 'tensor' },
-    meta({ grad, x }) {
-      expectFloating(name, 'x', x);
-      expectShape(`${name}Backward`, 'grad', grad, x.shape, 'like x');
-      return { shape: x.shape, dtype: x.dtype };
-    },
-    launches: ({ grad, x }, out) => pointwise(`${name}Backward`, out.dtype, out, [grad, x]),
-    saves: (needs) => ['x', needs.x && 'grad'],
-    backward: (outer, { grad, x }, needs): { grad?: Tensor | false; x?: Tensor | false } => ({
-      grad: needs.grad && backward({ grad: outer, x }),
-      x: needs.x && curvature(x.to('float32')).mul(grad).mul(outer),
-    }),
-  });
-  return unary(name, real, 'x', (grad, x) => backward({ grad, x }));
 }
 
 const flat = (grad: Tensor): Tensor => grad.newFull(grad.shape, 0);
@@ -129,60 +109,4 @@ for (const [name, apply] of Object.entries(FUNCTIONS)) {
       return apply(this);
     },
   });
-}
-
-/** The second derivative of x · sigmoid(u), from u and its first two derivatives. */
-function gatedCurvature(
-  x: Tensor,
-  u: Tensor,
-  slope: Tensor | number,
-  bend: Tensor | number,
-): Tensor {
-  const [on, off] = [u.sigmoid(), u.neg().sigmoid()];
-  const spread = on.mul(off);
-  const inner = spread.mul(off.sub(on)).mul(slope).mul(slope).add(spread.mul(bend));
-  return spread.mul(slope).mul(2).add(x.mul(inner));
-}
-
-const exactGelu = activation('gelu', (x) => {
-  const square = x.mul(x);
-  return square
-    .mul(-0.5)
-    .exp()
-    .mul(square.sub(2))
-    .div(-Math.sqrt(2 * Math.PI));
-});
-const tanhGelu = activation('geluTanh', (x) => {
-  const linear = Math.sqrt(8 / Math.PI);
-  const cubic = 0.044715 * linear;
-  const term = x.mul(x).mul(cubic);
-  return gatedCurvature(x, term.add(linear).mul(x), term.mul(3).add(linear), x.mul(6 * cubic));
-});
-
-export interface GeluOptions {
-  approximate?: 'none' | 'tanh';
-}
-
-export const GELU_OPTIONS = { approximate: oneOf('none', 'tanh') };
-
-export function gelu(x: Tensor, options?: GeluOptions): Tensor {
-  return readOptions('gelu', options, GELU_OPTIONS).approximate === 'tanh'
-    ? tanhGelu(x)
-    : exactGelu(x);
-}
-
-export const silu = activation('silu', (x) => gatedCurvature(x, x, 1, 0));
-
-const reluOp = register({
-  name: 'relu',
-  schema: { x: 'tensor' },
-  meta: ({ x }) => ({ shape: x.shape, dtype: signed(x, 'relu') }),
-  sharding: elementwise,
-  launches: ({ x }, out) => pointwise('maximum', out.dtype, out, [x, 0]),
-  saves: ['out'],
-  backward: (grad, { out }) => ({ x: where(out.gt(0), grad, 0) }),
-});
-
-export function relu(x: Tensor): Tensor {
-  return reluOp({ x });
 }

@@ -1,11 +1,11 @@
 import { temporaries } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
-import { pad } from '../layout/arrange';
-import { where } from '../pointwise/binary';
 import { arange } from '../creation';
 import { checkedBelow } from '../indexing/slices';
-import { expectLayout, floatOperand, indexOperand } from '../shared/operands';
 import { searchsorted } from '../indexing/sorting';
+import { pad } from '../layout/padding';
+import { where } from '../pointwise/binary';
+import { expectLayout, floatOperand, indexOperand } from '../shared/operands';
 import { lowered } from '../shared/precision';
 
 /**

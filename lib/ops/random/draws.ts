@@ -1,28 +1,16 @@
+// New tensors of random numbers.
 import { badArgument } from '../../backend/errors';
 import type { Shape } from '../../backend/view';
-import {
-  expect,
-  expectDtype,
-  expectFloating,
-  expectTensor,
-  KINDS,
-  numberThat,
-  readOptions,
-} from '../../core/checks';
+import { expect, expectTensor, KINDS, numberThat, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
 import { fitsInt32, isFloating } from '../../core/dtype';
 import { refuseFloat8 } from '../../core/float8';
 import { temporaries } from '../../core/scope';
-import { denseStrides } from '../../core/shape';
-import { defineMethods, type Tensor } from '../../core/tensor';
-import { where } from '../pointwise/binary';
-import { dense, type Placement } from '../layout/copies';
+import { type Tensor } from '../../core/tensor';
 import { create, shapeFor, TENSOR_OPTIONS, type TensorOptions } from '../creation';
-import { commonShape, expectHeld, pointwise } from '../shared/elementwise';
+import { type Placement } from '../layout/copies';
+import { expectHeld } from '../shared/elementwise';
 import { drawState, GENERATOR_OPTION, type GeneratorOption } from './generator';
-import { SHARE } from '../shared/operands';
-import { numbered } from '../sharding/labels';
-import { byDims, elementwise } from '../sharding/rules';
 
 export interface RandomOptions extends TensorOptions, GeneratorOption {}
 
@@ -118,132 +106,3 @@ export function randperm(n: number, options?: RandomOptions): Tensor {
     return order().indexSelect(0, order()).to(dtype);
   });
 }
-
-/** Where `dropout` keeps the elements of a whole that lie from `first` on, at `strides`. */
-const dropoutMask = register({
-  name: 'dropoutMask',
-  schema: { state: 'tensor', p: 'probability', shape: 'shape', first: 'size', strides: 'shape' },
-  meta({ shape, strides }) {
-    if (strides.length === shape.length) return { shape, dtype: 'bool' };
-    throw badArgument(
-      'dropoutMask',
-      'strides',
-      `one for each of the ${shape.length} dims`,
-      strides,
-    );
-  },
-  launches: ({ state, p, first, strides }, out) => ({
-    kernel: 'DropoutMask',
-    tensors: [state, out],
-    numbers: [p, first, ...strides],
-  }),
-});
-
-// The mask is never stored, but for a shard's: the backward pass draws it again from the same state.
-const dropoutOp = register({
-  name: 'dropout',
-  schema: { x: 'tensor', state: 'tensor', p: 'probability' },
-  prepare: ({ x }) => ({ x: dense(x) }),
-  meta({ x }) {
-    expectFloating('dropout', 'x', x);
-    return { shape: x.shape, dtype: x.dtype };
-  },
-  sharding: byDims(({ x: whole }) => ({
-    args: { x: numbered(whole.shape) },
-    out: numbered(whole.shape),
-    run({ args: { x, state, p }, splitOf }) {
-      const [{ shape }, strides] = [x, denseStrides(whole.shape)];
-      const starts = shape.map((size, dim) => (splitOf(dim)?.index ?? 0) * size * strides[dim]);
-      const first = starts.reduce((sum, start) => sum + start, 0);
-      return where(dropoutMask({ state, p, shape, first, strides }), x.mul(1 / (1 - p)), 0);
-    },
-  })),
-  launches: ({ x, state, p }, out) => ({
-    kernel: 'Dropout',
-    tensors: [x, state, out],
-    numbers: [p],
-  }),
-  saves: ['state'],
-  backward: (grad, { state, p }): { x: Tensor } => ({ x: dropoutOp({ x: grad, state, p }) }),
-});
-
-export const DROPOUT_P = SHARE;
-
-/** Zeroes each element with probability `p` (0.5), and scales the rest by 1 / (1 - p). */
-export function dropout(x: Tensor, options?: { p?: number; training?: boolean }): Tensor {
-  const { p = 0.5, training = true } = readOptions('dropout', options, {
-    p: DROPOUT_P,
-    training: KINDS.boolean,
-  });
-  expectFloating('dropout', 'x', expectTensor('dropout', 'x', x));
-  if (p === 0 || !training) return x.expand(x.shape);
-  return p === 1 ? x.mul(0) : temporaries(() => dropoutOp({ x, state: drawState(x.device), p }));
-}
-
-/** The `classes`, and a fault wherever the draw that gave one was not `valid`. */
-export const checkedDraw = register({
-  name: 'checkedDraw',
-  schema: { classes: 'tensor', valid: 'tensor' },
-  meta({ classes, valid }) {
-    expectDtype('checkedDraw', 'classes', classes, 'int32');
-    expectDtype('checkedDraw', 'valid', valid, 'bool');
-    return { shape: commonShape('checkedDraw', [classes, valid]), dtype: 'int32' };
-  },
-  sharding: elementwise,
-  launches: ({ classes, valid }, out) => pointwise('drawn', 'int32', out, [classes, valid]),
-});
-
-/** Divides each weight by an exponential draw. The argmax of that is a sample in proportion to the weights. */
-export function exponentialRace(weights: Tensor, uniforms: Tensor): Tensor {
-  return weights.div(
-    uniforms
-      .clamp(2 ** -25)
-      .log()
-      .neg(),
-  );
-}
-
-declare module '../../core/tensor' {
-  interface Tensor {
-    /** Draws positions along the last dim, in proportion to these weights, which need not sum to 1. One that is negative or not finite is an error, and so are too few positive ones. */
-    multinomial(numSamples: number, options?: GeneratorOption & { replacement?: boolean }): Tensor;
-  }
-}
-
-defineMethods({
-  multinomial(numSamples, options) {
-    const { replacement = false, generator } = readOptions('multinomial', options, {
-      ...GENERATOR_OPTION,
-      replacement: KINDS.boolean,
-    });
-    expectFloating('multinomial', 'the weights', expectTensor('multinomial', 'the weights', this));
-    const classes = this.shape.at(-1);
-    if (!classes)
-      throw badArgument('multinomial', 'the weights', '[..., classes]', this, 'SHAPE_MISMATCH');
-    if (expect('multinomial', 'numSamples', numSamples, KINDS.count) > classes && !replacement) {
-      throw badArgument(
-        'multinomial',
-        'numSamples',
-        `at most ${classes} without replacement`,
-        numSamples,
-      );
-    }
-    const race = (weights: Tensor): Tensor =>
-      exponentialRace(weights, rand(weights.shape, { device: this.device, generator }));
-    return temporaries(() => {
-      const given = this.detach().to('float32');
-      // Now no quotient overflows, and a row with NaN, Infinity or only zeros has NaN.
-      const weights = given.div(given.max(-1, { keepdim: true }).abs());
-      const valid = weights.min(-1, { keepdim: true }).ge(0);
-      if (replacement) {
-        const races = race(weights.unsqueeze(-2).expand(this.shape.toSpliced(-1, 0, numSamples)));
-        return checkedDraw({ classes: races.argmax(-1), valid });
-      }
-      const { values, indices } = where(given.eq(0), -1, race(weights)).topk(numSamples);
-      return checkedDraw({
-        classes: indices,
-        valid: numSamples > 1 ? valid.and(values.ge(0)) : valid,
-      });
-    });
-  },
-});

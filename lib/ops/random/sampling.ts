@@ -3,13 +3,13 @@ import { expectDtype, expectShape, KINDS, readOptions } from '../../core/checks'
 import { register } from '../../core/dispatch/dispatch';
 import { temporaries } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
-import { pad } from '../layout/arrange';
-import { where } from '../pointwise/binary';
 import { arange } from '../creation';
+import { pad } from '../layout/padding';
+import { where } from '../pointwise/binary';
 import { commonShape, expectHeld, pointwise, type Operand } from '../shared/elementwise';
-import { GENERATOR_OPTION, type GeneratorOption } from './generator';
 import { floatOperand, indexOperand, SHARE } from '../shared/operands';
-import { checkedDraw, exponentialRace } from './draws';
+import { GENERATOR_OPTION, type GeneratorOption } from './generator';
+import { checkedDraw, exponentialRace } from './multinomial';
 
 export interface SamplingOptions extends GeneratorOption {
   /** Divides the logits: 1 by default. 0 takes the largest. */

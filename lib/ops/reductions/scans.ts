@@ -7,13 +7,13 @@ import { temporaries } from '../../core/scope';
 import { defineMethods, type Tensor } from '../../core/tensor';
 import { eachLine } from '../../ir/launch';
 import { fold, int, like, load, select, store } from '../../ir/trace';
-import { pad } from '../layout/arrange';
+import { pad } from '../layout/padding';
+import { alongDim } from '../sharding/rules';
 import { registerBody } from '../shared/bodies';
 import { expectHeld } from '../shared/elementwise';
 import { dimOf } from '../shared/operands';
 import { widened } from '../shared/precision';
 import { reduce, type Dims, type ReduceOptions } from './reduce';
-import { alongDim } from '../sharding/rules';
 
 const productDtype = ({ dtype }: View): DType => (isFloating(dtype) ? widened(dtype) : 'int32');
 

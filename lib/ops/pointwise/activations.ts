@@ -1,0 +1,84 @@
+// GELU, SiLU and ReLU.
+import { expectFloating, expectShape, oneOf, readOptions } from '../../core/checks';
+import { register } from '../../core/dispatch/dispatch';
+import { type Tensor } from '../../core/tensor';
+import { elementwise } from '../sharding/rules';
+import { pointwise } from '../shared/elementwise';
+import { where } from './binary';
+import { real, signed, unary } from './unary';
+
+/** An activation, whose derivative is a kernel of its own. `curvature` is its second derivative. */
+function activation(name: string, curvature: (x: Tensor) => Tensor): (x: Tensor) => Tensor {
+  const backward = register({
+    name: `${name}Backward`,
+    schema: { grad: 'tensor', x: 'tensor' },
+    meta({ grad, x }) {
+      expectFloating(name, 'x', x);
+      expectShape(`${name}Backward`, 'grad', grad, x.shape, 'like x');
+      return { shape: x.shape, dtype: x.dtype };
+    },
+    launches: ({ grad, x }, out) => pointwise(`${name}Backward`, out.dtype, out, [grad, x]),
+    saves: (needs) => ['x', needs.x && 'grad'],
+    backward: (outer, { grad, x }, needs): { grad?: Tensor | false; x?: Tensor | false } => ({
+      grad: needs.grad && backward({ grad: outer, x }),
+      x: needs.x && curvature(x.to('float32')).mul(grad).mul(outer),
+    }),
+  });
+  return unary(name, real, 'x', (grad, x) => backward({ grad, x }));
+}
+
+/** The second derivative of x · sigmoid(u), from u and its first two derivatives. */
+function gatedCurvature(
+  x: Tensor,
+  u: Tensor,
+  slope: Tensor | number,
+  bend: Tensor | number,
+): Tensor {
+  const [on, off] = [u.sigmoid(), u.neg().sigmoid()];
+  const spread = on.mul(off);
+  const inner = spread.mul(off.sub(on)).mul(slope).mul(slope).add(spread.mul(bend));
+  return spread.mul(slope).mul(2).add(x.mul(inner));
+}
+
+const exactGelu = activation('gelu', (x) => {
+  const square = x.mul(x);
+  return square
+    .mul(-0.5)
+    .exp()
+    .mul(square.sub(2))
+    .div(-Math.sqrt(2 * Math.PI));
+});
+const tanhGelu = activation('geluTanh', (x) => {
+  const linear = Math.sqrt(8 / Math.PI);
+  const cubic = 0.044715 * linear;
+  const term = x.mul(x).mul(cubic);
+  return gatedCurvature(x, term.add(linear).mul(x), term.mul(3).add(linear), x.mul(6 * cubic));
+});
+
+export interface GeluOptions {
+  approximate?: 'none' | 'tanh';
+}
+
+export const GELU_OPTIONS = { approximate: oneOf('none', 'tanh') };
+
+export function gelu(x: Tensor, options?: GeluOptions): Tensor {
+  return readOptions('gelu', options, GELU_OPTIONS).approximate === 'tanh'
+    ? tanhGelu(x)
+    : exactGelu(x);
+}
+
+export const silu = activation('silu', (x) => gatedCurvature(x, x, 1, 0));
+
+const reluOp = register({
+  name: 'relu',
+  schema: { x: 'tensor' },
+  meta: ({ x }) => ({ shape: x.shape, dtype: signed(x, 'relu') }),
+  sharding: elementwise,
+  launches: ({ x }, out) => pointwise('maximum', out.dtype, out, [x, 0]),
+  saves: ['out'],
+  backward: (grad, { out }) => ({ x: where(out.gt(0), grad, 0) }),
+});
+
+export function relu(x: Tensor): Tensor {
+  return reluOp({ x });
+}
