@@ -1,35 +1,10 @@
 import js from '@eslint/js';
 import globals from 'globals';
 import tseslint from 'typescript-eslint';
+import { layers } from './scripts/support/layers.mjs';
 
-// A folder of lib/ imports only from those before it.
-const LAYERS = [
-  'backend',
-  'core',
-  'conditions',
-  'ir',
-  'ops',
-  'compile',
-  'recompute',
-  'attention',
-  'nn',
-  'optim',
-  'distributed',
-  'io',
-  'custom',
-  'opcheck',
-  'profiler',
-  'info',
-  'cli',
-];
-
-// `flashtrace/models` stands on the core's exports, and the core knows nothing of it.
-const PUBLIC_ONLY = 'lib/models may use only what `flashtrace` exports.';
-const FOR_MODELS = { regex: '^@huggingface/|^hyparquet|/models(/|$)' };
-const restrict = (files, ...patterns) => ({
-  files: [files],
-  rules: { 'no-restricted-imports': ['error', { patterns }] },
-});
+// `import 'flashtrace'` loads none of the packages that only models need.
+const FOR_MODELS = { regex: '^@huggingface/|^hyparquet' };
 
 // Refuses a tensor as a condition, as docs/conditions.md advises. The rule has no option to allow
 // `false | Tensor`, which derivatives are written with, so those reports are dropped.
@@ -68,14 +43,14 @@ export default tseslint.config(
     // A public class's method must declare each argument that it is passed.
     rules: { '@typescript-eslint/no-unused-vars': ['error', { argsIgnorePattern: '^_' }] },
   },
-  LAYERS.slice(0, -1).map((layer, i) =>
-    restrict(
-      `lib/${layer}/**`,
-      { group: LAYERS.slice(i + 1).map((later) => `../${later}/*`) },
-      FOR_MODELS,
-    ),
-  ),
-  restrict('lib/*.{ts,mts}', FOR_MODELS),
-  restrict('lib/models/*', { regex: '^\\.\\./.', message: PUBLIC_ONLY }),
-  restrict('lib/models/*/*', { regex: '^\\.\\./\\.\\./.', message: PUBLIC_ONLY }),
+  {
+    files: ['lib/**/*.{ts,mts}'],
+    plugins: { flashtrace: { rules: { layers } } },
+    rules: { 'flashtrace/layers': 'error' },
+  },
+  {
+    files: ['lib/**/*.{ts,mts}'],
+    ignores: ['lib/{models,serve,cli}/**'],
+    rules: { 'no-restricted-imports': ['error', { patterns: [FOR_MODELS] }] },
+  },
 );

@@ -1,10 +1,9 @@
 // float8 is for storage and for attention's forward pass. These are its refusals everywhere else.
 import { badArgument, FlashtraceError } from '../backend/errors';
-import { FLOAT8, type DType } from '../backend/view';
+import { FLOAT8, type DType, type View } from '../backend/view';
 import { mode } from './mode';
-import type { Tensor } from './tensor';
 
-export function refuseFloat8(where: string, name: string, value: Tensor | DType): void {
+export function refuseFloat8(where: string, name: string, value: View | DType): void {
   if ((typeof value === 'string' ? value : value.dtype) !== FLOAT8) return;
   const remedy =
     typeof value === 'string'
@@ -20,7 +19,7 @@ export function refuseFloat8(where: string, name: string, value: Tensor | DType)
 }
 
 /** For what goes into float8, where dropping its history would leave a model silently untrained. */
-export function refuseGradient(where: string, name: string, tensor: Tensor): void {
+export function refuseGradient(where: string, name: string, tensor: { requiresGrad: boolean }): void {
   if (!mode.grad || !tensor.requiresGrad) return;
   throw new FlashtraceError(
     'AUTOGRAD',
