@@ -1,21 +1,13 @@
 // Turns an op that has just run into a node of its outputs' history.
 import { FlashtraceError } from '../../backend/errors';
-import type { NamedTensor } from '../dispatch/arguments';
+import type { Signature } from '../dispatch/signature';
 import { isFloating } from '../dtype';
+import { mode } from '../mode';
+import { keep } from '../scope';
+import { placeholderOf, Tensor } from '../tensor';
 import { guarded, restored } from './higher-order';
 import { inputOf, Node, type Input, type Saved } from './history';
-import { mode } from '../mode';
-import type { Arguments } from '../dispatch/registry';
-import { keep } from '../scope';
-import type { Signature } from '../dispatch/signature';
-import { placeholderOf, Tensor } from '../tensor';
-
-/** What the node of one kind of call holds. A place counts the inputs, and then the outputs. */
-export interface HistoryPlan {
-  /** The places of the inputs that have `requiresGrad`. */
-  readonly tracked: readonly number[];
-  readonly saves: readonly { readonly name: string; readonly place: number }[];
-}
+import { needsOf, type HistoryPlan } from './history-plan';
 
 export function save(name: string, tensor: Tensor): Saved {
   return { name, tensor: keep(tensor.detach()), version: tensor.storage.version };
@@ -36,29 +28,6 @@ export function expectCurrentHistory(where: string, name: string, tensor: Tensor
     'AUTOGRAD',
     `${where}: ${name} was changed in place through another view, which gradients cannot follow. Build it with cat, stack or where instead`,
   );
-}
-
-function needsOf(inputs: readonly { name: string }[]): Record<string, boolean> {
-  const needs: Record<string, boolean> = {};
-  for (const { name } of inputs) needs[name] = true;
-  return needs;
-}
-
-export function planHistory(
-  { op, outputs, several }: Signature,
-  args: Arguments,
-  inputs: readonly NamedTensor[],
-): HistoryPlan | undefined {
-  const tracked = [...inputs.keys()].filter((place) => inputs[place].tensor.requiresGrad);
-  if (tracked.length === 0 || !outputs.some(({ type }) => isFloating(type.dtype))) return undefined;
-  const needs = needsOf(tracked.map((place) => inputs[place]));
-  const wanted = typeof op.saves === 'function' ? op.saves(needs) : (op.saves ?? []);
-  const results = outputs.map((_, index) => ({ name: 'out', index: several ? index : undefined }));
-  const saves = [...inputs, ...(args.out ? [] : results)].flatMap(({ name, index }, place) => {
-    const full = index === undefined ? name : `${name}[${index}]`;
-    return wanted.includes(name) || wanted.includes(full) ? { name: full, place } : [];
-  });
-  return { tracked, saves };
 }
 
 export function recordHistory(

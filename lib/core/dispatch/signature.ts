@@ -8,7 +8,7 @@ import { commonDevice, listOf, mapTensors, type NamedTensor } from './arguments'
 import { expectRepresentable } from '../checks';
 import { isNative, launchesOf, runKernel } from './kernels';
 import { mode } from '../mode';
-import { planHistory, type HistoryPlan } from '../autograd/record';
+import { planHistory, type HistoryPlan } from '../autograd/history-plan';
 import { recording } from './recorder';
 import type { Arguments, Op } from './registry';
 import { denseStrides, sameShape, spanOf } from '../shape';

@@ -32,7 +32,7 @@ export const modulesIn = (parts: Parts<unknown>): Parts<Module> =>
 export const optimizersIn = (parts: Parts<unknown>): Parts<Optimizer> =>
   parts.filter((named): named is [string, Optimizer] => named[1] instanceof Optimizer);
 
-export function namesInFile(parts: Parts<unknown>, { parameters }: Optimizer): Names[] {
+export function namesInFile(parts: Parts<unknown>, parameters: readonly Tensor[]): Names[] {
   const names = new Map<unknown, string[]>(parameters.map((parameter) => [parameter, []]));
   for (const [part, module] of modulesIn(parts))
     for (const { name, member } of membersOf(module)) names.get(member)?.push(`${part}.${name}`);
@@ -43,7 +43,7 @@ export function indicesOf(parts: Parts<unknown>): Indices {
   return Object.fromEntries(
     optimizersIn(parts).map(([name, optimizer]) => [
       name,
-      Object.fromEntries(indexByName(namesInFile(parts, optimizer))),
+      Object.fromEntries(indexByName(namesInFile(parts, optimizer.parameters))),
     ]),
   );
 }

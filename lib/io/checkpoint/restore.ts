@@ -107,7 +107,7 @@ export function restore(
     fitting(path, name, () => {
       const state =
         part instanceof Optimizer
-          ? part.inOwnOrder(states[name], indices[name], namesInFile(parts, part))
+          ? part.inOwnOrder(states[name], indices[name], namesInFile(parts, part.parameters))
           : states[name];
       expectFit(part, state);
       return state;
