@@ -19,7 +19,7 @@ import { dense } from '../ops/layout/copies';
 import { DROPOUT_P } from '../ops/random/dropout';
 import { expectSuitedOptions, prepareFloat8, type DESCALE_SCHEMA } from './float8';
 import { AXIS_NAMES, inKernelOrder, laidOutLike, type AttentionLayout } from './layout';
-import { MODS_SCHEMA } from './mods/launches';
+import { MODS_SCHEMA } from './mods/schema';
 import { pathFor, PATHS, type AttentionPath } from './paths';
 
 export const MAX_HEAD_DIM = 256;

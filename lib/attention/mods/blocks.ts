@@ -8,7 +8,8 @@ import { keep } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
 import { dense } from '../../ops/layout/copies';
 import { CLASSIFIER } from './kernels';
-import { MASK_SCHEMA, withMods } from './launches';
+import { withMods } from './launches';
+import { MASK_SCHEMA } from './schema';
 import type { Traced } from './trace';
 
 /** The tile of the fastest kernels. */

@@ -8,7 +8,7 @@ import type { ViewsOf } from '../../core/dispatch/registry';
 import { inKernelOrder } from '../layout';
 import type { AttentionPath } from '../paths';
 import type { Problem } from '../problem';
-import type { Mods } from './launches';
+import type { Mods } from './schema';
 import { ELEMENT_TYPES, isDenseAt, maskSource, scoreSource } from './source';
 
 export interface Kernel {

@@ -2,34 +2,11 @@
 import type { Device } from '../../backend/device';
 import type { Launch } from '../../backend/launch';
 import type { View } from '../../backend/view';
-import { check } from '../../core/checks';
-import type { ArgumentsOf, ViewsOf } from '../../core/dispatch/registry';
+import type { ViewsOf } from '../../core/dispatch/registry';
 import type { Problem } from '../problem';
 import { Expression, STEP_KINDS } from './expression';
 import { kernelsOf, select, type Selection } from './kernels';
-
-const EXPRESSION = check<Expression | undefined>(
-  'a traced mod (pass functions to ft.attention)',
-  (value) => value === undefined || value instanceof Expression,
-);
-
-export const MASK_SCHEMA = {
-  maskMod: EXPRESSION,
-  maskTensors: 'tensors?',
-  /** Queries and keys. */
-  blockSize: 'ints?',
-} as const;
-
-export const MODS_SCHEMA = {
-  /** It has taken in softcap, ALiBi and the bias. */
-  scoreMod: EXPRESSION,
-  scoreTensors: 'tensors?',
-  ...MASK_SCHEMA,
-  /** What `attentionBlocks` made of the mask mod. */
-  blocks: 'tensor?',
-} as const;
-
-export type Mods = ArgumentsOf<typeof MODS_SCHEMA>;
+import type { Mods } from './schema';
 
 interface Words {
   readonly tensors: (View | undefined)[];

@@ -8,7 +8,7 @@ import { lowered } from '../../ops/shared/precision';
 import { expectProblem, sizesOf, type Problem } from '../problem';
 import type { BlockMask } from './block-mask';
 import { BLOCK_SIZE, sharedBlocks, type Extent } from './blocks';
-import type { Mods } from './launches';
+import type { Mods } from './schema';
 import {
   callMod,
   expectReadable,
