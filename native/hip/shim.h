@@ -1,4 +1,4 @@
-// HIP's spelling of what native/gpu needs. docs/amd.md says where the two runtimes differ.
+// HIP's spelling of what native/gpu needs. docs/contributing/amd.md says where the runtimes differ.
 #pragma once
 
 #include <hip/hip_runtime_api.h>

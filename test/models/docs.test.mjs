@@ -1,17 +1,22 @@
 import assert from 'node:assert/strict';
+import { readFileSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
 import { scratchFolder } from '../support/folder.mjs';
-import { copyModel, fixture, readJson } from '../support/models.mjs';
+import { copyModel, readJson } from '../support/models.mjs';
+import { ROOT } from '../support/process.mjs';
 import { printedBy, samplesIn } from '../support/samples.mjs';
 
 describe('the samples of the docs on models', () => {
   const at = scratchFolder();
 
   it('run, on a small model in place of the published one', () => {
+    const page = readFileSync(join(ROOT, 'docs', 'fine-tuning.md'), 'utf8');
+    writeFileSync(at('chats.jsonl'), page.match(/^\{"messages".*\n/gm).join(''));
     const paths = {
       'HuggingFaceTB/SmolLM2-135M-Instruct': copyModel('llama-3', at('model'), {
         max_position_embeddings: 512,
       }),
-      'chats.jsonl': fixture('lora', 'chats.jsonl'),
+      'chats.jsonl': at('chats.jsonl'),
       copy: at('copy'),
       tuned: at('tuned'),
     };
