@@ -96,14 +96,29 @@ describe("the docs' fragments", () => {
 });
 
 describe('the docs', () => {
+  const paths = ['.', 'docs', 'docs/contributing'].flatMap((folder) =>
+    pagesIn(folder).map((page) => join(ROOT, folder, page)),
+  );
+  const prose = (path) => readFileSync(path, 'utf8').replace(/^```.*?^```/gms, '');
+
   it('have no sample but those that a test runs', () => {
     // Give a new sample on one of these pages a test, and then count it.
     const counts = Object.keys(TESTED_ELSEWHERE).map((page) => [page, samplesIn(page).length]);
     assert.deepEqual(Object.fromEntries(counts), TESTED_ELSEWHERE);
   });
 
+  it('name only source files that exist', () => {
+    const named = paths
+      .filter((path) => !path.endsWith('CHANGELOG.md'))
+      .flatMap((path) => prose(path).match(/(?<=`)(lib|native|test)\/[\w./-]+(?=`)/g) ?? []);
+    assert.ok(named.length > 0);
+    assert.deepEqual(
+      named.filter((name) => !existsSync(join(ROOT, name))),
+      [],
+    );
+  });
+
   it('link only to files and headings that exist', () => {
-    const prose = (path) => readFileSync(path, 'utf8').replace(/^```.*?^```/gms, '');
     const anchorsIn = (path) =>
       Array.from(prose(path).matchAll(/^#+ (.*)/gm), ([, heading]) =>
         heading
@@ -111,9 +126,6 @@ describe('the docs', () => {
           .replace(/[^\w -]/g, '')
           .replaceAll(' ', '-'),
       );
-    const paths = ['.', 'docs', 'docs/contributing'].flatMap((folder) =>
-      pagesIn(folder).map((page) => join(ROOT, folder, page)),
-    );
     const broken = paths.flatMap((path) =>
       Array.from(prose(path).matchAll(/\]\((?!https:)([^)#]*)(?:#([^)]*))?\)/g))
         .filter(([, file, anchor]) => {
