@@ -67,9 +67,11 @@ describe('imports', () => {
     const recursive = [
       'lib/core/autograd/history.ts', // A tensor has a node, which holds tensors.
       'lib/core/mode.ts', // A tensor reads the mode, whose tracer takes tensors.
-      'lib/nn/module.ts', // A module's members are modules.
+      'lib/nn/module.ts', // A module's members are modules,
+      'lib/nn/parameter.ts', // and parameters, which register themselves as members.
       'lib/attention/problem.ts', // Its type comes from a schema, whose checks take that type.
       'lib/models/files/source.ts', // It declares what the Hub's reader, which it loads, returns.
+      'lib/models/tokenizer.ts', // It declares the backend that its helpers are given.
     ];
     for (const file of recursive) assert.ok(graph.delete(file));
     assert.equal(findCycle(graph)?.join(' → '), undefined);
