@@ -22,9 +22,11 @@ function isPlain(x: unknown): x is Tensor {
     !x.disposed &&
     !x.sharding &&
     !x.storage.fake &&
-    !x.storage.backlog &&
+    !x.storage.pendingOps &&
     x.dtype === (mode.autocast ?? x.dtype) &&
-    (!mode.grad || (!x.requiresGrad && (x.epoch ?? x.storage.epoch) === x.storage.epoch))
+    (!mode.grad ||
+      (!x.requiresGrad &&
+        (x.historyVersion ?? x.storage.historyVersion) === x.storage.historyVersion))
   );
 }
 

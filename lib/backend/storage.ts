@@ -1,7 +1,7 @@
 import { translated } from './addon';
 import { runtimeOf, type Device } from './device';
 
-/** What a storage has in the place of data. */
+/** Marks a storage that has no data, such as a scalar of a mod that is being traced. */
 export interface Fake {
   /** The trace of a mod, within which it may be used. */
   readonly trace?: object;
@@ -12,7 +12,7 @@ export interface Fake {
 }
 
 /** Ops that have been recorded and have yet to run. */
-export interface Backlog {
+export interface PendingOps {
   /** Runs them, since `what` needs their results. */
   hostRead(what: string): void;
 }
@@ -20,7 +20,7 @@ export interface Backlog {
 let serials = 0;
 
 /** See lib/core/autograd/recomputation.ts. */
-export const eras = { current: 0, count: 0 };
+export const recomputations = { current: 0, count: 0 };
 
 /**
  * A run of device memory. Its last `release` frees it at once. Failing that, the addon holds this
@@ -31,19 +31,21 @@ export class Storage {
   id = 0;
   /** Later storages have higher serials. */
   readonly serial = ++serials;
-  era = eras.current;
-  holders = 0;
+  /** Which recomputation made it, or 0. */
+  recomputation = recomputations.current;
+  /** How many handles and graphs refer to it. */
+  refCount = 0;
   /** Raised by every mutation. */
   version = 0;
   /** Raised by every mutation that autograd records. */
-  epoch = 0;
+  historyVersion = 0;
   /** Whether a leaf that requires a gradient lives here. */
   hasLeaf = false;
-  /** Set where views of a split tensor show a gathered copy, to which a write would be lost. */
+  /** Set for the gathered copy that a view of a sharded tensor refers to, to which a write would be lost. */
   declare isCopy?: true;
   /** The ops that are still to use it. Its memory stays until they have. */
-  backlog: Backlog | undefined;
-  /** Its number among the storages of that backlog, or of a recording. */
+  pendingOps: PendingOps | undefined;
+  /** Its number among the storages of those ops, or of a recording. */
   slot = -1;
   /** The object whose collection frees the memory, where another storage had that first. */
   private owner: Storage | undefined;
@@ -70,24 +72,24 @@ export class Storage {
   }
 
   retain(): this {
-    this.holders += 1;
+    this.refCount += 1;
     return this;
   }
 
   release(): void {
-    if (--this.holders > 0 || this.backlog || this.id === 0) return;
+    if (--this.refCount > 0 || this.pendingOps || this.id === 0) return;
     runtimeOf(this.device).addon.release(this.id);
     this.id = 0;
   }
 
   write(byteOffset: number, from: ArrayBufferView): void {
-    this.backlog?.hostRead('A write from the host');
+    this.pendingOps?.hostRead('A write from the host');
     const { addon, ordinal } = runtimeOf(this.device);
     addon.write(ordinal, this.id, byteOffset, bytesOf(from));
   }
 
   read(byteOffset: number, into: ArrayBufferView): void {
-    this.backlog?.hostRead('A read to the host');
+    this.pendingOps?.hostRead('A read to the host');
     const { addon, ordinal } = runtimeOf(this.device);
     addon.read(ordinal, this.id, byteOffset, bytesOf(into));
   }

@@ -1,6 +1,6 @@
 // The settings under which ops run. Each JavaScript thread has its own.
 import { badArgument } from '../backend/errors';
-import type { Backlog } from '../backend/storage';
+import type { PendingOps } from '../backend/storage';
 import type { BackwardPass } from './autograd/backward';
 import type { Arguments, Op } from './dispatch/registry';
 import type { Signature } from './dispatch/signature';
@@ -18,10 +18,10 @@ export interface CompiledCall {
 }
 
 /**
- * Takes the kernels of a compiled function's body, and runs them later. Tensors, histories and
+ * Records the kernels of a compiled function's body, and runs them later. Tensors, histories and
  * gradients are those of eager mode. lib/compile has the implementation.
  */
-export interface Tracer extends OpRecorder, Backlog, CompiledCall {
+export interface Tracer extends OpRecorder, PendingOps, CompiledCall {
   readonly call: CompiledCall | undefined;
   /** Tensors that equal ops may share, by a key of the caller's. They are freed before each graph runs. */
   readonly shared: Map<string, Tensor>;
@@ -82,7 +82,7 @@ export function untraced<T>(fn: () => T): T {
   return withMode({ tracer: undefined, tape: undefined, grad: false }, fn);
 }
 
-/** For what cannot wait its turn in a graph: within a compiled function, runs the ops so far. */
+/** A graph break: within a compiled function, runs the ops that have been recorded so far. */
 export function breakGraph(what: string): void {
   mode.tracer?.hostRead(what);
 }

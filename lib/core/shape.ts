@@ -86,7 +86,7 @@ export function broadcastView(view: View, shape: Shape): View {
   return viewOf(view, { shape, strides });
 }
 
-/** Strides that show the same elements, in the same order, as `shape`, if any do. */
+/** Strides that give the same elements, in the same order, the new `shape`, if any do. */
 export function viewStrides(layout: Layout, shape: Shape): Shape | undefined {
   if (isContiguous(layout)) return denseStrides(shape);
   const strides = new Array<number>(shape.length);

@@ -14,7 +14,7 @@ export const meshes = { exist: false };
 function relabelled(x: Tensor, sharding: Sharding | undefined, owes?: Debt): Tensor {
   const shape = localShape(x).map((size, dim) => size * (sharding?.[dim]?.ranks.length ?? 1));
   const result = new Tensor({ ...viewOf(x), shape, sharding });
-  if (x.epoch === undefined) result.epoch = undefined;
+  if (x.historyVersion === undefined) result.historyVersion = undefined;
   if (!mode.grad) return result;
   expectCurrentHistory('shard', 'the tensor', x);
   if (x.requiresGrad)

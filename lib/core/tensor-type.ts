@@ -1,5 +1,5 @@
-// All that an op's checks see of a tensor, as one object. Equal ones are nearly always the same
-// object, so comparing two costs nothing.
+// A tensor's device, dtype, shape and strides, as one interned object. Equal types are nearly always
+// the same object, so comparing two costs nothing.
 import type { Device } from '../backend/device';
 import type { DType, Shape } from '../backend/view';
 

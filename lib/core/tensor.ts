@@ -50,8 +50,8 @@ export class Tensor {
   /** @internal */ disposed = false;
   /** @internal The op that made it, if that was recorded. */
   origin: Origin | undefined;
-  /** @internal The storage's epoch that `origin` accounts for; undefined once detached. */
-  epoch: number | undefined;
+  /** @internal The storage's `historyVersion` when `origin` was set, or undefined once detached. */
+  historyVersion: number | undefined;
   /** @internal */ isLeaf = false;
   /** @internal */ storedGrad: Tensor | null = null;
   /** @internal Whether users' code has held this gradient, so that it is not ours to free. */
@@ -72,12 +72,12 @@ export class Tensor {
       this.storage = view.storage.retain();
       this.offset = view.offset;
       this.type = type;
-      this.epoch = view.storage.epoch;
+      this.historyVersion = view.storage.historyVersion;
     } else this.point(view as View);
     if (isScoped) moveTo(this, currentScope());
   }
 
-  /** @internal Makes this handle show other memory, as `Module.to` needs. */
+  /** @internal Points this handle at other memory, as `Module.to` needs. */
   point(view: View): void {
     const previous = this.storage as Storage | undefined;
     const { storage, offset, dtype, shape, strides } = view;
@@ -85,7 +85,7 @@ export class Tensor {
     this.storage = storage.retain();
     this.offset = offset;
     this.sharding = view.sharding;
-    this.epoch = storage.epoch;
+    this.historyVersion = storage.historyVersion;
     storage.hasLeaf ||= this.isLeaf;
     previous?.release();
   }
@@ -193,7 +193,7 @@ export class Tensor {
   detach(): Tensor {
     this.expectUsable('detach', 'the tensor');
     const detached = new Tensor(this);
-    detached.epoch = undefined;
+    detached.historyVersion = undefined;
     return detached;
   }
 
@@ -251,7 +251,7 @@ export class Tensor {
 
 const placeholders = new WeakMap<TensorType, Tensor>();
 
-/** @internal Stands for a tensor that is not at hand. It has the shape, dtype and device, and is disposed of. */
+/** @internal A tensor with this shape, dtype and device, and no data. It counts as disposed of. */
 export function placeholderOf(type: TensorType): Tensor {
   let placeholder = placeholders.get(type);
   if (placeholder) return placeholder;

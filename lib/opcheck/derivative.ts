@@ -59,7 +59,7 @@ export function withLeaves(
       Record<string, Tensor>,
       string,
     ];
-    const shared = holder[key].storage.holders > 1 || repeatsElements(holder[key]);
+    const shared = holder[key].storage.refCount > 1 || repeatsElements(holder[key]);
     const leaf = (holder[key] = shared ? holder[key].clone() : holder[key]);
     leaf.requiresGrad = true;
     return leaf;

@@ -100,11 +100,11 @@ function watchHandles(
   subject: Subject,
   lent: readonly [name: string, tensor: Tensor][],
 ): () => void {
-  const holders = lent.map(([, { storage }]) => storage.holders);
+  const refCount = lent.map(([, { storage }]) => storage.refCount);
   return () =>
     lent.forEach(([name, tensor], i) => {
       if (tensor.disposed) throw subject.failure(`the kernel disposed of ${name}`);
-      if (tensor.storage.holders > holders[i])
+      if (tensor.storage.refCount > refCount[i])
         throw subject.failure(
           `the kernel kept an alias of ${name}, whose memory a graph will reuse`,
         );

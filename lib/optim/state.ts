@@ -38,7 +38,7 @@ class NeedsGraph extends Error {}
 
 const REFUSE_PENDING_INPUTS: OpRecorder = {
   record(_, inputs) {
-    if (inputs.some(({ storage }) => storage.backlog)) throw new NeedsGraph();
+    if (inputs.some(({ storage }) => storage.pendingOps)) throw new NeedsGraph();
   },
 };
 

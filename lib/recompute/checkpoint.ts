@@ -20,9 +20,9 @@ const NOT_RECOMPUTED = {
 };
 
 function setStorage(tensor: Tensor, storage: Storage): void {
-  const { epoch } = tensor;
+  const { historyVersion } = tensor;
   tensor.point({ ...viewOf(tensor), storage });
-  tensor.epoch = epoch;
+  tensor.historyVersion = historyVersion;
 }
 
 /** The nodes behind `outputs` that are later than `start`. */

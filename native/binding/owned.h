@@ -1,4 +1,4 @@
-// Native things that JavaScript holds by number.
+// Native resources that JavaScript holds by number.
 //
 // Finalizers wait for the event loop, which a training loop may never reach. So these have none:
 // each has a weak reference to its JavaScript owner, and the heap has them swept when it wants
@@ -14,22 +14,22 @@
 
 namespace ft {
 
-template <class Thing>
+template <class Resource>
 class Owned {
  public:
-  double add(Napi::Object owner, const Device& device, Thing thing) {
-    entries_.emplace(next_id_, Entry{std::move(thing), &device, Napi::Weak(owner)});
+  double add(Napi::Object owner, const Device& device, Resource resource) {
+    entries_.emplace(next_id_, Entry{std::move(resource), &device, Napi::Weak(owner)});
     return next_id_++;
   }
 
   void remove(double id) { entries_.erase(id); }
 
   // A copy, which stays whole whatever is collected meanwhile.
-  Thing get(double id, const Device& device) const {
+  Resource get(double id, const Device& device) const {
     const auto found = entries_.find(id);
     require(found != entries_.end() && found->second.device == &device,
             "a live handle of this device");
-    return found->second.thing;
+    return found->second.resource;
   }
 
   // Drops those whose owner has been collected.
@@ -43,7 +43,7 @@ class Owned {
 
  private:
   struct Entry {
-    Thing thing;
+    Resource resource;
     const Device* device;
     Napi::ObjectReference owner;
   };

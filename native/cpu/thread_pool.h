@@ -11,8 +11,8 @@
 
 namespace ft::cpu {
 
-// Helpers for one calling thread, started when first needed. A job offers a number of seats, and
-// the caller waits only for the helpers that took one, never for one that is still waking up.
+// Workers for one calling thread, started when first needed. A job offers a number of slots, and
+// the caller waits only for the workers that took one, never for one that is still waking up.
 class ThreadPool {
  public:
   // `threads` counts the caller.
@@ -23,21 +23,21 @@ class ThreadPool {
   void run(const Job& job);
 
  private:
-  void start_helpers(int count);
+  void start_workers(int count);
   void serve();
-  int take_seat();
+  int claim_slot();
   void work(int member);
 
   const int threads_;
-  std::vector<std::thread> helpers_;
+  std::vector<std::thread> workers_;
   const Job* job_ = nullptr;
 
-  // Apart, so that helpers that poll for a seat do not slow those that are claiming items.
+  // Apart, so that workers that poll for a slot do not slow those that are claiming items.
   alignas(64) std::atomic<int64_t> next_item_{0};
-  alignas(64) std::atomic<int> open_seats_{0};
+  alignas(64) std::atomic<int> open_slots_{0};
   alignas(64) std::atomic<int> finished_{0};
 
-  std::atomic<int> sleepers_{0};
+  std::atomic<int> sleeping_{0};
   std::atomic<bool> stopping_{false};
   std::mutex mutex_;
   std::condition_variable wake_;

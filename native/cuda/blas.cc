@@ -248,7 +248,7 @@ void Blas::multiply(const Context& context, const FusedMatmul& given) {
   if (!plan.found) return multiply_in_steps(*this, context, kernel);
   const size_t workspace_bytes = plan.choice.workspaceSize;
   void* workspace = workspace_bytes ? context.scratch.take<char>(workspace_bytes) : nullptr;
-  if (context.rehearsal) return;
+  if (context.dry_run) return;
 
   const Api& api = state_->api;
   const float one = 1.f, zero = 0.f;

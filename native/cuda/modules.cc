@@ -102,7 +102,7 @@ void Modules::launch(const Context& context, const Generated& kernel, const void
         "reserving ", kernel.shared_bytes, " bytes of shared memory");
     function.reserved_bytes = kernel.shared_bytes;
   }
-  if (context.rehearsal || !(grid[0] && grid[1] && grid[2])) return;
+  if (context.dry_run || !(grid[0] && grid[1] && grid[2])) return;
   if (start == Start::Early && can_start_early(context)) {
     return launch_function_early(context, CUfunction(function.handle),
                                  {grid[0], int(block[0]), kernel.shared_bytes}, whole);
@@ -118,7 +118,7 @@ void Modules::launch(const Context& context, const Generated& kernel, const void
 }
 
 bool start_early(const Context& context, const void* kernel, const Grid& grid, const void* params) {
-  if (context.rehearsal || grid.blocks == 0 || !can_start_early(context)) return false;
+  if (context.dry_run || grid.blocks == 0 || !can_start_early(context)) return false;
   require(grid.blocks <= most_blocks(grid.threads), "no more thread blocks than a grid holds");
   cudaFunction_t function;
   check(cudaGetFuncBySymbol(&function, kernel), "finding a kernel");

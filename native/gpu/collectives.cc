@@ -73,7 +73,7 @@ void Collectives::run(const Context& context, const Collective& collective) {
   nccl::check(nccl::api().CommCount(comm, &ranks), "counting a group");
   require(ranks == collective.ranks, "a part for each rank of the group");
   calls_ += 1;
-  if (context.rehearsal) return;
+  if (context.dry_run) return;
 
   if (collective.kind != Collective::Wait) {
     order(compute_, stream_);

@@ -23,7 +23,7 @@ class Collectives final : public Groups {
   int32_t split(int color, int key) override;
 
   void run(const Context& context, const Collective& collective);
-  // How often `run` has been called, in rehearsals too.
+  // How often `run` has been called, in dry runs too.
   int64_t calls() const { return calls_; }
   // Holds later kernels back until the collectives so far have ended.
   void wait();

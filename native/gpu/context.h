@@ -40,13 +40,13 @@ struct Context : Gpu {
   Scratch& scratch;
   // Launch nothing: only measure the scratch and load the libraries, which a capture does not
   // allow.
-  bool rehearsal = false;
+  bool dry_run = false;
 };
 
 template <class T>
 T* take_zeros(const Context& context, size_t count) {
   T* data = context.scratch.take<T>(count);
-  if (!context.rehearsal)
+  if (!context.dry_run)
     check(GPU(MemsetAsync)(data, 0, count * sizeof(T), context.stream), "clearing memory");
   return data;
 }
@@ -74,7 +74,7 @@ bool start_early(const Context& context, const void* kernel, const Grid& grid, c
 template <class... Parameters, class... Arguments>
 void launch(const Context& context, void (*kernel)(Parameters...), Grid grid,
             const Arguments&... arguments) {
-  if (grid.blocks == 0 || context.rehearsal) return;
+  if (grid.blocks == 0 || context.dry_run) return;
   require(grid.blocks <= most_blocks(grid.threads), "no more thread blocks than a grid holds");
   if (grid.shared_bytes > kDefaultSharedBytes)
     reserve_shared(context, reinterpret_cast<const void*>(kernel), grid.shared_bytes);

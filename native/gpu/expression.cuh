@@ -1,4 +1,5 @@
-// The verbs of the kernels that lib/ir/emit.ts writes. common/interpreted.h says what each means.
+// The primitives of the kernels that lib/ir/emit.ts writes. common/interpreted.h says what each
+// means.
 #pragma once
 
 #include "gpu/apply.cuh"

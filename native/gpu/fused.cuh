@@ -1,4 +1,4 @@
-// The verbs of the kernels that lib/compile/fusion generates.
+// The primitives of the kernels that lib/compile/fusion generates.
 //
 // A fused kernel walks [rows, columns]. The threads of one threadIdx.y share a row, and each holds
 // kWide of its elements from the first load to the last store. All sizes are parameters.

@@ -62,19 +62,19 @@ void Graph::run(const std::vector<Binding>& bindings) {
   collectives_.wait();
   if (last_.empty()) {
     const int64_t collectives = collectives_.calls();
-    scratch_bytes_ = rehearse(bindings);
+    scratch_bytes_ = dry_run(bindings);
     issue(bindings, workspace_->reserve(scratch_bytes_));
     if (collectives_.calls() == collectives) last_ = bindings;
     return;
   }
 
-  unstage_what_rests(bindings);
-  stage_what_moved(bindings);
+  unstage_stable(bindings);
+  stage_moved(bindings);
   char* memory = workspace_->reserve(staged_bytes_ + scratch_bytes_);
   std::vector<Binding> placed = place(bindings, memory);
   if (memory != captured_with_ || !same_addresses(placed, last_)) {
     captured_with_ = nullptr;
-    scratch_bytes_ = rehearse(placed);
+    scratch_bytes_ = dry_run(placed);
     memory = workspace_->reserve(staged_bytes_ + scratch_bytes_);
     last_ = placed = place(bindings, memory);
     capture(placed, memory + staged_bytes_);
@@ -91,12 +91,12 @@ void Graph::run(const std::vector<Binding>& bindings) {
   }
 }
 
-void Graph::unstage_what_rests(const std::vector<Binding>& bindings) {
+void Graph::unstage_stable(const std::vector<Binding>& bindings) {
   const size_t count = staged_.size();
   for (auto entry = staged_.begin(); entry != staged_.end();) {
     auto& [i, staged] = *entry;
-    staged = {bindings[i].data, bindings[i].data == staged.given ? staged.rest + 1 : 0};
-    if (staged.rest < patience_) {
+    staged = {bindings[i].data, bindings[i].data == staged.given ? staged.stable_runs + 1 : 0};
+    if (staged.stable_runs < unstage_after_) {
       ++entry;
       continue;
     }
@@ -106,10 +106,10 @@ void Graph::unstage_what_rests(const std::vector<Binding>& bindings) {
   }
   if (staged_.size() == count) return;
   captured_with_ = nullptr;
-  patience_ *= 2;
+  unstage_after_ *= 2;
 }
 
-void Graph::stage_what_moved(const std::vector<Binding>& bindings) {
+void Graph::stage_moved(const std::vector<Binding>& bindings) {
   std::map<size_t, Staged> moved;
   size_t bytes = staged_bytes_;
   for (size_t i = 0; i < bindings.size(); ++i) {
@@ -135,11 +135,11 @@ std::vector<Binding> Graph::place(const std::vector<Binding>& bindings, char* st
 
 // Whatever can be refused is refused here, before any of the program has run. Gives the bytes of
 // scratch memory that it takes.
-size_t Graph::rehearse(const std::vector<Binding>& bindings) const {
+size_t Graph::dry_run(const std::vector<Binding>& bindings) const {
   // Any address will do, since nothing is launched, but null stands for a tensor left out.
   LinearScratch scratch(workspace_->reserve(0));
-  StreamExecutor rehearsal({gpu_, scratch, true}, collectives_);
-  program_(rehearsal, bindings);
+  StreamExecutor executor({gpu_, scratch, true}, collectives_);
+  program_(executor, bindings);
   return scratch.peak();
 }
 

@@ -24,8 +24,8 @@ class Workspace {
 
 // A program that is launched plainly the first time, and is a graph from then on. A graph holds
 // addresses, and an old one must never be replayed. So a binding that is seen to move (a batch, a
-// loss) gets a fixed staging place and a copy on each run, until it comes to rest; where that would
-// be wrong or too large, the graph is captured again and updated in place.
+// loss) gets a fixed staging place and a copy on each run, until its address is stable; where that
+// would be wrong or too large, the graph is captured again and updated in place.
 //
 // One with a collective is always launched plainly. NCCL needs all ranks to capture a collective
 // together, and each rank's addresses move at times of their own.
@@ -47,14 +47,14 @@ class Graph {
   static constexpr size_t kStagingLimit = size_t(64) << 20;
 
   struct Staged {
-    char* given;   // Where the caller last had it,
-    int64_t rest;  // and for how many runs before that.
+    char* given;          // Where the caller last had it,
+    int64_t stable_runs;  // and for how many runs in a row.
   };
 
-  void unstage_what_rests(const std::vector<Binding>& bindings);
-  void stage_what_moved(const std::vector<Binding>& bindings);
+  void unstage_stable(const std::vector<Binding>& bindings);
+  void stage_moved(const std::vector<Binding>& bindings);
   std::vector<Binding> place(const std::vector<Binding>& bindings, char* staging) const;
-  size_t rehearse(const std::vector<Binding>& bindings) const;
+  size_t dry_run(const std::vector<Binding>& bindings) const;
   void issue(const std::vector<Binding>& bindings, char* scratch) const;
   void capture(const std::vector<Binding>& bindings, char* scratch);
   void copy(char* to, const char* from, size_t bytes) const;
@@ -67,8 +67,9 @@ class Graph {
   std::vector<Binding> last_;        // Where the last run's kernels found each binding.
   char* captured_with_ = nullptr;    // The workspace's address, while `executable_` serves `last_`.
   std::map<size_t, Staged> staged_;  // By the binding's number.
-  // The runs of rest that are worth a capture. It doubles with each, in case moves come in cycles.
-  int64_t patience_ = 16;
+  // A binding leaves staging after so many stable runs. This doubles each time, in case moves
+  // recur.
+  int64_t unstage_after_ = 16;
   size_t staged_bytes_ = 0, scratch_bytes_ = 0;
 };
 

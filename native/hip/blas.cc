@@ -84,7 +84,7 @@ void Blas::multiply(const Context& context, const FusedMatmul& kernel) {
   // The product is added to the bias, so the sum is still rounded once.
   if (kernel.bias.data)
     copy<2>(context, {batch * m, n}, {kernel.out, {n, 1}}, {kernel.bias, {0, 1}});
-  if (context.rehearsal) return;
+  if (context.dry_run) return;
 
   const Api& api = state_->api;
   const float alpha = 1.f, beta = kernel.bias.data ? 1.f : 0.f;

@@ -48,7 +48,7 @@ void Modules::launch(const Context& context, const Generated& kernel, const void
   expect_lds(kernel.shared_bytes, function.reserved_bytes);
   for (int dim = 0; dim < 3; ++dim)
     require(grid[dim] <= most_blocks(block[dim]), "fewer than 2^32 threads along a grid");
-  if (context.rehearsal || !(grid[0] && grid[1] && grid[2])) return;
+  if (context.dry_run || !(grid[0] && grid[1] && grid[2])) return;
 
   size_t bytes = kernel.parameters.size();
   void* extra[] = {HIP_LAUNCH_PARAM_BUFFER_POINTER, const_cast<char*>(kernel.parameters.data()),

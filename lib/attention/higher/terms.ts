@@ -1,6 +1,6 @@
 // Gradients of a sum of scalar terms, to any order, with one term's history in memory at a time.
 // The derivative of such a gradient is again the gradient of a sum, with as many terms.
-import { pullBack } from '../../core/autograd/grad';
+import { vjp } from '../../core/autograd/grad';
 import { recordFunction } from '../../core/autograd/custom-gradient';
 import { recomputing } from '../../core/autograd/recomputation';
 import { variable } from '../../core/autograd/higher-order';
@@ -28,7 +28,7 @@ function gradientsOf(
   const own = inputs.map((x, place) => (places.includes(place) ? variable(x) : x));
   const value = term(own);
   const variables = places.map((place) => own[place]);
-  return pullBack([value], [value.newFull([], 1)], variables, createGraph);
+  return vjp([value], [value.newFull([], 1)], variables, createGraph);
 }
 
 /** The slope of `term` by its inputs at `places`, in the directions that follow its `count` inputs. */

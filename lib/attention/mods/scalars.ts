@@ -143,7 +143,11 @@ export class Scalars implements ModTracer {
   }
 
   private isTracked(value: unknown): value is Tensor {
-    return value instanceof Tensor && value.epoch !== undefined && this.tracked.has(value.storage);
+    return (
+      value instanceof Tensor &&
+      value.historyVersion !== undefined &&
+      this.tracked.has(value.storage)
+    );
   }
 
   /** Every float is a float32. */
@@ -222,7 +226,7 @@ function withMod<T>(mod: ModTracer | undefined, body: () => T): T {
 
 function viewAs(scalar: Tensor, shape: Shape): Tensor {
   const view = new Tensor(viewOf(scalar, { shape, strides: denseStrides(shape) }));
-  view.epoch = scalar.epoch;
+  view.historyVersion = scalar.historyVersion;
   return view;
 }
 

@@ -60,8 +60,8 @@ export class Graph {
     const extents = extentsOf(path);
     const placeholders: Storage[] = [];
     for (const [slot, { storage, start, end }] of extents) {
-      const { device, era } = storage;
-      placeholders[slot] = Object.assign(new Storage(device, end - start), { era, slot });
+      const { device, recomputation } = storage;
+      placeholders[slot] = Object.assign(new Storage(device, end - start), { recomputation, slot });
       if (wanted.has(slot) || !made.has(slot)) this.bound.push({ slot, start });
     }
     const place = (view: View): View => {

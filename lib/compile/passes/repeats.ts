@@ -35,7 +35,7 @@ export function withoutRepeats(
     const isPure = op.launches && !op.custom && writes.length === outputs.length;
     if (isPure && writes.length > 0 && writes.every((storage) => writers.get(storage) === 1)) {
       // Autocast is no argument, and shows only in the results' dtypes.
-      const results = outputs.map(({ storage, dtype }) => `${dtype} ${storage.era}`);
+      const results = outputs.map(({ storage, dtype }) => `${dtype} ${storage.recomputation}`);
       const key = `${op.name} ${device} ${results.join()} ${textOf(args, describe)}`;
       const earlier = first.get(key);
       if (earlier && writes.every(isTemporary)) {

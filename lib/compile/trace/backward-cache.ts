@@ -85,7 +85,12 @@ export class CachedBackward {
       const source = sources.get(target);
       if (source === undefined) continue;
       const view = bindings.placeholderOf(grad);
-      this.results.push({ source, view, type: grad.type, detached: grad.epoch === undefined });
+      this.results.push({
+        source,
+        view,
+        type: grad.type,
+        detached: grad.historyVersion === undefined,
+      });
     }
   }
 
@@ -113,14 +118,14 @@ export class CachedBackward {
       const storage = bindings.storages[slot] as Storage;
       const offset = view.offset + bindings.starts[slot] / BYTES[type.dtype];
       const grad = new Tensor({ storage, offset }, type);
-      if (detached) grad.epoch = undefined;
+      if (detached) grad.historyVersion = undefined;
       pending.set(targets[source], grad);
     }
     consumed.forEach((grad, i) => {
       if (grad && pending.get(targets[i]) === grad) pending.delete(targets[i]);
       grad?.dispose();
     });
-    if (!retainGraph) for (const { node } of steps) node.spend();
+    if (!retainGraph) for (const { node } of steps) node.freeSaved();
   }
 }
 

@@ -1,7 +1,7 @@
 // The storages of one run of a graph. A recording knows them only by slot: their number in the order
 // in which the body met them. So a variable that is bound to another tensor needs no new recording.
 import type { Place } from '../../backend/launch';
-import { Storage, type Backlog } from '../../backend/storage';
+import { Storage, type PendingOps } from '../../backend/storage';
 import { BYTES, viewOf, type View } from '../../backend/view';
 
 /** Where each of a graph's storages is for one run, by slot. */
@@ -20,11 +20,11 @@ export class Bindings {
 
   private sentinel: object = {};
 
-  constructor(private readonly backlog: Backlog) {}
+  constructor(private readonly pendingOps: PendingOps) {}
 
   slotOf({ storage, offset, dtype }: View): number {
-    if (storage.backlog === this.backlog) return storage.slot;
-    storage.backlog?.hostRead('Another compiled function');
+    if (storage.pendingOps === this.pendingOps) return storage.slot;
+    storage.pendingOps?.hostRead('Another compiled function');
     return this.bind(storage, this.storages.length, offset * BYTES[dtype]);
   }
 
@@ -40,7 +40,7 @@ export class Bindings {
   }
 
   isFresh(storage: Storage): boolean {
-    return storage.backlog === this.backlog && storage.id === 0;
+    return storage.pendingOps === this.pendingOps && storage.id === 0;
   }
 
   /**
@@ -55,7 +55,7 @@ export class Bindings {
 
   /** The fresh storages that some tensor still refers to. */
   stillHeld(): Storage[] {
-    return this.fresh.filter(({ holders }) => holders > 0);
+    return this.fresh.filter(({ refCount }) => refCount > 0);
   }
 
   /** Adds slots that have no storage, until there are `count`. */
@@ -65,14 +65,14 @@ export class Bindings {
 
   /** The view as a recording keeps it: on a storage that has the slot's number, and no memory. */
   readonly placeholderOf = (view: View): View => {
-    const { device, bytes, era, slot } = view.storage;
-    const storage = Object.assign(new Storage(device, bytes), { era, slot });
+    const { device, bytes, recomputation, slot } = view.storage;
+    const storage = Object.assign(new Storage(device, bytes), { recomputation, slot });
     return { ...viewOf(view, { offset: this.offsetOf(view) }), storage };
   };
 
-  /** Calls `run` with the storages out of the backlog, and then frees those that nothing holds. */
+  /** Marks the storages as no longer pending, calls `run`, and then frees those that nothing holds. */
   release(run: () => void): void {
-    for (const storage of this.storages) if (storage) storage.retain().backlog = undefined;
+    for (const storage of this.storages) if (storage) storage.retain().pendingOps = undefined;
     try {
       run();
     } finally {
@@ -81,7 +81,7 @@ export class Bindings {
   }
 
   private bind(storage: Storage, slot: number, start: number): number {
-    storage.backlog = this.backlog;
+    storage.pendingOps = this.pendingOps;
     this.storages[slot] = storage;
     this.starts[slot] = start;
     return (storage.slot = slot);

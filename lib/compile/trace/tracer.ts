@@ -103,7 +103,12 @@ export class Tracer implements CoreTracer {
   }
 
   dropsGradient(leaf: Tensor, { storage }: Tensor): void {
-    if (storage.holders === 1 && !storage.backlog && !storage.fake && !this.oldGradients.has(leaf))
+    if (
+      storage.refCount === 1 &&
+      !storage.pendingOps &&
+      !storage.fake &&
+      !this.oldGradients.has(leaf)
+    )
       this.oldGradients.set(leaf, storage.retain());
   }
 

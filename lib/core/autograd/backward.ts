@@ -143,7 +143,7 @@ export function propagate(
       pending.get(origin)?.dispose();
       pending.delete(origin);
     }
-    if (!retainGraph) node.spend();
+    if (!retainGraph) node.freeSaved();
   };
 
   const all = stepsFrom(roots, isWanted);

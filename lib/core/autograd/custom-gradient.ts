@@ -3,7 +3,7 @@ import { badArgument, FlashtraceError } from '../../backend/errors';
 import { listOf } from '../dispatch/arguments';
 import { expect, expectTensor, KINDS } from '../checks';
 import { isFloating } from '../dtype';
-import { guarded, restored } from './higher-order';
+import { guardedDerivative, withSavedHistory } from './higher-order';
 import { inputOf, Node, type Derivative } from './history';
 import { expectSyncFunction, expectSyncResult, mode } from '../mode';
 import { expectCurrentHistory, save } from './record';
@@ -41,7 +41,7 @@ export function recordFunction(
     tracked.map((place) => inputOf(inputs[place])),
     outputs.length,
     saved,
-    isUsers ? guarded(derivative) : derivative,
+    isUsers ? guardedDerivative(derivative) : derivative,
   );
   outputs.forEach((output, i) => isFloating(output.dtype) && output.setOrigin(node.outputs[i]));
 }
@@ -50,7 +50,9 @@ export function recordFunction(
 function derivativeOf(backward: Backward, count: number, tracked: readonly number[]): Derivative {
   return (grads, needed, node) => {
     const tensors = node.saved.map(({ tensor }, place) =>
-      mode.grad ? restored(tensor, node, tracked.indexOf(place), place - count) : tensor.detach(),
+      mode.grad
+        ? withSavedHistory(tensor, node, tracked.indexOf(place), place - count)
+        : tensor.detach(),
     );
     const inputs = tensors.slice(0, count);
     const needs = inputs.map((_, place) => needed[tracked.indexOf(place)] ?? false);

@@ -69,7 +69,7 @@ function accumulate(leaf: Tensor, grad: Tensor): void {
   if (earlier) return void (earlier.sharding ? localOf(earlier) : earlier).add_(grad);
   const { storage } = grad;
   const isOwn =
-    storage.holders === 1 &&
+    storage.refCount === 1 &&
     grad.isContiguous() &&
     grad.numel() * BYTES[grad.dtype] === storage.bytes;
   const own = isOwn ? grad : grad.clone();
@@ -119,7 +119,7 @@ function passOptions({
  * `grad` for the library's own use, within `temporaries`. It keeps the history, passes over outputs
  * that have none, and gives nothing for an input that they do not depend on.
  */
-export function pullBack(
+export function vjp(
   outputs: readonly (Tensor | undefined)[],
   seeds: readonly Tensor[],
   inputs: readonly Tensor[],

@@ -6,21 +6,21 @@ import { inputOf, Node, unchanged, type Derivative, type Source } from './histor
 import { mode } from '../mode';
 import type { Tensor } from '../tensor';
 
-function behind(x: Tensor, node: Node): Tensor {
+function asOutputOf(x: Tensor, node: Node): Tensor {
   return withHistory(x, node.outputs[0]);
 }
 
 /** A handle on `x` whose gradient goes to `source`. */
 export function withHistory(x: Tensor, source: Source): Tensor {
   if (!('node' in source))
-    return behind(x, new Node('leaf', [{ ...inputOf(x), source }], 1, [], unchanged));
+    return asOutputOf(x, new Node('leaf', [{ ...inputOf(x), source }], 1, [], unchanged));
   const handle = x.detach();
   handle.setOrigin(source);
   return handle;
 }
 
-/** What `node` saved, with the history that it had as that input or output. The other index is negative, or both. */
-export function restored(saved: Tensor, node: Node, input: number, output: number): Tensor {
+/** A saved tensor with the history that it had as an `input` or `output` of `node`. An unused index is negative. */
+export function withSavedHistory(saved: Tensor, node: Node, input: number, output: number): Tensor {
   if (input >= 0) return withHistory(saved, node.inputs[input].source);
   const hasOrigin = output >= 0 && isFloating(saved.dtype);
   return hasOrigin ? withHistory(saved, node.outputs[output]) : saved.detach();
@@ -28,11 +28,11 @@ export function restored(saved: Tensor, node: Node, input: number, output: numbe
 
 /** A handle on `x` to differentiate by, apart from other uses of `x`. It keeps any history that `x` has. */
 export function variable(x: Tensor): Tensor {
-  return behind(x, new Node('variable', x.requiresGrad ? [inputOf(x)] : [], 1, [], unchanged));
+  return asOutputOf(x, new Node('variable', x.requiresGrad ? [inputOf(x)] : [], 1, [], unchanged));
 }
 
-/** A user's derivative may read values to the host or launch kernels, and so lose a higher one's terms. */
-export function guarded(derivative: Derivative): Derivative {
+/** Makes it an error to differentiate a user's derivative whose result has no history, since terms would be lost. */
+export function guardedDerivative(derivative: Derivative): Derivative {
   return (grads, needed, node) => {
     if (!mode.grad) return derivative(grads, needed, node);
     const given = grads.map((grad) => grad && variable(grad));
@@ -44,7 +44,9 @@ export function guarded(derivative: Derivative): Derivative {
       );
     };
     return derivative(given, needed, node).map((grad) =>
-      !grad || grad.requiresGrad ? grad : behind(grad, new Node(node.name, inputs, 1, [], refuse)),
+      !grad || grad.requiresGrad
+        ? grad
+        : asOutputOf(grad, new Node(node.name, inputs, 1, [], refuse)),
     );
   };
 }

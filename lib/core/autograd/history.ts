@@ -51,14 +51,14 @@ export class Node {
   readonly order = ++nodes;
   readonly outputs: readonly Origin[];
   /** Whether what it saved has been freed. */
-  spent = false;
+  isFreed = false;
   /** The call of a compiled function that recorded it. */
   compiled = mode.tracer?.call;
   /** Set where the derivative is a built-in op's, and so depends only on this and on what it saved. */
   signature: Signature | undefined;
   /** The latest search that has reached it. */
   mark = 0;
-  private holders = 0;
+  private refCount = 0;
 
   /** It takes over the handles in `saved`. */
   constructor(
@@ -81,23 +81,23 @@ export class Node {
   }
 
   retain(): void {
-    this.holders += 1;
+    this.refCount += 1;
   }
 
   /** Disposing of a result frees what only its history kept. A loop, since histories can be deep. */
   release(): void {
-    if (this.holders > 1) return void (this.holders -= 1);
+    if (this.refCount > 1) return void (this.refCount -= 1);
     const dropped: Node[] = [this];
     for (let node; (node = dropped.pop());) {
-      if (--node.holders > 0) continue;
-      node.spend();
+      if (--node.refCount > 0) continue;
+      node.freeSaved();
       for (const { source } of node.inputs) if ('node' in source) dropped.push(source.node);
     }
   }
 
-  spend(): void {
+  freeSaved(): void {
     if (this.saved.length === 0) return;
-    this.spent = true;
+    this.isFreed = true;
     for (const { tensor } of this.saved) tensor.dispose();
     // A disposed handle still reaches its storage, which the collector then could not free.
     this.saved = [];
@@ -105,7 +105,7 @@ export class Node {
   }
 
   expectIntact(): void {
-    if (this.spent) {
+    if (this.isFreed) {
       throw new FlashtraceError(
         'AUTOGRAD',
         `an earlier backward pass freed what ${this.name} had saved. Pass { retainGraph: true } to that one, or detach() the tensor that links the two`,

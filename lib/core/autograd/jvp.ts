@@ -2,7 +2,7 @@
 // gradient is the forward one. Ops therefore need no second set of rules.
 import { badArgument } from '../../backend/errors';
 import { listOf } from '../dispatch/arguments';
-import { pullBack, withinJvp } from './grad';
+import { vjp, withinJvp } from './grad';
 import { expect, expectDtype, expectFloating, expectShape, expectTensor, KINDS } from '../checks';
 import { variable } from './higher-order';
 import { reachableFrom, type Node } from './history';
@@ -46,8 +46,8 @@ function pushForward(
 ): Tensor[] {
   const zeroLike = (x: Tensor): Tensor => x.newFull(x.shape, 0);
   const seeds = outputs.map((x) => (x.requiresGrad ? variable(zeroLike(x)) : zeroLike(x)));
-  const grads = pullBack(outputs, seeds, variables, true);
-  return pullBack(grads, tangents, seeds, isRecorded).map(
+  const grads = vjp(outputs, seeds, variables, true);
+  return vjp(grads, tangents, seeds, isRecorded).map(
     (tangent, i) => tangent ?? zeroLike(outputs[i]),
   );
 }

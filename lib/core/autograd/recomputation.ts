@@ -1,15 +1,15 @@
-import { eras } from '../../backend/storage';
+import { recomputations } from '../../backend/storage';
 
 /**
- * Runs ops that repeat earlier ones on purpose, to save memory. The storages that they make are of
- * a new era, and the compiler merges repeated ops only within one.
+ * Runs ops that repeat earlier ones on purpose, to save memory. Their outputs are tagged with a new
+ * `recomputation` number, which stops the compiler from merging them with the originals.
  */
 export function recomputing<T>(fn: () => T): T {
-  const outer = eras.current;
-  eras.current = ++eras.count;
+  const outer = recomputations.current;
+  recomputations.current = ++recomputations.count;
   try {
     return fn();
   } finally {
-    eras.current = outer;
+    recomputations.current = outer;
   }
 }

@@ -5,7 +5,7 @@ import { isFloating } from '../dtype';
 import { mode } from '../mode';
 import { keep } from '../scope';
 import { placeholderOf, Tensor } from '../tensor';
-import { guarded, restored } from './higher-order';
+import { guardedDerivative, withSavedHistory } from './higher-order';
 import { inputOf, Node, type Input, type Saved } from './history';
 import { needsOf, type HistoryPlan } from './history-plan';
 
@@ -23,7 +23,11 @@ export function firstGradient(where: string, [first, ...rest]: readonly (Tensor 
 }
 
 export function expectCurrentHistory(where: string, name: string, tensor: Tensor): void {
-  if (tensor.epoch === undefined || tensor.epoch === tensor.storage.epoch) return;
+  if (
+    tensor.historyVersion === undefined ||
+    tensor.historyVersion === tensor.storage.historyVersion
+  )
+    return;
   throw new FlashtraceError(
     'AUTOGRAD',
     `${where}: ${name} was changed in place through another view, which gradients cannot follow. Build it with cat, stack or where instead`,
@@ -43,14 +47,14 @@ export function recordHistory(
   for (const { name, place } of history.saves) {
     const source = place < inputs.length ? inputs[place] : outputs[place - inputs.length];
     const tensor = new Tensor(source, source.type, false);
-    tensor.epoch = undefined;
+    tensor.historyVersion = undefined;
     saved.push({ name, tensor, version: source.storage.version });
   }
   const tracked: Input[] = [];
   for (const place of history.tracked) tracked.push(inputOf(inputs[place]));
   const derivative = derivativeOf(signature, history, saved);
   const node = new Node(op.name, tracked, outputs.length, saved, derivative);
-  if (op.custom) node.derivative = guarded(derivative);
+  if (op.custom) node.derivative = guardedDerivative(derivative);
   else node.signature = signature;
   for (let i = 0; i < outputs.length; i++)
     if (isFloating(outputs[i].dtype)) outputs[i].setOrigin(node.outputs[i]);
@@ -71,7 +75,7 @@ function derivativeOf(
     saves.forEach(({ place }, i) => (tensors[place] = saved[i].tensor));
     if (mode.grad)
       for (const { place } of saves)
-        tensors[place] = restored(
+        tensors[place] = withSavedHistory(
           tensors[place],
           node,
           tracked.indexOf(place),

@@ -98,7 +98,7 @@ function dispatchSharded(op: Op, args: Arguments, { name, tensor }: NamedTensor)
   );
 }
 
-/** Where `given` has the same tensors as `args`, later calls like it skip `prepare` too. */
+/** Makes and caches a signature. With `given`, the arguments before `prepare`, later calls skip that too. */
 function executeNew(
   op: Op,
   cache: SignatureCache,
@@ -127,7 +127,7 @@ function execute(signature: Signature, inputs: readonly Tensor[]): Tensor | Tens
     for (const { type, offset, bytes } of signature.outputs) {
       const storage = base ? base.storage : outputStorage(type.device, bytes);
       const output = new Tensor({ storage, offset: base ? base.offset + offset : 0 }, type);
-      if (base && base.epoch === undefined) output.epoch = undefined;
+      if (base && base.historyVersion === undefined) output.historyVersion = undefined;
       outputs.push(output);
     }
     if (base) mode.tracer?.viewed();
@@ -150,7 +150,7 @@ export function perform(
     mode.tape?.record(signature, inputs, outputs);
     if (mode.tracer) mode.tracer.record(signature, inputs, outputs);
     else {
-      for (const { storage } of inputs) storage.backlog?.hostRead(signature.op.name);
+      for (const { storage } of inputs) storage.pendingOps?.hostRead(signature.op.name);
       signature.run(inputs, outputs);
     }
   }

@@ -75,7 +75,7 @@ export interface OpDefinition<S extends Schema, M extends Spec | readonly Spec[]
   readonly kernels?: {
     readonly [Backend in BackendName]?: (args: ArgumentsOf<S>, out: Each<M, Tensor>) => void;
   };
-  /** For a view: the argument whose memory the outputs show. */
+  /** For a view: the argument whose memory the outputs share. */
   readonly aliases?: keyof S & string;
   readonly mutates?: readonly (keyof S & string)[];
   /** The tensors whose values `backward` reads. Of the others it may read only shape and dtype. */
@@ -156,5 +156,5 @@ export interface OpFunction<Args = Arguments, Result = Tensor | Tensor[]> {
  */
 export const ops = Object.create(null) as Readonly<Record<string, OpFunction>>;
 
-/** What stands behind each function of `ops`. */
+/** The definition of each function of `ops`. */
 export const definitions = new WeakMap<object, Op>();

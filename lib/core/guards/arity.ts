@@ -8,7 +8,7 @@ import { parameterCount } from './parameter-count';
 type Callable = (this: unknown, ...args: unknown[]) => unknown;
 type Class = abstract new (...args: never[]) => unknown;
 
-/** Whether `args` ends in an element, its key and its collection, as `map` and its kin give them. */
+/** Whether `args` ends in an element, its key and its collection, as `map` and `forEach` pass them. */
 function isFromIteration(args: readonly unknown[]): boolean {
   const [element, key, collection] = args.slice(-3);
   if (collection instanceof Set) return element === key && collection.has(key);
@@ -18,7 +18,7 @@ function isFromIteration(args: readonly unknown[]): boolean {
   return isList && typeof key === 'number' && Object.is((collection as unknown[])[key], element);
 }
 
-/** Of more than `most` arguments, those to pass on. It throws if any other would be lost. */
+/** Drops the extra arguments that a caller such as `map` adds, and throws for any others past `most`. */
 export function withoutSurplus(where: string, most: number, args: unknown[]): unknown[] {
   // `reduce` puts its total before the three.
   if (args.length - 2 <= Math.min(Math.max(most, 1), 2) && isFromIteration(args))

@@ -1,4 +1,5 @@
-// Copies that look like views. Whoever overwrites one means to change the tensor that it came from.
+// Some calls, such as `reshape`, give a view or a copy depending on their input. Overwriting such a copy
+// would leave the original unchanged, so it is refused.
 import { badArgument } from '../../backend/errors';
 import type { Tensor } from '../tensor';
 
@@ -9,7 +10,7 @@ export function copiedBy(maker: string, copy: Tensor): Tensor {
   return copy;
 }
 
-export function expectOverwriteLands(where: string, target: Tensor): void {
+export function expectNotCopy(where: string, target: Tensor): void {
   const maker = makers.get(target);
   if (maker === undefined) return;
   const expected = `other than a copy that ${maker} made (write to a view of the original, or use where())`;

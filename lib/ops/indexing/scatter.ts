@@ -5,7 +5,7 @@ import type { DType, View } from '../../backend/view';
 import { expect, expectDtype, KINDS, oneOf, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
 import { isFloating, isInteger, RANGES } from '../../core/dtype';
-import { expectOverwriteLands } from '../../core/guards/lost-writes';
+import { expectNotCopy } from '../../core/guards/lost-writes';
 import { withMode } from '../../core/mode';
 import type { Spec } from '../../core/dispatch/registry';
 import { temporaries } from '../../core/scope';
@@ -249,7 +249,7 @@ export function scatterAs(
     const overlaps = [index, args.src].some(({ storage }) => storage.serial === x.storage.serial);
     if (overlaps || x.sharding || isTracked(x, src))
       return void replaceWith(name, x, [src], (before) => scatter({ ...args, x: before }));
-    expectOverwriteLands(name, x);
+    expectNotCopy(name, x);
     expectWritable(name, x);
     withMode({ grad: false }, () => scatterInPlace(args));
   });

@@ -31,7 +31,7 @@ export function dense<T extends Tensor | undefined>(x: T): T {
   return x && !isContiguous(x) ? (x.clone() as T) : x;
 }
 
-/** `result`, or a copy if it shows the memory of `x`. */
+/** `result`, or a copy if it shares the memory of `x`. */
 export const unshared = (result: Tensor, x: Tensor): Tensor =>
   result.storage === x.storage ? result.clone() : result;
 

@@ -1,4 +1,4 @@
-// Ops that show the same memory another way. They launch nothing, and leave no node in a graph.
+// Views: ops that give another layout of the same memory. They launch nothing, and leave no node in a graph.
 import { badArgument, FlashtraceError, formatShape } from '../../backend/errors';
 import { MAX_RANK, type Layout, type Shape } from '../../backend/view';
 import { check, expect, KINDS } from '../../core/checks';

@@ -4,7 +4,7 @@ import { expect, expectTensor, KINDS, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
 import { category, isFloating } from '../../core/dtype';
 import { refuseGradient } from '../../core/float8';
-import { expectOverwriteLands } from '../../core/guards/lost-writes';
+import { expectNotCopy } from '../../core/guards/lost-writes';
 import { mode, withMode } from '../../core/mode';
 import { temporaries } from '../../core/scope';
 import { broadcastsTo, repeatsElements, sameShape } from '../../core/shape';
@@ -110,7 +110,10 @@ export function noteSlice(view: Tensor, base: Tensor, rebuild: (part: Tensor) =>
 function withBases(x: Tensor, result: Tensor): [Tensor, Tensor][] {
   const { base, rebuild } = slices.get(x) ?? {};
   const follows =
-    base && !base.disposed && base.epoch === x.storage.epoch && !repeatsElements(base);
+    base &&
+    !base.disposed &&
+    base.historyVersion === x.storage.historyVersion &&
+    !repeatsElements(base);
   return [[x, result], ...(follows && rebuild ? withBases(base, rebuild(result)) : [])];
 }
 
@@ -127,10 +130,10 @@ function rewrite(name: string, x: Tensor, compute: () => Tensor): Tensor {
     const result = x.sharding || computed.sharding ? splitAs(computed, x.sharding) : computed;
     const changes = withBases(x, result);
     withMode({ grad: false }, () => assign(x, result));
-    x.storage.epoch += 1;
+    x.storage.historyVersion += 1;
     for (const [tensor, { origin }] of changes) {
       tensor.setOrigin(origin);
-      tensor.epoch = x.storage.epoch;
+      tensor.historyVersion = x.storage.historyVersion;
     }
   });
   return x;
@@ -143,7 +146,7 @@ export function replaceWith(
   others: readonly unknown[],
   compute: (before: Tensor) => Tensor,
 ): Tensor {
-  expectOverwriteLands(name, expectTensor(name, 'the target', x));
+  expectNotCopy(name, expectTensor(name, 'the target', x));
   const fitting = (result: Tensor): Tensor => (expectFits(name, x, result, result.dtype), result);
   // The clone is for a derivative that needs the values as they were.
   if (isTracked(x, ...others)) return rewrite(name, x, () => fitting(compute(x.clone())));
@@ -189,19 +192,19 @@ defineMethods({
     return this;
   },
   copy_(source) {
-    expectOverwriteLands('copy_', this);
+    expectNotCopy('copy_', this);
     if (expectTensor('copy_', 'source', source).device === this.device) return assign(this, source);
     return temporaries(() => assign(this, source.to(this.device)));
   },
   fill_(value) {
-    expectOverwriteLands('fill_', this);
+    expectNotCopy('fill_', this);
     return assign(
       this,
       typeof value === 'boolean' ? Number(value) : expect('fill_', 'value', value, KINDS.number),
     );
   },
   zero_() {
-    expectOverwriteLands('zero_', this);
+    expectNotCopy('zero_', this);
     return assign(this, 0);
   },
 });

@@ -67,7 +67,7 @@ export class Generator {
       ([device, offset]) => [canonical(device as Device), offset] as const,
     );
     for (const { storage } of this.#states.values())
-      storage.backlog?.hostRead('Setting the random state');
+      storage.pendingOps?.hostRead('Setting the random state');
     this.#origin = { seed: state.seed, offsets: Object.fromEntries(offsets) };
     for (const tensor of this.#states.values()) this.#reset(tensor);
     return this;
