@@ -1,6 +1,6 @@
 import { backendOf, canonical, type Device } from '../backend/device';
 import { badArgument, FlashtraceError } from '../backend/errors';
-import { seatOf } from '../backend/world/launcher';
+import { rankInfoOf } from '../backend/world/launcher';
 import { job, joinWorld, type Engine, type World } from '../backend/world/world';
 import { expect, KINDS, numberThat, oneOf, readOptions } from '../core/checks';
 import { breakGraph } from '../core/mode';
@@ -82,11 +82,11 @@ export function init(options?: InitOptions): World {
     throw new FlashtraceError('DISTRIBUTED', `${WHERE}: only the first call may have options`);
   if (job.world) return job.world;
   breakGraph(WHERE);
-  const seat = seatOf(process.env);
+  const rankInfo = rankInfoOf(process.env);
   const own = deviceFor(device ?? backendOf(bestDevice()));
   if (engine === 'nccl' && own === 'cpu')
     throw badArgument(WHERE, 'engine', "'mpi' on the CPU", engine);
-  const world = joinWorld(seat, own, engine, timeout ?? defaultTimeout());
+  const world = joinWorld(rankInfo, own, engine, timeout ?? defaultTimeout());
   job.bucketBytes = bucketBytes ?? job.bucketBytes;
   if (world.size > 1) shareSeed();
   return world;

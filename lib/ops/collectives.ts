@@ -3,8 +3,8 @@
 import type { Device } from '../backend/device';
 import { badArgument, FlashtraceError } from '../backend/errors';
 import { BYTES, type DType, type View } from '../backend/view';
-import type { CollectiveName, Ranks } from '../backend/world/collective';
-import { currentSeat, job } from '../backend/world/world';
+import type { Collective, CollectiveName } from '../backend/world/collective';
+import { currentRank, job } from '../backend/world/world';
 import { register } from '../core/dispatch/dispatch';
 import { isFloating } from '../core/dtype';
 import type { Launcher, Op, Spec } from '../core/dispatch/registry';
@@ -12,15 +12,14 @@ import type { Tensor } from '../core/tensor';
 import { dense } from './layout/copies';
 import { empty } from './creation';
 
-interface Operands {
+interface Operands extends Omit<Collective, 'kind'> {
   readonly x: Tensor;
-  readonly ranks: Ranks;
 }
 
-const SUMS: readonly CollectiveName[] = ['allReduce', 'reduceScatter', 'allReduceStart'];
+const SUMS: readonly string[] = ['allReduce', 'reduceScatter', 'allReduceStart'];
 
-function expectOperands(name: CollectiveName, { x, ranks }: Operands): void {
-  const { rank, size } = currentSeat(name);
+function expectOperands(name: string, { x, ranks, to, from }: Operands): void {
+  const { rank, size } = currentRank(name);
   const isGroup = new Set(ranks.filter((member) => member >= 0 && member < size)).size;
   if (isGroup !== ranks.length || !ranks.includes(rank))
     throw badArgument(
@@ -29,6 +28,9 @@ function expectOperands(name: CollectiveName, { x, ranks }: Operands): void {
       `distinct ranks below ${size}, with ${rank} among them`,
       ranks,
     );
+  for (const [peer, value] of Object.entries({ to, from }))
+    if (value !== undefined && !ranks.includes(value))
+      throw badArgument(name, peer, `one of the ranks ${ranks.join(', ')}`, value);
   if (SUMS.includes(name) && BYTES[x.dtype] === 1)
     throw badArgument(
       name,
@@ -44,13 +46,15 @@ function expectOperands(name: CollectiveName, { x, ranks }: Operands): void {
 }
 
 /** Getters, since the engine is chosen after the ops are registered. */
-function onNccl(name: CollectiveName): Op['launchesOn'] {
+function onNccl(kind: CollectiveName, overlaps?: true): Op['launchesOn'] {
   const launcher = (): Launcher | undefined => {
     const { nccl } = job;
     return (
       nccl &&
-      (({ x, ranks }, out) =>
-        nccl.launch(name, ranks as Ranks, x as View, (Array.isArray(out) ? x : out) as View))
+      ((args, out) => {
+        const collective = { kind, overlaps, ...args } as Collective;
+        return nccl.launch(collective, args.x as View, (Array.isArray(out) ? args.x : out) as View);
+      })
     );
   };
   return {
@@ -65,21 +69,47 @@ function onNccl(name: CollectiveName): Op['launchesOn'] {
 
 /** Gives the function that waits, and fills a tensor of `count` elements. MPI has no 16-bit sums. */
 function startOnHost(
-  name: CollectiveName,
-  { x, ranks }: Operands,
+  kind: CollectiveName,
+  { x, ...group }: Operands,
   count: number,
 ): (out: Tensor) => void {
-  const dtype: DType = SUMS.includes(name) && isFloating(x.dtype) ? 'float32' : x.dtype;
+  const dtype: DType = SUMS.includes(kind) && isFloating(x.dtype) ? 'float32' : x.dtype;
   const size = BYTES[dtype];
   const source = x.to(dtype);
   const bytes = new Uint8Array(x.numel() * size);
   source.storage.read(source.offset * size, bytes);
-  const result = job.mpi?.start(name, ranks, dtype, bytes, count * size) ?? (() => bytes);
+  const result = job.mpi?.start({ kind, ...group }, dtype, bytes, count * size) ?? (() => bytes);
   return (out) => {
     const target = out.dtype === dtype ? out : empty(out.shape, { dtype, device: out.device });
     target.storage.write(target.offset * size, result());
     if (target !== out) out.copy_(target.to(out.dtype));
   };
+}
+
+/** What MPI has under way, by the place of each result. */
+const underWay = new Map<string, (out: Tensor) => void>();
+
+function placeOf({ device, storage, offset }: { device: Device } & View): string {
+  return `${device} ${storage.id} ${offset}`;
+}
+
+/** An empty result has no place of its own. */
+const canOverlap = (out: Tensor, { ranks }: Operands): boolean =>
+  ranks.length > 1 && out.numel() > 0;
+
+function runOnHost(kind: CollectiveName, operands: Operands, out: Tensor): void {
+  const finish = startOnHost(kind, operands, out.numel());
+  if (operands.overlaps && canOverlap(out, operands)) underWay.set(placeOf(out), finish);
+  else finish(out);
+}
+
+function finishOnHost(name: string, operands: Operands): void {
+  const { x } = operands;
+  if (!canOverlap(x, operands)) return;
+  const finish = underWay.get(placeOf(x));
+  if (!finish) throw new FlashtraceError('DISTRIBUTED', `${name}: no collective is filling x`);
+  underWay.delete(placeOf(x));
+  finish(x);
 }
 
 function onEveryBackend<Kernel>(kernel: Kernel): Record<'cpu' | 'cuda' | 'hip', Kernel> {
@@ -96,9 +126,7 @@ function collective(name: CollectiveName, shapeOf: (operands: Operands) => Spec[
       return { shape: shapeOf(operands), dtype: operands.x.dtype };
     },
     launchesOn: onNccl(name),
-    kernels: onEveryBackend((operands: Operands, out: Tensor) =>
-      startOnHost(name, operands, out.numel())(out),
-    ),
+    kernels: onEveryBackend((operands: Operands, out: Tensor) => runOnHost(name, operands, out)),
   };
 }
 
@@ -112,6 +140,9 @@ const SCHEMA = { x: 'tensor', ranks: 'ints' } as const;
 /** With `replicated`, all ranks do the same with the result, so each has its whole gradient. */
 const SHARED_RESULT = { ...SCHEMA, replicated: 'boolean?' } as const;
 
+/** With `overlaps`, the result is ready only after `collectiveWait`. The compiler sets it. */
+const OVERLAPS = { overlaps: 'boolean?' } as const;
+
 /** The sum of every rank's `x`. */
 export const allReduce = register({
   ...collective('allReduce', ({ x }) => x.shape),
@@ -124,10 +155,10 @@ export const allReduce = register({
 /** Every rank's `x`, stacked. */
 export const allGather = register({
   ...collective('allGather', ({ x, ranks }) => [ranks.length, ...x.shape]),
-  schema: SHARED_RESULT,
+  schema: { ...SHARED_RESULT, ...OVERLAPS },
   backward: (grad, { ranks, replicated }): { x: Tensor } => ({
     x: replicated
-      ? grad.select(0, ranks.indexOf(currentSeat('allGather').rank))
+      ? grad.select(0, ranks.indexOf(currentRank('allGather').rank))
       : reduceScatter({ x: grad, ranks }),
   }),
 });
@@ -146,40 +177,47 @@ export const allToAll = register({
   backward: (grad, { ranks }): { x: Tensor } => ({ x: allToAll({ x: grad, ranks }) }),
 });
 
-/** The sums that MPI has under way, by the place of their tensors. */
-const underWay = new Map<string, (out: Tensor) => void>();
+/** Sends `x` to the rank `to`, and gives the `x` of the rank `from`. Every one of `ranks` must call it. */
+export const sendRecv = register({
+  ...collective('sendRecv', ({ x }) => x.shape),
+  schema: { ...SCHEMA, to: 'size', from: 'size', ...OVERLAPS },
+  pointToPoint: true,
+  backward: (grad, { ranks, to, from }): { x: Tensor } => ({
+    x: sendRecv({ x: grad, ranks, to: from, from: to }),
+  }),
+});
 
-function placeOf({ device, storage, offset }: { device: Device } & View): string {
-  return `${device} ${storage.id} ${offset}`;
-}
-
-function inPlace(name: CollectiveName, kernel: (operands: Operands) => void) {
-  return register({
+function inPlace(name: string, kernel: (operands: Operands) => void) {
+  return {
     name,
     schema: SCHEMA,
     ordered: true,
-    mutates: ['x'],
-    meta(operands) {
+    mutates: ['x'] as const,
+    meta(operands: Operands): Spec[] {
       expectOperands(name, operands);
       if (!operands.x.isContiguous()) throw badArgument(name, 'x', 'contiguous', operands.x);
       return [];
     },
-    launchesOn: onNccl(name),
     kernels: onEveryBackend(kernel),
-  });
+  };
+}
+
+function waiting(name: string) {
+  return { ...inPlace(name, (args) => finishOnHost(name, args)), launchesOn: onNccl('wait') };
 }
 
 /** Sums in place, beside later work. Nothing may touch `x` until `allReduceWait` has had it. */
-export const allReduceStart = inPlace('allReduceStart', (operands) => {
-  if (operands.ranks.length === 1) return;
-  underWay.set(placeOf(operands.x), startOnHost('allReduceStart', operands, operands.x.numel()));
+export const allReduceStart = register({
+  ...inPlace('allReduceStart', ({ x, ranks }) =>
+    runOnHost('allReduce', { x, ranks, overlaps: true }, x),
+  ),
+  launchesOn: onNccl('allReduce', true),
 });
 
-export const allReduceWait = inPlace('allReduceWait', ({ x, ranks }) => {
-  if (ranks.length === 1) return;
-  const finish = underWay.get(placeOf(x));
-  if (!finish)
-    throw new FlashtraceError('DISTRIBUTED', 'allReduceWait: x has not been to allReduceStart');
-  underWay.delete(placeOf(x));
-  finish(x);
+export const allReduceWait = register(waiting('allReduceWait'));
+
+/** Waits for the collective that is filling `x`. It names that one's `source`, to keep it unchanged until then. */
+export const collectiveWait = register({
+  ...waiting('collectiveWait'),
+  schema: { ...SCHEMA, source: 'tensor' },
 });

@@ -9,7 +9,7 @@ import {
   type Runtime,
 } from '../backend/device';
 import { FlashtraceError } from '../backend/errors';
-import { seatOf } from '../backend/world/launcher';
+import { rankInfoOf } from '../backend/world/launcher';
 import { job } from '../backend/world/world';
 import { expect, KINDS } from '../core/checks';
 import { mode, untraced } from '../core/mode';
@@ -66,7 +66,7 @@ const GPUS = [
 /** Each rank of a machine has its own, and starts no other, since that would take memory there. */
 export function ownGpu(backend: 'cuda' | 'hip'): Device {
   if (job.world && backendOf(job.world.device) === backend) return job.world.device;
-  const { localRank } = seatOf(process.env);
+  const { localRank } = rankInfoOf(process.env);
   try {
     return `${backend}:${localRank && localRank % addonFor(backend).deviceCount()}`;
   } catch {

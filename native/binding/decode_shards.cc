@@ -22,6 +22,9 @@ void decode(Arguments& arguments, Collective& kernel) {
   kernel.kind = Collective::Kind(arguments.integer(0, Collective::Wait));
   kernel.group = arguments.integer(0, INT32_MAX);
   kernel.ranks = arguments.integer(1, INT32_MAX);
+  kernel.to = arguments.integer(0, kernel.ranks - 1);
+  kernel.from = arguments.integer(0, kernel.ranks - 1);
+  kernel.overlaps = arguments.integer(0, 1);
   const TensorView& in = arguments.tensor();
   kernel.count = in.count() / kernel.parts_in();
   kernel.in = dense(in, kernel.count * kernel.parts_in());

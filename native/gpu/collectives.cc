@@ -81,7 +81,7 @@ void Collectives::run(const Context& context, const Collective& collective) {
     watchdog_->expect_return([&] { enqueue(collective, comm); });
     watchdog_->expect_progress(stream_);
   }
-  if (collective.kind != Collective::StartSum) wait();
+  if (!collective.overlaps) wait();
 }
 
 void Collectives::wait() {
@@ -119,6 +119,11 @@ void Collectives::enqueue(const Collective& collective, nccl::Comm comm) {
         check(api.Send(in + peer * bytes, count, type, peer, comm, stream_));
         check(api.Recv(out + peer * bytes, count, type, peer, comm, stream_));
       }
+      return check(api.GroupEnd());
+    case Collective::SendRecv:
+      check(api.GroupStart());
+      check(api.Send(in, count, type, collective.to, comm, stream_));
+      check(api.Recv(out, count, type, collective.from, comm, stream_));
       return check(api.GroupEnd());
     default:
       return check(api.AllReduce(in, out, count, type, nccl::kSum, comm, stream_));

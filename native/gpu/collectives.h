@@ -10,7 +10,7 @@
 namespace ft::gpu {
 
 // All of a device's collectives run on one stream of their own. That keeps their order across
-// communicators, which NCCL needs, and lets a sum overlap the kernels that follow it.
+// communicators, which NCCL needs, and lets a collective overlap the kernels that follow it.
 //
 // The communicators last as long as the process: destroying one waits for the other ranks.
 class Collectives final : public Groups {

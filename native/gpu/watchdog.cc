@@ -3,7 +3,7 @@
 namespace ft::gpu {
 
 Watchdog::Watchdog(int ordinal, Seconds timeout)
-    : ordinal_(ordinal), timeout_(timeout), thread_([this] { patrol(); }) {}
+    : ordinal_(ordinal), timeout_(timeout), thread_([this] { poll(); }) {}
 
 Watchdog::~Watchdog() {
   {
@@ -50,7 +50,7 @@ void Watchdog::raise_failure() {
   if (failure_) throw *failure_;
 }
 
-void Watchdog::patrol() {
+void Watchdog::poll() {
   (void)GPU(SetDevice)(ordinal_);
   std::unique_lock lock(mutex_);
   try {

@@ -31,7 +31,7 @@ class Watchdog {
  private:
   using Clock = std::chrono::steady_clock;
 
-  void patrol();
+  void poll();
   void inspect();
 
   const int ordinal_;

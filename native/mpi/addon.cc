@@ -170,23 +170,29 @@ void run(const Collective& collective) {
     return check(MPI_Alltoall(in, count, type, out, count, type, comm));
   if (collective.kind == Collective::ReduceScatter)
     return check(MPI_Reduce_scatter_block(in, out, count, type, MPI_SUM, comm));
+  if (collective.kind == Collective::SendRecv)
+    return check(MPI_Sendrecv(in, count, type, collective.to, 0, out, count, type, collective.from,
+                              0, comm, MPI_STATUS_IGNORE));
   check(MPI_Allreduce(in, out, count, type, MPI_SUM, comm));
 }
 
 Napi::Value start(const Call& call) {
   require_running();
   const std::vector<int32_t>& sizes = shim().group_sizes;
-  const auto kind = Collective::Kind(integer(call[0], Collective::StartSum, "a collective"));
+  const auto kind = Collective::Kind(integer(call[0], Collective::SendRecv, "a collective"));
   const int32_t group = integer(call[1], int32_t(sizes.size()) - 1, "a group that exists");
   const int32_t ranks = integer(call[2], INT32_MAX, "a count of ranks");
   require(ranks == sizes[group], "a part for each rank of the group");
   const DType dtype = DType(integer(call[3], kDTypeCount - 1, "a dtype"));
-  require(kind == Collective::AllGather || kind == Collective::AllToAll || size_of(dtype) == 4,
-          "float32 or int32 to sum");
+  const bool sums = kind == Collective::AllReduce || kind == Collective::ReduceScatter;
+  require(!sums || size_of(dtype) == 4, "float32 or int32 to sum");
   auto in = typed_array<uint8_t>(call[4], napi_uint8_array);
   auto out = typed_array<uint8_t>(call[5], napi_uint8_array);
   require(!in.ArrayBuffer().StrictEquals(out.ArrayBuffer()), "a result with memory of its own");
-  Collective collective{kind, group, ranks, {in.Data(), dtype}, {out.Data(), dtype}, 0};
+  const int32_t to = integer(call[6], ranks - 1, "a rank of the group to send to");
+  const int32_t from = integer(call[7], ranks - 1, "a rank of the group to receive from");
+  Collective collective{kind, group, ranks, {in.Data(), dtype}, {out.Data(), dtype}, 0,
+                        to,   from,  true};
   const size_t part = in.ByteLength() / collective.parts_in();
   require(out.ByteLength() == part * collective.parts_out(), "a result of the matching size");
   collective.count = part / size_of(dtype);

@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict';
 import { spawnSync } from 'node:child_process';
 import * as ft from 'flashtrace';
-import { seatOf } from '../../dist/backend/world/launcher.js';
+import { rankInfoOf } from '../../dist/backend/world/launcher.js';
 import { Footprint } from '../../dist/compile/passes/task.js';
 import { assertFails } from '../support/errors.mjs';
 import { inChild, ROOT } from '../support/process.mjs';
@@ -23,14 +23,18 @@ describe("a launcher's variables", () => {
     ],
   ]) {
     it(`give the rank under ${name}`, () => {
-      const { rank, size, localRank, hasMpi } = seatOf(env);
+      const { rank, size, localRank, hasMpi } = rankInfoOf(env);
       assert.deepEqual([rank, size, localRank, hasMpi], expected);
     });
   }
 
   it('are refused where they make no sense', () => {
     const env = { RANK: '4', WORLD_SIZE: '4' };
-    assertFails(() => seatOf(env), 'INVALID_ARGUMENT', /RANK must be .* from 0 to 3, but got '4'/);
+    assertFails(
+      () => rankInfoOf(env),
+      'INVALID_ARGUMENT',
+      /RANK must be .* from 0 to 3, but got '4'/,
+    );
   });
 
   it('give each rank its own GPU, and start no other', () => {

@@ -141,6 +141,7 @@ export const DIFFERENTIABLE = {
     { x: m.float([2, 3]), ranks: [0] },
     { x: m.float([2, 3]), ranks: [0], replicated: true },
   ]),
+  sendRecv: (m) => [{ x: m.float([2, 3]), ranks: [0], to: 0, from: 0 }],
   ...each('reduceScatter allToAll', (m) => [{ x: m.float([1, 2, 3]), ranks: [0] }]),
 };
 
@@ -156,6 +157,7 @@ export const WITHOUT_DERIVATIVE = {
     { state: m.ints([4], 99), p: 0.4, shape: [2, 3], first: 3, strides: [6, 1] },
   ],
   ...each('allReduceStart allReduceWait', (m) => [{ x: m.dense([2, 3]), ranks: [0] }]),
+  collectiveWait: (m) => [{ x: m.dense([2, 3]), source: m.dense([3]), ranks: [0] }],
   nextRandomState: (m) => [{ generator: m.ints([4], 99) }],
   ...each('bitwiseAnd bitwiseOr bitwiseXor bitwiseLeftShift bitwiseRightShift', (m) => [
     { x: m.ints([2, 3], 99), y: m.ints([3], 9) },

@@ -1,7 +1,7 @@
 // Which rank this process is, by the variables of whatever started it.
 import { badArgument } from '../errors';
 
-export interface Seat {
+export interface RankInfo {
   /** Undefined for a process that was started alone. */
   readonly launcher: string | undefined;
   readonly rank: number;
@@ -32,7 +32,7 @@ export function wholeVariable(env: Variables, name: string, low: number, high: n
   throw badArgument('distributed.init', `the variable ${name}`, expected, env[name]);
 }
 
-export function seatOf(env: Variables): Seat {
+export function rankInfoOf(env: Variables): RankInfo {
   const found = LAUNCHERS.find(([, rank, size]) => env[rank] && env[size]);
   if (!found) return { launcher: undefined, rank: 0, size: 1, localRank: 0, hasMpi: false };
   const [launcher, rankName, sizeName, localName] = found;

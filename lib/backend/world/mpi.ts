@@ -7,8 +7,8 @@ import { ROOT, translating } from '../addon';
 import { FlashtraceError } from '../errors';
 import { whyAbsent } from '../omitted';
 import { DTYPES, type DType } from '../view';
-import { COLLECTIVES, groupNumbers, type CollectiveName, type Ranks } from './collective';
-import type { Seat } from './launcher';
+import { COLLECTIVES, groupNumbers, peersOf, type Collective } from './collective';
+import type { RankInfo } from './launcher';
 
 interface Shim {
   /** Every later wait has the same timeout. */
@@ -20,8 +20,10 @@ interface Shim {
     group: number,
     ranks: number,
     dtype: number,
-    from: Uint8Array,
-    into: Uint8Array,
+    source: Uint8Array,
+    target: Uint8Array,
+    to: number,
+    from: number,
   ): number;
   wait(ticket: number): void;
   finalize(): void;
@@ -58,14 +60,14 @@ export class Mpi {
   private readonly groupOf = groupNumbers((ranks) => this.shim.group(Int32Array.from(ranks)));
 
   constructor(
-    private readonly seat: Seat,
+    private readonly rankInfo: RankInfo,
     timeout: number,
   ) {
     const { rank, size } = this.shim.init(timeout);
-    if (rank !== seat.rank || size !== seat.size) {
+    if (rank !== rankInfo.rank || size !== rankInfo.size) {
       throw new FlashtraceError(
         'DISTRIBUTED',
-        `${seat.launcher} started rank ${seat.rank} of ${seat.size}, but MPI sees rank ${rank} of ${size}: the shim was built against another MPI. ${SHIM_REMEDY}`,
+        `${rankInfo.launcher} started rank ${rankInfo.rank} of ${rankInfo.size}, but MPI sees rank ${rank} of ${size}: the shim was built against another MPI. ${SHIM_REMEDY}`,
       );
     }
     // A rank that fails leaves without a word, and the launcher then ends the others.
@@ -73,23 +75,25 @@ export class Mpi {
   }
 
   /** Gives the function that waits for the result, of `bytes` bytes. Sums take float32 or int32. */
-  start(
-    name: CollectiveName,
-    ranks: Ranks,
-    dtype: DType,
-    from: Uint8Array,
-    bytes: number,
-  ): () => Uint8Array {
-    const into = new Uint8Array(bytes);
-    const [kind, type] = [COLLECTIVES.indexOf(name), DTYPES.indexOf(dtype)];
-    const ticket = this.shim.start(kind, this.groupOf(ranks), ranks.length, type, from, into);
-    return () => (this.shim.wait(ticket), into);
+  start(collective: Collective, dtype: DType, source: Uint8Array, bytes: number): () => Uint8Array {
+    const { kind, ranks } = collective;
+    const target = new Uint8Array(bytes);
+    const ticket = this.shim.start(
+      COLLECTIVES.indexOf(kind),
+      this.groupOf(ranks),
+      ranks.length,
+      DTYPES.indexOf(dtype),
+      source,
+      target,
+      ...peersOf(collective),
+    );
+    return () => (this.shim.wait(ticket), target);
   }
 
   /** What each rank of the world passed. All must pass as many bytes. */
   exchange(own: Uint8Array): Uint8Array[] {
-    const ranks = Array.from({ length: this.seat.size }, (_, rank) => rank);
-    const all = this.start('allGather', ranks, 'bool', own, own.length * ranks.length)();
+    const ranks = Array.from({ length: this.rankInfo.size }, (_, rank) => rank);
+    const all = this.start({ kind: 'allGather', ranks }, 'bool', own, own.length * ranks.length)();
     return ranks.map((rank) => all.subarray(rank * own.length, (rank + 1) * own.length));
   }
 

@@ -2,8 +2,8 @@
 import { runtimeOf, type Device } from '../device';
 import type { Launch } from '../launch';
 import type { View } from '../view';
-import { COLLECTIVES, groupNumbers, type CollectiveName, type Ranks } from './collective';
-import type { Seat } from './launcher';
+import { COLLECTIVES, groupNumbers, peersOf, type Collective, type Ranks } from './collective';
+import type { RankInfo } from './launcher';
 
 const ID_BYTES = 128;
 
@@ -13,7 +13,7 @@ export class Nccl {
   /** `share` gives every rank what rank 0 passed it. */
   constructor(
     readonly device: Device,
-    { rank, size }: Seat,
+    { rank, size }: RankInfo,
     timeout: number,
     share: (id: Uint8Array) => Uint8Array,
   ) {
@@ -27,11 +27,13 @@ export class Nccl {
     );
   }
 
-  launch(name: CollectiveName, ranks: Ranks, from: View, into: View): Launch {
+  launch(collective: Collective, source: View, target: View): Launch {
+    const { kind, ranks, overlaps = false } = collective;
+    const group = [this.groupOf(ranks), ranks.length];
     return {
       kernel: 'Collective',
-      tensors: [from, into],
-      numbers: [COLLECTIVES.indexOf(name), this.groupOf(ranks), ranks.length],
+      tensors: [source, target],
+      numbers: [COLLECTIVES.indexOf(kind), ...group, ...peersOf(collective), overlaps],
     };
   }
 }

@@ -3,8 +3,8 @@ import { spawnSync } from 'node:child_process';
 import { createHash } from 'node:crypto';
 import { join } from 'node:path';
 import { badArgument, FlashtraceError } from '../errors';
-import { wholeVariable, type Seat } from './launcher';
-import type { Meeting, Outcome } from './meeting';
+import { wholeVariable, type RankInfo } from './launcher';
+import type { Rendezvous, Outcome } from './tcp-rendezvous';
 
 /** Each is the same for all ranks of a job. A restart keeps torchrun's store, and so counts as a new job. */
 const JOB_VARIABLES = [
@@ -17,7 +17,7 @@ const JOB_VARIABLES = [
 
 /** Gives every rank the `id` that rank 0 passed, once all have come. */
 export function rendezvous(
-  { rank, size }: Pick<Seat, 'rank' | 'size'>,
+  { rank, size }: Pick<RankInfo, 'rank' | 'size'>,
   timeout: number,
   id: Uint8Array,
 ): Uint8Array {
@@ -29,7 +29,7 @@ export function rendezvous(
   }
   const port = wholeVariable({ MASTER_PORT: '29500', ...env }, 'MASTER_PORT', 1, 65535);
   const names = JSON.stringify(JOB_VARIABLES.map((name) => env[name]));
-  const meeting: Meeting = {
+  const request: Rendezvous = {
     ...{ host, port, rank, size, timeout, id: Buffer.from(id).toString('hex') },
     job: createHash('sha256').update(names).digest('hex').slice(0, 16),
     hasStore: env.TORCHELASTIC_USE_AGENT_STORE === 'True',
@@ -38,8 +38,8 @@ export function rendezvous(
   // Node's sockets are asynchronous and `init` is not, so another process does the waiting.
   const { stdout, stderr, status, error } = spawnSync(
     process.execPath,
-    [join(__dirname, 'meet.js')],
-    { input: JSON.stringify(meeting), encoding: 'utf8', env: { ...env, NODE_OPTIONS: '' } },
+    [join(__dirname, 'rendezvous-process.js')],
+    { input: JSON.stringify(request), encoding: 'utf8', env: { ...env, NODE_OPTIONS: '' } },
   );
   const outcome: Outcome =
     status === 0 ? (JSON.parse(stdout) as Outcome) : { failure: error?.message ?? stderr };

@@ -3,7 +3,7 @@
 import { once } from 'node:events';
 import { connect, type Socket } from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { absentRanks, RETRY_MILLISECONDS, type Meeting, type Outcome } from './meeting';
+import { absentRanks, RETRY_MILLISECONDS, type Rendezvous, type Outcome } from './tcp-rendezvous';
 
 const [VALIDATE, SET, GET, ADD, CHECK] = [0, 1, 3, 4, 5];
 const MAGIC = 0x3c85f7ce;
@@ -56,8 +56,8 @@ class Store {
 /** For a store that stops answering. */
 const GRACE_SECONDS = 5;
 
-export async function meetInStore(meeting: Meeting): Promise<Outcome> {
-  const { host, port, rank, size, timeout, id, job } = meeting;
+export async function exchangeThroughStore(request: Rendezvous): Promise<Outcome> {
+  const { host, port, rank, size, timeout, id, job } = request;
   const deadline = performance.now() + 1000 * timeout;
   const signal = AbortSignal.timeout(Math.ceil(1000 * (timeout + GRACE_SECONDS)));
   try {
@@ -75,7 +75,7 @@ export async function meetInStore(meeting: Meeting): Promise<Outcome> {
         const arrived = new Set<number>();
         for (let each = 0; each < size; each++)
           if (await store.has(`rank/${each}`)) arrived.add(each);
-        if (arrived.size < size) return absentRanks(meeting, arrived);
+        if (arrived.size < size) return absentRanks(request, arrived);
       }
       await sleep(RETRY_MILLISECONDS);
     }

@@ -3,7 +3,7 @@ import { createHash } from 'node:crypto';
 import { hostname } from 'node:os';
 import { runtimeOf, type Device } from '../device';
 import { FlashtraceError } from '../errors';
-import { seatOf, type Seat } from './launcher';
+import { rankInfoOf, type RankInfo } from './launcher';
 import { hasShim, Mpi } from './mpi';
 import { Nccl } from './nccl';
 import { rendezvous } from './rendezvous';
@@ -33,18 +33,18 @@ export const job: {
 };
 
 /** Without a launcher, `init` may be left out. */
-export function currentSeat(where: string): Pick<Seat, 'rank' | 'size'> {
+export function currentRank(where: string): Pick<RankInfo, 'rank' | 'size'> {
   if (job.saving) {
     throw new FlashtraceError(
       'DISTRIBUTED',
       `${where}: the ranks are still in ${job.saving}(). With several ranks, await it first`,
     );
   }
-  const seat = job.world ?? seatOf(process.env);
-  if (job.world || seat.size === 1) return seat;
+  const rankInfo = job.world ?? rankInfoOf(process.env);
+  if (job.world || rankInfo.size === 1) return rankInfo;
   throw new FlashtraceError(
     'DISTRIBUTED',
-    `${where}: this is rank ${seat.rank} of ${seat.size}. Call distributed.init() first`,
+    `${where}: this is rank ${rankInfo.rank} of ${rankInfo.size}. Call distributed.init() first`,
   );
 }
 
@@ -59,28 +59,28 @@ function anyCardIsShared(mpi: Mpi, device: Device): boolean {
 }
 
 export function joinWorld(
-  seat: Seat,
+  rankInfo: RankInfo,
   device: Device,
   wanted: Engine | undefined,
   timeout: number,
 ): World {
-  const { rank, size, localRank } = seat;
+  const { rank, size, localRank } = rankInfo;
   const needsMpi = wanted === 'mpi' || (size > 1 && device === 'cpu');
-  if (needsMpi && size > 1 && !seat.hasMpi) {
+  if (needsMpi && size > 1 && !rankInfo.hasMpi) {
     throw new FlashtraceError(
       'NOT_SUPPORTED',
-      `distributed.init: collectives on ${device} would be MPI's, which ${seat.launcher} has not set up. Start the ranks with mpirun, or with srun --mpi=pmix`,
+      `distributed.init: collectives on ${device} would be MPI's, which ${rankInfo.launcher} has not set up. Start the ranks with mpirun, or with srun --mpi=pmix`,
     );
   }
-  const prefersMpi = size > 1 && seat.hasMpi && (hasShim() || !process.env.MASTER_ADDR);
-  if (needsMpi || prefersMpi) job.mpi ??= new Mpi(seat, timeout);
+  const prefersMpi = size > 1 && rankInfo.hasMpi && (hasShim() || !process.env.MASTER_ADDR);
+  if (needsMpi || prefersMpi) job.mpi ??= new Mpi(rankInfo, timeout);
 
   const { mpi } = job;
   const choose = (): Engine => (needsMpi || (mpi && anyCardIsShared(mpi, device)) ? 'mpi' : 'nccl');
   const engine = wanted ?? (size > 1 ? choose() : undefined);
   if (engine === 'nccl') {
-    job.nccl = new Nccl(device, seat, timeout, (id) =>
-      size === 1 ? id : mpi ? mpi.exchange(id)[0] : rendezvous(seat, timeout, id),
+    job.nccl = new Nccl(device, rankInfo, timeout, (id) =>
+      size === 1 ? id : mpi ? mpi.exchange(id)[0] : rendezvous(rankInfo, timeout, id),
     );
   }
   return (job.world = Object.freeze({ rank, size, localRank, device, engine }));

@@ -1,6 +1,6 @@
 // `flashtrace train` as one of several processes. They split each batch, and rank 0 speaks for all.
 import * as ft from '../..';
-import { seatOf } from '../../backend/world/launcher';
+import { rankInfoOf } from '../../backend/world/launcher';
 import { exchange } from '../../distributed/init';
 import { UsageError } from '../usage';
 
@@ -12,7 +12,7 @@ function mute(stream: NodeJS.WriteStream): void {
 
 /** The device that this process is to use, and the mesh if there are others. */
 export function joinRanks(device: ft.Device, batch: number): { device: ft.Device; mesh?: ft.Mesh } {
-  const { rank, size } = seatOf(process.env);
+  const { rank, size } = rankInfoOf(process.env);
   if (size === 1) return { device };
   if (batch % size !== 0)
     throw new UsageError(`--batch must be a multiple of the ${size} ranks, but got ${batch}`);

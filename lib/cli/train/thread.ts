@@ -2,7 +2,7 @@
 // each take seconds, and the main thread must answer Ctrl-C meanwhile.
 import { once } from 'node:events';
 import { isMainThread, Worker, workerData } from 'node:worker_threads';
-import { seatOf } from '../../backend/world/launcher';
+import { rankInfoOf } from '../../backend/world/launcher';
 import { Interruption } from './interruption';
 import { reportFailure } from '../usage';
 
@@ -16,7 +16,7 @@ export async function trainInThread(args: string[]): Promise<void> {
   const interruption = new Interruption();
   interruption.listen();
   // MPI belongs to the main thread, and a launcher answers Ctrl-C itself.
-  if (seatOf(process.env).size > 1) {
+  if (rankInfoOf(process.env).size > 1) {
     await (await import('./command.js')).trainCommand(args, interruption);
     return void (process.exitCode = interruption.exitCode);
   }

@@ -65,7 +65,7 @@ export function withoutDeadNodes<T extends Pick<GraphNode, 'op' | 'uses' | 'writ
   const needed = new Set<Storage>();
   const alive = nodes.toReversed().filter(({ op, writes, uses }) => {
     if (
-      !(op.ordered && keepsCollectives) &&
+      !(keepsCollectives ? op.ordered : op.pointToPoint) &&
       !writes.some((storage) => needed.has(storage) || isObserved(storage))
     )
       return false;

@@ -3,6 +3,7 @@ import { backendOf } from '../../backend/device';
 import { mode } from '../../core/mode';
 import { fused } from '../fusion/fuse';
 import type { GraphNode } from '../graph/node';
+import { withOverlap } from './overlap';
 import type { Temporaries } from './temporaries';
 import { lower, usesByStorage, type StorageTest, type Task } from './task';
 
@@ -23,7 +24,7 @@ export function optimise(
   temporaries: Temporaries,
   specialised: boolean,
 ): (readonly Task[])[] {
-  const segments = segmentsOf(nodes.flatMap(lower));
+  const segments = segmentsOf(withOverlap(nodes).flatMap(lower));
   // Generated code sums in another order, and another compiler's may round otherwise.
   if (mode.deterministic) return segments;
 

@@ -1,6 +1,6 @@
 // The walk back through a history. Derivatives are ordinary ops, so a compiled function records them too.
 import { badArgument, FlashtraceError, formatShape } from '../../backend/errors';
-import { Debts } from './pending-all-reduces';
+import { PendingAllReduces } from './pending-all-reduces';
 import { newMark, reachableFrom, type Input, type Node, type Source } from './history';
 import { afterHooks, hasHooks, hooks } from './hooks';
 import type { Scope } from '../lifetime';
@@ -111,7 +111,7 @@ export function propagate(
     pending.set(source, earlier ? earlier.add(grad) : grad);
     if (earlier) for (const term of [earlier, grad]) term.dispose();
   };
-  const debts = new Debts(deliver);
+  const allReduces = new PendingAllReduces(deliver);
 
   const hooked = caller && hooks.exist ? new Set<Source>() : undefined;
   const callHooks = (source: Source): void => {
@@ -122,8 +122,12 @@ export function propagate(
     grad.dispose();
   };
 
-  const take = ({ node, needed }: BackwardStep): void => {
-    debts.settle(node.outputs);
+  const take = (
+    { node, needed }: BackwardStep,
+    at: number,
+    steps: readonly BackwardStep[],
+  ): void => {
+    allReduces.finishFor(node.outputs);
     if (hooked) node.outputs.forEach(callHooks);
     const grads = node.outputs.map((origin) => pending.get(origin) ?? null);
     if (grads.some(Boolean)) {
@@ -133,11 +137,14 @@ export function propagate(
           .map((grad, i) => grad && needed[i] && conform(node.name, grad, node.inputs[i])),
       );
       results.forEach((grad, i) => {
-        const { source, owes } = node.inputs[i];
-        if (grad && owes) debts.add(source, grad, owes);
+        const { source, allReduce } = node.inputs[i];
+        if (grad && allReduce) allReduces.add(source, grad, allReduce);
         else if (grad) deliver(source, grad);
       });
     }
+    // A graph keeps its collectives in order, so the next gather must come before this gradient's reduction.
+    if (node.prefetch && mode.tracer)
+      steps.find((step, later) => later > at && step.node.prefetch)?.node.prefetch?.();
     for (const origin of node.outputs) {
       if (isWanted(origin)) continue;
       pending.get(origin)?.dispose();
@@ -158,7 +165,7 @@ export function propagate(
       if (compiled) compiled.differentiate({ steps, pending, isWanted, retainGraph, isPlain, run });
       else run();
     }
-    debts.settleAll();
+    allReduces.finishAll();
     if (hooked) [...pending.keys()].forEach(callHooks);
   };
   withMode({ grad: createGraph, autocast: undefined }, () => fromOneSite(walk));

@@ -1,7 +1,7 @@
 // The record that autograd walks back through.
 import { FlashtraceError } from '../../backend/errors';
 import { localShape, type DType, type Shape } from '../../backend/view';
-import type { Debt } from './pending-all-reduces';
+import type { AllReduce } from './pending-all-reduces';
 import { mode } from '../mode';
 import type { Signature } from '../dispatch/signature';
 import type { Tensor } from '../tensor';
@@ -20,7 +20,7 @@ export interface Input {
   readonly shape: Shape;
   readonly dtype: DType;
   /** Set where the gradient must yet be summed over some ranks. */
-  readonly owes?: Debt;
+  readonly allReduce?: AllReduce;
 }
 
 export function inputOf(tensor: Tensor): Input {
@@ -56,6 +56,8 @@ export class Node {
   compiled = mode.tracer?.call;
   /** Set where the derivative is a built-in op's, and so depends only on this and on what it saved. */
   signature: Signature | undefined;
+  /** Gathers the weights that the derivative reads, ahead of it. */
+  prefetch: (() => void) | undefined;
   /** The latest search that has reached it. */
   mark = 0;
   private refCount = 0;
@@ -102,6 +104,7 @@ export class Node {
     // A disposed handle still reaches its storage, which the collector then could not free.
     this.saved = [];
     this.derivative = () => [];
+    this.prefetch = undefined;
   }
 
   expectIntact(): void {

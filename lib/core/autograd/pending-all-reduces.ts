@@ -6,20 +6,20 @@ import type { Source } from './history';
 import { Tensor } from '../tensor';
 
 /** A sum over some ranks. Equal ones are the same object. */
-export interface Debt {
+export interface AllReduce {
   /** Of tensors of one dtype and device. It runs beside later work, until its results are asked for. */
   start(terms: readonly Tensor[]): () => Tensor[];
 }
 
 interface Bucket {
-  readonly debt: Debt;
+  readonly allReduce: AllReduce;
   /** The source that it is for, or what its leaves have in common. */
   readonly key: Source | string;
   readonly terms: Map<Source, Tensor>;
   bytes: number;
 }
 
-export class Debts {
+export class PendingAllReduces {
   private readonly open = new Set<Bucket>();
   private readonly started: (() => void)[] = [];
 
@@ -27,11 +27,13 @@ export class Debts {
   constructor(private readonly deliver: (source: Source, sum: Tensor) => void) {}
 
   /** Takes over the handle `term`. */
-  add(source: Source, term: Tensor, debt: Debt): void {
+  add(source: Source, term: Tensor, allReduce: AllReduce): void {
     const isLeaf = source instanceof Tensor;
     const key = isLeaf ? `${term.dtype} ${term.device}` : source;
-    const bucket = [...this.open].find((open) => open.debt === debt && open.key === key) ?? {
-      ...{ debt, key },
+    const bucket = [...this.open].find(
+      (open) => open.allReduce === allReduce && open.key === key,
+    ) ?? {
+      ...{ allReduce, key },
       ...{ terms: new Map<Source, Tensor>(), bytes: 0 },
     };
     this.open.add(bucket);
@@ -42,13 +44,13 @@ export class Debts {
     if (isLeaf && bucket.bytes >= job.bucketBytes) this.started.push(this.start(bucket));
   }
 
-  /** Delivers what is owed to the outputs of an op whose derivative comes next. */
-  settle(outputs: readonly Source[]): void {
+  /** Delivers the sums for the outputs of an op whose derivative comes next. */
+  finishFor(outputs: readonly Source[]): void {
     for (const bucket of this.open)
       if (outputs.includes(bucket.key as Source)) this.start(bucket)();
   }
 
-  settleAll(): void {
+  finishAll(): void {
     for (const bucket of this.open) this.started.push(this.start(bucket));
     for (const finish of this.started) finish();
   }
@@ -56,7 +58,7 @@ export class Debts {
   private start(bucket: Bucket): () => void {
     this.open.delete(bucket);
     const [sources, terms] = [[...bucket.terms.keys()], [...bucket.terms.values()]];
-    const sums = bucket.debt.start(terms);
+    const sums = bucket.allReduce.start(terms);
     for (const term of terms) term.dispose();
     return () => sums().forEach((sum, i) => this.deliver(sources[i], sum));
   }

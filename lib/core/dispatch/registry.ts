@@ -67,6 +67,8 @@ export interface OpDefinition<S extends Schema, M extends Spec | readonly Spec[]
   readonly sharding?: ShardingRule<ArgumentsOf<S>>;
   /** For a collective. Other ranks wait for it, so a graph may neither drop it nor swap two. */
   readonly ordered?: boolean;
+  /** A peer may need what it sends though this rank drops its result, so even a recomputation keeps it. */
+  readonly pointToPoint?: boolean;
   /** The native kernels that fill the outputs, the same on every backend. */
   launches?(args: ViewsOf<ArgumentsOf<S>>, out: Each<M, View>): Launch | readonly Launch[];
   /** Or those of one backend. */
@@ -112,6 +114,7 @@ export interface Op {
   readonly meta: (args: Arguments) => Spec | readonly Spec[];
   readonly sharding?: ShardingRule<Arguments>;
   readonly ordered?: boolean;
+  readonly pointToPoint?: boolean;
   readonly launches?: Launcher;
   readonly launchesOn?: { readonly [Backend in BackendName]?: Launcher };
   readonly kernels?: {

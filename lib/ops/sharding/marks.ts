@@ -2,7 +2,7 @@
 import { badArgument } from '../../backend/errors';
 import { describeSharding, Mesh, meshOf, shardingOf } from '../../backend/world/mesh';
 import type { PartitionSpec, Sharding } from '../../backend/world/mesh';
-import { currentSeat } from '../../backend/world/world';
+import { currentRank } from '../../backend/world/world';
 import { check, expect, isPlainObject, KINDS } from '../../core/checks';
 import { temporaries } from '../../core/scope';
 import { countOf } from '../../core/shape';
@@ -36,7 +36,7 @@ const known = new Map<string, Mesh>();
 /** Arranges all the ranks along named axes. Equal axes give the same mesh. */
 export function mesh(axes: Readonly<Record<string, number>>): Mesh {
   expect('mesh', 'axes', axes, AXES);
-  const { rank, size } = currentSeat('mesh');
+  const { rank, size } = currentRank('mesh');
   if (countOf(Object.values(axes)) !== size)
     throw badArgument('mesh', 'axes', `sizes whose product is the world's, ${size}`, axes);
   const key = JSON.stringify(axes);
@@ -113,4 +113,9 @@ export function resharded(where: string, name: string, x: Tensor, wanted: Shardi
 /** `resharded`, to a sharding that a tensor of this shape has; with none, whole. */
 export function splitAs(x: Tensor, sharding: Sharding | undefined): Tensor {
   return resharded('markSharding', 'the tensor', x, sharding ?? []);
+}
+
+/** `x` itself, or if it is sharded all of it, gathered. */
+export function unsharded(x: Tensor): Tensor {
+  return x.sharding ? splitAs(x, undefined) : x;
 }

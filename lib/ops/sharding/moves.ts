@@ -3,7 +3,7 @@ import { badArgument } from '../../backend/errors';
 import { axesOf, describeSplit, meshOf, sameSplit } from '../../backend/world/mesh';
 import type { Mesh, Sharding, Split } from '../../backend/world/mesh';
 import { job } from '../../backend/world/world';
-import type { Debt } from '../../core/autograd/pending-all-reduces';
+import type { AllReduce } from '../../core/autograd/pending-all-reduces';
 import { ops } from '../../core/dispatch/registry';
 import { temporaries } from '../../core/scope';
 import { countOf } from '../../core/shape';
@@ -38,13 +38,13 @@ export function summed(x: Tensor, mesh: Mesh, axes: readonly string[]): Tensor {
   return call('allReduce', { x, ranks: group.ranks, replicated: true });
 }
 
-const debts = new WeakMap<Split, Debt>();
+const allReduces = new WeakMap<Split, AllReduce>();
 
-function debtOver(mesh: Mesh, axes: readonly string[]): Debt | undefined {
+function allReduceOver(mesh: Mesh, axes: readonly string[]): AllReduce | undefined {
   const group = groupOver(mesh, axes);
   if (axes.length === 0 || isIdle(group)) return undefined;
   const { ranks } = group;
-  const debt = debts.get(group) ?? {
+  const allReduce = allReduces.get(group) ?? {
     start(terms) {
       const shapes = terms.map(({ shape }) => shape);
       const x = temporaries(() => call('cat', { tensors: terms.map((t) => t.flatten()), dim: 0 }));
@@ -59,8 +59,8 @@ function debtOver(mesh: Mesh, axes: readonly string[]): Debt | undefined {
       };
     },
   };
-  debts.set(group, debt);
-  return debt;
+  allReduces.set(group, allReduce);
+  return allReduce;
 }
 
 /** Moves the leading dim of parts to just before `dim`, and merges the two. */
@@ -115,7 +115,7 @@ export function shardAs(
   if (!mesh) return localOf(x);
   const now = x.shape.map((_, dim) => x.sharding?.[dim]);
   const shared = varying.filter((axis) => !axesOf(now).includes(axis));
-  let shard = localOf(x, debtOver(mesh, shared));
+  let shard = localOf(x, allReduceOver(mesh, shared));
   for (const [dim, split] of now.entries()) {
     if (!split || sameSplit(split, wanted[dim])) continue;
     now[dim] = undefined;
@@ -127,7 +127,7 @@ export function shardAs(
     const differing = split.axes.filter((axis) => varying.includes(axis));
     const replicated = differing.length < split.axes.length;
     shard = gatherer(shard, (part) => gathered(part, dim, split, replicated));
-    if (replicated) shard = localOf(shard, debtOver(mesh, differing));
+    if (replicated) shard = localOf(shard, allReduceOver(mesh, differing));
   }
   return wanted.reduce(
     (part, split, dim) => (split && !now[dim] ? ownPart(part, dim, split) : part),

@@ -3,6 +3,7 @@ import { Storage } from '../../backend/storage';
 import { viewOf } from '../../backend/view';
 import type { Node } from '../../core/autograd/history';
 import { save } from '../../core/autograd/record';
+import { temporaries } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
 
 export interface Gathering {
@@ -22,14 +23,25 @@ export function regatherFor(node: Node, { shard, whole, gather }: Gathering): vo
   const show = (storage: Storage): void =>
     released.forEach(({ tensor }) => tensor.point({ ...viewOf(tensor), storage }));
   show(nowhere);
-  const { derivative } = node;
+  const { derivative, prefetch } = node;
+  let isShown = false;
+  const regather = (): void => {
+    if (!isShown) temporaries(() => show(gather(kept.tensor).storage));
+    isShown = true;
+  };
   node.signature = undefined;
+  node.prefetch = () => {
+    prefetch?.();
+    // A checkpoint has yet to recompute the shard's cast.
+    if (!kept.tensor.storage.fake) regather();
+  };
   node.derivative = (grads, needed, own) => {
-    show(gather(kept.tensor).storage);
+    regather();
     try {
       return derivative(grads, needed, own);
     } finally {
       show(nowhere);
+      isShown = false;
     }
   };
 }

@@ -42,7 +42,7 @@ export interface Dims<Args> {
 }
 
 /** Has the op check the whole shapes, so that its errors name those and come before any collective. */
-function rehearse(op: Op, args: Arguments): void {
+function checkWholeShapes(op: Op, args: Arguments): void {
   if ('device' in op.schema) return;
   const blank = ({ tensor: { shape, dtype } }: NamedTensor): Tensor => {
     const storage = new Storage('meta', 0);
@@ -68,7 +68,7 @@ function splitsFor(op: Op, operands: readonly Labelled[], keepsStored: boolean):
 export function byDims<Args>(describe: (args: Args) => Dims<Args>): ShardingRule<Args> {
   return (given, op) => {
     const args = given as Arguments;
-    rehearse(op, args);
+    checkWholeShapes(op, args);
     const dims = describe(given);
     const operands = tensorsOf(args).map(({ name, index, tensor }): Labelled => {
       const labels = dims.args[name as keyof Args] ?? [];
@@ -131,6 +131,6 @@ export const alongDim: ShardingRule<{ readonly x: Tensor; readonly dim?: number 
 
 /** For an op that changes lists of tensors in place, each shard by itself. */
 export const shardwise: ShardingRule<unknown> = (args, op) => {
-  rehearse(op, args as Arguments);
+  checkWholeShapes(op, args as Arguments);
   return ops[op.name](mapTensors(args as Arguments, ({ tensor }) => localOf(tensor)));
 };

@@ -16,7 +16,7 @@ export function fuzz(folder) {
   const plausible = {
     init: () => [60],
     group: () => [Int32Array.from({ length: random.int(0, 3) }, () => random.int(-1, 2))],
-    start: () => [small(), 0, 1, small(), new Uint8Array(8), new Uint8Array(8)],
+    start: () => [small(), 0, 1, small(), new Uint8Array(8), new Uint8Array(8), 0, 0],
     wait: () => [small()],
   };
   const any = () => random.pick([0, 1, 2, Uint8Array.of(0), ...wrongValues()]);
@@ -45,7 +45,7 @@ export function fuzz(folder) {
   const during = accepting('finalize');
   const [terms, sum] = [Float32Array.of(1.5, -2), new Float32Array(2)];
   const bytes = [terms, sum].map(({ buffer }) => new Uint8Array(buffer));
-  shim.wait(shim.start(0, 0, 1, DTYPES.indexOf('float32'), ...bytes));
+  shim.wait(shim.start(0, 0, 1, DTYPES.indexOf('float32'), ...bytes, 0, 0));
   shim.finalize();
   return { before, during, sum: [...sum], after: accepting('wait') };
 }

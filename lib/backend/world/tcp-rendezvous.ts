@@ -5,7 +5,7 @@ import { connect, createServer, isIP, type Socket } from 'node:net';
 import { text } from 'node:stream/consumers';
 import { setTimeout as sleep } from 'node:timers/promises';
 
-export interface Meeting {
+export interface Rendezvous {
   readonly host: string;
   readonly port: number;
   readonly rank: number;
@@ -20,10 +20,10 @@ export interface Meeting {
 
 export type Outcome = { readonly id: string } | { readonly failure: string };
 
-const LONGEST_GREETING = 64;
+const LONGEST_LINE = 64;
 export const RETRY_MILLISECONDS = 100;
 
-export function absentRanks({ size, timeout }: Meeting, arrived: ReadonlySet<number>): Outcome {
+export function absentRanks({ size, timeout }: Rendezvous, arrived: ReadonlySet<number>): Outcome {
   const absent = [...Array(size).keys()].filter((rank) => !arrived.has(rank));
   const names = absent.slice(0, 8).join(', ') + (absent.length > 8 ? ' and more' : '');
   return { failure: `rank ${names} did not arrive within ${timeout} s` };
@@ -39,45 +39,55 @@ async function addressFor(host: string): Promise<string | undefined> {
   return address.startsWith('127.') || address === '::1' ? undefined : address;
 }
 
-export async function receive(meeting: Meeting): Promise<Outcome> {
-  const { port, size, timeout, id, job } = meeting;
-  const host = await addressFor(meeting.host);
-  const guests = new Map<number, Socket>();
+export async function listenForRanks(request: Rendezvous): Promise<Outcome> {
+  const { port, size, timeout, id, job } = request;
+  const host = await addressFor(request.host);
+  const clients = new Map<number, Socket>();
   const outcome = await new Promise<Outcome>((resolve) => {
-    const greet = (socket: Socket, greeting: string): void => {
-      const [, given, world, guestJob] = /^(\d+) of (\d+) in (\w+)\n$/.exec(greeting) ?? [];
+    const answer = (socket: Socket, line: string): void => {
+      const [, given, world, clientJob] = /^(\d+) of (\d+) in (\w+)\n$/.exec(line) ?? [];
       const rank = Number(given);
-      if (guestJob !== job || !(+world === size && rank > 0 && rank < size) || guests.has(rank)) {
+      if (clientJob !== job || !(+world === size && rank > 0 && rank < size) || clients.has(rank)) {
         const failure =
-          guestJob && guestJob !== job
+          clientJob && clientJob !== job
             ? 'another job is using this port. Give each job its own MASTER_PORT'
-            : `rank 0 of ${size} does not expect ${JSON.stringify(greeting.split(/ in |\n/)[0])}`;
+            : `rank 0 of ${size} does not expect ${JSON.stringify(line.split(/ in |\n/)[0])}`;
         return void socket.end(JSON.stringify({ failure }));
       }
-      guests.set(rank, socket);
-      socket.on('close', () => guests.delete(rank));
-      if (guests.size === size - 1) resolve({ id });
+      clients.set(rank, socket);
+      socket.on('close', () => clients.delete(rank));
+      if (clients.size === size - 1) resolve({ id });
     };
     const server = createServer((socket) => {
       let heard = '';
       socket.on('error', () => socket.destroy());
       socket.on('data', function listen(bytes) {
-        heard += bytes.toString('latin1', 0, LONGEST_GREETING);
-        if (heard.includes('\n') || heard.length >= LONGEST_GREETING)
-          greet(socket.off('data', listen), heard);
+        heard += bytes.toString('latin1', 0, LONGEST_LINE);
+        if (heard.includes('\n') || heard.length >= LONGEST_LINE)
+          answer(socket.off('data', listen), heard);
       });
     });
     server.on('error', ({ message }) => resolve({ failure: message }));
     server.listen({ host, port, backlog: size });
-    setTimeout(() => resolve(absentRanks(meeting, new Set([0, ...guests.keys()]))), timeout * 1000);
+    setTimeout(
+      () => resolve(absentRanks(request, new Set([0, ...clients.keys()]))),
+      timeout * 1000,
+    );
   });
-  const tell = (guest: Socket): Promise<void> =>
-    new Promise((told) => guest.end(JSON.stringify(outcome), told));
-  await Promise.all([...guests.values()].map(tell));
+  const tell = (client: Socket): Promise<void> =>
+    new Promise((told) => client.end(JSON.stringify(outcome), told));
+  await Promise.all([...clients.values()].map(tell));
   return outcome;
 }
 
-export async function visit({ host, port, rank, size, timeout, job }: Meeting): Promise<Outcome> {
+export async function connectToRank0({
+  host,
+  port,
+  rank,
+  size,
+  timeout,
+  job,
+}: Rendezvous): Promise<Outcome> {
   const signal = AbortSignal.timeout(Math.ceil(timeout * 1000));
   let obstacle = 'not all ranks came';
   while (!signal.aborted) {
