@@ -6,6 +6,7 @@ import { DROPOUT_P } from '../ops/random/dropout';
 import { PARTITION_SPEC } from '../ops/sharding/marks';
 import { DESCALE, expectSuitedOptions, type Descale } from './float8';
 import type { AttentionLayout } from './layout';
+import type { AttentionPart } from './merge';
 import { BLOCK_MASK, type BlockMask } from './mods/block-mask';
 import { moddedProblem } from './mods/problem';
 import { MASK_MOD, SCORE_MOD, type MaskMod, type ScoreMod } from './mods/trace';
@@ -118,13 +119,14 @@ const OPTIONS = {
  * Like {@link attention}, and also returns `lse`, the natural log of each query's softmax
  * denominator. It is float32 `[B, H, Sq]`, or `[H, T]` for packed sequences. Both results are
  * differentiable. A query that sees no key has an `lse` of -∞, or of its sink if there is one.
+ * The third result, `lseResidual`, is for {@link mergeAttention}.
  */
 export function attentionWithLse(
   q: Tensor,
   k: Tensor,
   v: Tensor,
   options?: AttentionOptions,
-): { out: Tensor; lse: Tensor } {
+): Required<AttentionPart> {
   const given = readOptions('attention', options, OPTIONS);
   const { segmentIds, cuSeqlens, scoreMod, maskMod, blockMask, descale, partitionSpec, ...rest } =
     given;
@@ -154,14 +156,15 @@ export function attentionWithLse(
     descaleV: descale?.v,
     ...rest,
   };
-  const [out, lse, ...unused] =
+  const [out, lse, rngState, lseResidual] =
     scoreMod || maskMod || blockMask
       ? temporaries(() =>
           attentionForward(moddedProblem(problem, { scoreMod, maskMod, blockMask })),
         )
       : attentionForward(problem);
-  for (const tensor of unused) tensor.dispose();
-  return { out, lse };
+  const result = { out, lse, lseResidual: lseResidual.detach() };
+  for (const tensor of [rngState, lseResidual]) tensor.dispose();
+  return result;
 }
 
 /**

@@ -1,6 +1,7 @@
 export { attention, attentionWithLse, type AttentionOptions, type TensorPair } from './attention';
 export type { Descale } from './float8';
 export type { AttentionLayout } from './layout';
+export { mergeAttention, type AttentionPart } from './merge';
 export { createBlockMask, type BlockMask, type BlockMaskOptions } from './mods/block-mask';
 export type { MaskMod, ScoreMod } from './mods/trace';
 export { attentionPaths, setAttentionPath, type AttentionPath, type PathSetting } from './paths';

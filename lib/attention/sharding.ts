@@ -1,31 +1,57 @@
-// Attention on shards. Batches and heads are independent. A split of the sequence is traded for one
-// of the heads on the way in, and back on the way out.
-import { badArgument } from '../backend/errors';
+// Attention on shards. Batches and heads are independent. Where the ranks that split the sequence can
+// share out the key heads, that split is traded for one of the heads on the way in, and back on the way
+// out. Otherwise the keys go round a ring.
 import { FLOAT8 } from '../backend/view';
-import { describeSplit, type Mesh, type PartitionSpec, type Split } from '../backend/world/mesh';
+import type { Mesh, PartitionSpec, Split } from '../backend/world/mesh';
 import { expectTensor } from '../core/checks';
 import type { Tensor } from '../core/tensor';
+import { full } from '../ops/creation';
 import { broadcasting, noRule, type Labels } from '../ops/sharding/labels';
 import { impliedMesh, readSpec, resharded } from '../ops/sharding/marks';
 import { gathered, ownPart, swapped } from '../ops/sharding/moves';
 import { byDims, type Shards } from '../ops/sharding/rules';
+import { sharedBlocks } from './mods/blocks';
+import { offsetMods } from './mods/offsets';
+import { extentOf } from './mods/problem';
 import { sizesOf, type Problem } from './problem';
+import { expectRingOptions, ringAttention } from './ring';
 
 type Args = Problem & { readonly returnSDmask?: boolean };
 type Qkv = Record<'q' | 'k' | 'v', Tensor>;
 
-const UNSHARDED = ['scoreMod', 'maskMod', 'blocks', 'blockTable', 'returnSDmask'] as const;
+const UNSHARDED = ['blockTable', 'returnSDmask'] as const;
 
 const countOf = (split: Split | undefined): number => split?.ranks.length ?? 1;
 
-/** With the splits that the rule found, but none of the sequence. */
-function attend({ call, args, splitOf }: Shards<Args>, changes: Partial<Args> = {}, more = 0) {
+/**
+ * The shard's problem, whose dropout and mods count sequences and heads as the whole's would. `more` is
+ * how many of the shard's own heads come before those that are attended to.
+ */
+function inWhole({ args, splitOf }: Shards<Args>, more?: number): Args {
   const { sequences, heads } = sizesOf(args);
-  return call({
-    ...changes,
-    batchOffset: (args.batchOffset ?? 0) + (splitOf('b')?.index ?? 0) * sequences,
-    headOffset: (args.headOffset ?? 0) + (splitOf('h')?.index ?? 0) * heads + more,
-  }) as Tensor[];
+  const [byBatch, byHeads] = [splitOf('b'), splitOf('h')];
+  const sequence = byBatch && byBatch.index * sequences;
+  const head = byHeads ? byHeads.index * heads + (more ?? 0) : more;
+  return {
+    ...args,
+    ...offsetMods(args, { sequence, head }),
+    batchOffset: (args.batchOffset ?? 0) + (sequence ?? 0),
+    headOffset: (args.headOffset ?? 0) + (head ?? 0),
+  };
+}
+
+/** Each rank classifies only its own blocks of a mask mod. */
+function attend({ call }: Shards<Args>, problem: Args): Tensor[] {
+  const { maskMod: expression, maskTensors: tensors = [], blocks } = problem;
+  const own =
+    blocks?.contiguous() ??
+    (expression && sharedBlocks({ expression, tensors }, extentOf(problem)));
+  return call({ ...problem, blocks: own }) as Tensor[];
+}
+
+function allSegmentIds({ segmentIdsQ: q, segmentIdsKv: kv }: Args, sequence: Split): Partial<Args> {
+  const [segmentIdsQ, segmentIdsKv] = [q, kv].map((ids) => ids && gathered(ids, 1, sequence, true));
+  return { segmentIdsQ, segmentIdsKv };
 }
 
 function attendByHeads(shards: Shards<Args>, sequence: Split): Tensor[] {
@@ -35,20 +61,24 @@ function attendByHeads(shards: Shards<Args>, sequence: Split): Tensor[] {
   const [q, k, v] = [args.q, args.k, args.v].map((x) => swapped(x, s, h, sequence));
   const ownHeads = (x: Tensor | undefined, dim: number): Tensor | undefined =>
     x && (x.shape.at(dim) ?? 1) > 1 ? ownPart(x, x.ndim + dim, sequence) : x;
-  const allIds = (ids: Tensor | undefined): Tensor | undefined =>
-    ids && gathered(ids, 1, sequence, true);
-  const changes = {
-    ...{ q, k, v, bias: ownHeads(args.bias, -3) },
+  const [out, lse, rngState, lseResidual] = attend(shards, {
+    ...inWhole(shards, sequence.index * q.shape[h]),
+    ...{ q, k, v, bias: ownHeads(args.bias, -3), blocks: ownHeads(args.blocks, -3) },
     ...{ alibiSlopes: ownHeads(args.alibiSlopes, -1), sinks: ownHeads(args.sinks, -1) },
-    ...{ segmentIdsQ: allIds(args.segmentIdsQ), segmentIdsKv: allIds(args.segmentIdsKv) },
-  };
-  const [out, lse, rngState, lseResidual] = attend(shards, changes, sequence.index * q.shape[h]);
+    ...allSegmentIds(args, sequence),
+  });
   const byQuery = (rows: Tensor): Tensor => swapped(rows, 1, 2, sequence);
   return [swapped(out, h, s, sequence), byQuery(lse), rngState, byQuery(lseResidual)];
 }
 
+function attendInRing(shards: Shards<Args>, sequence: Split): Tensor[] {
+  const problem = { ...inWhole(shards), ...allSegmentIds(shards.args, sequence) };
+  const { out, lse, lseResidual } = ringAttention(problem, sequence);
+  return [out, lse, full([0], 0, { dtype: 'int32', device: out.device }), lseResidual];
+}
+
 export const attentionSharding = byDims<Args>((args) => {
-  const { layout = 'bshd', k, bias, alibiSlopes } = args;
+  const { layout = 'bshd', k, bias, blocks, alibiSlopes } = args;
   const unsharded = UNSHARDED.find((name) => args[name]);
   if (unsharded) throw noRule('attention', `sharded tensors with ${unsharded}`);
   if (k.dtype === FLOAT8) throw noRule('attention', `${FLOAT8} inputs`);
@@ -60,34 +90,25 @@ export const attentionSharding = byDims<Args>((args) => {
   const kvDims = dims.map((label) => (label === 'h' && kvHeads === 1 ? undefined : label));
   const [b, tokens] = packed ? [undefined, []] : ['b', ['b', 's']];
   const rows = packed ? ['h'] : ['b', 'h', 's'];
+  const isRing = (splitOf: Shards<Args>['splitOf']): boolean =>
+    countOf(splitOf('s')) > 1 && kvHeads % (countOf(splitOf('h')) * countOf(splitOf('s'))) !== 0;
   return {
     args: {
       ...{ q: dims, k: kvDims, v: kvDims, sinks: ['h'], kvLengths: [b], kvStarts: [b] },
       ...{ segmentIdsQ: tokens, segmentIdsKv: tokens },
       alibiSlopes: alibiSlopes?.ndim === 2 ? [b, 'h'] : ['h'],
       bias: bias && broadcasting(bias.shape, [batch, heads, queries, keys], [b, 'h']),
+      blocks: blocks && broadcasting(blocks.shape.slice(0, 2), [batch, heads], [b, 'h']),
     },
     out: (output) => [dims, rows, [], rows][output],
     gathers: 'lowered',
     expect(splitOf) {
-      const [byHeads, bySequence] = [splitOf('h'), splitOf('s')];
-      const ways = countOf(byHeads) * countOf(bySequence);
-      if (kvHeads % ways === 0 || (kvHeads === 1 && countOf(bySequence) === 1)) return;
-      const why = bySequence
-        ? `the split of the sequence over ${describeSplit(bySequence)} is traded for a split of the heads`
-        : 'each rank must have whole groups of query heads, with their key heads';
-      const expected = `a multiple of ${ways}, since ${why}`;
-      throw badArgument(
-        'attention',
-        "the number of k's heads",
-        expected,
-        kvHeads,
-        'SHAPE_MISMATCH',
-      );
+      if (isRing(splitOf)) expectRingOptions(args, splitOf('s') as Split);
     },
     run(shards) {
       const sequence = shards.splitOf('s');
-      return sequence ? attendByHeads(shards, sequence) : attend(shards);
+      if (!sequence) return attend(shards, inWhole(shards));
+      return (isRing(shards.splitOf) ? attendInRing : attendByHeads)(shards, sequence);
     },
   };
 });

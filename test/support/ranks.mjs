@@ -52,12 +52,18 @@ export function onRanks(size, job, ...args) {
   return results;
 }
 
+export const WITHIN_1E_5 = () => 1e-5;
+
 /** Ranks add the same float32 terms as one process does, in another order. */
-export function assertClose(actual, expected, what = 'a value') {
+export function assertClose(
+  actual,
+  expected,
+  what = 'a value',
+  toleranceAt = (value) => 2e-5 * (1 + Math.abs(value)),
+) {
   assert.equal(actual.length, expected.length, what);
   expected.forEach((value, i) => {
-    const isClose =
-      actual[i] === value || Math.abs(actual[i] - value) <= 2e-5 * (1 + Math.abs(value));
+    const isClose = actual[i] === value || Math.abs(actual[i] - value) <= toleranceAt(value);
     if (!isClose) assert.fail(`${what} at ${i} is ${actual[i]}, and not ${value}`);
   });
 }

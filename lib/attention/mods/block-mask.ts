@@ -5,6 +5,7 @@ import { check, expect, KINDS, numberThat, readOptions } from '../../core/checks
 import { mode, noGrad } from '../../core/mode';
 import { temporaries } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
+import { unsharded } from '../../ops/sharding/marks';
 import { MAX_LENGTH } from '../problem';
 import { BLOCK_SIZE, classifyBlocks, type Extent } from './blocks';
 import { pictureOf, sparsityOf } from './picture';
@@ -71,7 +72,7 @@ export class BlockMask {
     { expression, tensors }: Traced,
     extent: Extent,
   ) {
-    this.captured = tensors.map((tensor) => tensor.detach());
+    this.captured = tensors.map((tensor) => unsharded(tensor).detach());
     this.#traced = { expression, tensors: this.captured };
     this.blocks = classifyBlocks(this.#traced, extent);
     this.qLen = extent.qLen;

@@ -5,6 +5,7 @@ import { noGrad } from '../../core/mode';
 import type { Tensor } from '../../core/tensor';
 import { where } from '../../ops/pointwise/binary';
 import { lowered } from '../../ops/shared/precision';
+import { unsharded } from '../../ops/sharding/marks';
 import { expectProblem, sizesOf, type Problem } from '../problem';
 import type { BlockMask } from './block-mask';
 import { BLOCK_SIZE, sharedBlocks, type Extent } from './blocks';
@@ -62,7 +63,19 @@ function scoreOf(
   return term?.dtype === 'bool' ? where(term, score.to('float32'), -Infinity) : score;
 }
 
-function maskArguments({ maskMod, blockMask }: GivenMods, extent: Extent, sequences: number): Mods {
+export function extentOf(problem: Problem): Extent {
+  const { batch, heads, queries: qLen, keys: kvLen } = sizesOf(problem);
+  const { cuSeqlensQ, cuSeqlensKv } = problem;
+  const { device } = problem.q;
+  return { batch, heads, qLen, kvLen, blockSize: BLOCK_SIZE, device, cuSeqlensQ, cuSeqlensKv };
+}
+
+function maskArguments(
+  problem: Problem,
+  { maskMod, blockMask }: GivenMods,
+  sequences: number,
+): Mods {
+  const extent = extentOf(problem);
   if (maskMod && blockMask)
     throw badArgument('attention', 'maskMod', 'left out, since blockMask carries its own', maskMod);
   const mask = maskMod
@@ -70,19 +83,28 @@ function maskArguments({ maskMod, blockMask }: GivenMods, extent: Extent, sequen
     : blockMask?.tracedFor({ ...extent, batch: sequences });
   if (!mask) return {};
   expectReadable('maskMod', mask, extent.device, sequences * extent.qLen * extent.kvLen > 0);
-  const traced = { maskMod: mask.expression, maskTensors: mask.tensors.map((x) => x.detach()) };
+  const tensors = mask.tensors.map((x) => unsharded(x.detach()));
+  const traced = { maskMod: mask.expression, maskTensors: tensors };
   // Packed sequences each start their own blocks, which createBlockMask cannot know of.
-  return blockMask && !extent.cuSeqlensQ
-    ? { blocks: blockMask.blocks, blockSize: blockMask.blockSize, ...traced }
-    : { blocks: sharedBlocks(mask, extent), blockSize: extent.blockSize, ...traced };
+  if (blockMask && !extent.cuSeqlensQ)
+    return { blocks: blockMask.blocks, blockSize: blockMask.blockSize, ...traced };
+  // The sharding rule classifies each shard's blocks.
+  const blocks = problem.q.sharding
+    ? undefined
+    : sharedBlocks({ expression: mask.expression, tensors }, extent);
+  return { blocks, blockSize: extent.blockSize, ...traced };
 }
 
-function scoreArguments(problem: Problem, { scoreMod }: GivenMods, hasScores: boolean): Mods {
+export function scoreArguments(
+  problem: Problem,
+  { scoreMod }: GivenMods,
+  hasScores: boolean,
+): Mods {
   const { q, softcap, alibiSlopes, bias } = problem;
   if (!scoreMod && !softcap && !alibiSlopes && !bias) return {};
   const score = traceScore((given, input) => scoreOf(problem, scoreMod, given, input), q.device);
   expectReadable('scoreMod', score, q.device, hasScores);
-  return { scoreMod: score.expression, scoreTensors: score.tensors };
+  return { scoreMod: score.expression, scoreTensors: score.tensors.map(unsharded) };
 }
 
 /** Call this within `temporaries`. */
@@ -93,23 +115,11 @@ export function moddedProblem(problem: Problem, given: GivenMods): Problem {
   // A compiled function comes here on each call, and V8 is slow to add fields to a spread's result.
   const ready = Object.assign({}, problem, { q, k, v });
   expectProblem(ready);
-  const { batch, sequences, heads, queries: qLen, keys: kvLen } = sizesOf(ready);
-  const { cuSeqlensQ, cuSeqlensKv } = ready;
-  const { device } = ready.q;
-  const extent = {
-    batch,
-    heads,
-    qLen,
-    kvLen,
-    blockSize: BLOCK_SIZE,
-    device,
-    cuSeqlensQ,
-    cuSeqlensKv,
-  };
+  const { sequences, queries: qLen, keys: kvLen } = sizesOf(ready);
   return Object.assign(
     ready,
     scoreArguments(ready, given, sequences * qLen * kvLen > 0),
-    maskArguments(given, extent, sequences),
+    maskArguments(ready, given, sequences),
     { softcap: undefined, alibiSlopes: undefined, bias: undefined },
   );
 }
