@@ -25,17 +25,20 @@ let lastSave: Promise<unknown> = Promise.resolve();
 export function writeOnce(
   where: string,
   write: () => Promise<void>,
-  catchUp: () => void,
+  catchUp: () => Promise<void> | void,
 ): Promise<void> {
   const { world } = job;
   if (!world || world.size === 1) return write();
   const done = lastSave.then(async () => {
     job.saving = where;
-    const [outcome] = await Promise.allSettled([world.rank === 0 && write()]);
+    const outcomes = [
+      ...(await Promise.allSettled([world.rank === 0 && write()])),
+      ...(await Promise.allSettled([Promise.resolve().then(catchUp)])),
+    ];
     job.saving = undefined;
-    catchUp();
-    const [failed] = exchange(Int32Array.of(outcome.status === 'rejected' ? 1 : 0));
-    if (outcome.status === 'rejected') throw outcome.reason;
+    const rejected = outcomes.find((outcome) => outcome.status === 'rejected');
+    const [failed] = exchange(Int32Array.of(rejected ? 1 : 0));
+    if (rejected) throw rejected.reason;
     if (failed)
       throw new FlashtraceError('DISTRIBUTED', `${where}: rank 0 could not write the file`);
   });

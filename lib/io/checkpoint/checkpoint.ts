@@ -1,26 +1,41 @@
-// A training checkpoint: one safetensors file. docs/contributing/file-formats.md defines it.
+// A training checkpoint: one safetensors file, or one for each rank.
+// docs/contributing/file-formats.md defines it.
 import { isDeepStrictEqual } from 'node:util';
 import { isDevice, type Device } from '../../backend/device';
 import { badArgument, describe } from '../../backend/errors';
+import type { Shape } from '../../backend/view';
 import { check, isPlainObject, KINDS, readOptions } from '../../core/checks';
 import { breakGraph } from '../../core/mode';
 import { scope, temporaries, tensorsIn } from '../../core/scope';
+import type { Tensor } from '../../core/tensor';
 import { forThisRank } from '../../distributed/saving';
 import type { StateDict } from '../../nn/state';
+import { full } from '../../ops/creation';
 import { getRngState, isRngState, setRngState, type RngState } from '../../ops/random/generator';
 import { badFile, InputFile, pathOf, type FileLocation } from '../files';
 import { type Metadata } from '../safetensors/entries';
 import { parseObject, readHeader } from '../safetensors/header';
-import { readTensors } from '../safetensors/load';
+import { readTensors, withShards } from '../safetensors/load';
 import { writeTensors } from '../safetensors/save';
 import { isIndex } from '../safetensors/shards';
 import { completeFormat1 } from './format1';
-import { devicesOf, indicesOf, isStateful, stateOf, type Indices, type Stateful } from './parts';
-import { restore } from './restore';
+import {
+  devicesOf,
+  indicesOf,
+  isStateful,
+  stateOf,
+  type Indices,
+  type Parts,
+  type Stateful,
+} from './parts';
+import { PLACEMENTS_KEY, writeRankFiles } from './rank-files';
+import { RankReader } from './rank-reader';
+import { restore, shardingsFor } from './restore';
 
 const VERSION = 2;
 const VERSION_KEY = 'flashtrace.checkpoint';
 const MANIFEST_KEY = 'flashtrace.manifest';
+const NO_CHECKPOINT = 'holds tensors, but is not a training checkpoint. Read it with load()';
 
 export interface Checkpoint {
   /** Of the file's format. */
@@ -69,6 +84,10 @@ const PLAIN_DATA = check<unknown>(
  *
  * Gradients that the optimizer has not yet used are stored too, so a run can be saved partway
  * through an accumulation. The parts must not change until the save is done.
+ *
+ * With several ranks, all must call it. If the path ends in `.json`, each rank writes its own shards
+ * to a file beside that index, so the ranks must share the folder. Otherwise the tensors are
+ * gathered, and rank 0 writes the one file. Both forms load on any mesh, or on none.
  */
 export async function saveCheckpoint(
   location: FileLocation,
@@ -78,7 +97,6 @@ export async function saveCheckpoint(
   const where = 'saveCheckpoint';
   breakGraph(where);
   const path = pathOf(where, location);
-  if (isIndex(path)) throw badArgument(where, 'path', 'that of one file, not of an index', path);
   const { data = null } = readOptions(where, options, { data: PLAIN_DATA });
   const named = partsOf(
     where,
@@ -94,7 +112,11 @@ export async function saveCheckpoint(
     data,
   };
   const metadata = { [VERSION_KEY]: String(VERSION), [MANIFEST_KEY]: JSON.stringify(manifest) };
-  await scope(() => writeTensors(where, path, stateOf(where, named), { metadata }, true));
+  await scope(() =>
+    isIndex(path)
+      ? writeRankFiles(where, path, stateOf(where, named), metadata)
+      : writeTensors(where, path, stateOf(where, named), { metadata }, true),
+  );
 }
 
 function isIndices(value: unknown): value is Indices {
@@ -113,8 +135,7 @@ interface Manifest {
 }
 
 function readManifest(path: string, metadata: Metadata): Manifest {
-  if (!Object.hasOwn(metadata, VERSION_KEY))
-    throw badFile(path, 'holds tensors, but is not a training checkpoint. Read it with load()');
+  if (!Object.hasOwn(metadata, VERSION_KEY)) throw badFile(path, NO_CHECKPOINT);
   const version = [1, VERSION].find((known) => String(known) === metadata[VERSION_KEY]);
   if (!version) {
     throw badFile(
@@ -142,31 +163,71 @@ function readManifest(path: string, metadata: Metadata): Manifest {
   return { version, parts, indices, devices, rng, data };
 }
 
-/** Reads the tensors of the parts that `wants` takes. */
-function readParts(
+const partOf = (name: string): string => name.slice(0, Math.max(name.indexOf('.'), 0));
+
+type Filter = (name: string) => boolean;
+type Contents = Manifest & Pick<Checkpoint, 'states'>;
+
+function expectInParts(path: string, { parts }: Manifest, names: Iterable<string>): void {
+  const known = new Set(parts);
+  const stray = [...names].find((name) => !known.has(partOf(name)));
+  if (stray !== undefined)
+    throw badFile(path, `has a tensor ${describe(stray)} that is in none of its parts`);
+}
+
+function byPart(manifest: Manifest, tensors: Iterable<readonly [string, Tensor]>): Contents {
+  const states = new Map(manifest.parts.map((part) => [part, new Map<string, Tensor>()]));
+  for (const [name, tensor] of tensors)
+    states.get(partOf(name))?.set(name.slice(name.indexOf('.') + 1), tensor);
+  const entries = [...states].map(([part, state]) => [part, Object.fromEntries(state)] as const);
+  return { ...manifest, states: Object.fromEntries(entries) };
+}
+
+/** Of a tensor that a part has sharded, it reads this rank's shard alone. */
+function readRankFiles(
   path: string,
   device: Device,
-  wants: (part: string) => boolean,
-): Promise<Manifest & Pick<Checkpoint, 'states'>> {
+  filter: Filter,
+  parts?: Parts,
+): Promise<Contents> {
+  return withShards(path, async ({ isByRank }, files) => {
+    if (!isByRank) throw badFile(path, NO_CHECKPOINT);
+    const reader = await RankReader.open(path, files);
+    const manifest = readManifest(path, reader.metadata);
+    expectInParts(path, manifest, reader.shapes.keys());
+    const names = [...reader.shapes.keys()].filter(filter);
+    const split = new Set(parts ? names.filter((name) => reader.split.has(name)) : []);
+    const others = names.filter((name) => !split.has(name));
+    const whole = await reader.read(new Map(others.map((name) => [name, undefined])), device);
+    // The parts match their tensors to the file's by name and shape, so these stand in until that is done.
+    const blanks = [...split].map(
+      (name) => [name, full([], 0).expand(reader.shapes.get(name) as Shape)] as const,
+    );
+    const { states } = byPart(manifest, [...whole, ...blanks]);
+    const shardings = shardingsFor(path, parts ?? [], states, manifest.indices);
+    const wanted = new Map(blanks.map(([name, blank]) => [name, shardings.get(blank)]));
+    return byPart(manifest, [...whole, ...(await reader.read(wanted, device))]);
+  });
+}
+
+/** Reads the tensors of `parts`, or else all. Call it in a scope. */
+function readParts(path: string, device: Device, parts?: Parts): Promise<Contents> {
+  const filter: Filter = (name) => parts?.some(([part]) => part === partOf(name)) ?? true;
+  if (isIndex(path)) return readRankFiles(path, device, filter, parts);
   return InputFile.with(path, async (file) => {
     const header = await readHeader(file);
+    if (Object.hasOwn(header.metadata, PLACEMENTS_KEY))
+      throw badFile(
+        path,
+        "is one rank's file of a checkpoint. Give the path of its index, which ends in .json",
+      );
     const manifest = readManifest(path, header.metadata);
-    const states = new Map(
-      manifest.parts.map((part) => [part, new Map<string, StateDict[string]>()]),
+    expectInParts(
+      path,
+      manifest,
+      header.entries.map(({ name }) => name),
     );
-    const partOf = (name: string): string => name.slice(0, Math.max(name.indexOf('.'), 0));
-    const stray = header.entries.find(({ name }) => !states.has(partOf(name)));
-    if (stray)
-      throw badFile(path, `has a tensor ${describe(stray.name)} that is in none of its parts`);
-    const filter = (name: string): boolean => wants(partOf(name));
-    for (const [name, tensor] of await readTensors(file, header, { device, filter }))
-      states.get(partOf(name))?.set(name.slice(name.indexOf('.') + 1), tensor);
-    return {
-      ...manifest,
-      states: Object.fromEntries(
-        [...states].map(([part, state]) => [part, Object.fromEntries(state)]),
-      ),
-    };
+    return byPart(manifest, await readTensors(file, header, { device, filter }));
   });
 }
 
@@ -178,7 +239,7 @@ export async function readCheckpoint(
   breakGraph('readCheckpoint');
   const path = pathOf('readCheckpoint', location);
   const { device = 'cpu' } = readOptions('readCheckpoint', options, { device: KINDS.device });
-  const { version, states, rng, data } = await scope(() => readParts(path, device, () => true));
+  const { version, states, rng, data } = await scope(() => readParts(path, device));
   return { version, states, rngState: rng, data };
 }
 
@@ -219,8 +280,7 @@ export async function loadCheckpoint(
     'a module, an optimizer or another object with stateDict and loadStateDict',
     isStateful,
   );
-  const wants = (name: string): boolean => Object.hasOwn(parts, name);
-  const { states, ...manifest } = await scope(() => readParts(path, 'cpu', wants));
+  const { states, ...manifest } = await scope(() => readParts(path, 'cpu', named));
   // No scope goes around this, since it would free what a part keeps.
   try {
     const lacking = Object.keys(parts).find((name) => !Object.hasOwn(states, name));

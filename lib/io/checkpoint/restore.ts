@@ -1,7 +1,9 @@
 // Loading the parts of a training checkpoint: all of them, or none.
 import { FlashtraceError } from '../../backend/errors';
+import type { Sharding } from '../../backend/world/mesh';
 import { untraced } from '../../core/mode';
 import { temporaries, tensorsIn } from '../../core/scope';
+import { sameShape } from '../../core/shape';
 import type { Tensor } from '../../core/tensor';
 import { Module } from '../../nn/module';
 import { compareState, type StateDict } from '../../nn/state';
@@ -96,6 +98,37 @@ function loadAll(parts: Parts, states: readonly StateDict[]): void {
   }
 }
 
+/** A saved state, under the keys that the part has for its tensors now. */
+function underOwnKeys(parts: Parts, part: Stateful, state: StateDict, indices?: Indices[string]) {
+  return part instanceof Optimizer
+    ? part.inOwnOrder(state, indices, namesInFile(parts, part.parameters))
+    : state;
+}
+
+/** For each tensor of `states`, the sharding of the one that it is to be copied into. */
+export function shardingsFor(
+  path: string,
+  parts: Parts,
+  states: Readonly<Record<string, StateDict>>,
+  indices: Indices,
+): Map<Tensor, Sharding | undefined> {
+  const shardings = new Map<Tensor, Sharding | undefined>();
+  for (const [name, part] of parts.filter(([each]) => Object.hasOwn(states, each))) {
+    const saved = fitting(path, name, () => underOwnKeys(parts, part, states[name], indices[name]));
+    temporaries(() => {
+      const own = new Map(Object.entries(part.stateDict()));
+      // A part that wraps an optimizer may number its parameters in another order than the file.
+      const isNumbered = [...own.keys()].some((key) => key.includes(INDEX_PREFIX));
+      if (isNumbered && !(part instanceof Optimizer)) return;
+      for (const [key, tensor] of Object.entries(saved)) {
+        const target = own.get(key);
+        if (target && sameShape(target.shape, tensor.shape)) shardings.set(tensor, target.sharding);
+      }
+    });
+  }
+  return shardings;
+}
+
 /** Loads every part or, where one throws, leaves them all as they were. */
 export function restore(
   path: string,
@@ -105,10 +138,7 @@ export function restore(
 ): void {
   const fitted = parts.map(([name, part]) =>
     fitting(path, name, () => {
-      const state =
-        part instanceof Optimizer
-          ? part.inOwnOrder(states[name], indices[name], namesInFile(parts, part.parameters))
-          : states[name];
+      const state = underOwnKeys(parts, part, states[name], indices[name]);
       expectFit(part, state);
       return state;
     }),

@@ -46,7 +46,7 @@ export function parseObject(
   throw badFile(path, `has ${what} that must be a JSON object, but is ${describe(value)}`);
 }
 
-function isSizes(value: unknown): value is number[] {
+export function isSizes(value: unknown): value is number[] {
   return Array.isArray(value) && value.every((size) => KINDS.size.test(size));
 }
 

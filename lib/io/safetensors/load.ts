@@ -26,7 +26,7 @@ import { CODES, ENCODINGS, type Encoding } from './encodings';
 import { type Entry, type Header } from './entries';
 import { modelIn } from './folders';
 import { readHeader } from './header';
-import { isIndex, readIndex } from './shards';
+import { isIndex, readIndex, type Index } from './shards';
 
 export interface LoadOptions {
   /** With `'meta'`, only the headers are read. */
@@ -129,43 +129,58 @@ async function listedIn(
   return { ...header, entries: header.entries.filter(({ name }) => names.has(name)) };
 }
 
-/** All shards are opened first, so that no save can take one away. Null where one already has. */
-async function readShards(
-  index: InputFile,
-  options: LoadOptions,
-): Promise<[string, Tensor][] | null> {
-  const { shards } = await readIndex(index);
-  const files: InputFile[] = [];
-  try {
+/**
+ * Gives `work` an index and all its shards, open, so that no save can take one away. Where one already
+ * has, it starts again from the new index.
+ */
+export async function withShards<T>(
+  path: string,
+  work: (index: Index, files: readonly InputFile[]) => Promise<T>,
+): Promise<T> {
+  const done = await InputFile.with(path, async (input) => {
+    const index = await readIndex(input);
+    const files: InputFile[] = [];
     try {
-      for (const shard of shards.keys())
-        files.push(await InputFile.open(join(dirname(index.path), shard)));
-    } catch (error) {
-      if (await index.isReplaced()) return null;
-      throw error;
+      try {
+        for (const shard of index.shards.keys())
+          files.push(await InputFile.open(join(dirname(path), shard)));
+      } catch (error) {
+        if (await input.isReplaced()) return undefined;
+        throw error;
+      }
+      return { result: await work(index, files) };
+    } finally {
+      for (const file of files) await file.close();
     }
+  });
+  return done ? done.result : withShards(path, work);
+}
+
+function readShards(path: string, options: LoadOptions): Promise<[string, Tensor][]> {
+  return withShards(path, async ({ shards, isByRank }, files) => {
+    if (isByRank)
+      throw badFile(
+        path,
+        'is a checkpoint with a file for each rank. Read it with readCheckpoint()',
+      );
     // A bad last shard should not cost the time to read all the others.
     const headers: Header[] = [];
     for (const [i, names] of [...shards.values()].entries())
-      headers.push(await listedIn(files[i], names, index.path, options));
+      headers.push(await listedIn(files[i], names, path, options));
     const tensors: [string, Tensor][][] = [];
     for (const [i, file] of files.entries())
       tensors.push(await readTensors(file, headers[i], options));
     return tensors.flat();
-  } finally {
-    for (const file of files) await file.close();
-  }
+  });
 }
 
 async function readWhole(file: Input, options: LoadOptions): Promise<[string, Tensor][]> {
   return readTensors(file, await readHeader(file, options.verify), options);
 }
 
-async function readAll(path: string, options: LoadOptions): Promise<[string, Tensor][]> {
-  const tensors = await InputFile.with(path, (file) =>
-    isIndex(path) ? readShards(file, options) : readWhole(file, options),
-  );
-  return tensors ?? readAll(path, options);
+function readAll(path: string, options: LoadOptions): Promise<[string, Tensor][]> {
+  if (isIndex(path)) return readShards(path, options);
+  return InputFile.with(path, (file) => readWhole(file, options));
 }
 
 /**

@@ -45,7 +45,7 @@ function gather(held: SavedTensor): Tensor {
   return asPartOfSave(() => keep(temporaries(() => splitAs(held.tensor, undefined).contiguous())));
 }
 
-function hold(where: string, tensors: StateDict): SavedTensor[] {
+export function hold(where: string, tensors: StateDict): SavedTensor[] {
   if (!isPlainObject(tensors))
     throw badArgument(
       where,
@@ -89,7 +89,7 @@ export function* chunksOf(
   }
 }
 
-function* contentsOf(
+export function* contentsOf(
   where: string,
   held: readonly SavedTensor[],
   metadata: Metadata,
@@ -150,7 +150,11 @@ async function cleanUp(folder: string): Promise<void> {
 /** Fills a save's temporary file. */
 type Fill = (atomic: AtomicWrite, held: readonly SavedTensor[]) => Promise<void>;
 
-async function writeFiles(path: string, held: readonly SavedTensor[], fill: Fill): Promise<void> {
+export async function writeFiles(
+  path: string,
+  held: readonly SavedTensor[],
+  fill: Fill,
+): Promise<void> {
   // An index names files beside itself, so it cannot be written to where a link leads.
   const atomic = new AtomicWrite(path, !isIndex(path));
   try {

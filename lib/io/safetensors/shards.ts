@@ -14,10 +14,15 @@ export function isIndex(path: string): boolean {
   return path.endsWith('.json');
 }
 
+/** In place of a `weight_map`, for a checkpoint that has a file for each rank. */
+export const RANK_FILES = 'flashtrace.rank_files';
+
 export interface Index {
   /** The names of the tensors, by the name of their shard. */
   readonly shards: ReadonlyMap<string, ReadonlySet<string>>;
   readonly metadata: Readonly<Record<string, unknown>>;
+  /** Whether each shard is a rank's file. The index then names no tensors. */
+  readonly isByRank?: boolean;
 }
 
 const isFileName = (name: unknown): name is string => PATH.test(name) && name === basename(name);
@@ -27,6 +32,13 @@ export async function readIndex(file: InputFile): Promise<Index> {
   if (size > MAX_HEADER_BYTES)
     throw badFile(path, `is past the limit of ${MAX_HEADER_BYTES >> 20} MiB for an index`);
   const index = parseObject(path, 'an index', await file.read(0, new Uint8Array(size)));
+  const files = index[RANK_FILES];
+  if (Array.isArray(files) && files.length > 0 && files.every(isFileName))
+    return {
+      shards: new Map(files.map((name) => [name, new Set()])),
+      metadata: {},
+      isByRank: true,
+    };
   if (!METADATA.test(index.weight_map))
     throw badFile(path, "is not an index: it needs a weight_map, from tensors' names to files");
   const shards = new Map<string, Set<string>>();
@@ -54,25 +66,46 @@ export interface Shard {
   readonly contents: Contents;
 }
 
+export function shardNames(index: string, count: number, tag?: string): string[] {
+  const digits = (number: number): string => String(number).padStart(5, '0');
+  const ending = `-of-${digits(count)}${tag ? `.${tag}` : ''}.safetensors`;
+  return Array.from({ length: count }, (_, i) => `${stemOf(index)}-${digits(i + 1)}${ending}`);
+}
+
 /** A first save uses the usual names. Later ones add a tag, so that no shard is ever overwritten. */
 function namesFor(atomic: AtomicWrite, count: number): string[] {
   const { target, folder, temp } = atomic;
-  const digits = (number: number): string => String(number).padStart(5, '0');
-  const names = (tag: string): string[] =>
-    Array.from(
-      { length: count },
-      (_, i) => `${stemOf(target)}-${digits(i + 1)}-of-${digits(count)}${tag}.safetensors`,
-    );
+  const usual = shardNames(target, count);
   const isFirst =
     atomic.concurrent().length === 1 &&
-    ![target, ...names('').map((name) => join(folder, name))].some(existsSync);
-  return names(isFirst ? '' : `.${temp.tag}`);
+    ![target, ...usual.map((name) => join(folder, name))].some(existsSync);
+  return isFirst ? usual : shardNames(target, count, temp.tag);
 }
 
 /** The shards that a save makes or replaces. When it is over, those that `index` does not list are removed. */
 interface Journal {
   readonly index: string;
   readonly shards: readonly string[];
+}
+
+export function encodeIndex(path: string, index: object): Uint8Array {
+  const text = Buffer.from(`${JSON.stringify(index, null, 2)}\n`);
+  if (text.length <= MAX_HEADER_BYTES) return text;
+  throw badFile(path, `would be past the limit of ${MAX_HEADER_BYTES >> 20} MiB for an index`);
+}
+
+/** Makes a save's journal, and its shards, empty. Gives their names. */
+export async function reserveShards(atomic: AtomicWrite, count: number): Promise<string[]> {
+  const { target, folder, temp } = atomic;
+  const old = await shardsOf(target);
+  const files = namesFor(atomic, count);
+  const shards = [...old, ...files];
+  const journal = JSON.stringify({ index: basename(target), shards });
+  createHidden(temp.journal, journal);
+  // All are made now, so that none can appear after a later save has cleared up for this one.
+  for (const file of files) writeFileSync(join(folder, file), '', { flag: 'wx' });
+  if (!temp.isPending) createHidden(temp.journal, journal);
+  return files;
 }
 
 /** Fills the shards, and then the temporary file of their index. */
@@ -82,23 +115,14 @@ export async function writeShards(
   metadata: Metadata,
 ): Promise<void> {
   const { target, folder, temp } = atomic;
-  const old = await shardsOf(target);
-  const files = namesFor(atomic, shards.length);
+  const files = await reserveShards(atomic, shards.length);
   const index = {
     metadata: { total_size: shards.reduce((sum, { bytes }) => sum + bytes, 0), ...metadata },
     weight_map: Object.fromEntries(
       shards.flatMap(({ names }, i) => names.map((name) => [name, files[i]])),
     ),
   };
-  const text = Buffer.from(`${JSON.stringify(index, null, 2)}\n`);
-  if (text.length > MAX_HEADER_BYTES)
-    throw badFile(target, `would be past the limit of ${MAX_HEADER_BYTES >> 20} MiB for an index`);
-
-  const journal = JSON.stringify({ index: basename(target), shards: [...old, ...files] });
-  createHidden(temp.journal, journal);
-  // All are made now, so that none can appear after a later save has cleared up for this one.
-  for (const file of files) writeFileSync(join(folder, file), '', { flag: 'wx' });
-  if (!temp.isPending) createHidden(temp.journal, journal);
+  const text = encodeIndex(target, index);
   for (const [i, { contents }] of shards.entries()) {
     await writeContents(join(folder, files[i]), contents);
     // To other machines, this shows that the save is alive.
