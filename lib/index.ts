@@ -39,6 +39,7 @@ export * from './profiler';
 export * from './info';
 
 export type { Mesh, PartitionSpec } from './backend/world/mesh';
+export { mixExperts, type Expert, type Routing } from './distributed/experts';
 export { markSharding } from './distributed/sharding';
 export { mesh, setGlobalMesh } from './ops/sharding/marks';
 

@@ -32,6 +32,23 @@ withMpi('sharding rules on a 2 × 2 mesh', () => {
     );
   });
 
+  it("gather the next layer's weights under this one's products, in both passes", () => {
+    const SHORT = {
+      allGather: 'gather',
+      collectiveWait: 'wait',
+      reduceScatter: 'reduce',
+      linear: 'x',
+      matmul: 'x',
+    };
+    for (const kernels of ranks[0].layered.prefetched) {
+      assert.equal(
+        kernels.flatMap((name) => SHORT[name] ?? []).join(' '),
+        'gather wait gather x wait gather x wait x ' +
+          'gather wait gather x x reduce wait x x reduce x reduce',
+      );
+    }
+  });
+
   it("keep within twice one process's error under autocast", () => {
     const { alone, sharded } = ranks[0].layered.errors;
     assert.ok(sharded <= 2 * alone, `${sharded} against ${alone}`);
@@ -53,7 +70,7 @@ withMpi('sharding rules on a 2 × 2 mesh', () => {
     clash: /^NOT_SUPPORTED add has no sharding rule for y with dim 1 .* beside another dim/,
     meshes: /^INVALID_ARGUMENT add: y must be on the mesh of x/,
     shapes: /^SHAPE_MISMATCH add: shapes \[4\] and \[2\]/,
-    sequence: /^SHAPE_MISMATCH .* k's heads must be a multiple of 4, since .* sequence .* got 2/,
+    sequence: /^NOT_SUPPORTED .* for dropout in a ring over 'data' and 'model'. Turn it off/,
     groups: /^SHAPE_MISMATCH attention: dim 2 of k must be a multiple of 2/,
     overflow: /^INVALID_ARGUMENT int32 overflow/,
     write: /^INVALID_ARGUMENT copy_: the target must be other than a part of a fully sharded/,
@@ -83,6 +100,7 @@ withMpi('the collectives', () => {
             [rank, 10 + rank],
             [1, 2],
           ],
+          sendRecv: [gathered[1 - rank], [2 - rank, 2 - rank]],
         }),
       );
     });

@@ -1,11 +1,12 @@
 import assert from 'node:assert/strict';
-import { mkdtempSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
+import { mkdtempSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import * as ft from 'flashtrace';
 import { MAIN, succeeds, TEXT, TINY } from '../cli/support.mjs';
 import { runNode } from '../support/process.mjs';
-import { assertClose, attempt, mpirun, onRanks, withMpi } from '../support/ranks.mjs';
+import { assertClose, attempt, mpirun, onRanks, withMpi, WITHIN_1E_5 } from '../support/ranks.mjs';
+import { train, transformer, weightsOf } from './jobs/training.mjs';
 
 withMpi('a job of several ranks', () => {
   let folder;
@@ -37,6 +38,45 @@ withMpi('a job of several ranks', () => {
       savers.map(({ unwritable }) => unwritable),
       ['BAD_FILE', 'DISTRIBUTED', 'DISTRIBUTED', 'DISTRIBUTED'],
     );
+  });
+
+  it('saves a file for each of 4 ranks, which another mesh and one process go on from', async () => {
+    const path = join(folder, 'run.json');
+    const savers = onRanks(4, 'state.saveByRank', path);
+    const { losses: before, weights: saved } = savers[0];
+    const alone = train('batch', 'cpu', {});
+    for (const [size, sharded] of [
+      [2, true],
+      [1, false],
+    ]) {
+      const [{ losses, weights }] = onRanks(size, 'state.resume', {
+        from: path,
+        steps: 7,
+        sharded,
+      });
+      assertClose([...before, ...losses], alone.losses, 'a loss', WITHIN_1E_5);
+      assertClose(weights, alone.weights);
+    }
+
+    // The saves that failed have left the third whole, and nothing else.
+    assert.match(savers[0].noFolder, /cannot be written/);
+    assert.match(savers[3].noFolder, /rank 0 could not write/);
+    assert.match(savers[2].changed, /changed while it was being saved/);
+    assert.match(savers[1].changed, /rank 2 could not write its file/);
+    const files = readdirSync(folder).filter((name) => name !== 'run.json');
+    assert.equal(files.length, 4);
+    const { states, data } = await ft.readCheckpoint(path);
+    const { model } = transformer('cpu');
+    model.loadStateDict(states.model);
+    assert.deepEqual([data, weightsOf(model)], [3, saved]);
+
+    const last = join(folder, files.sort()[3]);
+    const shards = await ft.load(last);
+    assert.deepEqual(shards['model.blocks.0.query.weight'].shape, [16, 16]);
+    await assert.rejects(ft.load(path), /a file for each rank. Read it with readCheckpoint/);
+    await assert.rejects(ft.readCheckpoint(last), /is one rank's file/);
+    writeFileSync(path, JSON.stringify({ 'flashtrace.rank_files': files.slice(0, 3) }));
+    await assert.rejects(ft.readCheckpoint(path), /shards do not fill 'model\./);
   });
 
   it('takes overlapping saves in turn, and refuses other collectives meanwhile', () => {

@@ -6,43 +6,11 @@ import type { Settings } from '../settings';
 import { Decoder, type DecoderParts } from './decoder';
 import { ACTIVATIONS, randomParameter, type Activation } from './layers';
 
-/** Each token's experts and their weights, both `[tokens, chosen]`. */
-export interface Routing {
-  readonly indices: ft.Tensor;
-  readonly weights: ft.Tensor;
-}
-
-/** Sorts the rows of `x` by expert, applies each expert to its own, and sums each token's results. */
-export function mix(
-  x: ft.Tensor,
-  { indices, weights }: Routing,
-  apply: (expert: number, rows: ft.Tensor) => ft.Tensor,
-): ft.Tensor {
-  const [tokens, chosen] = indices.shape;
-  const experts = indices.dataSync() as Int32Array;
-  const order = Int32Array.from(experts.keys()).sort((a, b) => experts[a] - experts[b] || a - b);
-  const places = new Int32Array(order.length);
-  const counts = new Map<number, number>();
-  order.forEach((slot, place) => {
-    places[slot] = place;
-    counts.set(experts[slot], (counts.get(experts[slot]) ?? 0) + 1);
-  });
-  const rowsOf = (table: ft.Tensor, rows: Int32Array): ft.Tensor =>
-    ft.embedding(ft.tensor(rows, { device: x.device }), table);
-  const groups = rowsOf(
-    x,
-    order.map((slot) => Math.floor(slot / chosen)),
-  ).split([...counts.values()]);
-  const results = ft.cat([...counts.keys()].map((expert, i) => apply(expert, groups[i])));
-  const weighted = rowsOf(results, places).view([tokens, chosen, -1]).mul(weights.unsqueeze(-1));
-  return weighted.sum(1).to(x.dtype);
-}
-
 export const chosenCount = (settings: Settings, experts: number): number =>
   settings.get('num_experts_per_tok', wholeNumber(1, experts));
 
 /** Takes the likeliest experts. With `normalise`, their weights add up to 1. */
-export function routeBySoftmax(logits: ft.Tensor, chosen: number, normalise: boolean): Routing {
+export function routeBySoftmax(logits: ft.Tensor, chosen: number, normalise: boolean): ft.Routing {
   const { values, indices } = logits.softmax(-1, { dtype: 'float32' }).topk(chosen);
   return { indices, weights: normalise ? values.div(values.sum(-1, { keepdim: true })) : values };
 }
@@ -60,11 +28,11 @@ export class Experts extends ft.nn.Module {
     this.activation = settings.choose('hidden_act', ACTIVATIONS);
   }
 
-  forward(x: ft.Tensor, routing: Routing): ft.Tensor {
-    const [ups, downs] = [this.gate_up_proj.unbind(0), this.down_proj.unbind(0)];
-    return mix(x, routing, (expert, rows) => {
-      const [gate, up] = ft.linear(rows, ups[expert]).split(downs[expert].shape[1], 1);
-      return ft.linear(this.activation(gate).mul(up), downs[expert]);
+  forward(x: ft.Tensor, routing: ft.Routing): ft.Tensor {
+    const stacked = [this.gate_up_proj, this.down_proj];
+    return ft.mixExperts(x, routing, stacked, (rows, gateUp, down) => {
+      const [gate, up] = ft.linear(rows, gateUp).split(down.shape[1], 1);
+      return ft.linear(this.activation(gate).mul(up), down);
     });
   }
 }

@@ -2,7 +2,7 @@
 import * as ft from '../..';
 import type { Heads, LayerContext } from '../blocks/attention';
 import { DecoderLayer } from '../blocks/decoder';
-import { chosenCount, Experts, MixtureDecoder, type Routing } from '../blocks/experts';
+import { chosenCount, Experts, MixtureDecoder } from '../blocks/experts';
 import {
   ACTIVATIONS,
   denseMlp,
@@ -118,7 +118,7 @@ class GroupedMixture extends ft.nn.Module {
   }
 
   /** A group ranks by its two best experts. The bias steers the choice, and not the weights. */
-  private route(tokens: ft.Tensor): Routing {
+  private route(tokens: ft.Tensor): ft.Routing {
     const { groups, chosenGroups, chosen, gain, normalise } = this.choice;
     const range = (length: number): ft.Tensor => ft.arange(length, { device: tokens.device });
     const scores = ft

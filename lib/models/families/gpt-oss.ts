@@ -2,7 +2,7 @@
 import * as ft from '../..';
 import { Attention, headsOf, slidingLayers } from '../blocks/attention';
 import { DecoderLayer } from '../blocks/decoder';
-import { chosenCount, mix, MixtureDecoder, routeBySoftmax } from '../blocks/experts';
+import { chosenCount, MixtureDecoder, routeBySoftmax } from '../blocks/experts';
 import { randomParameter } from '../blocks/layers';
 import { Rope, ropeValues } from '../blocks/rope';
 import { KINDS } from '../checks';
@@ -43,22 +43,20 @@ class Mixture extends ft.nn.Module {
       this.chosen,
       true,
     );
-    const [ups, downs] = [experts.gate_up_proj, experts.down_proj].map((stack) =>
-      stack.transpose(1, 2).unbind(0),
-    );
-    const [upBiases, downBiases] = [
-      experts.gate_up_proj_bias.unbind(0),
-      experts.down_proj_bias.unbind(0),
+    const stacked = [
+      ...[experts.gate_up_proj.transpose(1, 2), experts.gate_up_proj_bias],
+      ...[experts.down_proj.transpose(1, 2), experts.down_proj_bias],
     ];
-    return mix(tokens, routing, (expert, rows) => {
+    const expert: ft.Expert = (rows, gateUp, gateUpBias, down, downBias) => {
       const [wide, up] = ft
-        .linear(rows, ups[expert], upBiases[expert])
-        .view([rows.shape[0], -1, 2])
+        .linear(rows, gateUp, gateUpBias)
+        .view([rows.shape[0], down.shape[1], 2])
         .unbind(2);
       const gate = wide.minimum(limit);
       const hidden = gate.mul(gate.mul(alpha).sigmoid()).mul(up.clamp(-limit, limit).add(1));
-      return ft.linear(hidden, downs[expert], downBiases[expert]);
-    }).view(x.shape);
+      return ft.linear(hidden, down, downBias);
+    };
+    return ft.mixExperts(tokens, routing, stacked, expert).view(x.shape);
   }
 }
 

@@ -80,6 +80,16 @@ export const scatterSum = register({
     expectShape('scatterSum', 'rows', rows, gatheredShape(shape, indices));
     return { shape, dtype: rows.dtype };
   },
+  // Each rank adds up its own rows, where the indices' first dim is split.
+  sharding: byDims(({ indices }) => {
+    const places = broadcastOf(indices);
+    const labels = places.map((_, dim) => (dim === 0 ? 'index' : undefined));
+    return {
+      args: { rows: labels, indices: (index) => broadcasting(index.shape, places, labels) },
+      out: [],
+      sums: 'index',
+    };
+  }),
   launches: ({ rows, indices }, out) => ({
     kernel: 'ScatterSum',
     tensors: [out, rows, ...indices],

@@ -16,6 +16,8 @@ import { gather, scatterSum } from './lookup';
 import { dimOf, expectLayout, indexOperand, operand } from '../shared/operands';
 import { searchsorted } from './sorting';
 import { scatterAs } from './scatter';
+import { numbered } from '../sharding/labels';
+import { byDims, elementwise } from '../sharding/rules';
 
 /** A list of indices into `dim`, where a scalar counts as a list of one. */
 function listFor(name: string, x: Tensor, index: Tensor): Tensor {
@@ -95,6 +97,7 @@ const checkedBelowOp = registerBody({
   name: 'checkedBelow',
   schema: { x: 'tensor', limit: 'size' },
   meta: ({ x }) => ({ shape: x.shape, dtype: indexOperand('checkedBelow', 'x', x).dtype }),
+  sharding: elementwise,
   body: ({ x, limit }, at) => checked(load(x, at), Math.min(limit, 2 ** 31 - 1)),
 });
 
@@ -110,6 +113,7 @@ const oneHotOp = registerBody({
     expectDtype('oneHot', 'x', x, 'int32');
     return { shape: [...x.shape, numClasses], dtype: 'int32' };
   },
+  sharding: elementwise,
   body: ({ x, numClasses }, at) =>
     checked(load(x, at.slice(0, -1)), numClasses).eq(at[at.length - 1]),
 });
@@ -155,6 +159,10 @@ const selectSlices = registerBody({
     expectLayout('indexSelect', 'index', index, index.ndim === 1, 'a vector');
     return { shape: x.shape.with(dimOf('indexSelect', x, dim), index.shape[0]), dtype: x.dtype };
   },
+  sharding: byDims(({ x, dim }) => ({
+    args: { x: numbered(x.shape, dim), index: [dim] },
+    out: numbered(x.shape),
+  })),
   body: ({ x, dim, index }, at) =>
     load(x, at.with(dim, checked(load(index, [at[dim]]), x.shape[dim]))),
   saves: ['index'],

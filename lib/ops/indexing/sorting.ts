@@ -115,6 +115,10 @@ const searchOp = registerBody({
     expectLayout('searchsorted', 'sorted', sorted, fits, expected);
     return { shape: values.shape, dtype: 'int32' };
   },
+  sharding: byDims(({ sorted, values }) => ({
+    args: { sorted: numbered(sorted.shape, -1), values: numbered(values.shape) },
+    out: numbered(values.shape),
+  })),
   body({ sorted, values, right }, at) {
     const [row, length] = [at.slice(0, sorted.shape.length - 1), sorted.shape.at(-1) as number];
     const value = load(values, at);

@@ -11,7 +11,8 @@ import { float, fold, load, select } from '../../ir/trace';
 import { arange } from '../creation';
 import { where } from '../pointwise/binary';
 import { noteSlice } from '../pointwise/in-place';
-import { alongDim } from '../sharding/rules';
+import { numbered } from '../sharding/labels';
+import { alongDim, byDims } from '../sharding/rules';
 import { registerBody } from '../shared/bodies';
 import { expectLayout } from '../shared/operands';
 import { padDim } from './padding';
@@ -69,6 +70,10 @@ const diagonal = register({
     ];
     return stridedSpec(x, shape, strides, row * down + column * across);
   },
+  sharding: byDims(({ x }) => {
+    const labels = numbered(x.shape, -2, -1);
+    return { args: { x: labels }, out: labels };
+  }),
   backward(grad, { x, offset }) {
     const [rows, columns] = x.shape.slice(-2);
     const [dim, first] = [grad.ndim - 1, Math.min(Math.max(-offset, 0), rows)];
@@ -107,6 +112,7 @@ export const unfold = register({
     const strides = [...x.strides.with(dim, stride * Math.min(step, length)), stride * dilation];
     return stridedSpec(x, [...x.shape.with(dim, count), size], strides, 0);
   },
+  sharding: alongDim,
   backward: (grad, { x, dim, step, dilation }): { x: Tensor } => ({
     x: sumWindows({
       x: grad,

@@ -8,7 +8,8 @@ import { defineMethods, type Tensor } from '../../core/tensor';
 import { eachLine } from '../../ir/launch';
 import { fold, int, like, load, select, store } from '../../ir/trace';
 import { pad } from '../layout/padding';
-import { alongDim } from '../sharding/rules';
+import { numbered } from '../sharding/labels';
+import { alongDim, byDims } from '../sharding/rules';
 import { registerBody } from '../shared/bodies';
 import { expectHeld } from '../shared/elementwise';
 import { dimOf } from '../shared/operands';
@@ -36,6 +37,10 @@ const recurrence = register({
     if (terms) expectShape('recurrence', 'terms', terms, x.shape, 'like x');
     return { shape: x.shape, dtype: productDtype(x) };
   },
+  sharding: byDims(({ x, dim }) => {
+    const labels = numbered(x.shape, dim);
+    return { args: { x: labels, terms: labels }, out: labels };
+  }),
   launches: ({ x, dim, start, reverse, terms }, out) =>
     eachLine(x.shape, dim, (line) =>
       fold(x.shape[dim], [like(out, start)], (turn, last) => {
@@ -60,6 +65,10 @@ const prod = registerBody({
   meta: ({ x, dim }) => ({
     shape: x.shape.toSpliced(dimOf('prod', x, dim), 1),
     dtype: productDtype(x),
+  }),
+  sharding: byDims(({ x, dim }) => {
+    const labels = numbered(x.shape, dim);
+    return { args: { x: labels }, out: labels.toSpliced(dim, 1) };
   }),
   body: ({ x, dim }, at) =>
     fold(x.shape[dim], [like(x, 1)], (i, product) => [

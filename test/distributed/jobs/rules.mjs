@@ -61,6 +61,22 @@ export const CASES = {
     [QKV, QKV],
     (q, kv) => ft.attention(q, kv, kv, { bias: ft.full([4], -1e9) }),
   ],
+  products: [[CUBE], (x) => x.cumprod(1).prod(1)],
+  windows: [[CUBE], (x) => x.unfold(2, 3, 2).diagonal(0, 2, 3)],
+  slices: [[CUBE, [4]], (x, y) => x.indexAdd(1, ids(y, 4), x.indexSelect(1, ids(y.add(1), 4)))],
+  searches: [
+    [CUBE, CUBE],
+    (x, y) => y.mul(ft.oneHot(ft.searchsorted(x.sort().values, y), 9).narrow(3, 2, 3).sum(3)),
+  ],
+  experts: [
+    [[8, 4], [8, 4], QKV.slice(1), [4, 4]],
+    (x, logits, ...stacked) => {
+      // In some rounds only half of the experts get tokens, so some ranks have nothing to do.
+      const { values: weights, indices } = logits.topk(2);
+      const routing = { weights, indices: indices.remainder(logits.sum().item() > 0 ? 2 : 4) };
+      return ft.mixExperts(x, routing, stacked, (...args) => ft.linear(...args).tanh());
+    },
+  ],
   'one key head': [[QKV, [4, 4, 1, 4]], (q, kv) => ft.attention(q, kv, kv, { causal: true })],
 };
 
@@ -151,10 +167,11 @@ function reshard(rounds) {
 export function collectives(device) {
   const { rank, size } = ft.distributed.init({ device });
   const ranks = [...Array(size).keys()];
-  const each = ['allReduce', 'allGather', 'reduceScatter', 'allToAll'].map((name) => {
+  const each = ['allReduce', 'allGather', 'reduceScatter', 'allToAll', 'sendRecv'].map((name) => {
     const values = ranks.map((part) => 10 * rank + part);
     const x = ft.tensor(values, { device, dtype: 'bfloat16', requiresGrad: true });
-    const out = ft.ops[name]({ x, ranks });
+    const peers = name === 'sendRecv' && { to: 1 - rank, from: 1 - rank };
+    const out = ft.ops[name]({ x, ranks, ...peers });
     out.backward(ft.full(out.shape, rank + 1, { device }));
     return [name, [out.toArray(), x.grad.toArray()]];
   });
@@ -179,10 +196,10 @@ function ownShards() {
 function refusals() {
   const mesh = ft.mesh({ data: 2, model: 2 });
   const split = (shape, ...spec) => ft.markSharding(ft.zeros(shape), mesh, spec);
-  const attend = (heads, kvHeads, partitionSpec) => {
+  const attend = (heads, kvHeads, partitionSpec, dropout) => {
     const kv = ft.zeros([2, 8, kvHeads, 4]);
     ft.setGlobalMesh(mesh);
-    return ft.attention(ft.zeros([2, 8, heads, 4]), kv, kv, { partitionSpec });
+    return ft.attention(ft.zeros([2, 8, heads, 4]), kv, kv, { partitionSpec, dropout });
   };
   const { value } = ft.distributed.fullyShard(new Holder(ft.zeros([4])), mesh, 'data');
   const attempts = {
@@ -193,7 +210,7 @@ function refusals() {
     meshes: () =>
       split([4], 'data').add(ft.markSharding(ft.zeros([4]), ft.mesh({ all: 4 }), ['all'])),
     shapes: () => split([4], 'data').add(ft.zeros([2])),
-    sequence: () => attend(4, 2, [null, ['data', 'model'], null, null]),
+    sequence: () => attend(4, 2, [null, ['data', 'model'], null, null], 0.1),
     groups: () => attend(6, 3, [null, null, 'model', null]),
     overflow: () =>
       split([2], 'data')
@@ -264,7 +281,10 @@ function layered() {
   };
   const alone = errorOn(whole);
   ft.distributed.fullyShard(model, mesh, 'data');
-  return { ops, errors: { alone, sharded: errorOn(x) } };
+  // The names that a run queues, in order.
+  const queued = () => ft.explain(gradientOn)(x).kernelsPerGraph[0];
+  const prefetched = [queued(), ft.autocast('bfloat16', queued)];
+  return { ops, prefetched, errors: { alone, sharded: errorOn(x) } };
 }
 
 export function all(rounds) {

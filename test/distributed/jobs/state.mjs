@@ -27,6 +27,31 @@ export async function resume({ from, to, steps, sharded = true }) {
   return { losses, weights: weightsOf(parts.model), unwritable };
 }
 
+/**
+ * Takes 3 steps on a 2 × 2 mesh, and saves a file for each rank after each. Gives what went wrong with
+ * saves that cannot be written, at the index and in rank 2 alone.
+ */
+export async function saveByRank(path) {
+  const { rank } = ft.distributed.init({ device: 'cpu' });
+  ft.manualSeed(1);
+  const mesh = ft.mesh({ fsdp: 2, model: 2 });
+  const run = transformer('cpu', mesh, { batch: 'fsdp', stored: 'fsdp', heads: 'model' });
+  const parts = { model: run.model, optimizer: run.optimizer };
+  const losses = [];
+  for (const step of [1, 2, 3]) {
+    losses.push(stepOf(run)(...run.draw()).item());
+    await ft.saveCheckpoint(path, parts, { data: step });
+  }
+  const weights = weightsOf(run.model);
+  const messageOf = (saving) => saving.catch(({ message }) => message);
+  const noFolder = await messageOf(ft.saveCheckpoint(join(path, 'inside.json'), parts));
+  const saving = messageOf(ft.saveCheckpoint(path, parts, { data: 4 }));
+  if (rank === 2)
+    for (const weight of Object.values(run.model.stateDict()))
+      ft.distributed.shardOf(weight).zero_();
+  return { losses, weights, noFolder, changed: await saving };
+}
+
 /** Two sharded saves at once, of 1s and 2s and then of 3s and 4s. */
 export async function overlap(path) {
   const mesh = ft.mesh({ fsdp: ft.distributed.init({ device: 'cpu' }).size });

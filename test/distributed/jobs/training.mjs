@@ -119,6 +119,53 @@ function factored(device, mesh, plan) {
   return { ...run, optimizer };
 }
 
+/** Three heads, so that the ranks cannot share them out, and documents that are causal within. */
+function ring(device, mesh) {
+  const model = new ft.nn.Sequential(new ft.nn.Linear(WIDTH, 36), new ft.nn.Linear(12, WIDTH));
+  const [project, mix] = model.to(device).modules().slice(1);
+  const split = (x) =>
+    mesh ? ft.markSharding(x, mesh, [null, 'context', null].slice(0, x.ndim)) : x;
+  return {
+    model,
+    optimizer: new ft.optim.SGD(model.parameters(), { lr: 0.3, momentum: 0.9 }),
+    draw: () =>
+      [ft.randn([2, 20, WIDTH], { device }), ft.rand([2, 20], { device }).lt(0.15).cumsum(1)].map(
+        split,
+      ),
+    lossOf(x, documents) {
+      const maskMod = (b, h, q, k) => documents.at(b, q).eq(documents.at(b, k)).and(q.ge(k));
+      const qkv = project.forward(x).view([2, 20, 9, 4]).split(3, 2);
+      return ft.mseLoss(mix.forward(ft.attention(...qkv, { maskMod }).flatten(2)), x);
+    },
+  };
+}
+
+class Mixture extends ft.nn.Module {
+  router = new ft.nn.Linear(WIDTH, 8);
+  up = new ft.nn.Parameter(ft.randn([8, 16, WIDTH]).mul(0.2));
+  down = new ft.nn.Parameter(ft.randn([8, WIDTH, 16]).mul(0.2));
+
+  forward(x) {
+    const { values: weights, indices } = this.router.forward(x).softmax().topk(2);
+    const expert = (rows, up, down) => ft.linear(ft.gelu(ft.linear(rows, up)), down);
+    return ft.mixExperts(x, { indices, weights }, [this.up, this.down], expert);
+  }
+}
+
+function experts(device, mesh, { tokens }) {
+  const model = new Mixture().to(device);
+  for (const stacked of mesh ? [model.up, model.down] : [])
+    ft.markSharding(stacked, mesh, ['expert', null, null]);
+  const split = (x) => (mesh ? ft.markSharding(x, mesh, [tokens, null]) : x);
+  return {
+    model,
+    optimizer: new ft.optim.SGD(model.parameters(), { lr: 0.3, momentum: 0.9 }),
+    draw: () => [split(ft.randn([12, WIDTH], { device }))],
+    lossOf: (x) => ft.mseLoss(model.forward(x), x),
+    readsToHost: true,
+  };
+}
+
 const line = (axis) => (size) => ({ [axis]: size });
 const grid = (outer, inner) => (size) => ({
   [outer]: Math.ceil(size / 2),
@@ -133,6 +180,9 @@ export const RUNS = {
   fullyShard: [line('fsdp'), transformer, { batch: 'fsdp', stored: 'fsdp' }],
   heads: [line('model'), transformer, { heads: 'model' }],
   sequence: [line('context'), transformer, { sequence: 'context' }],
+  'a ring with a document mask': [line('context'), ring],
+  'experts whose tokens travel': [line('expert'), experts, { tokens: 'expert' }],
+  'experts that sum their results': [grid('data', 'expert'), experts, { tokens: 'data' }],
   'batch and heads': [grid('data', 'model'), transformer, { batch: 'data', heads: 'model' }],
   'sequence and heads': [
     grid('context', 'model'),
@@ -166,9 +216,10 @@ export function train(name, device, { size, compiled }) {
   const [axesFor, build, plan] = RUNS[name];
   ft.manualSeed(1);
   const run = build(device, size && ft.mesh(axesFor(size)), plan);
-  const step = compiled ? ft.compile(stepOf(run), { fullgraph: true }) : stepOf(run);
+  const fullgraph = !run.readsToHost;
+  const step = compiled ? ft.compile(stepOf(run), { fullgraph }) : stepOf(run);
   const losses = Array.from({ length: STEPS }, () => step(...run.draw()).item());
-  return { losses, weights: weightsOf(run.model), stats: step.stats };
+  return { losses, weights: weightsOf(run.model), stats: fullgraph ? step.stats : undefined };
 }
 
 /** The buckets are small, so that there are several. */
