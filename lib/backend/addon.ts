@@ -114,11 +114,15 @@ function remedyFor(backend: BackendName, reason: string): string {
   return `It needs ROCm ${runtime[1]} on the loader's path. For another version, run "npm run build -- --hip" in ${ROOT}`;
 }
 
+/** `explain` gives a sentence to add to an addon's `DISTRIBUTED` error, which names the rank at fault. */
+export const distributedErrors: { explain?: () => string | undefined } = {};
+
 /** The addons throw plain errors with a `code`. */
 export function translated(error: unknown): unknown {
   if (error instanceof FlashtraceError || !(error instanceof Error && 'code' in error))
     return error;
-  return new FlashtraceError(error.code as ErrorCode, error.message);
+  const more = error.code === 'DISTRIBUTED' && distributedErrors.explain?.();
+  return new FlashtraceError(error.code as ErrorCode, error.message + (more ? `. ${more}` : ''));
 }
 
 export function translating<T>(native: object): T {

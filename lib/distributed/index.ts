@@ -1,3 +1,3 @@
 export type { World } from '../backend/world/world';
-export { barrier, init, type InitOptions } from './init';
+export { barrier, currentWorld, init, type InitOptions } from './init';
 export { fromShard, fullyShard, partitionSpecOf, shardOf } from './sharding';

@@ -1,19 +1,21 @@
+import { randomBytes } from 'node:crypto';
+import { hostname } from 'node:os';
+import { distributedErrors } from '../backend/addon';
 import { backendOf, canonical, type Device } from '../backend/device';
 import { badArgument, FlashtraceError } from '../backend/errors';
 import { rankInfoOf } from '../backend/world/launcher';
+import { Monitor } from '../backend/world/monitor';
 import { job, joinWorld, type Engine, type World } from '../backend/world/world';
 import { expect, KINDS, numberThat, oneOf, readOptions } from '../core/checks';
 import { breakGraph } from '../core/mode';
-import { temporaries } from '../core/scope';
-import { allGather } from '../ops/collectives';
 import { bestDevice, ownGpu } from '../ops/devices';
 import { getRngState, setRngState } from '../ops/random/generator';
-import { tensor } from '../ops/host/data';
+import { exchange, exchangeText } from './exchange';
 
 export interface InitOptions {
   /** `'cuda'` and `'hip'` give each rank of a machine its own GPU in turn. By default, `bestDevice()`'s kind. */
   device?: Device;
-  /** By default NCCL, and MPI on the CPU or where ranks share a GPU. */
+  /** By default NCCL, and MPI on the CPU or where ranks share a GPU. If one is given, even a single rank runs its collectives. */
   engine?: Engine;
   /** Seconds that a rank waits for the others. By default FLASHTRACE_TIMEOUT, or else 600. */
   timeout?: number;
@@ -22,6 +24,7 @@ export interface InitOptions {
 }
 
 const WHERE = 'distributed.init';
+const LOOPBACK = '127.0.0.1';
 const TIMEOUT = numberThat(
   'a number of seconds, above 0 and at most 1e6',
   (t) => t > 0 && t <= 1e6,
@@ -44,15 +47,22 @@ function deviceFor(given: Device): Device {
   return ownGpu(given);
 }
 
-/** What each rank passed, one after another. It returns once all have called it. */
-export function exchange(values: Int32Array): Int32Array {
-  const { world } = job;
-  if (!world || world.size === 1) return values;
-  const ranks = [...Array(world.size).keys()];
-  return temporaries(
-    () =>
-      allGather({ x: tensor(values, { device: world.device }), ranks }).dataSync() as Int32Array,
+/** It listens beyond this machine only if the job has others. */
+function startMonitor({ rank, size }: World): Monitor {
+  const machines = exchangeText(hostname());
+  const isLocal = new Set(machines).size === 1;
+  const secret = randomBytes(16).toString('hex');
+  const server =
+    rank === 0 &&
+    new Monitor(rank, size, { host: isLocal ? LOOPBACK : undefined, port: 0, token: secret });
+  const [port, token] = exchangeText(server ? `${server.connectedPort()} ${secret}` : '')[0].split(
+    ' ',
   );
+  if (server) return server;
+  const host = isLocal ? LOOPBACK : (process.env.MASTER_ADDR ?? machines[0]);
+  const client = new Monitor(rank, size, { host, port: Number(port), token });
+  client.connectedPort();
+  return client;
 }
 
 /** A process's own seed is random, and would give each rank other weights. */
@@ -73,8 +83,15 @@ function shareSeed(): void {
 }
 
 /**
- * Joins the processes that mpirun, srun or torchrun started; with none of them, it is a world of one.
- * Call it before anything random is drawn. A later call, with no options, gives the same world.
+ * Joins the processes that mpirun, srun or torchrun started. With no launcher, the world has one rank.
+ * A later call, with no options, gives the same world.
+ *
+ * Every rank takes rank 0's seed, so call it before making a model. It throws if the ranks have already
+ * drawn random numbers from different seeds. With MPI, call it on the main thread.
+ *
+ * To start ranks by hand, set `RANK`, `WORLD_SIZE`, `LOCAL_RANK`, `MASTER_ADDR` and `MASTER_PORT` (29500
+ * by default), and give each job its own `FLASHTRACE_JOB`. Under torchrun it needs PyTorch 2.2 or later.
+ * `FLASHTRACE_NCCL` or `FLASHTRACE_RCCL` names the library's file.
  */
 export function init(options?: InitOptions): World {
   const { device, engine, timeout, bucketBytes } = readOptions(WHERE, options, OPTIONS);
@@ -88,8 +105,16 @@ export function init(options?: InitOptions): World {
     throw badArgument(WHERE, 'engine', "'mpi' on the CPU", engine);
   const world = joinWorld(rankInfo, own, engine, timeout ?? defaultTimeout());
   job.bucketBytes = bucketBytes ?? job.bucketBytes;
-  if (world.size > 1) shareSeed();
+  if (world.size === 1) return world;
+  const monitor = (job.monitor = startMonitor(world));
+  distributedErrors.explain = () => monitor.diagnose();
+  shareSeed();
   return world;
+}
+
+/** The world that `init` has joined, or undefined if it has not been called. */
+export function currentWorld(): World | undefined {
+  return job.world;
 }
 
 /** Returns once every rank has called it. */

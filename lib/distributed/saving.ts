@@ -3,7 +3,7 @@ import { backendOf } from '../backend/device';
 import { FlashtraceError } from '../backend/errors';
 import { job } from '../backend/world/world';
 import type { RngState } from '../ops/random/generator';
-import { exchange } from './init';
+import { exchange } from './exchange';
 
 /** Runs collectives that are a save's own. */
 export function asPartOfSave<T>(fn: () => T): T {

@@ -25,6 +25,9 @@ function shardInPlace(where: string, member: Tensor, wanted: Sharding): void {
 /**
  * Splits a tensor that is the same on every rank, or splits a sharded one another way. The result has
  * the same shape, and holds this rank's part. A parameter or a buffer is changed in place.
+ *
+ * Each split dim must be a multiple of its number of ranks. Of several axes for one dim, the first is
+ * outermost. A tensor that is not sharded must be the same on every rank.
  */
 export function markSharding<T extends Tensor>(
   tensor: T,
@@ -40,7 +43,7 @@ export function markSharding(tensor: Tensor, mesh: Mesh, partitionSpec: Partitio
   return tensor;
 }
 
-/** The sharded tensor of which `shard` is this rank's part, on the same memory. */
+/** The sharded tensor of which `shard` is this rank's part, on the same memory. All the parts must have one shape. */
 export function fromShard(shard: Tensor, mesh: Mesh, partitionSpec: PartitionSpec): Tensor {
   const where = 'distributed.fromShard';
   if (expectTensor(where, 'shard', shard).sharding)
@@ -54,7 +57,7 @@ export function shardOf(tensor: Tensor): Tensor {
   return localOf(expectTensor('distributed.shardOf', 'tensor', tensor));
 }
 
-/** All null for a tensor that every rank has whole. */
+/** How a tensor is split. The spec is all null for a tensor that every rank has whole. */
 export function partitionSpecOf(tensor: Tensor): PartitionSpec {
   const { sharding, shape } = expectTensor('distributed.partitionSpecOf', 'tensor', tensor);
   return specOf(sharding ?? shape.map(() => undefined));
@@ -63,6 +66,10 @@ export function partitionSpecOf(tensor: Tensor): PartitionSpec {
 /**
  * Splits each parameter, and with it its gradient and optimizer state, along its first whole dim that
  * divides. An op gathers it for each use. One with no such dim stays as it is.
+ *
+ * The whole parameter is freed after the op, and gathered again in the backward pass. Under autocast, a
+ * linear layer's weight and its gradient travel in the low precision. For a model that is too large for
+ * one device, build it on `'meta'`, shard it, and call `loadStateDict(state, { assign: true })`.
  */
 export function fullyShard<M extends Module>(
   model: M,

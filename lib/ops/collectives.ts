@@ -45,6 +45,11 @@ function expectOperands(name: string, { x, ranks, to, from }: Operands): void {
     throw badArgument(name, 'x', `on this rank's device, ${nccl?.device}`, x, 'DEVICE_MISMATCH');
 }
 
+/** A collective's `meta` runs at each call, in a compiled function too. */
+function count({ x }: Operands): void {
+  if (x.device !== 'meta') job.monitor?.countCollective();
+}
+
 /** Getters, since the engine is chosen after the ops are registered. */
 function onNccl(kind: CollectiveName, overlaps?: true): Op['launchesOn'] {
   const launcher = (): Launcher | undefined => {
@@ -123,6 +128,7 @@ function collective(name: CollectiveName, shapeOf: (operands: Operands) => Spec[
     prepare: ({ x }: Operands) => ({ x: dense(x) }),
     meta(operands: Operands): Spec {
       expectOperands(name, operands);
+      count(operands);
       return { shape: shapeOf(operands), dtype: operands.x.dtype };
     },
     launchesOn: onNccl(name),
@@ -196,6 +202,7 @@ function inPlace(name: string, kernel: (operands: Operands) => void) {
     meta(operands: Operands): Spec[] {
       expectOperands(name, operands);
       if (!operands.x.isContiguous()) throw badArgument(name, 'x', 'contiguous', operands.x);
+      count(operands);
       return [];
     },
     kernels: onEveryBackend(kernel),

@@ -109,9 +109,17 @@ withMpi('a job of several ranks', () => {
   }
 
   for (const [fate, timeout, pattern] of [
-    ['killed', 60, /signal 9/],
-    ['stuck', 8, /gave up after 8 s of waiting for a collective/],
-    ['absent', 1, /gave up after 1 s of waiting for the other ranks to start/],
+    ['killed', 60, /rank 1 [^]*signal 9/],
+    [
+      'stuck',
+      8,
+      /gave up after 8 s of waiting for a collective.* Rank 1 \(process \d+ on \S+\) fell behind/,
+    ],
+    [
+      'absent',
+      1,
+      /gave up after 1 s of waiting for the other ranks to start.* Rank 1 has not called distributed.init/,
+    ],
   ]) {
     it(`ends with an error, and a whole checkpoint, when a rank is ${fate}`, async () => {
       const env = { FLASHTRACE_TIMEOUT: String(timeout) };

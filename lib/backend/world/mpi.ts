@@ -3,10 +3,11 @@ import { existsSync } from 'node:fs';
 import { createRequire } from 'node:module';
 import { join } from 'node:path';
 import { isMainThread } from 'node:worker_threads';
-import { ROOT, translating } from '../addon';
+import { distributedErrors, ROOT, translating } from '../addon';
 import { FlashtraceError } from '../errors';
 import { whyAbsent } from '../omitted';
 import { DTYPES, type DType } from '../view';
+import { markArrival } from './arrivals';
 import { COLLECTIVES, groupNumbers, peersOf, type Collective } from './collective';
 import type { RankInfo } from './launcher';
 
@@ -63,6 +64,7 @@ export class Mpi {
     private readonly rankInfo: RankInfo,
     timeout: number,
   ) {
+    distributedErrors.explain = markArrival(rankInfo);
     const { rank, size } = this.shim.init(timeout);
     if (rank !== rankInfo.rank || size !== rankInfo.size) {
       throw new FlashtraceError(

@@ -4,6 +4,7 @@ import { hostname } from 'node:os';
 import { runtimeOf, type Device } from '../device';
 import { FlashtraceError } from '../errors';
 import { rankInfoOf, type RankInfo } from './launcher';
+import type { Monitor } from './monitor';
 import { hasShim, Mpi } from './mpi';
 import { Nccl } from './nccl';
 import { rendezvous } from './rendezvous';
@@ -25,6 +26,7 @@ export const job: {
   world?: World;
   mpi?: Mpi;
   nccl?: Nccl;
+  monitor?: Monitor;
   bucketBytes: number;
   /** The function whose save is under way. The other ranks are waiting in its collectives. */
   saving?: string;

@@ -1,23 +1,17 @@
 // `flashtrace train` as one of several processes. They split each batch, and rank 0 speaks for all.
 import * as ft from '../..';
 import { rankInfoOf } from '../../backend/world/launcher';
-import { exchange } from '../../distributed/init';
+import { exchange } from '../../distributed/exchange';
+import { joinQuietly } from '../ranks';
 import { UsageError } from '../usage';
-
-/** Each write still happens, with nothing in it, since its callback may be awaited. */
-function mute(stream: NodeJS.WriteStream): void {
-  const write = stream.write.bind(stream);
-  stream.write = (_: unknown, ...rest: unknown[]) => write('', ...(rest as []));
-}
 
 /** The device that this process is to use, and the mesh if there are others. */
 export function joinRanks(device: ft.Device, batch: number): { device: ft.Device; mesh?: ft.Mesh } {
-  const { rank, size } = rankInfoOf(process.env);
+  const { size } = rankInfoOf(process.env);
   if (size === 1) return { device };
   if (batch % size !== 0)
     throw new UsageError(`--batch must be a multiple of the ${size} ranks, but got ${batch}`);
-  if (rank > 0) mute(process.stdout);
-  return { device: ft.distributed.init({ device }).device, mesh: ft.mesh({ data: size }) };
+  return { device: joinQuietly(device).device, mesh: ft.mesh({ data: size }) };
 }
 
 /** Asking the others stalls a GPU, so it is not done at every step. */

@@ -8,7 +8,7 @@ import { job } from '../../backend/world/world';
 import { expectTensor } from '../../core/checks';
 import { localOf } from '../../core/shards';
 import type { Tensor } from '../../core/tensor';
-import { exchange } from '../../distributed/init';
+import { exchange } from '../../distributed/exchange';
 import { asPartOfSave, writeOnce } from '../../distributed/saving';
 import type { StateDict } from '../../nn/state';
 import { empty } from '../../ops/creation';

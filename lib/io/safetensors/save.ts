@@ -218,6 +218,9 @@ export function writeTensors(
  * The save is atomic, so the disk needs room for the old and the new version. When saves to one
  * path overlap, the one that was called last wins. If a tensor changes before it has been written,
  * the save fails and the old file stays. To keep training meanwhile, save clones.
+ *
+ * If a tensor is sharded, every rank must call it, and rank 0 writes the whole tensors. Another
+ * collective during the save is a `DISTRIBUTED` error.
  */
 export async function save(
   path: FileLocation,
