@@ -1,11 +1,14 @@
 // `flashtrace finetune`: from a model and a file to a tuned model or an adapter.
+import { existsSync } from 'node:fs';
 import { join } from 'node:path';
+import * as ft from '..';
 import { finetune, loadModel, type FinetuneResult } from '../models';
 import { LORA_OPTIONS } from '../models/lora';
 import { FINETUNE_OPTIONS as KINDS } from '../models/training/options';
 import { Interruption } from './train/interruption';
 import { dtypeFlag, readModelFlags, tokenizerFor, usageOf } from './model-flags';
 import { formatCount, lossCurve } from './train/progress';
+import { joinQuietly } from './ranks';
 import { badFlag, UsageError } from './usage';
 
 const NUMBERS = {
@@ -49,6 +52,7 @@ const USAGE = usageOf(
     'MODEL is a folder, or a name on the Hugging Face Hub. DATA is a text file, or JSONL or Parquet',
     'whose rows have text, or prompt and completion, or messages. OUTPUT is a new or empty folder.',
     'Ctrl-C and SIGTERM save a checkpoint there, and the same command goes on from it.',
+    'Under mpirun, srun or torchrun, each rank has the whole model and takes a share of every batch.',
     'Exits with 0 when done, 1 on a failure, 2 on a bad flag, 130 after Ctrl-C and 143 after SIGTERM.',
   ],
   NUMBERS,
@@ -85,11 +89,21 @@ export async function finetuneCommand(args: string[]): Promise<void> {
   const saveDtype = dtypeFlag('finetune', 'save-dtype', values);
 
   // Weights that learn stay in float32, and autocast lowers them. Frozen ones need not.
-  const { device, revision, dtype = rank && device !== 'cpu' ? 'bfloat16' : 'float32' } = loading();
-  const model = await loadModel(name, { device, dtype, revision });
+  const {
+    device: kind,
+    revision,
+    dtype = rank && kind !== 'cpu' ? 'bfloat16' : 'float32',
+  } = loading();
+  const world = joinQuietly(kind);
+  // The first rank of each machine downloads the files, and the others then find them in the cache.
+  const waits = world.localRank > 0 && !existsSync(name);
+  if (waits) ft.distributed.barrier();
+  const model = await loadModel(name, { device: world.device, dtype, revision });
   const tokenizer = await tokenizerFor(name, values);
+  if (!waits) ft.distributed.barrier();
   const size = model.parameters().reduce((sum, parameter) => sum + parameter.numel(), 0);
   console.log(`Model   ${name}: ${formatCount(size)} parameters, in ${dtype} on ${model.device}`);
+  if (world.size > 1) console.log(`Ranks   ${world.size}, through ${world.engine?.toUpperCase()}`);
 
   const [interruption, stopper] = [new Interruption(), new AbortController()];
   interruption.listen();

@@ -4,9 +4,11 @@ import { once } from 'node:events';
 import { join } from 'node:path';
 import * as ft from '..';
 import { ROOT } from '../backend/addon';
+import { rankInfoOf } from '../backend/world/launcher';
 import { KINDS } from '../core/checks';
 import { deviceThatRuns } from '../ops/devices';
-import { badFlag, deviceFlag, numberFlag, splitArguments } from './usage';
+import { testRanks } from './test-ranks';
+import { badFlag, deviceFlag, numberFlag, splitArguments, UsageError } from './usage';
 
 const DTYPES = ['float32', 'float16', 'bfloat16'];
 const RUNNER = join(ROOT, 'selftest', 'runner.mjs');
@@ -16,6 +18,9 @@ const USAGE = [
   '',
   'Runs the attention test matrix: dtypes, head dims, masks, packing and dropout, forward and backward,',
   'eager and compiled, on each attention path of one device, against a float64 reference.',
+  '',
+  'Under mpirun, srun or torchrun it checks the ranks instead: each collective, and training steps under',
+  'each sharding against one device. It then takes only --device, and prints a report to send with a bug.',
   '',
   '  --device D   cpu, cuda, cuda:N, hip or hip:N (the GPU, or the CPU on a machine that has none)',
   `  --dtype T    one of ${DTYPES.join(', ')} (all)`,
@@ -68,6 +73,11 @@ export async function testCommand(args: string[]): Promise<void> {
     options: { device: string, dtype: string, runs: string, grep: string },
   });
   if (values.help) return console.log(USAGE);
+  if (rankInfoOf(process.env).size > 1) {
+    const other = Object.keys(values).find((name) => name !== 'device');
+    if (other) throw new UsageError(`--${other} is for one process, and not for several ranks`);
+    return testRanks(deviceFlag('test', values) ?? chooseDevice());
+  }
   const dtypes = DTYPES.filter((dtype) => dtype === (values.dtype ?? dtype));
   if (dtypes.length === 0)
     throw badFlag('test', '--dtype', `one of ${DTYPES.join(', ')}`, values.dtype);

@@ -6,6 +6,7 @@ import { MODEL, type PretrainedModel } from '../model';
 import { Dataset, tokensIn } from './dataset';
 import { ExampleReader } from './examples';
 import { planOf, type FinetuneOptions, type Plan } from './options';
+import { Replicas } from './replicas';
 import type { History } from './report';
 import { RunFolder } from './run-folder';
 import { Trainer } from './trainer';
@@ -119,6 +120,9 @@ async function takeSteps(
  *
  * The same call resumes from the checkpoint, with the losses of an unbroken run, and other data or
  * settings are refused. With LoRA, a checkpoint holds no frozen weights. A finished run removes it.
+ *
+ * After `ft.distributed.init()`, every rank must call it. Each has the whole model and takes a share of
+ * every batch, so the losses are those of one process, unless the model has dropout. Rank 0 writes.
  */
 export async function finetune(
   model: PretrainedModel,
@@ -126,7 +130,8 @@ export async function finetune(
 ): Promise<FinetuneResult> {
   const plan = planOf(expect('finetune', 'model', model, MODEL), options);
   const { tokenizer, output, lora, merge, signal } = plan;
-  const folder = output === undefined ? undefined : await RunFolder.open(output);
+  const replicas = new Replicas(model.device);
+  const folder = output === undefined ? undefined : await RunFolder.open(output, replicas);
   const dataset = await Dataset.scan(
     new ExampleReader(model, tokenizer, plan.method, plan.maxLength),
     plan,
@@ -136,7 +141,7 @@ export async function finetune(
   if (lora && !(folder?.resumes && adaptersOf(model).length > 0)) addLora(model, lora);
   const settings = settingsOf(model, dataset, plan);
   if (folder?.resumes) await folder.expectSameRun(settings);
-  const trainer = new Trainer(model, dataset, plan, settings);
+  const trainer = new Trainer(model, dataset, plan, replicas, settings);
   if (!folder?.resumes) await trainer.prepare();
   const history = folder?.resumes
     ? await folder.restore(trainer.parts)
@@ -147,8 +152,12 @@ export async function finetune(
   return deferringSigterm(async (isTerminated) => {
     let savedAt = performance.now();
     const goesOn = async (): Promise<boolean> => {
-      if (signal?.aborted || isTerminated()) return false;
-      if (performance.now() - savedAt < 1000 * plan.saveEverySeconds) return true;
+      // A signal or the timer reaches the ranks at different steps, and all must act at the same one.
+      const [stops, saves] = await replicas.any(
+        signal?.aborted === true || isTerminated(),
+        performance.now() - savedAt >= 1000 * plan.saveEverySeconds,
+      );
+      if (stops || !saves) return !stops;
       await folder?.saveCheckpoint(trainer.parts, history, settings);
       savedAt = performance.now();
       return true;
@@ -160,9 +169,12 @@ export async function finetune(
     const stopped = history.losses.length < settings.steps;
     if (stopped) await folder?.saveCheckpoint(trainer.parts, history, settings);
     if (merge && !stopped) mergeLora(model);
-    if (folder && !(merge && stopped))
-      await saveModel(folder.path, model, { tokenizer, dtype: plan.saveDtype });
-    if (folder && !stopped) await folder.saveLosses(history).then(() => folder.removeCheckpoint());
+    await replicas.onFirst(async () => {
+      if (folder && !(merge && stopped))
+        await saveModel(folder.path, model, { tokenizer, dtype: plan.saveDtype });
+      if (folder && !stopped)
+        await folder.saveLosses(history).then(() => folder.removeCheckpoint());
+    });
     return { ...history, stopped };
   });
 }

@@ -5,6 +5,7 @@ import type { Item } from './dataset';
 import { IGNORED } from './examples';
 import type { Plan } from './options';
 import { pack, type Packed } from './packing';
+import type { Replicas } from './replicas';
 
 export interface Objective {
   /** What a sum of losses is divided by. */
@@ -85,6 +86,11 @@ export class Preference implements Objective, ft.Stateful {
       evaluating(model, () => this.#margins(pack(items, model.device), items.length)).data(),
     );
     items.forEach(({ index }, i) => (this.#reference[index] = margins[i]));
+  }
+
+  /** Each rank has measured some of the margins, and has 0 for the others. */
+  async shareReference(replicas: Replicas): Promise<void> {
+    this.#reference.set(await replicas.sum(this.#reference));
   }
 
   weightOf(items: readonly Item[]): number {

@@ -183,7 +183,7 @@ export function planOf(model: PretrainedModel, options: unknown): Plan {
       model.dtype === 'bfloat16' || (isGpu && ft.deviceInfo(model.device).architecture !== 'sm_75'),
     saveEverySeconds: 600,
     seed: 0,
-    onProgress: printProgress(),
+    onProgress: ft.distributed.currentWorld()?.rank ? () => undefined : printProgress(),
     ...given,
     lora,
     tokenizer: expect('finetune', 'tokenizer', given.tokenizer, TOKENIZER),

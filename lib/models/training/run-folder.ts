@@ -5,6 +5,7 @@ import { isDeepStrictEqual } from 'node:util';
 import * as ft from '../..';
 import { badFile, KINDS, messageOf, show, type Json } from '../checks';
 import { formatJson, writeWhole } from '../files/json';
+import type { Replicas } from './replicas';
 import { plotOf, type History } from './report';
 
 const CHECKPOINT = 'checkpoint.safetensors';
@@ -26,9 +27,10 @@ export class RunFolder {
     readonly path: string,
     /** Whether it holds a stopped run. */
     readonly resumes: boolean,
+    private readonly replicas: Replicas,
   ) {}
 
-  static async open(path: string): Promise<RunFolder> {
+  static async open(path: string, replicas: Replicas): Promise<RunFolder> {
     let names: string[];
     try {
       await mkdir(path, { recursive: true });
@@ -41,7 +43,12 @@ export class RunFolder {
       throw badFile(
         `${path} must be a new or empty folder, or that of a stopped run, but has ${show(names)}`,
       );
-    return new RunFolder(path, names.length > 0);
+    const [resumes] = await replicas.any(names.length > 0);
+    if (resumes && names.length === 0)
+      throw badFile(
+        `${path} has a checkpoint that rank ${replicas.rank} cannot see. The ranks must share the folder`,
+      );
+    return new RunFolder(path, resumes, replicas);
   }
 
   get #checkpoint(): string {
@@ -75,7 +82,7 @@ export class RunFolder {
     await ft.saveCheckpoint(this.#checkpoint, parts, {
       data: { command: 'finetune', settings, history },
     });
-    await this.saveLosses(history);
+    await this.replicas.onFirst(() => this.saveLosses(history));
   }
 
   async saveLosses(history: History): Promise<void> {

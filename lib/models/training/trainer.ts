@@ -6,6 +6,7 @@ import { tokensIn, type Dataset, type Item } from './dataset';
 import { Preference, supervised, type Objective } from './objectives';
 import type { Plan } from './options';
 import { groupsOf } from './packing';
+import type { Replicas } from './replicas';
 import { trainedPart } from './run-folder';
 
 export class Trainer {
@@ -20,6 +21,7 @@ export class Trainer {
     model: PretrainedModel,
     private readonly dataset: Dataset,
     private readonly plan: Plan,
+    private readonly replicas: Replicas,
     { steps, warmupSteps }: { steps: number; warmupSteps: number },
   ) {
     this.#trained = model.parameters().filter(({ requiresGrad }) => requiresGrad);
@@ -60,23 +62,25 @@ export class Trainer {
   async prepare(): Promise<void> {
     if (!(this.#objective instanceof Preference)) return;
     for (const items of [this.dataset.training(), this.dataset.heldOut()]) {
-      for await (const group of this.#grouped(items)) {
+      for await (const { group, isOwn } of this.#grouped(items)) {
         this.plan.signal?.throwIfAborted();
-        await this.#objective.measureReference(group);
+        if (isOwn) await this.#objective.measureReference(group);
       }
     }
+    await this.#objective.shareReference(this.replicas);
   }
 
   /** Gives the batch's loss. A step that would make the weights NaN is not taken. */
   async step(batch: readonly Item[]): Promise<number> {
     const scale = 1 / this.#objective.weightOf(batch);
     try {
-      const [loss, norm] = await ft.scope(async () => {
-        const sums: ft.Tensor[] = [];
-        for (const group of groupsOf(batch, this.plan.microBatchTokens)) {
+      const [own, norm] = await ft.scope(async () => {
+        const sums = [ft.zeros([], { device: this.#trained[0].device })];
+        for (const group of groupsOf(this.#shareOf(batch), this.plan.microBatchTokens)) {
           sums.push(this.#objective.lossOf(group, scale));
           await nextTurn();
         }
+        await this.replicas.sumGradients(this.#trained);
         return ft
           .stack([
             ft.stack(sums).sum().mul(scale),
@@ -84,6 +88,7 @@ export class Trainer {
           ])
           .data();
       });
+      const [loss] = await this.replicas.sum([own]);
       if (!Number.isFinite(loss + norm))
         throw new ft.FlashtraceError(
           'INVALID_ARGUMENT',
@@ -99,26 +104,33 @@ export class Trainer {
 
   async heldOutLoss(): Promise<number> {
     let [sum, weight] = [0, 0];
-    for await (const group of this.#grouped(this.dataset.heldOut())) {
-      sum += (await ft.scope(() => this.#objective.lossOf(group).data()))[0];
+    for await (const { group, isOwn } of this.#grouped(this.dataset.heldOut())) {
+      if (isOwn) sum += (await ft.scope(() => this.#objective.lossOf(group).data()))[0];
       weight += this.#objective.weightOf(group);
     }
-    return sum / weight;
+    return (await this.replicas.sum([sum]))[0] / weight;
   }
 
-  /** Groups of up to `microBatchTokens`, in order. */
-  async *#grouped(items: AsyncIterable<Item>): AsyncGenerator<Item[]> {
-    let [group, tokens] = [[] as Item[], 0];
+  /** The ranks take examples in turn, longest first, so that they have similar numbers of tokens. */
+  #shareOf(batch: readonly Item[]): Item[] {
+    return batch
+      .toSorted((a, b) => tokensIn(b.example) - tokensIn(a.example))
+      .filter((_, index) => this.replicas.owns(index));
+  }
+
+  /** Groups of up to `microBatchTokens`, in order. The ranks own them in turn. */
+  async *#grouped(items: AsyncIterable<Item>): AsyncGenerator<{ group: Item[]; isOwn: boolean }> {
+    let [group, tokens, count] = [[] as Item[], 0, 0];
     for await (const item of items) {
       const size = tokensIn(item.example);
       if (group.length > 0 && tokens + size > this.plan.microBatchTokens) {
-        yield group;
+        yield { group, isOwn: this.replicas.owns(count++) };
         await nextTurn();
         [group, tokens] = [[], 0];
       }
       group.push(item);
       tokens += size;
     }
-    if (group.length > 0) yield group;
+    if (group.length > 0) yield { group, isOwn: this.replicas.owns(count) };
   }
 }
