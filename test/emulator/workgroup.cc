@@ -140,6 +140,11 @@ void fail(const char* reason) {
   std::abort();
 }
 
+int& current_device() {
+  thread_local int ordinal = 0;
+  return ordinal;
+}
+
 void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& kernel) {
   const std::lock_guard lock(one_grid_at_a_time);
   if (block.x * block.y * block.z > kMostThreads || shared_bytes > kSharedBytes)

@@ -18,6 +18,9 @@ inline constexpr size_t kSharedBytes = EMULATED_SHARED_KB << 10;
 // Ends the process, as a fault on a GPU would.
 [[noreturn]] void fail(const char* reason);
 
+// This thread's.
+int& current_device();
+
 void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& kernel);
 
 char* dynamic_shared();

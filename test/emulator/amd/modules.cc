@@ -46,6 +46,7 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned grid_x, unsign
   const auto kernel =
       reinterpret_cast<emulator::Entry>(function)(static_cast<const char*>(bytes), &taken);
   if (extra && taken != *static_cast<size_t*>(extra[3])) return hipErrorInvalidValue;
+  stream->expect_current();
   stream->queue([=] {
     emulator::run_grid({grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes, kernel);
   });
