@@ -22,6 +22,7 @@ const OTHERS = {
   '--api-key KEY': 'or FLASHTRACE_API_KEY, which the list of processes does not show',
   '--model-name NAME': 'the one model that requests may name (any)',
   '--allowed-origins LIST': 'the web pages that may call it, with commas between (none)',
+  '--no-share-prefixes': "reuse no pages of other requests' prompts",
 };
 
 const USAGE = usageOf(
@@ -77,7 +78,11 @@ export async function serveCommand(args: string[]): Promise<void> {
   const { port, maxQueue, maxBodyBytes, ...sizes } = numbers;
   const model = await loadModel(positionals[0], loading());
   const tokenizer = await tokenizerFor(positionals[0], values);
-  const engine = new Engine(model, { tokenizer, ...sizes });
+  const engine = new Engine(model, {
+    tokenizer,
+    sharePrefixes: !values['no-share-prefixes'],
+    ...sizes,
+  });
   const options = { host, port, apiKey, modelName, allowedOrigins, maxQueue, maxBodyBytes };
   const { url, close } = await serve(engine, options);
   const stopped = nextSignal();

@@ -111,6 +111,11 @@ export class Tensor {
     return this.shape.length;
   }
 
+  /** Changes whenever its memory is written or replaced. Compare it to tell whether a cached result is stale. */
+  get version(): string {
+    return `${this.storage.serial}.${this.storage.version}`;
+  }
+
   numel(): number {
     return countOf(this.shape);
   }

@@ -136,6 +136,7 @@ export async function respond(service: Service, job: Job, signal: AbortSignal): 
   const promptTokens = runs.reduce((sum, { prompt }) => sum + prompt.length, 0);
   metrics.promptTokens.inc(promptTokens);
 
+  const cachedTokens = (): number => runs.reduce((sum, run) => sum + run.cachedTokens, 0);
   let generated = 0;
   const drain = async (take: (piece: Piece) => void): Promise<void> => {
     try {
@@ -154,6 +155,7 @@ export async function respond(service: Service, job: Job, signal: AbortSignal): 
       stopper.abort();
       throw error;
     } finally {
+      metrics.cachedTokens.inc(cachedTokens());
       leave();
     }
   };
@@ -161,6 +163,7 @@ export async function respond(service: Service, job: Job, signal: AbortSignal): 
     prompt_tokens: promptTokens,
     completion_tokens: generated,
     total_tokens: promptTokens + generated,
+    prompt_tokens_details: { cached_tokens: cachedTokens() },
   });
   const head = {
     id: `${job.idPrefix}-${randomUUID()}`,

@@ -30,6 +30,9 @@ export function createMetrics(engine: Engine) {
       labelNames: ['path', 'status'],
     }),
     promptTokens: new Counter(about('prompt_tokens_total', 'Tokens in prompts.')),
+    cachedTokens: new Counter(
+      about('cached_tokens_total', 'Tokens of prompts found in the cache.'),
+    ),
     generatedTokens: new Counter(about('generated_tokens_total', 'Tokens in answers.')),
     firstToken: seconds('time_to_first_token', "From a request's admission to its first token."),
     duration: seconds('request_duration', "From a request's admission to its end."),

@@ -161,13 +161,16 @@ onEachDevice('Engine', (device) => {
       prompt: fc.array(fc.nat(47), { minLength: 1, maxLength: 12 }),
       maxNewTokens: fc.integer({ min: 1, max: 8 }),
       seed: fc.nat(),
+      frequencyPenalty: fc.constantFrom(0, 2),
       leavesAfter: fc.nat(12),
     });
     const requests = fc.sample(request, { seed: 1, numRuns: 16 });
     model = await load('phi3');
-    const [roomy, tight] = [
-      {},
-      { cacheTokens: 30, pageSize: 2, prefillTokens: 5, maxBatchSize: 4 },
+    const small = { cacheTokens: 30, pageSize: 2, prefillTokens: 5, maxBatchSize: 4 };
+    const [roomy, ...tights] = [
+      { sharePrefixes: false },
+      { ...small, overlapSteps: false },
+      { ...small, overlapSteps: true },
     ].map((options) => new Engine(model, options));
     const answer = async (on, { prompt, leavesAfter, ...options }) => {
       const tokens = [];
@@ -175,10 +178,37 @@ onEachDevice('Engine', (device) => {
         if (tokens.push(...piece.tokens) > leavesAfter) break;
       return tokens;
     };
-    const together = await Promise.all(requests.map((one) => answer(tight, one)));
-    for (const [i, one] of requests.entries())
-      assert.deepEqual(together[i], await answer(roomy, one));
-    assert.deepEqual([tight.stats.open, tight.stats.heldTokens], [0, 0]);
+    const alone = [];
+    for (const one of requests) alone.push(await answer(roomy, one));
+    for (const tight of tights) {
+      assert.deepEqual(await Promise.all(requests.map((one) => answer(tight, one))), alone);
+      assert.deepEqual([tight.stats.open, tight.stats.heldTokens], [0, 0]);
+    }
+  });
+
+  it('queues a step before the last one is read, and none past the length of an answer', async () => {
+    for (const overlapSteps of [false, true]) {
+      engine = new Engine(model, { overlapSteps });
+      const queued = [];
+      const pieces = engine.stream(PROMPT, { maxNewTokens: 3, stopTokens: [] });
+      while (!(await pieces.next()).done) queued.push(engine.stats.steps);
+      assert.deepEqual(queued, overlapSteps ? [2, 3, 3] : [1, 2, 3]);
+    }
+  });
+
+  it('goes on after a step that fails', async () => {
+    engine = new Engine(model, { overlapSteps: true, pageSize: 1 });
+    const options = { maxNewTokens: 5, stopTokens: [] };
+    const expected = await new Engine(model).generate(PROMPT, options);
+    for (const failing of [0, 2]) {
+      let calls = 0;
+      model.run = (...args) =>
+        calls++ === failing
+          ? assert.fail('broken')
+          : Object.getPrototypeOf(model).run.apply(model, args);
+      await assert.rejects(engine.generate(PROMPT, options), /broken/);
+      assert.deepEqual((await engine.generate(PROMPT, options)).tokens, expected.tokens);
+    }
   });
 
   it('frees the pages of an aborted request at once, and goes on with the others', async () => {

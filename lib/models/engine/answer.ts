@@ -1,6 +1,8 @@
+import * as ft from '../..';
+import { seededRandom } from '../random';
 import type { Tokenizer } from '../tokenizer';
 import type { Request } from './request';
-import { likeliest, Sampler, type Candidate } from './sampling';
+import type { Candidate, Sampling } from './sampling';
 import type { Task } from './scheduler';
 import { TextStream } from './text';
 
@@ -36,7 +38,10 @@ export interface Shared {
 export class Answer implements Task {
   readonly tokens: number[];
   readonly promptLength: number;
-  readonly #sampler: Sampler;
+  readonly sampling: Sampling;
+  readonly key: [number, number];
+  readonly topLogprobs: number;
+  cachedTokens = 0;
   readonly #text: TextStream | undefined;
 
   constructor(
@@ -47,14 +52,25 @@ export class Answer implements Task {
     const { request, tokenizer, continues } = shared;
     this.tokens = [...prompt];
     this.promptLength = prompt.length;
-    this.#sampler = new Sampler(request.sampling, prompt, index);
+    ({ sampling: this.sampling, topLogprobs: this.topLogprobs } = request);
+    const random = seededRandom(request.sampling.seed, index);
+    this.key = [Math.floor(random() * 2 ** 30), Math.floor(random() * 2 ** 30)];
     this.#text = tokenizer && new TextStream(tokenizer, request.stop, continues ? prompt : []);
   }
 
-  accept(logits: Float32Array): boolean {
-    const { request, limit, give } = this.shared;
-    const { token, logprob } = this.#sampler.next(logits);
-    const isFull = this.tokens.push(token) - this.promptLength === limit;
+  get room(): number {
+    return this.promptLength + this.shared.limit - this.tokens.length;
+  }
+
+  accept([{ token, logprob }, ...likeliest]: readonly Candidate[]): boolean {
+    const { request, give } = this.shared;
+    if (Number.isNaN(logprob))
+      throw new ft.FlashtraceError(
+        'INVALID_ARGUMENT',
+        "generate: the model's logits are not finite. Its weights are damaged, or overflow their dtype",
+      );
+    this.tokens.push(token);
+    const isFull = this.room === 0;
     const isEnd = request.stopTokens.includes(token);
     const text = this.#text?.push(isEnd ? [] : [token], isEnd || isFull) ?? '';
     const finishReason = isEnd || this.#text?.stopped ? 'stop' : isFull ? 'length' : undefined;
@@ -65,7 +81,7 @@ export class Answer implements Task {
       logprobs: [logprob],
       finishReason,
     };
-    if (request.topLogprobs > 0) piece.topLogprobs = [likeliest(logits, request.topLogprobs)];
+    if (this.topLogprobs > 0) piece.topLogprobs = [likeliest.slice(0, this.topLogprobs)];
     give(piece);
     return finishReason !== undefined;
   }

@@ -21,6 +21,11 @@ export interface EngineOptions extends CacheOptions {
   tokenizer?: Tokenizer;
   /** The most answers in one step: 32 by default. Others wait. */
   maxBatchSize?: number;
+  /**
+   * Queues each step before the last one's tokens are read, so that a GPU does not wait for the host.
+   * An answer that stops early then costs one step more. True by default, except on the CPU.
+   */
+  overlapSteps?: boolean;
 }
 
 /** The first answer, and in `choices` all `n` of them. */
@@ -35,6 +40,8 @@ export const ENGINE_OPTIONS = {
   cacheTokens: wholeNumber(1, 2 ** 27),
   pageSize: wholeNumber(1, 4096),
   prefillTokens: KINDS.count,
+  sharePrefixes: KINDS.boolean,
+  overlapSteps: KINDS.boolean,
 };
 
 /** @internal A prompt and its answer do not fit. */
@@ -58,6 +65,7 @@ export class Engine {
     const {
       tokenizer,
       maxBatchSize = 32,
+      overlapSteps,
       ...cache
     } = readOptions('Engine', options, ENGINE_OPTIONS);
     this.model = expect('Engine', 'model', model, MODEL);
@@ -67,9 +75,10 @@ export class Engine {
         model,
         new PagedRunner(model, maxBatchSize, cache),
         maxBatchSize,
+        overlapSteps ?? model.device !== 'cpu',
       );
     if (model instanceof T5)
-      this.#scheduler = new Scheduler(model, new T5Runner(model), maxBatchSize);
+      this.#scheduler = new Scheduler(model, new T5Runner(model), maxBatchSize, false);
   }
 
   /** The answers that are running or waiting, the cache's tokens that they hold, and the steps so far. */

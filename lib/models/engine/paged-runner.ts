@@ -1,8 +1,11 @@
 // Runs a causal model over a cache in pages, which sequences take from one pool as they grow.
+// Sequences that start alike share the full pages of that prefix, which are never written again.
 import * as ft from '../..';
 import { windowOf, type Attend } from '../blocks/attention';
 import type { CausalModel } from '../blocks/decoder';
-import type { Result, Runner, Sequence } from './runner';
+import { Pages, ROOTS } from './pages';
+import type { Batch, Result, Runner, Sequence, Unread } from './runner';
+import { columnOf, lastTokensOf, lengthOf, tableOf } from './upload';
 
 export interface CacheOptions {
   /** How many tokens the cache holds, for all requests together. */
@@ -11,6 +14,11 @@ export interface CacheOptions {
   pageSize?: number;
   /** The most tokens of prompts in one step: 512 by default, and 64 on the CPU. */
   prefillTokens?: number;
+  /**
+   * Whether a prompt reuses the pages of earlier ones that start like it: true by default. A client
+   * can then tell from an answer's speed how another's prompt started.
+   */
+  sharePrefixes?: boolean;
 }
 
 const USUAL_CACHE_BYTES = 2 ** 30;
@@ -21,7 +29,11 @@ interface Held {
   /** How many of the sequence's tokens are in them. */
   computed: number;
   /** Whether they were computed for a sequence past the model's `staleAfter`. */
-  isLong: boolean;
+  readonly isLong: boolean;
+  /** How many of the pages are known as a prefix. */
+  published: number;
+  /** That prefix's id, unless its pages are not to be shared. */
+  prefix: number | undefined;
 }
 
 /** One call of the model. `filled` is how many tokens each row has in the cache before `ids`. */
@@ -30,19 +42,22 @@ type Inputs = Record<'ids' | 'filled' | 'lengths' | 'blockTable', ft.Tensor>;
 export class PagedRunner implements Runner {
   readonly maxLength: number;
   readonly #pageSize: number;
-  readonly #pageCount: number;
   readonly #prefillTokens: number;
-  readonly #free: number[];
+  readonly #sharesPrefixes: boolean;
+  readonly #pages: Pages;
   readonly #held = new Map<Sequence, Held>();
   readonly #decode: (inputs: Inputs) => ft.Tensor;
   /** Each layer's keys and values, `[pages, pageSize, kvHeads, headDim]`. They are made at first use. */
   #pool: ft.Tensor[][] = [];
+  /** The versions of the weights that the shared pages were computed with. */
+  #weights = '';
 
   constructor(
     private readonly model: CausalModel,
     maxBatchSize: number,
-    { cacheTokens, pageSize = 16, prefillTokens = model.device === 'cpu' ? 64 : 512 }: CacheOptions,
+    options: CacheOptions,
   ) {
+    const { cacheTokens, pageSize = 16, sharePrefixes = true } = options;
     const { layers, kvHeads, headDim, valueDim = headDim } = model.cacheShape;
     const tokenBytes =
       layers * kvHeads * (headDim + valueDim) * (model.dtype === 'float32' ? 4 : 2);
@@ -51,70 +66,107 @@ export class PagedRunner implements Runner {
       Math.max(USUAL_CACHE_BYTES / tokenBytes, LEAST_CACHE_TOKENS),
     );
     this.#pageSize = pageSize;
-    this.#pageCount = Math.ceil((cacheTokens ?? usual) / pageSize);
-    this.#prefillTokens = prefillTokens;
-    this.#free = Array.from({ length: this.#pageCount }, (_, i) => this.#pageCount - 1 - i);
-    this.maxLength = Math.min(model.contextLength, this.#pageCount * pageSize);
+    this.#pages = new Pages(Math.ceil((cacheTokens ?? usual) / pageSize));
+    this.#prefillTokens = options.prefillTokens ?? (model.device === 'cpu' ? 64 : 512);
+    this.#sharesPrefixes = sharePrefixes;
+    this.maxLength = Math.min(model.contextLength, this.#pages.count * pageSize);
     this.#decode = model.compiled((inputs: Inputs) => this.#forward(inputs));
   }
 
   get heldTokens(): number {
-    return (this.#pageCount - this.#free.length) * this.#pageSize;
+    return (this.#pages.count - this.#pages.free) * this.#pageSize;
   }
 
-  /** Sequences that lack one token run as one compiled batch. Prompts run in chunks, each by itself. */
-  step<S extends Sequence>(sequences: readonly S[]): Result<S>[] {
+  /**
+   * Prompts run in chunks, each by itself, and sequences that lack one token as one compiled batch.
+   * The oldest get pages first. They take those of the newest, which are computed again later.
+   */
+  step<S extends Sequence>({ sequences, paused, unread }: Batch<S>): Result<S>[] {
+    const { device } = this.model;
     this.#preparePool();
-    const running = this.#admit(sequences);
-    const lacking = (sequence: S): number => sequence.tokens.length - this.#of(sequence).computed;
-    const [decoding, prompts] = [
-      running.filter((s) => lacking(s) === 1),
-      running.filter((s) => lacking(s) > 1),
-    ];
-    const results: Result<S>[] = [];
-    if (decoding.length > 0)
-      results.push({ sequences: decoding, logits: this.#decode(this.#advance(decoding, 1)) });
+    if (sequences.some((sequence) => !this.#held.has(sequence))) this.#checkWeights();
+    const [results, decoding]: [Result<S>[], S[]] = [[], []];
     let budget = this.#prefillTokens;
-    for (const sequence of prompts) {
-      const count = Math.min(lacking(sequence), budget);
-      if (count === 0) break;
-      budget -= count;
-      const logits = this.#forward(this.#advance([sequence], count));
-      if (lacking(sequence) === 0) results.push({ sequences: [sequence], logits });
+    for (let i = 0, end = sequences.length; i < end; i++) {
+      const sequence = sequences[i];
+      if (paused.has(sequence)) continue;
+      const length = lengthOf(sequence, unread);
+      const held = this.#hold(sequence, length);
+      const lacking = length - held.computed;
+      if (lacking > 1 && (budget === 0 || length > sequence.tokens.length)) continue;
+
+      const wanted = Math.ceil(length / this.#pageSize) - held.pages.length;
+      while (wanted > this.#pages.free && end > i + 1) this.release(sequences[--end]);
+      if (wanted > this.#pages.free) break;
+      for (let page = 0; page < wanted; page++) held.pages.push(this.#pages.take());
+
+      if (lacking === 1) decoding.push(sequence);
+      else {
+        const chunk = sequence.tokens.slice(held.computed, held.computed + budget);
+        budget -= chunk.length;
+        const ids = ft.tensor([chunk], { dtype: 'int32', device });
+        const logits = ft.scope(() => this.#forward(this.#advance([sequence], ids)));
+        if (held.computed === length) results.push({ sequences: [sequence], logits });
+      }
+    }
+    if (decoding.length > 0) {
+      const inputs = this.#advance(decoding, lastTokensOf(decoding, unread, device), unread);
+      results.push({ sequences: decoding, logits: this.#decode(inputs) });
     }
     return results;
   }
 
   release(sequence: Sequence): void {
-    for (const page of this.#held.get(sequence)?.pages ?? []) this.#free.push(page);
+    this.#pages.release(this.#held.get(sequence)?.pages ?? []);
     this.#held.delete(sequence);
   }
 
   dispose(): void {
     for (const tensor of this.#pool.flat()) tensor.dispose();
     this.#pool = [];
-    for (const held of this.#held.values()) held.computed = 0;
+    for (const sequence of this.#held.keys()) this.release(sequence);
+    this.#pages.forgetPrefixes();
   }
 
-  #of(sequence: Sequence): Held {
-    return this.#held.get(sequence) as Held;
+  /** Open sequences go on from their own pages after the weights change, and no new one gets those. */
+  #checkWeights(): void {
+    if (!this.#sharesPrefixes) return;
+    const tensors = [...this.model.namedParameters(), ...this.model.namedBuffers()];
+    const weights = tensors.map(([, { version }]) => version).join();
+    if (weights === this.#weights) return;
+    this.#weights = weights;
+    this.#pages.forgetPrefixes();
+    for (const held of this.#held.values()) held.prefix = undefined;
   }
 
-  /** Gives pages to the oldest first. They take those of the newest, which are computed again later. */
-  #admit<S extends Sequence>(sequences: readonly S[]): S[] {
-    let end = sequences.length;
-    for (let i = 0; i < end; i++) {
-      const sequence = sequences[i];
-      const held = this.#held.get(sequence) ?? { pages: [], computed: 0, isLong: false };
-      const wanted = Math.ceil(sequence.tokens.length / this.#pageSize) - held.pages.length;
-      while (wanted > this.#free.length && end > i + 1) this.release(sequences[--end]);
-      if (wanted > this.#free.length) return sequences.slice(0, i);
-      for (let page = 0; page < wanted; page++) held.pages.push(this.#free.pop() as number);
-      const isLong = sequence.tokens.length > (this.model.cacheShape.staleAfter ?? Infinity);
-      if (isLong !== held.isLong) [held.computed, held.isLong] = [0, isLong];
-      this.#held.set(sequence, held);
+  /** Gives what a sequence has, with any pages that others have computed for it. */
+  #hold(sequence: Sequence, length: number): Held {
+    const isLong = length > (this.model.cacheShape.staleAfter ?? Infinity);
+    let held = this.#held.get(sequence);
+    if (held?.isLong !== isLong) {
+      this.release(sequence);
+      const prefix = this.#sharesPrefixes ? ROOTS[isLong ? 'long' : 'short'] : undefined;
+      this.#held.set(sequence, (held = { pages: [], computed: 0, isLong, published: 0, prefix }));
     }
-    return sequences.slice(0, end);
+    // The last token is always computed, for its logits.
+    const shareable = Math.floor((sequence.tokens.length - 1) / this.#pageSize);
+    while (
+      held.prefix !== undefined &&
+      held.published === held.pages.length &&
+      held.published < shareable
+    ) {
+      const shared = this.#pages.share(held.prefix, this.#tokensIn(sequence, held.published));
+      if (!shared) break;
+      held.prefix = shared.id;
+      held.published = held.pages.push(shared.page);
+      held.computed += this.#pageSize;
+      if (length === sequence.promptLength) sequence.cachedTokens = held.computed;
+    }
+    return held;
+  }
+
+  #tokensIn({ tokens }: Sequence, page: number): number[] {
+    return tokens.slice(page * this.#pageSize, (page + 1) * this.#pageSize);
   }
 
   /** The pool follows a model that has been moved or converted. */
@@ -126,32 +178,45 @@ export class PagedRunner implements Runner {
     const { layers, kvHeads, headDim, valueDim = headDim } = cacheShape;
     const pool = Array.from({ length: layers }, () =>
       [headDim, valueDim].map((dim) =>
-        ft.empty([this.#pageCount, this.#pageSize, kvHeads, dim], { device, dtype }),
+        ft.empty([this.#pages.count, this.#pageSize, kvHeads, dim], { device, dtype }),
       ),
     );
     this.#pool = pool.map((pair) => pair.map((tensor) => ft.keep(tensor)));
   }
 
-  /** Gives the inputs for each sequence's next `count` tokens, and counts those as computed. */
-  #advance(sequences: readonly Sequence[], count: number): Inputs {
-    const held = sequences.map((sequence) => this.#of(sequence));
-    const ints = (data: number[] | number[][]): ft.Tensor =>
-      ft.tensor(data, { dtype: 'int32', device: this.model.device });
-    // The table's width grows by powers of 4, since each one needs a trace.
-    let width = 16;
-    while (held.some(({ pages }) => pages.length > width)) width *= 4;
+  /** Gives the inputs for the sequences' next tokens, `ids`, and counts those as computed. */
+  #advance(sequences: readonly Sequence[], ids: ft.Tensor, unread?: Unread): Inputs {
+    const { device, shape } = ids;
+    const held = sequences.map((sequence) => this.#held.get(sequence) as Held);
     const inputs = {
-      ids: ints(
-        sequences.map(({ tokens }, i) => tokens.slice(held[i].computed, held[i].computed + count)),
+      ids,
+      filled: ft.tensor(
+        held.map(({ computed }) => computed),
+        { dtype: 'int32', device },
       ),
-      filled: ints(held.map(({ computed }) => computed)),
-      lengths: ints(sequences.map(({ tokens }) => [tokens.length])),
-      blockTable: ints(
-        held.map(({ pages }) => Array.from({ length: width }, (_, i) => pages[i] ?? 0)),
+      lengths: columnOf(
+        sequences.map((sequence) => lengthOf(sequence, unread)),
+        'int32',
+        device,
+      ),
+      blockTable: tableOf(
+        held.map(({ pages }) => pages),
+        device,
       ),
     };
-    for (const entry of held) entry.computed += count;
+    held.forEach((entry, i) => {
+      entry.computed += shape[1];
+      this.#publish(sequences[i], entry);
+    });
     return inputs;
+  }
+
+  #publish(sequence: Sequence, held: Held): void {
+    const full = Math.floor(Math.min(held.computed, sequence.tokens.length) / this.#pageSize);
+    for (; held.prefix !== undefined && held.published < full; held.published++) {
+      const tokens = this.#tokensIn(sequence, held.published);
+      held.prefix = this.#pages.publish(held.prefix, tokens, held.pages[held.published]);
+    }
   }
 
   #forward({ ids, filled, lengths, blockTable }: Inputs): ft.Tensor {

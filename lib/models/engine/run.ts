@@ -16,11 +16,18 @@ export interface Choice {
 
 /** @internal A request that has been checked. Its answers are drawn while it is iterated over. */
 export class Run {
+  #first: Answer | undefined;
+
   constructor(
     private readonly scheduler: Scheduler,
     readonly prompt: readonly number[],
     private readonly plan: Omit<Shared, 'give' | 'fail'>,
   ) {}
+
+  /** How many of the prompt's tokens were found in the cache. */
+  get cachedTokens(): number {
+    return this.#first?.cachedTokens ?? 0;
+  }
 
   async *[Symbol.asyncIterator](): AsyncGenerator<Piece, void> {
     const { scheduler, prompt, plan } = this;
@@ -41,6 +48,7 @@ export class Run {
     };
     const shared = { ...plan, give, fail };
     const answers = Array.from({ length: n }, (_, index) => new Answer(index, prompt, shared));
+    [this.#first] = answers;
     const abort = (): void => fail(signal?.reason);
     signal?.addEventListener('abort', abort);
     try {

@@ -2,9 +2,26 @@ import type * as ft from '../..';
 
 /** One answer's tokens, as a runner sees them. */
 export interface Sequence {
-  /** The prompt, and then the answer so far. */
+  /** The prompt, and then the answer as far as the host has read it. */
   readonly tokens: readonly number[];
   readonly promptLength: number;
+  /** How many of the prompt's tokens were found in the cache. */
+  cachedTokens: number;
+}
+
+/** The last step's tokens, which are still on the device. */
+export interface Unread {
+  /** int32 `[rows]`. */
+  readonly tokens: ft.Tensor;
+  readonly rows: ReadonlyMap<Sequence, number>;
+}
+
+export interface Batch<S> {
+  /** Oldest first. */
+  readonly sequences: readonly S[];
+  /** Those of them that sit this step out, and keep their place. */
+  readonly paused: ReadonlySet<S>;
+  readonly unread?: Unread;
 }
 
 /** Float32 logits `[sequences, vocabulary]`, for each one's next token. */
@@ -19,9 +36,9 @@ export interface Runner {
   readonly maxLength: number;
   /** How many tokens' keys and values it has room set aside for. */
   readonly heldTokens: number;
-  /** Queues one step's work. The sequences are oldest first, and some of them may get no result yet. */
-  step<S extends Sequence>(sequences: readonly S[]): Result<S>[];
+  /** Queues one step's work. Some of the sequences may get no result yet. */
+  step<S extends Sequence>(batch: Batch<S>): Result<S>[];
   release(sequence: Sequence): void;
-  /** Frees its memory. */
+  /** Frees its memory, and with it all that it has computed. */
   dispose(): void;
 }

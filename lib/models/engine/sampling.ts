@@ -1,6 +1,17 @@
-// From a row of logits to a token, with one request's settings and its own random numbers.
+// From a step's logits to its tokens, with each request's own settings and seed.
 import * as ft from '../..';
-import { seededRandom } from '../random';
+import {
+  constrain,
+  draw,
+  KEEP_ALL,
+  keepTopK,
+  keepTopP,
+  penalise,
+  summarise,
+  WHOLE_MASS,
+} from './draw';
+import type { Sequence, Unread } from './runner';
+import { columnOf, lastTokensOf, lengthOf, tableOf } from './upload';
 
 export interface Sampling {
   /** Divides the logits. 0 takes the likeliest token. */
@@ -26,94 +37,126 @@ export interface Candidate {
   logprob: number;
 }
 
-export function likeliest(logits: Float32Array, count: number): Candidate[] {
-  const [left, normaliser] = [logits.slice(), logSumExp(logits)];
-  return Array.from({ length: Math.min(count, logits.length) }, () => {
-    const token = argmax(left);
-    left[token] = -Infinity;
-    return { token, logprob: logits[token] - normaliser };
-  });
+/** A sequence, and how its next token is drawn. */
+export interface Row extends Sequence {
+  readonly sampling: Sampling;
+  /** Two numbers below 2 ** 30, which fix all of its draws. */
+  readonly key: readonly [number, number];
+  readonly topLogprobs: number;
+  /** Under a schema: a bit for each token that may come next. */
+  readonly allowed?: Int32Array;
 }
 
-/** Typed arrays' own methods call back too slowly for a vocabulary, so this file has plain loops. */
-function argmax(scores: Float32Array): number {
-  let best = 0;
-  for (let i = 1; i < scores.length; i++) if (scores[i] > scores[best]) best = i;
-  return best;
+export interface Drawn {
+  /** int32 `[rows]`. */
+  readonly tokens: ft.Tensor;
+  /** For each row, its token and then the likeliest ones. Log-probabilities are the model's own. */
+  readonly candidates: Promise<Candidate[][]>;
 }
 
-function logSumExp(logits: Float32Array): number {
-  const largest = logits[argmax(logits)];
-  let sum = 0;
-  for (let i = 0; i < logits.length; i++) sum += Math.exp(logits[i] - largest);
-  return largest + Math.log(sum);
+/** What float32 can divide by. A lower temperature takes the likeliest token. */
+const [COLDEST, HOTTEST] = [1e-30, 1e30];
+
+const isGreedy = ({ sampling }: Row): boolean => sampling.temperature < COLDEST;
+
+const isPenalised = ({ sampling }: Row): boolean =>
+  sampling.repetitionPenalty !== 1 ||
+  sampling.presencePenalty !== 0 ||
+  sampling.frequencyPenalty !== 0;
+
+async function readCandidates(summary: ft.Tensor): Promise<Candidate[][]> {
+  const [rows, , count] = summary.shape;
+  const values = await summary.data();
+  return Array.from({ length: rows }, (_, row) =>
+    Array.from({ length: count }, (_, i) => ({
+      token: values[2 * row * count + i],
+      logprob: values[(2 * row + 1) * count + i],
+    })),
+  );
 }
 
-/** The least weight that stays after top-k, top-p and min-p, in that order. The largest weight is 1. */
-function cutoff(weights: Float32Array, { topK, topP, minP }: Sampling): number {
-  if (!topK && topP === 1) return minP;
-  const kept = weights
-    .slice()
-    .sort()
-    .reverse()
-    .subarray(0, topK || weights.length);
-  let wanted = 0;
-  for (let i = 0; i < kept.length; i++) wanted += topP * kept[i];
-  let last = topP === 1 ? kept.length - 1 : 0;
-  for (let sum = kept[0]; sum < wanted && last < kept.length - 1;) sum += kept[++last];
-  return Math.max(kept[last], minP);
-}
-
+/** A stage runs only if a row needs it. Each is compiled by itself, so their traces do not multiply. */
 export class Sampler {
-  readonly #random: () => number;
-  readonly #seen: Set<number>;
-  readonly #counts = new Map<number, number>();
+  readonly #penalise = ft.compile(penalise);
+  readonly #constrain = ft.compile(constrain);
+  readonly #keepTopK = ft.compile(keepTopK);
+  readonly #keepTopP = ft.compile(keepTopP);
+  readonly #draw = ft.compile(draw);
 
-  constructor(
-    private readonly settings: Sampling,
-    prompt: readonly number[],
-    choice: number,
-  ) {
-    this.#random = seededRandom(settings.seed, choice);
-    this.#seen = new Set(prompt);
+  /** Queues the work, and waits for none of it. */
+  sample(logits: ft.Tensor, rows: readonly Row[], unread?: Unread): Drawn {
+    // A row of NaN must not fail the others. Its log-probability tells its own request.
+    let scores = logits.nanToNum();
+    if (rows.some(isPenalised)) scores = this.#penalised(scores, rows, unread);
+    if (rows.some(({ allowed }) => allowed)) scores = this.#constrained(scores, rows);
+    const tokens = rows.every(isGreedy) ? scores.argmax(1) : this.#drawn(scores, rows, unread);
+    const top = Math.min(Math.max(...rows.map((row) => row.topLogprobs)), logits.shape[1]);
+    return { tokens, candidates: readCandidates(summarise(logits, tokens, top)) };
   }
 
-  /** `logprob` is the model's own, before penalties, temperature and cuts. */
-  next(logits: Float32Array): { token: number; logprob: number } {
-    const normaliser = logSumExp(logits);
-    if (!Number.isFinite(normaliser))
-      throw new ft.FlashtraceError(
-        'INVALID_ARGUMENT',
-        "generate: the model's logits are not finite. Its weights are damaged, or overflow their dtype",
+  #penalised(scores: ft.Tensor, rows: readonly Row[], unread?: Unread): ft.Tensor {
+    const { device } = scores;
+    const setting = (name: keyof Sampling): ft.Tensor =>
+      columnOf(
+        rows.map(({ sampling }) => sampling[name]),
+        'float32',
+        device,
       );
-    const scores = this.#penalised(logits);
-    const token = this.settings.temperature === 0 ? argmax(scores) : this.#draw(scores);
-    this.#seen.add(token);
-    this.#counts.set(token, (this.#counts.get(token) ?? 0) + 1);
-    return { token, logprob: logits[token] - normaliser };
+    // The last place is for a token that is still on the device.
+    const histories = rows.map((row) => (isPenalised(row) ? row.tokens.concat(0) : []));
+    return this.#penalise(
+      scores,
+      {
+        tokens: tableOf(histories, device),
+        last: lastTokensOf(rows, unread, device),
+        promptLengths: columnOf(
+          rows.map((row) => row.promptLength),
+          'int32',
+          device,
+        ),
+        lengths: columnOf(
+          rows.map((row) => lengthOf(row, unread)),
+          'int32',
+          device,
+        ),
+      },
+      {
+        repetition: setting('repetitionPenalty'),
+        presence: setting('presencePenalty'),
+        frequency: setting('frequencyPenalty'),
+      },
+    );
   }
 
-  #penalised(logits: Float32Array): Float32Array {
-    const { repetitionPenalty: by, presencePenalty, frequencyPenalty } = this.settings;
-    const scores = logits.slice();
-    if (by !== 1) for (const token of this.#seen) scores[token] *= scores[token] > 0 ? 1 / by : by;
-    for (const [token, count] of this.#counts)
-      scores[token] -= presencePenalty + count * frequencyPenalty;
-    return scores;
+  #constrained(scores: ft.Tensor, rows: readonly Row[]): ft.Tensor {
+    const words = Math.ceil(scores.shape[1] / 32);
+    const bits = new Int32Array(rows.length * words).fill(-1);
+    rows.forEach(({ allowed = [] }, row) => bits.set(allowed, row * words));
+    const shape = [rows.length, words];
+    return this.#constrain(scores, ft.tensor(bits, { shape, device: scores.device }));
   }
 
-  #draw(scores: Float32Array): number {
-    const { temperature } = this.settings;
-    const best = argmax(scores);
-    const weights = new Float32Array(scores.length);
-    for (let i = 0; i < scores.length; i++)
-      weights[i] = Math.exp((scores[i] - scores[best]) / temperature);
-    const least = cutoff(weights, this.settings);
-    let left = 0;
-    for (let i = 0; i < weights.length; i++) if (weights[i] >= least) left += weights[i];
-    left *= this.#random();
-    for (let i = 0; i < weights.length; i++)
-      if (weights[i] >= least && (left -= weights[i]) < 0) return i;
-    return best;
+  #drawn(scores: ft.Tensor, rows: readonly Row[], unread?: Unread): ft.Tensor {
+    const { device } = scores;
+    const ints = (values: number[]): ft.Tensor => columnOf(values, 'int32', device);
+    const floats = (values: number[]): ft.Tensor => columnOf(values, 'float32', device);
+    const settings = rows.map(({ sampling }) => sampling);
+    const temperature = floats(
+      settings.map((one) => Math.min(Math.max(one.temperature, COLDEST), HOTTEST)),
+    );
+    const counts = settings.map(({ topK }) => Math.min(topK || KEEP_ALL, KEEP_ALL));
+    const masses = settings.map(({ topP }) =>
+      topP === 1 ? KEEP_ALL : Math.max(Math.ceil(topP * WHOLE_MASS), 1),
+    );
+    const cuts = (bounds: number[]): boolean => bounds.some((bound) => bound < KEEP_ALL);
+    if (cuts(counts)) scores = this.#keepTopK(scores, temperature, ints(counts));
+    if (cuts(masses)) scores = this.#keepTopP(scores, temperature, ints(masses));
+    return this.#draw(scores, {
+      temperature,
+      minP: floats(settings.map(({ minP }) => minP)),
+      isGreedy: ints(rows.map((row) => Number(isGreedy(row)))),
+      seed: ints(rows.map(({ key }) => key[0])),
+      offset: ints(rows.map((row) => row.key[1] + lengthOf(row, unread))),
+    });
   }
 }

@@ -3,12 +3,21 @@ import { AsyncResource } from 'node:async_hooks';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import * as ft from '../..';
 import { evaluating } from '../model';
-import type { Runner, Sequence } from './runner';
+import type { Runner, Unread } from './runner';
+import { Sampler, type Candidate, type Row } from './sampling';
 
-export interface Task extends Sequence {
-  /** Adds a token from these logits, and says whether the answer is whole. */
-  accept(logits: Float32Array): boolean;
+export interface Task extends Row {
+  /** How many more tokens it may have. */
+  readonly room: number;
+  /** Adds the first of these tokens, and says whether the answer is whole. */
+  accept(candidates: readonly Candidate[]): boolean;
   fail(error: unknown): void;
+}
+
+/** A step that the device has been given. */
+interface Queued extends Unread {
+  readonly rows: ReadonlyMap<Task, number>;
+  readonly candidates: Promise<Candidate[][]>;
 }
 
 /** The loop serves many callers, so it must not run within the `ft.scope` of the one that started it. */
@@ -17,6 +26,7 @@ const outside = new AsyncResource('flashtrace.Engine');
 export class Scheduler {
   /** Oldest first. */
   readonly #tasks = new Set<Task>();
+  readonly #sampler = new Sampler();
   #isRunning = false;
   steps = 0;
 
@@ -24,6 +34,8 @@ export class Scheduler {
     private readonly model: ft.nn.Module,
     readonly runner: Runner,
     private readonly maxBatchSize: number,
+    /** Whether a step is queued before the last one's tokens are read. */
+    private readonly overlaps: boolean,
   ) {}
 
   get size(): number {
@@ -50,36 +62,56 @@ export class Scheduler {
   }
 
   async #loop(): Promise<void> {
-    for (await nextTurn(); this.#tasks.size > 0; await nextTurn()) {
+    let unread: Queued | undefined;
+    for (await nextTurn(); this.#tasks.size > 0 || unread; await nextTurn()) {
       const batch: Task[] = [];
       for (const task of this.#tasks) if (batch.push(task) === this.maxBatchSize) break;
-      await this.#step(batch).catch((error: unknown) => this.fail(error, batch));
+      let next: Queued | undefined;
+      try {
+        next = this.#queue(batch, unread);
+        await this.#read(this.overlaps ? unread : next);
+        unread = this.overlaps ? next : undefined;
+      } catch (error) {
+        // A step that failed may have left anything in the cache.
+        this.fail(error, batch);
+        this.runner.dispose();
+        for (const step of [unread, next]) step?.tokens.dispose();
+        unread = undefined;
+      }
     }
     this.#isRunning = false;
   }
 
-  async #step(batch: readonly Task[]): Promise<void> {
+  #queue(sequences: readonly Task[], unread?: Queued): Queued | undefined {
+    const paused = new Set(sequences.filter((task) => task.room === 1 && unread?.rows.has(task)));
+    if (paused.size === sequences.length) return undefined;
     this.steps++;
-    const results = await ft.scope(() =>
-      Promise.all(
-        evaluating(this.model, () => this.runner.step(batch)).map(
-          async ({ sequences, logits }) => ({
-            sequences,
-            values: (await logits.data()) as Float32Array,
-          }),
-        ),
-      ),
+    let tasks: Task[] = [];
+    const drawn = ft.scope(() =>
+      evaluating(this.model, () => {
+        const results = this.runner.step({ sequences, paused, unread });
+        if (results.length === 0) return undefined;
+        tasks = results.flatMap((result) => result.sequences);
+        const logits = results.map((result) => result.logits);
+        return this.#sampler.sample(logits.length > 1 ? ft.cat(logits) : logits[0], tasks, unread);
+      }),
     );
-    for (const { sequences, values } of results) {
-      const width = values.length / sequences.length;
-      sequences.forEach((task, row) => {
-        try {
-          if (this.#tasks.has(task) && task.accept(values.subarray(row * width, (row + 1) * width)))
-            this.remove(task);
-        } catch (error) {
-          this.fail(error, [task]);
-        }
-      });
+    // It may fail before it is awaited, or after an earlier step has.
+    drawn?.candidates.catch(() => undefined);
+    return drawn && { ...drawn, rows: new Map(tasks.map((task, row) => [task, row])) };
+  }
+
+  /** A task that has ended since the step was queued gets nothing from it. */
+  async #read(step?: Queued): Promise<void> {
+    if (!step) return;
+    const candidates = await step.candidates;
+    step.tokens.dispose();
+    for (const [task, row] of step.rows) {
+      try {
+        if (this.#tasks.has(task) && task.accept(candidates[row])) this.remove(task);
+      } catch (error) {
+        this.fail(error, [task]);
+      }
     }
   }
 }

@@ -1,7 +1,7 @@
 // Runs T5, one sequence at a time: its bias on the scores is not among a paged cache's options.
 import * as ft from '../..';
 import type { KeysAndValues, T5 } from '../families/t5';
-import type { Result, Runner, Sequence } from './runner';
+import type { Batch, Result, Runner, Sequence } from './runner';
 
 interface Held {
   readonly source: KeysAndValues[];
@@ -23,11 +23,13 @@ export class T5Runner implements Runner {
     return [...this.#held.keys()].reduce((sum, { tokens }) => sum + tokens.length, 0);
   }
 
-  step<S extends Sequence>(sequences: readonly S[]): Result<S>[] {
-    return sequences.map((sequence) => ({
-      sequences: [sequence],
-      logits: ft.scope(() => this.#advance(sequence)),
-    }));
+  step<S extends Sequence>({ sequences, paused }: Batch<S>): Result<S>[] {
+    return sequences
+      .filter((sequence) => !paused.has(sequence))
+      .map((sequence) => ({
+        sequences: [sequence],
+        logits: ft.scope(() => this.#advance(sequence)),
+      }));
   }
 
   release(sequence: Sequence): void {
