@@ -123,6 +123,11 @@ export class Tokenizer {
     return Array.from(this.#added.values(), ({ content }) => content);
   }
 
+  /** @internal */
+  isSpecial(id: number): boolean {
+    return this.#added.get(id)?.special ?? false;
+  }
+
   /** @internal A token's text in UTF-8, which may be part of a character. */
   bytesOf(id: number): Uint8Array {
     const added = this.#added.get(id);

@@ -18,7 +18,6 @@ const FIELDS = {
   max_completion_tokens: KINDS.count,
   logprobs: KINDS.boolean,
   top_logprobs: GENERATE_OPTIONS.topLogprobs,
-  response_format: unsupported({ type: 'text' }),
   tools: unsupported([]),
   tool_choice: unsupported('none', 'auto'),
   modalities: unsupported(['text']),

@@ -3,11 +3,20 @@ import { randomInt, randomUUID } from 'node:crypto';
 import { setMaxListeners } from 'node:events';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { Choice, GenerateOptions, Piece, Prompt } from '../models';
-import { either, kind, KINDS, listOf, wholeNumber, type Checked } from '../models/checks';
+import {
+  either,
+  kind,
+  KINDS,
+  listOf,
+  oneOf,
+  wholeNumber,
+  type Checked,
+  type Json,
+} from '../models/checks';
 import { GENERATE_OPTIONS as ENGINE } from '../models/engine/request';
 import { addPiece, type Run } from '../models/engine/run';
 import { apiErrorOf, checking } from './errors';
-import { between, IGNORED, readFields, unsupported } from './fields';
+import { between, field, IGNORED, readFields, unsupported } from './fields';
 import type { Service } from './service';
 
 const STOP = kind<string>(
@@ -32,6 +41,7 @@ export const GENERATION_FIELDS = {
   n: wholeNumber(1, 128),
   stream: KINDS.boolean,
   stream_options: KINDS.object,
+  response_format: KINDS.object,
   logit_bias: unsupported({}),
   user: IGNORED,
   // These are not OpenAI's. They have the names that other open servers give them.
@@ -57,6 +67,20 @@ export interface Job {
   readonly opening?: object;
 }
 
+function schemaOf(format: Json = { type: 'text' }): object | undefined {
+  const path = 'response_format.';
+  const types = oneOf('text', 'json_object', 'json_schema');
+  const given = readFields(format, { type: types, json_schema: KINDS.object }, path);
+  if (field(`${path}type`, given.type, types) !== 'json_schema')
+    return given.type === 'json_object' ? { type: 'object' } : undefined;
+  const { schema } = readFields(
+    field(`${path}json_schema`, given.json_schema, KINDS.object),
+    { schema: KINDS.object, name: IGNORED, description: IGNORED, strict: IGNORED },
+    `${path}json_schema.`,
+  );
+  return field(`${path}json_schema.schema`, schema, KINDS.object);
+}
+
 function optionsOf({ fields, options }: Job, signal: AbortSignal): GenerateOptions {
   return {
     temperature: fields.temperature,
@@ -71,6 +95,7 @@ function optionsOf({ fields, options }: Job, signal: AbortSignal): GenerateOptio
     stop: fields.stop,
     stopTokens: fields.ignore_eos ? [] : undefined,
     n: fields.n,
+    jsonSchema: schemaOf(fields.response_format),
     signal,
     ...options,
   };
@@ -129,6 +154,7 @@ export async function respond(service: Service, job: Job, signal: AbortSignal): 
       const options = optionsOf(job, stopper.signal);
       runs.push(await checking(job.param, () => engine.prepare(job.param, prompt, options)));
     }
+    await checking('response_format', () => runs[0].checkSchema());
   } catch (error) {
     leave();
     throw error;

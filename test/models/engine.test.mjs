@@ -253,7 +253,7 @@ onEachDevice('Engine', (device) => {
       ],
       [PROMPT, { topP: 2 }, 'INVALID_ARGUMENT', /topP must be/],
       [PROMPT, { top_k: 2 }, 'INVALID_ARGUMENT', /top_k is not an option/],
-      [PROMPT, { jsonSchema: {} }, 'NOT_SUPPORTED', /jsonSchema/],
+      [PROMPT, { jsonSchema: '{}' }, 'INVALID_ARGUMENT', /jsonSchema must be an object/],
     ])
       await assert.rejects(engine.generate(prompt, options), failure(code, pattern));
     await assert.rejects(

@@ -2,7 +2,7 @@ import assert from 'node:assert/strict';
 import fc from 'fast-check';
 import * as ft from 'flashtrace';
 import { Engine, loadModel } from 'flashtrace/models';
-import { keepTopK, keepTopP, WHOLE_MASS } from '../../dist/models/engine/draw.js';
+import { draw, keepTopK, keepTopP, WHOLE_MASS } from '../../dist/models/engine/draw.js';
 import { onEachDevice } from '../support/devices.mjs';
 import { assertNear, fixture, idsOf } from '../support/models.mjs';
 
@@ -57,6 +57,25 @@ onEachDevice("an engine's sampling", (device) => {
           row.every((score, j) => (kept[j] === score ? score >= possibly : score < surely)),
         );
     });
+  });
+
+  it('draws in proportion across a large vocabulary', () => {
+    const shares = { 3: 0.1, 200: 0.3, 259: 0.25, 456: 0.05, 599: 0.3 };
+    const rows = 3000;
+    const scores = ft.tensor([Array.from({ length: 600 }, (_, id) => Math.log(shares[id] ?? 0))], {
+      device,
+    });
+    const all = (value, dtype) => ft.full([rows, 1], value, { dtype, device });
+    const tokens = draw(scores.expand([rows, 600]), {
+      temperature: all(1, 'float32'),
+      minP: all(0, 'float32'),
+      isGreedy: all(0, 'int32'),
+      seed: all(7, 'int32'),
+      offset: ft.arange(rows, { device }).unsqueeze(1),
+    }).toArray();
+    assert.ok(tokens.every((token) => token in shares));
+    const shareOf = (id) => tokens.filter((token) => token === Number(id)).length / rows;
+    assertNear(Object.keys(shares).map(shareOf), Object.values(shares), 0.03);
   });
 
   it('gives each request of a batch its own settings and draws', async () => {

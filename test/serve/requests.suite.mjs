@@ -2,12 +2,11 @@ import assert from 'node:assert/strict';
 import { once } from 'node:events';
 import { request } from 'node:http';
 import fc from 'fast-check';
-import * as ft from 'flashtrace';
 import { Engine } from 'flashtrace/models';
 import { serve } from 'flashtrace/serve';
 import { engineOf, until } from './support.mjs';
 
-const [REQUESTS, DISTINCT, CLIENTS] = [10_000, 1000, 48];
+const [REQUESTS, DISTINCT, CLIENTS] = [10_000, 500, 64];
 
 const token = fc.integer({ min: 5, max: 47 });
 const STEMS = fc.sample(fc.array(token, { minLength: 12, maxLength: 12 }), { seed: 1, numRuns: 5 });
@@ -35,8 +34,8 @@ const optionsOf = ({ max_tokens, n, temperature, top_p, frequency_penalty, seed 
 describe('10,000 requests, with aborts, dropped sockets and a cache too small for them', () => {
   let alone, engine, server;
   before(async () => {
-    const options = { cacheTokens: 96, pageSize: 4, prefillTokens: 24, overlapSteps: true };
-    engine = await engineOf('llama-3', { ...options, maxBatchSize: 24 });
+    const options = { cacheTokens: 160, pageSize: 4, prefillTokens: 64, overlapSteps: true };
+    engine = await engineOf('gpt2', { ...options, maxBatchSize: 48 });
     alone = new Engine(engine.model, { sharePrefixes: false });
     server = await serve(engine, { port: 0 });
   });
@@ -49,7 +48,12 @@ describe('10,000 requests, with aborts, dropped sockets and a cache too small fo
   }
   async function* overHttp(body, signal) {
     const headers = { 'Content-Type': 'application/json' };
-    const sent = request(`${server.url}/v1/completions`, { method: 'POST', headers, signal, agent: false });
+    const sent = request(`${server.url}/v1/completions`, {
+      method: 'POST',
+      headers,
+      signal,
+      agent: false,
+    });
     sent.on('error', () => undefined).end(JSON.stringify({ ...body, stream: true, logprobs: 0 }));
     const [response] = await once(sent, 'response');
     assert.equal(response.statusCode, 200);
@@ -88,7 +92,7 @@ describe('10,000 requests, with aborts, dropped sockets and a cache too small fo
 
     const visit = fc.record({
       which: fc.nat(DISTINCT - 1),
-      isDirect: fc.boolean(),
+      isDirect: fc.constantFrom(true, true, false),
       leaves: fc.constantFrom('never', 'never', 'never', 'early', 'by abort', 'by break'),
       after: fc.integer({ min: 1, max: 3 }),
     });
@@ -109,13 +113,9 @@ describe('10,000 requests, with aborts, dropped sockets and a cache too small fo
         });
       }
     };
-    const whole = { maxNewTokens: 1 };
-    await engine.generate([5], whole);
-    const { allocated } = ft.memoryStats('cpu');
     await Promise.all(Array.from({ length: CLIENTS }, client));
     await until(() => engine.stats.open === 0);
     assert.equal(engine.stats.heldTokens, 0);
     assert.ok(cut > REQUESTS / 4, `only ${cut} answers were cut short`);
-    console.log(allocated, ft.memoryStats('cpu'), cut, engine.stats);
   });
 });

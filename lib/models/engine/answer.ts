@@ -1,4 +1,5 @@
 import * as ft from '../..';
+import type { Constraint } from '../grammar/grammars';
 import { seededRandom } from '../random';
 import type { Tokenizer } from '../tokenizer';
 import type { Request } from './request';
@@ -30,6 +31,7 @@ export interface Shared {
   /** Whether the answer goes on from the prompt's text, and so may start with a space. */
   readonly continues: boolean;
   readonly tokenizer?: Tokenizer;
+  readonly constrain?: () => Constraint;
   readonly give: (piece: Piece) => void;
   readonly fail: (error: unknown) => void;
 }
@@ -42,6 +44,9 @@ export class Answer implements Task {
   readonly key: [number, number];
   readonly topLogprobs: number;
   cachedTokens = 0;
+  allowed: Int32Array | undefined;
+  waiting: Promise<void> | undefined;
+  readonly #constraint: Constraint | undefined;
   readonly #text: TextStream | undefined;
 
   constructor(
@@ -56,6 +61,8 @@ export class Answer implements Task {
     const random = seededRandom(request.sampling.seed, index);
     this.key = [Math.floor(random() * 2 ** 30), Math.floor(random() * 2 ** 30)];
     this.#text = tokenizer && new TextStream(tokenizer, request.stop, continues ? prompt : []);
+    this.#constraint = shared.constrain?.();
+    this.#askAllowed();
   }
 
   get room(): number {
@@ -83,10 +90,22 @@ export class Answer implements Task {
     };
     if (this.topLogprobs > 0) piece.topLogprobs = [likeliest.slice(0, this.topLogprobs)];
     give(piece);
+    if (!finishReason) this.#askAllowed();
     return finishReason !== undefined;
   }
 
   fail(error: unknown): void {
     this.shared.fail(error);
+  }
+
+  close(): void {
+    this.#constraint?.close();
+  }
+
+  #askAllowed(): void {
+    this.waiting = this.#constraint?.allowedAfter(this.tokens.slice(this.promptLength)).then(
+      (allowed) => void ([this.allowed, this.waiting] = [allowed, undefined]),
+      (error: unknown) => this.fail(error),
+    );
   }
 }

@@ -11,6 +11,8 @@ export const WHOLE_MASS = 2 ** 30;
 const DIGIT_BITS = 12;
 const BINS = 2 ** DIGIT_BITS;
 
+const BLOCK = 256;
+
 const gapsOf = (scores: ft.Tensor): ft.Tensor => scores.max(1, { keepdim: true }).sub(scores);
 
 export function penalise(
@@ -78,17 +80,27 @@ export function keepTopP(scores: ft.Tensor, temperature: ft.Tensor, mass: ft.Ten
   return keepBest(scores, temperature, shares.mul(WHOLE_MASS).round().to('int32'), mass);
 }
 
-/** Gives int32 `[rows]`. A draw depends only on its row's scores, `seed` and `offset`. */
+/**
+ * Gives int32 `[rows]`. A draw depends only on its row's scores, `seed` and `offset`. It picks a block
+ * of tokens and then a token of that block, which takes far fewer random numbers than there are tokens.
+ */
 export function draw(
   scores: ft.Tensor,
   settings: Record<'temperature' | 'minP' | 'isGreedy' | 'seed' | 'offset', ft.Tensor>,
 ): ft.Tensor {
   const { temperature, minP, isGreedy, seed, offset } = settings;
-  const scaled = gapsOf(scores).div(temperature).neg();
-  const drawn = ft.sampleLogits(scaled.maskedFill(scaled.exp().lt(minP), -Infinity), {
-    seed: seed.squeeze(1),
-    offset: offset.squeeze(1),
-  });
+  const [rows, vocabulary] = scores.shape;
+  const pick = (weights: ft.Tensor, by: ft.Tensor): ft.Tensor =>
+    ft.sampleLogits(weights.log(), { seed: by.squeeze(1), offset: offset.squeeze(1) });
+  const weights = gapsOf(scores).div(temperature).neg().exp();
+  const kept = weights.maskedFill(weights.lt(minP), 0);
+  const blocks = ft.pad(kept, [0, -vocabulary & (BLOCK - 1)]).view([rows, -1, BLOCK]);
+  const block = pick(blocks.sum(2), seed);
+  const within = pick(
+    blocks.at(ft.arange(rows, { device: scores.device }), block),
+    seed.bitwiseNot(),
+  );
+  const drawn = block.mul(BLOCK).add(within);
   return ft.where(isGreedy.squeeze(1).ne(0), scores.argmax(1), drawn);
 }
 

@@ -3,6 +3,7 @@ import { CausalModel } from '../blocks/decoder';
 import { Encoder } from '../blocks/encoder';
 import { either, expect, KINDS, listOf, readOptions, wholeNumber } from '../checks';
 import { T5 } from '../families/t5';
+import { Grammars, type Constraint } from '../grammar/grammars';
 import { MODEL, type PretrainedModel } from '../model';
 import { MESSAGES, TOKENIZER, type ChatMessage, type Tokenizer } from '../tokenizer';
 import type { Piece } from './answer';
@@ -60,6 +61,7 @@ export class Engine {
   readonly tokenizer: Tokenizer | undefined;
   readonly #scheduler: Scheduler | undefined;
   #embedder: Embedder | undefined;
+  #grammars: Grammars | undefined;
 
   constructor(model: PretrainedModel, options?: EngineOptions) {
     const {
@@ -119,6 +121,7 @@ export class Engine {
   dispose(): void {
     this.#scheduler?.fail(new ft.FlashtraceError('DISPOSED', 'the engine was disposed of'));
     this.#scheduler?.runner.dispose();
+    this.#grammars?.dispose();
   }
 
   [Symbol.dispose](): void {
@@ -145,7 +148,27 @@ export class Engine {
       this.model.contextLength,
     );
     const continues = this.model instanceof CausalModel && !MESSAGES.test(prompt);
-    return new Run(scheduler, ids, { request, limit, continues, tokenizer: this.tokenizer });
+    const constrain = this.#constrainer(where, request);
+    return new Run(scheduler, ids, {
+      request,
+      limit,
+      continues,
+      constrain,
+      tokenizer: this.tokenizer,
+    });
+  }
+
+  #constrainer(where: string, { schema, stopTokens }: Request): (() => Constraint) | undefined {
+    if (schema === undefined) return undefined;
+    const size = this.model.inputEmbeddings.numEmbeddings;
+    const ends = stopTokens.filter((token) => token < size);
+    if (ends.length === 0)
+      throw invalid(`${where}: a JSON schema needs an end token, and there is none`);
+    const grammars = (this.#grammars ??= new Grammars(
+      this.#tokenizerFor(where, 'a JSON schema'),
+      size,
+    ));
+    return () => grammars.constrain(schema, ends);
   }
 
   #idsOf(where: string, prompt: unknown, { chat, stop }: Request): number[] {

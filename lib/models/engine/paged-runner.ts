@@ -105,7 +105,7 @@ export class PagedRunner implements Runner {
         const chunk = sequence.tokens.slice(held.computed, held.computed + budget);
         budget -= chunk.length;
         const ids = ft.tensor([chunk], { dtype: 'int32', device });
-        const logits = ft.scope(() => this.#forward(this.#advance([sequence], ids)));
+        const logits = this.#forward(this.#advance([sequence], ids));
         if (held.computed === length) results.push({ sequences: [sequence], logits });
       }
     }
@@ -219,7 +219,11 @@ export class PagedRunner implements Runner {
     }
   }
 
-  #forward({ ids, filled, lengths, blockTable }: Inputs): ft.Tensor {
+  #forward(inputs: Inputs): ft.Tensor {
+    return ft.scope(() => this.#logits(inputs));
+  }
+
+  #logits({ ids, filled, lengths, blockTable }: Inputs): ft.Tensor {
     const [rows, count] = ids.shape;
     const range = (length: number): ft.Tensor => ft.arange(length, { device: ids.device });
     const attention =

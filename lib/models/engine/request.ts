@@ -18,6 +18,20 @@ export interface GenerateOptions
   n?: number;
   /** Also gives this many of the likeliest tokens at each place, up to 20. */
   topLogprobs?: number;
+  /**
+   * The answer is JSON that is valid under this schema, unless its length or a stop string cuts it
+   * short. The model does not see the schema, so describe it in the prompt too.
+   *
+   * The keywords are `type`, `enum`, `const`, `anyOf` and a local `$ref`; `properties`, `required` and
+   * `additionalProperties`; `items`, `prefixItems`, `minItems` and `maxItems`; `minimum`, `maximum` and
+   * their exclusive forms; and either `minLength` and `maxLength`, or `pattern` or `format`. Any other
+   * that limits a value is refused, as is a schema of more than 65,536 characters or one that takes
+   * more than 20 s to compile.
+   *
+   * An object has its properties in the schema's order, and no others if the schema names any. A number
+   * with bounds has up to six decimal places, and a string with a limit above 128 has no escapes.
+   */
+  jsonSchema?: object;
   signal?: AbortSignal;
 }
 
@@ -35,6 +49,7 @@ export const GENERATE_OPTIONS = {
   stopTokens: listOf(KINDS.size),
   n: wholeNumber(1, 1024),
   topLogprobs: wholeNumber(0, 20),
+  jsonSchema: KINDS.object,
   signal: KINDS.signal,
   tools: listOf(KINDS.object),
   variables: KINDS.object,
@@ -83,6 +98,19 @@ export interface Request extends Pick<GenerateOptions, 'maxNewTokens' | 'signal'
   readonly stopTokens: readonly number[];
   readonly n: number;
   readonly topLogprobs: number;
+  /** In JSON. */
+  readonly schema?: string;
+}
+
+const MAX_SCHEMA_LENGTH = 2 ** 16;
+
+function schemaText(where: string, schema: Json): string {
+  const text = JSON.stringify(schema);
+  if (text.length <= MAX_SCHEMA_LENGTH) return text;
+  throw new ft.FlashtraceError(
+    'INVALID_ARGUMENT',
+    `${where}: a JSON schema may have ${MAX_SCHEMA_LENGTH} characters, but got ${text.length}`,
+  );
 }
 
 export function readRequest(
@@ -91,8 +119,6 @@ export function readRequest(
   tokenizer: Tokenizer | undefined,
   options: unknown,
 ): Request {
-  if (KINDS.object.test(options) && options.jsonSchema !== undefined)
-    throw new ft.FlashtraceError('NOT_SUPPORTED', `${where}: jsonSchema is not implemented`);
   const given = readOptions(where, options, GENERATE_OPTIONS);
   const usual = new Settings('generation_config.json', model.generationConfig);
   usual.refuse(UNIMPLEMENTED);
@@ -119,6 +145,7 @@ export function readRequest(
     stopTokens: given.stopTokens ?? endTokensOf(model, tokenizer),
     n: given.n ?? 1,
     topLogprobs: given.topLogprobs ?? 0,
+    schema: given.jsonSchema && schemaText(where, given.jsonSchema),
     signal: given.signal,
   };
 }

@@ -29,6 +29,12 @@ export class Run {
     return this.#first?.cachedTokens ?? 0;
   }
 
+  /** Rejects if the request has a schema that cannot be used. Iterating over it would too, but later. */
+  async checkSchema(): Promise<void> {
+    const constraint = this.plan.constrain?.();
+    await constraint?.allowedAfter([]).finally(() => constraint.close());
+  }
+
   async *[Symbol.asyncIterator](): AsyncGenerator<Piece, void> {
     const { scheduler, prompt, plan } = this;
     const { signal, n } = plan.request;
@@ -36,7 +42,12 @@ export class Run {
 
     const [ready, errors]: [Piece[], unknown[]] = [[], []];
     const events = new EventEmitter();
-    const close = (): void => answers.forEach((answer) => scheduler.remove(answer));
+    const close = (): void => {
+      for (const answer of answers) {
+        scheduler.remove(answer);
+        answer.close();
+      }
+    };
     const fail = (error: unknown): void => {
       close();
       errors.push(error);

@@ -75,13 +75,18 @@ async function readCandidates(summary: ft.Tensor): Promise<Candidate[][]> {
   );
 }
 
+/** The scope frees the temporaries, so the compiler need not ask the collector which are in use. */
+const compiled = <A extends unknown[]>(
+  stage: (...args: A) => ft.Tensor,
+): ((...args: A) => ft.Tensor) => ft.compile((...args: A) => ft.scope(() => stage(...args)));
+
 /** A stage runs only if a row needs it. Each is compiled by itself, so their traces do not multiply. */
 export class Sampler {
-  readonly #penalise = ft.compile(penalise);
-  readonly #constrain = ft.compile(constrain);
-  readonly #keepTopK = ft.compile(keepTopK);
-  readonly #keepTopP = ft.compile(keepTopP);
-  readonly #draw = ft.compile(draw);
+  readonly #penalise = compiled(penalise);
+  readonly #constrain = compiled(constrain);
+  readonly #keepTopK = compiled(keepTopK);
+  readonly #keepTopP = compiled(keepTopP);
+  readonly #draw = compiled(draw);
 
   /** Queues the work, and waits for none of it. */
   sample(logits: ft.Tensor, rows: readonly Row[], unread?: Unread): Drawn {

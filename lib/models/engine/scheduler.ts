@@ -1,6 +1,6 @@
 // The loop that steps all open sequences together, and lets others join between steps.
 import { AsyncResource } from 'node:async_hooks';
-import { setImmediate as nextTurn } from 'node:timers/promises';
+import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
 import * as ft from '../..';
 import { evaluating } from '../model';
 import type { Runner, Unread } from './runner';
@@ -9,6 +9,8 @@ import { Sampler, type Candidate, type Row } from './sampling';
 export interface Task extends Row {
   /** How many more tokens it may have. */
   readonly room: number;
+  /** Set while it is worked out which tokens are `allowed` next. */
+  readonly waiting?: Promise<void>;
   /** Adds the first of these tokens, and says whether the answer is whole. */
   accept(candidates: readonly Candidate[]): boolean;
   fail(error: unknown): void;
@@ -19,6 +21,9 @@ interface Queued extends Unread {
   readonly rows: ReadonlyMap<Task, number>;
   readonly candidates: Promise<Candidate[][]>;
 }
+
+/** How long a step waits for its tasks' allowed tokens, before it goes on without those tasks. */
+const PATIENCE_MILLISECONDS = 3;
 
 /** The loop serves many callers, so it must not run within the `ft.scope` of the one that started it. */
 const outside = new AsyncResource('flashtrace.Engine');
@@ -64,13 +69,18 @@ export class Scheduler {
   async #loop(): Promise<void> {
     let unread: Queued | undefined;
     for (await nextTurn(); this.#tasks.size > 0 || unread; await nextTurn()) {
-      const batch: Task[] = [];
-      for (const task of this.#tasks) if (batch.push(task) === this.maxBatchSize) break;
+      const waits = this.#batch().flatMap(({ waiting }) => waiting ?? []);
+      if (waits.length > 0) await Promise.race([Promise.all(waits), sleep(PATIENCE_MILLISECONDS)]);
+      const batch = this.#batch();
       let next: Queued | undefined;
       try {
         next = this.#queue(batch, unread);
-        await this.#read(this.overlaps ? unread : next);
-        unread = this.overlaps ? next : undefined;
+        await this.#read(unread);
+        unread = next;
+        // What a schema allows next depends on the last token, so the host needs that now.
+        if (this.overlaps && !batch.some(({ allowed }) => allowed)) continue;
+        await this.#read(unread);
+        unread = undefined;
       } catch (error) {
         // A step that failed may have left anything in the cache.
         this.fail(error, batch);
@@ -82,8 +92,18 @@ export class Scheduler {
     this.#isRunning = false;
   }
 
+  #batch(): Task[] {
+    const batch: Task[] = [];
+    for (const task of this.#tasks) if (batch.push(task) === this.maxBatchSize) break;
+    return batch;
+  }
+
   #queue(sequences: readonly Task[], unread?: Queued): Queued | undefined {
-    const paused = new Set(sequences.filter((task) => task.room === 1 && unread?.rows.has(task)));
+    const paused = new Set(
+      sequences.filter(
+        (task) => task.waiting !== undefined || (task.room === 1 && unread?.rows.has(task)),
+      ),
+    );
     if (paused.size === sequences.length) return undefined;
     this.steps++;
     let tasks: Task[] = [];
