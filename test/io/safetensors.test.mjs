@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import { execFileSync } from 'node:child_process';
-import { createHash } from 'node:crypto';
+import { createCipheriv } from 'node:crypto';
 import fs from 'node:fs';
 import fc from 'fast-check';
 import * as ft from 'flashtrace';
@@ -52,18 +52,22 @@ onEachDevice('safetensors', (device) => {
   it('writes the bytes that the format asks for, each tensor aligned', async () => {
     const [b, w] = [ft.tensor([true], { device }), ft.tensor([1, -2], { device })];
     await ft.save(at('file'), { b, w }, { metadata: { by: 'me' } });
-    const sum = (bytes) => createHash('sha256').update(bytes).digest('hex').slice(0, 16);
+    const sum = (bytes) => {
+      const gmac = createCipheriv('aes-128-gcm', Buffer.alloc(16), Buffer.alloc(12));
+      gmac.setAAD(Buffer.from(bytes)).final();
+      return gmac.getAuthTag().toString('hex', 0, 8);
+    };
     const ofTensors = ['01', '0000803f000000c0']
       .map((hex) => sum(Buffer.from(hex, 'hex')))
       .join('');
     const ofHeader = sum(
-      `[[["by","me"],["flashtrace.checksum.tensors","${ofTensors}"]],[["b","BOOL",[1]],["w","F32",[2]]]]`,
+      `[[["by","me"],["flashtrace.checksum.gmac.tensors","${ofTensors}"]],[["b","BOOL",[1]],["w","F32",[2]]]]`,
     );
     const header = {
       __metadata__: {
         by: 'me',
-        'flashtrace.checksum.tensors': ofTensors,
-        'flashtrace.checksum.header': ofHeader,
+        'flashtrace.checksum.gmac.tensors': ofTensors,
+        'flashtrace.checksum.gmac.header': ofHeader,
       },
       w: entry('F32', [2], 0, 8),
       b: entry('BOOL', [1], 8, 9),

@@ -1,15 +1,30 @@
 // What a file's metadata says of its contents. docs/contributing/file-formats.md defines it.
-import { createHash, type Hash } from 'node:crypto';
+import { createCipheriv } from 'node:crypto';
 import { describe } from '../../backend/errors';
 import { badFile } from '../files';
 import type { Entry, Header, Metadata } from './entries';
 
-const HEADER_KEY = 'flashtrace.checksum.header';
-const TENSORS_KEY = 'flashtrace.checksum.tensors';
+const HEADER_KEY = 'flashtrace.checksum.gmac.header';
+const TENSORS_KEY = 'flashtrace.checksum.gmac.tensors';
 const DIGITS = 16;
 
-export const startChecksum = (): Hash => createHash('sha256');
-export const finishChecksum = (hash: Hash): string => hash.digest('hex').slice(0, DIGITS);
+/**
+ * GMAC with a key and an IV of zeros: a polynomial hash, like a wide CRC. It is here to find damage,
+ * and takes a small part of the time that a cryptographic hash would.
+ */
+export class Checksum {
+  readonly #gmac = createCipheriv('aes-128-gcm', new Uint8Array(16), new Uint8Array(12));
+
+  add(bytes: Uint8Array): this {
+    this.#gmac.setAAD(bytes);
+    return this;
+  }
+
+  finish(): string {
+    this.#gmac.final();
+    return this.#gmac.getAuthTag().toString('hex').slice(0, DIGITS);
+  }
+}
 
 const sortedBy = <T>(items: readonly T[], key: (item: T) => string): T[] =>
   items.toSorted((a, b) => (key(a) < key(b) ? -1 : 1));
@@ -21,7 +36,7 @@ function checksumOfHeader(entries: readonly Entry[], metadata: Metadata): string
     sortedBy(fields, ([key]) => key),
     sortedBy(entries, ({ name }) => name).map(({ name, code, shape }) => [name, code, shape]),
   ];
-  return finishChecksum(startChecksum().update(JSON.stringify(contents)));
+  return new Checksum().add(Buffer.from(JSON.stringify(contents))).finish();
 }
 
 /** It has the same length whichever of the tensors' `checksums` are known yet. */

@@ -21,7 +21,7 @@ import {
   type Input,
   type InputSource,
 } from '../files';
-import { damaged, finishChecksum, startChecksum } from './checksums';
+import { Checksum, damaged } from './checksums';
 import { CODES, ENCODINGS, type Encoding } from './encodings';
 import { type Entry, type Header } from './entries';
 import { modelIn } from './folders';
@@ -101,14 +101,15 @@ export async function readTensors(
       );
     };
     using tensor = empty(entry.shape, { dtype: own, device });
-    const hash = checksums.has(entry.name) && device !== 'meta' ? startChecksum() : undefined;
+    const checksum = checksums.has(entry.name) && device !== 'meta' ? new Checksum() : undefined;
     for (let at = entry.begin; at < entry.end && device !== 'meta'; at += CHUNK_BYTES) {
       const chunk = await file.read(dataStart + at, buffer.subarray(0, entry.end - at));
-      hash?.update(chunk);
+      checksum?.add(chunk);
       const values = decode?.(chunk.buffer, chunk.length / bytes, refuse) ?? chunk;
       tensor.storage.write(((at - entry.begin) / bytes) * BYTES[own], values);
     }
-    if (hash && finishChecksum(hash) !== checksums.get(entry.name)) throw damaged(file.path, entry);
+    if (checksum && checksum.finish() !== checksums.get(entry.name))
+      throw damaged(file.path, entry);
     tensors.push([entry.name, tensor.to(dtype && isFloating(own) ? dtype : own)]);
   }
   return tensors;

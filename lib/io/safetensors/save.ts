@@ -10,7 +10,7 @@ import { splitAs } from '../../ops/sharding/marks';
 import { AtomicWrite } from '../atomic-write';
 import { accessing, CHUNK_BYTES, pathOf, writeContents, type FileLocation } from '../files';
 import { ignore, removeAbandoned, removeTempFolder } from '../temp-files';
-import { finishChecksum, startChecksum, withChecksums } from './checksums';
+import { Checksum, withChecksums } from './checksums';
 import { CODES } from './encodings';
 import { type Metadata } from './entries';
 import { precedenceOf } from './folders';
@@ -110,12 +110,12 @@ export function* contentsOf(
 
   const buffer = new Uint8Array(Math.min(filled, CHUNK_BYTES));
   for (const member of ordered) {
-    const hash = startChecksum();
+    const checksum = new Checksum();
     for (const chunk of chunksOf(where, member, buffer)) {
-      hash.update(chunk);
+      checksum.add(chunk);
       yield chunk;
     }
-    checksums.set(member.name, finishChecksum(hash));
+    checksums.set(member.name, checksum.finish());
   }
   return header();
 }
