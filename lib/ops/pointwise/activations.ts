@@ -76,7 +76,7 @@ const reluOp = register({
   sharding: elementwise,
   launches: ({ x }, out) => pointwise('maximum', out.dtype, out, [x, 0]),
   saves: ['out'],
-  backward: (grad, { out }) => ({ x: where(out.gt(0), grad, 0) }),
+  backward: (grad, { out }) => ({ x: where(out.le(0), 0, grad) }),
 });
 
 export function relu(x: Tensor): Tensor {

@@ -77,13 +77,16 @@ function predicate(name: string, fn = name): Binary {
   return (x, y) => op({ x, y });
 }
 
-/** Each operand gets the gradient where it won, and half of it in a tie. */
+/** Each operand gets the gradient unless it lost, so both do beside a NaN. In a tie each gets half. */
 function extremum(name: string, loses: 'gt' | 'lt'): Binary {
   return arithmetic(name, {
     saves: ['x', 'y'],
     backward(grad, { x, y }, needs) {
-      const share = where(x[loses](y), 0, where(x.eq(y), grad.mul(0.5), grad));
-      return { x: share, y: needs.y && grad.sub(share) };
+      const share = where(x.eq(y), grad.mul(0.5), grad);
+      return {
+        x: needs.x && where(x[loses](y), 0, share),
+        y: needs.y && where(x[loses === 'gt' ? 'lt' : 'gt'](y), 0, share),
+      };
     },
   });
 }
@@ -248,12 +251,11 @@ const clamp = register({
   backward(grad, { x, min, max }, needs) {
     const [low, high] = bounds(grad.dtype, min, max);
     const value = x.to(grad.dtype);
-    const capped = value.maximum(low).gt(high);
-    const raised = value.lt(low);
+    // Every comparison with NaN is false, so no operand gets a gradient there.
     return {
-      x: needs.x && where(capped.or(raised), 0, grad),
-      min: needs.min && where(raised.and(capped.not()), grad, 0),
-      max: needs.max && where(capped, grad, 0),
+      x: needs.x && where(value.ge(low).and(value.le(high)), grad, 0),
+      min: needs.min && where(value.lt(low).and(value.maximum(low).le(high)), grad, 0),
+      max: needs.max && where(value.maximum(low).gt(high), grad, 0),
     };
   },
 });

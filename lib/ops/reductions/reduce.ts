@@ -95,9 +95,9 @@ function extreme(name: 'max' | 'min' | 'argmax') {
       numbers: [REDUCE_KINDS.indexOf(name), 1],
     }),
     saves: ['x', 'out'],
-    // Equal winners share the gradient.
+    // Equal winners share the gradient. A NaN always wins.
     backward(grad, { x, dim, out }) {
-      const winners = x.eq(out.unsqueeze(dim));
+      const winners = x.eq(out.unsqueeze(dim)).or(x.ne(x));
       return { x: where(winners, grad.div(winners.sum(dim)).unsqueeze(dim), 0) };
     },
   });
