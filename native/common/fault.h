@@ -14,7 +14,7 @@ struct alignas(16) Fault {
   // clang-format off
   enum Kind : int32_t {
     None, Index, Target, Offset, Length, Start, Page, ModIndex,
-    Overflow, ZeroDivisor, NotFlag, BadDraw,  // These have no value or limit.
+    Overflow, ZeroDivisor, NotFlag, BadDraw, BadCast,  // These have no value or limit.
   };
   // clang-format on
 
@@ -33,6 +33,8 @@ struct alignas(16) Fault {
         "multinomial or sampleLogits: there is no class to draw. Weights must be finite and not "
         "negative, with a positive one for each draw; logits must be below Infinity and not NaN, "
         "with one above -Infinity",
+        "to or copy_: a float that is converted to an integer dtype must be within its range, but "
+        "got NaN, an infinity or a value outside it. Use nanToNum() and clamp() first",
     };
     if (kind >= Overflow) throw Error("INVALID_ARGUMENT", kMessages[kind - Overflow]);
     constexpr const char* kWords[][2] = {

@@ -64,6 +64,8 @@ namespace ft {
   X(bitwiseRightShift, 2, true) \
   X(fromEnd, 2, true)           \
   X(drawn, 2, true)             \
+  X(markOutside, 3, false)      \
+  X(unmarked, 1, true)          \
   X(randomBits, 3, true)        \
   X(where, 3, true)             \
   X(clamp, 3, true)
@@ -103,6 +105,17 @@ FT_INLINE T bitwiseLeftShift(T x, T y) {
 template <class T>
 FT_INLINE T bitwiseRightShift(T x, T y) {
   return T(bits_of(x) >> lesser(uint32_t(bits_of(y)), 31u));
+}
+
+// The two halves of a checked cast to an integer. No float within int32's range is INT32_MAX, so
+// that marks the others, and `fault_of` reports it.
+FT_INLINE float markOutside(float x, float least, float end) {
+  return ((truncf(x) >= least) & (x < end)) ? x : 0x1p31f;
+}
+
+template <class T>
+FT_INLINE T unmarked(T x) {
+  return x;
 }
 
 // 24 random bits, which depend on these three numbers alone.
@@ -266,6 +279,8 @@ FT_INLINE Fault::Kind fault_of(int32_t x, int32_t y = 0) {
       return when(uint32_t(x | y) > 1, Fault::NotFlag);
     case F::drawn:
       return when(y == 0, Fault::BadDraw);
+    case F::unmarked:
+      return when(x == INT32_MAX, Fault::BadCast);
     default:
       return Fault::None;
   }

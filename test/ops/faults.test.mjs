@@ -54,6 +54,37 @@ onEachDevice('faults in numbers', (device) => {
     assert.equal(among(0).not().sum().item(), 1);
   });
 
+  it('converts a float to an integer by dropping its fraction, or faults if that does not fit', () => {
+    const RANGES = { int32: [LEAST, MOST], uint8: [0, 255], int8: [-128, 127] };
+    const EDGE_FLOATS = [NaN, Infinity, -Infinity, 2 ** 31, 2 ** 31 - 128, LEAST, LEAST - 256];
+    const values = [...EDGE_FLOATS, -129, -128.5, -1, -0.75, 127.5, 128, 255.5, 256];
+    for (const [dtype, [least, most]] of Object.entries(RANGES)) {
+      const conversions = [
+        (x) => x.to(dtype),
+        (x) => ft.zeros(x.shape, { dtype, device }).copy_(x.to('cpu')),
+        ft.compile((x) => x.mul(1).to(dtype)),
+      ];
+      for (const from of ['float32', 'float16', 'bfloat16'])
+        for (const value of values) {
+          const x = ft.tensor([1.5, value], { dtype: from, device });
+          const whole = Math.trunc(x.dataSync()[1]) + 0;
+          for (const convert of conversions) {
+            if (whole >= least && whole <= most) assert.deepEqual(convert(x).toArray(), [1, whole]);
+            else assertFaults(() => convert(x), /integer dtype must be within its range/);
+          }
+        }
+    }
+    const float8 = ft.tensor([300], { dtype: 'float8_e4m3', device });
+    assert.equal(float8.to('int32').item(), 288);
+    assertFaults(() => float8.to('uint8'), /within its range/);
+  });
+
+  it('saturates such a float in a mod, where a masked-out score may be anything', () => {
+    const v = ft.arange(4, { device, dtype: 'float32' }).view([1, 4, 1, 1]);
+    const scoreMod = (score, b, h, q, k) => score.add(k.log().to('int32').clamp(-200, 0));
+    assert.deepEqual(ft.attention(v.mul(0), v, v, { scoreMod }).flatten().toArray(), [2, 2, 2, 2]);
+  });
+
   it('refuses an int32 sum or running sum that overflows, and no other', () => {
     for (const length of [3, 70, 40_000])
       for (const width of [1, 17]) {
@@ -131,5 +162,17 @@ onEachDevice('faults in numbers', (device) => {
         assert.equal(draw(rows([-Infinity, -Infinity, 0])).toArray()[1], 2);
       }
     assertFaults(() => ft.sampleLogits(rows([1, Infinity, 2])), NO_DRAW);
+  });
+});
+
+describe('whole numbers that are drawn', () => {
+  it('are refused in a dtype that would round them', () => {
+    const most = { bool: 1, bfloat16: 256, float16: 2048 };
+    for (const [dtype, n] of Object.entries(most)) {
+      assert.equal(new Set(ft.randperm(n + 1, { dtype }).dataSync()).size, n + 1);
+      assertFails(() => ft.randperm(n + 2, { dtype }), 'DTYPE_MISMATCH', /n - 1 must be from/);
+      assertFails(() => ft.randint(0, n + 2, [1], { dtype }), 'DTYPE_MISMATCH', /high - 1/);
+      assertFails(() => ft.randint(-n - 1, 0, [1], { dtype }), 'DTYPE_MISMATCH', /low must/);
+    }
   });
 });

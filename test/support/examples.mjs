@@ -197,6 +197,8 @@ export const WITHOUT_DERIVATIVE = {
       ignoreIndex: -100,
     },
   ],
+  markOutside: (m) => [{ x: m.spaced(), least: 0, end: 2 }],
+  unmarked: (m) => [{ x: m.ints([2, 3], 5), dtype: 'int32' }],
   checkedDraw: (m) => [{ classes: m.ints([2, 3], 5), valid: m.ints([2, 1], 5).ge(0) }],
   sumSquares: (m) =>
     [false, true].map((root) => ({ tensors: [m.float([2, 3]), m.float([4])], root })),

@@ -3,6 +3,7 @@ import { FlashtraceError } from '../../backend/errors';
 import { ops } from '../../core/dispatch/registry';
 import type { Tensor } from '../../core/tensor';
 import { where } from '../../ops/pointwise/binary';
+import { cast } from '../../ops/layout/casts';
 import { full } from '../../ops/creation';
 import type { Operand } from '../../ops/shared/elementwise';
 import { INPUTS, type Expression, type InputName, type Step } from '../mods/expression';
@@ -39,12 +40,14 @@ export function evaluate(
     const elements = table.reshape(table.shape.slice(0, indices.length));
     return inside.length > 0 ? elements.at(...inside) : elements;
   };
-  const valueOf = ({ kind, slot, operands }: Step): Operand => {
+  const valueOf = (step: Step): Operand => {
+    const { kind, slot, operands } = step;
     if (kind === 'number') return numbers[slot as number];
     if (kind === 'literal') return slot as number;
     if (kind === 'input') return shielded(inputs[INPUTS[slot as number]] as Tensor);
     if (kind === 'load') return shielded(load(tables[slot as number], operands));
-    if (kind === 'convert') return tensorAt(operands[0]);
+    // Unchecked, as in the kernels.
+    if (kind === 'convert') return cast({ x: tensorAt(operands[0]), dtype: dtypeOf(step) });
     const rest = operands.slice(1).map((place) => values[place]);
     return applied(slot as string, tensorAt(operands[0]), rest);
   };

@@ -1,30 +1,17 @@
-// Ops that move elements without changing them: casts, transfers and joins.
+// Ops that move elements without changing them: clones, transfers and joins.
 import { canonical, isDevice, type Device } from '../../backend/device';
 import { badArgument, formatShape } from '../../backend/errors';
-import { BYTES, FLOAT8, viewOf, type DType } from '../../backend/view';
+import { BYTES, viewOf, type DType } from '../../backend/view';
 import { expect, KINDS, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
 import type { Spec } from '../../core/dispatch/registry';
-import { refuseGradient } from '../../core/float8';
 import { temporaries } from '../../core/scope';
 import { axis, isContiguous, sameShape } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
 import { numbered } from '../sharding/labels';
 import { byDims, elementwise } from '../sharding/rules';
 import { commonDtype, copy } from '../shared/elementwise';
-
-const cast = register({
-  name: 'cast',
-  schema: { x: 'tensor', dtype: 'dtype' },
-  takesFloat8: ['x', 'dtype'],
-  meta({ x, dtype }) {
-    if (dtype === FLOAT8) refuseGradient('to', 'the tensor', x);
-    return { shape: x.shape, dtype };
-  },
-  sharding: elementwise,
-  launches: ({ x }, out) => copy(out, x),
-  backward: (grad) => ({ x: grad }),
-});
+import { cast, convert } from './casts';
 
 /** For `prepare`: `x` itself if it is contiguous, else a copy. */
 export function dense<T extends Tensor | undefined>(x: T): T {
@@ -169,6 +156,11 @@ declare module '../../core/tensor' {
     /**
      * Converts to a device, a dtype, or both in that order. The result is always a new tensor,
      * which shares this one's memory if no conversion is needed.
+     *
+     * A float that becomes an integer loses its fraction. NaN, an infinity or a value outside the
+     * dtype's range is an error, so use `nanToNum` and `clamp` first where those can occur. Only in
+     * a mod is there no check: the value saturates, and NaN becomes 0. An integer that becomes a
+     * narrower one keeps its low bits.
      */
     to(target: Device | DType | Placement): Tensor;
     to(device: Device, dtype?: DType): Tensor;
@@ -186,9 +178,9 @@ defineMethods({
     this.expectUsable('to', 'the tensor');
     const { dtype = this.dtype, device = this.device } = readPlacement(target, newDtype);
     if (canonical(device) === this.device)
-      return dtype === this.dtype ? this.expand(this.shape) : cast({ x: this, dtype });
+      return dtype === this.dtype ? this.expand(this.shape) : convert(this, dtype);
     return temporaries(() =>
-      transfer({ x: dtype === this.dtype ? this : cast({ x: this, dtype }), device }),
+      transfer({ x: dtype === this.dtype ? this : convert(this, dtype), device }),
     );
   },
 });

@@ -1,6 +1,6 @@
 // New tensors of random numbers.
 import { badArgument } from '../../backend/errors';
-import type { Shape } from '../../backend/view';
+import type { DType, Shape } from '../../backend/view';
 import { expect, expectTensor, KINDS, numberThat, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
 import { fitsInt32, isFloating } from '../../core/dtype';
@@ -65,6 +65,24 @@ export function randnLike(x: Tensor, options?: RandomOptions): Tensor {
   return normal('randnLike', expectTensor('randnLike', 'x', x).shape, options, x);
 }
 
+/** The largest magnitude up to which each holds every whole number. */
+const EXACT_UP_TO: Partial<Record<DType, number>> = {
+  float32: 2 ** 24,
+  float16: 2 ** 11,
+  bfloat16: 2 ** 8,
+  float8_e4m3: 2 ** 4,
+};
+
+/** Past these bounds, draws would round to their neighbours, and some out of the range. */
+function expectExact(where: string, name: string, bound: number, dtype: DType): void {
+  expectHeld(where, name, bound, dtype);
+  const most = EXACT_UP_TO[dtype] ?? Infinity;
+  const [low, high] = dtype === 'bool' ? [0, 1] : [-most, most];
+  if (bound >= low && bound <= high) return;
+  const expected = `from ${low} to ${high} for ${dtype} (or leave out dtype)`;
+  throw badArgument(where, name, expected, bound, 'DTYPE_MISMATCH');
+}
+
 const randintOp = register({
   name: 'randint',
   schema: { state: 'tensor', low: 'int', high: 'int', shape: 'shape' },
@@ -89,8 +107,8 @@ export function randint(low: number, high: number, shape: Shape, options?: Rando
     ),
   );
   return createRandom('randint', options, { dtype: 'int32' }, ({ dtype }, draw) => {
-    expectHeld('randint', 'low', low, dtype);
-    expectHeld('randint', 'high - 1', high - 1, dtype);
+    expectExact('randint', 'low', low, dtype);
+    expectExact('randint', 'high - 1', high - 1, dtype);
     return randintOp({ low, high, shape: shapeFor('randint', shape), state: draw() }).to(dtype);
   });
 }
@@ -99,7 +117,7 @@ export function randint(low: number, high: number, shape: Shape, options?: Rando
 export function randperm(n: number, options?: RandomOptions): Tensor {
   return createRandom('randperm', options, { dtype: 'int32' }, ({ dtype }, draw) => {
     const shape = [expect('randperm', 'n', n, KINDS.size)];
-    expectHeld('randperm', 'n - 1', Math.max(n - 1, 0), dtype);
+    expectExact('randperm', 'n - 1', Math.max(n - 1, 0), dtype);
     const order = (): Tensor =>
       randintOp({ low: -(2 ** 31), high: 2 ** 31, shape, state: draw() }).argsort();
     // Keys that tie keep their order, which the other permutation has made random.
