@@ -42,6 +42,16 @@ export function repeatsElements({ shape, strides }: Layout): boolean {
   return shape.some((size, dim) => size > 1 && strides[dim] === 0);
 }
 
+/** Whether no two elements share memory: each dim, from the innermost out, steps past those within it. */
+export function keepsElementsApart(shape: Shape, strides: Shape): boolean {
+  let span = 1;
+  for (const dim of [...shape.keys()].sort((a, b) => strides[a] - strides[b])) {
+    if (shape[dim] > 1 && strides[dim] < span) return shape.includes(0);
+    span += Math.max(shape[dim] - 1, 0) * strides[dim];
+  }
+  return true;
+}
+
 /** A dim counted from either end, as one counted from the front. */
 export function axis(where: string, name: string, dim: number, rank: number): number {
   if (Number.isInteger(dim) && dim >= -rank && dim < rank) return dim < 0 ? dim + rank : dim;

@@ -31,10 +31,13 @@ export const stringConversion: { check?: (site: Site) => void } = {};
  * the CPU the op throws, and on a GPU the next read or `synchronize` does. What the op wrote is
  * then undefined.
  *
- * Gradients follow an in-place op through the tensor that was changed, and any that it is a `slice`
- * of. Using another view of that memory afterwards is an error. `scatter_` and `indexCopy_` write
- * only the elements that they name, unless a gradient must follow them, while the other in-place
- * indexing ops compute a whole result and copy it.
+ * Gradients follow an in-place op through the tensor that was changed, the one that it is a view of,
+ * and that one's other views. Where they cannot, using the tensor with gradients on is an error: if
+ * the views' base has been disposed of or is sharded, if the view was made under `noGrad` or by
+ * `detach`, or for overlapping windows of `unfold`.
+ *
+ * `scatter_` and `indexCopy_` write only the elements that they name, unless a gradient must follow
+ * them, while the other in-place indexing ops compute a whole result and copy it.
  *
  * On a GPU, the less common ops are compiled at first use for each rank and dtype. They need NVRTC
  * or hipRTC, and dims of fewer than 2³¹ elements.
@@ -52,6 +55,8 @@ export class Tensor {
   origin: Origin | undefined;
   /** @internal The storage's `historyVersion` when `origin` was set, or undefined once detached. */
   historyVersion: number | undefined;
+  /** @internal For a view that was made with gradients on: see lib/core/autograd/views.ts. */
+  viewBase: Tensor | undefined;
   /** @internal */ isLeaf = false;
   /** @internal */ storedGrad: Tensor | null = null;
   /** @internal Whether users' code has held this gradient, so that it is not ours to free. */
@@ -126,6 +131,7 @@ export class Tensor {
   }
 
   get requiresGrad(): boolean {
+    this.updateHistory();
     return this.isLeaf || this.origin !== undefined;
   }
 
@@ -184,7 +190,13 @@ export class Tensor {
 
   /** @internal Where its gradient goes. */
   source(): Source {
+    this.updateHistory();
     return this.origin ?? this;
+  }
+
+  /** @internal Catches up with any change in place to the tensor that this is a view of. */
+  updateHistory(): void {
+    if (this.viewBase && this.viewBase.historyVersion !== this.historyVersion) this.rebase();
   }
 
   /** @internal */
@@ -209,6 +221,7 @@ export class Tensor {
     this.disposed = true;
     this.storage.release();
     this.setOrigin(undefined);
+    this.viewBase = undefined;
     if (this.storedGrad) this.replaceGrad(null);
   }
 

@@ -1,26 +1,15 @@
 // A user's meta function, kernel and derivative, each wrapped in the checks that built-in ones need not pay for.
 import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
-import type { Shape } from '../backend/view';
-import { listOf, tensorsOf } from '../core/dispatch/arguments';
 import { check, expect, isPlainObject, KINDS } from '../core/checks';
+import { listOf, tensorsOf } from '../core/dispatch/arguments';
+import type { Arguments, Op, Spec } from '../core/dispatch/registry';
 import { isFloating } from '../core/dtype';
 import { mode } from '../core/mode';
-import type { Arguments, Op, Spec } from '../core/dispatch/registry';
-import { broadcastsTo, repeatsElements } from '../core/shape';
+import { broadcastsTo, keepsElementsApart, repeatsElements } from '../core/shape';
 import { Tensor } from '../core/tensor';
 import { expectFields, tensorNamesOf, type OpSchema, type OutputSpec } from './definition';
 
 type Kernel = (args: Arguments, out: Tensor | readonly Tensor[]) => unknown;
-
-/** Whether each dim, from the innermost out, steps past all of those within it. */
-function keepsElementsApart(shape: Shape, strides: Shape): boolean {
-  let span = 1;
-  for (const dim of [...shape.keys()].sort((a, b) => strides[a] - strides[b])) {
-    if (shape[dim] > 1 && strides[dim] < span) return shape.includes(0);
-    span += Math.max(shape[dim] - 1, 0) * strides[dim];
-  }
-  return true;
-}
 
 function readSpec(where: string, name: string, given: unknown): Spec {
   if (!(given instanceof Tensor))

@@ -106,14 +106,10 @@ onEachDevice('autograd', (device) => {
     assert.equal(x.mul(2).fill_(1).requiresGrad, false);
   });
 
-  it('refuses in-place changes that it cannot follow', () => {
+  it('refuses to change a leaf in place', () => {
     const x = leaf([1, 2]);
     assertFails(() => x.add_(1), 'AUTOGRAD', /noGrad/);
     assertFails(() => x.narrow(0, 0, 1).zero_(), 'AUTOGRAD', /view of one/);
-    const base = x.mul(2);
-    base.narrow(0, 0, 1).mul_(5);
-    assertFails(() => base.sum(), 'AUTOGRAD', /another view/);
-    assert.deepEqual(base.toArray(), [10, 4]);
   });
 
   it('lets only a floating leaf set requiresGrad, and skips a leaf frozen since', () => {

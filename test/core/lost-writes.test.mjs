@@ -32,6 +32,13 @@ onEachDevice('a write to a part of a tensor', (device) => {
     assert.equal(caches.sum().item(), 16);
   });
 
+  it('is refused where its elements overlap, since they would race', () => {
+    const x = ft.zeros([4], { device });
+    assertFails(() => x.unfold(0, 2, 1).add_(1), 'INVALID_ARGUMENT', /do not overlap/);
+    x.unfold(0, 1, 2).add_(1);
+    assert.deepEqual(x.toArray(), [1, 0, 1, 0]);
+  });
+
   it('is refused where it would overwrite a copy that at or reshape made', () => {
     const ids = ft.tensor([1], { dtype: 'int32', device });
     for (const copy of [

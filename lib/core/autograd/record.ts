@@ -8,6 +8,7 @@ import { placeholderOf, Tensor } from '../tensor';
 import { guardedDerivative, withSavedHistory } from './higher-order';
 import { inputOf, Node, type Input, type Saved } from './history';
 import { needsOf, type HistoryPlan } from './history-plan';
+import { hasCurrentHistory, linkView } from './views';
 
 export function save(name: string, tensor: Tensor): Saved {
   return { name, tensor: keep(tensor.detach()), version: tensor.storage.version };
@@ -23,14 +24,11 @@ export function firstGradient(where: string, [first, ...rest]: readonly (Tensor 
 }
 
 export function expectCurrentHistory(where: string, name: string, tensor: Tensor): void {
-  if (
-    tensor.historyVersion === undefined ||
-    tensor.historyVersion === tensor.storage.historyVersion
-  )
-    return;
+  tensor.updateHistory();
+  if (hasCurrentHistory(tensor)) return;
   throw new FlashtraceError(
     'AUTOGRAD',
-    `${where}: ${name} was changed in place through another view, which gradients cannot follow. Build it with cat, stack or where instead`,
+    `${where}: ${name} was changed in place through another view, which gradients cannot follow here. They need the views to be made with gradients on, from an unsharded tensor that has not been disposed of. Or build it with cat, stack or where`,
   );
 }
 
@@ -42,6 +40,7 @@ export function recordHistory(
   const { op, history } = signature;
   for (let i = 0; i < inputs.length; i++)
     expectCurrentHistory(op.name, signature.inputs[i].name, inputs[i]);
+  if (signature.base >= 0) for (const output of outputs) linkView(output, inputs[signature.base]);
   if (!history) return;
   const saved: Saved[] = [];
   for (const { name, place } of history.saves) {

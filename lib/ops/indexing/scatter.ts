@@ -247,7 +247,7 @@ export function scatterAs(
   temporaries(() => {
     const args = operandsOf(name, { x, dim, index, src });
     const overlaps = [index, args.src].some(({ storage }) => storage.serial === x.storage.serial);
-    if (overlaps || x.sharding || isTracked(x, src))
+    if (overlaps || x.sharding || isTracked(name, x, src))
       return void replaceWith(name, x, [src], (before) => scatter({ ...args, x: before }));
     expectNotCopy(name, x);
     expectWritable(name, x);

@@ -10,7 +10,6 @@ import { defineMethods, type Tensor } from '../../core/tensor';
 import { float, fold, load, select } from '../../ir/trace';
 import { arange } from '../creation';
 import { where } from '../pointwise/binary';
-import { noteSlice } from '../pointwise/in-place';
 import { numbered } from '../sharding/labels';
 import { alongDim, byDims } from '../sharding/rules';
 import { registerBody } from '../shared/bodies';
@@ -174,12 +173,7 @@ defineMethods({
       Math.ceil((end - start) / expect('slice', 'step', step, KINDS.count)),
       0,
     );
-    const place = { dim, start, step };
-    return noteSlice(slice({ x: this, dim, start, length, step }), this, (part) => {
-      if (length === size) return part;
-      const flags = part.newFull(this.shape.map(() => 1).with(dim, length), 1);
-      return where(unsliced(flags, place, size).ne(0), unsliced(part, place, size), this);
-    });
+    return slice({ x: this, dim, start, length, step });
   },
   diagonal(offset = 0, dim1 = 0, dim2 = 1) {
     const dims = [

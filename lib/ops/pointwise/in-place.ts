@@ -1,18 +1,20 @@
 import { badArgument, FlashtraceError, formatShape } from '../../backend/errors';
-import { FLOAT8, type DType } from '../../backend/view';
+import { FLOAT8, localShape, type DType } from '../../backend/view';
+import { expectCurrentHistory } from '../../core/autograd/record';
+import { recordOverwrite } from '../../core/autograd/views';
 import { expect, expectTensor, KINDS, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
-import { category, isFloating } from '../../core/dtype';
+import { category, holdsFloats, isFloating, isInteger } from '../../core/dtype';
 import { refuseGradient } from '../../core/float8';
 import { expectNotCopy } from '../../core/guards/lost-writes';
 import { mode, withMode } from '../../core/mode';
 import { temporaries } from '../../core/scope';
-import { broadcastsTo, repeatsElements, sameShape } from '../../core/shape';
+import { broadcastsTo, keepsElementsApart, repeatsElements, sameShape } from '../../core/shape';
 import { defineMethods, Tensor } from '../../core/tensor';
-import { DIV_OPTIONS, timesAlpha, type AddOptions, type DivOptions } from './binary';
-import { commonDtype, copy, expectHeld, pointwise, type Operand } from '../shared/elementwise';
 import { splitAs } from '../sharding/marks';
 import { elementwise } from '../sharding/rules';
+import { commonDtype, copy, expectHeld, pointwise, type Operand } from '../shared/elementwise';
+import { DIV_OPTIONS, timesAlpha, type AddOptions, type DivOptions } from './binary';
 
 type Update = 'copy' | 'add' | 'sub' | 'mul' | 'div';
 
@@ -29,13 +31,25 @@ function overlapsUnsafely(x: Tensor, y: Tensor): boolean {
 export function expectWritable(name: string, x: Tensor): void {
   if (repeatsElements(x))
     throw badArgument(name, 'the target', 'a tensor that is not expanded (use clone())', x);
+  if (!keepsElementsApart(localShape(x), x.strides))
+    throw badArgument(
+      name,
+      'the target',
+      'a tensor whose elements do not overlap (use clone())',
+      x,
+    );
   if (x.storage.isCopy)
     throw badArgument(name, 'the target', 'other than a part of a fully sharded tensor', x);
 }
 
 /** Whether autograd must follow an op on these arguments. */
-export function isTracked(...values: readonly unknown[]): boolean {
-  return mode.grad && values.some((value) => value instanceof Tensor && value.requiresGrad);
+export function isTracked(name: string, x: Tensor, ...others: readonly unknown[]): boolean {
+  if (!mode.grad) return false;
+  const tensors = [x, ...others].filter((value) => value instanceof Tensor);
+  // One whose history has missed a change may lack `requiresGrad` for just that reason.
+  for (const tensor of tensors)
+    expectCurrentHistory(name, tensor === x ? 'the target' : 'an operand', tensor);
+  return tensors.some(({ requiresGrad }) => requiresGrad);
 }
 
 /** That `x` can take a `result` computed from itself and `y`. */
@@ -81,11 +95,8 @@ function inPlace(fn: Update): (x: Tensor, y: Operand) => Tensor {
     expect(name, 'y', y, KINDS.operand);
     if (fn === 'copy' && x.dtype === FLOAT8 && y instanceof Tensor)
       refuseGradient(name, 'source', y);
-    const differentiable =
-      mode.grad &&
-      isFloating(x.dtype) &&
-      (x.requiresGrad || (y instanceof Tensor && y.requiresGrad));
-    if (!differentiable) return (withMode({ grad: false }, () => op({ x, y })), x);
+    if (!isFloating(x.dtype) || !isTracked(name, x, y))
+      return (withMode({ grad: false }, () => op({ x, y })), x);
     validate({ x, y });
     return rewrite(name, x, () => {
       // The operands are cloned because the derivative may need them as they were.
@@ -98,25 +109,6 @@ function inPlace(fn: Update): (x: Tensor, y: Operand) => Tensor {
 
 const assign = inPlace('copy');
 
-/** For each slice: its base, and what that would be with other values in the slice. */
-const slices = new WeakMap<Tensor, { base: Tensor; rebuild: (part: Tensor) => Tensor }>();
-
-export function noteSlice(view: Tensor, base: Tensor, rebuild: (part: Tensor) => Tensor): Tensor {
-  slices.set(view, { base, rebuild });
-  return view;
-}
-
-/** `x`, and each tensor that it is a slice of, with what that becomes when `x` becomes `result`. */
-function withBases(x: Tensor, result: Tensor): [Tensor, Tensor][] {
-  const { base, rebuild } = slices.get(x) ?? {};
-  const follows =
-    base &&
-    !base.disposed &&
-    base.historyVersion === x.storage.historyVersion &&
-    !repeatsElements(base);
-  return [[x, result], ...(follows && rebuild ? withBases(base, rebuild(result)) : [])];
-}
-
 /** A change that autograd follows: computed out of place, then `x` takes over its values and history. */
 function rewrite(name: string, x: Tensor, compute: () => Tensor): Tensor {
   if (x.storage.hasLeaf) {
@@ -128,13 +120,8 @@ function rewrite(name: string, x: Tensor, compute: () => Tensor): Tensor {
   temporaries(() => {
     const computed = compute().to(x.dtype);
     const result = x.sharding || computed.sharding ? splitAs(computed, x.sharding) : computed;
-    const changes = withBases(x, result);
     withMode({ grad: false }, () => assign(x, result));
-    x.storage.historyVersion += 1;
-    for (const [tensor, { origin }] of changes) {
-      tensor.setOrigin(origin);
-      tensor.historyVersion = x.storage.historyVersion;
-    }
+    recordOverwrite(x, result);
   });
   return x;
 }
@@ -149,7 +136,7 @@ export function replaceWith(
   expectNotCopy(name, expectTensor(name, 'the target', x));
   const fitting = (result: Tensor): Tensor => (expectFits(name, x, result, result.dtype), result);
   // The clone is for a derivative that needs the values as they were.
-  if (isTracked(x, ...others)) return rewrite(name, x, () => fitting(compute(x.clone())));
+  if (isTracked(name, x, ...others)) return rewrite(name, x, () => fitting(compute(x.clone())));
   temporaries(() => void assign(x, fitting(compute(x))));
   return x;
 }
@@ -193,8 +180,11 @@ defineMethods({
   },
   copy_(source) {
     expectNotCopy('copy_', this);
-    if (expectTensor('copy_', 'source', source).device === this.device) return assign(this, source);
-    return temporaries(() => assign(this, source.to(this.device)));
+    const { device, dtype } = expectTensor('copy_', 'source', source);
+    // `to` checks that floats fit an integer dtype.
+    const checked = holdsFloats(dtype) && isInteger(this.dtype) ? this.dtype : dtype;
+    if (device === this.device && checked === dtype) return assign(this, source);
+    return temporaries(() => assign(this, source.to(this.device, checked)));
   },
   fill_(value) {
     expectNotCopy('fill_', this);
