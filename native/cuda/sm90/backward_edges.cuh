@@ -14,6 +14,7 @@ struct EdgeParams {
   QuerySlots<kQueries> slots;
   RowStatistics<kQueries>* statistics;
   void* dq_sums;  // Null where another kernel makes dQ.
+  FarTiles far_tiles;
 };
 
 // A block's query tile. Blocks run over heads fastest, which in the usual layout is memory's order.
@@ -63,7 +64,7 @@ __global__ void __launch_bounds__(kEdgeThreads)
   constexpr int kRounds = (kQueries + kRowsAtOnce - 1) / kRowsAtOnce;
   const AttentionBackward& problem = params.problem;
   const EdgeTile tile(params);
-  if (tile.rows == 0) return;
+  if (tile.rows == 0) return params.far_tiles.record(false);
 
   const int first_row = threadIdx.x / kRowLanes, column = threadIdx.x % kRowLanes * 8;
   __shared__ float sums[kRounds * kRowsAtOnce];
@@ -94,6 +95,7 @@ __global__ void __launch_bounds__(kEdgeThreads)
   }
   const Baseline baseline = FoldedScale::baseline(lse);
   const int has_origins = __syncthreads_or(baseline.origin != 0.f);
+  params.far_tiles.record(has_origins);
 
   if (own_row >= kQueries) return;
   float softmax_d = 0.f;

@@ -49,10 +49,11 @@ struct BackwardFused : BackwardOverKeys<T, Shape, Variant, DqExchange<T, Shape, 
   static FT_DEVICE void consume(const Params& params, Shared& shared, int group) {
     const Variant& variant = params.variant;
     const AttentionBackward& problem = params.problem;
+    const bool any_far = params.far_tiles.any();
     Reader queries(shared.queries);
     [[maybe_unused]] int buffer = 0;
 
-    for (Work work(shared.work); work.next();) {
+    for (JobReader work(shared.work); work.next();) {
       const auto& job = work.job();
       const int first_key = job.position + group * kGroupRows;
       const auto keys = shared.k[work.stage()].template rows<kGroupRows>(group * kGroupRows);
@@ -74,9 +75,8 @@ struct BackwardFused : BackwardOverKeys<T, Shape, Variant, DqExchange<T, Shape, 
             auto visit = variant.template visit<Axis::Keys, kQueries>(
                 job, head, first_key, Base::stop_at(shared, stage, step));
             const Patch patch{head, first_key, visit.tile * kQueries};
-            const bool is_far = shared.statistics[stage].is_far();
             finish<!kDefers>(scores);
-            weights.modify(scores, variant, job, patch, visit, shared.statistics[stage], is_far);
+            weights.modify(scores, variant, job, patch, visit, shared.statistics[stage], any_far);
             if constexpr (kDefers) mma_async<Overwrite>(d_weights, values, transposed(d_out));
             weights.recompute(scores, variant, job, patch, visit, shared.statistics[stage]);
             // dV runs under the work on dS, unless that still needs the weights that dropout takes.

@@ -5,6 +5,7 @@
 // dV = P' dO and dK = dS' Q. This file has the loads; the two kernels beside it do the arithmetic.
 #pragma once
 
+#include "cuda/sm90/far_tiles.cuh"
 #include "cuda/sm90/weights.cuh"
 #include "gpu/attention/routes.h"
 
@@ -44,6 +45,7 @@ struct BackwardOverKeys {
     QuerySlots<kQueries> slots;
     const RowStatistics<kQueries>* statistics;  // One for each slot.
     void* dq_sums;                              // Likewise, for the kernel that makes dQ.
+    FarTiles far_tiles;
   };
 
   struct Shared {
@@ -82,7 +84,7 @@ struct BackwardOverKeys {
   static FT_DEVICE void produce(const Params& params, Shared& shared) {
     const Variant& variant = params.variant;
     Writer queries(shared.queries);
-    for (Postings work(params.schedule, variant, shared.work); work.next();) {
+    for (JobWriter work(params.schedule, variant, shared.work); work.next();) {
       const Job& job = work.job();
       const Box keys = variant.template box<Axis::Keys>(job, job.head / params.problem.key_repeats,
                                                         job.position);

@@ -43,7 +43,7 @@ struct BackwardOverQueries {
     const Variant& variant = params.variant;
     Writer keys(shared.keys);
     Writer values(shared.values);
-    for (Postings work(params.schedule, variant, shared.work); work.next();) {
+    for (JobWriter work(params.schedule, variant, shared.work); work.next();) {
       const Job& job = work.job();
       const Box queries = variant.template box<Axis::Queries>(job, job.head, job.position);
       Barrier& filled = work.commit(2 * sizeof(shared.q[0]));
@@ -66,7 +66,7 @@ struct BackwardOverQueries {
     Reader keys(shared.keys);
     Reader values(shared.values);
 
-    for (Work work(shared.work); work.next();) {
+    for (JobReader work(shared.work); work.next();) {
       const auto& job = work.job();
       const auto& sequence = variant.sequence(job);
       const Span steps = uniform<Variant>(steps_of(params, job));
@@ -85,7 +85,7 @@ struct BackwardOverQueries {
         rows.origins.half[half] = baseline.origin, rows.offsets.half[half] = baseline.offset;
         rows.deltas.half[half] = delta_of_row(lse, problem.softmax_d[index]);
       }
-      const bool is_far = rows.origins.is_set_in_warp();
+      const bool any_far = rows.origins.is_set_in_warp();
       Accumulator<kDim> dq;
       dq.clear();
 
@@ -102,7 +102,7 @@ struct BackwardOverQueries {
                                                                   job.stop_at(step));
         finish<!kDefers>(scores);
         const Patch patch{job.head, first_query, visit.tile * kKeys};
-        weights.modify(scores, variant, job, patch, visit, rows, is_far);
+        weights.modify(scores, variant, job, patch, visit, rows, any_far);
         if constexpr (kDefers) mma_async<Overwrite>(d_weights, d_out, transposed(v));
         weights.recompute(scores, variant, job, patch, visit, rows);
         finish(d_weights, weights.values);

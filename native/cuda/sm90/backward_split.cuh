@@ -62,11 +62,12 @@ struct BackwardSplit
     const Variant& variant = params.variant;
     const AttentionBackward& problem = params.problem;
     const bool makes_dv = group == 0;
+    const bool any_far = params.far_tiles.any();
     Reader queries(shared.queries);
     Reader incoming(shared.exchange.pipe);
     Writer outgoing(shared.exchange.pipe);
 
-    for (Work work(shared.work); work.next();) {
+    for (JobReader work(shared.work); work.next();) {
       const auto& job = work.job();
       const auto resident = (makes_dv ? shared.k : shared.v)[work.stage()].all();
       Accumulator<kDim> gradient;
@@ -84,10 +85,10 @@ struct BackwardSplit
             auto visit = variant.template visit<Axis::Keys, kQueries>(
                 job, head, job.position, Base::stop_at(shared, stage, step));
             const Patch patch{head, job.position, visit.tile * kQueries};
-            const bool is_far = shared.statistics[stage].is_far();
             finish(product);
             if (makes_dv) {
-              weights.modify(product, variant, job, patch, visit, shared.statistics[stage], is_far);
+              weights.modify(product, variant, job, patch, visit, shared.statistics[stage],
+                             any_far);
               weights.recompute(product, variant, job, patch, visit, shared.statistics[stage]);
               shared.exchange.send(outgoing, weights);
               if constexpr (Variant::kDrops) weights.apply_dropout();

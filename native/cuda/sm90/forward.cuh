@@ -57,7 +57,7 @@ struct Forward {
   static FT_DEVICE void produce(const Params& params, Shared& shared) {
     const Variant& variant = params.variant;
     Writer keys(shared.keys), values(shared.values);
-    for (Postings work(params.schedule, variant, shared.work); work.next();) {
+    for (JobWriter work(params.schedule, variant, shared.work); work.next();) {
       const Job& job = work.job();
       const Span steps =
           (shared.shares[work.slot] = share_of(params, job, work.ticket.share)).steps;
@@ -82,13 +82,13 @@ struct Forward {
   }
 
   static FT_DEVICE void consume(const Params& params, Shared& shared, int group) {
-    Ends ends{Work(shared.work), Reader(shared.keys), Reader(shared.values)};
+    Ends ends{JobReader(shared.work), Reader(shared.keys), Reader(shared.values)};
     if constexpr (sizeof(T) == 2) {
       const Turns<kConsumers> turns(group);
       while (ends.work.next()) {
         const Job& job = ends.work.job();
         Rows rows(params, shared, ends, job, group);
-        rows.exist() ? rows.overlap(turns) : rows.stand_by(turns);
+        rows.exist() ? rows.overlap(turns) : rows.idle(turns);
       }
     } else {
       while (ends.work.next()) Rows(params, shared, ends, ends.work.job(), group).alternate();
@@ -97,7 +97,7 @@ struct Forward {
 
  private:
   struct Ends {
-    Work<Job, Shape::kResidentStages> work;
+    JobReader<Job, Shape::kResidentStages> work;
     Reader<Shape::kStages, TensorCores> keys, values;
   };
 
@@ -123,7 +123,7 @@ struct Forward {
     // The weights trail the scores by a tile, so each softmax runs under the last tile's product.
     FT_DEVICE void overlap(const Turns<kConsumers>& turns) {
       Scores opening;
-      auto first_visit = visit_under(steps_.end - 1, [&] {
+      auto first_visit = start_with_visit(steps_.end - 1, [&] {
         ends_.keys.acquire();
         start_scores(opening);
         output_.clear();
@@ -139,7 +139,7 @@ struct Forward {
 #pragma unroll 1
       for (int step = steps_.end - 2; step >= steps_.begin; --step) {
         Scores scores;
-        auto visit = visit_under(step, [&] {
+        auto visit = start_with_visit(step, [&] {
           turns.wait();
           start_scores(scores);
           start_output(ends_.values.acquire());
@@ -147,7 +147,7 @@ struct Forward {
         });
         finish<1>(scores);
         release_keys(step);
-        keep_up(scores, step, visit);
+        modify_and_rescale(scores, step, visit);
         weigh(scores, visit);
         // This wait also ends a basic block. Left to itself, ptxas would wait for the value product
         // ahead of the softmax, or sink much of the softmax below that.
@@ -168,7 +168,7 @@ struct Forward {
     }
 
     // Keeps in step with `overlap`, and leaves the tensor cores to the warpgroups that have rows.
-    FT_DEVICE void stand_by(const Turns<kConsumers>& turns) {
+    FT_DEVICE void idle(const Turns<kConsumers>& turns) {
 #pragma unroll 1
       for (int step = steps_.end - 1; step >= steps_.begin; --step) {
         ends_.keys.acquire();
@@ -192,7 +192,7 @@ struct Forward {
         const int stage = ends_.values.acquire();
         finish(scores);
         release_keys(step);
-        keep_up(scores, step, visit);
+        modify_and_rescale(scores, step, visit);
         weigh(scores, visit);
         narrow(weights_, scores);
         Values::add_product(output_, weights_, shared_.v[stage]);
@@ -227,10 +227,10 @@ struct Forward {
                                                            job_.stop_at(step));
     }
 
-    // Makes a visit ready under the products that `start` issues. A mod's goes first, since it
+    // Prepares a visit under the products that `start` issues. A mod's goes first, since it
     // waits on loads, and issuing both products takes as long as the first of them runs.
     template <class Start>
-    FT_DEVICE auto visit_under(int step, Start start) const {
+    FT_DEVICE auto start_with_visit(int step, Start start) const {
       if constexpr (!Variant::kGenerated) start();
       auto visit = visit_at(step);
       if constexpr (Variant::kGenerated) start();
@@ -249,7 +249,7 @@ struct Forward {
     // The same, and then brings the softmax's references up to the scores. A plain tile that needs
     // neither, as most do, costs one branch for both.
     template <class Visit>
-    FT_DEVICE void keep_up(Scores& scores, int step, Visit& visit) {
+    FT_DEVICE void modify_and_rescale(Scores& scores, int step, Visit& visit) {
       if constexpr (Variant::kGeneral) modify(scores, visit);
       const bool touched = uint32_t(step - untouched_.begin) >= uint32_t(untouched_.size());
       if (!softmax_.lags(scores, !Variant::kGeneral && touched)) return;

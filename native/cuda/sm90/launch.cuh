@@ -113,10 +113,14 @@ void launch_over_keys(const gpu::Context& context, const AttentionBackward& whol
   using Edge = Conditional<Variant::kGenerated, GeneralVariant, Variant>;
   const QuerySlots<kQueries> slots(problem);
   const int64_t slot_count = int64_t(problem.batch) * problem.heads * slots.per_head;
+  const int flag_words = ceil_div<int64_t>(slot_count, FarTiles::kPerWord);
   const EdgeParams<kQueries, Edge> edges{
-      problem, Edge(context, problem, {Axis::Queries, kQueries, kKeys}), slots,
+      problem,
+      Edge(context, problem, {Axis::Queries, kQueries, kKeys}),
+      slots,
       context.scratch.take<RowStatistics<kQueries>>(slot_count),
-      kWithDq ? context.scratch.take<float>(slot_count * kQueries * kDim) : nullptr};
+      kWithDq ? context.scratch.take<float>(slot_count * kQueries * kDim) : nullptr,
+      {context.scratch.take<uint4>(flag_words), flag_words}};
   const Variant variant(context, problem, {Axis::Keys, kKeys, kQueries});
   const TensorMaps maps{whole};
 
@@ -126,7 +130,7 @@ void launch_over_keys(const gpu::Context& context, const AttentionBackward& whol
       context,
       {maps.q(kQueries), maps.k(kKeys), maps.v(kKeys), maps.like_out(problem.d_out, kQueries),
        problem, variant, over_keys(context, problem, variant, kWithDq), problem.group_size(), slots,
-       edges.statistics, edges.dq_sums});
+       edges.statistics, edges.dq_sums, edges.far_tiles});
   split.merge();
   if constexpr (kWithDq)
     gpu::launch(context, finish_dq<T, kDim, kQueries, Edge>, {slot_count, kEdgeThreads}, edges);

@@ -49,14 +49,15 @@ struct WorkPipe : Pipe<kStages, Threads> {
 
 // The producer's walk over its share of the jobs.
 template <class Variant, int kStages>
-class Postings : Writer<kStages, Threads> {
+class JobWriter : Writer<kStages, Threads> {
  public:
   using Job = typename Variant::Job;
   using Writer<kStages, Threads>::commit;
   int stage, slot;
   Ticket ticket;
 
-  FT_DEVICE Postings(const Schedule& schedule, const Variant& variant, WorkPipe<Job, kStages>& pipe)
+  FT_DEVICE JobWriter(const Schedule& schedule, const Variant& variant,
+                      WorkPipe<Job, kStages>& pipe)
       : Writer<kStages, Threads>(pipe), schedule_(schedule), variant_(variant), jobs_(pipe.jobs) {}
 
   // Tells the consumers of the next job, or that there is none.
@@ -95,9 +96,9 @@ class Postings : Writer<kStages, Threads> {
 
 // A consumer's view of the same walk.
 template <class Job, int kStages>
-class Work : public Reader<kStages, Threads> {
+class JobReader : public Reader<kStages, Threads> {
  public:
-  FT_DEVICE explicit Work(WorkPipe<Job, kStages>& pipe)
+  FT_DEVICE explicit JobReader(WorkPipe<Job, kStages>& pipe)
       : Reader<kStages, Threads>(pipe), jobs_(pipe.jobs) {}
 
   FT_DEVICE bool next() {

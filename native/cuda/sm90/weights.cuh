@@ -25,6 +25,7 @@ struct alignas(16) RowStatistics {
 struct OwnStatistics {
   ByRow origins, offsets, deltas;
 
+  FT_DEVICE bool is_far() const { return true; }  // Wherever any row of the warp is.
   FT_DEVICE ByRow origin() const { return origins; }
   FT_DEVICE ByRow offset() const { return offsets; }
   FT_DEVICE ByRow delta() const { return deltas; }
@@ -45,16 +46,17 @@ struct Weights {
   // From products to scores, less their rows' origins. Most plain tiles cost one branch.
   template <class Visit, class Statistics>
   FT_DEVICE void modify(Accumulator<kColumns>& scores, const Variant& variant, const Job& job,
-                        Patch patch, Visit& visit, const Statistics& rows, bool is_far) {
+                        Patch patch, Visit& visit, const Statistics& rows, bool any_far) {
     if constexpr (!Variant::kGeneral) {
-      if (__builtin_expect(!is_far & variant.template leaves<kDown, kColumns>(patch), 1)) return;
+      if (__builtin_expect(!any_far & variant.template leaves<kDown, kColumns>(patch), 1)) return;
     }
     if constexpr (kHasSlopes) {
       variant.template modify<kDown>(scores, slopes, job, patch, visit);
     } else {
       variant.template modify<kDown>(scores, job, patch, visit);
     }
-    if (__builtin_expect(is_far, 0)) rebase(scores, variant.score_scale(job), rows.origin());
+    if (__builtin_expect(any_far, 0) && rows.is_far())
+      rebase(scores, variant.score_scale(job), rows.origin());
   }
 
   // From scores to weights.
