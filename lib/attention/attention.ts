@@ -5,12 +5,13 @@ import { Tensor } from '../core/tensor';
 import { DROPOUT_P } from '../ops/random/dropout';
 import { PARTITION_SPEC } from '../ops/sharding/marks';
 import { DESCALE, expectSuitedOptions, type Descale } from './float8';
+import { attendToChosen } from './key-indices';
 import type { AttentionLayout } from './layout';
 import type { AttentionPart } from './merge';
 import { BLOCK_MASK, type BlockMask } from './mods/block-mask';
 import { moddedProblem } from './mods/problem';
 import { MASK_MOD, SCORE_MOD, type MaskMod, type ScoreMod } from './mods/trace';
-import { attentionForward } from './op';
+import { attend } from './forward';
 import { CAUSAL, LAYOUT, SOFTCAP, WINDOW } from './problem';
 import { partitioned } from './sharding';
 import { byShortcut } from './shortcut';
@@ -54,14 +55,32 @@ export interface AttentionOptions {
    *
    * Masks, ALiBi and dropout count positions from each sequence's start. `segmentIds` are
    * `[tokens]` and `bias` broadcasts to `[1, H, Tq, Tk]`, both indexed by token. A row outside
-   * every sequence may hold anything, and gets 0 and zero gradients.
+   * every sequence may hold anything, and gets 0 and zero gradients. With a `blockTable`, `kv`
+   * gives only the lengths, and may be left out for `kvLengths`.
    */
-  cuSeqlens?: TensorPair;
+  cuSeqlens?: { readonly q: Tensor; readonly kv?: Tensor };
   /**
    * int32 `[B]`: the number of real keys in each sequence, where the causal diagonal also ends. The
    * keys after those may hold anything, including NaN.
    */
   kvLengths?: Tensor;
+  /**
+   * int32 `[B, pages]`: each sequence's pages, in order. k and v are then caches of
+   * `[pageCount, pageSize, Hkv, D]`, or `[pageCount, Hkv, pageSize, D]` for `'bhsd'`, with any page
+   * size, and `kvLengths` says how much of each row is used. There is no gradient.
+   *
+   * A GPU reads the pages in place, except with a bias, segments, dropout, or a mod on packed queries
+   * or on more than 16 of them. It then first copies the keys and values to scratch memory with room
+   * for all that the table spans, as it also does for long chunks where that is faster.
+   */
+  blockTable?: Tensor;
+  /**
+   * int32 `[B, Sq, n]`, or `[B, Sq, Hkv, n]` for each key head: the keys that each query attends to, as
+   * in top-k sparse attention. A negative entry chooses none, and a key that is listed twice counts
+   * twice. It goes with `layout` (not `'thd'`), `scale`, `causal`, `window`, `softcap`, `kvLengths` and
+   * `deterministic`. Time grows with `n` and not with the number of keys.
+   */
+  keyIndices?: Tensor;
   /**
    * A probability from 0 to 1. The mask depends on the seed, the call's place in the random stream
    * and the score's position, so it is the same on every device, eager or compiled.
@@ -94,6 +113,11 @@ export const PAIR = check<TensorPair>(
     Object.keys(value).length === 2,
 );
 
+const OFFSETS = check<AttentionOptions['cuSeqlens']>(
+  PAIR.expected,
+  (value) => isPlainObject(value) && PAIR.test({ ...value, kv: value.kv ?? value.q }),
+);
+
 const OPTIONS = {
   layout: LAYOUT,
   scale: KINDS.finite,
@@ -104,8 +128,10 @@ const OPTIONS = {
   bias: KINDS.tensor,
   sinks: KINDS.tensor,
   segmentIds: PAIR,
-  cuSeqlens: PAIR,
+  cuSeqlens: OFFSETS,
   kvLengths: KINDS.tensor,
+  blockTable: KINDS.tensor,
+  keyIndices: KINDS.tensor,
   dropout: DROPOUT_P,
   scoreMod: SCORE_MOD,
   maskMod: MASK_MOD,
@@ -131,6 +157,7 @@ export function attentionWithLse(
   const { segmentIds, cuSeqlens, scoreMod, maskMod, blockMask, descale, partitionSpec, ...rest } =
     given;
   if (q instanceof Tensor) expectSuitedOptions(q, given);
+  if (given.keyIndices) return attendToChosen({ q, k, v }, given);
   if (partitionSpec) {
     return temporaries(() => {
       const split = partitioned(
@@ -158,10 +185,8 @@ export function attentionWithLse(
   };
   const [out, lse, rngState, lseResidual] =
     scoreMod || maskMod || blockMask
-      ? temporaries(() =>
-          attentionForward(moddedProblem(problem, { scoreMod, maskMod, blockMask })),
-        )
-      : attentionForward(problem);
+      ? temporaries(() => attend(moddedProblem(problem, { scoreMod, maskMod, blockMask })))
+      : attend(problem);
   const result = { out, lse, lseResidual: lseResidual.detach() };
   for (const tensor of [rngState, lseResidual]) tensor.dispose();
   return result;
@@ -172,7 +197,7 @@ export function attentionWithLse(
  *
  * By default `q` is `[batch, queries, heads, headDim]`, and `k` and `v` are
  * `[batch, keys, kvHeads, headDim]`. Query head h reads key head ⌊h / (heads / kvHeads)⌋. Head dims
- * run from 1 to 256, and v's may differ from q's. The dtype is float32, float16 or bfloat16, or
+ * run from 1 to 576, and v's may differ from q's. The dtype is float32, float16 or bfloat16, or
  * float8 as {@link Descale} describes. Any strides are accepted. The result is laid out in memory
  * as `q` is, so transposing it back needs no copy.
  *
@@ -185,6 +210,9 @@ export function attentionWithLse(
  *   or if its head dim is not a multiple of 8 (16 in float8).
  * - A GPU splits small problems over more blocks, so the batch size can change a result's last bit.
  *   The values in the other sequences cannot.
+ * - Head dims above 256 do not fit the fused kernels. They run as float32 matrix products over blocks
+ *   of queries, also in memory linear in the length. That is much slower, skips no masked scores, is
+ *   many nodes in a compiled graph, and cannot be sharded.
  * - Higher derivatives work with every option, in memory linear in the length. They run as ordinary
  *   float32 ops and skip no masked scores, so they are much slower.
  */

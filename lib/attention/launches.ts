@@ -3,19 +3,16 @@ import type { Launch } from '../backend/launch';
 import { FLOAT8, type View } from '../backend/view';
 import type { ViewsOf } from '../core/dispatch/registry';
 import { broadcastView } from '../core/shape';
-import { inKernelOrder, kernelView } from './layout';
+import { inKernelOrder, kernelView, keyLayout, keySizes } from './layout';
 import { PATHS } from './paths';
 import { MAX_LENGTH, type Problem } from './problem';
 
 type Views = ViewsOf<Problem>;
 
 /** A bias or its gradient, spread over [batch, head, query, key]. */
-export function overScores(
-  view: View | undefined,
-  { q, k, layout = 'bshd' }: Views,
-): View | undefined {
-  const [batch, queries, heads] = inKernelOrder(q.shape, layout);
-  return view && broadcastView(view, [batch, heads, queries, inKernelOrder(k.shape, layout)[1]]);
+export function overScores(view: View | undefined, problem: Views): View | undefined {
+  const [batch, queries, heads] = inKernelOrder(problem.q.shape, problem.layout ?? 'bshd');
+  return view && broadcastView(view, [batch, heads, queries, keySizes(problem.k, problem)[1]]);
 }
 
 /** What every attention kernel takes, and then the `rest` of its own. */
@@ -26,9 +23,8 @@ export function attentionLaunch(
   rest: Omit<Launch, 'kernel'> = { tensors: [] },
 ): Launch {
   const { layout = 'bshd', causal, window = [-1, -1], dropout = 0 } = problem;
-  const [q, k, v, out] = [problem.q, problem.k, problem.v, results.out].map((view) =>
-    kernelView(view, layout),
-  );
+  const [q, out] = [problem.q, results.out].map((view) => kernelView(view, layout));
+  const [k, v] = [problem.k, problem.v].map((view) => kernelView(view, keyLayout(problem)));
   const [left, right] = window.map((side) => (side < 0 ? MAX_LENGTH : Math.min(side, MAX_LENGTH)));
   return {
     kernel,

@@ -17,6 +17,23 @@ export function inKernelOrder(values: Shape, layout: AttentionLayout): Shape {
   return layout === 'bhsd' ? [values[0], values[2], values[1], values[3]] : values;
 }
 
+/** That of k and v. Pages are never packed. */
+export function keyLayout({
+  layout = 'bshd',
+  blockTable,
+}: {
+  layout?: AttentionLayout;
+  blockTable?: View;
+}): AttentionLayout {
+  return blockTable && layout === 'thd' ? 'bshd' : layout;
+}
+
+/** `[batch, keys, kvHeads, headDim]` of k or v, with as many keys as a row of the block table spans. */
+export function keySizes(x: View, problem: { layout?: AttentionLayout; blockTable?: View }): Shape {
+  const sizes = inKernelOrder(x.shape, keyLayout(problem));
+  return problem.blockTable ? sizes.with(1, sizes[1] * problem.blockTable.shape[1]) : sizes;
+}
+
 export function kernelView(view: View, layout: AttentionLayout): View {
   return viewOf(view, {
     shape: inKernelOrder(view.shape, layout),

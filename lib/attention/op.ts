@@ -166,7 +166,6 @@ export const attentionForward = register({
     return {
       ...inputs,
       ...prepareProblem({ ...args, ...inputs }),
-      blockTable: dense(args.blockTable),
       generator,
     };
   },
@@ -174,6 +173,13 @@ export const attentionForward = register({
     const [out, lse] = describeResults(args);
     const results = [out, lse, stateSpec(args)];
     if (!args.returnSDmask) return [...results, lse];
+    if (args.blockTable)
+      throw badArgument(
+        'attention',
+        'blockTable',
+        'left out, for the probabilities',
+        args.blockTable,
+      );
     const { sequences, heads, queries, keys } = sizesOf(args);
     const [rows, columns] =
       args.layout === 'thd' ? [args.maxSeqlenQ, args.maxSeqlenK] : [queries, keys];
@@ -219,12 +225,12 @@ export const attentionForward = register({
       'out[4]',
     ] as const),
   ],
-  backward: withHigherDerivatives(([grad, dLse, , dSDmask], args, needs) => {
+  backward: withHigherDerivatives(([grad, dLse, , ...others], args, needs) => {
     const lacking = args.blockTable
       ? 'a paged cache'
       : needs.alibiSlopes
         ? 'alibiSlopes (use bias)'
-        : args.returnSDmask && dSDmask && 'sDmask';
+        : others.some(Boolean) && (args.returnSDmask && others[0] ? 'sDmask' : 'lseResidual');
     if (lacking)
       throw new FlashtraceError(
         'AUTOGRAD',

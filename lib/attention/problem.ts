@@ -18,11 +18,20 @@ import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/layout/copies';
 import { DROPOUT_P } from '../ops/random/dropout';
 import { expectSuitedOptions, prepareFloat8, type DESCALE_SCHEMA } from './float8';
-import { AXIS_NAMES, inKernelOrder, laidOutLike, type AttentionLayout } from './layout';
+import {
+  AXIS_NAMES,
+  inKernelOrder,
+  keyLayout,
+  keySizes,
+  laidOutLike,
+  type AttentionLayout,
+} from './layout';
 import { MODS_SCHEMA } from './mods/schema';
 import { pathFor, PATHS, type AttentionPath } from './paths';
 
-export const MAX_HEAD_DIM = 256;
+export const MAX_HEAD_DIM = 576;
+/** As `kMaxHeadDim` in native/common/attention.h. */
+export const MAX_FUSED_DIM = 256;
 export const MAX_LENGTH = 2 ** 30 - 1024;
 
 export const LAYOUT = oneOf(undefined, 'bshd', 'bhsd', 'thd');
@@ -88,28 +97,36 @@ export interface Sizes {
   readonly keys: number;
 }
 
-/** Why these shapes cannot be q, k and v in `layout`, if they cannot. */
+const NAMES = ['q', 'k', 'v'] as const;
+
+/** Why q, k and v cannot be in `layout`, if they cannot. */
 function disagreement(
-  shapes: readonly Shape[],
+  tensors: Qkv,
   layout: AttentionLayout,
-  paged: boolean,
-): [name: 'q' | 'k' | 'v', expected: string] | undefined {
-  for (const [i, name] of (['q', 'k', 'v'] as const).entries()) {
-    if (shapes[i].length !== layout.length) return [name, ''];
-    const [, length, heads, dims] = inKernelOrder(shapes[i], layout);
+): [name: keyof Qkv, expected: string] | undefined {
+  const { q, k, v, blockTable } = tensors;
+  const ofKeys = keyLayout({ layout, blockTable });
+  const axes = (name: keyof Qkv): string =>
+    name === 'q'
+      ? AXIS_NAMES[layout]
+      : AXIS_NAMES[ofKeys].replace('batch', blockTable ? 'pages' : 'batch');
+  for (const name of NAMES) {
+    const own = name === 'q' ? layout : ofKeys;
+    if (tensors[name].ndim !== own.length) return [name, axes(name)];
+    const [, length, heads, dims] = inKernelOrder(tensors[name].shape, own);
     if (dims < 1 || dims > MAX_HEAD_DIM)
-      return [name, `, with a head dim from 1 to ${MAX_HEAD_DIM}`];
+      return [name, `${axes(name)}, with a head dim from 1 to ${MAX_HEAD_DIM}`];
     if (heads < 1 || length > MAX_LENGTH)
-      return [name, `, with a head or more, and a length of at most ${MAX_LENGTH}`];
+      return [name, `${axes(name)}, with a head or more, and a length of at most ${MAX_LENGTH}`];
   }
-  const [[batch, , heads, dims], [keyBatch, , kvHeads, keyDims]] = shapes.map((shape) =>
-    inKernelOrder(shape, layout),
-  );
-  if (keyDims !== dims) return ['k', `, with q's head dim of ${dims}`];
-  if (keyBatch !== batch && !paged) return ['k', `, with q's batch of ${batch}`];
-  if (heads % kvHeads !== 0) return ['k', `, with a number of heads that divides q's ${heads}`];
-  if (!sameShape(shapes[2].slice(0, -1), shapes[1].slice(0, -1)))
-    return ['v', `, of k's shape ${formatShape(shapes[1])} but for the head dim`];
+  const [batch, , heads, dims] = inKernelOrder(q.shape, layout);
+  const [keyBatch, , kvHeads, keyDims] = inKernelOrder(k.shape, ofKeys);
+  if (keyDims !== dims) return ['k', `${axes('k')}, with q's head dim of ${dims}`];
+  if (keyBatch !== batch && !blockTable) return ['k', `${axes('k')}, with q's batch of ${batch}`];
+  if (heads % kvHeads !== 0)
+    return ['k', `${axes('k')}, with a number of heads that divides q's ${heads}`];
+  if (!sameShape(v.shape.slice(0, -1), k.shape.slice(0, -1)))
+    return ['v', `${axes('v')}, of k's shape ${formatShape(k.shape)} but for the head dim`];
   return undefined;
 }
 
@@ -117,14 +134,13 @@ type Qkv = Pick<Problem, 'q' | 'k' | 'v' | 'blockTable'>;
 
 /** Checks q, k and v against each other. Where the other layout would fit them, the error says so. */
 function expectAgreement(where: string, tensors: Qkv, layout: AttentionLayout): void {
-  const { q, k, v, blockTable } = tensors;
-  const shapes = [q.shape, k.shape, v.shape];
-  const problem = disagreement(shapes, layout, !!blockTable);
+  const { q, k, v } = tensors;
+  const problem = disagreement(tensors, layout);
   if (problem) {
     const [name, expected] = problem;
-    const { message } = badArgument(where, name, AXIS_NAMES[layout] + expected, tensors[name]);
+    const { message } = badArgument(where, name, expected, tensors[name]);
     const other = layout === 'bshd' ? 'bhsd' : 'bshd';
-    const mixedUp = layout !== 'thd' && !disagreement(shapes, other, !!blockTable);
+    const mixedUp = layout !== 'thd' && !disagreement(tensors, other);
     throw new FlashtraceError(
       'SHAPE_MISMATCH',
       mixedUp ? `${message}. ${transposeAdvice(other)}` : message,
@@ -145,10 +161,15 @@ export function transposeAdvice(seen: AttentionLayout): string {
   return `The shapes would fit the layout ${AXIS_NAMES[seen]}: if that is theirs, use transpose(1, 2)`;
 }
 
-export function sizesOf({ q, k, layout = 'bshd', cuSeqlensQ, blockTable }: Problem): Sizes {
+export function sizesOf(problem: Problem): Sizes {
+  const { q, k, layout = 'bshd', cuSeqlensQ } = problem;
   const [batch, queries, heads] = inKernelOrder(q.shape, layout);
-  const keys = inKernelOrder(k.shape, layout)[1] * (blockTable?.shape[1] ?? 1);
+  const [, keys] = keySizes(k, problem);
   return { batch, sequences: cuSeqlensQ ? cuSeqlensQ.shape[0] - 1 : batch, heads, queries, keys };
+}
+
+export function widestDim({ q, v }: Qkv): number {
+  return Math.max(q.shape.at(-1) ?? 0, v.shape.at(-1) ?? 0);
 }
 
 function expectInts(name: string, tensor: Tensor | undefined, shape: Shape, why: string): void {
@@ -161,8 +182,8 @@ function expectPair(name: string, q: Tensor | undefined, kv: Tensor | undefined)
   if (!q !== !kv) throw badArgument('attention', name, 'given for both q and kv', { q, kv });
 }
 
-function expectPacking({ layout, cuSeqlensQ, cuSeqlensKv }: Problem): void {
-  expectPair('cuSeqlens', cuSeqlensQ, cuSeqlensKv);
+function expectPacking({ layout, cuSeqlensQ, cuSeqlensKv, blockTable }: Problem): void {
+  if (!blockTable || cuSeqlensKv) expectPair('cuSeqlens', cuSeqlensQ, cuSeqlensKv);
   if ((layout === 'thd') !== !!cuSeqlensQ)
     throw badArgument(
       'attention',
@@ -175,6 +196,35 @@ function expectPacking({ layout, cuSeqlensQ, cuSeqlensKv }: Problem): void {
     throw badArgument('attention', 'cuSeqlens.q', '[sequences + 1]', cuSeqlensQ, 'SHAPE_MISMATCH');
   expectDtype('attention', 'cuSeqlens.q', cuSeqlensQ, 'int32');
   expectInts('cuSeqlens.kv', cuSeqlensKv, cuSeqlensQ.shape, 'like cuSeqlens.q');
+}
+
+function expectPages(problem: Problem, { sequences, keys }: Sizes): void {
+  const { blockTable, k, layout, bias, segmentIdsQ } = problem;
+  if (!blockTable) return;
+  expectInts(
+    'blockTable',
+    blockTable,
+    [sequences, blockTable.shape.at(-1) ?? 0],
+    'a row of pages for each sequence',
+  );
+  if (k.numel() === 0)
+    throw badArgument('attention', 'k', 'a cache with room in it', k, 'SHAPE_MISMATCH');
+  if (keys > MAX_LENGTH)
+    throw badArgument(
+      'attention',
+      'blockTable',
+      `rows that span at most ${MAX_LENGTH} keys`,
+      blockTable,
+      'SHAPE_MISMATCH',
+    );
+  const [name, perKey] = bias ? ['bias', bias] : ['segmentIds', segmentIdsQ];
+  if (layout === 'thd' && perKey)
+    throw badArgument(
+      'attention',
+      name,
+      'left out for packed queries over pages (use a mod)',
+      perKey,
+    );
 }
 
 function expectOptions(problem: Problem, { batch, sequences, heads, queries, keys }: Sizes): void {
@@ -219,13 +269,26 @@ export function expectProblem(problem: Problem): AttentionPath {
   expectAgreement('attention', problem, problem.layout ?? 'bshd');
   expectSuitedOptions(problem.q, problem);
   expectPacking(problem);
-  expectOptions(problem, sizesOf(problem));
+  const sizes = sizesOf(problem);
+  expectPages(problem, sizes);
+  expectOptions(problem, sizes);
   return problem.path ?? pathFor(problem.q.device);
+}
+
+/** Keys in pages have no offsets, so those of a checked problem only say how long each sequence is. */
+export function lengthsInPages({ blockTable, cuSeqlensKv, kvLengths }: Problem): Partial<Problem> {
+  if (!blockTable || !cuSeqlensKv) return {};
+  const part = (first: number): Tensor => cuSeqlensKv.narrow(0, first, blockTable.shape[0]);
+  return { cuSeqlensKv: undefined, kvLengths: dense(kvLengths ?? part(1).sub(part(0))) };
 }
 
 /** Checks a problem, and gives its options in the form that the kernels read. */
 export function prepareProblem(problem: Problem): Partial<Problem> {
   const path = expectProblem(problem);
+  if (widestDim(problem) > MAX_FUSED_DIM) {
+    const expected = `at most ${MAX_FUSED_DIM} in ${FLOAT8} and in the raw ops`;
+    throw badArgument('attention', 'the head dim', expected, widestDim(problem), 'SHAPE_MISMATCH');
+  }
   if (problem.q.dtype === FLOAT8) return { path, ...prepareFloat8(problem, path) };
   const prepared: { -readonly [Name in keyof Problem]?: Problem[Name] } = { path };
   const { alibiSlopes, sinks } = problem;
@@ -237,9 +300,11 @@ export function prepareProblem(problem: Problem): Partial<Problem> {
     'cuSeqlensKv',
     'kvLengths',
     'kvStarts',
+    'blockTable',
   ] as const) {
     if (problem[name]) prepared[name] = dense(problem[name]);
   }
+  Object.assign(prepared, lengthsInPages(problem));
   if (alibiSlopes)
     prepared.alibiSlopes = dense(alibiSlopes.expand([sizes.sequences, sizes.heads]).to('float32'));
   if (sinks) prepared.sinks = dense(sinks.to('float32'));

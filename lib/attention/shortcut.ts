@@ -11,7 +11,7 @@ import { countOf, denseStrides, sameShape } from '../core/shape';
 import { Tensor } from '../core/tensor';
 import { attentionLaunch } from './launches';
 import { pathFor, type AttentionPath } from './paths';
-import { describeResults, type Problem } from './problem';
+import { describeResults, MAX_FUSED_DIM, widestDim, type Problem } from './problem';
 
 const MAX_SHORTCUTS = 8;
 
@@ -122,7 +122,8 @@ export function byShortcut(
 
   const out = dispatch();
   const [q, k, v] = inputs;
-  if (out.device === 'meta' || out.numel() === 0) return out;
+  if (out.device === 'meta' || out.numel() === 0 || widestDim({ q, k, v }) > MAX_FUSED_DIM)
+    return out;
   if (shortcuts.unshift(new Shortcut(key, { ...options, q, k, v })) > MAX_SHORTCUTS)
     shortcuts.pop();
   return out;

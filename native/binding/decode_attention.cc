@@ -40,19 +40,20 @@ int32_t decode_pages(const TensorView& table, const TensorView& cache, int32_t b
 
 int64_t row_count(const AttentionProblem& p) { return p.row_index(p.batch, 0, 0); }
 
-void decode_offsets(Arguments& arguments, AttentionProblem& p) {
+// The tensors that place each sequence in q and k.
+void decode_sequences(Arguments& arguments, AttentionProblem& p, bool may_be_paged) {
   const TensorView& query_offsets = arguments.optional();
   p.sequences = query_offsets ? bounded(query_offsets.count() - 1, 0, INT32_MAX - 1) : p.batch;
   p.query_offsets = ints(query_offsets, p.sequences + int64_t(1));
   p.key_offsets = ints(arguments.optional(), p.sequences + int64_t(1));
-  require(!p.query_offsets == !p.key_offsets, "offsets in pairs");
+  p.key_lengths = ints(arguments.optional(), p.sequences);
+  p.key_starts = ints(arguments.optional(), p.sequences);
+  require(p.key_offsets ? p.query_offsets != nullptr : !p.query_offsets || may_be_paged,
+          "offsets in pairs");
   require(!p.query_offsets || p.batch == 1, "packed tensors with a batch of one");
 }
 
 void decode_options(Arguments& arguments, AttentionProblem& p) {
-  decode_offsets(arguments, p);
-  p.key_lengths = ints(arguments.optional(), p.sequences);
-  p.key_starts = ints(arguments.optional(), p.sequences);
   p.query_segments = ints(arguments.optional(), int64_t(p.batch) * p.queries);
   p.key_segments = ints(arguments.optional(), int64_t(p.batch) * p.keys);
   p.slopes = floats(arguments.optional(), int64_t(p.sequences) * p.heads);
@@ -60,9 +61,8 @@ void decode_options(Arguments& arguments, AttentionProblem& p) {
   p.bias = score_tensor(arguments.optional(), p);
   p.dropout.state = random_state(arguments.optional());
   require(!p.query_segments == !p.key_segments, "segments in pairs");
-  require(
-      !p.pages.table || !(p.query_offsets || p.query_segments || p.bias.data || p.dropout.state),
-      "pages without offsets, segments, bias or dropout");
+  require(!p.pages.table || !p.query_offsets || !(p.key_offsets || p.query_segments || p.bias.data),
+          "packed queries over pages with no key offsets, segments or bias");
 
   p.path = AttentionPath(arguments.integer(0, int64_t(AttentionPath::PortableMfma)));
   p.reach = {int32_t(arguments.integer(0, kMaxSequence)),
@@ -96,7 +96,9 @@ void decode_problem(Arguments& arguments, AttentionProblem& p, bool forward) {
                       forward);
   p.lse = floats(arguments.tensor(), row_count(p));
   p.lse_residual = floats(arguments.tensor(), row_count(p));
-  p.keys = decode_pages(arguments.optional(), k, p.batch, p.pages);
+  const TensorView& table = arguments.optional();
+  decode_sequences(arguments, p, bool(table));
+  p.keys = decode_pages(table, k, table ? p.sequences : p.batch, p.pages);
   require(forward || !p.pages.table, "pages only in the forward pass");
   decode_options(arguments, p);
 }
@@ -145,7 +147,7 @@ void decode(Arguments& arguments, ClassifyBlocks& p) {
   p.heads = int32_t(arguments.integer(1, INT32_MAX));
   p.queries = int32_t(arguments.integer(0, kMaxSequence));
   p.keys = int32_t(arguments.integer(0, kMaxSequence));
-  decode_offsets(arguments, p);
+  decode_sequences(arguments, p, true);
   decode_mods(arguments, p, false);
   require(p.mods->mask.step_count > 0, "a mask mod");
 }
@@ -158,7 +160,7 @@ void decode(Arguments& arguments, CacheAppend& p) {
   p.batch = bounded(fresh.sizes[0], 0, INT32_MAX);
   p.count = bounded(fresh.sizes[1], 0, kMaxSequence);
   p.heads = bounded(fresh.sizes[2], 1, INT32_MAX);
-  p.dims = bounded(fresh.sizes[3], 1, kMaxHeadDim);
+  p.dims = bounded(fresh.sizes[3], 1, INT32_MAX);
   p.fresh = head_tensor(fresh, p.dtype, {p.batch, p.count, p.heads, p.dims});
   p.cache = head_tensor(cache, p.dtype, {cache.sizes[0], cache.sizes[1], p.heads, p.dims});
   p.lengths = ints(arguments.tensor(), p.batch);

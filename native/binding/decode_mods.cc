@@ -64,7 +64,7 @@ class ExpressionReader {
         expression_.captures.numbers[step.slot = numbers_++] = read_word(step.is_float);
         break;
       case Step::Literal:
-        step.slot = int32_t(arguments_.integer(0, 1));
+        step.slot = int32_t(arguments_.integer(0, kMaxSteps));
         break;
       case Step::Load:
         step.slot = int32_t(arguments_.integer(0, tables_ - 1));
@@ -130,7 +130,7 @@ BlockTable decode_blocks(const TensorView& view, Arguments& arguments, const Att
 }  // namespace
 
 void decode_mods(Arguments& arguments, AttentionProblem& p, bool backward) {
-  require(!p.has_score_terms() && !p.pages.table, "mods without softcap, slopes, bias or pages");
+  require(!p.has_score_terms(), "mods without softcap, slopes or a bias");
   Mods& mods = arguments.make<Mods>();
   const TensorView& blocks = arguments.optional();
   const bool has_scores = p.sequences > 0 && p.queries > 0 && p.keys > 0;

@@ -94,7 +94,7 @@ struct AttentionProblem {
   DType dtype;
   AttentionPath path;
   int32_t batch, queries,
-      keys;           // The tensors' sizes. Packed: 1 and the totals. Paged: all a table spans.
+      keys;           // The tensors' sizes. Packed: 1 and the totals. Paged: all that a row spans.
   int32_t sequences;  // `batch`, unless packed.
   int32_t heads, kv_heads;
   int32_t head_dim, value_dim;  // From 1 to kMaxHeadDim.
@@ -105,17 +105,18 @@ struct AttentionProblem {
   float *lse, *lse_residual;  // The two parts of each Lse: [batch, heads, queries], sink included.
 
   // Each of these is optional.
-  const int32_t *query_offsets, *key_offsets;  // [sequences + 1], both or neither: packed.
-  const int32_t* key_lengths;                  // [sequences]: only so many keys count.
-  const int32_t* key_starts;                   // [sequences]: and of those, not the first so many.
+  // [sequences + 1]: packed. Keys have offsets wherever queries do, unless they are in pages.
+  const int32_t *query_offsets, *key_offsets;
+  const int32_t* key_lengths;  // [sequences]: only so many keys count.
+  const int32_t* key_starts;   // [sequences]: and of those, not the first so many.
   const int32_t *query_segments,
       *key_segments;    // [batch, queries] and [batch, keys], both or neither.
   const float* slopes;  // [sequences, heads], dense.
   const float* sinks;   // [heads]
   ScoreTensor bias;     // Floating or Bool. Indexed by the tensors' positions, as the segments are.
   AttentionDropout dropout;
-  Pages pages;  // Forward only; never with offsets.
-  // In host memory. Never with softcap, slopes, a bias or pages.
+  Pages pages;  // Forward only. Where queries are packed, never with segments or a bias.
+  // In host memory. Never with softcap, slopes or a bias.
   const Mods* mods;
   Descale descale;  // Only with Float8.
 
@@ -160,7 +161,7 @@ struct AttentionProblem {
     Span rows{0, queries}, columns{0, keys};
     if (query_offsets) {
       rows = rows.part(query_offsets[index], query_offsets[index + 1]);
-      columns = columns.part(key_offsets[index], key_offsets[index + 1]);
+      if (key_offsets) columns = columns.part(key_offsets[index], key_offsets[index + 1]);
     }
     columns =
         columns.part(key_starts ? key_starts[index] : 0, key_lengths ? key_lengths[index] : keys);
@@ -217,7 +218,8 @@ struct AttentionWeights : AttentionProblem {
   int32_t rows, columns;
 };
 
-// Fills the mods' BlockTable from the mask mod. Of the problem it has only the sizes and offsets.
+// Fills the mods' BlockTable from the mask mod. Of the problem it has only the sizes, offsets and
+// lengths.
 struct ClassifyBlocks : AttentionProblem {};
 
 // Copies `fresh` [batch, count, heads, dims] into `cache`, from position lengths[b] of each

@@ -7,7 +7,7 @@
 namespace ft {
 
 // As in lib/attention/mods/expression.ts.
-inline constexpr int kMaxTables = 8, kMaxTableRank = 5, kMaxNumbers = 96, kMaxSteps = 512;
+inline constexpr int kMaxTables = 8, kMaxTableRank = 5, kMaxNumbers = 96, kMaxSteps = 1024;
 
 // A captured tensor. It is never empty where there are scores.
 struct Table {

@@ -84,17 +84,15 @@ class DropoutMask {
 // What is wrong with sequence `index`'s offsets or lengths, if anything. Pages are checked as they
 // are used, since a table's unused entries may hold anything.
 FT_INLINE Fault sequence_fault(const AttentionProblem& p, int32_t index) {
-  int32_t room = p.keys;
-  if (p.query_offsets) {
-    const int32_t *offsets[] = {p.query_offsets + index, p.key_offsets + index},
-                  totals[] = {p.queries, p.keys};
-    for (int side = 0; side < 2; ++side) {
-      const int32_t begin = offsets[side][0], end = offsets[side][1];
-      if (begin < 0 || end < begin || end > totals[side])
-        return {Fault::Offset, begin < 0 ? begin : end, totals[side]};
-      room = end - begin;
-    }
+  const int32_t* const offsets[] = {p.query_offsets, p.key_offsets};
+  const int32_t totals[] = {p.queries, p.keys};
+  for (int side = 0; side < 2; ++side) {
+    if (!offsets[side]) continue;
+    const int32_t begin = offsets[side][index], end = offsets[side][index + 1];
+    if (begin < 0 || end < begin || end > totals[side])
+      return {Fault::Offset, begin < 0 ? begin : end, totals[side]};
   }
+  const int32_t room = p.key_offsets ? p.key_offsets[index + 1] - p.key_offsets[index] : p.keys;
   const int32_t length = p.key_lengths ? p.key_lengths[index] : room;
   if (length < 0 || length > room) return {Fault::Length, length, room};
   if (p.key_starts && (p.key_starts[index] < 0 || p.key_starts[index] > length))

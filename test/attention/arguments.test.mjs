@@ -103,9 +103,9 @@ describe("attention's refusals", () => {
     [() => ft.attention(q, x(2, 5, 4, 9), q), 'SHAPE_MISMATCH', /k must .* head dim of 8/],
     [() => ft.attention(q, q, x(2, 6, 4, 8)), 'SHAPE_MISMATCH', /v must .* k's shape/],
     [
-      () => ft.attention(...Array(3).fill(x(1, 1, 1, 257))),
+      () => ft.attention(...Array(3).fill(x(1, 1, 1, 577))),
       'SHAPE_MISMATCH',
-      /head dim from 1 to 256/,
+      /head dim from 1 to 576/,
     ],
     [() => ft.attention(q, q.to('float16'), q), 'DTYPE_MISMATCH', /k must be float32, like q/],
     [

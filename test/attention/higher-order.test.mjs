@@ -146,6 +146,19 @@ onEachDevice("attention's higher derivatives", (device) => {
     });
   }
 
+  it('count a negative index in a mod from the end', () => {
+    const shape = [1, 1, 5, 4];
+    const xs = leaves(tensors(shape, shape, shape, [9]));
+    const [q, k, v, table] = xs;
+    const [wrapped, plain] = [(at) => at, (at) => at.remainder(9)].map((indexOf) => {
+      const scoreMod = (score, b, h, i, j) => score.mul(table.at(indexOf(i.sub(j))));
+      const loss = ft.flexAttention(q, k, v, { scoreMod }).pow(2).sum();
+      const [dq] = ft.grad(loss, [q], { createGraph: true });
+      return ft.grad(dq.pow(2).sum(), xs);
+    });
+    assertNear(wrapped, plain, 'float32', 2 ** -16);
+  });
+
   it('are the same compiled, in bfloat16, and with NaN in unused keys', () => {
     const [q, k, v] = tensors(...SMALL);
     const [options, directions] = [{ kvLengths: ints([6, 4]) }, like([q, k, v], 1)];

@@ -2,6 +2,7 @@
 import { inspect } from 'node:util';
 import * as ft from 'flashtrace';
 import { FLOATS, problemOf, verify } from '../../selftest/attention.mjs';
+import { PAGED_CASES, verifyPaged } from '../support/attention-pages.mjs';
 
 // Each padded head dim, with more than one tile each way and the last ones partly full.
 const SHAPES = [
@@ -48,6 +49,12 @@ export function describeSmallMatrix(device) {
         OPTIONS.forEach((options, j) => check({ ...shape, ...options(shape) }, i + j));
       });
       EDGES.forEach(check);
+      Object.entries(PAGED_CASES).forEach(([name, description], i) => {
+        // Only the emulated AMD addon compiles mods.
+        if (i % FLOATS.length !== turn || (description.mods && device !== 'hip')) return;
+        const path = paths[i % paths.length];
+        it(`${path}: pages, with ${name}`, () => verifyPaged(description, dtype, device, [path]));
+      });
     });
   }
 }

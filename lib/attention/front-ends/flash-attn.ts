@@ -5,7 +5,7 @@ import { temporaries } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
 import { DROPOUT_P } from '../../ops/random/dropout';
 import type { TensorPair } from '../attention';
-import { attentionForward } from '../op';
+import { attend } from '../forward';
 import { SOFTCAP, WINDOW } from '../problem';
 import { readQkv } from './shared';
 
@@ -29,6 +29,8 @@ export interface FlashAttnVarlenOptions extends FlashAttnOptions {
   /** Needed only with `returnAttnProbs`, to size `sDmask`. */
   maxSeqlenQ?: number;
   maxSeqlenK?: number;
+  /** As for `attention`: k and v are then caches of pages, and `cuSeqlensK` gives only the lengths. */
+  blockTable?: Tensor;
 }
 
 export type FlashAttnResult<Options> = Options extends { returnAttnProbs: true }
@@ -48,7 +50,12 @@ const OPTIONS = {
   deterministic: KINDS.boolean,
   returnAttnProbs: KINDS.boolean,
 };
-const VARLEN_OPTIONS = { ...OPTIONS, maxSeqlenQ: KINDS.size, maxSeqlenK: KINDS.size };
+const VARLEN_OPTIONS = {
+  ...OPTIONS,
+  maxSeqlenQ: KINDS.size,
+  maxSeqlenK: KINDS.size,
+  blockTable: KINDS.tensor,
+};
 
 /** `inputs` gives q, k and v, inside the scope that frees them. */
 function flash<Options>(
@@ -72,8 +79,8 @@ function flash<Options>(
   const layout = cuSeqlens ? 'thd' : 'bshd';
   return temporaries(() => {
     const [q, k, v] = inputs();
-    const [out, lse, , sDmask] = attentionForward({
-      ...readQkv(where, { q, k, v }, layout),
+    const [out, lse, , sDmask] = attend({
+      ...readQkv(where, { q, k, v }, layout, read.blockTable),
       ...{ layout, scale, window, dropout, returnSDmask, ...same },
       cuSeqlensQ: cuSeqlens && expectTensor(where, 'cuSeqlensQ', cuSeqlens.q),
       cuSeqlensKv: cuSeqlens && expectTensor(where, 'cuSeqlensK', cuSeqlens.kv),

@@ -16,7 +16,9 @@ import type { Tensor } from '../../core/tensor';
 import { dense } from '../../ops/layout/copies';
 import { arange, full } from '../../ops/creation';
 import { rotary } from '../../ops/layers/rotary';
-import { attentionForward } from '../op';
+import { moddedProblem } from '../mods/problem';
+import { MASK_MOD, SCORE_MOD, type MaskMod, type ScoreMod } from '../mods/trace';
+import { attend } from '../forward';
 import { expectQkv, expectProblem } from '../problem';
 import { SCORE_OPTIONS, type FlashScoreOptions } from './flash-attn';
 
@@ -39,6 +41,9 @@ export interface KvcacheOptions extends FlashScoreOptions {
   blockTable?: Tensor;
   /** `[heads]`, as for `attention`. */
   sinks?: Tensor;
+  /** As for `attention`. Positions count from the first query and from the sequence's first key. */
+  scoreMod?: ScoreMod;
+  maskMod?: MaskMod;
   /** Accepted for flash-attn's sake. The kernel chooses its own. */
   numSplits?: number;
   /** Gives `[out, lse]`. */
@@ -59,6 +64,8 @@ const OPTIONS = {
   cacheLeftpad: tensor,
   blockTable: tensor,
   sinks: tensor,
+  scoreMod: SCORE_MOD,
+  maskMod: MASK_MOD,
   numSplits: KINDS.size,
   returnSoftmaxLse: KINDS.boolean,
 };
@@ -151,7 +158,7 @@ function expectConsistent(q: Tensor, kCache: Tensor, vCache: Tensor, options: Op
   }
 }
 
-function attend(q: Tensor, kCache: Tensor, vCache: Tensor, options: Options): Tensor[] {
+function appendAndAttend(q: Tensor, kCache: Tensor, vCache: Tensor, options: Options): Tensor[] {
   const {
     k,
     v,
@@ -176,7 +183,7 @@ function attend(q: Tensor, kCache: Tensor, vCache: Tensor, options: Options): Te
       : lengths.unsqueeze(1);
     return rotary(x, rotaryCos, rotarySin, { interleaved: rotaryInterleaved, positions });
   };
-  const problem = {
+  const plain = {
     // With no mask, flash-attn puts every query at the first new position.
     q: turned(q, !!causal || !!window?.some((side) => side >= 0)),
     k: kCache,
@@ -191,12 +198,13 @@ function attend(q: Tensor, kCache: Tensor, vCache: Tensor, options: Options): Te
     alibiSlopes: options.alibiSlopes,
     sinks: options.sinks,
   };
+  const problem = options.scoreMod || options.maskMod ? moddedProblem(plain, options) : plain;
   if (k && v && lengths) {
     expectProblem(problem);
     cacheAppend({ fresh: turned(k, true), cache: kCache, lengths, blockTable });
     cacheAppend({ fresh: v, cache: vCache, lengths, blockTable });
   }
-  return attentionForward(problem);
+  return attend(problem);
 }
 
 /**
@@ -237,7 +245,7 @@ export function flashAttnWithKvcache(
         casts && x ? (x.to(kCache.dtype) as T) : x;
       const [q, ready] = [cast(given), { ...read, k: cast(read.k), v: cast(read.v) }];
       expectConsistent(q, kCache, vCache, ready);
-      const [out, lse] = attend(q, kCache, vCache, ready);
+      const [out, lse] = appendAndAttend(q, kCache, vCache, ready);
       return read.returnSoftmaxLse ? [out, lse] : out;
     }),
   );

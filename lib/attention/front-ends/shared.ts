@@ -9,10 +9,11 @@ export function readQkv(
   where: string,
   given: Record<'q' | 'k' | 'v', Tensor>,
   layout: AttentionLayout,
+  blockTable?: Tensor,
 ): Record<'q' | 'k' | 'v', Tensor> {
   const [q, k, v] = (['q', 'k', 'v'] as const).map((name) =>
     lowered(expectTensor(where, name, given[name])),
   );
-  expectQkv(where, { q, k, v }, layout);
+  expectQkv(where, { q, k, v, blockTable }, layout);
   return { q, k, v };
 }

@@ -14,7 +14,7 @@ import {
   resharded,
 } from '../../ops/sharding/marks';
 import { PAIR, type TensorPair } from '../attention';
-import { attentionForward } from '../op';
+import { attend } from '../forward';
 import { SOFTCAP } from '../problem';
 import { partitioned } from '../sharding';
 import { readQkv } from './shared';
@@ -172,7 +172,7 @@ export function splashAttention(
     };
     const reach = config.slideWindowSize ?? -1;
     const ids = segmentIds && asPair(segmentIds);
-    return attentionForward({
+    return attend({
       ...{
         ...ready,
         layout: 'bhsd',

@@ -6,8 +6,8 @@ import { conform } from '../../core/autograd/backward';
 import { mode, withMode } from '../../core/mode';
 import type { Arguments } from '../../core/dispatch/registry';
 import { placeholderOf, Tensor } from '../../core/tensor';
-import { MAX_HEAD_DIM, sizesOf, type Problem } from '../problem';
-import { weightedResults, type Rows, type Weighted } from './block';
+import type { Problem } from '../problem';
+import { attendBlock, blocksOf, type Dropping, type Rows } from '../unfused/block';
 import { recordGradients, type Term } from './terms';
 
 /** The arguments that a block follows. */
@@ -24,20 +24,20 @@ const PASSED_OVER: readonly string[] = [
   ...['returnSDmask', 'maxSeqlenQ', 'maxSeqlenK'],
 ];
 
-/** How many scores a block is to have: a CPU's should stay in its cache, and a GPU's fill the device. */
-const BLOCK_SCORES = { cpu: 2 ** 18, gpu: 2 ** 24 };
-const LEAST_ROWS = 32;
+/** A problem, with the gradients of its results. */
+type Weighted = Dropping & { readonly dOut?: Tensor; readonly dLse?: Tensor };
 
-function blocksOf(problem: Problem): Rows[] {
-  const { batch, sequences, heads, queries, keys } = sizesOf(problem);
-  if (sequences * keys === 0) return [];
-  const fitting = BLOCK_SCORES[problem.q.device === 'cpu' ? 'cpu' : 'gpu'] / (batch * heads * keys);
-  // For dropout's mask, a block's rows are the head dim of a launch.
-  const rows = Math.min(Math.max(Math.floor(fitting), LEAST_ROWS), MAX_HEAD_DIM);
-  return Array.from({ length: Math.ceil(queries / rows) }, (_, i) => ({
-    start: i * rows,
-    rows: Math.min(rows, queries - i * rows),
-  }));
+/** The block's share of the sum of `dOut * out` and `dLse * lse`, whose gradients are the backward pass's. */
+function weightedResults(problem: Weighted, block: Rows): Tensor {
+  const { dOut, dLse } = problem;
+  const { out, logTotal, rowsOf } = attendBlock(problem, block);
+  const ofOut = dOut && out().mul(rowsOf(dOut)).sum();
+  const ofLse =
+    dLse &&
+    logTotal()
+      .mul(dLse.narrow(-1, block.start, block.rows).unsqueeze(-1))
+      .sum();
+  return (ofOut && ofLse ? ofOut.add(ofLse) : (ofOut ?? ofLse)) as Tensor;
 }
 
 function termsOf(problem: Weighted): Term[] {

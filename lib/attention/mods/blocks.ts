@@ -28,7 +28,13 @@ export interface Extent {
   /** For packed sequences, whose totals the lengths then are. */
   readonly cuSeqlensQ?: Tensor;
   readonly cuSeqlensKv?: Tensor;
+  /** The mod is not asked about the keys that these leave out. */
+  readonly kvLengths?: Tensor;
+  readonly kvStarts?: Tensor;
 }
+
+/** The tensors that place each sequence, in the order of a launch. */
+const PLACES = ['cuSeqlensQ', 'cuSeqlensKv', 'kvLengths', 'kvStarts'] as const;
 
 /** Gives int32 `[batch, heads, rows, columns]`, with a spare row for each packed sequence. */
 const attentionBlocks = register({
@@ -37,8 +43,9 @@ const attentionBlocks = register({
     ...MASK_SCHEMA,
     ...({ batch: 'size', heads: 'count', qLen: 'size', kvLen: 'size', device: 'device' } as const),
     ...({ cuSeqlensQ: 'tensor?', cuSeqlensKv: 'tensor?' } as const),
+    ...({ kvLengths: 'tensor?', kvStarts: 'tensor?' } as const),
   },
-  prepare: (args) => ({ cuSeqlensQ: dense(args.cuSeqlensQ), cuSeqlensKv: dense(args.cuSeqlensKv) }),
+  prepare: (args) => Object.fromEntries(PLACES.map((name) => [name, dense(args[name])])),
   meta({ batch, heads, qLen, kvLen, blockSize: [queries, keys] = BLOCK_SIZE, cuSeqlensQ }) {
     const rows = Math.ceil(qLen / queries) + (cuSeqlensQ ? cuSeqlensQ.shape[0] - 1 : 0);
     return { shape: [batch, heads, rows, Math.ceil(kvLen / keys)], dtype: 'int32' };
@@ -47,7 +54,7 @@ const attentionBlocks = register({
     withMods(
       {
         kernel: 'ClassifyBlocks',
-        tensors: [args.cuSeqlensQ, args.cuSeqlensKv],
+        tensors: PLACES.map((name) => args[name]),
         numbers: [args.batch, args.heads, args.qLen, args.kvLen],
       },
       { ...args, blocks },
@@ -57,9 +64,10 @@ const attentionBlocks = register({
 
 /** Sequences and heads that the mask cannot tell apart share their blocks. */
 function narrowed({ expression }: Traced, extent: Extent): Extent {
+  const differ = expression.reads('sequence') || Boolean(extent.kvLengths ?? extent.kvStarts);
   return {
     ...extent,
-    batch: expression.reads('sequence') ? extent.batch : 1,
+    batch: differ ? extent.batch : 1,
     heads: expression.reads('head') ? extent.heads : 1,
   };
 }
@@ -84,10 +92,12 @@ const sharedEagerly = new Map<string, Tensor>();
 
 /** Like `classifyBlocks`, but the result is not the caller's, and serves every equal call. */
 export function sharedBlocks(mask: Traced, extent: Extent): Tensor {
-  const { cuSeqlensQ, cuSeqlensKv, ...sizes } = narrowed(mask, extent);
-  const read =
-    cuSeqlensQ && cuSeqlensKv ? [...mask.tensors, cuSeqlensQ, cuSeqlensKv] : mask.tensors;
-  const key = JSON.stringify([mask.expression[VALUE_KEY](), sizes, read.map(contentsOf)]);
+  const { batch, heads, qLen, kvLen, blockSize, device } = narrowed(mask, extent);
+  const read = [...mask.tensors, ...PLACES.map((name) => extent[name])];
+  const key = JSON.stringify([
+    [mask.expression[VALUE_KEY](), batch, heads, qLen, kvLen, blockSize, device],
+    read.map((x) => x && contentsOf(x)),
+  ]);
 
   // A compiled function classifies on each call, so that its graph is the same whatever has changed.
   const known = mode.tracer?.shared ?? sharedEagerly;

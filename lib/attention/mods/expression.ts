@@ -5,7 +5,7 @@ import { VALUE_KEY } from '../../core/dispatch/arguments';
 import { sameShape } from '../../core/shape';
 
 /** As in native/common/mods.h, like the two lists below. */
-export const LIMITS = { tensors: 8, rank: 5, numbers: 96, steps: 512 };
+export const LIMITS = { tensors: 8, rank: 5, numbers: 96, steps: 1024 };
 
 export const STEP_KINDS = ['input', 'number', 'literal', 'load', 'convert', 'apply'] as const;
 
@@ -63,7 +63,8 @@ export class Expression {
   constructor(steps: readonly Step[], numbers: readonly number[], results: Results) {
     const { value, slope, partials = [] } = results;
     const kept = [...stepsBehind(steps, rootsOf(results))].sort((a, b) => a - b);
-    const place = (index: number): number => kept.indexOf(index);
+    const places = new Map(kept.map((index, place) => [index, place]));
+    const place = (index: number): number => places.get(index) as number;
     const used: number[] = [];
     this.steps = kept.map((index) => {
       const { kind, isFloat, slot, operands } = steps[index];

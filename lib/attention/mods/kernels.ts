@@ -5,7 +5,7 @@ import { modulesOf, targetOf } from '../../backend/code';
 import type { Device } from '../../backend/device';
 import type { DType, View } from '../../backend/view';
 import type { ViewsOf } from '../../core/dispatch/registry';
-import { inKernelOrder } from '../layout';
+import { inKernelOrder, keySizes } from '../layout';
 import type { AttentionPath } from '../paths';
 import type { Problem } from '../problem';
 import type { Mods } from './schema';
@@ -75,12 +75,13 @@ function decodingKernel(path: AttentionPath, rows: number): Kernel {
 export function select(problem: ViewsOf<Problem>, backward: boolean): Selection | undefined {
   const { q, k, v, layout = 'bshd', path = 'cpu', dropout, segmentIdsQ, cuSeqlensQ } = problem;
   const [batch, queries, heads, headDim] = inKernelOrder(q.shape, layout);
-  const [, keys, kvHeads, valueDim] = inKernelOrder(v.shape, layout);
+  const [, keys, kvHeads, valueDim] = keySizes(v, problem);
   if (batch * queries * keys === 0 || cuSeqlensQ?.shape[0] === 1) return undefined;
   const dim = [64, 128].find((size) => size >= Math.max(headDim, valueDim)) ?? 256;
   const exact = backward && Boolean(problem.deterministic);
+  const hasKeysToShare = keys >= 256 || problem.blockTable !== undefined;
   const decodes =
-    !backward && queries <= 16 && keys >= 256 && !(dropout || segmentIdsQ || cuSeqlensQ);
+    !backward && queries <= 16 && hasKeysToShare && !(dropout || segmentIdsQ || cuSeqlensQ);
   const takesWgmma = path === 'sm90' && k.dtype !== 'float32';
   return {
     kernels:

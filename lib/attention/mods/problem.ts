@@ -6,7 +6,7 @@ import type { Tensor } from '../../core/tensor';
 import { where } from '../../ops/pointwise/binary';
 import { lowered } from '../../ops/shared/precision';
 import { unsharded } from '../../ops/sharding/marks';
-import { expectProblem, sizesOf, type Problem } from '../problem';
+import { expectProblem, lengthsInPages, sizesOf, type Problem } from '../problem';
 import type { BlockMask } from './block-mask';
 import { BLOCK_SIZE, sharedBlocks, type Extent } from './blocks';
 import type { Mods } from './schema';
@@ -65,9 +65,20 @@ function scoreOf(
 
 export function extentOf(problem: Problem): Extent {
   const { batch, heads, queries: qLen, keys: kvLen } = sizesOf(problem);
-  const { cuSeqlensQ, cuSeqlensKv } = problem;
+  const { cuSeqlensQ, cuSeqlensKv, kvLengths, kvStarts } = problem;
   const { device } = problem.q;
-  return { batch, heads, qLen, kvLen, blockSize: BLOCK_SIZE, device, cuSeqlensQ, cuSeqlensKv };
+  return {
+    batch,
+    heads,
+    qLen,
+    kvLen,
+    blockSize: BLOCK_SIZE,
+    device,
+    cuSeqlensQ,
+    cuSeqlensKv,
+    kvLengths,
+    kvStarts,
+  };
 }
 
 function maskArguments(
@@ -115,6 +126,7 @@ export function moddedProblem(problem: Problem, given: GivenMods): Problem {
   // A compiled function comes here on each call, and V8 is slow to add fields to a spread's result.
   const ready = Object.assign({}, problem, { q, k, v });
   expectProblem(ready);
+  Object.assign(ready, lengthsInPages(ready));
   const { sequences, queries: qLen, keys: kvLen } = sizesOf(ready);
   return Object.assign(
     ready,

@@ -16,6 +16,7 @@ import { countOf, denseStrides } from '../../core/shape';
 import { captureSite } from '../../core/site';
 import { Tensor } from '../../core/tensor';
 import { INPUTS, LIMITS, StepList, type InputName, type Partial, type Results } from './expression';
+import { MAX_ROW, noScalarForm, Rows, type Elements } from './rows';
 
 const COMPARISONS = ['eq', 'ne', 'lt', 'le', 'gt', 'ge', 'logicalAnd', 'logicalOr'];
 
@@ -27,21 +28,15 @@ export interface Call {
   readonly step: number;
 }
 
-function noScalarForm(what: string): FlashtraceError {
-  return new FlashtraceError(
-    'TRACING',
-    `${what} has no scalar form. A mod works on one score, with pointwise ops and at(): compute the rest outside it, and index the result`,
-  );
-}
-
 function refuseBytes(dtype: unknown): void {
   if (dtype === 'uint8' || dtype === 'int8') throw noScalarForm('An 8-bit integer');
 }
 
-export class Scalars implements ModTracer {
+export class Scalars implements ModTracer, Elements {
   readonly list = new StepList();
   readonly tensors: Tensor[] = [];
   readonly calls: Call[] = [];
+  private readonly rows = new Rows(this);
   private readonly steps = new Map<Storage, number>();
   /** The scalars that gradients can flow back from, and the loads that they end in. */
   private readonly tracked = new Set<Storage>();
@@ -82,6 +77,8 @@ export class Scalars implements ModTracer {
   apply(op: Op, args: Arguments): Tensor | Tensor[] {
     checkModOp(op.name);
     refuseBytes(args.dtype);
+    const ofRow = this.rows.apply(op, args);
+    if (ofRow) return ofRow;
     if (op.name === 'gather') return this.gather(op, args);
     // A view of a captured tensor is captured in its turn, and so is the data of `tensor`.
     const base = op.aliases && (args[op.aliases] as Tensor);
@@ -102,6 +99,15 @@ export class Scalars implements ModTracer {
       this.tracked.add(out.storage);
     this.calls.push({ op, args: own, out, step });
     return out;
+  }
+
+  blank({ dtype }: Tensor, length: number): Tensor {
+    const storage = new Storage(this.device, 0, { trace: this, site: {} });
+    return new Tensor({ storage, offset: 0, shape: [length], strides: [1], dtype });
+  }
+
+  place(index: number): Tensor {
+    return this.scalar(this.list.add('literal', false, index), 'int32');
   }
 
   hostRead(what: string): never {
@@ -177,15 +183,20 @@ export class Scalars implements ModTracer {
   private gather(op: Op, args: Arguments): Tensor {
     const { table, indices } = args as { table: Tensor; indices: Tensor[] };
     if (this.steps.has(table.storage)) throw noScalarForm('at of a scalar');
-    if (indices.length > table.ndim || countOf(table.shape.slice(indices.length)) !== 1) {
-      const expected = `one for each dim of ${formatShape(table.shape)}`;
+    const rest = table.shape.slice(indices.length);
+    if (rest.length === 1 && rest[0] > 1 && rest[0] <= MAX_ROW)
+      return this.rows.of(rest[0], (i) =>
+        this.gather(op, { table, indices: [...indices, this.place(i)] }),
+      );
+    if (indices.length > table.ndim || countOf(rest) !== 1) {
+      const expected = `one for each dim of ${formatShape(table.shape)}, or for all but a last of at most ${MAX_ROW}`;
       throw badArgument('at', 'the indices', expected, indices.length, 'SHAPE_MISMATCH');
     }
     const steps = indices.map((index, i) => {
       expectDtype('at', `indices[${i}]`, index, 'int32');
       return this.stepOf(this.own(index, 'at'));
     });
-    const out = this.load(table, steps, table.shape.slice(indices.length));
+    const out = this.load(table, steps, rest);
     this.calls.push({ op, args: {}, out, step: this.stepOf(out) });
     return out;
   }

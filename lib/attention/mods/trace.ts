@@ -34,9 +34,12 @@ export type ScoreMod = (score: Tensor, b: Tensor, h: Tensor, qIdx: Tensor, kvIdx
  *   float32 inside it. `floorDiv` and `remainder` round down.
  * - It reads captured tensors with `at`, giving an index for each dim. A negative index counts from
  *   the end. A tensor of one element can be used as it is, and views may be taken.
- * - It can capture 8 tensors of up to 5 dims, and hold 96 numbers and 512 steps, counting those of
+ * - With one index fewer, `at` gives a row of up to 128 elements. Rows take pointwise ops, with each
+ *   other, scalars and captured vectors, and then `sum` or `mean`. That is unrolled, so a GPU takes
+ *   seconds to compile rows of 16, and may take minutes for rows of 128.
+ * - It can capture 8 tensors of up to 5 dims, and hold 96 numbers and 1,024 steps, counting those of
  *   its derivative.
- * - Its indices must be in range at every position, even past `kvLengths`. Otherwise the error is
+ * - Its indices must be in range at every position before `kvLengths`. Otherwise the error is
  *   `INDEX_OUT_OF_RANGE`, which a GPU reports at the next read. An int32 overflow or division by
  *   zero is `INVALID_ARGUMENT`.
  * - JavaScript's operators on tensors, reading a value, a JavaScript boolean as an operand, and a

@@ -1,6 +1,6 @@
 // The command line of `flashtrace train`.
 import { resolve } from 'node:path';
-import { MAX_HEAD_DIM } from '../../attention/problem';
+import { MAX_FUSED_DIM } from '../../attention/problem';
 import type { Device } from '../../backend/device';
 import { isPlainObject, KINDS } from '../../core/checks';
 import { MAX_FILE_BYTES } from './corpus';
@@ -129,11 +129,11 @@ export function settingsFrom({ given }: Flags, saved?: Settings): Settings {
     ...given,
   } as Settings;
   const { width, heads } = settings;
-  if (width % heads !== 0 || width / heads > MAX_HEAD_DIM)
+  if (width % heads !== 0 || width / heads > MAX_FUSED_DIM)
     throw badFlag(
       'train',
       '--heads',
-      `a divisor of --width, ${width}, that leaves each head at most ${MAX_HEAD_DIM} dims`,
+      `a divisor of --width, ${width}, that leaves each head at most ${MAX_FUSED_DIM} dims`,
       heads,
     );
   return { ...settings, lr: settings.lr ?? 0.4 / width };

@@ -49,7 +49,7 @@ struct BackwardFused : BackwardOverKeys<T, Shape, Variant, DqExchange<T, Shape, 
   static FT_DEVICE void consume(const Params& params, Shared& shared, int group) {
     const Variant& variant = params.variant;
     const AttentionBackward& problem = params.problem;
-    const bool any_far = params.far_tiles.any();
+    const bool any_far = Base::may_be_far(params);
     Reader queries(shared.queries);
     [[maybe_unused]] int buffer = 0;
 

@@ -104,6 +104,11 @@ struct BackwardOverKeys {
     }
   }
 
+  // The general variant has no register to hold the answer, so it always loads each tile's flag.
+  static FT_DEVICE bool may_be_far(const Params& params) {
+    return Variant::kGeneral || params.far_tiles.any();
+  }
+
   static FT_DEVICE auto stop_at(const Shared& shared, int stage, int step) {
     if constexpr (Variant::kGenerated) {
       return shared.stops[stage];

@@ -62,7 +62,7 @@ struct BackwardSplit
     const Variant& variant = params.variant;
     const AttentionBackward& problem = params.problem;
     const bool makes_dv = group == 0;
-    const bool any_far = params.far_tiles.any();
+    const bool any_far = Base::may_be_far(params);
     Reader queries(shared.queries);
     Reader incoming(shared.exchange.pipe);
     Writer outgoing(shared.exchange.pipe);

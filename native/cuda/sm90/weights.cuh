@@ -55,7 +55,7 @@ struct Weights {
     } else {
       variant.template modify<kDown>(scores, job, patch, visit);
     }
-    if (__builtin_expect(any_far, 0) && rows.is_far())
+    if (__builtin_expect(any_far && rows.is_far(), 0))
       rebase(scores, variant.score_scale(job), rows.origin());
   }
 

@@ -111,19 +111,25 @@ bool has_scores(const AttentionProblem& p) {
   return p.sequences > 0 && p.queries > 0 && p.keys > 0;
 }
 
+// Whether the decoding kernels have the problem's options. Only they read pages.
+bool can_decode(const AttentionProblem& p) {
+  if (p.dtype == DType::Float8 || p.bias.data || p.query_segments || p.dropout.state) return false;
+  if (p.mods) return p.mods->decodes && p.queries <= 16 && !p.query_offsets;
+  return p.pages.table || !p.query_offsets;
+}
+
 // A tile of queries would be mostly padding, and there are keys enough to share out.
 bool is_decoding(const AttentionProblem& p) {
-  if (p.dtype == DType::Float8) return false;
-  const bool supported = !p.bias.data && !p.query_segments && !p.dropout.state && !p.query_offsets;
-  if (p.mods) return supported && p.queries <= 16 && p.mods->decodes;
-  return p.pages.table ||
-         (supported && p.queries <= 16 && p.keys >= 256 && vendor::scores_as_decoding_does(p));
+  if (!can_decode(p)) return false;
+  if (p.mods) return true;
+  if (p.pages.table) return !is_worth_gathering(p);
+  return p.queries <= 16 && p.keys >= 256 && vendor::scores_as_decoding_does(p);
 }
 
 void take_keys(Repacker& repacker, AttentionProblem& p, bool decoding) {
   const Operand operands[] = {like_k(p, p.k, p.head_dim), like_k(p, p.v, p.value_dim)};
   for (const Operand& operand : operands) repacker.input(operand);
-  if (decoding || !vendor::needs_packed_keys(p)) return;
+  if (decoding || p.pages.table || !vendor::needs_packed_keys(p)) return;
   for (const Operand& operand : operands) repacker.input(operand, true);
 }
 
@@ -147,11 +153,12 @@ void run(const Context& context, const AttentionForward& given) {
     copy<1>(context, {p.row_index(p.batch, 0, 0)}, {floats(p.lse_residual), {1}}, {});
   }
   pad_dims(p);
-  if (has_scores(p) && p.pages.table && is_worth_gathering(p)) gather_pages(context, p);
   if (has_scores(p) && is_decoding(p)) {
     portable::decode(context, p);
+    if (p.query_offsets) fill_outside(context, p);
   } else {
     fill_outside(context, p);
+    if (has_scores(p) && p.pages.table) gather_pages(context, p);
     if (has_scores(p)) vendor::forward(context, p);
   }
   repacker.finish();

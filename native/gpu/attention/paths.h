@@ -31,7 +31,8 @@ void backward(const gpu::Context& context, const AttentionBackward& problem);
 namespace ft::portable {
 
 // The forward pass for few queries against many keys, and for pages at any number of queries. It
-// has no bias, segments, dropout or offsets. It reports bad lengths itself, which saves a launch.
+// has no bias, segments or dropout, and packed queries only over pages. It reports bad lengths
+// itself, which saves a launch.
 void decode(const gpu::Context& context, const AttentionForward& problem);
 
 }  // namespace ft::portable

@@ -21,7 +21,7 @@ template <class Shape>
 void launch_splits(const gpu::Context& context, const AttentionForward& p, int32_t row_tiles,
                    int32_t splits) {
   using Mma = typename Shape::Mma;
-  const int64_t blocks = int64_t(p.sequences) * p.kv_heads * row_tiles * splits;
+  const int64_t blocks = int64_t(p.batch) * p.kv_heads * row_tiles * splits;
   const int64_t parts = p.row_index(p.batch, 0, 0) * splits, panels = count_panels(p);
   Plan<Shape> plan{
       row_tiles, {splits, nullptr, nullptr}, {}, should_evict_first(p, row_tiles), context.fault};
@@ -52,16 +52,15 @@ template <class Chip, class Variant, class T, int kDim, WarpsShare kShare>
 void launch_shape(const gpu::Context& context, const AttentionForward& p) {
   using Chosen = Shape<Chip, T, kDim, kShare, Variant>;
   static_assert(sizeof(SharedMemory<Chosen>) <= Chip::kSharedBytes, "a block fits on its chip");
-  const int64_t row_tiles = ceil_div(packed_rows(p), Chosen::kRows);
-  require(packed_rows(p) <= INT32_MAX, "fewer than 2^31 queries in a group of heads");
-  const int32_t splits =
-      count_splits(p, row_tiles * p.sequences * p.kv_heads, context.multiprocessors);
+  const int64_t row_tiles = count_row_tiles(p, Chosen::kRows);
+  require(row_tiles * Chosen::kRows <= INT32_MAX, "fewer than 2^31 queries in a group of heads");
+  const int32_t splits = count_splits(p, row_tiles * p.batch * p.kv_heads, context.multiprocessors);
   launch_splits<Chosen>(context, p, int32_t(row_tiles), splits);
 }
 
 template <class Chip, class Variant, class T, int kDim>
 void launch_padded(const gpu::Context& context, const AttentionForward& p) {
-  if (packed_rows(p) <= kBlock)
+  if (packed_rows(p) <= kBlock && !p.query_offsets)
     return launch_shape<Chip, Variant, T, kDim, WarpsShare::Keys>(context, p);
   launch_shape<Chip, Variant, T, kDim, WarpsShare::Rows>(context, p);
 }

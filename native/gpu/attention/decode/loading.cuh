@@ -37,7 +37,7 @@ FT_DEVICE void load_queries(Tile& tile, const AttentionProblem& p, const Task<Sh
   for (int pass = 0; pass < Rows::kPasses; ++pass) {
     const Row row = task.row(Rows::row(pass));
     const auto* const from = static_cast<const typename Shape::T*>(p.q.data) +
-                             p.q.offset(task.sequence.entry, row.query, row.head);
+                             p.q.offset(task.sequence.entry, task.position_of(row), row.head);
     Rows::copy_row(typename Shape::Mma{}, tile, pass, from, row.exists, p.head_dim);
   }
 }

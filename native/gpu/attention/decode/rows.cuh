@@ -95,7 +95,8 @@ class WarpRows {
     each_row([&](int i, int64_t row) {
       const FinishedRow<Mma> finished(p_, rows_[i].head, masses_[i]);
       if (Mma::column(0) == 0) p_.store_lse(row, finished.lse);
-      const int64_t offset = p_.out.offset(task_.sequence.entry, rows_[i].query, rows_[i].head);
+      const int64_t offset =
+          p_.out.offset(task_.sequence.entry, task_.position_of(rows_[i]), rows_[i].head);
       write_row(static_cast<typename Shape::T*>(p_.out.data) + offset, i, finished.factor);
     });
   }
@@ -115,7 +116,7 @@ class WarpRows {
   FT_DEVICE void each_row(Visitor visit) const {
     unrolled<kLaneRows>([&](int i) {
       if (rows_[i].exists)
-        visit(i, p_.row_index(task_.sequence.entry, rows_[i].head, rows_[i].query));
+        visit(i, p_.row_index(task_.sequence.entry, rows_[i].head, task_.position_of(rows_[i])));
     });
   }
 

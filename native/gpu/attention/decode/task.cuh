@@ -11,6 +11,13 @@ FT_INLINE int64_t packed_rows(const AttentionProblem& p) {
   return int64_t(p.queries) * p.group_size();
 }
 
+// How many tiles of rows a launch has, for one key head and split. A packed sequence starts a tile
+// of its own wherever it begins, so each one leaves a spare.
+FT_INLINE int64_t count_row_tiles(const AttentionProblem& p, int rows) {
+  const int64_t even = ceil_div(packed_rows(p), rows);
+  return p.query_offsets ? even + p.sequences : even;
+}
+
 struct Row {
   int32_t query, head;
   bool exists;
@@ -60,20 +67,25 @@ struct Task {
     kv_head = take(p.kv_heads);
     // Warps share out keys only where there is one tile, which spares the first loads some
     // divisions.
-    const uint32_t first_row =
-        Shape::kSharesKeys ? 0 : (row_tiles - 1 - take(row_tiles)) * Shape::kRows;
+    int32_t tile = Shape::kSharesKeys ? 0 : row_tiles - 1 - take(row_tiles);
     split = take(splits);
-    sequence = p.sequence(index);
+    if (!Shape::kSharesKeys && p.query_offsets) {
+      sequence = owner_of(p, tile);
+      tile = tile < first_tile(sequence) ? row_tiles : tile - first_tile(sequence);
+    } else {
+      sequence = p.sequence(index);
+    }
 
+    const uint32_t first_row = uint32_t(tile) * Shape::kRows;
     queries.begin = int32_t(first_row / group_);
     first_member_ = int32_t(first_row % group_);
-    queries.end =
-        Shape::kSharesKeys
-            ? p.queries
-            : lesser(queries.begin + ceil_div(first_member_ + Shape::kRows, group_), p.queries);
-    keys = share_of(
-        variant.template start<Shape::kKeys>(sequence, kv_head, sequence.band.keys_of(queries)),
-        splits);
+    queries.end = Shape::kSharesKeys
+                      ? p.queries
+                      : lesser(queries.begin + ceil_div(first_member_ + Shape::kRows, group_),
+                               sequence.band.queries);
+    const Span visible =
+        !Shape::kSharesKeys && queries.empty() ? Span{0, 0} : sequence.band.keys_of(queries);
+    keys = share_of(variant.template start<Shape::kKeys>(sequence, kv_head, visible), splits);
   }
 
   FT_DEVICE Span keys_at(Span ahead) const { return variant.template keys_at<Shape::kKeys>(ahead); }
@@ -84,7 +96,26 @@ struct Task {
     return {query, kv_head * group_ + int32_t(member % group_), query < queries.end};
   }
 
+  // A row's position in the tensors. Packed queries never take the shape whose warps share keys.
+  FT_DEVICE int32_t position_of(Row row) const {
+    return Shape::kSharesKeys ? row.query : sequence.first_query + row.query;
+  }
+
  private:
+  FT_DEVICE int32_t first_tile(const Sequence& packed) const {
+    return int32_t(uint32_t(packed.first_query) * group_ / Shape::kRows) + packed.index;
+  }
+
+  // The last packed sequence that starts at or before a tile, or else the first.
+  FT_DEVICE Sequence owner_of(const AttentionProblem& p, int32_t tile) const {
+    int32_t owner = 0;
+    for (int32_t end = p.sequences; end - owner > 1;) {
+      const int32_t middle = owner + (end - owner) / 2;
+      (first_tile(p.sequence(middle)) <= tile ? owner : end) = middle;
+    }
+    return p.sequence(owner);
+  }
+
   // Whole tiles, counted from the first visible key so that none before it is ever read.
   FT_DEVICE Span share_of(Span visible, uint32_t splits) const {
     const uint32_t tiles = ceil_div(visible.size(), Shape::kKeys);

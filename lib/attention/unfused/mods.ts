@@ -16,7 +16,10 @@ function applied(fn: string, first: Tensor, rest: readonly Operand[]): Tensor {
   if (fn === 'where') return where(first.ne(0), rest[0], rest[1]);
   const name = OP_NAMES[fn] ?? fn;
   if (name in ops) return ops[name](first, ...rest) as Tensor;
-  throw new FlashtraceError('AUTOGRAD', `attention has no second derivative with ${fn} in a mod`);
+  throw new FlashtraceError(
+    'NOT_SUPPORTED',
+    `attention: a mod with ${fn} runs only in the fused kernels, which have no second derivative and no head dim above 256`,
+  );
 }
 
 /** The `inputs` broadcast against each other. What a mod does outside `visible` has no effect. */
@@ -36,7 +39,9 @@ export function evaluate(
   // A slope there may be NaN, which a zero gradient would not cancel.
   const shielded = (x: Tensor): Tensor => (x.requiresGrad ? where(visible, x, x.detach()) : x);
   const load = (table: Tensor, indices: readonly number[]): Tensor => {
-    const inside = indices.map((place, dim) => tensorAt(place).clamp(0, table.shape[dim] - 1));
+    const inside = indices.map((place, dim) =>
+      tensorAt(place).clamp(-table.shape[dim], table.shape[dim] - 1),
+    );
     const elements = table.reshape(table.shape.slice(0, indices.length));
     return inside.length > 0 ? elements.at(...inside) : elements;
   };

@@ -6,18 +6,15 @@ import { arange, full } from '../../ops/creation';
 import type { AttentionLayout } from '../layout';
 import type { InputName } from '../mods/expression';
 import { MASKING_BIAS } from '../mods/problem';
-import { sizesOf, type Problem } from '../problem';
+import { MAX_FUSED_DIM, sizesOf, type Problem } from '../problem';
 import { keptScores } from './dropout';
 import { evaluate } from './mods';
 
-/** A problem, with the gradients of its results. */
-export type Weighted = Problem & {
-  readonly dOut?: Tensor;
-  readonly dLse?: Tensor;
-  readonly rngState?: Tensor;
-};
+/** A problem, with the random state that its forward op gave. */
+export type Dropping = Problem & { readonly rngState?: Tensor };
 
 type Positions = Record<Exclude<InputName, 'score'>, Tensor> & {
+  readonly inSequence: Tensor;
   /** Whether the query lies in a sequence, and the key in that one. */
   readonly exists: Tensor;
 };
@@ -28,6 +25,22 @@ const KEEP = { keepdim: true };
 export interface Rows {
   readonly start: number;
   readonly rows: number;
+}
+
+/** How many scores a block is to have: a CPU's should stay in its cache, and a GPU's fill the device. */
+const BLOCK_SCORES = { cpu: 2 ** 18, gpu: 2 ** 24 };
+const LEAST_ROWS = 32;
+
+export function blocksOf(problem: Problem): Rows[] {
+  const { batch, sequences, heads, queries, keys } = sizesOf(problem);
+  if (sequences * keys === 0) return [];
+  const fitting = BLOCK_SCORES[problem.q.device === 'cpu' ? 'cpu' : 'gpu'] / (batch * heads * keys);
+  // For dropout's mask, a block's rows are the head dim of a launch.
+  const rows = Math.min(Math.max(Math.floor(fitting), LEAST_ROWS), MAX_FUSED_DIM);
+  return Array.from({ length: Math.ceil(queries / rows) }, (_, i) => ({
+    start: i * rows,
+    rows: Math.min(rows, queries - i * rows),
+  }));
 }
 
 function positionsOf(problem: Problem, { start, rows }: Rows): Positions {
@@ -56,16 +69,15 @@ function positionsOf(problem: Problem, { start, rows }: Rows): Positions {
   const skipped = kvStarts?.at(sequence) ?? 0;
   const [firstKey, width] = [begin.add(skipped), (kvLengths?.at(sequence) ?? room).sub(skipped)];
   const [query, key] = [token.sub(firstQuery), along(3, keys).sub(firstKey)];
+  const inSequence = query.ge(0).and(query.lt(height));
   const isTopLeft = problem.topLeft || problem.causal === 'top-left';
   return {
     ...{ sequence, head: along(1, heads), firstQuery, firstKey },
     // A mod is given no negative position.
     ...{ query: query.maximum(0), key: key.maximum(0) },
     diagonal: isTopLeft ? constant(0) : width.sub(height),
-    exists: query
-      .ge(0)
-      .and(query.lt(height))
-      .and(key.ge(0).and(key.lt(width))),
+    inSequence,
+    exists: inSequence.and(key.ge(0).and(key.lt(width))),
   };
 }
 
@@ -105,9 +117,19 @@ function byHeads(x: Tensor, layout: AttentionLayout = 'bshd'): Tensor {
   return (layout === 'thd' ? x.unsqueeze(0) : x).transpose(1, 2);
 }
 
-/** The block's share of the sum of `dOut * out` and `dLse * lse`, whose gradients are the backward pass's. */
-export function weightedResults(problem: Weighted, block: Rows): Tensor {
-  const { layout, sinks, dropout, rngState, dOut, dLse } = problem;
+/** Each result is `[batch, heads, rows, …]`, and is computed only if it is asked for. */
+export interface BlockResults {
+  readonly out: () => Tensor;
+  readonly lse: () => Tensor;
+  readonly lseResidual: () => Tensor;
+  /** `lse` less a constant, and finite for a row that sees no key. */
+  readonly logTotal: () => Tensor;
+  /** The block's part of a tensor that is laid out like q. */
+  readonly rowsOf: (x: Tensor) => Tensor;
+}
+
+export function attendBlock(problem: Dropping, block: Rows): BlockResults {
+  const { layout, sinks, dropout, rngState } = problem;
   const { batch, heads, keys } = sizesOf(problem);
   const { start, rows } = block;
   const at = positionsOf(problem, block);
@@ -115,13 +137,13 @@ export function weightedResults(problem: Weighted, block: Rows): Tensor {
   const hasGaps = Boolean(problem.cuSeqlensQ ?? problem.kvLengths ?? problem.kvStarts);
   const used = (x: Tensor, dim: number): Tensor =>
     (hasGaps ? where(at.exists.sum(dim).gt(0).unsqueeze(3), x, 0) : x).to('float32');
-  const ofRows = (x: Tensor): Tensor => used(byHeads(x, layout).narrow(2, start, rows), 3);
+  const rowsOf = (x: Tensor): Tensor => used(byHeads(x, layout).narrow(2, start, rows), 3);
   const [k, v] = [problem.k, problem.v].map((x) => used(byHeads(x, layout), 2));
   /** The heads that share a key head are more rows of one product. */
   const times = (x: Tensor, y: Tensor): Tensor =>
     x.reshape([batch, y.shape[1], -1, x.shape[3]]).matmul(y).view([batch, heads, rows, y.shape[3]]);
 
-  const q = ofRows(problem.q).mul(problem.scale ?? 1 / Math.sqrt(k.shape[3]));
+  const q = rowsOf(problem.q).mul(problem.scale ?? 1 / Math.sqrt(k.shape[3]));
   const scores = scoresOf(problem, at, times(q, k.transpose(2, 3)), block);
   const sink = sinks?.view([heads, 1, 1]);
   const largest = scores
@@ -136,12 +158,14 @@ export function weightedResults(problem: Weighted, block: Rows): Tensor {
     const kept = keptScores(problem, rngState, start, rows).expand([batch, heads, rows, keys]);
     weights = where(kept, weights.mul(dropout < 1 ? 1 / (1 - dropout) : 0), 0);
   }
-  const ofOut = dOut && times(weights, v).div(total).mul(ofRows(dOut)).sum();
-  const ofLse =
-    dLse &&
-    total
-      .log()
-      .mul(dLse.narrow(-1, start, rows).unsqueeze(-1))
-      .sum();
-  return (ofOut && ofLse ? ofOut.add(ofLse) : (ofOut ?? ofLse)) as Tensor;
+  // A packed row outside every sequence has no sink either, and its gradient may be NaN.
+  const isEmpty = (): Tensor => sum.eq(0).or(at.inSequence.not());
+  const lse = (): Tensor => total.log().add(shift);
+  return {
+    out: () => where(at.inSequence, times(weights, v).div(total), 0),
+    lse: () => where(isEmpty(), -Infinity, lse()),
+    lseResidual: () => where(isEmpty(), 0, shift.sub(lse()).add(total.log())).detach(),
+    logTotal: () => total.log(),
+    rowsOf,
+  };
 }
