@@ -4,12 +4,12 @@ import type { BackwardPass } from '../core/autograd/backward';
 import { currentScope, runInScope, Scope } from '../core/lifetime';
 import { expectSyncResult, mode, withMode } from '../core/mode';
 import { Tensor } from '../core/tensor';
+import { Graph } from './graph/graph';
 import { Arenas } from './run/arena';
 import type { BuildSettings } from './run/executable';
-import { Graph } from './graph/graph';
-import { factsOf, RetraceReasons } from './trace/retrace-reasons';
-import { Recordings } from './trace/recordings';
 import { Liveness, type CallResult } from './trace/liveness';
+import { Recordings } from './trace/recordings';
+import { factsOf, RetraceReasons } from './trace/retrace-reasons';
 import { Tracer, type TracerOwner } from './trace/tracer';
 import type { AnyFunction, CompileOptions, CompileStats } from './types';
 

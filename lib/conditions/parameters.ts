@@ -6,7 +6,7 @@ import { isProxy } from 'node:util/types';
 import { mode } from '../core/mode';
 import { isOwn, pathOf } from '../core/site';
 import { Tensor } from '../core/tensor';
-import { Uncertainty, Flow, type Code, type Rules, type Value } from './flow';
+import { Flow, Uncertainty, type Code, type Rules, type Value } from './flow';
 import { internalsOf, type Callable, type Internals } from './inspector';
 import { isTensorFunction, isTensorMethod } from './library';
 import { ConditionError, type Misuse } from './misuse';

@@ -3,7 +3,7 @@
 import type { AnyNode, CallExpression } from 'acorn';
 import { mode } from '../core/mode';
 import { framesOf, isOwn, layerOf, type Site } from '../core/site';
-import { Uncertainty, weakened, Flow, type Value } from './flow';
+import { Flow, Uncertainty, weakened, type Value } from './flow';
 import { IS_V8 } from './inspector';
 import { givesBool, isTensorFunction, isTensorMethod, WRAPPERS } from './library';
 import { ConditionError, type Misuse } from './misuse';

@@ -19,7 +19,11 @@ export function refuseFloat8(where: string, name: string, value: View | DType): 
 }
 
 /** For what goes into float8, where dropping its history would leave a model silently untrained. */
-export function refuseGradient(where: string, name: string, tensor: { requiresGrad: boolean }): void {
+export function refuseGradient(
+  where: string,
+  name: string,
+  tensor: { requiresGrad: boolean },
+): void {
   if (!mode.grad || !tensor.requiresGrad) return;
   throw new FlashtraceError(
     'AUTOGRAD',

@@ -2,10 +2,10 @@
 // graphs and histories see only shards, so gradients are shards too, and need no rules of their own.
 import { localShape, viewOf } from '../backend/view';
 import type { Sharding } from '../backend/world/mesh';
-import type { AllReduce } from './autograd/pending-all-reduces';
 import { inputOf, Node, unchanged } from './autograd/history';
-import { mode } from './mode';
+import type { AllReduce } from './autograd/pending-all-reduces';
 import { expectCurrentHistory } from './autograd/record';
+import { mode } from './mode';
 import { Tensor } from './tensor';
 
 /** Until a mesh is made, the dispatcher looks for no sharded tensor. */

@@ -4,8 +4,8 @@ import type { Device } from '../backend/device';
 import { badArgument } from '../backend/errors';
 import { Storage } from '../backend/storage';
 import type { View } from '../backend/view';
-import { listOf } from '../core/dispatch/arguments';
 import { check, expect, KINDS, numberThat, type Check } from '../core/checks';
+import { listOf } from '../core/dispatch/arguments';
 import type { Arguments, Launcher } from '../core/dispatch/registry';
 import { countOf } from '../core/shape';
 import {

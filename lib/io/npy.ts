@@ -6,7 +6,6 @@ import { breakGraph, noGrad } from '../core/mode';
 import { scope } from '../core/scope';
 import { countOf } from '../core/shape';
 import type { Tensor } from '../core/tensor';
-import { ENCODINGS } from './safetensors/encodings';
 import {
   badFile,
   inMemory,
@@ -17,6 +16,7 @@ import {
   type Input,
   type InputSource,
 } from './files';
+import { ENCODINGS } from './safetensors/encodings';
 import { LOAD_OPTIONS, readTensors, type LoadOptions } from './safetensors/load';
 import { chunksOf, writeAtomically, type SavedTensor } from './safetensors/save';
 

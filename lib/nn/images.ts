@@ -12,7 +12,6 @@ import {
   type ConvOptions,
   type Extent,
 } from '../ops/layers/convolution';
-import { PLACEMENT, type Placement } from '../ops/layout/copies';
 import {
   AVG_POOL_OPTIONS,
   avgPool2d,
@@ -27,6 +26,7 @@ import {
   type MaxPoolOptions,
 } from '../ops/layers/images';
 import { LAYER_NORM_EPS } from '../ops/layers/norms';
+import { PLACEMENT, type Placement } from '../ops/layout/copies';
 import { ones_, uniform_, zeros_ } from './init';
 import { makeParameter } from './layers';
 import { Module } from './module';

@@ -11,7 +11,7 @@ import { readPlacement, type Placement } from '../ops/layout/copies';
 import { splitAs } from '../ops/sharding/marks';
 import { watchMethods } from './calls';
 import { expectAllSaved, expectModeReaches, noteListing, noteRead } from './hidden';
-import { registerKind, membersOf, type Member } from './members';
+import { membersOf, registerKind, type Member } from './members';
 import { Buffer, ModuleTensor, Parameter } from './parameter';
 import { compareState, type LoadResult, type StateDict } from './state';
 

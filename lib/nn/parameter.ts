@@ -1,6 +1,6 @@
+import type { Source } from '../core/autograd/history';
 import { expectFloating, expectTensor, KINDS, readOptions } from '../core/checks';
 import { isFloating } from '../core/dtype';
-import type { Source } from '../core/autograd/history';
 import { noGrad } from '../core/mode';
 import { keep } from '../core/scope';
 import { Tensor } from '../core/tensor';

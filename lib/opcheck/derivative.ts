@@ -1,12 +1,12 @@
 // Compares `backward` with finite differences.
 import { FlashtraceError } from '../backend/errors';
 import { FLOAT8, type DType } from '../backend/view';
-import { tensorsOf } from '../core/dispatch/arguments';
-import type { NamedTensor } from '../core/dispatch/arguments';
 import { propagate } from '../core/autograd/backward';
+import type { NamedTensor } from '../core/dispatch/arguments';
+import { tensorsOf } from '../core/dispatch/arguments';
+import type { Arguments } from '../core/dispatch/registry';
 import { isFloating } from '../core/dtype';
 import { withMode } from '../core/mode';
-import type { Arguments } from '../core/dispatch/registry';
 import { temporaries } from '../core/scope';
 import { repeatsElements } from '../core/shape';
 import type { Tensor } from '../core/tensor';

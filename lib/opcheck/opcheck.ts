@@ -1,8 +1,8 @@
 import { badArgument } from '../backend/errors';
-import { checked } from '../core/dispatch/arguments';
 import { check, isPlainObject, KINDS, readOptions } from '../core/checks';
-import { breakGraph, mode, withMode } from '../core/mode';
+import { checked } from '../core/dispatch/arguments';
 import { definitions, type Arguments, type Op, type OpFunction } from '../core/dispatch/registry';
+import { breakGraph, mode, withMode } from '../core/mode';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { valuesOf } from './compare';

@@ -5,9 +5,9 @@ import { register } from '../core/dispatch/dispatch';
 import { localOf } from '../core/shards';
 import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/layout/copies';
-import { byDevice } from './optimizer';
 import { stacked, summed } from '../ops/sharding/moves';
 import { shardwise } from '../ops/sharding/rules';
+import { byDevice } from './optimizer';
 
 /** With `root` it gives the square root, which is right even where the sum is past float32's range. */
 const sumSquares = register({

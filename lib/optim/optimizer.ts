@@ -11,7 +11,7 @@ import { registerKind } from '../nn/members';
 import { compareState, type StateDict } from '../nn/state';
 import { zerosLike } from '../ops/creation';
 import { tensor } from '../ops/host/data';
-import { readGroups, type ParamGroup, type ParametersOrGroups } from './groups';
+import { readGroups, type ParametersOrGroups, type ParamGroup } from './groups';
 import {
   distinctNames,
   indexEntries,

@@ -14,8 +14,8 @@ import { breakGraph, untraced, withMode } from '../core/mode';
 import { keep, temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { compareState, type StateDict } from '../nn/state';
-import { where } from '../ops/pointwise/binary';
 import { full } from '../ops/creation';
+import { where } from '../ops/pointwise/binary';
 import { multiplyAll, sumOfSquares } from './lists';
 import { Optimizer } from './optimizer';
 

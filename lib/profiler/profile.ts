@@ -1,8 +1,8 @@
 import { writeFileSync } from 'node:fs';
 import { FlashtraceError } from '../backend/errors';
 import { expect, KINDS } from '../core/checks';
-import { callSync } from '../core/mode';
 import { recording } from '../core/dispatch/recorder';
+import { callSync } from '../core/mode';
 import { chromeTraceOf } from './chrome-trace';
 import { measuringAlone } from './clock';
 import { rowsOf, type ProfileOptions, type ProfileRow } from './rows';

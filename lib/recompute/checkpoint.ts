@@ -3,10 +3,10 @@
 import { FlashtraceError } from '../backend/errors';
 import { Storage } from '../backend/storage';
 import { viewOf } from '../backend/view';
-import { recomputing } from '../core/autograd/recomputation';
 import { inputOf, Node, type Derivative } from '../core/autograd/history';
-import { callSync, expectSyncFunction, mode, withMode } from '../core/mode';
+import { recomputing } from '../core/autograd/recomputation';
 import { expectCurrentHistory } from '../core/autograd/record';
+import { callSync, expectSyncFunction, mode, withMode } from '../core/mode';
 import { temporaries, tensorsIn } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { Tape } from './tape';

@@ -3,12 +3,12 @@ import { FlashtraceError } from '../backend/errors';
 import { Storage } from '../backend/storage';
 import { withoutDeadNodes, type GraphNode } from '../compile/graph/node';
 import { usesByStorage } from '../compile/passes/task';
-import { outputStorage, perform } from '../core/dispatch/dispatch';
 import type { Saved } from '../core/autograd/history';
-import { mode, withMode, type OpRecorder } from '../core/mode';
 import { save } from '../core/autograd/record';
-import { temporaries } from '../core/scope';
+import { outputStorage, perform } from '../core/dispatch/dispatch';
 import type { Signature } from '../core/dispatch/signature';
+import { mode, withMode, type OpRecorder } from '../core/mode';
+import { temporaries } from '../core/scope';
 import { Tensor } from '../core/tensor';
 
 /** `uses` and `offsets` have one entry for each input, and then for each output. */

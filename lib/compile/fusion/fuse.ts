@@ -5,8 +5,8 @@ import { FlashtraceError, warnOnce } from '../../backend/errors';
 import { withEpilogues } from '../passes/epilogues';
 import { withoutJoins } from '../passes/joins';
 import { withRecomputation } from '../passes/recompute';
-import type { Temporaries } from '../passes/temporaries';
 import { usesByStorage, type StorageTest, type Task } from '../passes/task';
+import type { Temporaries } from '../passes/temporaries';
 import { FusedKernel } from './kernel';
 import { schedule } from './schedule';
 

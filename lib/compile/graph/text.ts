@@ -1,7 +1,7 @@
 // An op's arguments as text, for keys and for messages.
 import type { View } from '../../backend/view';
-import { valueKeyOf } from '../../core/dispatch/arguments';
 import { isPlainObject } from '../../core/checks';
+import { valueKeyOf } from '../../core/dispatch/arguments';
 import { isView } from './node';
 
 const identities = new WeakMap<object, number>();

@@ -4,8 +4,8 @@ import { mode } from '../../core/mode';
 import { fused } from '../fusion/fuse';
 import type { GraphNode } from '../graph/node';
 import { withOverlap } from './overlap';
-import type { Temporaries } from './temporaries';
 import { lower, usesByStorage, type StorageTest, type Task } from './task';
+import type { Temporaries } from './temporaries';
 
 /** A TypeScript kernel is a segment of its own. */
 function segmentsOf(tasks: readonly Task[]): Task[][] {

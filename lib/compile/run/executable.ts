@@ -3,14 +3,14 @@
 import { codeCounts } from '../../backend/code';
 import type { Device } from '../../backend/device';
 import type { Storage } from '../../backend/storage';
-import { planArena, type ArenaPlan, type Arenas } from './arena';
-import type { Places } from '../trace/bindings';
 import type { GraphNode } from '../graph/node';
 import { optimise } from '../passes/optimise';
 import { withoutRepeats } from '../passes/repeats';
-import { Temporaries } from '../passes/temporaries';
-import { NativeStep, TypeScriptStep, type Step } from './steps';
 import type { StorageTest } from '../passes/task';
+import { Temporaries } from '../passes/temporaries';
+import type { Places } from '../trace/bindings';
+import { planArena, type ArenaPlan, type Arenas } from './arena';
+import { NativeStep, TypeScriptStep, type Step } from './steps';
 
 /** What all of one compiled function's executables share. */
 export interface BuildSettings {

@@ -7,10 +7,10 @@ import { runTypeScriptKernel } from '../../core/dispatch/kernels';
 import { recording, type Recorder } from '../../core/dispatch/recorder';
 import { temporaries } from '../../core/scope';
 import { Tensor } from '../../core/tensor';
-import type { ArenaPlan } from './arena';
-import type { Places } from '../trace/bindings';
 import { mapArguments, mapViews, type GraphNode } from '../graph/node';
 import { viewsOf, type Task } from '../passes/task';
+import type { Places } from '../trace/bindings';
+import type { ArenaPlan } from './arena';
 
 type ArenaOf = (device: Device) => Storage;
 

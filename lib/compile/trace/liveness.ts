@@ -7,9 +7,9 @@ import { viewOf } from '../../backend/view';
 import { moveTo, type Scope } from '../../core/lifetime';
 import { sameShape } from '../../core/shape';
 import { Tensor } from '../../core/tensor';
-import type { Bindings } from './bindings';
 import type { Graphs } from '../graph/graph';
-import { storagesIn, reachableAmong } from './reachable';
+import type { Bindings } from './bindings';
+import { reachableAmong, storagesIn } from './reachable';
 
 /** Handles that may be garbage are simply written to memory, where they have fewer bytes than this. */
 const CHEAP_BYTES = 1 << 20;

@@ -5,8 +5,8 @@ import { describeSharding } from '../../backend/world/mesh';
 import { isPlainObject } from '../../core/checks';
 import { mode } from '../../core/mode';
 import { Tensor } from '../../core/tensor';
-import { MAX_RECORDINGS } from './recordings';
 import { changed, describeLeaf, textOf } from '../graph/text';
+import { MAX_RECORDINGS } from './recordings';
 import type { Divergence } from './tracer';
 
 const MAX_REASONS = 32;

@@ -1,14 +1,14 @@
 // The walk back through a history. Derivatives are ordinary ops, so a compiled function records them too.
 import { badArgument, FlashtraceError, formatShape } from '../../backend/errors';
-import { PendingAllReduces } from './pending-all-reduces';
-import { newMark, reachableFrom, type Input, type Node, type Source } from './history';
-import { afterHooks, hasHooks, hooks } from './hooks';
 import type { Scope } from '../lifetime';
 import { mode, withMode } from '../mode';
 import { temporaries } from '../scope';
 import { broadcastsTo, sameShape } from '../shape';
 import { fromOneSite } from '../site';
 import type { Tensor } from '../tensor';
+import { newMark, reachableFrom, type Input, type Node, type Source } from './history';
+import { afterHooks, hasHooks, hooks } from './hooks';
+import { PendingAllReduces } from './pending-all-reduces';
 
 export interface Root {
   readonly source: Source;

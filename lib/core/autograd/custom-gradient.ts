@@ -1,14 +1,14 @@
 // A function of tensors whose derivative is given, and not traced.
 import { badArgument, FlashtraceError } from '../../backend/errors';
-import { listOf } from '../dispatch/arguments';
 import { expect, expectTensor, KINDS } from '../checks';
+import { listOf } from '../dispatch/arguments';
 import { isFloating } from '../dtype';
-import { guardedDerivative, withSavedHistory } from './higher-order';
-import { inputOf, Node, type Derivative } from './history';
 import { expectSyncFunction, expectSyncResult, mode } from '../mode';
-import { expectCurrentHistory, save } from './record';
 import { tensorsIn } from '../scope';
 import { Tensor } from '../tensor';
+import { guardedDerivative, withSavedHistory } from './higher-order';
+import { inputOf, Node, type Derivative } from './history';
+import { expectCurrentHistory, save } from './record';
 
 type Gradient = Tensor | null | undefined;
 

@@ -1,18 +1,18 @@
 // `backward` and `grad`: where a backward pass starts, and what becomes of its results.
 import { badArgument, FlashtraceError } from '../../backend/errors';
 import { BYTES, localShape } from '../../backend/view';
-import { listOf } from '../dispatch/arguments';
-import { propagate, type PassOptions, type Root } from './backward';
 import { check, expect, expectShape, expectTensor, KINDS, readOptions } from '../checks';
-import { withHistory } from './higher-order';
-import type { Source } from './history';
+import { listOf } from '../dispatch/arguments';
 import { currentScope } from '../lifetime';
 import { withMode } from '../mode';
-import { expectCurrentHistory } from './record';
 import { temporaries } from '../scope';
 import { sameShape } from '../shape';
 import { localOf, wholeOf } from '../shards';
 import { defineMethods, Tensor } from '../tensor';
+import { propagate, type PassOptions, type Root } from './backward';
+import { withHistory } from './higher-order';
+import type { Source } from './history';
+import { expectCurrentHistory } from './record';
 
 function rootOf(
   where: string,

@@ -2,9 +2,9 @@
 // derivatives read their place in the history.
 import { FlashtraceError } from '../../backend/errors';
 import { isFloating } from '../dtype';
-import { inputOf, Node, unchanged, type Derivative, type Source } from './history';
 import { mode } from '../mode';
 import type { Tensor } from '../tensor';
+import { inputOf, Node, unchanged, type Derivative, type Source } from './history';
 
 function asOutputOf(x: Tensor, node: Node): Tensor {
   return withHistory(x, node.outputs[0]);

@@ -1,10 +1,10 @@
 // The record that autograd walks back through.
 import { FlashtraceError } from '../../backend/errors';
 import { localShape, type DType, type Shape } from '../../backend/view';
-import type { AllReduce } from './pending-all-reduces';
-import { mode } from '../mode';
 import type { Signature } from '../dispatch/signature';
+import { mode } from '../mode';
 import type { Tensor } from '../tensor';
+import type { AllReduce } from './pending-all-reduces';
 
 /** One output of a recorded op. */
 export interface Origin {

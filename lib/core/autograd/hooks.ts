@@ -2,12 +2,12 @@
 import { badArgument } from '../../backend/errors';
 import type { Sharding } from '../../backend/world/mesh';
 import { expectDtype, expectShape } from '../checks';
-import type { Source } from './history';
 import { runInScope, type Scope } from '../lifetime';
 import { expectSyncFunction, expectSyncResult } from '../mode';
-import { expectCurrentHistory } from './record';
 import { localOf, wholeOf } from '../shards';
 import { defineMethods, Tensor } from '../tensor';
+import type { Source } from './history';
+import { expectCurrentHistory } from './record';
 
 /** A result that is a tensor takes the gradient's place. */
 export type GradientHook = (grad: Tensor) => unknown;

@@ -1,15 +1,15 @@
 // A backward pass is linear in the gradient that it starts from, so its own derivative by that
 // gradient is the forward one. Ops therefore need no second set of rules.
 import { badArgument } from '../../backend/errors';
-import { listOf } from '../dispatch/arguments';
-import { vjp, withinJvp } from './grad';
 import { expect, expectDtype, expectFloating, expectShape, expectTensor, KINDS } from '../checks';
-import { variable } from './higher-order';
-import { reachableFrom, type Node } from './history';
+import { listOf } from '../dispatch/arguments';
 import { callSync, expectSyncFunction, mode, withMode } from '../mode';
-import { expectCurrentHistory } from './record';
 import { temporaries } from '../scope';
 import { Tensor } from '../tensor';
+import { vjp, withinJvp } from './grad';
+import { variable } from './higher-order';
+import { reachableFrom, type Node } from './history';
+import { expectCurrentHistory } from './record';
 
 function expectPairs(primals: readonly Tensor[], tangents: readonly Tensor[]): void {
   if (tangents.length !== primals.length)

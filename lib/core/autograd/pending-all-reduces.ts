@@ -2,8 +2,8 @@
 // are summed as late as can be: those of one tensor at once, and those of leaves in buckets.
 import { BYTES } from '../../backend/view';
 import { job } from '../../backend/world/world';
-import type { Source } from './history';
 import { Tensor } from '../tensor';
+import type { Source } from './history';
 
 /** A sum over some ranks. Equal ones are the same object. */
 export interface AllReduce {

@@ -5,8 +5,8 @@ import { FLOAT8 } from '../../backend/view';
 import { expect, KINDS, type Check } from '../checks';
 import { refuseFloat8 } from '../float8';
 import { mode } from '../mode';
-import type { Arguments, Op } from './registry';
 import { Tensor } from '../tensor';
+import type { Arguments, Op } from './registry';
 
 /** A tensor argument, or the `index`th of an array of them. */
 export interface NamedTensor {

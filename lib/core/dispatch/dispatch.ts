@@ -3,11 +3,14 @@
 import type { Device } from '../../backend/device';
 import { badArgument, FlashtraceError } from '../../backend/errors';
 import { Storage } from '../../backend/storage';
-import { checked, tensorsOf, type NamedTensor } from './arguments';
-import { withoutSurplus } from '../guards/arity';
-import { isPlainObject, KINDS, type Check } from '../checks';
-import { mode } from '../mode';
 import { recordHistory } from '../autograd/record';
+import { isPlainObject, KINDS, type Check } from '../checks';
+import { withoutSurplus } from '../guards/arity';
+import { mode } from '../mode';
+import { temporaries } from '../scope';
+import { meshes } from '../shards';
+import { Tensor } from '../tensor';
+import { checked, tensorsOf, type NamedTensor } from './arguments';
 import {
   definitions,
   ops,
@@ -20,11 +23,8 @@ import {
   type Schema,
   type Spec,
 } from './registry';
-import { temporaries } from '../scope';
-import { meshes } from '../shards';
 import { Signature } from './signature';
 import { SignatureCache } from './signature-cache';
-import { Tensor } from '../tensor';
 
 export function register<const S extends Schema, M extends Spec | readonly Spec[]>(
   definition: OpDefinition<S, M>,

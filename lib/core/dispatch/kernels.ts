@@ -4,12 +4,12 @@ import { backendOf, type Device } from '../../backend/device';
 import { FlashtraceError } from '../../backend/errors';
 import { launch, type Launch } from '../../backend/launch';
 import type { View } from '../../backend/view';
-import { listOf, tensorsOf } from './arguments';
 import { withMode } from '../mode';
-import { recording } from './recorder';
-import type { Arguments, Launcher, Op } from './registry';
 import { temporaries } from '../scope';
 import type { Tensor } from '../tensor';
+import { listOf, tensorsOf } from './arguments';
+import { recording } from './recorder';
+import type { Arguments, Launcher, Op } from './registry';
 
 export function runKernel(
   op: Op,

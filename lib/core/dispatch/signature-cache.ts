@@ -1,9 +1,9 @@
 // The signatures of one op's recent calls, by all that its checks, `prepare` and `meta` may depend on.
-import { tensorsOf, valueKeyOf } from './arguments';
 import { mode } from '../mode';
+import { Tensor } from '../tensor';
+import { tensorsOf, valueKeyOf } from './arguments';
 import type { Arguments, Op } from './registry';
 import type { Signature } from './signature';
-import { Tensor } from '../tensor';
 
 /** Past this many the cache starts again. */
 const MAX_ENTRIES = 1024;

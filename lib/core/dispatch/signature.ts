@@ -4,16 +4,16 @@ import type { Device } from '../../backend/device';
 import { PreparedLaunch } from '../../backend/launch';
 import { Storage } from '../../backend/storage';
 import { BYTES, viewOf, type View } from '../../backend/view';
-import { commonDevice, listOf, mapTensors, type NamedTensor } from './arguments';
-import { expectRepresentable } from '../checks';
-import { isNative, launchesOf, runKernel } from './kernels';
-import { mode } from '../mode';
 import { planHistory, type HistoryPlan } from '../autograd/history-plan';
-import { recording } from './recorder';
-import type { Arguments, Op } from './registry';
+import { expectRepresentable } from '../checks';
+import { mode } from '../mode';
 import { denseStrides, sameShape, spanOf } from '../shape';
 import { placeholderOf, type Tensor } from '../tensor';
 import { typeFor, type TensorType } from '../tensor-type';
+import { commonDevice, listOf, mapTensors, type NamedTensor } from './arguments';
+import { isNative, launchesOf, runKernel } from './kernels';
+import { recording } from './recorder';
+import type { Arguments, Op } from './registry';
 
 export interface Output {
   readonly type: TensorType;

@@ -17,12 +17,12 @@ import { mode } from '../../core/mode';
 import { temporaries } from '../../core/scope';
 import { broadcastShapes } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
-import { where } from '../pointwise/binary';
-import { dense } from '../layout/copies';
 import { full } from '../creation';
-import { pointwise, type Operand } from '../shared/elementwise';
+import { dense } from '../layout/copies';
+import { where } from '../pointwise/binary';
 import { broadcasting, broadcastOf, numbered } from '../sharding/labels';
 import { byDims, elementwise } from '../sharding/rules';
+import { pointwise, type Operand } from '../shared/elementwise';
 
 function denseIndices(indices: readonly Tensor[]): Tensor[] {
   const shape = broadcastShapes(

@@ -4,23 +4,23 @@ import type { Launch } from '../../backend/launch';
 import type { DType, View } from '../../backend/view';
 import { expect, expectDtype, KINDS, oneOf, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
+import type { Spec } from '../../core/dispatch/registry';
 import { isFloating, isInteger, RANGES } from '../../core/dtype';
 import { expectNotCopy } from '../../core/guards/lost-writes';
 import { withMode } from '../../core/mode';
-import type { Spec } from '../../core/dispatch/registry';
 import { temporaries } from '../../core/scope';
 import { axis } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
 import { scatterLaunch } from '../../ir/launch';
 import { checked, load, store, update, type Point } from '../../ir/trace';
-import { where } from '../pointwise/binary';
-import { registerBody } from '../shared/bodies';
 import { constantLike } from '../creation';
-import { copy, expectHeld, type Operand } from '../shared/elementwise';
+import { where } from '../pointwise/binary';
 import { expectWritable, isTracked, replaceWith } from '../pointwise/in-place';
-import { dimOf, expectLayout, indexOperand, operand } from '../shared/operands';
 import { numbered } from '../sharding/labels';
 import { byDims } from '../sharding/rules';
+import { registerBody } from '../shared/bodies';
+import { copy, expectHeld, type Operand } from '../shared/elementwise';
+import { dimOf, expectLayout, indexOperand, operand } from '../shared/operands';
 
 interface Indexing<T> {
   readonly x: T;

@@ -6,18 +6,18 @@ import { temporaries } from '../../core/scope';
 import { broadcastShapes, denseStrides } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
 import { checked, load } from '../../ir/trace';
-import { timesAlpha, where, type AddOptions } from '../pointwise/binary';
-import { registerBody } from '../shared/bodies';
-import { cat, stack } from '../layout/copies';
 import { arange, constantLike, empty } from '../creation';
-import { expectHeld, type Operand } from '../shared/elementwise';
+import { cat, stack } from '../layout/copies';
+import { timesAlpha, where, type AddOptions } from '../pointwise/binary';
 import { replaceWith } from '../pointwise/in-place';
-import { gather, scatterSum } from './lookup';
-import { dimOf, expectLayout, indexOperand, operand } from '../shared/operands';
-import { searchsorted } from './sorting';
-import { scatterAs } from './scatter';
 import { numbered } from '../sharding/labels';
 import { byDims, elementwise } from '../sharding/rules';
+import { registerBody } from '../shared/bodies';
+import { expectHeld, type Operand } from '../shared/elementwise';
+import { dimOf, expectLayout, indexOperand, operand } from '../shared/operands';
+import { gather, scatterSum } from './lookup';
+import { scatterAs } from './scatter';
+import { searchsorted } from './sorting';
 
 /** A list of indices into `dim`, where a scalar counts as a list of one. */
 function listFor(name: string, x: Tensor, index: Tensor): Tensor {

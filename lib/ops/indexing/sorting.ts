@@ -8,13 +8,13 @@ import { axis, sameShape } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
 import { eachPoint } from '../../ir/launch';
 import { apply, fold, int, load, select, store, type Scalar, type Term } from '../../ir/trace';
-import { registerBody } from '../shared/bodies';
 import { arange, constantLike, full } from '../creation';
-import type { Operand } from '../shared/elementwise';
-import { dimOf, expectLayout, indexOperand, operand } from '../shared/operands';
 import type { ReduceOptions } from '../reductions/reduce';
 import { numbered } from '../sharding/labels';
 import { byDims } from '../sharding/rules';
+import { registerBody } from '../shared/bodies';
+import type { Operand } from '../shared/elementwise';
+import { dimOf, expectLayout, indexOperand, operand } from '../shared/operands';
 
 function isBelow(a: Scalar, b: Scalar): Scalar {
   return a.exact && b.exact ? a.lt(b) : a.lt(b).logicalOr(b.ne(b).logicalAnd(a.eq(a)));

@@ -1,6 +1,6 @@
 import { badArgument, formatShape } from '../../backend/errors';
 import type { Shape } from '../../backend/view';
-import { listOf } from '../../core/dispatch/arguments';
+import { firstGradient } from '../../core/autograd/record';
 import {
   expect,
   expectFloating,
@@ -9,16 +9,16 @@ import {
   KINDS,
   readOptions,
 } from '../../core/checks';
+import { listOf } from '../../core/dispatch/arguments';
 import { register } from '../../core/dispatch/dispatch';
-import { mode } from '../../core/mode';
-import { firstGradient } from '../../core/autograd/record';
 import type { Spec } from '../../core/dispatch/registry';
+import { mode } from '../../core/mode';
 import { temporaries } from '../../core/scope';
 import { sameShape } from '../../core/shape';
 import type { Tensor } from '../../core/tensor';
 import { dense } from '../layout/copies';
-import { widened } from '../shared/precision';
 import { alongDim } from '../sharding/rules';
+import { widened } from '../shared/precision';
 
 /** Gives the gradients of x, and of the weight and the bias where their dtypes are given. */
 const normBackward = register({

@@ -8,8 +8,8 @@ import { temporaries } from '../../core/scope';
 import { axis } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
 import { dense } from '../layout/copies';
-import { widened } from '../shared/precision';
 import { alongDim } from '../sharding/rules';
+import { widened } from '../shared/precision';
 
 /** The op works along the last dim; the function that this returns, along any. */
 function softmaxOp(

@@ -3,14 +3,14 @@ import { badArgument, FlashtraceError, formatShape } from '../../backend/errors'
 import { MAX_RANK, type Layout, type Shape } from '../../backend/view';
 import { check, expect, KINDS } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
-import { copiedBy } from '../../core/guards/lost-writes';
 import type { Spec } from '../../core/dispatch/registry';
+import { copiedBy } from '../../core/guards/lost-writes';
 import { temporaries } from '../../core/scope';
 import { axis, broadcastsTo, broadcastView, countOf, viewStrides } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
-import { cat } from './copies';
 import { broadcasting, numbered, type Labels } from '../sharding/labels';
 import { alongDim, byDims, type Dims } from '../sharding/rules';
+import { cat } from './copies';
 
 function viewSpec(
   x: Tensor,

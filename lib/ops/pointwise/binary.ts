@@ -3,11 +3,12 @@ import { badArgument } from '../../backend/errors';
 import type { DType, View } from '../../backend/view';
 import { expect, expectDtype, KINDS, oneOf, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
+import type { OpDefinition, Spec } from '../../core/dispatch/registry';
 import { isFloating, isInteger, promote, roundTo } from '../../core/dtype';
 import { DIVISIONS } from '../../core/faults';
-import type { OpDefinition, Spec } from '../../core/dispatch/registry';
 import { temporaries } from '../../core/scope';
 import { defineMethods, type Tensor } from '../../core/tensor';
+import { elementwise } from '../sharding/rules';
 import {
   commonDtype,
   commonShape,
@@ -17,7 +18,6 @@ import {
   type Operand,
 } from '../shared/elementwise';
 import { widened } from '../shared/precision';
-import { elementwise } from '../sharding/rules';
 
 const SCHEMA = { x: 'tensor', y: 'operand' } as const;
 type Rules = Pick<OpDefinition<typeof SCHEMA, Spec>, 'saves' | 'backward'> & {

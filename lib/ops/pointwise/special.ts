@@ -6,13 +6,13 @@ import { isFloating, isInteger } from '../../core/dtype';
 import { temporaries } from '../../core/scope';
 import { defineMethods, type Tensor } from '../../core/tensor';
 import { float, select, type Scalar } from '../../ir/trace';
-import { where } from './binary';
-import { registerPointwise } from '../shared/bodies';
 import { constantLike } from '../creation';
+import { registerPointwise } from '../shared/bodies';
 import { commonDtype, commonShape, floating, type Operand } from '../shared/elementwise';
-import { replaceWith } from './in-place';
 import { floatOperand, operand } from '../shared/operands';
 import { widened } from '../shared/precision';
+import { where } from './binary';
+import { replaceWith } from './in-place';
 
 const softplusOp = registerPointwise({
   name: 'softplus',

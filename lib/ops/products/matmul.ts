@@ -6,9 +6,9 @@ import { temporaries } from '../../core/scope';
 import { broadcastShapes, countOf, isContiguous, viewStrides } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
 import { dense } from '../layout/copies';
-import { lowered } from '../shared/precision';
 import { broadcasting, numbered } from '../sharding/labels';
 import { byDims } from '../sharding/rules';
+import { lowered } from '../shared/precision';
 
 /** The kernel's [batch, rows, columns], from a stack of matrices. */
 function asBatch({ shape }: Layout): Shape {

@@ -3,10 +3,10 @@ import { badArgument } from '../../backend/errors';
 import { expect, KINDS, numberThat, readOptions } from '../../core/checks';
 import { temporaries } from '../../core/scope';
 import { defineMethods, type Tensor } from '../../core/tensor';
-import { GENERATOR_OPTION, type GeneratorOption } from './generator';
 import { replaceWith } from '../pointwise/in-place';
 import { floatOperand } from '../shared/operands';
 import { rand, randn, type RandomOptions } from './draws';
+import { GENERATOR_OPTION, type GeneratorOption } from './generator';
 
 function refill(
   name: string,

@@ -7,13 +7,13 @@ import { holdsFloats, isFloating } from '../../core/dtype';
 import { temporaries } from '../../core/scope';
 import { axis, countOf, viewStrides } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
-import { where } from '../pointwise/binary';
 import { arange } from '../creation';
 import { scatterSum } from '../indexing/lookup';
-import { dimsOf } from '../shared/operands';
-import { widened } from '../shared/precision';
+import { where } from '../pointwise/binary';
 import { numbered } from '../sharding/labels';
 import { alongDim, byDims } from '../sharding/rules';
+import { dimsOf } from '../shared/operands';
+import { widened } from '../shared/precision';
 
 /** [outer, length, inner] */
 function aroundDim({ shape }: Layout, given: number): Shape {

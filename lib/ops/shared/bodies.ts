@@ -2,7 +2,6 @@
 import type { DType, View } from '../../backend/view';
 import { tensorsOf } from '../../core/dispatch/arguments';
 import { register } from '../../core/dispatch/dispatch';
-import { holdsFloats } from '../../core/dtype';
 import type {
   ArgumentsOf,
   OpDefinition,
@@ -11,11 +10,12 @@ import type {
   Spec,
   ViewsOf,
 } from '../../core/dispatch/registry';
+import { holdsFloats } from '../../core/dtype';
 import type { Tensor } from '../../core/tensor';
 import { eachElement, eachPoint } from '../../ir/launch';
 import { float, store, type Point, type Scalar, type Term } from '../../ir/trace';
-import { commonShape } from './elementwise';
 import { elementwise } from '../sharding/rules';
+import { commonShape } from './elementwise';
 
 type Definition<S extends Schema> = Omit<OpDefinition<S, Spec>, 'launches'>;
 

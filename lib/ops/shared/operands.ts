@@ -1,6 +1,5 @@
 // The checks of functions that are written in other ops, so that errors name what the user called.
 import { badArgument } from '../../backend/errors';
-import { listOf } from '../../core/dispatch/arguments';
 import {
   check,
   expect,
@@ -10,6 +9,7 @@ import {
   KINDS,
   numberThat,
 } from '../../core/checks';
+import { listOf } from '../../core/dispatch/arguments';
 import { refuseFloat8 } from '../../core/float8';
 import { axis } from '../../core/shape';
 import type { Tensor } from '../../core/tensor';
