@@ -58,7 +58,7 @@ export async function serve(engine: Engine, options?: ServeOptions): Promise<Ser
   return {
     url: `http://${isIPv6(host) ? `[${host}]` : host}:${bound.port}`,
     async close() {
-      closed ??= once(server.close(), 'close');
+      closed ??= new Promise((resolve) => server.close(resolve));
       hangUpIfDone();
       await closed;
     },
