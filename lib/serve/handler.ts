@@ -68,9 +68,14 @@ export function createApp(
     path: string,
     answer: (body: Json, signal: AbortSignal) => Promise<Response>,
   ): void =>
-    void app.post(path, async ({ req: { raw } }) =>
-      answer(await readBody(raw, maxBodyBytes), raw.signal),
-    );
+    void app.post(path, async ({ req: { raw } }) => {
+      try {
+        return await answer(await readBody(raw, maxBodyBytes), raw.signal);
+      } catch (error) {
+        if (raw.signal.aborted) return new Response(null, { status: CLIENT_LEFT });
+        throw error;
+      }
+    });
   post('/v1/chat/completions', (body, signal) => respond(service, chatJob(service, body), signal));
   post('/v1/completions', (body, signal) => respond(service, completionJob(service, body), signal));
   post('/v1/embeddings', (body, signal) => embed(service, body, signal));
@@ -79,11 +84,7 @@ export function createApp(
     ({ req }) =>
       new ApiError(404, 'unknown_url', `There is no ${req.method} ${req.path} here.`).response,
   );
-  app.onError((error, { req }) =>
-    req.raw.signal.aborted
-      ? new Response(null, { status: CLIENT_LEFT })
-      : apiErrorOf(error).response,
-  );
+  app.onError((error) => apiErrorOf(error).response);
   return app;
 }
 

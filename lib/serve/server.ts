@@ -1,5 +1,5 @@
 import { once } from 'node:events';
-import { createServer } from 'node:http';
+import { createServer, type ServerResponse } from 'node:http';
 import { isIPv6, type AddressInfo } from 'node:net';
 import { getRequestListener } from '@hono/node-server';
 import type { MiddlewareHandler } from 'hono';
@@ -14,8 +14,20 @@ import { ENGINE, SERVE_OPTIONS, type ServeOptions } from './options';
 export interface Server {
   /** Such as `http://127.0.0.1:8000`. A client's base URL is this and `/v1`. */
   readonly url: string;
-  /** Takes no more requests, and resolves when the open ones have been answered. */
+  /**
+   * Takes no more requests, and resolves when the open ones have been answered. A client that then
+   * stops sending or reading for 5 s is dropped.
+   */
   readonly close: () => Promise<void>;
+}
+
+const STALL_MILLISECONDS = 5000;
+
+/** A connection is also silent while its request waits for the engine, and that one is kept. */
+function dropIfStalled(response: ServerResponse): void {
+  response.setTimeout(STALL_MILLISECONDS, () => {
+    if (!response.req.complete || response.writableLength > 0) response.destroy();
+  });
 }
 
 /** Serves an engine over HTTP, in OpenAI's protocol. It resolves once the server is listening. */
@@ -37,14 +49,14 @@ export async function serve(engine: Engine, options?: ServeOptions): Promise<Ser
   const app = createApp(engine, rest, isOpen ? [refuseLate, requireLoopbackHost] : [refuseLate]);
   const listener = getRequestListener(app.fetch, { overrideGlobalObjects: false });
 
-  let answering = 0;
+  const answering = new Set<ServerResponse>();
   const hangUpIfDone = (): void => {
-    if (closed && answering === 0) server.closeAllConnections();
+    if (closed && answering.size === 0) server.closeAllConnections();
   };
   const server = createServer((request, response) => {
-    answering++;
+    answering.add(response);
     response.once('close', () => {
-      answering--;
+      answering.delete(response);
       hangUpIfDone();
     });
     void listener(request, response);
@@ -59,6 +71,7 @@ export async function serve(engine: Engine, options?: ServeOptions): Promise<Ser
     url: `http://${isIPv6(host) ? `[${host}]` : host}:${bound.port}`,
     async close() {
       closed ??= new Promise((resolve) => server.close(resolve));
+      answering.forEach(dropIfStalled);
       hangUpIfDone();
       await closed;
     },

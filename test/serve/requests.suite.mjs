@@ -1,6 +1,7 @@
 import assert from 'node:assert/strict';
 import { once } from 'node:events';
 import { request } from 'node:http';
+import { connect } from 'node:net';
 import fc from 'fast-check';
 import { Engine } from 'flashtrace/models';
 import { serve } from 'flashtrace/serve';
@@ -117,5 +118,21 @@ describe('10,000 requests, with aborts, dropped sockets and a cache too small fo
     await until(() => engine.stats.open === 0);
     assert.equal(engine.stats.heldTokens, 0);
     assert.ok(cut > REQUESTS / 4, `only ${cut} answers were cut short`);
+  });
+});
+
+describe('a server that closes', () => {
+  it('does not wait for good on a body that never comes', async () => {
+    const { url, close } = await serve(await engineOf('gpt2'), { port: 0 });
+    const socket = connect(Number(new URL(url).port), '127.0.0.1');
+    const headers = [
+      'Host: localhost',
+      'Content-Type: application/json',
+      'Content-Length: 9',
+      'Expect: 100-continue',
+    ];
+    socket.write(['POST /v1/completions HTTP/1.1', ...headers, '', ''].join('\r\n'));
+    assert.match(String(await once(socket, 'data')), /100 Continue/);
+    await Promise.all([close(), once(socket, 'close')]);
   });
 });

@@ -3,6 +3,7 @@ import { once } from 'node:events';
 import { get } from 'node:http';
 import { createRequire } from 'node:module';
 import { connect } from 'node:net';
+import { Readable } from 'node:stream';
 import * as ft from 'flashtrace';
 import { Engine } from 'flashtrace/models';
 import { createHandler, serve } from 'flashtrace/serve';
@@ -133,7 +134,7 @@ describe('the server', () => {
       [5e6, 413],
     ]) {
       const whole = posting({ prompt: 'a', max_tokens: 1, user: 'u'.repeat(length) });
-      const chunked = { ...whole, body: new Blob([whole.body]).stream(), duplex: 'half' };
+      const chunked = { ...whole, body: Readable.from([Buffer.from(whole.body)]), duplex: 'half' };
       for (const init of [whole, chunked])
         assert.equal((await fetch(`${url}/v1/completions`, init)).status, status);
     }
@@ -170,6 +171,14 @@ describe('the server', () => {
       assert.equal(engine.stats.heldTokens, 0);
       assert.ok(engine.stats.steps - steps < LONG.max_tokens);
     }
+  });
+
+  it('does not reject for a caller that aborts, whatever its reason', async () => {
+    const stopper = new AbortController();
+    const pending = handling()('/v1/completions', posting(LONG, { signal: stopper.signal }));
+    await until(() => engine.stats.open > 0);
+    stopper.abort('gone');
+    assert.deepEqual([(await pending).status, engine.stats.open], [499, 0]);
   });
 
   it('ends a stream with an error when the engine fails, and keeps the reason to its log', async () => {
