@@ -37,6 +37,14 @@ for (const name of ['gpt-muon.mjs', 'flow-dit.mjs']) {
   });
 }
 
+onEachDevice('examples/grpo.mjs', (device) => {
+  it('raises the reward', () => {
+    const lines = [...outputOf('grpo.mjs', device).matchAll(/reward (\S+),.* by (\S+)/g)];
+    assert.ok(lines[0][1] < 0.25 && lines.at(-1)[1] > 0.75, lines.join('\n'));
+    for (const [, , gap] of lines) assert.ok(gap <= (device === 'cpu' ? 0 : 1e-3), gap);
+  });
+});
+
 onEachDevice('examples/padded-keys.mjs', (device) => {
   deterministically();
 
