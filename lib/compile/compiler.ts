@@ -8,6 +8,7 @@ import { Graph } from './graph/graph';
 import { Arenas } from './run/arena';
 import type { BuildSettings } from './run/executable';
 import { Liveness, type CallResult } from './trace/liveness';
+import { EarlyLaunch } from './trace/early-launch';
 import { Recordings } from './trace/recordings';
 import { factsOf, RetraceReasons } from './trace/retrace-reasons';
 import { Tracer, type TracerOwner } from './trace/tracer';
@@ -53,6 +54,7 @@ export class Compiler {
     this.forward = {
       recordings: new Recordings(({ digest }) => this.reasons.noteDropped(digest)),
       cachesBackward: !verify,
+      early: new EarlyLaunch(),
       alwaysBreaks: observer !== undefined,
       ran: observer?.ran.bind(observer),
       broke: observer?.broke.bind(observer),

@@ -1,7 +1,7 @@
 // What a mod traces to: a list of steps over scalars, with its numbers and tensors kept apart, so
 // that mods which differ only in those share their kernels.
-import { describeLeaf } from '../../compile/graph/text';
-import { VALUE_KEY } from '../../core/dispatch/arguments';
+import { createHash } from 'node:crypto';
+import { describeLeaf, VALUE_KEY } from '../../core/dispatch/arguments';
 import { sameShape } from '../../core/shape';
 
 /** As in native/common/mods.h, like the two lists below. */
@@ -78,7 +78,9 @@ export class Expression {
       partials: partials.map((p) => ({ load: place(p.load), derivative: place(p.derivative) })),
     };
     this.structure = `${this.steps.map(spell).join(' ')} ${JSON.stringify(this.results)}`;
-    this.valueKey = `${this.structure} ${used.map(describeLeaf).join()}`;
+    // Users read this as a reason for a new trace.
+    const digest = createHash('sha256').update(this.structure).digest('hex').slice(0, 16);
+    this.valueKey = `with the numbers [${used.map(describeLeaf).join(', ')}] in the ops ${digest}`;
   }
 
   withoutDerivatives(): Expression {

@@ -24,9 +24,7 @@ interface Group {
 /** One group for each stage, in order. */
 export type Drawing = readonly Group[];
 
-function typeOf({ dtype, shape }: View): string {
-  return `${dtype} ${formatShape(shape)}`;
-}
+const typeOf = ({ dtype, shape }: View): string => `${dtype} ${formatShape(shape)}`;
 
 /** An arrow goes to each op from whatever last wrote each of its arguments. */
 function flowOf(id: string, nodes: readonly GraphNode[]): Pick<Group, 'boxes' | 'arrows'> {

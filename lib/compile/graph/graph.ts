@@ -6,13 +6,16 @@ import { BYTES, viewOf, type View } from '../../backend/view';
 import { listOf } from '../../core/dispatch/arguments';
 import { sameShape, spanOf } from '../../core/shape';
 import { Executable, type BuildSettings } from '../run/executable';
-import type { Bindings } from '../trace/bindings';
+import type { Bindings, Places } from '../trace/bindings';
 import { mapViews, nodeOf, structureOf, withoutDeadNodes, type GraphNode } from './node';
 import { NumberInputs, type Constants } from './numbers';
 import { textOf } from './text';
 
 /** Past this many for one recording, they are replaced by one graph that writes all of their outputs. */
 const MAX_GRAPHS = 8;
+
+/** A shorter recording has no head. That of a training step ends about a third into its forward pass. */
+const [LONG_RECORDING, HEAD_SHARE] = [256, 1 / 8];
 
 export interface RecordedOp {
   readonly node: GraphNode;
@@ -44,8 +47,10 @@ export class Graph {
   readonly executable: Executable;
   /** Equal for graphs that differ only in sizes and numbers. */
   readonly structure: string;
-  /** The slots that a run binds, and where in each the graph's part starts. */
-  private readonly bound: { readonly slot: number; readonly start: number }[] = [];
+  /** The op after which the head can run. */
+  readonly headEnd: RecordedOp | undefined;
+  /** The slots that a run binds, and the graph's part of each. */
+  private readonly bound: { slot: number; start: number; end: number }[] = [];
   private readonly numbers: NumberInputs;
 
   /** `outputs` are the slots, in order, of the results that outlive a run. */
@@ -62,7 +67,7 @@ export class Graph {
     for (const [slot, { storage, start, end }] of extents) {
       const { device, recomputation } = storage;
       placeholders[slot] = Object.assign(new Storage(device, end - start), { recomputation, slot });
-      if (wanted.has(slot) || !made.has(slot)) this.bound.push({ slot, start });
+      if (wanted.has(slot) || !made.has(slot)) this.bound.push({ slot, start, end });
     }
     const place = (view: View): View => {
       const { slot } = view.storage;
@@ -78,18 +83,35 @@ export class Graph {
     this.structure = structureOf(withoutDeadNodes(plain, isObserved));
     const nodes = plain.map((node, i) => (path[i].varies ? this.numbers.readBy(node) : node));
     const results = outputs.map((slot) => placeholders[slot]);
+    this.headEnd =
+      path.length < LONG_RECORDING ? undefined : path[Math.floor(path.length * HEAD_SHARE)];
+    const lastHeadSlot = Math.max(-1, ...(this.headEnd?.node.uses ?? []).map(({ slot }) => slot));
     this.executable = new Executable(
       withoutDeadNodes(nodes, isObserved),
-      { isTemporary, results },
+      { isTemporary, results, lastHeadSlot },
       settings,
     );
   }
 
-  run({ storages, starts }: Bindings, numbers: readonly Constants[]): void {
+  run(bindings: Bindings, numbers: readonly Constants[], hasRunHead: boolean): void {
+    this.numbers.during(numbers, () => this.executable.run(this.placesIn(bindings), +hasRunHead));
+  }
+
+  /** Gives false, and runs nothing, if it has none or the storages met so far are too small for it. */
+  runHead(bindings: Bindings): boolean {
+    const { storages, starts } = bindings;
+    const lacks = ({ slot, start, end }: (typeof this.bound)[number]): boolean =>
+      starts[slot] + start < 0 || starts[slot] + end > (storages[slot]?.bytes ?? Infinity);
+    if (!this.executable.hasHead || this.bound.some(lacks)) return false;
+    this.executable.run(this.placesIn(bindings), 0, 1);
+    return true;
+  }
+
+  private placesIn({ storages, starts }: Bindings): Places {
     const places = new Array<{ storage: Storage; byteOffset: number }>(storages.length);
     for (const { slot, start } of this.bound)
       places[slot] = { storage: storages[slot] as Storage, byteOffset: starts[slot] + start };
-    this.numbers.during(numbers, () => this.executable.run(places));
+    return places;
   }
 
   dispose(): void {

@@ -6,7 +6,7 @@ import type { Storage } from '../../backend/storage';
 import type { GraphNode } from '../graph/node';
 import { optimise } from '../passes/optimise';
 import { withoutRepeats } from '../passes/repeats';
-import type { StorageTest } from '../passes/task';
+import { usesByStorage, type StorageTest, type Task } from '../passes/task';
 import { Temporaries } from '../passes/temporaries';
 import type { Places } from '../trace/bindings';
 import { planArena, type ArenaPlan, type Arenas } from './arena';
@@ -19,6 +19,14 @@ export interface BuildSettings {
   readonly dynamic: boolean;
 }
 
+interface Roles {
+  /** Of the storages that the nodes make, `results` outlive a run, and the others are temporary. */
+  readonly isTemporary: StorageTest;
+  readonly results: readonly Storage[];
+  /** Slots are numbered as they are met, so the head's ops have made or read all up to this one. */
+  readonly lastHeadSlot: number;
+}
+
 export class Executable {
   /** The graph's nodes, but for the repeated. */
   readonly nodes: readonly GraphNode[];
@@ -26,13 +34,14 @@ export class Executable {
   readonly kernels: readonly string[];
   /** Milliseconds spent generating code, or loading it from the disk cache. */
   readonly codeTime: number;
+  /** Whether its first step is the first kernels on a GPU, as far as they change nothing that a program can see. */
+  readonly hasHead: boolean;
   private readonly plan: ArenaPlan;
   private readonly steps: Step[];
 
-  /** Of the storages that the nodes make, `results` outlive a run, and the others are temporary. */
   constructor(
     nodes: readonly GraphNode[],
-    { isTemporary, results }: { isTemporary: StorageTest; results: readonly Storage[] },
+    { isTemporary, results, lastHeadSlot }: Roles,
     private readonly settings: BuildSettings,
   ) {
     const temporaries = new Temporaries(isTemporary);
@@ -43,6 +52,20 @@ export class Executable {
     this.codeTime = codeCounts.milliseconds - before;
     this.kernels = segments.flat().map(({ name }) => name);
     this.plan = planArena(segments.flat(), temporaries.has);
+
+    // A temporary that several ops write may owe its value to a later one, which fusion has moved up.
+    const writers = usesByStorage(nodes.map(({ writes }) => ({ uses: writes })));
+    const isEarly: StorageTest = (storage) =>
+      storage.slot <= lastHeadSlot &&
+      (temporaries.has(storage) ? !writers.get(storage)?.[1] : storage.slot >= 0);
+    const isInHead = ({ device, typeScriptNode, ordered, uses, writes }: Task): boolean =>
+      !(device === 'cpu' || typeScriptNode || ordered) &&
+      uses.every(isEarly) &&
+      writes.every(temporaries.has) &&
+      writes.some(({ slot }) => slot >= 0);
+    const count = segments.at(0)?.findIndex((task) => !isInHead(task)) ?? 0;
+    this.hasHead = count > 0;
+    if (this.hasHead) segments.splice(0, 1, segments[0].slice(0, count), segments[0].slice(count));
 
     const unwritten = new Set(results);
     this.steps = segments.map((segment) => {
@@ -56,10 +79,10 @@ export class Executable {
   }
 
   /** Gives memory to each result that a kernel writes. */
-  run(places: Places): void {
+  run(places: Places, firstStep = 0, endStep = this.steps.length): void {
     const arena = (device: Device): Storage =>
       this.settings.arenas.get(device, this.plan.bytes.get(device) ?? 0);
-    for (const step of this.steps) step.run(places, arena);
+    for (let i = firstStep; i < endStep; i++) this.steps[i].run(places, arena);
   }
 
   dispose(): void {

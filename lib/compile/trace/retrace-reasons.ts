@@ -3,9 +3,10 @@ import { describe, formatShape } from '../../backend/errors';
 import type { View } from '../../backend/view';
 import { describeSharding } from '../../backend/world/mesh';
 import { isPlainObject } from '../../core/checks';
+import { describeLeaf } from '../../core/dispatch/arguments';
 import { mode } from '../../core/mode';
 import { Tensor } from '../../core/tensor';
-import { changed, describeLeaf, textOf } from '../graph/text';
+import { changed, textOf } from '../graph/text';
 import { MAX_RECORDINGS } from './recordings';
 import type { Divergence } from './tracer';
 

@@ -16,6 +16,7 @@ import { areAlike, constantsOf, outlineOf, type Constants, type Outline } from '
 import type { Executable } from '../run/executable';
 import { CachedBackward, cachedBackwards, describePass } from './backward-cache';
 import { Bindings } from './bindings';
+import type { EarlyLaunch } from './early-launch';
 import { Key } from './key';
 import type { CallResult, Liveness } from './liveness';
 import { Entry, type Position, type Recordings } from './recordings';
@@ -29,6 +30,7 @@ export interface Divergence {
 /** The compiled function that a tracer works for. */
 export interface TracerOwner {
   readonly recordings: Recordings;
+  readonly early?: EarlyLaunch;
   /** Whether a backward pass like an earlier one may reuse that one's recording without running its ops. */
   readonly cachesBackward: boolean;
   /** Whether a break is allowed even within a function that has `fullgraph`. */
@@ -85,6 +87,8 @@ export class Tracer implements CoreTracer {
     if (latest?.signature === signature && !latest.varies && key.equals(latest.places)) {
       this.viewed();
       this.position = latest;
+      const { early } = this.owner;
+      if (latest === early?.expected?.headEnd) untraced(() => early.start(bindings));
       return;
     }
     const args = signature.argumentsWith(inputs);
@@ -224,6 +228,7 @@ export class Tracer implements CoreTracer {
 
   private launch(callResult?: CallResult): void {
     const { bindings, numbers, position, owner, body } = this;
+    const started = position instanceof Entry ? owner.early?.take() : undefined;
     for (const tensor of this.shared.values()) tensor.dispose();
     this.shared.clear();
     this.position = owner.recordings.root;
@@ -252,7 +257,8 @@ export class Tracer implements CoreTracer {
         const start = performance.now();
         const slots = outputs.map(({ slot }) => slot).sort((a, b) => a - b);
         const graph = graphs.select(slots, (all) => owner.build(graphs, all, numbers));
-        untraced(() => graph.run(bindings, numbers));
+        untraced(() => graph.run(bindings, numbers, started === graph));
+        owner.early?.note(graph, started);
         // An empty output that no kernel writes has had no memory yet.
         for (const output of outputs) output.allocate();
         owner.ran?.(graph.executable, performance.now() - start);

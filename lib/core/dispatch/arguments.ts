@@ -22,6 +22,23 @@ export function valueKeyOf(value: object): string | undefined {
   return (value as { [VALUE_KEY]?: () => string })[VALUE_KEY]?.();
 }
 
+const identities = new WeakMap<object, number>();
+let identityCount = 0;
+
+function identityOf(value: object): string {
+  if (!identities.has(value)) identities.set(value, ++identityCount);
+  return `#${identities.get(value)}`;
+}
+
+/** Readable, and equal for two values only if one can stand for the other. */
+export function describeLeaf(leaf: unknown): string {
+  if (typeof leaf === 'string') return JSON.stringify(leaf);
+  if (typeof leaf === 'number') return Object.is(leaf, -0) ? '-0' : String(leaf);
+  if (Object(leaf) !== leaf) return String(leaf);
+  const object = leaf as object;
+  return `${object.constructor?.name} ${valueKeyOf(object) ?? identityOf(object)}`;
+}
+
 function expectNoFloat8(where: string, name: string, value: unknown, kind: Check<unknown>): void {
   if (value instanceof Tensor || (kind === KINDS.dtype && value === FLOAT8))
     refuseFloat8(where, name, value);
