@@ -21,6 +21,7 @@ import {
   type Input,
   type InputSource,
 } from '../files';
+import { piecesOf } from '../read-ahead';
 import { Checksum, damaged } from './checksums';
 import { CODES, ENCODINGS, type Encoding } from './encodings';
 import { type Entry, type Header } from './entries';
@@ -89,7 +90,11 @@ export async function readTensors(
   const { device, dtype, filter } = options;
   const wanted = entries.filter(({ name }) => !filter || filter(name));
   const encodings = wanted.map((entry) => encodingOf(file.path, entry, options));
-  const buffer = new Uint8Array(Math.min(file.size, CHUNK_BYTES));
+  const ranges = wanted.map(({ begin, end }) => ({
+    begin: dataStart + begin,
+    end: dataStart + end,
+  }));
+  const pieces = piecesOf(file, ranges);
   const tensors: [string, Tensor][] = [];
   for (const [i, entry] of wanted.entries()) {
     const { bytes, dtype: own, decode } = encodings[i];
@@ -103,7 +108,7 @@ export async function readTensors(
     using tensor = empty(entry.shape, { dtype: own, device });
     const checksum = checksums.has(entry.name) && device !== 'meta' ? new Checksum() : undefined;
     for (let at = entry.begin; at < entry.end && device !== 'meta'; at += CHUNK_BYTES) {
-      const chunk = await file.read(dataStart + at, buffer.subarray(0, entry.end - at));
+      const chunk = (await pieces.next()).value as Uint8Array;
       checksum?.add(chunk);
       const values = decode?.(chunk.buffer, chunk.length / bytes, refuse) ?? chunk;
       tensor.storage.write(((at - entry.begin) / bytes) * BYTES[own], values);
