@@ -52,7 +52,8 @@ export function supervised(model: PretrainedModel, plan: Plan): Objective {
         (sum, { example }) => sum + example[0].targets.filter((token) => token !== IGNORED).length,
         0,
       ),
-    lossOf: (items, scale) => ft.scope(() => run(pack(items, model.device), scale)),
+    lossOf: (items, scale) =>
+      ft.scope(() => run(pack(items, model.device, plan.microBatchTokens), scale)),
   };
 }
 
@@ -83,7 +84,9 @@ export class Preference implements Objective, ft.Stateful {
   async measureReference(items: readonly Item[]): Promise<void> {
     const { model } = this;
     const margins = await ft.scope(() =>
-      evaluating(model, () => this.#margins(pack(items, model.device), items.length)).data(),
+      evaluating(model, () =>
+        this.#margins(pack(items, model.device, this.plan.microBatchTokens), items.length),
+      ).data(),
     );
     items.forEach(({ index }, i) => (this.#reference[index] = margins[i]));
   }
@@ -101,7 +104,13 @@ export class Preference implements Objective, ft.Stateful {
     const { device } = this.model;
     const reference = items.map(({ index }) => this.#reference[index]);
     return ft.scope(() =>
-      this.#run({ ...pack(items, device), reference: ft.tensor(reference, { device }) }, scale),
+      this.#run(
+        {
+          ...pack(items, device, this.plan.microBatchTokens),
+          reference: ft.tensor(reference, { device }),
+        },
+        scale,
+      ),
     );
   }
 

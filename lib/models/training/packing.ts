@@ -13,9 +13,13 @@ export interface Packed {
   readonly owners: ft.Tensor;
 }
 
-/** Rounds up to one of `steps` sizes between two powers of 2, so that few shapes occur and their traces are used again. */
-function roundedUp(length: number, steps = 8): number {
-  const unit = Math.max(2 ** Math.floor(Math.log2(length)) / steps, 16);
+/**
+ * Each new shape costs a trace, which takes as long as many steps. So a length is rounded up to an
+ * eighth of a micro-batch's `capacity`, or where it is short or far longer, to a share of itself.
+ */
+function paddedLength(length: number, capacity: number): number {
+  const power = 2 ** Math.floor(Math.log2(length));
+  const unit = Math.ceil(Math.max(Math.min(capacity / 8, power / 2), power / 8, 16));
   return Math.ceil(length / unit) * unit;
 }
 
@@ -37,8 +41,12 @@ export function groupsOf(items: readonly Item[], tokens: number): Item[][] {
 function joined(
   rows: readonly Int32Array[],
   device: ft.Device,
+  capacity: number,
 ): Record<'ids' | 'segmentIds' | 'positions' | 'lengths', ft.Tensor> {
-  const length = roundedUp(rows.reduce((sum, row) => sum + row.length, 0));
+  const length = paddedLength(
+    rows.reduce((sum, row) => sum + row.length, 0),
+    capacity,
+  );
   const [ids, segmentIds, positions, lengths] = [0, rows.length, 0, 1].map((padding) =>
     new Int32Array(length).fill(padding),
   );
@@ -59,15 +67,22 @@ function joined(
   };
 }
 
-export function pack(items: readonly Item[], device: ft.Device): Packed {
+export function pack(items: readonly Item[], device: ft.Device, capacity: number): Packed {
   const sequences = items.flatMap(({ example }) => example);
+  const { ids, ...layout } = joined(
+    sequences.map((sequence) => sequence.ids),
+    device,
+    capacity,
+  );
   const learned = sequences
     .flatMap(({ targets }, owner) => Array.from(targets, (target) => ({ target, owner })))
     .flatMap(({ target, owner }, at) => (target === IGNORED ? [] : [{ target, owner, at }]));
+  // In quarters of the row, so that each length goes with few counts of logits.
+  const quarter = Math.ceil(ids.shape[1] / 4);
   const column = (name: 'target' | 'owner' | 'at', padding: number): ft.Tensor =>
     ft.tensor(
       Int32Array.from(
-        { length: roundedUp(learned.length, 2) },
+        { length: Math.max(Math.ceil(learned.length / quarter), 1) * quarter },
         (_, i) => learned.at(i)?.[name] ?? padding,
       ),
       { device },
@@ -78,13 +93,9 @@ export function pack(items: readonly Item[], device: ft.Device): Packed {
     column('owner', -1),
   ];
 
-  const { ids, ...layout } = joined(
-    sequences.map((sequence) => sequence.ids),
-    device,
-  );
   const sources = sequences.flatMap(({ source }) => (source ? [source] : []));
   if (sources.length === 0) return { ids, options: { ...layout, logitsAt }, targets, owners };
-  const source = joined(sources, device);
+  const source = joined(sources, device, capacity);
   const options = {
     segmentIds: source.segmentIds,
     decoderIds: ids,

@@ -10,6 +10,7 @@ export interface FinetuneProgress {
   heldOutLoss?: number;
   /** Without padding. */
   tokensPerSecond: number;
+  /** NaN before the first step. */
   secondsLeft: number;
 }
 
