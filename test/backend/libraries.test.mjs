@@ -65,7 +65,10 @@ onGpu("NVIDIA's libraries", (device) => {
   });
 
   it('may lack a kernel for a bias or an activation, which then run by themselves', () => {
-    const { path } = ft.info().libraries.find(({ name }) => name === 'cuBLASLt');
+    const { path } = ft
+      .info()
+      .backends.flatMap(({ libraries }) => libraries)
+      .find(({ name }) => name === 'cuBLASLt');
     const flags = [`-DREAL="${path}"`, path, `-Wl,-rpath,${dirname(path)}`];
     const env = { FLASHTRACE_CUBLASLT: standIn('cublaslt', 'liblacking.so', ...flags) };
     const results = (ft, device) => {
