@@ -181,7 +181,8 @@ function mixShards(x: Tensor, routing: Routing, parameters: readonly Tensor[], a
  * Where dim 0 of the parameters is split over an axis, each rank runs only its own experts. Tokens that
  * are split over that axis too travel to them by an all-to-all. Otherwise the ranks sum their results.
  *
- * It reads the indices to the host, which ends a compiled function's graph.
+ * It reads the indices to the host, and its shapes follow them, so `compile` would trace it again at
+ * nearly every call. Random draws within `expert` differ from one process's on a mesh.
  */
 export function mixExperts(
   x: Tensor,

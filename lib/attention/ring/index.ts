@@ -15,20 +15,24 @@ import type { Problem } from '../problem';
 import { ringBackward, ringForward, type Ring } from './passes';
 import { firstHalfOf, Schedule } from './schedule';
 
-const ALTERNATIVES = {
-  dropout: 'Turn it off',
-  kvLengths: 'Give the padding a segment id of its own',
-  kvStarts: 'Give the padding a segment id of its own',
-} as const;
+/** The arguments that a ring follows. Any other is refused, so that none can be dropped in silence. */
+const FOLLOWED: readonly string[] = [
+  ...['q', 'k', 'v', 'layout', 'scale', 'causal', 'window', 'topLeft', 'softcap', 'alibiSlopes'],
+  ...['bias', 'sinks', 'segmentIdsQ', 'segmentIdsKv', 'deterministic', 'path'],
+  ...['scoreMod', 'scoreTensors', 'maskMod', 'maskTensors', 'blocks', 'blockSize'],
+];
 
 export function expectRingOptions(problem: Problem, split: Split): void {
-  for (const [name, advice] of Object.entries(ALTERNATIVES)) {
-    if (!problem[name as keyof typeof ALTERNATIVES]) continue;
-    throw new FlashtraceError(
-      'NOT_SUPPORTED',
-      `attention has no sharding rule for ${name} in a ring over ${describeSplit(split)}. ${advice}, or split the sequence over a number of ranks that divides each rank's key heads`,
-    );
-  }
+  const [other] =
+    Object.entries(problem).find(([name, value]) => value && !FOLLOWED.includes(name)) ?? [];
+  if (other === undefined) return;
+  const advice = other.startsWith('kv')
+    ? 'Give the padding a segment id of its own'
+    : 'Turn it off';
+  throw new FlashtraceError(
+    'NOT_SUPPORTED',
+    `attention has no sharding rule for ${other} in a ring over ${describeSplit(split)}. ${advice}, or split the sequence over a number of ranks that divides each rank's key heads`,
+  );
 }
 
 /** Trades the second half along `dim` with the opposite rank. A second call undoes it. */

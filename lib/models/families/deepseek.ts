@@ -137,7 +137,7 @@ class GroupedMixture extends ft.nn.Module {
       .sum(-1, { keepdim: true })
       .gt(0);
     const { indices } = ft.where(isOpen, ranks, -Infinity).flatten(1).topk(chosen);
-    const weights = scores.at(range(tokens.shape[0]).unsqueeze(1), indices);
+    const weights = scores.gather(1, indices);
     const total = normalise ? weights.sum(-1, { keepdim: true }).add(1e-20) : 1;
     return { indices, weights: weights.div(total).mul(gain) };
   }

@@ -68,6 +68,49 @@ function outcomeOf(round, mesh, spec) {
   };
 }
 
+/** What the random rounds do not reach. Each is the dim that is split, and a function of q, k and v. */
+const CASES = {
+  'a ring at large scores': [1, (...qkv) => ft.attention(...qkv, { bias: ft.full([1], -1e9) })],
+  'flexAttention in a ring': [
+    1,
+    (...qkv) =>
+      ft.flexAttention(...qkv.map((x) => x.transpose(1, 2)), {
+        scoreMod: (score, b, h, q, k) => score.sub(q.sub(k).abs().mul(h).div(9)),
+      }),
+  ],
+  'packed sequences with a mask, by heads': [
+    2,
+    (...qkv) => {
+      const ends = ft.tensor([0, 5, 12], { dtype: 'int32' });
+      return ft.attention(...qkv.map((x) => x.squeeze(0)), {
+        ...{ layout: 'thd', cuSeqlens: { q: ends, kv: ends } },
+        maskMod: (b, h, q, k) => b.add(h).add(q).add(k).remainder(5).ne(0),
+      });
+    },
+  ],
+};
+
+/** The result and the gradients of `attend`, with `dim` split over `axes` if there is a mesh. */
+function resultsOf(attend, dim, mesh, axes) {
+  ft.manualSeed(1);
+  const shape = [1, 12, dim === 2 ? 12 : 5, 8];
+  const leaves = [0, 1, 2].map(() => ft.randn(shape, { requiresGrad: true }));
+  const spec = shape.map((_, at) => (at === dim ? axes : null));
+  const out = attend(...leaves.map((x) => (mesh ? ft.markSharding(x, mesh, spec) : x)));
+  const gradOutputs = ft.randn(out.shape);
+  return [out, ...ft.grad(out, leaves, { gradOutputs })].flatMap((x) => [...x.dataSync()]);
+}
+
+/** The errors of one process and of a ring, under autocast. */
+function errorsInBfloat16(mesh, axes) {
+  const attend = (...qkv) => ft.attention(...qkv, { causal: true });
+  const lowered = (...qkv) => ft.autocast('bfloat16', () => attend(...qkv));
+  const exact = resultsOf(attend, 1);
+  return [undefined, mesh].map((each) =>
+    Math.hypot(...resultsOf(lowered, 1, each, axes).map((value, i) => value - exact[i])),
+  );
+}
+
 /** The launches and sends of a causal ring. */
 function causalRing(mesh, axes) {
   const q = ft.markSharding(ft.zeros([1, 24, 1, 4]), mesh, [null, axes, null, null]);
@@ -92,5 +135,7 @@ export function agreeWithWhole(rounds) {
     const { what, values } = outcomeOf(round, mesh, spec);
     values.forEach((result, i) => assertClose(result, expected[i], `result ${i} of ${what}`));
   }
-  return causalRing(mesh, axes);
+  for (const [name, [dim, attend]] of Object.entries(CASES))
+    assertClose(resultsOf(attend, dim, mesh, axes), resultsOf(attend, dim), name);
+  return { ops: causalRing(mesh, axes), errors: errorsInBfloat16(mesh, axes) };
 }
