@@ -55,9 +55,8 @@ function startMonitor({ rank, size }: World): Monitor {
   const server =
     rank === 0 &&
     new Monitor(rank, size, { host: isLocal ? LOOPBACK : undefined, port: 0, token: secret });
-  const [port, token] = exchangeText(server ? `${server.connectedPort()} ${secret}` : '')[0].split(
-    ' ',
-  );
+  const [address] = exchangeText(server ? `${server.connectedPort()} ${secret}` : '');
+  const [port, token] = address.split(' ');
   if (server) return server;
   const host = isLocal ? LOOPBACK : (process.env.MASTER_ADDR ?? machines[0]);
   const client = new Monitor(rank, size, { host, port: Number(port), token });

@@ -49,6 +49,10 @@ withMpi('sharding rules on a 2 × 2 mesh', () => {
     }
   });
 
+  it('gather in one order whether a rank runs compiled or not, through a checkpoint too', () => {
+    for (const { layered } of ranks) assertClose(...layered.mixed);
+  });
+
   it("keep within twice one process's error under autocast", () => {
     const { alone, sharded } = ranks[0].layered.errors;
     assert.ok(sharded <= 2 * alone, `${sharded} against ${alone}`);

@@ -1,5 +1,6 @@
 // Each collective against the values that it must give, and the speed of a large one.
 import * as ft from '../..';
+import { COLLECTIVES } from '../../backend/world/collective';
 
 const DTYPES = ['float32', 'bfloat16', 'float16', 'int32'] as const;
 /** Odd, so that no part is aligned. */
@@ -23,17 +24,11 @@ function expectations({ rank, size }: ft.distributed.World) {
   };
 }
 
-export const COLLECTIVES = [
-  'allReduce',
-  'allGather',
-  'reduceScatter',
-  'allToAll',
-  'sendRecv',
-] as const;
+export const CHECKED = COLLECTIVES.filter((name) => name !== 'wait');
 
 /** Gives what is wrong on this rank, if anything. */
 export function checkCollective(
-  name: (typeof COLLECTIVES)[number],
+  name: (typeof CHECKED)[number],
   world: ft.distributed.World,
 ): string | undefined {
   const { rank, size, device } = world;

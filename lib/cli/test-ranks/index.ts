@@ -6,7 +6,7 @@ import * as ft from '../..';
 import { ROOT } from '../../backend/addon';
 import { rankInfoOf } from '../../backend/world/launcher';
 import { exchangeText } from '../../distributed/exchange';
-import { checkCollective, COLLECTIVES, measureBandwidth } from './collectives';
+import { checkCollective, CHECKED, measureBandwidth } from './collectives';
 import { checkStep, PLANS } from './steps';
 
 const TIMEOUT_SECONDS = 60;
@@ -34,7 +34,7 @@ export function testRanks(device: ft.Device): void {
   print(`${describeJob(world).join('\n')}\n\n`);
 
   const checks = [
-    ...COLLECTIVES.map((name) => [name, () => checkCollective(name, world)] as const),
+    ...CHECKED.map((name) => [name, () => checkCollective(name, world)] as const),
     ...Object.entries(PLANS).map(
       ([name, plan]) => [`training with ${name}`, () => checkStep(plan, world)] as const,
     ),

@@ -122,11 +122,11 @@ export function propagate(
     grad.dispose();
   };
 
-  const take = (
-    { node, needed }: BackwardStep,
-    at: number,
-    steps: readonly BackwardStep[],
-  ): void => {
+  const all = stepsFrom(roots, isWanted);
+  const regathering = all.filter(({ node }) => node.prefetch);
+  let regathered = 0;
+
+  const take = ({ node, needed }: BackwardStep): void => {
     allReduces.finishFor(node.outputs);
     if (hooked) node.outputs.forEach(callHooks);
     const grads = node.outputs.map((origin) => pending.get(origin) ?? null);
@@ -142,9 +142,9 @@ export function propagate(
         else if (grad) deliver(source, grad);
       });
     }
-    // A graph keeps its collectives in order, so the next gather must come before this gradient's reduction.
-    if (node.prefetch && mode.tracer)
-      steps.find((step, later) => later > at && step.node.prefetch)?.node.prefetch?.();
+    // To overlap this derivative, the next gather must come before its gradient's reduction. Eager mode
+    // keeps the same order, so that ranks agree whichever of them run compiled.
+    if (node.prefetch) regathering.at(++regathered)?.node.prefetch?.();
     for (const origin of node.outputs) {
       if (isWanted(origin)) continue;
       pending.get(origin)?.dispose();
@@ -153,7 +153,6 @@ export function propagate(
     if (!retainGraph) node.freeSaved();
   };
 
-  const all = stepsFrom(roots, isWanted);
   if (createGraph) expectUnsharded(all);
   const isPlain = !createGraph && !(hooked && all.some(({ node }) => node.outputs.some(hasHooks)));
   const walk = (): void => {

@@ -40,14 +40,9 @@ function outcomeOf(round, mesh, spec) {
   const layout = random.pick(['bshd', 'bhsd']);
   const leaves = [];
   const learned = (shape) => leaves[leaves.push(ft.randn(shape, { requiresGrad: true })) - 1];
-  const split = (x) =>
-    mesh
-      ? ft.markSharding(
-          x,
-          mesh,
-          x.shape.map((size, dim) => (size > 1 || dim < 2 ? spec[dim] : null) ?? null),
-        )
-      : x;
+  // A lone key head stays whole.
+  const specFor = ({ shape }) => shape.map((size, dim) => (size > 1 && spec[dim]) || null);
+  const split = (x) => (mesh ? ft.markSharding(x, mesh, specFor(x)) : x);
   const inputs = [
     [batch, queries, heads, 4],
     [batch, keys, kvHeads, 4],

@@ -284,7 +284,15 @@ function layered() {
   // The names that a run queues, in order.
   const queued = () => ft.explain(gradientOn)(x).kernelsPerGraph[0];
   const prefetched = [queued(), ft.autocast('bfloat16', queued)];
-  return { ops, prefetched, errors: { alone, sharded: errorOn(x) } };
+  // Only some ranks compile, and the casts of two layers' weights have to be recomputed.
+  const recomputed = (input) => {
+    const hidden = ft.checkpoint((y) => layers[1].forward(layers[0].forward(y)), input);
+    return ft.grad(layers[2].forward(hidden).pow(2).sum(), model.parameters());
+  };
+  const mixed = [gradientOn, mesh.coordinates.data % 2 ? recomputed : ft.compile(recomputed)].map(
+    (fn) => ft.autocast('bfloat16', () => fn(x)).flatMap((grad) => [...grad.dataSync()]),
+  );
+  return { ops, prefetched, mixed, errors: { alone, sharded: errorOn(x) } };
 }
 
 export function all(rounds) {
