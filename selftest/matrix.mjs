@@ -1,7 +1,8 @@
 // The test matrix for one dtype. `verify` adds {eager, compiled} and each path of the device.
 // This folder ships with the package, for `flashtrace test`, so it may import no dev dependency.
 import { inspect } from 'node:util';
-import { ARRANGEMENT_NAMES, FLOATS, problemOf, verify } from './attention.mjs';
+import { verify } from './attention.mjs';
+import { ARRANGEMENT_NAMES, FLOATS, problemOf } from './problems.mjs';
 import { seeded } from './random.mjs';
 
 const MASKS = [

@@ -2,12 +2,12 @@
 import { FlashtraceError } from '../backend/errors';
 import { FLOAT8 } from '../backend/view';
 import { check, expectDtype, expectShape, isPlainObject } from '../core/checks';
+import type { ArgumentsOf } from '../core/dispatch/registry';
 import { refuseGradient } from '../core/float8';
 import { Tensor } from '../core/tensor';
 import { dense } from '../ops/layout/copies';
-import { inKernelOrder } from './layout';
+import { inKernelOrder, type AttentionLayout } from './layout';
 import type { AttentionPath } from './paths';
-import type { Problem } from './problem';
 
 /**
  * Undoes the scaling that brought float8 inputs into range. Each factor is float32 `[B, Hkv]` on
@@ -42,6 +42,8 @@ export const DESCALE_SCHEMA = {
   descaleV: 'tensor?',
 } as const;
 
+type Descales = ArgumentsOf<typeof DESCALE_SCHEMA>;
+
 const DESCALES = [
   ['descaleQ', 'descale.q'],
   ['descaleK', 'descale.k'],
@@ -71,7 +73,10 @@ export function expectSuitedOptions(q: Tensor, options: object): void {
 }
 
 /** Checks the path and the descales of a float8 problem, and gives those as the kernels read them. */
-export function prepareFloat8(problem: Problem, path: AttentionPath): Partial<Problem> {
+export function prepareFloat8(
+  problem: Descales & { q: Tensor; k: Tensor; layout?: AttentionLayout },
+  path: AttentionPath,
+): Descales {
   if (path !== 'cpu' && path !== 'sm90') {
     throw new FlashtraceError(
       'NOT_SUPPORTED',

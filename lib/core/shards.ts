@@ -2,8 +2,7 @@
 // graphs and histories see only shards, so gradients are shards too, and need no rules of their own.
 import { localShape, viewOf } from '../backend/view';
 import type { Sharding } from '../backend/world/mesh';
-import { inputOf, Node, unchanged } from './autograd/history';
-import type { AllReduce } from './autograd/pending-all-reduces';
+import { inputOf, Node, unchanged, type AllReduce } from './autograd/history';
 import { expectCurrentHistory } from './autograd/record';
 import { mode } from './mode';
 import { Tensor } from './tensor';

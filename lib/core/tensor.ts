@@ -3,7 +3,6 @@ import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
 import { Storage } from '../backend/storage';
 import { localShape, type DType, type Shape, type View } from '../backend/view';
 import { describeSharding, type Sharding } from '../backend/world/mesh';
-import type { Origin, Source } from './autograd/history';
 import { isFloating } from './dtype';
 import { refuseFloat8 } from './float8';
 import { currentScope, moveTo, type Scope } from './lifetime';
@@ -17,6 +16,14 @@ const OPERATORS =
 
 /** `array[tensor]` converts to a string just as printing does. lib/conditions tells them apart. */
 export const stringConversion: { check?: (site: Site) => void } = {};
+
+/** @internal One output of a recorded op. autograd/history.ts adds the op's `node`. */
+export interface Origin {
+  readonly index: number;
+}
+
+/** @internal Where a gradient goes next: to an op's output, or to a leaf. */
+export type Source = Origin | Tensor;
 
 /**
  * An array of up to 8 dims on one device. Make one with `tensor`, `zeros`, `randn` and the like.

@@ -4,7 +4,8 @@
 // match it. The mark passes through the template, and is taken out where words are split.
 import * as ft from '..';
 import { KINDS, show } from './checks';
-import type { Backend, ChatMessage } from './tokenizer';
+import type { ChatMessage } from './messages';
+import type { Backend } from './tokenizer-backend';
 
 /** A noncharacter: Unicode keeps those for a program's own use. */
 const MARK = '\ufdd0';

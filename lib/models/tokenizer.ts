@@ -15,29 +15,9 @@ import {
 import { ControlTokens } from './control-tokens';
 import { decodeText, parseObject } from './files/json';
 import { openSource, readFiles, TOKENIZER_FILES, type SourceOptions } from './files/source';
+import { MESSAGES, type ChatMessage } from './messages';
 import { spellingOf, type Spelling } from './spelling';
-
-export interface ChatMessage {
-  readonly role: string;
-  /** It may be left out only beside `tool_calls`. */
-  readonly content?: string | null;
-  /** Other fields go to the template as they are. */
-  readonly [field: string]: unknown;
-}
-
-export const MESSAGE = kind<ChatMessage>(
-  'an object whose role and content are strings',
-  (value) =>
-    KINDS.object.test(value) &&
-    KINDS.name.test(value.role) &&
-    (typeof value.content === 'string' ||
-      ((value.content ?? null) === null && Array.isArray(value.tool_calls))),
-);
-
-export const MESSAGES: Kind<readonly ChatMessage[]> = kind(
-  'chat messages, each with a role and content that are strings',
-  (value) => listOf(MESSAGE).test(value) && value.length > 0,
-);
+import type { Backend } from './tokenizer-backend';
 
 export interface ChatOptions {
   /** Ends with the start of the assistant's turn. */
@@ -46,20 +26,6 @@ export interface ChatOptions {
   tools?: readonly object[];
   /** Further variables for the template, such as `enable_thinking`. */
   variables?: Readonly<Record<string, unknown>>;
-}
-
-/** @internal The part of `@huggingface/tokenizers` that is used. */
-export interface Backend {
-  normalizer: ((text: string) => string) | null;
-  pre_tokenizer: ((text: string, options: object) => string[]) | null;
-  encode(text: string, options: object): { ids: number[]; token_type_ids: number[] };
-  decode(ids: number[], options: object): string;
-  token_to_id(token: string): number | undefined;
-  id_to_token(id: number): string | undefined;
-  get_added_tokens_decoder(): Map<
-    number,
-    { content: string; special: boolean; normalized: boolean }
-  >;
 }
 
 type Render = (template: string, variables: Json) => string;

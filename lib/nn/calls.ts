@@ -1,9 +1,8 @@
 // Which modules' methods are running. That is the only sign of a layer that no field leads to.
-import { isModule } from './members';
-import type { Module } from './module';
+import { isModule, type AnyModule } from './members';
 
 export interface Call {
-  readonly module: Module;
+  readonly module: AnyModule;
   readonly args: readonly unknown[];
 }
 

@@ -5,8 +5,7 @@ import { FlashtraceError, formatShape } from '../backend/errors';
 import { captureSite, userLine } from '../core/site';
 import type { Tensor } from '../core/tensor';
 import { calls, watchMethod } from './calls';
-import { isFoundIn, isModule, membersOf, type Member } from './members';
-import type { Module } from './module';
+import { isFoundIn, isModule, membersOf, type AnyModule, type Member } from './members';
 
 /** What is known of a module. It does not refer to the module, which parameters may outlive. */
 class ModuleRecord {
@@ -36,7 +35,7 @@ function lazily<Key extends object, T>(make: () => T): (key: Key) => T {
   return (key) => made.get(key) ?? (made.set(key, make()).get(key) as T);
 }
 
-const moduleRecordOf = lazily<Module, ModuleRecord>(() => new ModuleRecord());
+const moduleRecordOf = lazily<AnyModule, ModuleRecord>(() => new ModuleRecord());
 const parameterRecordOf = lazily<Tensor, ParameterRecord>(() => new ParameterRecord());
 
 /** Until these are true, a gradient and a step have nothing to check. */
@@ -44,19 +43,19 @@ let [isAnySuspected, isAnyHidden] = [false, false];
 
 const classOf = (module: object): string => module.constructor.name || 'an unnamed module';
 
-function privateNames(module: Module): string[] {
+function privateNames(module: AnyModule): string[] {
   return [...new Set(String(module.constructor).match(/(?<=this\.)#[\w$]+/g))];
 }
 
 /** Whether `target` came in through the arguments. A callback is assumed to bring it, unless `host` has private fields. */
-function isPassedIn(target: object, host: Module): boolean {
+function isPassedIn(target: object, host: AnyModule): boolean {
   const [{ args }] = calls;
   const hasCallback = args.some((arg) => typeof arg === 'function');
   return (hasCallback && privateNames(host).length === 0) || isFoundIn(args, target);
 }
 
 /** The running module that hides `target`, if one does, and the layer that it called. */
-function findHidingModule(target: object): { host: Module; layer?: Module } | undefined {
+function findHidingModule(target: object): { host: AnyModule; layer?: AnyModule } | undefined {
   const { examined } = moduleRecordOf(calls[0].module);
   if (examined.has(target)) return undefined;
   const members = membersOf(calls[0].module);
@@ -69,7 +68,7 @@ function findHidingModule(target: object): { host: Module; layer?: Module } | un
   return isPassedIn(target, host) ? undefined : { host, layer };
 }
 
-function usedBy(host: Module): string {
+function usedBy(host: AnyModule): string {
   const names = privateNames(host).join(', ');
   const hint = names && ` (its private members: ${names})`;
   return `that ${classOf(host)} uses at ${userLine(captureSite())} is in none of its public fields${hint}`;
@@ -98,14 +97,14 @@ export function noteGradient(parameter: Tensor): void {
 }
 
 /** `module` is giving out these of its parameters. */
-export function noteRead(module: Module, parameters: Iterable<Tensor>): void {
+export function noteRead(module: AnyModule, parameters: Iterable<Tensor>): void {
   if (calls.some((call) => call.module !== module)) return;
   for (const parameter of parameters) parameterRecordOf(parameter).isKnown = true;
 }
 
 /** `root`, which has these members, is giving `parameters` as all of its own. */
 export function noteListing(
-  root: Module,
+  root: AnyModule,
   members: readonly Member[],
   parameters: readonly Tensor[],
 ): void {
@@ -171,7 +170,7 @@ export function expectAllTrained(parameters: readonly Tensor[]): void {
 /** Before the state of `root` is taken. `isElsewhere` says which parameters are someone else's to save. */
 export function expectAllSaved(
   where: string,
-  root: Module,
+  root: AnyModule,
   isElsewhere = (parameter: Tensor): boolean => parameterRecordOf(parameter).isKnown,
 ): void {
   if (!isAnyHidden) return;
@@ -187,7 +186,7 @@ export function expectAllSaved(
 }
 
 /** `layer`, on which neither train() nor eval() has ever been called, is about to act on its mode. */
-export function expectModeReaches(layer: Module): void {
+export function expectModeReaches(layer: AnyModule): void {
   const found = calls.length > 0 && !calls[0].module.peekTraining() && findHidingModule(layer);
   if (!found) return;
   moduleRecordOf(calls[0].module).examined.delete(layer);

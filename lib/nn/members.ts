@@ -1,12 +1,16 @@
 // Finding the modules, parameters and buffers under a module, and naming them by dotted path.
 import { isPlainObject } from '../core/checks';
 import { Tensor } from '../core/tensor';
-import type { Module } from './module';
-import type { ModuleTensor } from './parameter';
+
+/** What this file and its users need of a `Module`. */
+export interface AnyModule {
+  peekTraining(): boolean;
+  modules(): AnyModule[];
+}
 
 export interface Member {
   readonly name: string;
-  readonly member: Module | ModuleTensor;
+  readonly member: AnyModule | Tensor;
   /** Whether its path leads through a set, a symbol, a map's key or another class's instance. */
   readonly isIndirect: boolean;
 }
@@ -22,7 +26,7 @@ export function registerKind(made: object, kind: Kind): void {
   registrations += 1;
 }
 
-export const isModule = (value: unknown): value is Module =>
+export const isModule = (value: unknown): value is AnyModule =>
   kinds.get(value as object) === 'module';
 
 const isObject = (value: unknown): value is object => typeof value === 'object' && value !== null;
@@ -141,7 +145,7 @@ class Walk {
  * Whether a helper is the module's owner, such as a trainer, whose other models are not the module's:
  * it refers back to the module, and has an optimizer, or a second model that refers to it.
  */
-function isOwner(helper: object, contents: readonly Place[], root: Module): boolean {
+function isOwner(helper: object, contents: readonly Place[], root: AnyModule): boolean {
   if (!contents.some(({ value }) => value === root)) return false;
   return contents.some(({ value }) =>
     isModule(value)
@@ -151,13 +155,13 @@ function isOwner(helper: object, contents: readonly Place[], root: Module): bool
 }
 
 /** Whether a module that a helper refers to holds `root`. A set is taken to hold only children. */
-function isParent(value: object, helper: object, root: Module): boolean {
+function isParent(value: object, helper: object, root: AnyModule): boolean {
   if (!isModule(value) || helper instanceof Set) return false;
   return new Walk({ path: '', value }).members.some(({ member }) => member === root);
 }
 
 /** The members along direct paths, `root` first, and then those that only other objects lead to. */
-export function membersOf(root: Module): Member[] {
+export function membersOf(root: AnyModule): Member[] {
   const { members: direct, helpers } = new Walk({ path: '', value: root });
   const members = direct.map(({ name, member }) => ({ name, member, isIndirect: false }));
   if (helpers.length === 0) return members;

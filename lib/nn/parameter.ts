@@ -1,9 +1,8 @@
-import type { Source } from '../core/autograd/history';
 import { expectFloating, expectTensor, KINDS, readOptions } from '../core/checks';
 import { isFloating } from '../core/dtype';
 import { noGrad } from '../core/mode';
 import { keep } from '../core/scope';
-import { Tensor } from '../core/tensor';
+import { Tensor, type Source } from '../core/tensor';
 import { noteGradient, noteUse } from './hidden';
 import { registerKind } from './members';
 

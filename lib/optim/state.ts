@@ -3,7 +3,8 @@
 import { badArgument, FlashtraceError } from '../backend/errors';
 import { describeSharding } from '../backend/world/mesh';
 import { expectShape, expectTensor, isPlainObject } from '../core/checks';
-import { mode, untraced, withMode, type OpRecorder } from '../core/mode';
+import { mode, untraced, withMode } from '../core/mode';
+import type { OpRecorder } from '../core/recorders';
 import { keep, temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { where as select } from '../ops/pointwise/binary';

@@ -7,7 +7,8 @@ import type { Saved } from '../core/autograd/history';
 import { save } from '../core/autograd/record';
 import { outputStorage, perform } from '../core/dispatch/dispatch';
 import type { Signature } from '../core/dispatch/signature';
-import { mode, withMode, type OpRecorder } from '../core/mode';
+import { mode, withMode } from '../core/mode';
+import type { OpRecorder } from '../core/recorders';
 import { temporaries } from '../core/scope';
 import { Tensor } from '../core/tensor';
 

@@ -1,7 +1,8 @@
 // What the attention ops promise of their outputs, and what they refuse.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { onEachPath, problemOf, tensorsOf } from '../../selftest/attention.mjs';
+import { onEachPath } from '../../selftest/attention.mjs';
+import { problemOf, tensorsOf } from '../../selftest/problems.mjs';
 import { onEachDevice, onGpu } from '../support/devices.mjs';
 
 const layoutOf = ({ shape, strides, dtype }) => ({ shape, strides, dtype });

@@ -1,7 +1,8 @@
 // Each front end against the reference, with the meaning that its original documents.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { droppedIn, evaluate, checkerFor, problemOf } from '../../selftest/attention.mjs';
+import { droppedIn, evaluate, checkerFor } from '../../selftest/attention.mjs';
+import { problemOf } from '../../selftest/problems.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 
 const swap = (x) => x.transpose(1, 2);

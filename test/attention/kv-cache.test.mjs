@@ -1,7 +1,8 @@
 import assert from 'node:assert/strict';
 import fc from 'fast-check';
 import * as ft from 'flashtrace';
-import { evaluate, FLOATS, checkerFor, onEachPath, problemOf } from '../../selftest/attention.mjs';
+import { evaluate, checkerFor, onEachPath } from '../../selftest/attention.mjs';
+import { FLOATS, problemOf } from '../../selftest/problems.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 
 const sometimes = (arbitrary) => fc.option(arbitrary, { nil: undefined, freq: 2 });

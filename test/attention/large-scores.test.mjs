@@ -1,7 +1,8 @@
 // Scores so large that a float32 `lse` loses the log of the row's total. The matrix has more.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { evaluate, FLOATS, checkerFor, onEachPath, problemOf } from '../../selftest/attention.mjs';
+import { evaluate, checkerFor, onEachPath } from '../../selftest/attention.mjs';
+import { FLOATS, problemOf } from '../../selftest/problems.mjs';
 import { verifyMods } from '../support/attention-mods.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 

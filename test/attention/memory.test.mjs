@@ -1,15 +1,8 @@
 // Where attention's tensors lie, and what it must never touch.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import {
-  ARRANGEMENT_NAMES,
-  evaluate,
-  FLOATS,
-  checkerFor,
-  onEachPath,
-  problemOf,
-  verify,
-} from '../../selftest/attention.mjs';
+import { evaluate, checkerFor, onEachPath, verify } from '../../selftest/attention.mjs';
+import { ARRANGEMENT_NAMES, FLOATS, problemOf } from '../../selftest/problems.mjs';
 import { onEachDevice, onGpu } from '../support/devices.mjs';
 import { inChild } from '../support/process.mjs';
 

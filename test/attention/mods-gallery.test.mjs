@@ -1,5 +1,5 @@
 import * as gallery from '../../examples/gallery.mjs';
-import { FLOATS } from '../../selftest/attention.mjs';
+import { FLOATS } from '../../selftest/problems.mjs';
 import { verifyMods } from '../support/attention-mods.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 

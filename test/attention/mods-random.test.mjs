@@ -1,4 +1,4 @@
-import { FLOATS } from '../../selftest/attention.mjs';
+import { FLOATS } from '../../selftest/problems.mjs';
 import { randomModded, verifyMods } from '../support/attention-mods.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 

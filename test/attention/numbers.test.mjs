@@ -1,15 +1,8 @@
 // Values at which attention kernels are known to go wrong.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import {
-  droppedIn,
-  evaluate,
-  FLOATS,
-  checkerFor,
-  onEachPath,
-  problemOf,
-  verify,
-} from '../../selftest/attention.mjs';
+import { droppedIn, evaluate, checkerFor, onEachPath, verify } from '../../selftest/attention.mjs';
+import { FLOATS, problemOf } from '../../selftest/problems.mjs';
 import { rounder } from '../../selftest/reference.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 

@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { FLOATS } from '../../selftest/attention.mjs';
+import { FLOATS } from '../../selftest/problems.mjs';
 import { PAGED_CASES, verifyPaged } from '../support/attention-pages.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';

@@ -1,7 +1,8 @@
 import assert from 'node:assert/strict';
 import { readFileSync } from 'node:fs';
 import * as ft from 'flashtrace';
-import { FLOATS, checkerFor, problemOf } from '../../selftest/attention.mjs';
+import { checkerFor } from '../../selftest/attention.mjs';
+import { FLOATS, problemOf } from '../../selftest/problems.mjs';
 import { reference, rounder } from '../../selftest/reference.mjs';
 
 const fixture = JSON.parse(readFileSync(new URL('../fixtures/attention.json', import.meta.url)));

@@ -1,6 +1,7 @@
 // Problems with far too few jobs for any GPU, whose passes are therefore cut into parts.
 import { inspect } from 'node:util';
-import { FLOATS, problemOf, verify } from '../../selftest/attention.mjs';
+import { verify } from '../../selftest/attention.mjs';
+import { FLOATS, problemOf } from '../../selftest/problems.mjs';
 import { verifyMods } from '../support/attention-mods.mjs';
 import { onGpu } from '../support/devices.mjs';
 

@@ -1,6 +1,7 @@
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { FLOATS, onEachPath, problemOf, tensorsOf } from '../../selftest/attention.mjs';
+import { onEachPath } from '../../selftest/attention.mjs';
+import { FLOATS, problemOf, tensorsOf } from '../../selftest/problems.mjs';
 import { runNode } from '../support/process.mjs';
 
 describe('the emulator', () => {

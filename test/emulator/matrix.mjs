@@ -1,7 +1,8 @@
 // The attention matrix at the sizes that an emulator can afford.
 import { inspect } from 'node:util';
 import * as ft from 'flashtrace';
-import { FLOATS, problemOf, verify } from '../../selftest/attention.mjs';
+import { verify } from '../../selftest/attention.mjs';
+import { FLOATS, problemOf } from '../../selftest/problems.mjs';
 import { PAGED_CASES, verifyPaged } from '../support/attention-pages.mjs';
 
 // Each padded head dim, with more than one tile each way and the last ones partly full.

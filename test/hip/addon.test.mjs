@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { existsSync, readFileSync } from 'node:fs';
 import * as ft from 'flashtrace';
 import { addonFor, GPU_ADDON_FILES } from '../../dist/backend/addon.js';
-import { FLOATS } from '../../selftest/attention.mjs';
+import { FLOATS } from '../../selftest/problems.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { assertSoundAttention, CHIPS, codeObjectsIn, kernelsIn, withHip } from '../support/hip.mjs';
 

@@ -4,7 +4,7 @@ import * as ft from 'flashtrace';
 import { CLASSIFIER, select, sourcesOf } from '../../dist/attention/mods/kernels.js';
 import { moddedProblem } from '../../dist/attention/mods/problem.js';
 import { compileKernel } from '../../dist/custom/signature.js';
-import { FLOATS } from '../../selftest/attention.mjs';
+import { FLOATS } from '../../selftest/problems.mjs';
 import { everyStepSources } from '../support/bodies.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { everyVerbSources, modulesOf } from '../support/fusion.mjs';

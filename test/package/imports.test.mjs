@@ -62,18 +62,9 @@ describe('imports', () => {
     assert.ok(findCycle(graph).includes('dist/core/lifetime.js'));
   });
 
-  it('have no cycle of types, except through those that are defined in terms of each other', () => {
+  it('have no cycle of types', () => {
     const graph = importGraph('lib', 'ts');
-    const recursive = [
-      'lib/core/autograd/history.ts', // A tensor has a node, which holds tensors.
-      'lib/core/mode.ts', // A tensor reads the mode, whose tracer takes tensors.
-      'lib/nn/module.ts', // A module's members are modules,
-      'lib/nn/parameter.ts', // and parameters, which register themselves as members.
-      'lib/attention/problem.ts', // Its type comes from a schema, whose checks take that type.
-      'lib/models/files/source.ts', // It declares what the Hub's reader, which it loads, returns.
-      'lib/models/tokenizer.ts', // It declares the backend that its helpers are given.
-    ];
-    for (const file of recursive) assert.ok(graph.delete(file));
+    assert.ok(graph.get('lib/core/recorders.ts').includes('lib/core/tensor.ts'));
     assert.equal(findCycle(graph)?.join(' → '), undefined);
   });
 

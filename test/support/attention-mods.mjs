@@ -1,7 +1,8 @@
 // Holds attention with mods to the reference. A description's `mods(tables, where)` gives the options,
 // and its `tables` say what they capture.
 import * as ft from 'flashtrace';
-import { problemOf, verify } from '../../selftest/attention.mjs';
+import { verify } from '../../selftest/attention.mjs';
+import { problemOf } from '../../selftest/problems.mjs';
 import { seeded } from '../../selftest/random.mjs';
 import { modsInDouble } from './attention-duals.mjs';
 

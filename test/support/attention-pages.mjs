@@ -1,12 +1,7 @@
 // Holds attention over a paged cache to the reference, which sees the same keys side by side.
 import * as ft from 'flashtrace';
-import {
-  droppedIn,
-  evaluate,
-  checkerFor,
-  onEachPath,
-  problemOf,
-} from '../../selftest/attention.mjs';
+import { droppedIn, evaluate, checkerFor, onEachPath } from '../../selftest/attention.mjs';
+import { problemOf } from '../../selftest/problems.mjs';
 import { sequencesOf } from '../../selftest/reference.mjs';
 import { modsInDouble } from './attention-duals.mjs';
 

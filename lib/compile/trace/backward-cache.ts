@@ -4,10 +4,9 @@
 import { Storage } from '../../backend/storage';
 import { BYTES, type View } from '../../backend/view';
 import type { BackwardPass, BackwardStep } from '../../core/autograd/backward';
-import type { Source } from '../../core/autograd/history';
 import { listOf } from '../../core/dispatch/arguments';
 import { mode } from '../../core/mode';
-import { Tensor } from '../../core/tensor';
+import { Tensor, type Source } from '../../core/tensor';
 import type { TensorType } from '../../core/tensor-type';
 import type { Bindings } from './bindings';
 import type { Key } from './key';

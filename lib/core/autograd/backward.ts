@@ -5,8 +5,8 @@ import { mode, withMode } from '../mode';
 import { temporaries } from '../scope';
 import { broadcastsTo, sameShape } from '../shape';
 import { fromOneSite } from '../site';
-import type { Tensor } from '../tensor';
-import { newMark, reachableFrom, type Input, type Node, type Source } from './history';
+import type { Source, Tensor } from '../tensor';
+import { newMark, reachableFrom, type Input, type Node } from './history';
 import { afterHooks, hasHooks, hooks } from './hooks';
 import { PendingAllReduces } from './pending-all-reduces';
 

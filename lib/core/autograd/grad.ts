@@ -8,10 +8,9 @@ import { withMode } from '../mode';
 import { temporaries } from '../scope';
 import { sameShape } from '../shape';
 import { localOf, wholeOf } from '../shards';
-import { defineMethods, Tensor } from '../tensor';
+import { defineMethods, Tensor, type Source } from '../tensor';
 import { propagate, type PassOptions, type Root } from './backward';
 import { withHistory } from './higher-order';
-import type { Source } from './history';
 import { expectCurrentHistory } from './record';
 
 function rootOf(

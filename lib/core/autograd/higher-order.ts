@@ -3,8 +3,8 @@
 import { FlashtraceError } from '../../backend/errors';
 import { isFloating } from '../dtype';
 import { mode } from '../mode';
-import type { Tensor } from '../tensor';
-import { inputOf, Node, unchanged, type Derivative, type Source } from './history';
+import type { Source, Tensor } from '../tensor';
+import { inputOf, Node, unchanged, type Derivative } from './history';
 
 function asOutputOf(x: Tensor, node: Node): Tensor {
   return withHistory(x, node.outputs[0]);

@@ -3,17 +3,20 @@ import { FlashtraceError } from '../../backend/errors';
 import { localShape, type DType, type Shape } from '../../backend/view';
 import type { Signature } from '../dispatch/signature';
 import { mode } from '../mode';
-import type { Tensor } from '../tensor';
-import type { AllReduce } from './pending-all-reduces';
+import type { Origin, Source, Tensor } from '../tensor';
 
-/** One output of a recorded op. */
-export interface Origin {
-  readonly node: Node;
-  readonly index: number;
+declare module '../tensor' {
+  /** @internal */
+  interface Origin {
+    readonly node: Node;
+  }
 }
 
-/** Where a gradient goes next: to an op's output, or to a leaf. */
-export type Source = Origin | Tensor;
+/** A sum over some ranks. Equal ones are the same object. */
+export interface AllReduce {
+  /** Of tensors of one dtype and device. It runs beside later work, until its results are asked for. */
+  start(terms: readonly Tensor[]): () => Tensor[];
+}
 
 export interface Input {
   readonly source: Source;

@@ -5,8 +5,7 @@ import { expectDtype, expectShape } from '../checks';
 import { runInScope, type Scope } from '../lifetime';
 import { expectSyncFunction, expectSyncResult } from '../mode';
 import { localOf, wholeOf } from '../shards';
-import { defineMethods, Tensor } from '../tensor';
-import type { Source } from './history';
+import { defineMethods, Tensor, type Source } from '../tensor';
 import { expectCurrentHistory } from './record';
 
 /** A result that is a tensor takes the gradient's place. */

@@ -2,14 +2,8 @@
 // are summed as late as can be: those of one tensor at once, and those of leaves in buckets.
 import { BYTES } from '../../backend/view';
 import { job } from '../../backend/world/world';
-import { Tensor } from '../tensor';
-import type { Source } from './history';
-
-/** A sum over some ranks. Equal ones are the same object. */
-export interface AllReduce {
-  /** Of tensors of one dtype and device. It runs beside later work, until its results are asked for. */
-  start(terms: readonly Tensor[]): () => Tensor[];
-}
+import { Tensor, type Source } from '../tensor';
+import type { AllReduce } from './history';
 
 interface Bucket {
   readonly allReduce: AllReduce;

@@ -5,8 +5,8 @@ import { viewOf, type Layout } from '../../backend/view';
 import { mode, withMode } from '../mode';
 import { temporaries } from '../scope';
 import { keepsElementsApart, spanOf } from '../shape';
-import { defineMethods, Tensor } from '../tensor';
-import { inputOf, Node, type Derivative, type Input, type Origin } from './history';
+import { defineMethods, Tensor, type Origin } from '../tensor';
+import { inputOf, Node, type Derivative, type Input } from './history';
 
 /** The `historyVersion` of a tensor whose history has missed a change. No storage has it. */
 const STALE = -1;

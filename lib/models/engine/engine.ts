@@ -5,7 +5,8 @@ import { either, expect, KINDS, listOf, readOptions, wholeNumber } from '../chec
 import { T5 } from '../families/t5';
 import { Grammars, type Constraint } from '../grammar/grammars';
 import { MODEL, type PretrainedModel } from '../model';
-import { MESSAGES, TOKENIZER, type ChatMessage, type Tokenizer } from '../tokenizer';
+import { MESSAGES, type ChatMessage } from '../messages';
+import { TOKENIZER, type Tokenizer } from '../tokenizer';
 import type { Piece } from './answer';
 import { Embedder } from './embedder';
 import { PagedRunner, type CacheOptions } from './paged-runner';

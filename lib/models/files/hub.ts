@@ -12,7 +12,6 @@ import {
 } from '@huggingface/hub';
 import { badFile, expect, kind, messageOf } from '../checks';
 import { decodeText, readIfThere, writeWhole } from './json';
-import type { Source } from './source';
 
 const COMMIT = /^[0-9a-f]{40}$/;
 const REVISION = kind<string>('a branch, a tag or a commit', (value) =>
@@ -67,17 +66,20 @@ async function* counted(
   if (done !== size) throw new Error(`${done} bytes came, of ${size}`);
 }
 
+/** Downloads those of the files that the repository has, and gives their folder. */
+type Fetch = (files: readonly string[]) => Promise<string>;
+
 /** Where the Hub cannot be reached, or with HF_HUB_OFFLINE, it gives what the cache has. */
-export async function openRepository(name: string, revision = 'main'): Promise<Source> {
+export async function openRepository(name: string, revision = 'main'): Promise<Fetch> {
   expect(name, 'revision', revision, REVISION);
   const root = join(getHFHubCachePath(), getRepoFolderName({ name, type: 'model' }));
   const [reference, access] = [join(root, 'refs', revision), await readAccess()];
-  const fromCache = async (why: string, cause?: unknown): Promise<Source> => {
+  const fromCache = async (why: string, cause?: unknown): Promise<Fetch> => {
     const commit = COMMIT.test(revision) ? revision : ((await readLine(reference)) ?? '');
     const folder = join(root, 'snapshots', commit);
     if (!COMMIT.test(commit) || !existsSync(folder))
       throw badFile(`${name} is not a folder, nor in the cache, and ${why}`, cause);
-    return { name, fetch: () => Promise.resolve(folder) };
+    return () => Promise.resolve(folder);
   };
   if (isSet('HF_HUB_OFFLINE')) return fromCache('HF_HUB_OFFLINE is set');
 
@@ -108,19 +110,14 @@ export async function openRepository(name: string, revision = 'main'): Promise<S
       throw new HubApiError(response.url, response.status, undefined, `status ${response.status}`);
     await writeWhole(join(folder, path), counted(path, sizes.get(path) as number, response.body));
   };
-  return {
-    name,
-    async fetch(files) {
-      for (const path of files.filter(
-        (file) => sizes.has(file) && !existsSync(join(folder, file)),
-      )) {
-        await download(path).catch((error: unknown) => {
-          throw badFile(`${path} of ${name} could not be downloaded: ${explain(error)}`, error);
-        });
-      }
-      if (revision !== commit && (await readLine(reference)) !== commit)
-        await writeWhole(reference, commit);
-      return folder;
-    },
+  return async (files) => {
+    for (const path of files.filter((file) => sizes.has(file) && !existsSync(join(folder, file)))) {
+      await download(path).catch((error: unknown) => {
+        throw badFile(`${path} of ${name} could not be downloaded: ${explain(error)}`, error);
+      });
+    }
+    if (revision !== commit && (await readLine(reference)) !== commit)
+      await writeWhole(reference, commit);
+    return folder;
   };
 }

@@ -47,7 +47,8 @@ export async function openSource(where: string, name: unknown, revision?: string
   if (found) throw badFile(`${given} is a file. Give the model's folder`);
   if (!HUB_NAME.test(given) || /--|\.\./.test(given))
     throw badFile(`the folder ${given} does not exist`);
-  return (await import('./hub.js')).openRepository(given, revision);
+  const { openRepository } = await import('./hub.js');
+  return { name: given, fetch: await openRepository(given, revision) };
 }
 
 export async function readFiles(

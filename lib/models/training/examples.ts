@@ -13,7 +13,8 @@ import {
 import { endTokensOf } from '../engine/request';
 import { T5 } from '../families/t5';
 import type { PretrainedModel } from '../model';
-import { MESSAGE, type ChatMessage, type Tokenizer } from '../tokenizer';
+import { MESSAGE, type ChatMessage } from '../messages';
+import type { Tokenizer } from '../tokenizer';
 import { rowsOf, type Data, type Row } from './rows';
 import { assistantSpans, isLearnedTurn } from './turns';
 

@@ -1,5 +1,6 @@
 // Finds the assistant's turns in a chat that a template has laid out.
-import type { ChatMessage, ChatOptions, Tokenizer } from '../tokenizer';
+import type { ChatMessage } from '../messages';
+import type { ChatOptions, Tokenizer } from '../tokenizer';
 
 /** Stands in for a turn's content, to show where the template puts it. */
 const MARK = '\ue000content\ue000';

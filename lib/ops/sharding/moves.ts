@@ -3,7 +3,7 @@ import { badArgument } from '../../backend/errors';
 import { axesOf, describeSplit, meshOf, sameSplit } from '../../backend/world/mesh';
 import type { Mesh, Sharding, Split } from '../../backend/world/mesh';
 import { job } from '../../backend/world/world';
-import type { AllReduce } from '../../core/autograd/pending-all-reduces';
+import type { AllReduce } from '../../core/autograd/history';
 import { ops } from '../../core/dispatch/registry';
 import { temporaries } from '../../core/scope';
 import { countOf } from '../../core/shape';
