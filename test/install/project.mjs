@@ -1,9 +1,13 @@
 // A user's project, outside the checkout.
 import assert from 'node:assert/strict';
 import { spawnSync } from 'node:child_process';
-import { mkdtempSync, realpathSync, rmSync } from 'node:fs';
+import { mkdtempSync, readFileSync, realpathSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
+import { ROOT } from '../support/process.mjs';
+
+const { version } = JSON.parse(readFileSync(join(ROOT, 'package.json'), 'utf8'));
+export const TARBALL = join(ROOT, 'build-release', `flashtrace-${version}.tgz`);
 
 /** This process's environment, less all that leads to the checkout or to its toolchains. */
 const OWN =

@@ -6,11 +6,9 @@ import { basename, dirname, join } from 'node:path';
 import { provide } from '../../scripts/support/toolchains.mjs';
 import { copyModel, fixture } from '../support/models.mjs';
 import { ROOT } from '../support/process.mjs';
-import { Project } from './project.mjs';
+import { Project, TARBALL } from './project.mjs';
 
 const read = (file) => readFileSync(join(ROOT, file), 'utf8');
-const { version } = JSON.parse(read('package.json'));
-const TARBALL = join(ROOT, 'build-release', `flashtrace-${version}.tgz`);
 const tool = (name) => join(ROOT, 'node_modules', '.bin', name);
 const which = (name) => execFileSync('which', [name], { encoding: 'utf8' }).trim();
 

@@ -3,11 +3,10 @@ import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { ROOT, runNode } from './process.mjs';
 
-export const samplesIn = (page) =>
+export const samplesIn = (page, language = 'js') =>
   Array.from(
-    readFileSync(join(ROOT, 'docs', page), 'utf8').matchAll(/```js\n(.*?)```/gs),
-    ([, code]) => code,
-  );
+    readFileSync(join(ROOT, 'docs', page), 'utf8').matchAll(/^```(\w*)\n(.*?)^```/gms),
+  ).flatMap(([, named, code]) => (named === language ? [code] : []));
 
 /** A sample that has an import starts a program, and the samples after it continue that. */
 export function programsIn(page) {

@@ -116,6 +116,7 @@ async function loadAdapted(
   if (origin)
     model.origin = {
       ...origin,
+      name: source.name,
       files: new Map([...origin.files, ...(await readFiles(source, COMPANION_FILES))]),
     };
   return model;
