@@ -1,4 +1,4 @@
-// Builds the release tarball, build-release/flashtrace-VERSION.tgz, with the three addons prebuilt.
+// Builds the release tarball, build-release/flashtrace-VERSION.tgz, with the addons prebuilt.
 // Its compilers come from conda-forge, and it rebuilds only what has changed.
 //
 //   --lenient  only warn if ptxas serialises wgmma, or spills in a Hopper kernel
@@ -15,31 +15,39 @@ import { provide } from './support/toolchains.mjs';
 const MAX_BYTES = 60e6;
 const OUT = 'build-release';
 const PACKAGE = join(OUT, 'package');
-const PREBUILDS = 'prebuilds/linux-x64';
 const EXPORTS = 'scripts/support/exports.map';
 // The systems of the glibc floor have a libstdc++ that is older than any of these compilers'.
 const LINK_FLAGS = `-static-libstdc++ -static-libgcc -Wl,--version-script=${join(ROOT, EXPORTS)}`;
 
 const { values: flags } = parseArgs({ options: { lenient: { type: 'boolean' } } });
 const megabytes = (file) => `${(statSync(file).size / 1e6).toFixed(1)} MB`;
-const gnu = (tool) => join(provide('gcc'), 'bin', `x86_64-conda-linux-gnu-${tool}`);
+const TARGETS = {
+  x64: { toolchain: 'gcc', machine: 'x86_64', backends: ['cpu', 'cuda', 'hip'] },
+  arm64: { toolchain: 'gcc-arm64', machine: 'aarch64', backends: ['cpu', 'cuda'] },
+};
+
+function gnu(tool, arch) {
+  const { toolchain, machine } = TARGETS[arch];
+  return join(provide(toolchain), 'bin', `${machine}-conda-linux-gnu-${tool}`);
+}
 
 /** prebuildify starts by deleting build/, so it works in a folder of its own. */
-function prebuildCpu(folder) {
-  const env = { CC: gnu('gcc'), CXX: gnu('g++'), AR: gnu('ar'), LDFLAGS: LINK_FLAGS };
+function prebuildCpu(folder, arch) {
+  const [CC, CXX, AR] = ['gcc', 'g++', 'ar'].map((tool) => gnu(tool, arch));
+  const env = { CC, CXX, AR, LDFLAGS: LINK_FLAGS };
   const prebuildify = () => {
     rmSync(folder, { recursive: true, force: true });
     for (const path of [...SOURCES.cpu, 'package.json'])
       cpSync(path, join(folder, path), { recursive: true });
     symlinkSync(resolve('node_modules'), join(folder, 'node_modules'));
-    const args = ['--napi', '--target', process.versions.node];
+    const args = ['--napi', '--arch', arch, '--target', process.versions.node];
     run(resolve('node_modules/.bin/prebuildify'), args, CPU_REMEDY, {
       cwd: folder,
       env: { ...env, ...nodeHeaders(), JOBS },
     });
   };
-  const sources = [...SOURCES.cpu, EXPORTS, join(provide('gcc'), '.stamp')];
-  step('Building the CPU addon', folder, sources, prebuildify, JSON.stringify(env));
+  const sources = [...SOURCES.cpu, EXPORTS, join(provide(TARGETS[arch].toolchain), '.stamp')];
+  step(`Building the CPU addon for ${arch}`, folder, sources, prebuildify, JSON.stringify(env));
 }
 
 function cmakeOptions(settings) {
@@ -57,26 +65,41 @@ function prebuildHip(folder) {
   buildHip(folder, { rocm, ...cmakeOptions({ CMAKE_CXX_COMPILER: join(rocm, 'bin/clang++') }) });
 }
 
-function prebuildCuda(folder) {
+/** CUDA's headers are the same on every processor, so nvcc keeps its own and needs only a runtime. */
+function crossToArm() {
+  const runtime = join(provide('gcc-arm64'), 'nvidia/cuda_runtime/lib');
+  return {
+    CMAKE_SYSTEM_NAME: 'Linux',
+    CMAKE_SYSTEM_PROCESSOR: 'aarch64',
+    CMAKE_CUDA_FLAGS: `--target-directory=x86_64-linux -L${runtime}`,
+  };
+}
+
+function prebuildCuda(folder, arch) {
   const cuda = provide('cuda');
   const include = join(cuda, 'targets/x86_64-linux/include');
-  console.error('Building the CUDA addon…');
+  console.error(`Building the CUDA addon for ${arch}…`);
   buildCuda(folder, {
     nvcc: join(cuda, 'bin/nvcc'),
     chips: '75;80;90;100;120;ptx',
     strict: !flags.lenient,
     ...cmakeOptions({
-      CMAKE_CXX_COMPILER: gnu('g++'),
-      CMAKE_CUDA_HOST_COMPILER: gnu('g++'),
+      CMAKE_CXX_COMPILER: gnu('g++', arch),
+      CMAKE_CUDA_HOST_COMPILER: gnu('g++', arch),
       CUBLASLT_INCLUDE: include,
       NVRTC_INCLUDE: include,
+      ...(arch === 'arm64' && crossToArm()),
     }),
   });
 }
 
 /** node-gyp-build takes any addon that lies beside the CPU's for it, so the others lie apart. */
 const ADDONS = {
-  cpu: { build: prebuildCpu, built: `${PREBUILDS}/flashtrace.node`, packed: 'flashtrace.node' },
+  cpu: {
+    build: prebuildCpu,
+    built: 'prebuilds/linux-*/flashtrace.node',
+    packed: 'flashtrace.node',
+  },
   cuda: {
     build: prebuildCuda,
     built: 'Release/flashtrace_cuda.node',
@@ -86,7 +109,6 @@ const ADDONS = {
     build: prebuildHip,
     built: 'Release/flashtrace_hip.node',
     packed: 'gpu/flashtrace_hip.node',
-    runtime: 'libamdhip64.so.6',
   },
 };
 
@@ -108,15 +130,28 @@ function stage() {
   writeFileSync(join(PACKAGE, 'package.json'), `${JSON.stringify(manifest, null, 2)}\n`);
 }
 
-function stageAddon(backend, { built, packed, runtime }) {
-  const file = join(PACKAGE, PREBUILDS, packed);
-  cpSync(join(OUT, backend, built), file);
+const patchelf = (...args) => run(join(provide('gcc'), 'bin/patchelf'), args);
+const hipRuntime = (major) => `libamdhip64.so.${major}`;
+const folderOf = (backend, arch) => join(OUT, arch, backend);
+
+function stageAddon(backend, arch) {
+  const { built, packed } = ADDONS[backend];
+  const file = join(PACKAGE, `prebuilds/linux-${arch}`, packed);
+  cpSync(join(folderOf(backend, arch), built.replace('*', arch)), file);
   // conda-forge's g++ always writes its own folder there. Only setting it wipes the text.
-  for (const args of [['--set-rpath', ''], ['--remove-rpath']])
-    run(join(provide('gcc'), 'bin/patchelf'), [...args, file]);
-  run(gnu('strip'), ['--strip-all', file]);
-  const glibc = auditAddon(file, { readelf: gnu('readelf'), runtime });
-  console.error(`${backend} addon: ${megabytes(file)}, needs glibc ${glibc}`);
+  patchelf('--set-rpath', '', file);
+  patchelf('--remove-rpath', file);
+  run(gnu('strip', arch), ['--strip-all', file]);
+  const audit = (staged, runtime) => {
+    const glibc = auditAddon(staged, { readelf: gnu('readelf', arch), runtime });
+    console.error(`${relative(PACKAGE, staged)}: ${megabytes(staged)}, needs glibc ${glibc}`);
+  };
+  if (backend !== 'hip') return audit(file);
+  // ROCm 7's runtime has another name, and every symbol that the addon uses, at the same version.
+  const second = file.replace(/\.node$/, '_rocm7.node');
+  patchelf('--replace-needed', hipRuntime(6), hipRuntime(7), '--output', second, file);
+  audit(file, hipRuntime(6));
+  audit(second, hipRuntime(7));
 }
 
 function pack() {
@@ -137,8 +172,11 @@ main(() => {
     );
   installDependencies();
   compileTypeScript();
-  for (const [backend, { build }] of Object.entries(ADDONS)) build(join(OUT, backend));
+  const addons = Object.entries(TARGETS).flatMap(([arch, { backends }]) =>
+    backends.map((backend) => [backend, arch]),
+  );
+  for (const [backend, arch] of addons) ADDONS[backend].build(folderOf(backend, arch), arch);
   stage();
-  for (const [backend, addon] of Object.entries(ADDONS)) stageAddon(backend, addon);
+  for (const [backend, arch] of addons) stageAddon(backend, arch);
   pack();
 });

@@ -95,11 +95,23 @@ function gpuAddonFile(backend: BackendName): string {
 
 export const GPU_ADDON_FILES = { cuda: gpuAddonFile('cuda'), hip: gpuAddonFile('hip') };
 
+/** An addon links one major version of ROCm, so the release has a second one beside that for ROCm 6. */
+function forRocm7(): string | undefined {
+  return [GPU_ADDON_FILES.hip.replace(/\.node$/, '_rocm7.node')].find(existsSync);
+}
+
+const LACKS_ROCM = /^libamdhip64\.so\.(\d+): cannot open/;
+
 function loadAddon(backend: BackendName): unknown {
   if (backend === 'cpu') return (load('node-gyp-build') as (root: string) => unknown)(ROOT);
   const file = GPU_ADDON_FILES[backend];
   if (!existsSync(file)) throw new Error(whyAbsent(backend));
-  return load(file);
+  try {
+    return load((backend === 'hip' && forRocm7()) || file);
+  } catch (error) {
+    if (forRocm7() && LACKS_ROCM.test((error as Error).message)) return load(file);
+    throw error;
+  }
 }
 
 const REMEDIES: Record<BackendName, string> = {
@@ -109,9 +121,9 @@ const REMEDIES: Record<BackendName, string> = {
 };
 
 function remedyFor(backend: BackendName, reason: string): string {
-  const runtime = /^libamdhip64\.so\.(\d+): cannot open/.exec(reason);
+  const runtime = LACKS_ROCM.exec(reason);
   if (!runtime) return REMEDIES[backend];
-  return `It needs ROCm ${runtime[1]} on the loader's path. For another version, run "npm run build -- --hip" in ${ROOT}`;
+  return `It needs ROCm ${forRocm7() ? '6 or 7' : runtime[1]} on the loader's path. For another version, run "npm run build -- --hip" in ${ROOT}`;
 }
 
 /** `explain` gives a sentence to add to an addon's `DISTRIBUTED` error, which names the rank at fault. */

@@ -13,4 +13,6 @@ set(options -includehip/hip_runtime.h)
 list(APPEND options -ffp-contract=on)
 # Or a float's atomicAdd is a loop of exchanges. The instruction is safe in memory from hipMalloc.
 list(APPEND options -munsafe-fp-atomics)
+# Newer compilers default to a version that ROCm 6.2 cannot load.
+list(APPEND options -mcode-object-version=5)
 set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE HIP COMPILE_OPTIONS "${options}")

@@ -17,9 +17,10 @@ gpu::Release gpu::runtime_release() {
 std::string gpu::architecture_of(const Properties& properties) {
   // Features follow the name, as in gfx90a:sramecc+:xnack-. Code that names none runs with any.
   const std::string chip(properties.gcnArchName, std::strcspn(properties.gcnArchName, ":"));
-  if (chip == "gfx90a" || chip == "gfx942") return chip;
+  if (chip == "gfx90a" || chip == "gfx942" || chip == "gfx950") return chip;
   throw Error("NOT_SUPPORTED", "the ", properties.name, " is a ", chip,
-              ", and the 'hip' backend needs a gfx90a (MI200) or a gfx942 (MI300)");
+              ", and the 'hip' backend needs a gfx90a (MI200), a gfx942 (MI300) or a "
+              "gfx950 (MI350)");
 }
 
 int count_devices() {

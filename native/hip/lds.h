@@ -2,7 +2,7 @@
 
 namespace ft::gpu {
 
-// A compute unit's shared memory, all of which a kernel may have without asking.
+// The shared memory that a kernel may have on every chip, without asking. gfx950 has more.
 inline constexpr int kLdsBytes = 64 << 10;
 
 }  // namespace ft::gpu

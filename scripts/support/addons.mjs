@@ -2,7 +2,7 @@
 import { existsSync, mkdirSync, rmSync } from 'node:fs';
 import { createRequire } from 'node:module';
 import { join } from 'node:path';
-import { BuildError, JOBS, run } from './steps.mjs';
+import { answers, BuildError, JOBS, run } from './steps.mjs';
 
 const SHARED = ['native/common', 'native/binding', 'native/sources.json'];
 
@@ -52,11 +52,23 @@ export function buildHip(folder, { rocm, clang: chosen, settings, env }) {
   const bitcode = within('amdgcn/bitcode', 'lib/amdgcn/bitcode');
   if (!clang)
     throw new BuildError(`${rocm} has no clang++. Install ROCm (6.2 or later), or set ROCM_PATH.`);
+  // ROCm's clang knows gfx950 from 6.4 on.
+  const chips = ['gfx90a', 'gfx942', 'gfx950'].filter((chip) =>
+    answers(
+      clang,
+      '--target=amdgcn-amd-amdhsa',
+      `-mcpu=${chip}`,
+      '-nogpulib',
+      '-E',
+      '-xc',
+      '/dev/null',
+    ),
+  );
   const all = {
     FLASHTRACE_BACKEND: 'hip',
     CMAKE_HIP_COMPILER: clang,
     CMAKE_HIP_COMPILER_ROCM_ROOT: rocm,
-    CMAKE_HIP_ARCHITECTURES: 'gfx90a;gfx942',
+    CMAKE_HIP_ARCHITECTURES: chips.join(';'),
     CMAKE_HIP_FLAGS: `--rocm-path=${rocm}${bitcode ? ` --rocm-device-lib-path=${bitcode}` : ''}`,
     ...settings,
   };

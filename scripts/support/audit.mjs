@@ -3,7 +3,7 @@ import { readFileSync } from 'node:fs';
 import { BuildError, ROOT, run } from './steps.mjs';
 import { GLIBC_FLOOR } from './toolchains.mjs';
 
-const GLIBC = /^(lib(c|m|dl|rt|pthread)|ld-linux-x86-64)\.so\.\d$/;
+const GLIBC = /^(lib(c|m|dl|rt|pthread)|ld-linux-(x86-64|aarch64))\.so\.\d$/;
 const ENTRY_POINT = /^(napi_register_module|node_api_module_get_api_version)_v\d+$/;
 
 const byVersion = (a, b) => a.localeCompare(b, 'en', { numeric: true });

@@ -8,7 +8,7 @@ import { FLOATS } from '../../selftest/problems.mjs';
 import { everyStepSources } from '../support/bodies.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { everyVerbSources, modulesOf } from '../support/fusion.mjs';
-import { assertSoundAttention, CHIPS, kernelsIn, withHip } from '../support/hip.mjs';
+import { assertSoundAttention, kernelsIn, RTC_CHIPS, withHip } from '../support/hip.mjs';
 
 function problemOf(dtype, queries, dim) {
   const k = ft.zeros([1, 300, 2, dim], { dtype });
@@ -22,7 +22,7 @@ function problemOf(dtype, queries, dim) {
   return { ...moddedProblem(tensors, mods), path: 'portable-mfma' };
 }
 
-for (const architecture of CHIPS) {
+for (const architecture of RTC_CHIPS) {
   withHip(`hipRTC, for ${architecture},`, () => {
     const target = { backend: 'hip', architecture };
     const kernelsOf = (sources) =>

@@ -80,8 +80,29 @@ describe('an install from the tarball', () => {
       LD_LIBRARY_PATH: join(ROCM_PATH, 'lib'),
     });
     assert.ok(libraries.find(({ name }) => name === 'hipRTC').available);
-    if (!existsSync('/opt/rocm')) assert.match(project.backend('hip').reason, /needs ROCm 6/);
+    if (!existsSync('/opt/rocm')) assert.match(project.backend('hip').reason, /needs ROCm 6 or 7/);
   });
+
+  it("has a HIP addon that loads with a runtime of ROCm 7's name", () => {
+    const [lib, renamed] = [join(provide('hip'), 'lib'), project.path('rocm7', 'libamdhip64.so.7')];
+    cpSync(join(lib, 'libamdhip64.so.6'), renamed, { dereference: true });
+    const patchelf = (...args) => execFileSync(join(provide('gcc'), 'bin/patchelf'), args);
+    patchelf('--set-soname', basename(renamed), renamed);
+    patchelf('--set-rpath', lib, renamed);
+    const { libraries } = project.backend('hip', { LD_LIBRARY_PATH: `${dirname(renamed)}:${lib}` });
+    assert.equal(libraries.find(({ name }) => name === 'HIP runtime').path, renamed);
+  });
+
+  for (const arch of ['x64', 'arm64'])
+    it(`has code for every NVIDIA chip on ${arch}`, () => {
+      const addon = `node_modules/flashtrace/prebuilds/linux-${arch}/gpu/flashtrace_cuda.node`;
+      const listed = project.printedBy(join(provide('cuobjdump'), 'bin/cuobjdump'), [
+        '-lelf',
+        addon,
+      ]);
+      const chips = [...new Set(listed.match(/(?<=\.sm_)\w+/g))];
+      assert.deepEqual(chips.sort(), ['100', '120', '75', '80', '90', '90a']);
+    });
 
   describe("NVIDIA's libraries", () => {
     const [COMMAND, TARGET] = /pip install --target ~\/(\S+).*/.exec(read('README.md'));

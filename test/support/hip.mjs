@@ -6,7 +6,9 @@ import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { addonFor } from '../../dist/backend/addon.js';
 
-export const CHIPS = ['gfx90a', 'gfx942'];
+/** The hipRTC that CI has is of ROCm 6.3, which does not know gfx950. */
+export const RTC_CHIPS = ['gfx90a', 'gfx942'];
+export const CHIPS = [...RTC_CHIPS, 'gfx950'];
 
 function isThere() {
   try {
@@ -74,6 +76,7 @@ export function kernelsIn(object) {
 const MFMA = {
   gfx90a: { float32: '16x16x4f32', float16: '16x16x16f16', bfloat16: '16x16x16bf16_1k' },
   gfx942: { float32: '16x16x4_f32', float16: '16x16x16_f16', bfloat16: '16x16x16_bf16' },
+  gfx950: { float32: '16x16x4_f32', float16: '16x16x16_f16', bfloat16: '16x16x16_bf16' },
 };
 
 /**

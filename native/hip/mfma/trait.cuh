@@ -1,5 +1,5 @@
-// The MMA trait for the matrix cores of gfx90a and gfx942. gpu/attention/portable/tiles.cuh states
-// the interface.
+// The MMA trait for the matrix cores of gfx90a, gfx942 and gfx950. gpu/attention/portable/tiles.cuh
+// states the interface.
 //
 // In a 16 x 16 x 16 MFMA, lane 16 g + r holds A[r][4g + e], B[4g + e][r] and D[4g + e][r], for e
 // from 0 to 3. So D lies as B does, and could not be the next product's A. Swapping the operands
