@@ -69,7 +69,7 @@ struct CrossEntropyBackwardBody {
   template <class Team>
   FT_DEVICE void operator()(const Team& team) const {
     const int32_t target = kernel.targets[team.row];
-    const bool counts = target != kernel.ignore_index && target >= 0 && target < kernel.columns;
+    const bool counts = target != kernel.ignore_index;
     const float lse = kernel.lse[team.row], residual = kernel.residuals[team.row];
     const float grad = kernel.d_losses[team.row];
     team.each([&](int64_t column, int64_t index) {

@@ -26,7 +26,7 @@ import { LOSS_OPTIONS, reduced, type LossOptions } from './losses';
 
 const INT32 = numberThat('a whole number that fits int32', fitsInt32);
 
-const crossEntropyBackward = register({
+export const crossEntropyBackward = register({
   name: 'crossEntropyBackward',
   schema: {
     grad: 'tensor',
@@ -60,7 +60,7 @@ function recordedGradient(
 }
 
 /** Gives each row's loss, and for the backward pass its log-sum-exp and what rounding took from that. */
-const crossEntropyOp = register({
+export const crossEntropyOp = register({
   name: 'crossEntropy',
   schema: { logits: 'tensor', targets: 'tensor', ignoreIndex: INT32 },
   prepare: ({ logits, targets }) => ({ logits: dense(logits), targets: dense(targets) }),
@@ -104,7 +104,7 @@ export interface ClassLossOptions extends LossOptions {
 }
 
 const CLASS_LOSS_OPTIONS = { ...LOSS_OPTIONS, ignoreIndex: INT32, weight: KINDS.tensor };
-const CROSS_ENTROPY_OPTIONS = { ...CLASS_LOSS_OPTIONS, labelSmoothing: SHARE };
+export const CROSS_ENTROPY_OPTIONS = { ...CLASS_LOSS_OPTIONS, labelSmoothing: SHARE };
 
 function expectClasses(name: string, key: string, x: Tensor, weight: Tensor | undefined): number {
   const classes = floatOperand(name, key, x).shape.at(-1) ?? 0;
@@ -114,14 +114,14 @@ function expectClasses(name: string, key: string, x: Tensor, weight: Tensor | un
 }
 
 /** How much each target counts, in float32. */
-function weightsOf(targets: Tensor, ignoreIndex: number, weight: Tensor): Tensor {
+export function weightsOf(targets: Tensor, ignoreIndex: number, weight: Tensor): Tensor {
   const isIgnored = targets.eq(ignoreIndex);
   const weights = embedding(targets.maskedFill(isIgnored, 0), weight.to('float32').unsqueeze(1));
   return weights.squeeze(-1).maskedFill(isIgnored, 0);
 }
 
 /** A mean is over what the targets count for. */
-function overTargets(losses: Tensor, targets: Tensor, options: ClassLossOptions): Tensor {
+export function overTargets(losses: Tensor, targets: Tensor, options: ClassLossOptions): Tensor {
   const { ignoreIndex = -100, reduction = 'mean', weight } = options;
   if (reduction !== 'mean') return reduction === 'none' ? losses : losses.sum();
   const counts = weight ? weightsOf(targets, ignoreIndex, weight) : targets.ne(ignoreIndex);

@@ -69,11 +69,11 @@ inline void run(Context& context, const CrossEntropyBackward& loss) {
   for_each_row(context, loss, [&](int64_t row, const float* x, float* spare) {
     float* const dx = destination(loss.dx, row * columns, spare);
     const int32_t target = loss.targets[row];
-    if (target == loss.ignore_index || target < 0 || target >= columns) {
+    if (target == loss.ignore_index) {
       fill(dx, columns, 0.f);
     } else {
       exponentiate(dx, x, loss.lse[row], columns, loss.residuals[row]);
-      dx[target] -= 1.f;
+      if (target >= 0 && target < columns) dx[target] -= 1.f;
       scale_line(dx, loss.d_losses[row], columns);
     }
     commit(loss.dx, row * columns, columns, dx);

@@ -1,0 +1,247 @@
+// An output layer and its cross-entropy together, a block of classes at a time. The backward pass
+// computes each block's logits again, and so needs one product more than the two ops apart.
+import { badArgument } from '../../backend/errors';
+import { recordFunction } from '../../core/autograd/custom-gradient';
+import { vjp } from '../../core/autograd/grad';
+import { recomputing } from '../../core/autograd/recomputation';
+import { expectDtype, expectShape, KINDS, readOptions } from '../../core/checks';
+import { mode, withMode } from '../../core/mode';
+import { temporaries } from '../../core/scope';
+import type { Tensor } from '../../core/tensor';
+import { empty, ones } from '../creation';
+import { stack } from '../layout/copies';
+import { where } from '../pointwise/binary';
+import { linear } from '../products/matmul';
+import { expectLayout, floatOperand, operand } from '../shared/operands';
+import { lowered } from '../shared/precision';
+import {
+  CROSS_ENTROPY_OPTIONS,
+  crossEntropy,
+  crossEntropyBackward,
+  crossEntropyOp,
+  overTargets,
+  weightsOf,
+  type ClassLossOptions,
+} from './cross-entropy';
+
+export interface LinearCrossEntropyOptions extends ClassLossOptions {
+  labelSmoothing?: number;
+  /** Turns each logit x into `softcap * tanh(x / softcap)`. 0, the default, is none. */
+  softcap?: number;
+}
+
+const NAME = 'linearCrossEntropy';
+
+/** A block is a sixteenth of the classes, or fewer if it would have more logits than this. */
+const MAX_BLOCK_LOGITS = 2 ** 26;
+/** Products are fastest on whole tiles. */
+const BLOCK_UNIT = 128;
+
+/** For the kernels: targets that no class has, however a block shifts the others. */
+const [IGNORED, NO_CLASS] = [-(2 ** 31), 2 ** 31 - 1];
+
+interface Block {
+  readonly start: number;
+  readonly size: number;
+}
+
+interface Settings {
+  readonly blocks: readonly Block[];
+  readonly ignoreIndex: number;
+  readonly labelSmoothing: number;
+  readonly softcap: number;
+}
+
+/** `[rows, width]`, `[classes, width]`, `[rows]` and float32 `[classes]`. */
+type Operands = readonly [hidden: Tensor, weight: Tensor, targets: Tensor, classWeights: Tensor];
+
+function blocksOf(rows: number, classes: number): Block[] {
+  const most = Math.min(classes / 16, MAX_BLOCK_LOGITS / rows);
+  const size = Math.max(Math.floor(most / BLOCK_UNIT), 1) * BLOCK_UNIT;
+  return Array.from({ length: Math.ceil(classes / size) }, (_, i) => ({
+    start: i * size,
+    size: Math.min(size, classes - i * size),
+  }));
+}
+
+const partOf = (x: Tensor, { start, size }: Block): Tensor => x.narrow(0, start, size);
+
+/** `weight` is converted here, so that autocast never holds a copy of the whole. */
+function logitsOf(hidden: Tensor, weight: Tensor, softcap: number): Tensor {
+  return temporaries(() => {
+    const logits = linear(hidden, weight.to(hidden.dtype));
+    return softcap ? logits.div(softcap).tanh().mul(softcap) : logits;
+  });
+}
+
+/** Each row's loss, and its log-sum-exp as the sum of a large part and a small one. */
+function forward([hidden, weight, targets, classWeights]: Operands, settings: Settings): Tensor[] {
+  const { blocks, ignoreIndex, labelSmoothing, softcap } = settings;
+  const targetWeights = weightsOf(targets, ignoreIndex, classWeights);
+  const parts = blocks.map((block) =>
+    temporaries(() => {
+      const logits = logitsOf(hidden, partOf(weight, block), softcap);
+      const isOwn = targets.ge(block.start).and(targets.lt(block.start + block.size));
+      const own = where(isOwn, targets, block.start).sub(block.start);
+      const [loss, lse, residual] = crossEntropyOp({ logits, targets: own, ignoreIndex: IGNORED });
+      if (!labelSmoothing) return [isOwn, loss, lse, residual];
+      const byClass = lse.unsqueeze(1).sub(logits).mul(partOf(classWeights, block));
+      return [isOwn, loss, lse, residual, byClass.sum(1)];
+    }),
+  );
+  const [isOwn, losses, lses, residuals, spreads] = parts[0].map((_, i) =>
+    stack(parts.map((part) => part[i])),
+  );
+  const peak = lses.max(0);
+  const logShares = lses.sub(peak).add(residuals);
+  const rest = logShares.exp().sum(0).log();
+  let loss = where(isOwn, losses.add(rest.sub(logShares)), 0)
+    .sum(0)
+    .mul(targetWeights);
+  if (labelSmoothing) {
+    const totals = stack(
+      blocks.map((block) => partOf(classWeights, block).sum([0], { keepdim: true })),
+    );
+    const spread = spreads.add(peak.sub(lses).add(rest).mul(totals)).sum(0);
+    loss = loss.mul(1 - labelSmoothing).add(spread.mul(labelSmoothing / weight.shape[0]));
+  }
+  return [loss.maskedFill(targets.eq(ignoreIndex), 0), peak, rest];
+}
+
+/** Gives the function from a block's logits to their gradient. */
+function logitGradients(
+  grad: Tensor,
+  [, , targets, classWeights, lse, residuals]: readonly Tensor[],
+  { ignoreIndex, labelSmoothing, softcap }: Settings,
+): (logits: Tensor, block: Block) => Tensor {
+  const isIgnored = targets.eq(ignoreIndex);
+  const ofTarget = grad.mul(weightsOf(targets, ignoreIndex, classWeights)).mul(1 - labelSmoothing);
+  const ofAll = grad.maskedFill(isIgnored, 0).mul(labelSmoothing);
+  return (logits, block) => {
+    const term = (of: Tensor, classes: Tensor): Tensor => {
+      const own = where(isIgnored, IGNORED, classes);
+      return crossEntropyBackward({
+        grad: of,
+        logits,
+        targets: own,
+        lse,
+        residuals,
+        ignoreIndex: IGNORED,
+      });
+    };
+    let result = term(ofTarget, targets.maskedFill(isIgnored, 0).sub(block.start));
+    if (labelSmoothing) {
+      const shares = partOf(classWeights, block).div(classWeights.shape[0]);
+      result = result
+        .to('float32')
+        .add_(term(ofAll.mul(classWeights.mean()), targets.newFull(targets.shape, NO_CLASS)))
+        .sub_(ofAll.unsqueeze(1).mul(shares))
+        .to(logits.dtype);
+    }
+    return softcap ? result.mul_(logits.div(softcap).square().neg().add(1)) : result;
+  };
+}
+
+function backward(
+  grad: Tensor,
+  saved: readonly Tensor[],
+  needed: readonly boolean[],
+  settings: Settings,
+): (Tensor | undefined)[] {
+  const [hidden, weight] = saved;
+  const { dtype, device } = weight;
+  const gradientOf = logitGradients(grad, saved, settings);
+  const dHidden = needed[0] ? hidden.newFull(hidden.shape, 0).to('float32') : undefined;
+  const dWeight = needed[1] ? empty(weight.shape, { dtype, device }) : undefined;
+  for (const block of settings.blocks) {
+    temporaries(() => {
+      const rows = partOf(weight, block).to(hidden.dtype);
+      const dLogits = gradientOf(logitsOf(hidden, rows, settings.softcap), block);
+      dHidden?.add_(dLogits.matmul(rows));
+      if (dWeight) partOf(dWeight, block).copy_(dLogits.transpose(0, 1).matmul(hidden));
+    });
+  }
+  return [dHidden, dWeight];
+}
+
+/** For a backward pass that is itself recorded, which would keep every block anyway. */
+function recordedBackward(
+  grad: Tensor,
+  [hidden, weight, targets, classWeights]: readonly Tensor[],
+  needed: readonly boolean[],
+  { ignoreIndex, labelSmoothing, softcap }: Settings,
+): (Tensor | undefined)[] {
+  // Views, so that the pass stops at each even where one was computed from the other.
+  const inputs = [hidden, weight].map((input) => input.view(input.shape));
+  const options = { ignoreIndex, labelSmoothing, weight: classWeights, reduction: 'none' } as const;
+  const losses = crossEntropy(logitsOf(inputs[0], inputs[1], softcap), targets, options);
+  return inputs.map((input, i) =>
+    needed[i] ? vjp([losses], [grad], [input], true)[0] : undefined,
+  );
+}
+
+function expectOperands(hidden: Tensor, weight: Tensor, targets: Tensor, weights?: Tensor): void {
+  floatOperand(NAME, 'hidden', hidden);
+  floatOperand(NAME, 'weight', weight, hidden);
+  const [classes, width] = weight.shape;
+  expectLayout(NAME, 'weight', weight, weight.ndim === 2 && classes > 0, '[classes, width]');
+  expectLayout(
+    NAME,
+    'hidden',
+    hidden,
+    hidden.shape.at(-1) === width,
+    `[..., ${width}], as weight is`,
+  );
+  if (!mode.autocast) expectDtype(NAME, 'hidden', hidden, weight.dtype, 'weight');
+  expectDtype(NAME, 'targets', operand(NAME, 'targets', targets, hidden), 'int32');
+  expectShape(NAME, 'targets', targets, hidden.shape.slice(0, -1), 'one for each row of hidden');
+  const option = 'options.weight';
+  if (weights) expectShape(NAME, option, floatOperand(NAME, option, weights, hidden), [classes]);
+  if (weights?.requiresGrad && mode.grad)
+    throw badArgument(NAME, option, 'a tensor without requiresGrad', weights, 'AUTOGRAD');
+  for (const [name, given] of Object.entries({ hidden, weight, targets, [option]: weights }))
+    if (given?.sharding)
+      throw badArgument(NAME, name, 'a tensor that is not sharded', given, 'NOT_SUPPORTED');
+}
+
+/**
+ * `crossEntropy(linear(hidden, weight), targets, options)` for int32 targets, without ever holding
+ * the whole logits. It holds a sixteenth of them or less, and at most 2²⁶. That costs one more
+ * matrix product in the backward pass. Under `createGraph` and `jvp` it does hold them all.
+ */
+export function linearCrossEntropy(
+  hidden: Tensor,
+  weight: Tensor,
+  targets: Tensor,
+  options?: LinearCrossEntropyOptions,
+): Tensor {
+  const given = readOptions(NAME, options, {
+    ...CROSS_ENTROPY_OPTIONS,
+    softcap: KINDS.nonNegative,
+  });
+  const { ignoreIndex = -100, labelSmoothing = 0, softcap = 0 } = given;
+  expectOperands(hidden, weight, targets, given.weight);
+  const [rows, [classes, width]] = [targets.numel(), weight.shape];
+  const settings = { blocks: blocksOf(rows, classes), ignoreIndex, labelSmoothing, softcap };
+  return temporaries(() => {
+    const operands = [
+      lowered(hidden).reshape([rows, width]),
+      weight,
+      targets.reshape([rows]),
+      given.weight?.to('float32') ?? ones([classes], { device: weight.device }),
+    ] as const;
+    const [losses, ...lse] = withMode({ grad: false, autocast: undefined }, () =>
+      forward(operands, settings),
+    );
+    recordFunction(NAME, [...operands, ...lse], [losses], derivativeOf(settings), false);
+    return overTargets(losses.view(targets.shape), targets, given);
+  });
+}
+
+// A function of its own, so that the closure holds no tensor.
+function derivativeOf(settings: Settings): Parameters<typeof recordFunction>[3] {
+  return ([grad], saved, _, needed) =>
+    recomputing(() =>
+      (mode.grad ? recordedBackward : backward)(grad as Tensor, saved, needed, settings),
+    );
+}
