@@ -1,8 +1,8 @@
 // `flashtrace generate`: one answer to a prompt, or a chat in the terminal.
 import { createInterface } from 'node:readline';
-import { Engine, loadModel, type ChatMessage, type GenerateOptions, type Prompt } from '../models';
+import { Engine, type ChatMessage, type GenerateOptions, type Prompt } from '../models';
 import { GENERATE_OPTIONS as KINDS } from '../models/engine/request';
-import { readModelFlags, tokenizerFor, usageOf } from './model-flags';
+import { modelFor, QUANTIZE_FLAG, readModelFlags, tokenizerFor, usageOf } from './model-flags';
 import { badFlag, UsageError } from './usage';
 
 const NUMBERS = {
@@ -19,6 +19,7 @@ const OTHERS = {
   '--system TEXT': "the chat's system message",
   '--raw': 'go on from PROMPT as plain text, with no chat template',
   '--stop TEXT': 'end an answer before this',
+  ...QUANTIZE_FLAG,
 };
 
 const USAGE = usageOf(
@@ -86,7 +87,7 @@ export async function generateCommand(args: string[]): Promise<void> {
     );
   const [name, ...prompts] = positionals;
   const { system, stop } = values as Record<string, string | undefined>;
-  const model = await loadModel(name, loading());
+  const model = await modelFor('generate', name, values, loading());
   const tokenizer = await tokenizerFor(name, values);
   const chats = tokenizer.chatTemplate !== undefined && !values.raw;
   if (system !== undefined && !chats)

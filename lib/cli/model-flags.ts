@@ -1,8 +1,16 @@
 // What the commands that take a pretrained model share in reading their arguments.
 import * as ft from '..';
 import type { Check } from '../core/checks';
-import { loadTokenizer, type LoadModelOptions, type Tokenizer } from '../models';
+import {
+  loadModel,
+  loadTokenizer,
+  quantize,
+  type LoadModelOptions,
+  type PretrainedModel,
+  type Tokenizer,
+} from '../models';
 import { KINDS } from '../models/checks';
+import { FORMAT } from '../models/quantized/quantize';
 import { readText } from './train/corpus';
 import { badFlag, deviceFlag, numberFlag, splitArguments, type Arguments } from './usage';
 
@@ -27,6 +35,22 @@ export function dtypeFlag(
   const dtype = values[name];
   if (dtype === undefined || KINDS.dtype.test(dtype)) return dtype;
   throw badFlag(command, `--${name}`, KINDS.dtype.expected, dtype);
+}
+
+export const QUANTIZE_FLAG = {
+  '--quantize W': 'rounds the weights to int4 or float8_e4m3 once they are loaded',
+};
+
+/** For the commands that have `QUANTIZE_FLAG`. */
+export async function modelFor(
+  command: string,
+  name: string,
+  { quantize: weights }: Arguments['values'],
+  options: LoadModelOptions,
+): Promise<PretrainedModel> {
+  if (weights === undefined) return loadModel(name, options);
+  if (!FORMAT.test(weights)) throw badFlag(command, '--quantize', FORMAT.expected, weights);
+  return quantize(await loadModel(name, options), { weights });
 }
 
 export async function tokenizerFor(model: string, values: Arguments['values']): Promise<Tokenizer> {

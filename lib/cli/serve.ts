@@ -1,11 +1,11 @@
 // `flashtrace serve`: a pretrained model behind OpenAI's protocol.
-import { Engine, loadModel } from '../models';
+import { Engine } from '../models';
 import { KINDS } from '../models/checks';
 import { ENGINE_OPTIONS } from '../models/engine/engine';
 import { serve } from '../serve';
 import { isLoopback } from '../serve/access';
 import { SERVE_OPTIONS } from '../serve/options';
-import { readModelFlags, tokenizerFor, usageOf } from './model-flags';
+import { modelFor, QUANTIZE_FLAG, readModelFlags, tokenizerFor, usageOf } from './model-flags';
 import { badFlag, UsageError } from './usage';
 
 const NUMBERS = {
@@ -23,6 +23,7 @@ const OTHERS = {
   '--model-name NAME': 'the one model that requests may name (any)',
   '--allowed-origins LIST': 'the web pages that may call it, with commas between (none)',
   '--no-share-prefixes': "reuse no pages of other requests' prompts",
+  ...QUANTIZE_FLAG,
 };
 
 const USAGE = usageOf(
@@ -76,7 +77,7 @@ export async function serveCommand(args: string[]): Promise<void> {
     );
 
   const { port, maxQueue, maxBodyBytes, ...sizes } = numbers;
-  const model = await loadModel(positionals[0], loading());
+  const model = await modelFor('serve', positionals[0], values, loading());
   const tokenizer = await tokenizerFor(positionals[0], values);
   const engine = new Engine(model, {
     tokenizer,

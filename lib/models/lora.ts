@@ -3,6 +3,7 @@ import * as ft from '..';
 import { Conv1D } from './blocks/layers';
 import { expect, kind, KINDS, listOf, readOptions, show, wholeNumber } from './checks';
 import { PretrainedModel } from './model';
+import { expectNotQuantized } from './quantized/layer';
 
 export interface LoraOptions {
   /** 16 by default. */
@@ -98,8 +99,11 @@ function slotsOf<T>(model: ft.nn.Module, isWanted: (layer: unknown) => layer is 
   });
 }
 
+export const linearLayersOf = (model: ft.nn.Module): Slot<Projection>[] =>
+  slotsOf(model, (layer) => layer instanceof ft.nn.Linear || layer instanceof Conv1D);
+
 export const projectionsOf = (model: ft.nn.Module): Slot<Projection>[] =>
-  slotsOf(model, (layer) => layer instanceof ft.nn.Linear || layer instanceof Conv1D).filter(
+  linearLayersOf(model).filter(
     ({ name }) => !/^(lm_head|classifier)(\.|$)|\.lora_[AB]$/.test(name),
   );
 
@@ -108,7 +112,7 @@ export const adaptersOf = (model: ft.nn.Module): Slot<Adapted>[] =>
 
 export const endsWith = (name: string, end: string): boolean => `.${name}`.endsWith(`.${end}`);
 
-const MODULE = kind<ft.nn.Module>('a module', (value) => value instanceof ft.nn.Module);
+export const MODULE = kind<ft.nn.Module>('a module', (value) => value instanceof ft.nn.Module);
 
 export function expectNoLora(where: string, model: ft.nn.Module): void {
   if (adaptersOf(model).length > 0)
@@ -139,6 +143,7 @@ export function attachLora(
 /** Freezes a model, and gives its linear layers float32 adapters that start by changing nothing. */
 export function addLora<M extends ft.nn.Module>(model: M, options?: LoraOptions): M {
   expectNoLora('addLora', expect('addLora', 'model', model, MODULE));
+  expectNotQuantized('addLora', model);
   const {
     rank = 16,
     alpha = 2 * rank,

@@ -68,7 +68,15 @@ export {
   type LossOptions,
 } from './layers/losses';
 export { crossEntropy, nllLoss } from './layers/cross-entropy';
+export { linearCrossEntropy, type LinearCrossEntropyOptions } from './layers/linear-cross-entropy';
 export { linear } from './products/matmul';
+export {
+  dequantize,
+  quantizedLinear,
+  quantizeWeight,
+  type QuantizedWeight,
+  type QuantizeOptions,
+} from './products/quantized';
 export { layerNorm, rmsNorm, type NormOptions } from './layers/norms';
 export { searchsorted } from './indexing/sorting';
 export { rand, randint, randn, randnLike, randperm, type RandomOptions } from './random/draws';

@@ -47,6 +47,21 @@ void decode_lookup(Arguments& arguments, Lookup& lookup) {
   lookup.rows = typed(rows, table.dtype, rows.count());
 }
 
+void decode_weight(Arguments& arguments, QuantizedWeight& weight) {
+  const TensorView &codes = arguments.tensor(), &scales = arguments.tensor(),
+                   &zeros = arguments.optional();
+  require(codes.rank == 2 && codes.dtype == (zeros ? kInt : DType::Float8),
+          "a matrix of float8 codes, or of 4-bit ones with zeros");
+  weight.codes = dense(codes, codes.count());
+  weight.n = codes.sizes[0], weight.k = codes.sizes[1] * (zeros ? 8 : 1);
+  weight.group = arguments.integer(8, 1 << 30);
+  require(weight.k > 0 && weight.k <= 1 << 30 && weight.k % 8 == 0 && weight.group % 8 == 0,
+          "rows and groups that are multiples of 8");
+  const int64_t count = weight.n * weight.groups();
+  weight.scales = floats(scales, count);
+  weight.zeros = static_cast<uint8_t*>(typed(zeros, DType::UInt8, count).data);
+}
+
 }  // namespace
 
 void decode(Arguments& arguments, Pointwise& kernel) {
@@ -155,6 +170,21 @@ void decode_product(Arguments& arguments, Matmul& kernel) {
 void decode(Arguments& arguments, Matmul& kernel) {
   decode_product(arguments, kernel);
   require(kernel.out.dtype == kernel.a.dtype, "a result in the operands' dtype");
+}
+
+void decode(Arguments& arguments, Dequantize& kernel) {
+  decode_weight(arguments, kernel);
+  kernel.out = floating(arguments.tensor(), kernel.n * kernel.k);
+}
+
+void decode(Arguments& arguments, QuantizedMatmul& kernel) {
+  decode_weight(arguments, kernel);
+  const TensorView &x = arguments.tensor(), &bias = arguments.optional(), &out = arguments.tensor();
+  kernel.m = x.count() / kernel.k;
+  require(double(kernel.m) * double(kernel.n) == double(out.count()), "matrices that agree");
+  kernel.x = floating(x, kernel.m * kernel.k);
+  kernel.bias = typed(bias, x.dtype, kernel.n);
+  kernel.out = typed(out, x.dtype, out.count());
 }
 
 void decode(Arguments& arguments, Softmax& kernel) {

@@ -112,10 +112,11 @@ TensorView read_tensor(WordReader& words, const std::vector<Binding>& bindings) 
   return view;
 }
 
-// These two say in their own checks where it may stand. The others have no code for it.
+// These say in their own checks where it may stand. The others have no code for it.
 template <class Kernel>
 constexpr bool kKnowsFloat8 =
-    std::is_same_v<Kernel, Pointwise> || std::is_same_v<Kernel, AttentionForward>;
+    std::is_same_v<Kernel, Pointwise> || std::is_same_v<Kernel, AttentionForward> ||
+    std::is_base_of_v<QuantizedWeight, Kernel>;
 
 template <class Kernel>
 void decode_and_run(Arguments& arguments, Executor& executor) {

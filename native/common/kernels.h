@@ -11,6 +11,7 @@
 #include "common/adam.h"
 #include "common/attention.h"
 #include "common/dtype.h"
+#include "common/float8.h"
 #include "common/philox.h"
 #include "common/scalar.h"
 
@@ -88,6 +89,37 @@ struct Matmul {
   int64_t batch, m, n, k;
 };
 
+// A weight [n, k] whose elements are scale * (code - zero). Each row has a scale and a zero for
+// every `group` columns, and its last group may be short. `k` and `group` are positive multiples
+// of 8.
+struct QuantizedWeight {
+  // Float8 [n, k], or Int32 [n, k / 8] with eight 4-bit codes in each, the first in the lowest
+  // bits.
+  Array codes;
+  const float* scales;
+  const uint8_t* zeros;  // For the 4-bit codes alone.
+  int64_t n, k, group;
+
+  FT_INLINE int64_t groups() const { return ceil_div(k, group); }
+
+  FT_INLINE float at(int64_t row, int64_t column) const {
+    const int64_t index = row * k + column, place = row * groups() + column / group;
+    const uint8_t* bytes = static_cast<const uint8_t*>(codes.data);
+    return scales[place] * (zeros ? float((bytes[index / 2] >> index % 2 * 4 & 15) - zeros[place])
+                                  : from_float8({bytes[index]}));
+  }
+};
+
+struct Dequantize : QuantizedWeight {
+  Array out;
+};
+
+// out[m, n] = x[m, k] * the weight's transpose + bias[n], all dense and of one floating dtype.
+struct QuantizedMatmul : QuantizedWeight {
+  Array x, bias, out;
+  int64_t m;
+};
+
 // A dense floating [rows, columns] input, for work along each row.
 struct Rows {
   Array x;
@@ -122,7 +154,8 @@ struct CrossEntropy : Rows {
 };
 
 // dx[row] = d_losses[row] * (softmax(x[row]) - onehot(targets[row])), or 0 where the target is
-// ignored or out of range. `dx` may be `x` itself.
+// ignored. `x` may be a part of the classes, so a target may lie outside it. `dx` may be `x`
+// itself.
 struct CrossEntropyBackward : Rows {
   const int32_t* targets;
   const float *d_losses, *lse, *residuals;
@@ -223,6 +256,8 @@ struct Adam {
   X(Cumsum)               \
   X(TopK)                 \
   X(Matmul)               \
+  X(Dequantize)           \
+  X(QuantizedMatmul)      \
   X(Softmax)              \
   X(Norm)                 \
   X(NormBackward)         \

@@ -14,6 +14,7 @@
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/optimizer.h"
 #include "cpu/kernels/pointwise.h"
+#include "cpu/kernels/quantized.h"
 #include "cpu/kernels/random.h"
 #include "cpu/kernels/reduce.h"
 #include "cpu/kernels/scan.h"

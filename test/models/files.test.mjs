@@ -159,9 +159,9 @@ describe("a model's folder", () => {
       ['llama-3', { partial_rotary_factor: 0.5 }, 'NOT_SUPPORTED', /partial_rotary_factor/],
       [
         'llama-3',
-        { quantization_config: { quant_method: 'awq' } },
+        { quantization_config: { quant_method: 'bitsandbytes' } },
         'NOT_SUPPORTED',
-        /quantization_config.*awq/,
+        /quantization_config.*bitsandbytes/,
       ],
       [
         'bert',

@@ -51,6 +51,8 @@ const scattering = (m) => ({
   ]),
 });
 
+const quantized = (m, weights) => ft.quantizeWeight(m.single([3, 16]), { weights, groupSize: 8 });
+
 /** The ops with a derivative. Of those with several outputs, `DIFFERENTIABLE_OUTPUTS` count. */
 export const DIFFERENTIABLE = {
   ...each('neg exp tanh sigmoid sin cos gelu geluTanh silu softmax logSoftmax', (m) => [
@@ -123,6 +125,10 @@ export const DIFFERENTIABLE = {
   unfold: (m) => [{ x: m.float([2, 6]), dim: 1, size: 2, step: 1, dilation: 2 }],
   sumWindows: (m) => [{ x: m.float([2, 3, 2]), dim: 1, step: 1, dilation: 2, length: 5 }],
   sumProducts: (m) => [{ x: m.float([2, 2, 3]), y: m.float([2, 3]), dims: [2], dtype: m.dtype }],
+  quantizedLinear: (m) => [
+    { x: m.float([2, 16]), ...quantized(m, 'int4'), bias: m.float([3]) },
+    { x: m.float([16]), ...quantized(m, 'float8_e4m3') },
+  ],
   matmul: (m) => [
     { x: m.float([2, 3]), y: m.float([3, 4]) },
     { x: m.float([2, 1, 2, 3]), y: m.float([2, 3, 2]) },
@@ -149,6 +155,8 @@ export const DIFFERENTIABLE = {
 export const DIFFERENTIABLE_OUTPUTS = { layerNorm: 1, rmsNorm: 1, crossEntropy: 1 };
 
 export const WITHOUT_DERIVATIVE = {
+  dequantize: (m) =>
+    ['int4', 'float8_e4m3'].map((weights) => ({ ...quantized(m, weights), dtype: m.dtype })),
   ...each('eq ne lt le gt ge and or', (m) => withNumberAndTensor(m, m.float([2, 1]), m.float([3]))),
   ...each('copy_ add_ sub_ mul_ div_', (m) => [{ x: m.dense([2, 3]), y: m.float([3]) }]),
   ...each('rand randn', (m) => [{ state: m.ints([4], 99), shape: [2, 3], dtype: m.dtype }]),

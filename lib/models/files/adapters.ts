@@ -7,6 +7,7 @@ import { badFile, expect, KINDS, oneOf, readOptions, show } from '../checks';
 import { T5 } from '../families/t5';
 import { adaptersOf, attachLora, endsWith, expectNoLora, projectionsOf } from '../lora';
 import { MODEL, type FloatType, type PretrainedModel } from '../model';
+import { expectNotQuantized } from '../quantized/layer';
 import { Settings } from '../settings';
 import { formatJson, readObject, writeWhole } from './json';
 import { openSource, type SourceOptions } from './source';
@@ -42,6 +43,7 @@ export async function loadAdapter(
   options?: SourceOptions,
 ): Promise<void> {
   expectNoLora('loadAdapter', expect('loadAdapter', 'model', model, MODEL));
+  expectNotQuantized('loadAdapter', model);
   const { revision } = readOptions('loadAdapter', options, { revision: KINDS.name });
   const folder = await (
     await openSource('loadAdapter', source, revision)

@@ -4,6 +4,8 @@ import * as ft from '../..';
 import { badFile, expect, kind, KINDS, readOptions, show } from '../checks';
 import { buildModel } from '../families';
 import type { FloatType, Placement, PretrainedModel } from '../model';
+import { formatOf } from '../quantized/formats';
+import { adoptQuantized, quantizedNames } from '../quantized/load';
 import { Settings } from '../settings';
 import { ADAPTER_CONFIG, loadAdapter } from './adapters';
 import { parseObject, readObject } from './json';
@@ -70,27 +72,41 @@ async function loadWhole(
   { device = 'cpu', dtype, revision }: LoadModelOptions,
 ): Promise<PretrainedModel> {
   const path = join(await source.fetch(['config.json']), 'config.json');
-  const model = buildModel(new Settings(path, await readObject(path)), { device: 'meta' });
+  const settings = new Settings(path, await readObject(path));
+  const format = formatOf(settings);
+  const model = buildModel(format ? settings.with({ quantization_config: undefined }) : settings, {
+    device: 'meta',
+  });
   const folder = await fetchWeights(source);
   const files = await readFiles(source, COMPANION_FILES);
   await ft.scope(async () => {
     const isUsed = (name: string): boolean => model.nameOf(name) !== undefined;
-    const storedDtype = mainDtype(await ft.load(folder, { device: 'meta', filter: isUsed }));
-    // Buffers are small, and choices of experts turn on their low bits.
-    const buffers = new Set(model.namedBuffers().map(([name]) => name));
+    const headers = await ft.load(folder, { device: 'meta', filter: isUsed, keepFloat8: !!format });
+    const storedDtype = mainDtype(headers);
+    const narrow = dtype ?? (device === 'cpu' ? 'float32' : storedDtype);
+    const quantized = format ? [...quantizedNames(headers)] : [];
+    // Buffers and scales are small, and choices of experts turn on their low bits.
+    const wide = new Set([...model.namedBuffers().map(([name]) => name), ...quantized]);
     const stored = {
       ...(await ft.load(folder, {
         device,
-        dtype: dtype ?? (device === 'cpu' ? 'float32' : storedDtype),
-        filter: (name) => isUsed(name) && !buffers.has(name),
+        dtype: narrow,
+        filter: (name) => isUsed(name) && !wide.has(name),
       })),
-      ...(buffers.size > 0 &&
-        (await ft.load(folder, { device, dtype: 'float32', filter: (name) => buffers.has(name) }))),
+      ...(wide.size > 0 &&
+        (await ft.load(folder, {
+          device,
+          dtype: 'float32',
+          keepFloat8: !!format,
+          filter: (name) => wide.has(name),
+        }))),
     };
-    const renamed = Object.entries(stored).map(
-      ([name, tensor]) => [model.nameOf(name) as string, tensor] as const,
+    const nameOf = (name: string): string => model.nameOf(name) as string;
+    const renamed = Object.fromEntries(
+      Object.entries(stored).map(([name, tensor]) => [nameOf(name), tensor]),
     );
-    const state = model.fromStored(Object.fromEntries(renamed));
+    if (format) adoptQuantized(source.name, model, format, renamed, quantized.map(nameOf), narrow);
+    const state = model.fromStored(renamed);
     expectFits(source.name, model, state);
     model.loadStateDict(state, { assign: true });
     model.origin = { name: source.name, dtype: storedDtype, files };
@@ -130,7 +146,10 @@ async function loadAdapted(
  * - `model_type` may be `gpt2`, `llama`, `mistral`, `qwen2`, `qwen3`, `gemma2`, `gemma3_text`,
  *   `phi3`, `mixtral`, `qwen3_moe`, `gpt_oss`, `deepseek_v3`, `bert`, `roberta`, `modernbert` or
  *   `t5`. The rotary scalings are `linear`, `llama3`, `yarn` and `longrope`. Anything else that
- *   would change the result is a `NOT_SUPPORTED` error, and so are quantised files.
+ *   would change the result is a `NOT_SUPPORTED` error.
+ * - `quantization_config` may name 4-bit `gptq` or `awq` (its `gemm` version), or float8 as `fp8`,
+ *   `fbgemm_fp8` or `compressed-tensors`. Only the weights are quantised, even where the files ask
+ *   for float8 activations too. A mixture's experts are converted to `dtype` as they load.
  * - Weights must be safetensors, whole or in shards, and an index may name only files beside it.
  * - An encoder's pretraining heads are left out. A classifier's labels are in `config.id2label`.
  * - If the config ties the output layer to the embeddings but the files hold two that differ, both

@@ -5,6 +5,7 @@ import * as ft from '../..';
 import { badFile, expect, KINDS, messageOf, readOptions } from '../checks';
 import { adaptersOf } from '../lora';
 import { MODEL, type FloatType, type PretrainedModel } from '../model';
+import { expectNotQuantized } from '../quantized/layer';
 import { TOKENIZER, type Tokenizer } from '../tokenizer';
 import { ADAPTER_CONFIG, saveAdapter } from './adapters';
 import { formatSettings, writeWhole } from './json';
@@ -61,7 +62,7 @@ export async function saveModel(
   options?: SaveModelOptions,
 ): Promise<void> {
   expect('saveModel', 'folder', folder, KINDS.name);
-  expect('saveModel', 'model', model, MODEL);
+  expectNotQuantized('saveModel', expect('saveModel', 'model', model, MODEL));
   const { tokenizer, dtype } = readOptions('saveModel', options, {
     tokenizer: TOKENIZER,
     dtype: KINDS.dtype,

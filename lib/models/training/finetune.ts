@@ -3,6 +3,7 @@ import { expect, type Json } from '../checks';
 import { saveModel } from '../files/save';
 import { adaptersOf, addLora, mergeLora } from '../lora';
 import { MODEL, type PretrainedModel } from '../model';
+import { expectNotQuantized } from '../quantized/layer';
 import { Dataset, tokensIn } from './dataset';
 import { ExampleReader } from './examples';
 import { planOf, type FinetuneOptions, type Plan } from './options';
@@ -129,6 +130,7 @@ export async function finetune(
   options: FinetuneOptions,
 ): Promise<FinetuneResult> {
   const plan = planOf(expect('finetune', 'model', model, MODEL), options);
+  expectNotQuantized('finetune', model);
   const { tokenizer, output, lora, merge, signal } = plan;
   const replicas = new Replicas(model.device);
   const folder = output === undefined ? undefined : await RunFolder.open(output, replicas);
