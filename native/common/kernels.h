@@ -97,7 +97,7 @@ struct QuantizedWeight {
   // bits.
   Array codes;
   const float* scales;
-  const uint8_t* zeros;  // For the 4-bit codes alone.
+  const uint8_t* zeros;  // For the 4-bit codes alone. Only the lowest four bits count.
   int64_t n, k, group;
 
   FT_INLINE int64_t groups() const { return ceil_div(k, group); }
@@ -105,8 +105,9 @@ struct QuantizedWeight {
   FT_INLINE float at(int64_t row, int64_t column) const {
     const int64_t index = row * k + column, place = row * groups() + column / group;
     const uint8_t* bytes = static_cast<const uint8_t*>(codes.data);
-    return scales[place] * (zeros ? float((bytes[index / 2] >> index % 2 * 4 & 15) - zeros[place])
-                                  : from_float8({bytes[index]}));
+    return scales[place] *
+           (zeros ? float((bytes[index / 2] >> index % 2 * 4 & 15) - (zeros[place] & 15))
+                  : from_float8({bytes[index]}));
   }
 };
 

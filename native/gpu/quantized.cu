@@ -22,11 +22,12 @@ struct Int4 {
     Pack<float, 8> result;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      // Under this exponent, the code's bits count as units where they lie.
+      // In a float of this size, the code's bits count as units where they lie. They replace the
+      // zero's, which takes one instruction.
       const int place = i % 4 * 4;
-      const uint32_t exponent = uint32_t(127 + 23 - place) << 23;
-      const uint32_t bits = ((i < 4 ? codes : codes >> 16) & 15u << place) | exponent;
-      result[i] = bit_cast<float>(bits) - (bit_cast<float>(exponent) + zero);
+      const uint32_t mask = 15u << place, own = i < 4 ? codes : codes >> 16;
+      const float base = float(1 << (23 - place)) + zero;
+      result[i] = bit_cast<float>((own & mask) | (bit_cast<uint32_t>(base) & ~mask)) - base;
     }
     return result;
   }

@@ -32,7 +32,7 @@ export interface QuantizedWeight {
   readonly codes: Tensor;
   /** float32 `[outFeatures, groups]`. */
   readonly scales: Tensor;
-  /** uint8 `[outFeatures, groups]`, for int4 alone. */
+  /** uint8 `[outFeatures, groups]`, each from 0 to 15, for int4 alone. */
   readonly zeros?: Tensor;
   readonly groupSize: number;
 }

@@ -36,7 +36,7 @@ class Int4Group {
   Int4Group() = default;
   Int4Group(const QuantizedWeight& weight, int64_t row, int64_t place)
       : bytes_(static_cast<const uint8_t*>(weight.codes.data) + row * weight.k / 2),
-        zero_(weight.zeros[place]),
+        zero_(weight.zeros[place] & 15),
         scale_(weight.scales[place]) {}
 
   FT_INLINE Step at(int64_t column) const {
