@@ -18,11 +18,14 @@ export function inPages(p, args, pageSize) {
       key < columns ? entry * p.keys + firstKey + key : -1,
     ),
   );
-  const order = ints(rows).view([count, pageSize]).flip(0);
+  // The emulated CUDA addon has only the ops that need no NVRTC.
+  const order = ft.tensor(rows, { dtype: 'int32' }).view([count, pageSize]).flip(0).to(device);
+  const rowsOf = (all) =>
+    ft.embedding(order.maximum(0), all.flatten(1)).view([count, pageSize, ...all.shape.slice(1)]);
   const [k, v] = [args.k, args.v].map((x) => {
     const byPosition = args.layout === 'bhsd' ? x.transpose(1, 2) : x;
     const all = byPosition.reshape([-1, p.kvHeads, x.shape.at(-1)]);
-    const pages = ft.where(order.ge(0).view([count, pageSize, 1, 1]), all.at(order), NaN);
+    const pages = ft.where(order.ge(0).view([count, pageSize, 1, 1]), rowsOf(all), NaN);
     return args.layout === 'bhsd' ? pages.transpose(1, 2).contiguous() : pages;
   });
   const table = sequences.map(({ columns }, s) =>
