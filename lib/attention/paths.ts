@@ -22,7 +22,7 @@ export const PATHS = [
  * | `portable-sm80` | A100, and other chips with 163 KB of shared memory |
  * | `portable-sm86` | sm_86, sm_89 and later chips with 99 KB |
  * | `portable-sm75` | T4 and other Turing chips |
- * | `portable-mfma` | AMD's MI200 and MI300 |
+ * | `portable-mfma` | AMD's MI200, MI300 and MI350 |
  * | `cpu` | x86-64 and arm64 |
  */
 export type AttentionPath = (typeof PATHS)[number];
