@@ -20,6 +20,7 @@ export const mode: Mode = {
   mod: undefined,
 };
 
+/** @internal */
 export function withMode<T>(
   changes: Partial<Pick<Mode, 'grad' | 'autocast' | 'tracer' | 'tape'>>,
   fn: () => T,

@@ -17,12 +17,12 @@ const OPERATORS =
 /** `array[tensor]` converts to a string just as printing does. lib/conditions tells them apart. */
 export const stringConversion: { check?: (site: Site) => void } = {};
 
-/** @internal One output of a recorded op. autograd/history.ts adds the op's `node`. */
+/** One output of a recorded op. autograd/history.ts adds the op's `node`. */
 export interface Origin {
   readonly index: number;
 }
 
-/** @internal Where a gradient goes next: to an op's output, or to a leaf. */
+/** Where a gradient goes next: to an op's output, or to a leaf. */
 export type Source = Origin | Tensor;
 
 /**

@@ -21,7 +21,7 @@ describe('the samples of the docs on models', () => {
       tuned: at('tuned'),
     };
     const blocks = ['pretrained.md', 'generation.md', 'fine-tuning.md']
-      .flatMap(samplesIn)
+      .flatMap((page) => samplesIn(page))
       .map((sample) =>
         sample
           .replace(

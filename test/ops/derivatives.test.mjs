@@ -108,7 +108,7 @@ onEachDevice('derivatives', (device) => {
           floatsIn(args).forEach((tensor, i) => floatsIn(wide[example])[i].copy_(tensor));
           const expected = gradientsOf(name, wide[example]);
           gradientsOf(name, args).forEach((grad, i) => {
-            assert.equal(grad.dtype, dtype);
+            assert.equal(grad.dtype, floatsIn(args)[i].dtype);
             assert.ok(relativeError(grad, expected[i]) < 8 * unit, `${dtype} gradient ${i}`);
           });
         });

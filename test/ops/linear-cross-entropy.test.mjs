@@ -121,7 +121,7 @@ onEachDevice('linearCrossEntropy', (device) => {
     const [args, passes] = [problem([rows], classes), bothPasses(ft.linearCrossEntropy)];
     for (const run of [passes, ft.compile(passes)]) {
       ft.resetPeakMemoryStats(device);
-      const before = ft.memoryStats(device).allocatedBytes;
+      const before = ft.memoryStats(device).peakBytes;
       ft.scope(() => void run(...args));
       const used = ft.memoryStats(device).peakBytes - before;
       assert.ok(used < (rows * classes * 4) / 4, `it took ${used} bytes`);

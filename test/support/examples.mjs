@@ -51,7 +51,17 @@ const scattering = (m) => ({
   ]),
 });
 
-const quantized = (m, weights) => ft.quantizeWeight(m.single([3, 16]), { weights, groupSize: 8 });
+/** Small codes, so that finite differences in the scales are accurate. */
+function quantized(m, weights) {
+  const shared = { scales: m.single([3, 2]), groupSize: 8 };
+  if (weights !== 'int4') return { codes: m.single([3, 16]).sub(1).to(weights), ...shared };
+  const codes = m.indices([
+    [0x01201021, 0x10020110],
+    [0x21001200, 0x02110012],
+    [0x11020201, 0x20112100],
+  ]);
+  return { codes, zeros: m.ints([3, 2], 3).to('uint8'), ...shared };
+}
 
 /** The ops with a derivative. Of those with several outputs, `DIFFERENTIABLE_OUTPUTS` count. */
 export const DIFFERENTIABLE = {
@@ -125,6 +135,8 @@ export const DIFFERENTIABLE = {
   unfold: (m) => [{ x: m.float([2, 6]), dim: 1, size: 2, step: 1, dilation: 2 }],
   sumWindows: (m) => [{ x: m.float([2, 3, 2]), dim: 1, step: 1, dilation: 2, length: 5 }],
   sumProducts: (m) => [{ x: m.float([2, 2, 3]), y: m.float([2, 3]), dims: [2], dtype: m.dtype }],
+  dequantize: (m) =>
+    ['int4', 'float8_e4m3'].map((weights) => ({ ...quantized(m, weights), dtype: m.dtype })),
   quantizedLinear: (m) => [
     { x: m.float([2, 16]), ...quantized(m, 'int4'), bias: m.float([3]) },
     { x: m.float([16]), ...quantized(m, 'float8_e4m3') },
@@ -155,8 +167,6 @@ export const DIFFERENTIABLE = {
 export const DIFFERENTIABLE_OUTPUTS = { layerNorm: 1, rmsNorm: 1, crossEntropy: 1 };
 
 export const WITHOUT_DERIVATIVE = {
-  dequantize: (m) =>
-    ['int4', 'float8_e4m3'].map((weights) => ({ ...quantized(m, weights), dtype: m.dtype })),
   ...each('eq ne lt le gt ge and or', (m) => withNumberAndTensor(m, m.float([2, 1]), m.float([3]))),
   ...each('copy_ add_ sub_ mul_ div_', (m) => [{ x: m.dense([2, 3]), y: m.float([3]) }]),
   ...each('rand randn', (m) => [{ state: m.ints([4], 99), shape: [2, 3], dtype: m.dtype }]),

@@ -6,7 +6,6 @@ import { mode } from '../mode';
 import type { Origin, Source, Tensor } from '../tensor';
 
 declare module '../tensor' {
-  /** @internal */
   interface Origin {
     readonly node: Node;
   }

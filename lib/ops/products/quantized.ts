@@ -18,6 +18,7 @@ import type { ArgumentsOf } from '../../core/dispatch/registry';
 import { withMode } from '../../core/mode';
 import { temporaries } from '../../core/scope';
 import { Tensor } from '../../core/tensor';
+import { ones } from '../creation';
 import { cat, dense } from '../layout/copies';
 import { expectLayout, floatOperand } from '../shared/operands';
 import { lowered } from '../shared/precision';
@@ -87,6 +88,22 @@ function shapeOf(where: string, { codes, scales, zeros, groupSize }: Weight): [n
   return [rows, columns];
 }
 
+/** `[rows, groups, groupSize]` in float32, with zeros at the end of a short group. */
+function inGroups(matrix: Tensor, size: number): Tensor {
+  const [rows, columns] = matrix.shape;
+  const groupSize = Math.min(size, columns);
+  const count = Math.ceil(columns / groupSize);
+  const padding = matrix.newFull([rows, count * groupSize - columns], 0);
+  return cat([matrix, padding], 1).to('float32').view([rows, count, groupSize]);
+}
+
+/** From the gradient of the matrix that the weight stands for. */
+function scalesGradient(grad: Tensor, weight: Weight): Tensor {
+  const { scales, groupSize } = weight;
+  const unscaled = dequantize({ ...weight, scales: ones(scales.shape, { device: grad.device }) });
+  return inGroups(unscaled.mul(grad), groupSize).sum(-1);
+}
+
 const dequantizeOp = register({
   name: 'dequantize',
   schema: { ...WEIGHT_SCHEMA, dtype: FLOAT },
@@ -97,6 +114,10 @@ const dequantizeOp = register({
     kernel: 'Dequantize',
     tensors: [codes, scales, zeros, out],
     numbers: [groupSize],
+  }),
+  saves: ['codes', 'zeros'],
+  backward: (grad, { codes, scales, zeros, groupSize }) => ({
+    scales: scalesGradient(grad, { codes, scales, zeros, groupSize }),
   }),
 });
 
@@ -128,10 +149,16 @@ const quantizedLinearOp = register({
     tensors: [codes, scales, zeros, x, bias, out],
     numbers: [groupSize],
   }),
-  saves: (needs) => (needs.x ? ['codes', 'scales', 'zeros'] : []),
-  backward(grad, { codes, scales, zeros, groupSize }, needs) {
+  saves: (needs) => ['codes', 'zeros', needs.x && 'scales', needs.scales && 'x'],
+  backward(grad, { x, codes, scales, zeros, groupSize }, needs) {
     const weight = { codes, scales, zeros, groupSize };
-    return { x: needs.x && grad.matmul(dequantize(weight, grad.dtype as 'float32')), bias: grad };
+    const rowsOf = (all: Tensor): Tensor => all.unsqueeze(0).flatten(0, -2);
+    return {
+      x: needs.x && grad.matmul(dequantize(weight, grad.dtype as 'float32')),
+      scales:
+        needs.scales && scalesGradient(rowsOf(grad).transpose(0, 1).matmul(rowsOf(x)), weight),
+      bias: grad,
+    };
   },
 });
 
@@ -143,8 +170,6 @@ const WEIGHT = check<QuantizedWeight>(
 
 function readWeight(where: string, weight: QuantizedWeight): QuantizedWeight {
   const { codes, scales, zeros, groupSize } = expect(where, 'weight', weight, WEIGHT);
-  if (scales.requiresGrad)
-    throw badArgument(where, 'scales', 'a tensor without requiresGrad', scales, 'AUTOGRAD');
   return { codes, scales, zeros, groupSize };
 }
 
@@ -157,7 +182,7 @@ export function dequantize(
 }
 
 /**
- * `linear` with a quantised weight, which gets no gradient. The CPU reads the codes directly, and so
+ * `linear` with a quantised weight, of which only the scales can learn. The CPU reads the codes directly, and so
  * does a GPU for up to 12 rows of `x`. For more, a GPU makes a temporary copy in the dtype of `x`.
  */
 export function quantizedLinear(x: Tensor, weight: QuantizedWeight, bias?: Tensor | null): Tensor {
@@ -197,16 +222,13 @@ export function quantizeWeight(weight: Tensor, options: QuantizeOptions): Quanti
   const where = 'quantizeWeight';
   const given = readOptions(where, options, { weights: KINDS.string, groupSize: GROUP_SIZE });
   const isInt4 = expect(where, 'weights', given.weights, FORMAT) === 'int4';
-  const [rows, columns] = floatOperand(where, 'weight', weight).shape;
+  const [, columns] = floatOperand(where, 'weight', weight).shape;
   const fits = weight.ndim === 2 && GROUP_SIZE.test(columns);
   expectLayout(where, 'weight', weight, fits, '[outFeatures, a multiple of 8 inFeatures]');
   const groupSize = Math.min(given.groupSize ?? (isInt4 ? 128 : columns), columns);
-  const count = Math.ceil(columns / groupSize);
   return temporaries(() =>
     withMode({ grad: false, autocast: undefined }, () => {
-      const padding = weight.newFull([rows, count * groupSize - columns], 0);
-      const groups = cat([weight, padding], 1).to('float32').view([rows, count, groupSize]);
-      const [codes, scales, zeros] = (isInt4 ? toInt4 : toFloat8)(groups);
+      const [codes, scales, zeros] = (isInt4 ? toInt4 : toFloat8)(inGroups(weight, groupSize));
       return {
         codes: codes.narrow(1, 0, isInt4 ? columns / 8 : columns).contiguous(),
         scales: scales.squeeze(-1),
