@@ -81,14 +81,6 @@ const folder = mkdtempSync(join(tmpdir(), 'flashtrace-'));
 const peer = flags['no-peers'] ? undefined : await startPeer('finetune_peer.py', device);
 try {
   const path = join(folder, 'weights.safetensors');
-  const tuned = [
-    await timeTuning(folder, device, config, rank, lengths),
-    await peer?.ask({ config, rank, lengths, batch: BATCH }),
-  ];
-  const loaded = [
-    await timeLoading(path, device, Number(flags.gigabytes)),
-    await peer?.ask({ path }),
-  ];
   const row = (name, [ours, theirs], show) => [
     name,
     show(ours),
@@ -98,15 +90,24 @@ try {
   const rate = ({ seconds, bytes }) =>
     `${Math.round(tokens / seconds)} tokens/s, ${(bytes / 2 ** 30).toFixed(2)} GiB`;
   console.log(`${ft.deviceInfo(device).name}${peer ? `, ${peer.greeting}` : ''}\n`);
+  const tuned = [
+    await timeTuning(folder, device, config, rank, lengths),
+    await peer?.ask({ config, rank, lengths, batch: BATCH }),
+  ];
+  // Each row is printed as it is known, since writing the file can take minutes.
   console.log(
-    table(
-      ['case', 'flashtrace', 'PyTorch', 'speed-up'],
-      [
-        row('LoRA on chats', tuned, rate),
-        row(`loading ${flags.gigabytes} GB`, loaded, ({ seconds }) => `${seconds.toFixed(2)} s`),
-      ],
-    ),
+    table(['case', 'flashtrace', 'PyTorch', 'speed-up'], [row('LoRA on chats', tuned, rate)]),
   );
+  const loaded = [
+    await timeLoading(path, device, Number(flags.gigabytes)),
+    await peer?.ask({ path }),
+  ];
+  const cells = row(
+    `loading ${flags.gigabytes} GB`,
+    loaded,
+    ({ seconds }) => `${seconds.toFixed(2)} s`,
+  );
+  console.log(`| ${cells.join(' | ')} |`);
 } finally {
   peer?.stop();
   rmSync(folder, { recursive: true });

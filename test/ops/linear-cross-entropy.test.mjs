@@ -2,6 +2,7 @@ import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
 import { onEachDevice } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
+import { inFusedOrder } from '../support/fusion.mjs';
 import { relativeError } from '../support/numbers.mjs';
 
 function apart(hidden, weight, targets, { softcap, ...options } = {}) {
@@ -119,7 +120,8 @@ onEachDevice('linearCrossEntropy', (device) => {
   it('holds less than a quarter of the logits, eager and compiled', () => {
     const [rows, classes] = [512, 16384];
     const [args, passes] = [problem([rows], classes), bothPasses(ft.linearCrossEntropy)];
-    for (const run of [passes, ft.compile(passes)]) {
+    const reordered = (...given) => inFusedOrder(() => ft.compile(passes)(...given));
+    for (const run of [passes, ft.compile(passes), ...(device === 'cpu' ? [reordered] : [])]) {
       ft.resetPeakMemoryStats(device);
       const before = ft.memoryStats(device).peakBytes;
       ft.scope(() => void run(...args));

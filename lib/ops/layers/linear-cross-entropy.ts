@@ -8,7 +8,7 @@ import { expectDtype, expectShape, KINDS, readOptions } from '../../core/checks'
 import { mode, withMode } from '../../core/mode';
 import { temporaries } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
-import { empty, ones } from '../creation';
+import { arange, empty, ones } from '../creation';
 import { stack } from '../layout/copies';
 import { where } from '../pointwise/binary';
 import { linear } from '../products/matmul';
@@ -66,11 +66,16 @@ function blocksOf(rows: number, classes: number): Block[] {
 
 const partOf = (x: Tensor, { start, size }: Block): Tensor => x.narrow(0, start, size);
 
+/** `[blocks, 1]`. What each block needs for each row is computed for all at once, in few launches. */
+function startsOf(blocks: readonly Block[], { device }: Tensor): Tensor {
+  return arange(blocks.length, { device }).mul(blocks[0].size).unsqueeze(1);
+}
+
 /** `weight` is converted here, so that autocast never holds a copy of the whole. */
 function logitsOf(hidden: Tensor, weight: Tensor, softcap: number): Tensor {
   return temporaries(() => {
     const logits = linear(hidden, weight.to(hidden.dtype));
-    return softcap ? logits.div(softcap).tanh().mul(softcap) : logits;
+    return softcap ? logits.div_(softcap).tanh().mul(softcap) : logits;
   });
 }
 
@@ -78,18 +83,22 @@ function logitsOf(hidden: Tensor, weight: Tensor, softcap: number): Tensor {
 function forward([hidden, weight, targets, classWeights]: Operands, settings: Settings): Tensor[] {
   const { blocks, ignoreIndex, labelSmoothing, softcap } = settings;
   const targetWeights = weightsOf(targets, ignoreIndex, classWeights);
-  const parts = blocks.map((block) =>
+  const shifted = targets
+    .maskedFill(targets.eq(ignoreIndex), 0)
+    .clamp(-1, weight.shape[0])
+    .sub(startsOf(blocks, targets));
+  const isOwn = shifted.ge(0).and(shifted.lt(blocks[0].size)).and(targets.lt(weight.shape[0]));
+  const own = where(isOwn, shifted, 0);
+  const parts = blocks.map((block, i) =>
     temporaries(() => {
       const logits = logitsOf(hidden, partOf(weight, block), softcap);
-      const isOwn = targets.ge(block.start).and(targets.lt(block.start + block.size));
-      const own = where(isOwn, targets, block.start).sub(block.start);
-      const [loss, lse, residual] = crossEntropyOp({ logits, targets: own, ignoreIndex: IGNORED });
-      if (!labelSmoothing) return [isOwn, loss, lse, residual];
-      const byClass = lse.unsqueeze(1).sub(logits).mul(partOf(classWeights, block));
-      return [isOwn, loss, lse, residual, byClass.sum(1)];
+      const results = crossEntropyOp({ logits, targets: own.select(0, i), ignoreIndex: IGNORED });
+      if (!labelSmoothing) return results;
+      const byClass = results[1].unsqueeze(1).sub(logits);
+      return [...results, byClass.matmul(partOf(classWeights, block))];
     }),
   );
-  const [isOwn, losses, lses, residuals, spreads] = parts[0].map((_, i) =>
+  const [losses, lses, residuals, spreads] = parts[0].map((_, i) =>
     stack(parts.map((part) => part[i])),
   );
   const peak = lses.max(0);
@@ -108,37 +117,35 @@ function forward([hidden, weight, targets, classWeights]: Operands, settings: Se
   return [loss.maskedFill(targets.eq(ignoreIndex), 0), peak, rest];
 }
 
-/** Gives the function from a block's logits to their gradient. */
+/** Gives the function from the logits of the i-th block to their gradient. It may change them. */
 function logitGradients(
   grad: Tensor,
   [, , targets, classWeights, lse, residuals]: readonly Tensor[],
-  { ignoreIndex, labelSmoothing, softcap }: Settings,
-): (logits: Tensor, block: Block) => Tensor {
+  { blocks, ignoreIndex, labelSmoothing, softcap }: Settings,
+): (logits: Tensor, i: number) => Tensor {
   const isIgnored = targets.eq(ignoreIndex);
+  const marked = (classes: Tensor): Tensor => where(isIgnored, IGNORED, classes);
+  const own = marked(targets.maskedFill(isIgnored, 0).sub(startsOf(blocks, targets)));
   const ofTarget = grad.mul(weightsOf(targets, ignoreIndex, classWeights)).mul(1 - labelSmoothing);
   const ofAll = grad.maskedFill(isIgnored, 0).mul(labelSmoothing);
-  return (logits, block) => {
-    const term = (of: Tensor, classes: Tensor): Tensor => {
-      const own = where(isIgnored, IGNORED, classes);
-      return crossEntropyBackward({
+  const [ofLse, ofClass] = [ofAll.mul(classWeights.mean()), ofAll.div(classWeights.shape[0])];
+  const none = marked(targets.newFull(targets.shape, NO_CLASS));
+  return (logits, i) => {
+    const term = (of: Tensor, classes: Tensor): Tensor =>
+      crossEntropyBackward({
         grad: of,
         logits,
-        targets: own,
+        targets: classes,
         lse,
         residuals,
         ignoreIndex: IGNORED,
       });
-    };
-    let result = term(ofTarget, targets.maskedFill(isIgnored, 0).sub(block.start));
+    let result = term(ofTarget, own.select(0, i));
     if (labelSmoothing) {
-      const shares = partOf(classWeights, block).div(classWeights.shape[0]);
-      result = result
-        .to('float32')
-        .add_(term(ofAll.mul(classWeights.mean()), targets.newFull(targets.shape, NO_CLASS)))
-        .sub_(ofAll.unsqueeze(1).mul(shares))
-        .to(logits.dtype);
+      const shares = linear(ofClass.unsqueeze(1), partOf(classWeights, blocks[i]).unsqueeze(1));
+      result = shares.mul_(-1).add_(term(ofLse, none)).add_(result).to(logits.dtype);
     }
-    return softcap ? result.mul_(logits.div(softcap).square().neg().add(1)) : result;
+    return softcap ? result.mul_(logits.div_(softcap).mul_(logits).mul_(-1).add_(1)) : result;
   };
 }
 
@@ -153,10 +160,10 @@ function backward(
   const gradientOf = logitGradients(grad, saved, settings);
   const dHidden = needed[0] ? hidden.newFull(hidden.shape, 0).to('float32') : undefined;
   const dWeight = needed[1] ? empty(weight.shape, { dtype, device }) : undefined;
-  for (const block of settings.blocks) {
+  for (const [i, block] of settings.blocks.entries()) {
     temporaries(() => {
       const rows = partOf(weight, block).to(hidden.dtype);
-      const dLogits = gradientOf(logitsOf(hidden, rows, settings.softcap), block);
+      const dLogits = gradientOf(logitsOf(hidden, rows, settings.softcap), i);
       dHidden?.add_(dLogits.matmul(rows));
       if (dWeight) partOf(dWeight, block).copy_(dLogits.transpose(0, 1).matmul(hidden));
     });
@@ -206,8 +213,9 @@ function expectOperands(hidden: Tensor, weight: Tensor, targets: Tensor, weights
 
 /**
  * `crossEntropy(linear(hidden, weight), targets, options)` for int32 targets, without ever holding
- * the whole logits. It holds a sixteenth of them or less, and at most 2²⁶. That costs one more
- * matrix product in the backward pass. Under `createGraph` and `jvp` it does hold them all.
+ * the whole logits. It holds a few blocks at a time, each a sixteenth of the classes and at most
+ * 2²⁶ logits, but at least 128 classes. That costs one more matrix product in the backward pass.
+ * Under `createGraph` and `jvp` it does hold them all.
  */
 export function linearCrossEntropy(
   hidden: Tensor,
