@@ -46,6 +46,18 @@ function ring({ size, device }) {
   return gradients().flatMap((gradient) => [...gradient.dataSync()]);
 }
 
+/** Captures a graph while the watchdog has a collective's event to ask about. */
+function capturing({ device }) {
+  const x = ft.ones([4], { device });
+  const step = ft.compile(() => Array.from({ length: 20 }).reduce((y) => y.add(x), x));
+  return Array.from({ length: 5 }, () =>
+    ft.scope(() => {
+      const sum = ft.ops.allReduce({ x, ranks: [0, 1] });
+      return step().add(sum).sum().item();
+    }),
+  );
+}
+
 /** Rank 1 does `act` where rank 0 calls the collective `name`. */
 const failing =
   (name, act) =>
@@ -57,6 +69,7 @@ const failing =
 
 const JOBS = {
   training: (world) => [moving(world), ring(world)],
+  capturing,
   killed: failing('allReduce', () => process.kill(process.pid, 'SIGKILL')),
   unconnected: failing('sendRecv', sleep),
   mismatched: failing('allReduce', (args) => ft.ops.allGather(args)),

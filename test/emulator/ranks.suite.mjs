@@ -23,7 +23,7 @@ describe('several emulated GPUs', () => {
   afterEach(() => children.splice(0).forEach((child) => child.kill('SIGKILL')));
 
   /** Gives a promise of each rank's output. */
-  async function start(size, job, { device = 'hip', timeout = 300 } = {}) {
+  async function start(size, job, { device = 'hip', timeout = 300, env: more } = {}) {
     const shared = {
       ...process.env,
       ...{ EMULATED_DEVICES: size, WORLD_SIZE: size, TMPDIR: at(), FLASHTRACE_TIMEOUT: timeout },
@@ -31,7 +31,7 @@ describe('several emulated GPUs', () => {
       FLASHTRACE_RCCL: join(ROOT, 'build-emulator', 'amd', 'libemulated-amd.so'),
     };
     return Array.from({ length: size }, async (_, rank) => {
-      const env = { ...shared, RANK: rank, LOCAL_RANK: rank };
+      const env = { ...shared, ...more, RANK: rank, LOCAL_RANK: rank };
       const child = spawn(process.execPath, ['test/emulator/rank.mjs', job, device], {
         cwd: ROOT,
         env,
@@ -58,6 +58,12 @@ describe('several emulated GPUs', () => {
       assertClose(result[0], losses, 'a loss', WITHIN_1E_5);
       assertClose(result[1], gradients);
     });
+  });
+
+  it('ask about no event while a graph is being captured', async () => {
+    const ranks = await start(2, 'capturing', { env: { EMULATED_CAPTURE_MS: 300 } });
+    for (const { result } of await resultsOf(ranks))
+      assert.deepEqual(result, new Array(5).fill(92));
   });
 
   for (const [job, title, pattern] of [

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <deque>
 #include <memory>
+#include <thread>
 
 #include "workgroup.h"
 
@@ -49,6 +50,15 @@ struct Event {
 inline int device_count() {
   const char* given = std::getenv("EMULATED_DEVICES");
   return given ? std::atoi(given) : 1;
+}
+
+// The thread that is capturing, if one is. EMULATED_CAPTURE_MS makes each capture last that long.
+inline std::atomic<std::thread::id> capturing;
+
+inline void begin_capture() {
+  capturing = std::this_thread::get_id();
+  if (const char* given = std::getenv("EMULATED_CAPTURE_MS"))
+    std::this_thread::sleep_for(std::chrono::milliseconds(std::atoi(given)));
 }
 
 inline constexpr size_t kMemoryBytes = size_t(1) << 30;
@@ -122,11 +132,12 @@ DOES(EventSynchronize, (emulator::Event* event), event->after->finish(event->cou
 DOES(EventElapsedTime, (float* milliseconds, emulator::Event* from, emulator::Event* to),
      *milliseconds = std::chrono::duration<float, std::milli>(to->time - from->time).count())
 
-DOES(StreamBeginCapture, (emulator::Stream* stream, int), stream->capture = new emulator::Graph)
+DOES(StreamBeginCapture, (emulator::Stream* stream, int),
+     stream->capture = new emulator::Graph, emulator::begin_capture())
 DOES(StreamIsCapturing, (emulator::Stream* stream, API(StreamCaptureStatus)* status),
      *status = stream->capture ? API(StreamCaptureStatusActive) : API(StreamCaptureStatusNone))
 DOES(StreamEndCapture, (emulator::Stream* stream, emulator::Graph** graph),
-     *graph = stream->capture, stream->capture = nullptr)
+     *graph = stream->capture, stream->capture = nullptr, emulator::capturing = std::thread::id())
 DOES(GraphInstantiateWithFlags, (emulator::Graph** made, emulator::Graph* graph, int),
      *made = new emulator::Graph(*graph))
 DOES(GraphLaunch, (emulator::Graph* graph, emulator::Stream* stream),
@@ -136,6 +147,10 @@ DOES(GraphExecDestroy, (emulator::Graph* graph), delete graph)
 // clang-format on
 
 inline API(Error_t) API(EventQuery)(emulator::Event* event) {
+  const std::thread::id capturing = emulator::capturing;
+  if (emulator::kLanes == 64 && capturing != std::thread::id() &&
+      capturing != std::this_thread::get_id())
+    emulator::fail("an event was queried during another thread's capture, which ROCm invalidates");
   return event->after->done < event->count ? API(ErrorNotReady) : API(Success);
 }
 

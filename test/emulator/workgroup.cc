@@ -149,6 +149,9 @@ void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<vo
   const std::lock_guard lock(one_grid_at_a_time);
   if (block.x * block.y * block.z > kMostThreads || shared_bytes > kSharedBytes)
     fail("a block asks for more threads or shared memory than the chip has");
+  const bool fits = kLanes == 32 ? grid.x <= INT32_MAX && grid.y <= 65535 && grid.z <= 65535
+                                 : uint64_t(grid.x) * block.x <= UINT32_MAX;
+  if (!fits) fail("a grid is larger than the chip's");
   gridDim = grid, blockDim = block, body = &kernel;
   __asan_poison_memory_region(shared_memory + shared_bytes, sizeof(shared_memory) - shared_bytes);
   // Every other block takes its warps in reverse, since a race may show in one order only.

@@ -1,12 +1,29 @@
-// An emulated sm_90 without wgmma and TMA: enough for each of the portable paths.
+// An emulated sm_90 without wgmma and TMA: enough for each of the portable paths. With
+// EMULATED_CHIP it has another chip's capability and shared memory, and the same instructions.
 #pragma once
 
 #define API(name) cuda##name
 #include "runtime.h"
 
+namespace emulator {
+
+inline int capability() {
+  const char* given = std::getenv("EMULATED_CHIP");
+  return given ? std::atoi(given) : 90;
+}
+
+// The most that a block may ask for.
+inline size_t chip_shared_bytes() {
+  const int chip = capability();
+  return (chip == 75 ? 64 : chip == 80 ? 163 : chip == 90 || chip == 100 ? 227 : 99) << 10;
+}
+
+}  // namespace emulator
+
 struct cudaDeviceProp {
-  const char* name = "emulated H100";
-  int major = 9, minor = 0, multiProcessorCount = emulator::kMultiprocessors;
+  const char* name = "emulated GPU";
+  int major = emulator::capability() / 10, minor = emulator::capability() % 10;
+  int multiProcessorCount = emulator::kMultiprocessors;
   size_t totalGlobalMem = emulator::kMemoryBytes;
 };
 DOES(GetDeviceProperties, (cudaDeviceProp * properties, int), *properties = {})
