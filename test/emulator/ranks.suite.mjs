@@ -1,21 +1,12 @@
 // Jobs of several processes, each with an emulated GPU of its own, over the stand-in for RCCL.
 import assert from 'node:assert/strict';
 import { spawn } from 'node:child_process';
-import { once } from 'node:events';
-import { createServer } from 'node:net';
 import { join } from 'node:path';
 import { text } from 'node:stream/consumers';
 import { scratchFolder } from '../support/folder.mjs';
+import { freePort } from '../support/ports.mjs';
 import { ROOT } from '../support/process.mjs';
 import { assertClose, WITHIN_1E_5 } from '../support/ranks.mjs';
-
-async function freePort() {
-  const server = createServer().listen(0, '127.0.0.1');
-  await once(server, 'listening');
-  const { port } = server.address();
-  await once(server.close(), 'close');
-  return port;
-}
 
 describe('several emulated GPUs', () => {
   const at = scratchFolder();

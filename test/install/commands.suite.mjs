@@ -4,8 +4,8 @@ import assert from 'node:assert/strict';
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { cpSync, readdirSync, rmSync, writeFileSync } from 'node:fs';
-import { createServer } from 'node:net';
 import { basename, join } from 'node:path';
+import { freePort } from '../support/ports.mjs';
 import { ROOT } from '../support/process.mjs';
 import { samplesIn } from '../support/samples.mjs';
 import { Project, TARBALL } from './project.mjs';
@@ -13,14 +13,6 @@ import { Project, TARBALL } from './project.mjs';
 const README = '../README.md';
 const blocksIn = (page) => samplesIn(page, 'sh');
 const linesIn = (page) => blocksIn(page)[0].trimEnd().split('\n');
-
-async function freePort() {
-  const server = createServer().listen(0, '127.0.0.1');
-  await once(server, 'listening');
-  const { port } = server.address();
-  await once(server.close(), 'close');
-  return port;
-}
 
 describe("the manual's commands", () => {
   const ran = new Set();
