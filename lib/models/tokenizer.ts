@@ -10,7 +10,6 @@ import {
   messageOf,
   readOptions,
   type Json,
-  type Kind,
 } from './checks';
 import { ControlTokens } from './control-tokens';
 import { decodeText, parseObject } from './files/json';

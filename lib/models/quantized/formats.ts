@@ -104,9 +104,8 @@ function gptq(settings: Settings): Format {
 }
 
 function awq(settings: Settings): Format {
-  const version = String(
-    (settings.values.version ?? settings.values.format ?? 'gemm') as string,
-  ).toLowerCase();
+  const named = ['version', 'format'].map((name) => settings.optional(name, KINDS.string));
+  const version = (named[0] ?? named[1])?.toLowerCase();
   settings.with({ version }).refuse({ bits: 4, version: 'gemm', zero_point: true });
   const size = settings.get('group_size', GROUP_SIZE);
   return (layer) => {
