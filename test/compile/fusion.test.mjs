@@ -5,7 +5,7 @@ import { onGpu } from '../support/devices.mjs';
 import { outcomeOf } from '../support/fusable-programs.mjs';
 import {
   codeCounts,
-  everyVerbSources,
+  everyPrimitiveSources,
   inFusedOrder,
   modulesOf,
   planOf,
@@ -100,7 +100,7 @@ describe('what is fused', () => {
 
 withCompiler('generated source', () => {
   it('compiles for the oldest chip and for Hopper', () => {
-    const sources = everyVerbSources();
+    const sources = everyPrimitiveSources();
     assert.equal(sources.length, 1);
     for (const architecture of ['sm_75', 'sm_90']) {
       const [{ image }] = modulesOf(sources, { backend: 'cuda', architecture });

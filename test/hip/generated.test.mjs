@@ -7,7 +7,7 @@ import { compileKernel } from '../../dist/custom/signature.js';
 import { FLOATS } from '../../selftest/problems.mjs';
 import { everyStepSources } from '../support/bodies.mjs';
 import { assertFails } from '../support/errors.mjs';
-import { everyVerbSources, modulesOf } from '../support/fusion.mjs';
+import { everyPrimitiveSources, modulesOf } from '../support/fusion.mjs';
 import { assertSoundAttention, kernelsIn, RTC_CHIPS, withHip } from '../support/hip.mjs';
 
 function problemOf(dtype, queries, dim) {
@@ -50,7 +50,7 @@ for (const architecture of RTC_CHIPS) {
 
     it('compiles a fused chain', () => {
       assert.deepEqual(
-        kernelsOf(everyVerbSources()).map(({ name, chip, spills }) => [name, chip, spills]),
+        kernelsOf(everyPrimitiveSources()).map(({ name, chip, spills }) => [name, chip, spills]),
         ['dense', 'strided'].map((name) => [name, architecture, 0]),
       );
     });

@@ -52,14 +52,14 @@ export function planOf(fn) {
 }
 
 /** Of one chain that uses every primitive of native/gpu/fused.cuh. */
-export function everyVerbSources() {
-  const everyVerb = (x, state) => {
+export function everyPrimitiveSources() {
+  const everyPrimitive = (x, state) => {
     const dropped = ft.dropout(x.to('bfloat16').softmax().to('float16'), { p: 0.5 });
     const least = dropped.min(-1, { keepdim: true });
     const counts = dropped.gt(least).add(state.to('int32'));
     return [least, counts, ft.rmsNorm(dropped), dropped.sum(0), dropped.sum()];
   };
-  return planOf(() => ft.compile(everyVerb)(ft.ones([4, 8]), ft.ones([4, 8]))).sources;
+  return planOf(() => ft.compile(everyPrimitive)(ft.ones([4, 8]), ft.ones([4, 8]))).sources;
 }
 
 /** Calls `fn`, with the CPU running its graphs' ops in the order that fusion would put them in. */

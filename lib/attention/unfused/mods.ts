@@ -37,7 +37,8 @@ export function evaluate(
     return full([], value, { dtype: dtypeOf(steps[place]), device: visible.device });
   };
   // A slope there may be NaN, which a zero gradient would not cancel.
-  const shielded = (x: Tensor): Tensor => (x.requiresGrad ? where(visible, x, x.detach()) : x);
+  const gradientMasked = (x: Tensor): Tensor =>
+    x.requiresGrad ? where(visible, x, x.detach()) : x;
   const load = (table: Tensor, indices: readonly number[]): Tensor => {
     const inside = indices.map((place, dim) =>
       tensorAt(place).clamp(-table.shape[dim], table.shape[dim] - 1),
@@ -49,8 +50,8 @@ export function evaluate(
     const { kind, slot, operands } = step;
     if (kind === 'number') return numbers[slot as number];
     if (kind === 'literal') return slot as number;
-    if (kind === 'input') return shielded(inputs[INPUTS[slot as number]] as Tensor);
-    if (kind === 'load') return shielded(load(tables[slot as number], operands));
+    if (kind === 'input') return gradientMasked(inputs[INPUTS[slot as number]] as Tensor);
+    if (kind === 'load') return gradientMasked(load(tables[slot as number], operands));
     // Unchecked, as in the kernels.
     if (kind === 'convert') return cast({ x: tensorAt(operands[0]), dtype: dtypeOf(step) });
     const rest = operands.slice(1).map((place) => values[place]);

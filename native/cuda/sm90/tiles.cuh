@@ -1,4 +1,4 @@
-// Tiles in shared memory and in a warpgroup's registers, and the verbs that move between them.
+// Tiles in shared memory and in a warpgroup's registers, and the copies between them.
 #pragma once
 
 #include "common/attention.h"
