@@ -62,7 +62,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) multiply_chunks(const Quant
 
   // The last row and the last token stand in for any that lie past them.
   float sums[kRows][kTokens] = {};
-#pragma unroll 2
+  // On AMD's chips, two chunks of several tokens would spill.
+  constexpr int kUnrolled = kWarpSize == 64 && kTokens > 1 ? 1 : 2;
+#pragma unroll kUnrolled
   for (int chunk = lane; chunk < chunks; chunk += kWarpSize) {
     Chunk codes[kRows];
     float scales[kRows], zeros[kRows], parts[kRows][kTokens] = {};
