@@ -15,7 +15,7 @@ export function lineNumber(depth = 0) {
 
 /** Matches the place of the line that calls this. */
 export function thisLine() {
-  return new RegExp(`\\.test\\.mjs:${lineNumber(1)}:`);
+  return new RegExp(`\\.(test|slow)\\.mjs:${lineNumber(1)}:`);
 }
 
 function plain(value) {
