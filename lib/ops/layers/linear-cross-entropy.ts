@@ -127,9 +127,12 @@ function logitGradients(
   const marked = (classes: Tensor): Tensor => where(isIgnored, IGNORED, classes);
   const own = marked(targets.maskedFill(isIgnored, 0).sub(startsOf(blocks, targets)));
   const ofTarget = grad.mul(weightsOf(targets, ignoreIndex, classWeights)).mul(1 - labelSmoothing);
-  const ofAll = grad.maskedFill(isIgnored, 0).mul(labelSmoothing);
-  const [ofLse, ofClass] = [ofAll.mul(classWeights.mean()), ofAll.div(classWeights.shape[0])];
-  const none = marked(targets.newFull(targets.shape, NO_CLASS));
+  const ofAll = labelSmoothing ? grad.maskedFill(isIgnored, 0).mul(labelSmoothing) : undefined;
+  const smoothing = ofAll && {
+    ofLse: ofAll.mul(classWeights.mean()),
+    ofClass: ofAll.div(classWeights.shape[0]),
+    none: marked(targets.newFull(targets.shape, NO_CLASS)),
+  };
   return (logits, i) => {
     const term = (of: Tensor, classes: Tensor): Tensor =>
       crossEntropyBackward({
@@ -141,7 +144,8 @@ function logitGradients(
         ignoreIndex: IGNORED,
       });
     let result = term(ofTarget, own.select(0, i));
-    if (labelSmoothing) {
+    if (smoothing) {
+      const { ofLse, ofClass, none } = smoothing;
       const shares = linear(ofClass.unsqueeze(1), partOf(classWeights, blocks[i]).unsqueeze(1));
       result = shares.mul_(-1).add_(term(ofLse, none)).add_(result).to(logits.dtype);
     }
@@ -182,9 +186,9 @@ function recordedBackward(
   const inputs = [hidden, weight].map((input) => input.view(input.shape));
   const options = { ignoreIndex, labelSmoothing, weight: classWeights, reduction: 'none' } as const;
   const losses = crossEntropy(logitsOf(inputs[0], inputs[1], softcap), targets, options);
-  return inputs.map((input, i) =>
-    needed[i] ? vjp([losses], [grad], [input], true)[0] : undefined,
-  );
+  const wanted = inputs.filter((_, i) => needed[i]);
+  const found = vjp([losses], [grad], wanted, true);
+  return inputs.map((input) => found[wanted.indexOf(input)]);
 }
 
 function expectOperands(hidden: Tensor, weight: Tensor, targets: Tensor, weights?: Tensor): void {
