@@ -2,7 +2,7 @@
 import * as ft from '../..';
 import { either, kind, KINDS, listOf, oneOf } from '../checks';
 import { Settings } from '../settings';
-import type { StoredWeight } from './layer';
+import { GROUP_SIZE, type StoredWeight } from './layer';
 
 /** One layer's tensors in the files. */
 export interface StoredLayer {
@@ -16,11 +16,11 @@ export interface StoredLayer {
 
 export type Format = (layer: StoredLayer) => StoredWeight;
 
-const isGroupSize = (size: unknown): boolean => KINDS.count.test(size) && size % 8 === 0;
-const GROUP_SIZE = either(kind<number>('a multiple of 8', isGroupSize), oneOf(-1));
+/** -1 makes each row one group. */
+const STORED_GROUP_SIZE = either(GROUP_SIZE, oneOf(-1));
 const BLOCK = kind<readonly [number, number]>(
   '[rows, a multiple of 8 columns]',
-  (block) => listOf(KINDS.count).test(block) && block.length === 2 && isGroupSize(block[1]),
+  (block) => listOf(KINDS.count).test(block) && block.length === 2 && GROUP_SIZE.test(block[1]),
 );
 
 /** Where each of eight consecutive codes lies in its int32, in fours of bits. */
@@ -80,7 +80,7 @@ function gptq(settings: Settings): Format {
   const format = settings.values.checkpoint_format ?? settings.values.format ?? 'gptq';
   // The first version of the format stores each zero less one.
   const offset = settings.with({ format }).choose('format', { gptq: 0x11111111, gptq_v2: 0 });
-  const size = settings.get('group_size', GROUP_SIZE);
+  const size = settings.get('group_size', STORED_GROUP_SIZE);
   return (layer) => {
     const words = layer.take('qweight', 'int32', [layer.inputs / 8, layer.outputs]);
     const { zeros, ...groups } = groupsOf(layer, size);
@@ -107,7 +107,7 @@ function awq(settings: Settings): Format {
   const named = ['version', 'format'].map((name) => settings.optional(name, KINDS.string));
   const version = (named[0] ?? named[1])?.toLowerCase();
   settings.with({ version }).refuse({ bits: 4, version: 'gemm', zero_point: true });
-  const size = settings.get('group_size', GROUP_SIZE);
+  const size = settings.get('group_size', STORED_GROUP_SIZE);
   return (layer) => {
     const words = layer.take('qweight', 'int32', [layer.inputs, layer.outputs / 8]);
     const { zeros, ...groups } = groupsOf(layer, size);

@@ -1,7 +1,13 @@
 // A linear layer whose weight is quantised. It runs, and does not learn.
 import * as ft from '../..';
+import { kind, KINDS } from '../checks';
 
 const { Buffer, Module } = ft.nn;
+
+export const GROUP_SIZE = kind<number>(
+  'a multiple of 8',
+  (size) => KINDS.count.test(size) && size % 8 === 0,
+);
 
 /** Rows of codes are multiples of 8, so other widths get zeros at the end. */
 export function padded(x: ft.Tensor): ft.Tensor {

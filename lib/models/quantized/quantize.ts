@@ -1,15 +1,11 @@
 import * as ft from '../..';
 import { Conv1D } from '../blocks/layers';
-import { expect, kind, KINDS, oneOf, readOptions } from '../checks';
+import { expect, oneOf, readOptions } from '../checks';
 import { expectNoLora, MODULE, projectionsOf } from '../lora';
-import { expectNotQuantized, padded, QuantizedLinear } from './layer';
+import { expectNotQuantized, GROUP_SIZE, padded, QuantizedLinear } from './layer';
 
 /** @internal */
 export const FORMAT = oneOf('float8_e4m3', 'int4');
-const GROUP_SIZE = kind<number>(
-  'a multiple of 8',
-  (size) => KINDS.count.test(size) && size % 8 === 0,
-);
 
 /**
  * Replaces the weights of a model's linear layers with quantised ones, in place, and frees the old
