@@ -1,10 +1,10 @@
 import assert from 'node:assert/strict';
 import { execFile } from 'node:child_process';
-import { once } from 'node:events';
-import { connect, createServer } from 'node:net';
+import { connect } from 'node:net';
 import { text } from 'node:stream/consumers';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { promisify } from 'node:util';
+import { freePort } from '../support/ports.mjs';
 import { ROOT } from '../support/process.mjs';
 import { torchStore } from '../support/torch-store.mjs';
 
@@ -12,10 +12,7 @@ describe('the rendezvous', () => {
   const host = '127.0.0.1';
   let port;
   beforeEach(async () => {
-    const server = createServer().listen(0, host);
-    await once(server, 'listening');
-    ({ port } = server.address());
-    await once(server.close(), 'close');
+    port = await freePort();
   });
 
   /** What a rank ends with: the id, or the message of its error. */
