@@ -82,6 +82,14 @@ export { searchsorted } from './indexing/sorting';
 export { rand, randint, randn, randnLike, randperm, type RandomOptions } from './random/draws';
 export { dropout } from './random/dropout';
 export { rotary, type RotaryOptions } from './layers/rotary';
-export { elu, leakyRelu, logSigmoid, softplus } from './pointwise/special';
 export { cosineSimilarity, normalize } from './reductions/statistics';
-export { gelu, relu, silu, type GeluOptions } from './pointwise/activations';
+export {
+  elu,
+  gelu,
+  leakyRelu,
+  logSigmoid,
+  relu,
+  silu,
+  softplus,
+  type GeluOptions,
+} from './pointwise/activations';

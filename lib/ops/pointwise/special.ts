@@ -1,4 +1,4 @@
-// Pointwise functions that are written in the scalar functions, or in other ops.
+// Pointwise methods that are written in the scalar functions, or in other ops.
 import { badArgument } from '../../backend/errors';
 import type { DType } from '../../backend/view';
 import { expect, KINDS, readOptions } from '../../core/checks';
@@ -13,75 +13,6 @@ import { floatOperand, operand } from '../shared/operands';
 import { widened } from '../shared/precision';
 import { where } from './binary';
 import { replaceWith } from './in-place';
-
-const softplusOp = registerPointwise({
-  name: 'softplus',
-  schema: { x: 'tensor', beta: 'finite', threshold: 'number' },
-  dtype: ({ x }) => widened(floating(x.dtype)),
-  body({ x, beta, threshold }) {
-    const scaled = x.mul(beta);
-    return select(scaled.gt(threshold), x, scaled.exp().log1p().div(beta));
-  },
-  saves: ['x'],
-  backward(grad, { x, beta, threshold }) {
-    const scaled = x.to('float32').mul(beta);
-    return { x: where(scaled.gt(threshold), grad, grad.mul(scaled.sigmoid())) };
-  },
-});
-
-/** `log(1 + exp(beta x)) / beta`, or `x` where `beta x` is above `threshold` (20). */
-export function softplus(x: Tensor, options?: { beta?: number; threshold?: number }): Tensor {
-  const spec = { beta: KINDS.finite, threshold: KINDS.number };
-  const { beta = 1, threshold = 20 } = readOptions('softplus', options, spec);
-  return softplusOp({ x, beta, threshold });
-}
-
-const logSigmoidOp = registerPointwise({
-  name: 'logSigmoid',
-  schema: { x: 'tensor' },
-  dtype: ({ x }) => widened(floating(x.dtype)),
-  body: ({ x }) => x.minimum(0).sub(x.abs().neg().exp().log1p()),
-  saves: ['x'],
-  backward: (grad, { x }) => ({ x: grad.mul(x.to('float32').neg().sigmoid()) }),
-});
-
-export function logSigmoid(x: Tensor): Tensor {
-  return logSigmoidOp({ x });
-}
-
-const leakyReluOp = registerPointwise({
-  name: 'leakyRelu',
-  schema: { x: 'tensor', negativeSlope: 'finite' },
-  dtype: ({ x }) => floating(x.dtype),
-  body: ({ x, negativeSlope }) => select(x.gt(0), x, x.mul(negativeSlope)),
-  saves: ['x'],
-  backward: (grad, { x, negativeSlope }) => ({ x: where(x.gt(0), grad, grad.mul(negativeSlope)) }),
-});
-
-/** `negativeSlope` is 0.01 by default. */
-export function leakyRelu(x: Tensor, options?: { negativeSlope?: number }): Tensor {
-  const { negativeSlope = 0.01 } = readOptions('leakyRelu', options, {
-    negativeSlope: KINDS.finite,
-  });
-  return leakyReluOp({ x, negativeSlope });
-}
-
-const eluOp = registerPointwise({
-  name: 'elu',
-  schema: { x: 'tensor', alpha: 'finite' },
-  dtype: ({ x }) => floating(x.dtype),
-  body: ({ x, alpha }) => select(x.gt(0), x, x.expm1().mul(alpha)),
-  saves: ['x'],
-  backward: (grad, { x, alpha }) => ({
-    x: where(x.gt(0), grad, x.to('float32').clamp(null, 0).exp().mul(alpha).mul(grad)),
-  }),
-});
-
-/** `x` where it is positive, and elsewhere `alpha (exp(x) - 1)`. */
-export function elu(x: Tensor, options?: { alpha?: number }): Tensor {
-  const { alpha = 1 } = readOptions('elu', options, { alpha: KINDS.finite });
-  return eluOp({ x, alpha });
-}
 
 /** Giles, "Approximating the erfinv function" (2010): the highest power first. */
 const ERFINV = {
