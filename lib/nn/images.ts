@@ -3,29 +3,23 @@ import { badArgument } from '../backend/errors';
 import { expect, KINDS, readOptions } from '../core/checks';
 import { countOf } from '../core/shape';
 import type { Tensor } from '../core/tensor';
+import { conv1d, conv2d, convOptions, type ConvOptions } from '../ops/layers/convolution';
 import {
-  conv1d,
-  conv2d,
-  convOptions,
-  eachDim,
-  extentOf,
-  type ConvOptions,
-  type Extent,
-} from '../ops/layers/convolution';
+  interpolate,
+  INTERPOLATE_OPTIONS,
+  type InterpolateOptions,
+} from '../ops/layers/interpolate';
+import { groupNorm, LAYER_NORM_EPS } from '../ops/layers/norms';
 import {
   AVG_POOL_OPTIONS,
   avgPool2d,
-  groupNorm,
-  interpolate,
-  INTERPOLATE_OPTIONS,
   KERNEL_SIZE,
   MAX_POOL_OPTIONS,
   maxPool2d,
   type AvgPoolOptions,
-  type InterpolateOptions,
   type MaxPoolOptions,
-} from '../ops/layers/images';
-import { LAYER_NORM_EPS } from '../ops/layers/norms';
+} from '../ops/layers/pooling';
+import { eachDim, extentOf, type Extent } from '../ops/layers/spatial';
 import { PLACEMENT, type Placement } from '../ops/layout/copies';
 import { ones_, uniform_, zeros_ } from './init';
 import { makeParameter } from './layers';

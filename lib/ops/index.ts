@@ -50,13 +50,8 @@ export type { Operand } from './shared/elementwise';
 export { Generator, getRngState, manualSeed, setRngState, type RngState } from './random/generator';
 export { groupedMatmul } from './products/grouped-matmul';
 export { tensor, type HostArray, type NestedArray, type TensorData } from './host/data';
-export {
-  avgPool2d,
-  groupNorm,
-  interpolate,
-  maxPool2d,
-  type InterpolateOptions,
-} from './layers/images';
+export { interpolate, type InterpolateOptions } from './layers/interpolate';
+export { avgPool2d, maxPool2d } from './layers/pooling';
 export { oneHot } from './indexing/slices';
 export { embedding, type EmbeddingOptions } from './indexing/lookup';
 export {
@@ -77,7 +72,7 @@ export {
   type QuantizedWeight,
   type QuantizeOptions,
 } from './products/quantized';
-export { layerNorm, rmsNorm, type NormOptions } from './layers/norms';
+export { groupNorm, layerNorm, rmsNorm, type NormOptions } from './layers/norms';
 export { searchsorted } from './indexing/sorting';
 export { rand, randint, randn, randnLike, randperm, type RandomOptions } from './random/draws';
 export { dropout } from './random/dropout';

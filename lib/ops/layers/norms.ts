@@ -14,10 +14,11 @@ import { register } from '../../core/dispatch/dispatch';
 import type { Spec } from '../../core/dispatch/registry';
 import { mode } from '../../core/mode';
 import { temporaries } from '../../core/scope';
-import { sameShape } from '../../core/shape';
+import { countOf, sameShape } from '../../core/shape';
 import type { Tensor } from '../../core/tensor';
 import { dense } from '../layout/copies';
 import { alongDim } from '../sharding/rules';
+import { expectLayout, floatOperand } from '../shared/operands';
 import { widened } from '../shared/precision';
 
 /** Gives the gradients of x, and of the weight and the bias where their dtypes are given. */
@@ -182,4 +183,31 @@ export function rmsNorm(
 ): Tensor {
   const { eps = RMS_NORM_EPS, weight } = readOptions('rmsNorm', options, RMS_OPTIONS);
   return normalise(rmsNormOp, x, normalizedShape, { weight, eps });
+}
+
+export interface GroupNormOptions {
+  /** Each has an element for each channel. */
+  weight?: Tensor;
+  bias?: Tensor;
+  eps?: number;
+}
+
+/** Normalises each sample of `[batch, channels, ...]` over each of `numGroups` groups of channels. */
+export function groupNorm(x: Tensor, numGroups: number, options?: GroupNormOptions): Tensor {
+  const name = 'groupNorm';
+  const spec = { weight: KINDS.tensor, bias: KINDS.tensor, eps: KINDS.nonNegative };
+  const { weight, bias, eps = LAYER_NORM_EPS } = readOptions(name, options, spec);
+  const [batch, channels, ...spatial] = floatOperand(name, 'x', x).shape;
+  const fits = channels % expect(name, 'numGroups', numGroups, KINDS.count) === 0;
+  expectLayout(name, 'x', x, fits, `[batch, a multiple of ${numGroups} channels, ...]`);
+  for (const [key, tensor] of Object.entries({ weight, bias }))
+    if (tensor) expectShape(name, key, floatOperand(name, key, tensor, x), [channels]);
+  return temporaries(() => {
+    const length = (channels / numGroups) * countOf(spatial);
+    const groups = x.to('float32').reshape([batch, numGroups, length]);
+    const byChannel = (tensor: Tensor): Tensor => tensor.view([channels, ...spatial.map(() => 1)]);
+    const normal = layerNorm(groups, [length], { eps }).view(x.shape);
+    const scaled = weight ? normal.mul(byChannel(weight)) : normal;
+    return (bias ? scaled.add(byChannel(bias)) : scaled).to(widened(x.dtype));
+  });
 }
