@@ -10,6 +10,8 @@ import './products/einsum';
 import './host/data';
 import './pointwise/in-place';
 import './indexing/slices';
+import './indexing/masks';
+import './indexing/counting';
 import './indexing/lookup';
 import './products/matmul';
 import './indexing/sorting';
@@ -52,7 +54,7 @@ export { groupedMatmul } from './products/grouped-matmul';
 export { tensor, type HostArray, type NestedArray, type TensorData } from './host/data';
 export { interpolate, type InterpolateOptions } from './layers/interpolate';
 export { avgPool2d, maxPool2d } from './layers/pooling';
-export { oneHot } from './indexing/slices';
+export { oneHot } from './indexing/counting';
 export { embedding, type EmbeddingOptions } from './indexing/lookup';
 export {
   binaryCrossEntropyWithLogits,

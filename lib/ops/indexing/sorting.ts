@@ -1,4 +1,4 @@
-// Sorting, searching and counting. NaN counts as larger than every number.
+// Sorting and searching. NaN counts as larger than every number.
 import { badArgument, formatShape } from '../../backend/errors';
 import { expectShape, KINDS, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
@@ -8,7 +8,7 @@ import { axis, sameShape } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
 import { eachPoint } from '../../ir/launch';
 import { apply, fold, int, load, select, store, type Scalar, type Term } from '../../ir/trace';
-import { arange, constantLike, full } from '../creation';
+import { arange, full } from '../creation';
 import type { ReduceOptions } from '../reductions/reduce';
 import { numbered } from '../sharding/labels';
 import { byDims } from '../sharding/rules';
@@ -144,14 +144,6 @@ export function searchsorted(
   );
 }
 
-export interface BincountOptions {
-  /** Summed in place of a count of 1 for each element. */
-  weights?: Tensor;
-  minlength?: number;
-  /** The result's length. Without it the largest element is read to the host, which breaks a graph. */
-  size?: number;
-}
-
 declare module '../../core/tensor' {
   interface Tensor {
     /** Along `dim` (the last). It is stable, and NaN counts as the largest. */
@@ -159,11 +151,6 @@ declare module '../../core/tensor' {
     argsort(dim?: number, options?: SortOptions): Tensor;
     /** The first position of the minimum; with no `dim`, in the flattened tensor. */
     argmin(dim?: number | null, options?: ReduceOptions): Tensor;
-    /**
-     * Counts how often each whole number from 0 occurs in this vector. Finding the largest breaks a
-     * graph, unless you give a `size`.
-     */
-    bincount(options?: BincountOptions): Tensor;
   }
 }
 
@@ -186,20 +173,5 @@ defineMethods({
     return temporaries(() =>
       (isFloating(this.dtype) ? this.detach().neg() : this.bitwiseNot()).argmax(dim, options),
     );
-  },
-  bincount(options) {
-    const spec = { weights: KINDS.tensor, minlength: KINDS.size, size: KINDS.size };
-    const { weights, minlength = 0, size } = readOptions('bincount', options, spec);
-    indexOperand('bincount', 'the tensor', this);
-    expectLayout('bincount', 'the tensor', this, this.ndim === 1, 'a vector');
-    if (weights)
-      expectShape('bincount', 'weights', operand('bincount', 'weights', weights, this), this.shape);
-    return temporaries(() => {
-      // Negative elements still need a bin, so that the kernel runs and reports them.
-      const needed = size ?? (this.numel() > 0 ? Math.max(Number(this.max().item()), 0) + 1 : 0);
-      const terms = weights?.to('float32') ?? constantLike(this, 1);
-      const bins = constantLike(terms, 0, [Math.max(needed, minlength)]);
-      return bins.scatterAdd(0, this, terms);
-    });
   },
 });
