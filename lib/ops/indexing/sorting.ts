@@ -1,4 +1,4 @@
-// Sorting and searching. NaN counts as larger than every number.
+// Sorting, top-k and searching. NaN counts as larger than every number.
 import { badArgument, formatShape } from '../../backend/errors';
 import { expectShape, KINDS, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
@@ -9,12 +9,13 @@ import { defineMethods, type Tensor } from '../../core/tensor';
 import { eachPoint } from '../../ir/launch';
 import { apply, fold, int, load, select, store, type Scalar, type Term } from '../../ir/trace';
 import { arange, full } from '../creation';
-import type { ReduceOptions } from '../reductions/reduce';
 import { numbered } from '../sharding/labels';
-import { byDims } from '../sharding/rules';
+import { alongDim, byDims } from '../sharding/rules';
 import { registerBody } from '../shared/bodies';
 import type { Operand } from '../shared/elementwise';
+import { aroundDim, lines, prepareLines } from '../shared/lines';
 import { dimOf, expectLayout, indexOperand, operand } from '../shared/operands';
+import { scatterSum } from './lookup';
 
 function isBelow(a: Scalar, b: Scalar): Scalar {
   return a.exact && b.exact ? a.lt(b) : a.lt(b).logicalOr(b.ne(b).logicalAnd(a.eq(a)));
@@ -144,13 +145,52 @@ export function searchsorted(
   );
 }
 
+const topk = register({
+  name: 'topk',
+  schema: { x: 'tensor', k: 'size', dim: 'int' },
+  prepare: prepareLines('topk'),
+  meta({ x, k, dim }) {
+    const [, length] = aroundDim(x, dim);
+    if (k > length) throw badArgument('topk', 'k', `at most the dim's size, ${length}`, k);
+    const shape = x.shape.with(dim, k);
+    return [
+      { shape, dtype: x.dtype },
+      { shape, dtype: 'int32' as const },
+    ];
+  },
+  sharding: alongDim,
+  launches: ({ x, k, dim }, out) => ({
+    kernel: 'TopK',
+    tensors: [lines(x, dim), ...out],
+    numbers: [k],
+  }),
+  saves: ['out'],
+  backward([grad], { x, k, dim, out: [, chosen] }) {
+    const [outer, length, inner] = aroundDim(x, dim);
+    const { device } = x;
+    const shape = [outer, k, inner];
+    const indices = [
+      arange(outer, { device }).view([outer, 1, 1]),
+      chosen.view(shape),
+      arange(inner, { device }),
+    ];
+    return {
+      x:
+        grad &&
+        scatterSum({ rows: grad.reshape(shape), indices, shape: [outer, length, inner] }).view(
+          x.shape,
+        ),
+    };
+  },
+});
+
 declare module '../../core/tensor' {
   interface Tensor {
     /** Along `dim` (the last). It is stable, and NaN counts as the largest. */
     sort(dim?: number, options?: SortOptions): { values: Tensor; indices: Tensor };
     argsort(dim?: number, options?: SortOptions): Tensor;
-    /** The first position of the minimum; with no `dim`, in the flattened tensor. */
-    argmin(dim?: number | null, options?: ReduceOptions): Tensor;
+    /** The `k` largest along `dim` (the last), largest first. */
+    topk(k: number, options?: { dim?: number }): { values: Tensor; indices: Tensor };
   }
 }
 
@@ -164,14 +204,9 @@ defineMethods({
   argsort(dim = -1, options) {
     return argsort('argsort', this, dim, options);
   },
-  argmin(dim, options) {
-    readOptions('argmin', options, { keepdim: KINDS.boolean });
-    const whole = dim === undefined || dim === null;
-    const { shape } = operand('argmin', 'the tensor', this);
-    const isEmpty = whole ? shape.includes(0) : shape[dimOf('argmin', this, dim)] === 0;
-    expectLayout('argmin', 'the tensor', this, !isEmpty, 'one with something to choose from');
-    return temporaries(() =>
-      (isFloating(this.dtype) ? this.detach().neg() : this.bitwiseNot()).argmax(dim, options),
-    );
+  topk(k, options) {
+    const { dim = -1 } = readOptions('topk', options, { dim: KINDS.int });
+    const [values, indices] = topk({ x: this, k, dim });
+    return { values, indices };
   },
 });

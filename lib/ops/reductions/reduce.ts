@@ -1,35 +1,18 @@
-// Work along one dim: sums, extremes, running sums and top-k.
+// Reductions: sums, means and extremes.
 import { badArgument } from '../../backend/errors';
-import { viewOf, type DType, type Layout, type Shape, type View } from '../../backend/view';
+import { type DType, type Layout } from '../../backend/view';
 import { expectFloating, KINDS, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
 import { holdsFloats, isFloating } from '../../core/dtype';
 import { temporaries } from '../../core/scope';
-import { axis, countOf, viewStrides } from '../../core/shape';
+import { countOf } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
-import { arange } from '../creation';
-import { scatterSum } from '../indexing/lookup';
 import { where } from '../pointwise/binary';
 import { numbered } from '../sharding/labels';
-import { alongDim, byDims } from '../sharding/rules';
-import { dimsOf } from '../shared/operands';
+import { byDims } from '../sharding/rules';
+import { lines, prepareLines } from '../shared/lines';
+import { dimOf, dimsOf, expectLayout, operand } from '../shared/operands';
 import { widened } from '../shared/precision';
-
-/** [outer, length, inner] */
-function aroundDim({ shape }: Layout, given: number): Shape {
-  const dim = given < 0 ? given + shape.length : given;
-  return [countOf(shape.slice(0, dim)), shape[dim], countOf(shape.slice(dim + 1))];
-}
-
-function lines(x: View, dim: number): View {
-  const shape = aroundDim(x, dim);
-  return viewOf(x, { shape, strides: viewStrides(x, shape) });
-}
-
-function prepareLines(name: string): (args: { x: Tensor; dim: number }) => { x?: Tensor } {
-  return ({ x, dim }) =>
-    viewStrides(x, aroundDim(x, axis(name, 'dim', dim, x.ndim))) ? {} : { x: x.clone() };
-}
 
 /** In the order of `Reduce::Kind` in native/common/kernels.h. */
 const REDUCE_KINDS = ['sum', 'max', 'min', 'argmax'];
@@ -106,61 +89,6 @@ function extreme(name: 'max' | 'min' | 'argmax') {
 const [sum, mean] = [total('sum'), total('mean')];
 const [max, min, argmax] = [extreme('max'), extreme('min'), extreme('argmax')];
 
-const cumsum = register({
-  name: 'cumsum',
-  schema: { x: 'tensor', dim: 'int', reverse: 'boolean?' },
-  prepare: prepareLines('cumsum'),
-  meta: ({ x }) => ({ shape: x.shape, dtype: isFloating(x.dtype) ? x.dtype : 'int32' }),
-  sharding: alongDim,
-  launches: ({ x, dim, reverse = false }, out) => ({
-    kernel: 'Cumsum',
-    tensors: [lines(x, dim), out],
-    numbers: [reverse],
-  }),
-  backward: (grad, { dim, reverse }): { x: Tensor } => ({
-    x: cumsum({ x: grad, dim, reverse: !reverse }),
-  }),
-});
-
-const topk = register({
-  name: 'topk',
-  schema: { x: 'tensor', k: 'size', dim: 'int' },
-  prepare: prepareLines('topk'),
-  meta({ x, k, dim }) {
-    const [, length] = aroundDim(x, dim);
-    if (k > length) throw badArgument('topk', 'k', `at most the dim's size, ${length}`, k);
-    const shape = x.shape.with(dim, k);
-    return [
-      { shape, dtype: x.dtype },
-      { shape, dtype: 'int32' as const },
-    ];
-  },
-  sharding: alongDim,
-  launches: ({ x, k, dim }, out) => ({
-    kernel: 'TopK',
-    tensors: [lines(x, dim), ...out],
-    numbers: [k],
-  }),
-  saves: ['out'],
-  backward([grad], { x, k, dim, out: [, chosen] }) {
-    const [outer, length, inner] = aroundDim(x, dim);
-    const { device } = x;
-    const shape = [outer, k, inner];
-    const indices = [
-      arange(outer, { device }).view([outer, 1, 1]),
-      chosen.view(shape),
-      arange(inner, { device }),
-    ];
-    return {
-      x:
-        grad &&
-        scatterSum({ rows: grad.reshape(shape), indices, shape: [outer, length, inner] }).view(
-          x.shape,
-        ),
-    };
-  },
-});
-
 export type Dims = number | readonly number[] | null;
 
 export interface ReduceOptions {
@@ -213,10 +141,8 @@ declare module '../../core/tensor' {
     min(dim?: Dims, options?: ReduceOptions): Tensor;
     /** The first position of the maximum; with no `dim`, in the flattened tensor. */
     argmax(dim?: number | null, options?: ReduceOptions): Tensor;
-    /** With `dtype`, the input is first cast to that. */
-    cumsum(dim: number, options?: { dtype?: DType }): Tensor;
-    /** The `k` largest along `dim` (the last), largest first. */
-    topk(k: number, options?: { dim?: number }): { values: Tensor; indices: Tensor };
+    /** The first position of the minimum; with no `dim`, in the flattened tensor. */
+    argmin(dim?: number | null, options?: ReduceOptions): Tensor;
   }
 }
 
@@ -245,17 +171,14 @@ for (const [name, op] of Object.entries({ max, min, argmax })) {
 }
 
 defineMethods({
-  cumsum(dim, options) {
-    const { dtype } = readOptions('cumsum', options, { dtype: KINDS.dtype });
-    if (dtype === 'bool')
-      throw badArgument('cumsum', 'dtype', 'a number type', dtype, 'DTYPE_MISMATCH');
-    return dtype
-      ? temporaries(() => cumsum({ x: this.to(dtype), dim }).to(dtype))
-      : cumsum({ x: this, dim });
-  },
-  topk(k, options) {
-    const { dim = -1 } = readOptions('topk', options, { dim: KINDS.int });
-    const [values, indices] = topk({ x: this, k, dim });
-    return { values, indices };
+  argmin(dim, options) {
+    readOptions('argmin', options, { keepdim: KINDS.boolean });
+    const whole = dim === undefined || dim === null;
+    const { shape } = operand('argmin', 'the tensor', this);
+    const isEmpty = whole ? shape.includes(0) : shape[dimOf('argmin', this, dim)] === 0;
+    expectLayout('argmin', 'the tensor', this, !isEmpty, 'one with something to choose from');
+    return temporaries(() =>
+      (isFloating(this.dtype) ? this.detach().neg() : this.bitwiseNot()).argmax(dim, options),
+    );
   },
 });

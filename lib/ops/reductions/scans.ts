@@ -1,4 +1,5 @@
-// Products and running maxima along one dim.
+// Running sums, products and maxima along one dim, and `prod`, whose derivative is made of them.
+import { badArgument } from '../../backend/errors';
 import type { DType, View } from '../../backend/view';
 import { expectShape, KINDS, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
@@ -12,6 +13,7 @@ import { numbered } from '../sharding/labels';
 import { alongDim, byDims } from '../sharding/rules';
 import { registerBody } from '../shared/bodies';
 import { expectHeld } from '../shared/elementwise';
+import { lines, prepareLines } from '../shared/lines';
 import { dimOf } from '../shared/operands';
 import { widened } from '../shared/precision';
 import { reduce, type Dims, type ReduceOptions } from './reduce';
@@ -115,6 +117,22 @@ const cummaxIndices = register({
     ),
 });
 
+const cumsum = register({
+  name: 'cumsum',
+  schema: { x: 'tensor', dim: 'int', reverse: 'boolean?' },
+  prepare: prepareLines('cumsum'),
+  meta: ({ x }) => ({ shape: x.shape, dtype: isFloating(x.dtype) ? x.dtype : 'int32' }),
+  sharding: alongDim,
+  launches: ({ x, dim, reverse = false }, out) => ({
+    kernel: 'Cumsum',
+    tensors: [lines(x, dim), out],
+    numbers: [reverse],
+  }),
+  backward: (grad, { dim, reverse }): { x: Tensor } => ({
+    x: cumsum({ x: grad, dim, reverse: !reverse }),
+  }),
+});
+
 declare module '../../core/tensor' {
   interface Tensor {
     /** Over all dims unless told which. An int32 overflow is an error. */
@@ -126,6 +144,8 @@ declare module '../../core/tensor' {
      * each line.
      */
     cummax(dim: number): { values: Tensor; indices: Tensor };
+    /** With `dtype`, the input is first cast to that. */
+    cumsum(dim: number, options?: { dtype?: DType }): Tensor;
   }
 }
 
@@ -141,5 +161,13 @@ defineMethods({
     const dim = dimOf('cummax', this, given);
     const indices = cummaxIndices({ x: this, dim });
     return { values: this.gather(dim, indices), indices };
+  },
+  cumsum(dim, options) {
+    const { dtype } = readOptions('cumsum', options, { dtype: KINDS.dtype });
+    if (dtype === 'bool')
+      throw badArgument('cumsum', 'dtype', 'a number type', dtype, 'DTYPE_MISMATCH');
+    return dtype
+      ? temporaries(() => cumsum({ x: this.to(dtype), dim }).to(dtype))
+      : cumsum({ x: this, dim });
   },
 });
