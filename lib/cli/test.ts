@@ -6,7 +6,7 @@ import * as ft from '..';
 import { ROOT } from '../backend/addon';
 import { rankInfoOf } from '../backend/world/launcher';
 import { KINDS } from '../core/checks';
-import { deviceThatRuns } from '../ops/devices';
+import { deviceThatRuns } from '../ops/best-device';
 import { testRanks } from './test-ranks';
 import { badFlag, deviceFlag, numberFlag, splitArguments, UsageError } from './usage';
 

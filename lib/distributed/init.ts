@@ -8,7 +8,7 @@ import { Monitor } from '../backend/world/monitor';
 import { job, joinWorld, type Engine, type World } from '../backend/world/world';
 import { expect, KINDS, numberThat, oneOf, readOptions } from '../core/checks';
 import { breakGraph } from '../core/mode';
-import { bestDevice, ownGpu } from '../ops/devices';
+import { bestDevice, ownGpu } from '../ops/best-device';
 import { getRngState, setRngState } from '../ops/random/generator';
 import { exchange, exchangeText } from './exchange';
 

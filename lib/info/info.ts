@@ -5,8 +5,8 @@ import { attentionPaths, PATHS, type AttentionPath } from '../attention/paths';
 import { addonFor, ROOT, type BackendName, type DeviceInfo } from '../backend/addon';
 import { runtimeOf, type Device } from '../backend/device';
 import { breakGraph } from '../core/mode';
+import { obstacleTo } from '../ops/best-device';
 import { zeros } from '../ops/creation';
-import { obstacleTo } from '../ops/devices';
 import { failureOf, finding, type Finding } from './finding';
 import { librariesOf, mpiShim, type LibraryReport } from './libraries';
 

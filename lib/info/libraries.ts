@@ -6,8 +6,8 @@ import { addonFor, type BackendName } from '../backend/addon';
 import type { Device } from '../backend/device';
 import { whyAbsent } from '../backend/omitted';
 import { hasShim, SHIM_REMEDY } from '../backend/world/mpi';
+import { obstacleTo } from '../ops/best-device';
 import { ones } from '../ops/creation';
-import { obstacleTo } from '../ops/devices';
 import { failureOf, finding, type Finding } from './finding';
 
 export interface LibraryReport extends Finding {

@@ -46,7 +46,8 @@ export {
   zerosLike,
   type TensorOptions,
 } from './creation';
-export { bestDevice, deviceInfo, memoryStats, resetPeakMemoryStats, synchronize } from './devices';
+export { deviceInfo, memoryStats, resetPeakMemoryStats, synchronize } from './devices';
+export { bestDevice } from './best-device';
 export { einsum } from './products/einsum';
 export type { Operand } from './shared/elementwise';
 export { Generator, getRngState, manualSeed, setRngState, type RngState } from './random/generator';

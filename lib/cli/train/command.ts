@@ -2,7 +2,8 @@
 import * as ft from '../..';
 import { backendOf } from '../../backend/device';
 import { describe } from '../../backend/errors';
-import { deviceThatRuns } from '../../ops/devices';
+import { deviceThatRuns } from '../../ops/best-device';
+import { UsageError } from '../usage';
 import { Corpus, ownText, readText } from './corpus';
 import { parseFlags, pathFrom, settingsFrom, USAGE, type Flags, type Settings } from './flags';
 import { Gpt } from './gpt';
@@ -11,7 +12,6 @@ import { formatCount, formatSeconds, lossCurve, Progress } from './progress';
 import { agreedExitCode, joinRanks } from './ranks';
 import { expectSavable, moveGenerator, readSavedRun, sparePath, type SavedRun } from './saved-run';
 import { makeOptimizer, sample, train, validate } from './trainer';
-import { UsageError } from '../usage';
 
 /** The GPU if this model's matrix products and attention run on it; else the CPU, and why. */
 function chooseDevice(flags: Flags): { device: ft.Device; why?: string } {
