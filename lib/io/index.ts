@@ -1,9 +1,5 @@
-export {
-  loadCheckpoint,
-  readCheckpoint,
-  saveCheckpoint,
-  type Checkpoint,
-} from './checkpoint/checkpoint';
+export { loadCheckpoint, readCheckpoint, type Checkpoint } from './checkpoint/load';
+export { saveCheckpoint } from './checkpoint/save';
 export type { FileLocation, InputSource } from './files';
 export { load, type LoadOptions } from './safetensors/load';
 export { loadNpy, saveNpy } from './npy';

@@ -1,5 +1,7 @@
 // The parts of a training checkpoint, and taking their states.
 import type { Device } from '../../backend/device';
+import { badArgument } from '../../backend/errors';
+import { isPlainObject } from '../../core/checks';
 import type { Tensor } from '../../core/tensor';
 import { expectAllSaved } from '../../nn/hidden';
 import { membersOf } from '../../nn/members';
@@ -72,4 +74,23 @@ export function stateOf(where: string, parts: Parts<Stateful | StateDict>): Stat
     expectAllSaved(where, module, (weight) => saved.has(weight.storage) || !trained.has(weight));
   }
   return Object.fromEntries(entries);
+}
+
+/** A part's name ends at the first dot of a tensor's. */
+export const isPartName = (name: unknown): name is string =>
+  typeof name === 'string' && /^[^.]+$/.test(name);
+
+export function partsOf<T>(
+  where: string,
+  parts: Record<string, T>,
+  expected: string,
+  test: (part: unknown) => boolean,
+): [string, T][] {
+  if (!isPlainObject(parts))
+    throw badArgument(where, 'parts', 'an object such as { model, optimizer }', parts);
+  for (const [name, part] of Object.entries(parts)) {
+    if (!isPartName(name)) throw badArgument(where, "each part's name", 'one with no dot', name);
+    if (!test(part)) throw badArgument(where, `parts.${name}`, expected, part);
+  }
+  return Object.entries(parts);
 }

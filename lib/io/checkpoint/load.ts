@@ -1,41 +1,25 @@
-// A training checkpoint: one safetensors file, or one for each rank.
-// docs/contributing/file-formats.md defines it.
-import { isDeepStrictEqual } from 'node:util';
-import { isDevice, type Device } from '../../backend/device';
+// Reading a training checkpoint, from one safetensors file or from one for each rank.
+import { type Device } from '../../backend/device';
 import { badArgument, describe } from '../../backend/errors';
 import type { Shape } from '../../backend/view';
-import { check, isPlainObject, KINDS, readOptions } from '../../core/checks';
+import { KINDS, readOptions } from '../../core/checks';
 import { breakGraph } from '../../core/mode';
 import { scope, temporaries, tensorsIn } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
 import { forThisRank } from '../../distributed/saving';
 import type { StateDict } from '../../nn/state';
 import { full } from '../../ops/creation';
-import { getRngState, isRngState, setRngState, type RngState } from '../../ops/random/generator';
+import { setRngState, type RngState } from '../../ops/random/generator';
 import { badFile, InputFile, pathOf, type FileLocation } from '../files';
-import { type Metadata } from '../safetensors/entries';
-import { parseObject, readHeader } from '../safetensors/header';
+import { readHeader } from '../safetensors/header';
 import { readTensors, withShards } from '../safetensors/load';
-import { writeTensors } from '../safetensors/save';
 import { isIndex } from '../safetensors/shards';
 import { completeFormat1 } from './format1';
-import {
-  devicesOf,
-  indicesOf,
-  isStateful,
-  stateOf,
-  type Indices,
-  type Parts,
-  type Stateful,
-} from './parts';
-import { PLACEMENTS_KEY, writeRankFiles } from './rank-files';
+import { NO_CHECKPOINT, readManifest, type Manifest } from './manifest';
+import { devicesOf, isStateful, partsOf, type Parts, type Stateful } from './parts';
+import { PLACEMENTS_KEY } from './rank-files';
 import { RankReader } from './rank-reader';
 import { restore, shardingsFor } from './restore';
-
-const VERSION = 2;
-const VERSION_KEY = 'flashtrace.checkpoint';
-const MANIFEST_KEY = 'flashtrace.manifest';
-const NO_CHECKPOINT = 'holds tensors, but is not a training checkpoint. Read it with load()';
 
 export interface Checkpoint {
   /** Of the file's format. */
@@ -45,122 +29,6 @@ export interface Checkpoint {
   readonly rngState: RngState;
   /** What `saveCheckpoint` was given, or null. */
   readonly data: unknown;
-}
-
-/** A part's name ends at the first dot of a tensor's. */
-const isPartName = (name: unknown): name is string =>
-  typeof name === 'string' && /^[^.]+$/.test(name);
-
-function partsOf<T>(
-  where: string,
-  parts: Record<string, T>,
-  expected: string,
-  test: (part: unknown) => boolean,
-): [string, T][] {
-  if (!isPlainObject(parts))
-    throw badArgument(where, 'parts', 'an object such as { model, optimizer }', parts);
-  for (const [name, part] of Object.entries(parts)) {
-    if (!isPartName(name)) throw badArgument(where, "each part's name", 'one with no dot', name);
-    if (!test(part)) throw badArgument(where, `parts.${name}`, expected, part);
-  }
-  return Object.entries(parts);
-}
-
-const PLAIN_DATA = check<unknown>(
-  'what JSON keeps as it is: plain objects, arrays, strings, finite numbers, booleans and null',
-  (value) => {
-    try {
-      return isDeepStrictEqual(JSON.parse(JSON.stringify(value)), value);
-    } catch {
-      return false;
-    }
-  },
-);
-
-/**
- * Writes each part's state, the random generator's state and `data` to one file, atomically. A part
- * is a plain state dict, or anything with `stateDict` and `loadStateDict`. `data` is for your
- * settings and your position in the training data, and must survive JSON unchanged.
- *
- * Gradients that the optimizer has not yet used are stored too, so a run can be saved partway
- * through an accumulation. The parts must not change until the save is done.
- *
- * With several ranks, all must call it. If the path ends in `.json`, each rank writes its own shards
- * to a file beside that index, so the ranks must share the folder. Otherwise the tensors are
- * gathered, and rank 0 writes the one file. Both forms load on any mesh, or on none.
- */
-export async function saveCheckpoint(
-  location: FileLocation,
-  parts: Record<string, Stateful | StateDict>,
-  options?: { data?: unknown },
-): Promise<void> {
-  const where = 'saveCheckpoint';
-  breakGraph(where);
-  const path = pathOf(where, location);
-  const { data = null } = readOptions(where, options, { data: PLAIN_DATA });
-  const named = partsOf(
-    where,
-    parts,
-    'a module, an optimizer or a state dict',
-    (part) => isStateful(part) || isPlainObject(part),
-  );
-  const manifest = {
-    parts: Object.keys(parts),
-    indices: indicesOf(named),
-    devices: devicesOf(named),
-    rng: getRngState(),
-    data,
-  };
-  const metadata = { [VERSION_KEY]: String(VERSION), [MANIFEST_KEY]: JSON.stringify(manifest) };
-  await scope(() =>
-    isIndex(path)
-      ? writeRankFiles(where, path, stateOf(where, named), metadata)
-      : writeTensors(where, path, stateOf(where, named), { metadata }, true),
-  );
-}
-
-function isIndices(value: unknown): value is Indices {
-  const isTable = (table: unknown): boolean =>
-    isPlainObject(table) && Object.values(table).every((index) => KINDS.size.test(index));
-  return isPlainObject(value) && Object.values(value).every(isTable);
-}
-
-interface Manifest {
-  readonly version: number;
-  readonly parts: string[];
-  readonly indices: Indices;
-  readonly devices: Device[];
-  readonly rng: RngState;
-  readonly data: unknown;
-}
-
-function readManifest(path: string, metadata: Metadata): Manifest {
-  if (!Object.hasOwn(metadata, VERSION_KEY)) throw badFile(path, NO_CHECKPOINT);
-  const version = [1, VERSION].find((known) => String(known) === metadata[VERSION_KEY]);
-  if (!version) {
-    throw badFile(
-      path,
-      `is a checkpoint of format ${describe(metadata[VERSION_KEY])}, and this release reads formats up to ${VERSION}. Update flashtrace`,
-    );
-  }
-  const {
-    parts,
-    indices = {},
-    devices = [],
-    rng,
-    data = null,
-  } = parseObject(path, 'a manifest', Buffer.from(metadata[MANIFEST_KEY] ?? ''));
-  if (!Array.isArray(parts) || !parts.every(isPartName) || !isRngState(rng))
-    throw badFile(
-      path,
-      `has a manifest whose parts or rng is not valid: ${describe({ parts, rng })}`,
-    );
-  if (!isIndices(indices) || !Array.isArray(devices) || !devices.every(isDevice))
-    throw badFile(
-      path,
-      `has a manifest whose indices or devices are not valid: ${describe({ indices, devices })}`,
-    );
-  return { version, parts, indices, devices, rng, data };
 }
 
 const partOf = (name: string): string => name.slice(0, Math.max(name.indexOf('.'), 0));
