@@ -15,7 +15,8 @@ import { empty } from '../../ops/creation';
 import { accessing, badFile, isMissing, writeContents } from '../files';
 import type { Metadata } from '../safetensors/entries';
 import { contentsOf, hold, writeFiles } from '../safetensors/save';
-import { encodeIndex, RANK_FILES, reserveShards, shardNames } from '../safetensors/shards';
+import { reserveShards, shardNames } from '../safetensors/shard-writer';
+import { encodeIndex, RANK_FILES } from '../safetensors/shards';
 
 export const PLACEMENTS_KEY = 'flashtrace.placements';
 /** Equal in the files of one save. */

@@ -15,7 +15,8 @@ import { CODES } from './encodings';
 import { type Metadata } from './entries';
 import { precedenceOf } from './folders';
 import { encodeHeader, METADATA, METADATA_KEY } from './header';
-import { isIndex, removeSpareShards, writeShards, type Shard } from './shards';
+import { removeSpareShards, writeShards, type Shard } from './shard-writer';
+import { isIndex } from './shards';
 
 export interface SaveOptions {
   /** Stored in the header. `{ format: 'pt' }` by default, which `transformers` looks for. */
