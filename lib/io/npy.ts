@@ -18,7 +18,7 @@ import {
 } from './files';
 import { ENCODINGS } from './safetensors/encodings';
 import { LOAD_OPTIONS, readTensors, type LoadOptions } from './safetensors/load';
-import { chunksOf, writeAtomically, type SavedTensor } from './safetensors/save';
+import { chunksOf, writeAtomically, type SavedTensor } from './tensor-writer';
 
 const MAGIC = '\x93NUMPY';
 /** NumPy's own limit is 10,000. */

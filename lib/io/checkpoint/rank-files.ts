@@ -14,9 +14,10 @@ import type { StateDict } from '../../nn/state';
 import { empty } from '../../ops/creation';
 import { accessing, badFile, isMissing, writeContents } from '../files';
 import type { Metadata } from '../safetensors/entries';
-import { contentsOf, hold, writeFiles } from '../safetensors/save';
+import { contentsOf } from '../safetensors/save';
 import { reserveShards, shardNames } from '../safetensors/shard-writer';
 import { encodeIndex, RANK_FILES } from '../safetensors/shards';
+import { hold, writeFiles } from '../tensor-writer';
 
 export const PLACEMENTS_KEY = 'flashtrace.placements';
 /** Equal in the files of one save. */
