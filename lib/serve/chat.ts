@@ -2,8 +2,9 @@
 import type { Candidate, ChatMessage, Piece } from '../models';
 import { either, kind, KINDS, listOf, oneOf, type Json } from '../models/checks';
 import { GENERATE_OPTIONS } from '../models/engine/request';
+import { parseJson } from './body';
 import { ApiError } from './errors';
-import { field, IGNORED, parseJson, readFields, unsupported } from './fields';
+import { field, IGNORED, readFields, unsupported } from './fields';
 import { GENERATION_FIELDS, type Job } from './generation';
 import type { Service } from './service';
 
