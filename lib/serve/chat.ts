@@ -5,7 +5,7 @@ import { GENERATE_OPTIONS } from '../models/engine/request';
 import { parseJson } from './body';
 import { ApiError } from './errors';
 import { field, IGNORED, readFields, unsupported } from './fields';
-import { GENERATION_FIELDS, type Job } from './generation';
+import { GENERATION_FIELDS, type Job } from './job';
 import type { Service } from './service';
 
 const OBJECTS = listOf(KINDS.object);

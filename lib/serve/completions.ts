@@ -3,7 +3,7 @@ import type { Piece } from '../models';
 import type { Json } from '../models/checks';
 import { GENERATE_OPTIONS } from '../models/engine/request';
 import { readFields, unsupported } from './fields';
-import { GENERATION_FIELDS, type Job } from './generation';
+import { GENERATION_FIELDS, type Job } from './job';
 import type { Service } from './service';
 
 const FIELDS = {
