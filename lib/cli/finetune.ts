@@ -5,10 +5,10 @@ import * as ft from '..';
 import { finetune, loadModel, type FinetuneResult } from '../models';
 import { LORA_OPTIONS } from '../models/lora';
 import { FINETUNE_OPTIONS as KINDS } from '../models/training/options';
-import { Interruption } from './train/interruption';
+import { formatCount, lossCurve } from './format';
 import { dtypeFlag, readModelFlags, tokenizerFor, usageOf } from './model-flags';
-import { formatCount, lossCurve } from './train/progress';
 import { joinQuietly } from './ranks';
+import { Interruption } from './train/interruption';
 import { badFlag, UsageError } from './usage';
 
 const NUMBERS = {
