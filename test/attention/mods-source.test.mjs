@@ -1,7 +1,8 @@
 // The source that a GPU would compile for a mod, which needs no GPU to check.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { CLASSIFIER, select, sourcesOf } from '../../dist/attention/mods/kernels.js';
+import { sourcesOf } from '../../dist/attention/mods/kernels.js';
+import { CLASSIFIER, select } from '../../dist/attention/mods/selection.js';
 import { moddedProblem } from '../../dist/attention/mods/problem.js';
 import { modulesOf, withCompiler } from '../support/fusion.mjs';
 

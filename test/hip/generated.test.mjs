@@ -1,7 +1,8 @@
 // What flashtrace writes at run time, through hipRTC for both chips.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { CLASSIFIER, select, sourcesOf } from '../../dist/attention/mods/kernels.js';
+import { sourcesOf } from '../../dist/attention/mods/kernels.js';
+import { CLASSIFIER, select } from '../../dist/attention/mods/selection.js';
 import { moddedProblem } from '../../dist/attention/mods/problem.js';
 import { compileKernel } from '../../dist/custom/signature.js';
 import { FLOATS } from '../../selftest/problems.mjs';

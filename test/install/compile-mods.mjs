@@ -3,7 +3,8 @@
 import * as ft from 'flashtrace';
 
 const internal = (file) => import(`./node_modules/flashtrace/dist/${file}.js`);
-const { select, sourcesOf } = await internal('attention/mods/kernels');
+const { sourcesOf } = await internal('attention/mods/kernels');
+const { select } = await internal('attention/mods/selection');
 const { moddedProblem } = await internal('attention/mods/problem');
 const { modulesOf } = await internal('backend/code');
 const { addonFor } = await internal('backend/addon');

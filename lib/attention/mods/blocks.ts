@@ -7,9 +7,9 @@ import { mode } from '../../core/mode';
 import { keep } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
 import { dense } from '../../ops/layout/copies';
-import { CLASSIFIER } from './kernels';
 import { withMods } from './launches';
 import { MASK_SCHEMA } from './schema';
+import { CLASSIFIER } from './selection';
 import type { Traced } from './trace';
 
 /** The tile of the fastest kernels. */

@@ -5,8 +5,9 @@ import type { View } from '../../backend/view';
 import type { ViewsOf } from '../../core/dispatch/registry';
 import type { Problem } from '../problem';
 import { Expression, STEP_KINDS } from './expression';
-import { kernelsOf, select, type Selection } from './kernels';
+import { kernelsOf } from './kernels';
 import type { Mods } from './schema';
+import { select, type Selection } from './selection';
 
 interface Words {
   readonly tensors: (View | undefined)[];
