@@ -2,7 +2,8 @@
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
 import { tablesOf, tensorsOf } from './problems.mjs';
-import { reference, sDmaskShape, ulp } from './reference.mjs';
+import { reference, sDmaskShape } from './reference.mjs';
+import { ulp } from './rounding.mjs';
 
 /** Calls `visit` with each of the device's paths forced in turn. */
 export function onEachPath(device, visit, paths = ft.attentionPaths(device)) {

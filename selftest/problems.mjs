@@ -1,6 +1,7 @@
 // Builds an attention problem, and then its tensors, from a short description.
 import * as ft from 'flashtrace';
-import { rounder, sequencesOf } from './reference.mjs';
+import { sequencesOf } from './reference.mjs';
+import { rounder } from './rounding.mjs';
 
 export const FLOATS = ['float32', 'float16', 'bfloat16'];
 

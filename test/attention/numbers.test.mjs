@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
 import { droppedIn, evaluate, checkerFor, onEachPath, verify } from '../../selftest/attention.mjs';
 import { FLOATS, problemOf } from '../../selftest/problems.mjs';
-import { rounder } from '../../selftest/reference.mjs';
+import { rounder } from '../../selftest/rounding.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 
 const CASES = {

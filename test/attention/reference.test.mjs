@@ -3,7 +3,8 @@ import { readFileSync } from 'node:fs';
 import * as ft from 'flashtrace';
 import { checkerFor } from '../../selftest/attention.mjs';
 import { FLOATS, problemOf } from '../../selftest/problems.mjs';
-import { reference, rounder } from '../../selftest/reference.mjs';
+import { reference } from '../../selftest/reference.mjs';
+import { rounder } from '../../selftest/rounding.mjs';
 
 const fixture = JSON.parse(readFileSync(new URL('../fixtures/attention.json', import.meta.url)));
 
