@@ -10,8 +10,8 @@ import type { Backend } from './tokenizer-backend';
 /** A noncharacter: Unicode keeps those for a program's own use. */
 const MARK = '\ufdd0';
 
-/** Breaks each of some tokens wherever it is in a text. */
-class Breaker {
+/** Escapes each of some tokens wherever it is in a text. */
+class Escaper {
   readonly #starts: RegExp;
   readonly #prefixes = new Set<string>();
   readonly #longest: number;
@@ -43,8 +43,8 @@ class Breaker {
  * assistant's message keeps those others, such as `</think>`, since a model's own answers hold them.
  */
 export class ControlTokens {
-  readonly #special: Breaker;
-  readonly #all: Breaker;
+  readonly #special: Escaper;
+  readonly #all: Escaper;
   /** The special ones that are matched only after the text is normalised, as they then are. */
   readonly #normalised: string[];
   readonly #backend: Backend;
@@ -57,14 +57,14 @@ export class ControlTokens {
       ({ content, special }) => special || (content.trim() !== '' && template.includes(content)),
     );
     const { normalizer, pre_tokenizer: split } = backend;
-    this.#all = new Breaker(tokens.map(({ content }) => content));
-    this.#special = new Breaker(tokens.flatMap(({ content, special }) => (special ? content : [])));
+    this.#all = new Escaper(tokens.map(({ content }) => content));
+    this.#special = new Escaper(tokens.flatMap(({ content, special }) => (special ? content : [])));
     this.#normalised = tokens.flatMap(({ content, normalized, special }) =>
       special && normalized && normalizer ? normalizer(content) : [],
     );
     this.#backend = Object.create(backend) as Backend;
     // The template's own have been matched by now, so normalising must make no new ones.
-    const matched = new Breaker(
+    const matched = new Escaper(
       tokens.flatMap(({ content, normalized }) => (normalized ? [] : content)),
     );
     this.#backend.normalizer = normalizer && ((text) => matched.within(normalizer(text)));
@@ -84,11 +84,11 @@ export class ControlTokens {
   }
 
   /** A copy of a JSON value, with each control token in its strings and keys marked. */
-  mark<T>(value: T, breaker = this.#all): T {
-    if (typeof value === 'string') return this.#markText(value, breaker) as T;
-    if (Array.isArray(value)) return value.map((item: unknown) => this.mark(item, breaker)) as T;
+  mark<T>(value: T, escaper = this.#all): T {
+    if (typeof value === 'string') return this.#markText(value, escaper) as T;
+    if (Array.isArray(value)) return value.map((item: unknown) => this.mark(item, escaper)) as T;
     if (!KINDS.object.test(value)) return value;
-    return Object.fromEntries(this.mark(Object.entries(value), breaker)) as T;
+    return Object.fromEntries(this.mark(Object.entries(value), escaper)) as T;
   }
 
   /** The ids of what the template made of marked values. */
@@ -96,8 +96,8 @@ export class ControlTokens {
     return this.#backend.encode(text, { add_special_tokens: false }).ids;
   }
 
-  #markText(text: string, breaker: Breaker): string {
-    const marked = breaker.around(text);
+  #markText(text: string, escaper: Escaper): string {
+    const marked = escaper.around(text);
     if (this.#normalised.length === 0) return marked;
     const normal = this.#backend.normalizer?.(marked) ?? marked;
     const hidden = this.#normalised.find((token) => normal.includes(token));

@@ -39,10 +39,10 @@ function loadCorpus(
   const text = file === undefined ? ownText() : readText(pathFrom(file));
   const corpus = new Corpus(text, saved && [...saved.text.alphabet]);
   // The package's own text changes with each release, and must not strand a checkpoint.
-  if (file !== undefined && corpus.strangers.length > 0) {
+  if (file !== undefined && corpus.unknownCharacters.length > 0) {
     throw new ft.FlashtraceError(
       'BAD_FILE',
-      `${file} has characters that the checkpoint's model lacks: ${describe(corpus.strangers)}. Give the text that it was trained on`,
+      `${file} has characters that the checkpoint's model lacks: ${describe(corpus.unknownCharacters)}. Give the text that it was trained on`,
     );
   }
   const { length } = corpus.ids;

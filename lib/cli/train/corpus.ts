@@ -56,7 +56,7 @@ export class Corpus {
   readonly ids: Int32Array;
   readonly sha256: string;
   /** The characters that were left out, since the alphabet that was given lacks them. */
-  readonly strangers: readonly string[];
+  readonly unknownCharacters: readonly string[];
 
   constructor(
     text: string,
@@ -64,16 +64,16 @@ export class Corpus {
     readonly alphabet: readonly string[] = [...new Set(text)].sort(),
   ) {
     const idOf = new Map(alphabet.map((character, id) => [character, id]));
-    const [ids, strangers] = [new Int32Array(text.length), new Set<string>()];
+    const [ids, unknownCharacters] = [new Int32Array(text.length), new Set<string>()];
     let count = 0;
     for (const character of text) {
       const id = idOf.get(character);
-      if (id === undefined) strangers.add(character);
+      if (id === undefined) unknownCharacters.add(character);
       else ids[count++] = id;
     }
     this.ids = ids.subarray(0, count);
     this.sha256 = createHash('sha256').update(text).digest('hex');
-    this.strangers = [...strangers];
+    this.unknownCharacters = [...unknownCharacters];
   }
 
   /** Control characters, which a terminal would obey, are shown as U+FFFD. */

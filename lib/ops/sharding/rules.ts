@@ -54,9 +54,9 @@ function checkWholeShapes(op: Op, args: Arguments): void {
 function commonMesh(op: Op, operands: readonly Labelled[]): Mesh {
   const [first, ...others] = operands.filter(({ tensor }) => tensor.sharding);
   const mesh = meshOf(first.tensor.sharding) as Mesh;
-  const stranger = others.find(({ tensor }) => meshOf(tensor.sharding) !== mesh);
-  if (!stranger) return mesh;
-  throw badArgument(op.name, stranger.name, `on the mesh of ${first.name}`, stranger.tensor);
+  const mismatch = others.find(({ tensor }) => meshOf(tensor.sharding) !== mesh);
+  if (!mismatch) return mesh;
+  throw badArgument(op.name, mismatch.name, `on the mesh of ${first.name}`, mismatch.tensor);
 }
 
 /** A target that is changed in place keeps its splits, and the other operands follow it. */
