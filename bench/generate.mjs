@@ -4,20 +4,12 @@
 // of a copy in the same run. --sizes changes fields of each model's config.json.
 import { parseArgs } from 'node:util';
 import * as ft from 'flashtrace';
-import { createModel, Engine, quantize } from 'flashtrace/models';
+import { Engine, quantize } from 'flashtrace/models';
 import { BYTES } from '../dist/backend/view.js';
-import { LLAMA } from './models.mjs';
+import { LLAMAS, randomLlama } from './models.mjs';
 import { table } from './report.mjs';
 import { median, medianMilliseconds } from './timing.mjs';
 
-const MODELS = {
-  '1B': LLAMA,
-  '8B': {
-    ...LLAMA,
-    ...{ hidden_size: 4096, intermediate_size: 14336, num_hidden_layers: 32, head_dim: 128 },
-    tie_word_embeddings: false,
-  },
-};
 const PROMPT = Array.from({ length: 128 }, (_, i) => i);
 const GREEDY = { temperature: 0 };
 const SAMPLED = { temperature: 1, topK: 50, topP: 0.9, repetitionPenalty: 1.1, seed: 0 };
@@ -59,10 +51,10 @@ const { values: flags, positionals } = parseArgs({
   },
 });
 const { device } = flags;
-const names = positionals.length > 0 ? positionals : Object.keys(MODELS);
-const unknown = names.find((name) => !Object.hasOwn(MODELS, name));
+const names = positionals.length > 0 ? positionals : Object.keys(LLAMAS);
+const unknown = names.find((name) => !Object.hasOwn(LLAMAS, name));
 if (unknown) {
-  console.error(`The models are ${Object.keys(MODELS).join(', ')}, but got ${unknown}.`);
+  console.error(`The models are ${Object.keys(LLAMAS).join(', ')}, but got ${unknown}.`);
   process.exit(1);
 }
 
@@ -70,9 +62,7 @@ const bandwidth = copyBandwidth(device);
 const rows = [];
 for (const name of names) {
   for (const weights of ['bfloat16', 'float8_e4m3', 'int4']) {
-    const config = { ...MODELS[name], eos_token_id: null, ...JSON.parse(flags.sizes) };
-    const model = createModel(config, { device, dtype: 'bfloat16' }).eval();
-    ft.nn.init.normal_(model.inputEmbeddings.weight, { std: 0.02 });
+    const model = randomLlama(name, JSON.parse(flags.sizes), device);
     if (weights !== 'bfloat16') quantize(model, { weights });
     const engine = new Engine(model, { cacheTokens: 4096 });
     const ms = await perToken(engine, GREEDY, Number(flags.tokens));

@@ -124,3 +124,20 @@ export function smallStep(device, dtype) {
   };
   return [step, [0, 1].map(() => ft.randn([8, 256, 1024], { device }))];
 }
+
+export const LLAMAS = {
+  '1B': LLAMA,
+  '8B': {
+    ...LLAMA,
+    ...{ hidden_size: 4096, intermediate_size: 14336, num_hidden_layers: 32, head_dim: 128 },
+    tie_word_embeddings: false,
+  },
+};
+
+/** One of `LLAMAS` for generation, with no end token. `sizes` changes fields of its config.json. */
+export function randomLlama(name, sizes, device) {
+  const config = { ...LLAMAS[name], eos_token_id: null, ...sizes };
+  const model = createModel(config, { device, dtype: 'bfloat16' }).eval();
+  ft.nn.init.normal_(model.inputEmbeddings.weight, { std: 0.02 });
+  return model;
+}

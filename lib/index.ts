@@ -9,7 +9,7 @@ import { Tensor } from './core/tensor';
 import { ParamGroup } from './optim/groups';
 import { Profile } from './profiler/profile';
 
-export type { DeviceInfo, MemoryStats } from './backend/addon';
+export type { DeviceInfo, MemoryStats } from './backend/addon-types';
 export type { Device } from './backend/device';
 export { FlashtraceError, type ErrorCode } from './backend/errors';
 export type { DType, Shape } from './backend/view';
@@ -24,6 +24,7 @@ export { keep, scope } from './core/scope';
 export { Tensor } from './core/tensor';
 
 export * from './ops';
+export { sampleRows, type RowSampling } from './ops/random/sample-rows';
 export { sampleLogits, type SamplingOptions } from './ops/random/sampling';
 
 export * from './recompute';

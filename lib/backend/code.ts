@@ -2,7 +2,8 @@
 import { createHash } from 'node:crypto';
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { addonFor, ROOT, type BackendName, type LoadedKernel, type SourceFile } from './addon';
+import { addonFor, ROOT, type BackendName } from './addon';
+import type { LoadedKernel, SourceFile } from './addon-types';
 import { readImage, writeImage } from './code-cache';
 import { backendOf, runtimeOf, type Device } from './device';
 import type { Launch } from './launch';
@@ -132,6 +133,8 @@ export interface KernelCall {
   readonly grid: readonly number[];
   readonly block: readonly number[];
   readonly sharedBytes?: number;
+  /** For a kernel that calls `await_last_kernel` before it touches memory. */
+  readonly startsEarly?: boolean;
   /** They are packed in order, each at its own alignment. */
   readonly parameters: readonly Parameter[];
 }
@@ -141,7 +144,7 @@ export function generatedLaunch(call: KernelCall): Launch {
   const threeOf = ([x, y = 1, z = 1]: readonly number[]): number[] => [x, y, z];
   const tensors: (View | undefined)[] = [];
   const numbers = [kernel.id, unaligned.id, ...threeOf(grid), ...threeOf(block), sharedBytes];
-  numbers.push(parameters.length);
+  numbers.push(Number(call.startsEarly ?? false), parameters.length);
   for (const [kind, value] of parameters) {
     numbers.push(PARAMETER_KINDS.indexOf(kind));
     if (typeof value === 'number') numbers.push(value);

@@ -1,4 +1,5 @@
-import { addonFor, type Addon, type BackendName, type DeviceInfo } from './addon';
+import { addonFor, type BackendName } from './addon';
+import type { Addon, DeviceInfo } from './addon-types';
 import { FlashtraceError } from './errors';
 
 /** `'cuda'` and `'hip'` mean device 0, and a tensor's `device` then reads `'cuda:0'` or `'hip:0'`. */

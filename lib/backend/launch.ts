@@ -1,5 +1,5 @@
 // Kernel launches, in the wire format that native/binding/launch.h describes.
-import type { Addon } from './addon';
+import type { Addon } from './addon-types';
 import { runtimeOf, type Device, type Runtime } from './device';
 import type { Storage } from './storage';
 import { BYTES, DTYPES, type View } from './view';

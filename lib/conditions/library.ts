@@ -10,7 +10,7 @@ const OTHER_METHODS = words(`backward data dataSync dispose isContiguous item nu
 
 const FUNCTIONS = words(`arange attention cat crossEntropy dropout embedding empty full gelu
   layerNorm linear memoryEfficientAttention mseLoss ones onesLike rand randint randn randnLike relu
-  rmsNorm rotary sampleLogits scaledDotProductAttention silu splashAttention stack tensor where zeros
+  rmsNorm rotary sampleLogits sampleRows scaledDotProductAttention silu splashAttention stack tensor where zeros
   zerosLike`);
 
 /** These give what their callback does. */

@@ -1,6 +1,6 @@
 // An expression as CUDA or HIP source, in the primitives of native/gpu/expression.cuh. Sizes, strides and
 // numbers are parameters, so that only ranks and dtypes need other code.
-import type { SourceFile } from '../backend/addon';
+import type { SourceFile } from '../backend/addon-types';
 import { generatedLaunch, modulesOf, targetOf, type Parameter } from '../backend/code';
 import type { Device } from '../backend/device';
 import type { Launch } from '../backend/launch';
@@ -105,5 +105,5 @@ export function compiledLaunch(expression: Expression, device: Device): Launch {
   const { source, parameters } = emit(expression);
   const [kernel] = modulesOf([source], targetOf(device))[0].kernels(device, ['body']);
   const grid = [Math.ceil(countOf(expression.shape) / THREADS)];
-  return generatedLaunch({ kernel, grid, block: [THREADS], parameters });
+  return generatedLaunch({ kernel, grid, block: [THREADS], parameters, startsEarly: true });
 }

@@ -1,5 +1,5 @@
 // A device's properties and memory statistics, and waiting for it.
-import { type DeviceInfo, type MemoryStats } from '../backend/addon';
+import type { DeviceInfo, MemoryStats } from '../backend/addon-types';
 import {
   canonical,
   runtimeOf,

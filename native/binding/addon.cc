@@ -1,8 +1,4 @@
-// The N-API surface, the same for every backend. lib/backend/addon.ts types and documents it.
-
-// Throwing into a worker that is being terminated would otherwise abort the whole process.
-#define NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS
-#include <napi.h>
+// The N-API surface, the same for every backend. lib/backend/addon-types.ts types and documents it.
 
 #include <algorithm>
 #include <atomic>
@@ -12,8 +8,7 @@
 
 #include "binding/launch.h"
 #include "binding/owned.h"
-#include "common/compiler.h"
-#include "common/error.h"
+#include "binding/values.h"
 #include "common/libraries.h"
 
 namespace ft {
@@ -30,73 +25,6 @@ struct Prepared {
   std::vector<Binding> buffers;  // All but their addresses.
   Replay replay;
 };
-
-double number(Napi::Value value) {
-  require(value.IsNumber(), "a number");
-  return value.As<Napi::Number>().DoubleValue();
-}
-
-size_t size(Napi::Value value) { return whole(number(value), 0, kMaxCount, "a count of bytes"); }
-
-int rank(Napi::Value value) { return int(whole(number(value), 0, INT32_MAX, "a rank")); }
-
-Napi::Object object(Napi::Value value) {
-  require(value.IsObject(), "an object");
-  return value.As<Napi::Object>();
-}
-
-Napi::TypedArray typed_array(Napi::Value value, napi_typedarray_type type) {
-  require(value.IsTypedArray() && value.As<Napi::TypedArray>().TypedArrayType() == type,
-          "a typed array of the right type");
-  return value.As<Napi::TypedArray>();
-}
-
-Napi::Uint8Array bytes(Napi::Value value) {
-  return typed_array(value, napi_uint8_array).As<Napi::Uint8Array>();
-}
-
-std::vector<double> numbers(Napi::Value value) {
-  const auto array = typed_array(value, napi_float64_array).As<Napi::Float64Array>();
-  return {array.Data(), array.Data() + array.ElementLength()};
-}
-
-std::string text(Napi::Value value) {
-  require(value.IsString(), "a string");
-  return value.As<Napi::String>().Utf8Value();
-}
-
-template <class Convert>
-auto list(Napi::Value value, Convert convert) {
-  require(value.IsArray(), "an array");
-  const auto array = value.As<Napi::Array>();
-  std::vector<decltype(convert(value))> items;
-  for (uint32_t i = 0; i < array.Length(); ++i) items.push_back(convert(array.Get(i)));
-  return items;
-}
-
-std::vector<SourceFile> source_files(Napi::Value value) {
-  const auto files = list(value, [](Napi::Value file) {
-    return SourceFile{text(object(file).Get("name")), text(object(file).Get("text"))};
-  });
-  require(!files.empty(), "a source to compile");
-  return files;
-}
-
-template <class T>
-Napi::Array to_array(Napi::Env env, const std::vector<T>& values) {
-  Napi::Array array = Napi::Array::New(env, values.size());
-  for (uint32_t i = 0; i < values.size(); ++i) array.Set(i, values[i]);
-  return array;
-}
-
-Napi::Error to_javascript(Napi::Env env, const std::exception& failure) {
-  const auto* ours = dynamic_cast<const Error*>(&failure);
-  const bool no_memory = dynamic_cast<const std::bad_alloc*>(&failure) ||
-                         dynamic_cast<const std::length_error*>(&failure);
-  Napi::Error error = Napi::Error::New(env, no_memory ? "out of host memory" : failure.what());
-  error.Set("code", ours ? ours->code() : no_memory ? "OUT_OF_MEMORY" : "DEVICE_ERROR");
-  return error;
-}
 
 // Copies a storage to the host on a pool thread, and holds all that the copy needs until then.
 class ReadTask : public Napi::AsyncWorker {
@@ -205,6 +133,15 @@ class Addon {
   Napi::Value release(const Call& call) {
     storages_.remove(number(call[0]));
     return {};
+  }
+
+  Napi::Value allocatePinned(const Call& call) {
+    using Memory = std::shared_ptr<void>;
+    const size_t count = size(call[1]);
+    auto* memory = new Memory(device(call)->allocate_pinned(count));
+    return Napi::ArrayBuffer::New(
+        call.Env(), memory->get(), count, [](Napi::Env, void*, Memory* held) { delete held; },
+        memory);
   }
 
   Napi::Value write(const Call& call) {
@@ -434,6 +371,7 @@ Napi::Object initialize(Napi::Env env, Napi::Object exports) {
   FT_EXPORT(resetPeak);
   FT_EXPORT(allocate);
   FT_EXPORT(release);
+  FT_EXPORT(allocatePinned);
   FT_EXPORT(write);
   FT_EXPORT(read);
   FT_EXPORT(readLater);

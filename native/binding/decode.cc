@@ -233,6 +233,40 @@ void decode(Arguments& arguments, CrossEntropyBackward& kernel) {
   kernel.ignore_index = int32_t(arguments.integer(INT32_MIN, INT32_MAX));
 }
 
+void decode(Arguments& arguments, Rotary& kernel) {
+  const TensorView &x = arguments.tensor(), &cos = arguments.tensor(), &sin = arguments.tensor(),
+                   &out = arguments.tensor();
+  require(x.rank == 4 && cos.rank == 4 && is_floating(x.dtype) && out.dtype == x.dtype &&
+              cos.dtype == kFloat && sin.dtype == kFloat,
+          "floating heads, and float angles");
+  kernel.dims = x.sizes[3], kernel.pairs = cos.sizes[3];
+  require(2 * kernel.pairs <= kernel.dims, "no more pairs than a head has");
+  for (const TensorView* view : {&x, &cos, &sin, &out}) {
+    const int64_t last = view == &x || view == &out ? kernel.dims : kernel.pairs;
+    require(view->has_shape({x.sizes[0], x.sizes[1], x.sizes[2], last}) && view->strides[3] == 1,
+            "dense dims for each head");
+  }
+  require(std::equal(cos.strides, cos.strides + 3, sin.strides), "sines laid out as the cosines");
+  require(*std::max_element(x.sizes, x.sizes + 4) <= INT32_MAX, "sizes below 2^31");
+  kernel.x = {x, {x.strides[0], x.strides[1], x.strides[2]}};
+  kernel.out = {out, {out.strides[0], out.strides[1], out.strides[2]}};
+  kernel.cos = static_cast<float*>(cos.data), kernel.sin = static_cast<float*>(sin.data);
+  std::copy_n(cos.strides, 3, kernel.angle_strides);
+  std::copy_n(x.sizes, 3, kernel.sizes);
+  kernel.interleaved = arguments.flag();
+  kernel.direction = arguments.flag() ? -1.f : 1.f;
+}
+
+void decode(Arguments& arguments, Sample& kernel) {
+  const TensorView& logits = arguments.tensor();
+  kernel.rows = logits.sizes[0], kernel.classes = logits.sizes[1];
+  require(logits.rank == 2 && kernel.classes <= Sample::kMostClasses, "rows of at most 2^24 logits");
+  kernel.logits = floats(logits, logits.count());
+  kernel.settings = reinterpret_cast<Sample::Settings*>(
+      floats(arguments.tensor(), kernel.rows * sizeof(Sample::Settings) / sizeof(float)));
+  kernel.out = ints(arguments.tensor(), kernel.rows);
+}
+
 void decode(Arguments& arguments, Gather& kernel) { decode_lookup(arguments, kernel); }
 
 void decode(Arguments& arguments, ScatterSum& kernel) {

@@ -22,6 +22,7 @@ void decode(Arguments& arguments, Generated& kernel) {
   for (uint32_t& size : kernel.grid) size = arguments.integer(0, INT32_MAX);
   for (uint32_t& size : kernel.block) size = arguments.integer(1, 1024);
   kernel.shared_bytes = arguments.integer(0, INT32_MAX);
+  kernel.starts_early = arguments.flag();
 
   bool aligned = true;
   std::vector<char>& bytes = kernel.parameters;

@@ -5,10 +5,9 @@
 // room.
 #pragma once
 
-#include <napi.h>
-
 #include <unordered_map>
 
+#include "binding/values.h"
 #include "common/device.h"
 #include "common/error.h"
 

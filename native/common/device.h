@@ -69,6 +69,11 @@ class Device {
   virtual std::vector<LoadedKernel> load_kernels(const std::string& image,
                                                  const std::vector<std::string>& entries) = 0;
 
+  // Host memory that `write` sends with no copy of its own, and so reads until the next wait.
+  virtual std::shared_ptr<void> allocate_pinned(size_t bytes) {
+    return std::shared_ptr<char[]>(new char[bytes]);
+  }
+
   // Each of these is ordered after the work so far. The last three raise any fault that it left.
   virtual void write(void* destination, const void* host, size_t bytes) = 0;
   virtual void read(void* host, const void* source, size_t bytes) = 0;

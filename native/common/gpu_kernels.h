@@ -16,6 +16,7 @@ struct Generated {
   uint32_t grid[3], block[3], shared_bytes;
   std::vector<char> parameters;  // Each at its natural alignment.
   int32_t fault_offset = -1;     // Where among them the device's Fault* goes, if anywhere.
+  bool starts_early = false;     // As gpu/context.h says.
 };
 
 // out = activation(a b + bias), in the product's own kernel. `out` may be float where the operands

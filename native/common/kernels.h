@@ -164,6 +164,50 @@ struct CrossEntropyBackward : Rows {
   int32_t ignore_index;
 };
 
+// Turns the first `pairs` pairs of each head's dims, and copies the rest. A pair is two neighbours
+// where `interleaved`, and else dims i and pairs + i. `x` and `out` are floating
+// [sizes..., dims], and `cos` and `sin` are [sizes..., pairs]. In all, the last stride is 1.
+struct Rotary {
+  Strided<3> x, out;
+  const float *cos, *sin;
+  int64_t angle_strides[3], sizes[3], dims, pairs;
+  bool interleaved;
+  float direction;  // -1 turns back.
+
+  FT_INLINE int64_t heads() const { return dims > 0 ? sizes[0] * sizes[1] * sizes[2] : 0; }
+
+  // A GPU rounds each product, so that its kernels for each alignment agree.
+  FT_INLINE void turn(float& a, float& b, float c, float s) const {
+    const float first = product(a, c) - product(b, s * direction);
+    b = product(a, s * direction) + product(b, c);
+    a = first;
+  }
+
+ private:
+  static FT_INLINE float product(float a, float b) {
+#if FT_ON_GPU
+    return __fmul_rn(a, b);
+#else
+    return a * b;
+#endif
+  }
+};
+
+// out[row] = a class drawn from that row of the dense `logits`, or -1 where none can be.
+// common/sampling.h has the method. No value of a setting makes it touch other memory.
+struct Sample {
+  static constexpr int64_t kMostClasses = 1 << 24;
+
+  struct Settings {
+    float temperature, top_k, top_p, min_p, uniform;
+  };
+
+  const float* logits;
+  const Settings* settings;
+  int32_t* out;
+  int64_t rows, classes;
+};
+
 // Pairs row i of the dense `rows` [count, width] with row (indices[0][i], indices[1][i], ...) of
 // the dense `table` [sizes..., width]. Both have one dtype. An index out of range is a
 // Fault::Index.
@@ -264,6 +308,8 @@ struct Adam {
   X(NormBackward)         \
   X(CrossEntropy)         \
   X(CrossEntropyBackward) \
+  X(Rotary)               \
+  X(Sample)               \
   X(Gather)               \
   X(ScatterSum)           \
   X(NextRandomState)      \

@@ -17,6 +17,8 @@
 #include "cpu/kernels/quantized.h"
 #include "cpu/kernels/random.h"
 #include "cpu/kernels/reduce.h"
+#include "cpu/kernels/rotary.h"
+#include "cpu/kernels/sample.h"
 #include "cpu/kernels/scan.h"
 #include "cpu/kernels/softmax.h"
 

@@ -11,7 +11,6 @@ struct Driver {
   FT_IMPORT(FuncGetAttribute);
   FT_IMPORT(FuncSetAttribute);
   FT_IMPORT(GetErrorString);
-  FT_IMPORT(LaunchKernel);
   FT_IMPORT(LaunchKernelEx);
   FT_IMPORT(ModuleGetFunction);
   FT_IMPORT(ModuleLoadData);
@@ -52,17 +51,20 @@ bool can_start_early(const Context& context) {
     check(cudaDriverGetVersion(&found), "asking the driver's version");
     return found;
   }();
-  return context.capability == 90 && version >= 12030;
+  return context.capability == 90 && version >= 12030 && !std::getenv("NOEARLY");
 }
 
-void launch_function_early(const Context& context, CUfunction function, const Grid& grid,
-                           const void* params) {
+// The arguments are given by their addresses, or else packed as `extra` says.
+void launch_function(const Context& context, CUfunction function, const Generated& shape,
+                     Start start, const void** arguments, void** extra = nullptr) {
   CUlaunchAttribute early{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
   early.value.programmaticStreamSerializationAllowed = 1;
+  const auto &grid = shape.grid, &block = shape.block;
   const CUlaunchConfig config{
-      uint32_t(grid.blocks), 1,      1, uint32_t(grid.threads), 1, 1, uint32_t(grid.shared_bytes),
-      context.stream,        &early, 1};
-  driver().check(driver().LaunchKernelEx(&config, function, const_cast<void**>(&params), nullptr),
+      grid[0],        grid[1],  grid[2],
+      block[0],       block[1], block[2],
+      shape.shared_bytes, context.stream, &early, start == Start::Early && can_start_early(context)};
+  driver().check(driver().LaunchKernelEx(&config, function, const_cast<void**>(arguments), extra),
                  "launching a kernel");
 }
 
@@ -94,7 +96,7 @@ void Modules::launch(const Context& context, const Generated& kernel, const void
                      Start start) {
   const Driver& cu = driver();
   Function& function = function_of(kernel);
-  const auto &grid = kernel.grid, &block = kernel.block;
+  const auto& grid = kernel.grid;
   if (kernel.shared_bytes > function.reserved_bytes) {
     cu.check(
         cu.FuncSetAttribute(CUfunction(function.handle),
@@ -103,26 +105,24 @@ void Modules::launch(const Context& context, const Generated& kernel, const void
     function.reserved_bytes = kernel.shared_bytes;
   }
   if (context.dry_run || !(grid[0] && grid[1] && grid[2])) return;
-  if (start == Start::Early && can_start_early(context)) {
-    return launch_function_early(context, CUfunction(function.handle),
-                                 {grid[0], int(block[0]), kernel.shared_bytes}, whole);
-  }
-
   size_t bytes = kernel.parameters.size();
   void* extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, const_cast<char*>(kernel.parameters.data()),
                    CU_LAUNCH_PARAM_BUFFER_SIZE, &bytes, CU_LAUNCH_PARAM_END};
-  cu.check(cu.LaunchKernel(CUfunction(function.handle), grid[0], grid[1], grid[2], block[0],
-                           block[1], block[2], kernel.shared_bytes, context.stream,
-                           whole ? const_cast<void**>(&whole) : nullptr, bytes ? extra : nullptr),
-           "launching a compiled kernel");
+  launch_function(context, CUfunction(function.handle), kernel, start, whole ? &whole : nullptr,
+                  bytes && !whole ? extra : nullptr);
 }
 
-bool start_early(const Context& context, const void* kernel, const Grid& grid, const void* params) {
+bool start_early(const Context& context, const void* kernel, const Grid& grid,
+                 const void** arguments) {
   if (context.dry_run || grid.blocks == 0 || !can_start_early(context)) return false;
   require(grid.blocks <= most_blocks(grid.threads), "no more thread blocks than a grid holds");
   cudaFunction_t function;
   check(cudaGetFuncBySymbol(&function, kernel), "finding a kernel");
-  return launch_function_early(context, function, grid, params), true;
+  if (driver().attribute(function, CU_FUNC_ATTRIBUTE_PTX_VERSION) < 90) return false;
+  if (grid.shared_bytes > kDefaultSharedBytes) reserve_shared(context, kernel, grid.shared_bytes);
+  const Generated shape{
+      0, {uint32_t(grid.blocks), 1, 1}, {uint32_t(grid.threads), 1, 1}, uint32_t(grid.shared_bytes)};
+  return launch_function(context, function, shape, Start::Early, arguments), true;
 }
 
 void Modules::reserve_shared(const void* kernel, size_t bytes) {

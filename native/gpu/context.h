@@ -1,6 +1,8 @@
 // What a kernel's launcher may use.
 #pragma once
 
+#include <functional>
+
 #include "common/fault.h"
 #include "common/heap.h"
 #include "gpu/runtime.h"
@@ -41,6 +43,8 @@ struct Context : Gpu {
   // Launch nothing: only measure the scratch and load the libraries, which a capture does not
   // allow.
   bool dry_run = false;
+  // Whether no kernel that may still be running writes the buffer at this address.
+  std::function<bool(const void*)> is_constant = [](const void*) { return false; };
 };
 
 template <class T>
@@ -66,9 +70,10 @@ struct Grid {
 // ones.
 enum class Start { InOrder, Early };
 
-// Does nothing, and gives false, where the GPU or its driver cannot. `params` is the only
-// parameter.
-bool start_early(const Context& context, const void* kernel, const Grid& grid, const void* params);
+// Does nothing, and gives false, where the GPU or its driver cannot, or the kernel was compiled
+// without the wait.
+bool start_early(const Context& context, const void* kernel, const Grid& grid,
+                 const void** arguments);
 
 #if defined(__CUDACC__) || defined(__HIPCC__)
 template <class... Parameters, class... Arguments>
@@ -82,10 +87,12 @@ void launch(const Context& context, void (*kernel)(Parameters...), Grid grid,
   check(GPU(GetLastError)(), "launching a kernel");
 }
 
-template <class Params>
-void launch_early(const Context& context, void (*kernel)(Params), Grid grid, const Params& params) {
-  if (!start_early(context, reinterpret_cast<const void*>(kernel), grid, &params))
-    launch(context, kernel, grid, params);
+template <class... Parameters>
+void launch_early(const Context& context, void (*kernel)(Parameters...), Grid grid,
+                  const Parameters&... arguments) {
+  const void* addresses[] = {&arguments...};
+  if (!start_early(context, reinterpret_cast<const void*>(kernel), grid, addresses))
+    launch(context, kernel, grid, arguments...);
 }
 #endif
 

@@ -82,8 +82,7 @@ class GpuDevice final : public Device {
 
   void execute(const std::function<void(Executor&)>& work) override {
     HeapScratch scratch(heap());
-    StreamExecutor executor({gpu_, scratch}, collectives_);
-    work(executor);
+    StreamExecutor::issue({gpu_, scratch}, collectives_, work);
   }
 
   Replay prepare(Program program) override {
@@ -100,6 +99,13 @@ class GpuDevice final : public Device {
                                          const std::vector<std::string>& entries) override {
     select();
     return modules_.load(image, entries);
+  }
+
+  std::shared_ptr<void> allocate_pinned(size_t bytes) override {
+    select();
+    void* data;
+    check(allocate_mapped(&data, bytes), "allocating host memory");
+    return {data, free_mapped};
   }
 
   // The runtime has taken its own copy of pageable memory by the time that this returns.

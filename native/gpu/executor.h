@@ -8,44 +8,57 @@
 #include "gpu/dropout_mask.h"
 #include "gpu/kernels.h"
 #include "gpu/modules.h"
+#include "gpu/skinny.h"
 
 namespace ft::gpu {
 
 class StreamExecutor final : public Executor {
  public:
+  // Queues all that `work` gives the executor.
+  template <class Work>
+  static void issue(const Context& context, Collectives& collectives, const Work& work) {
+    StreamExecutor executor(context, collectives);
+    work(executor);
+    executor.skinny_.flush(context);
+  }
+
+#define FT_DEFINE_RUN(type)                    \
+  void run(const type& kernel) override {      \
+    if (skinny_.add(context_, kernel)) return; \
+    skinny_.flush(context_);                   \
+    context_.scratch.begin_launch();           \
+    start(kernel);                             \
+  }
+  FT_ALL_KERNELS(FT_DEFINE_RUN)
+#undef FT_DEFINE_RUN
+
+ private:
   StreamExecutor(const Context& context, Collectives& collectives)
       : context_(context), collectives_(collectives) {}
 
-#define FT_DEFINE_RUN(type)               \
-  void run(const type& kernel) override { \
-    context_.scratch.begin_launch();      \
-    gpu::run(context_, kernel);           \
+  template <class Kernel>
+  void start(const Kernel& kernel) {
+    gpu::run(context_, kernel);
   }
-  FT_KERNELS(FT_DEFINE_RUN)
-  FT_DEFINE_RUN(DropoutMask)
-#undef FT_DEFINE_RUN
 
-  void run(const Interpreted&) override {
+  void start(const Interpreted&) {
     throw Error("NOT_SUPPORTED", "a GPU runs an expression only once it is compiled");
   }
 
-  void run(const Generated& kernel) override {
-    if (kernel.fault_offset < 0) return context_.modules->launch(context_, kernel);
-    Generated reporting = kernel;
-    std::memcpy(&reporting.parameters[kernel.fault_offset], &context_.fault, sizeof(Fault*));
-    context_.modules->launch(context_, reporting);
+  void start(const Generated& kernel) {
+    Generated ready = kernel;
+    if (kernel.fault_offset >= 0)
+      std::memcpy(&ready.parameters[kernel.fault_offset], &context_.fault, sizeof(Fault*));
+    context_.modules->launch(context_, ready, nullptr,
+                             kernel.starts_early ? Start::Early : Start::InOrder);
   }
 
-  void run(const FusedMatmul& kernel) override {
-    context_.scratch.begin_launch();
-    context_.blas->multiply(context_, kernel);
-  }
+  void start(const FusedMatmul& kernel) { context_.blas->multiply(context_, kernel); }
+  void start(const Collective& kernel) { collectives_.run(context_, kernel); }
 
-  void run(const Collective& kernel) override { collectives_.run(context_, kernel); }
-
- private:
-  Context context_;
+  const Context& context_;
   Collectives& collectives_;
+  SkinnyQueue skinny_;
 };
 
 }  // namespace ft::gpu

@@ -14,10 +14,13 @@ template <int kRank>
 struct Space {
   int64_t count, sizes[kRank];
 
-  // Gives the coordinates of this thread's point, or false where it has none.
+  // Gives the coordinates of this thread's point, or false where it has none, once the kernel may
+  // touch memory.
   FT_DEVICE bool find(int32_t (&at)[kRank]) const {
+    admit_next_kernel();
     const int64_t point = int64_t(blockIdx.x) * kThreads + threadIdx.x;
     count <= INT32_MAX ? split(uint32_t(point), at) : split(uint64_t(point), at);
+    await_last_kernel();
     return point < count;
   }
 

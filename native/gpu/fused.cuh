@@ -93,7 +93,10 @@ class Walk {
   FT_DEVICE explicit Walk(const Space& space)
       : space_(space),
         first_(int64_t(blockIdx.x) * blockDim.x * kWide + threadIdx.x * (kDense ? kWide : 1)),
-        next_(blockIdx.y * blockDim.y) {}
+        next_(blockIdx.y * blockDim.y) {
+    admit_next_kernel();
+    await_last_kernel();
+  }
 
   // A whole block makes the same number of steps, so that it can meet at barriers.
   FT_DEVICE bool next_row() {

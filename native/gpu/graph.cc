@@ -42,6 +42,13 @@ bool is_written_elsewhere(const Binding& input, const std::vector<Binding>& bind
   });
 }
 
+bool is_only_read(const void* data, const std::vector<Binding>& bindings) {
+  const auto owner = std::find_if(bindings.begin(), bindings.end(), [&](const Binding& binding) {
+    return binding.data <= data && data < binding.data + binding.bytes;
+  });
+  return owner != bindings.end() && !is_written_elsewhere(*owner, bindings);
+}
+
 }  // namespace
 
 char* Workspace::reserve(size_t bytes) {
@@ -63,7 +70,8 @@ void Graph::run(const std::vector<Binding>& bindings) {
   if (last_.empty()) {
     const int64_t collectives = collectives_.calls();
     scratch_bytes_ = dry_run(bindings);
-    issue(bindings, workspace_->reserve(scratch_bytes_));
+    LinearScratch scratch(workspace_->reserve(scratch_bytes_));
+    issue({gpu_, scratch}, bindings);
     if (collectives_.calls() == collectives) last_ = bindings;
     return;
   }
@@ -138,19 +146,17 @@ std::vector<Binding> Graph::place(const std::vector<Binding>& bindings, char* st
 size_t Graph::dry_run(const std::vector<Binding>& bindings) const {
   // Any address will do, since nothing is launched, but null stands for a tensor left out.
   LinearScratch scratch(workspace_->reserve(0));
-  StreamExecutor executor({gpu_, scratch, true}, collectives_);
-  program_(executor, bindings);
+  issue({gpu_, scratch, true}, bindings);
   return scratch.peak();
 }
 
-void Graph::issue(const std::vector<Binding>& bindings, char* memory) const {
-  LinearScratch scratch(memory);
-  StreamExecutor executor({gpu_, scratch}, collectives_);
-  program_(executor, bindings);
+void Graph::issue(const Context& context, const std::vector<Binding>& bindings) const {
+  StreamExecutor::issue(context, collectives_,
+                        [&](Executor& executor) { program_(executor, bindings); });
   collectives_.wait();
 }
 
-void Graph::capture(const std::vector<Binding>& bindings, char* scratch) {
+void Graph::capture(const std::vector<Binding>& bindings, char* memory) {
   GPU(Graph_t) graph = nullptr;
   const std::shared_ptr<void> cleanup(nullptr, [&](void*) {
     if (graph) (void)GPU(GraphDestroy)(graph);
@@ -158,7 +164,10 @@ void Graph::capture(const std::vector<Binding>& bindings, char* scratch) {
   const auto paused = collectives_.pause_watchdog();
   check(GPU(StreamBeginCapture)(gpu_.stream, GPU(StreamCaptureModeRelaxed)), "starting a capture");
   try {
-    issue(bindings, scratch);
+    // A graph starts once all earlier work has ended, so only its own kernels can be running.
+    LinearScratch scratch(memory);
+    issue({gpu_, scratch, false, [&](const void* data) { return is_only_read(data, bindings); }},
+          bindings);
   } catch (...) {
     (void)GPU(StreamEndCapture)(gpu_.stream, &graph);
     (void)GPU(GetLastError)();

@@ -55,7 +55,7 @@ class Graph {
   void stage_moved(const std::vector<Binding>& bindings);
   std::vector<Binding> place(const std::vector<Binding>& bindings, char* staging) const;
   size_t dry_run(const std::vector<Binding>& bindings) const;
-  void issue(const std::vector<Binding>& bindings, char* scratch) const;
+  void issue(const Context& context, const std::vector<Binding>& bindings) const;
   void capture(const std::vector<Binding>& bindings, char* scratch);
   void copy(char* to, const char* from, size_t bytes) const;
 

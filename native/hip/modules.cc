@@ -60,7 +60,7 @@ void Modules::launch(const Context& context, const Generated& kernel, const void
       "launching a compiled kernel");
 }
 
-bool start_early(const Context&, const void*, const Grid&, const void*) { return false; }
+bool start_early(const Context&, const void*, const Grid&, const void**) { return false; }
 
 void reserve_shared(const Context&, const void*, size_t bytes) { expect_lds(bytes, kLdsBytes); }
 

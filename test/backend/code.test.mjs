@@ -19,7 +19,10 @@ import { ROOT } from '../support/process.mjs';
 
 const SCRIPT = `
   const { modulesOf, codeCounts } = require('./dist/backend/code.js');
-  const [value, architecture] = process.argv.slice(1);
+  const [value, architecture, option] = process.argv.slice(1);
+  // As in a release that gives the compiler one more option.
+  const fs = require('node:fs'), { readFileSync } = fs;
+  if (option) fs.readFileSync = (file, ...rest) => /compiler.cc$/.test(file) ? readFileSync(file) + option : readFileSync(file, ...rest);
   const text = 'extern "C" __global__ void fill(int* out) { *out = ' + value + '; }';
   const [{ image }] = modulesOf([{ name: 'fill.cu', text }], { backend: 'cuda', architecture });
   console.log(JSON.stringify({ ...codeCounts, image: Buffer.from(image).toString('base64') }));`;
@@ -29,20 +32,25 @@ withCompiler('the disk cache of compiled code', () => {
   beforeEach(() => (folder = mkdtempSync(join(tmpdir(), 'flashtrace-'))));
   afterEach(() => rmSync(folder, { recursive: true }));
 
-  async function inNewProcess({ value = 1, architecture = 'sm_90', cache = folder } = {}) {
+  async function inNewProcess({
+    value = 1,
+    architecture = 'sm_90',
+    option = '',
+    cache = folder,
+  } = {}) {
     const { stdout, stderr } = await promisify(execFile)(
       process.execPath,
-      ['-e', SCRIPT, value, architecture],
+      ['-e', SCRIPT, value, architecture, option],
       { cwd: ROOT, env: { ...process.env, FLASHTRACE_CACHE_DIR: cache } },
     );
     return { ...JSON.parse(stdout), stderr };
   }
 
-  it('serves a later process, for the same source and chip only', async () => {
+  it('serves a later process, for the same source, chip and options only', async () => {
     const [first, second] = [await inNewProcess(), await inNewProcess()];
     assert.deepEqual([first.compiled, second.compiled, second.cached], [1, 0, 1]);
     assert.equal(second.image, first.image);
-    for (const change of [{ value: 2 }, { architecture: 'sm_80' }])
+    for (const change of [{ value: 2 }, { architecture: 'sm_80' }, { option: 'fast' }])
       assert.equal((await inNewProcess(change)).compiled, 1);
   });
 

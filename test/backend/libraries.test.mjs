@@ -46,16 +46,19 @@ withCompiler('NVRTC', () => {
   });
 });
 
+/** How many elements of a product with a batch of more than 65,535 are wrong. */
+function errorsInLongBatch(ft, device) {
+  const count = 2 * 65535 + 7;
+  const x = ft.arange(count, { dtype: 'float32', device }).view([count, 1, 1]);
+  const product = x
+    .expand([count, 2, 2])
+    .contiguous()
+    .matmul(ft.ones([count, 2, 2], { device }));
+  return product.ne(x.mul(2)).sum().item();
+}
+
 onEachDevice('a matrix product', (device) => {
-  it('takes a batch of more than 65,535', () => {
-    const count = 2 * 65535 + 7;
-    const x = ft.arange(count, { dtype: 'float32', device }).view([count, 1, 1]);
-    const product = x
-      .expand([count, 2, 2])
-      .contiguous()
-      .matmul(ft.ones([count, 2, 2], { device }));
-    assert.equal(product.ne(x.mul(2)).sum().item(), 0);
-  });
+  it('takes a batch of more than 65,535', () => assert.equal(errorsInLongBatch(ft, device), 0));
 });
 
 onGpu("NVIDIA's libraries", (device) => {
@@ -64,13 +67,21 @@ onGpu("NVIDIA's libraries", (device) => {
     if (!device.startsWith('cuda')) this.skip();
   });
 
-  it('may lack a kernel for a bias or an activation, which then run by themselves', () => {
+  function withLackingLibrary() {
     const { path } = ft
       .info()
       .backends.flatMap(({ libraries }) => libraries)
       .find(({ name }) => name === 'cuBLASLt');
     const flags = [`-DREAL="${path}"`, path, `-Wl,-rpath,${dirname(path)}`];
-    const env = { FLASHTRACE_CUBLASLT: standIn('cublaslt', 'liblacking.so', ...flags) };
+    return { FLASHTRACE_CUBLASLT: standIn('cublaslt', 'liblacking.so', ...flags) };
+  }
+
+  it('may lack a kernel for a long batch, which then runs in parts', () => {
+    assert.equal(inChild(errorsInLongBatch, [device], { env: withLackingLibrary() }), 0);
+  });
+
+  it('may lack a kernel for a bias or an activation, which then run by themselves', () => {
+    const env = withLackingLibrary();
     const results = (ft, device) => {
       ft.manualSeed(1);
       const options = { device, dtype: 'bfloat16', requiresGrad: true };

@@ -59,10 +59,8 @@ onEachDevice('Engine', (device) => {
       .map((logprob, token) => ({ token, p: Math.exp(logprob / 2) }))
       .sort((a, b) => b.p - a.p);
     const mass = (count) => ranked.slice(0, count).reduce((sum, { p }) => sum + p, 0);
-    model.run = (
-      (logits) => () =>
-        logits.clone()
-    )(ft.keep(ft.tensor([logprobsAfter(PROMPT)], { device })));
+    const logits = ft.keep(ft.tensor([logprobsAfter(PROMPT)], { device }));
+    model.run = (_ids, { logitsAt }) => logits.repeat([logitsAt.numel(), 1]);
     for (const cut of [
       { topK: 3 },
       { topP: (mass(2) + mass(3)) / 2 / mass(48) },

@@ -8,12 +8,21 @@ onEachDevice('rotary', (device) => {
     it(`turns ${interleaved ? 'neighbours' : 'the two halves'}, and passes the other dims through`, () => {
       const sample = sampler(device);
       for (const dtype of FLOATS)
-        for (const pairs of [2, 4])
+        for (const [pairs, dims] of [
+          [2, 8],
+          [4, 8],
+          [3, 7],
+          [8, 16],
+          [8, 32],
+        ])
           for (const positions of [
             undefined,
             sample([2, 3], { dtype: 'int32', low: 0, high: 7 }),
           ]) {
-            const x = sample([2, 3, 2, 8], { dtype, layout: 'transposed' });
+            const x = sample([2, 3, 2, dims], {
+              dtype,
+              layout: dims > 8 ? undefined : 'transposed',
+            });
             const [cos, sin] = [sample([7, pairs]), sample([7, pairs])];
             const [c, s, places] = [cos, sin, positions].map((t) => t && valuesOf(t));
             const expected = mapLines(x, -1, (head, at) => {
@@ -39,6 +48,7 @@ onEachDevice('rotary', (device) => {
       ft.rotary(x.transpose(1, 2), cos, sin, { layout: 'bhsd' }).transpose(1, 2),
       expected,
     );
+    assertSame(ft.rotary(x, cos.unsqueeze(0), sin.unsqueeze(0)), expected);
     assertSame(ft.rotary(x.squeeze(0), cos, sin, { layout: 'thd' }).unsqueeze(0), expected);
   });
 });

@@ -190,6 +190,42 @@ export const WITHOUT_DERIVATIVE = {
   ],
   cummaxIndices: (m) => [{ x: m.float([2, 3]), dim: 1 }],
   linspace: ({ device }) => [{ start: 1, end: 2, steps: 3, device }],
+  rotary: (m) => [
+    {
+      x: m.float([2, 3, 2, 5]),
+      cos: m.single([3, 2]),
+      sin: m.single([3, 2]),
+      layout: 'bshd',
+      interleaved: false,
+    },
+    {
+      x: m.float([3, 2, 4]),
+      cos: m.single([3, 2]),
+      sin: m.single([3, 2]),
+      layout: 'thd',
+      interleaved: true,
+      backwards: true,
+    },
+    {
+      x: m.float([2, 1, 3, 2]),
+      cos: m.single([2, 1, 1]),
+      sin: m.single([2, 1, 1]),
+      layout: 'bhsd',
+      interleaved: true,
+    },
+  ],
+  sampleRows: (m) => [
+    {
+      logits: m.float([2, 7]),
+      settings: ft.tensor(
+        [
+          [0, 0, 1, 0, 0],
+          [1, 3, 0.9, 0.1, 0.4],
+        ],
+        { device: m.device },
+      ),
+    },
+  ],
   randomBits: (m) => [{ seed: m.ints([2, 1], 99), offset: 3, index: m.ints([3], 99) }],
   argmax: (m) => [{ x: m.float([2, 3]), dim: 0 }],
   empty: ({ dtype, device }) => [{ shape: [2, 0, 3], dtype, device }],

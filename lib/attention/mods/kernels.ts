@@ -1,5 +1,5 @@
 // Compiling the selected kernels around the source of their mods.
-import type { SourceFile } from '../../backend/addon';
+import type { SourceFile } from '../../backend/addon-types';
 import { modulesOf, targetOf } from '../../backend/code';
 import type { Device } from '../../backend/device';
 import type { View } from '../../backend/view';

@@ -1,5 +1,5 @@
 // A group's source, and its launches.
-import type { SourceFile } from '../../backend/addon';
+import type { SourceFile } from '../../backend/addon-types';
 import { generatedLaunch, type Module, type Parameter } from '../../backend/code';
 import type { Device } from '../../backend/device';
 import type { Launch } from '../../backend/launch';
@@ -149,11 +149,12 @@ export class FusedKernel {
       tensors: [partials[i], out],
       numbers: [0, scale],
     }));
+    const call = { kernel, unaligned: strided, grid, block, parameters };
     const written = [...this.stores, ...partials, ...group.sums.map(({ out }) => out)];
     return taskOf(
       group.parts.map(({ task }) => task.name).join('+'),
       device,
-      [generatedLaunch({ kernel, unaligned: strided, grid, block, parameters }), ...finishes],
+      [generatedLaunch({ ...call, startsEarly: true }), ...finishes],
       written.map(({ storage }) => storage),
     );
   }

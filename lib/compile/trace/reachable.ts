@@ -1,5 +1,6 @@
 // Which tensor handles JavaScript can still reach.
-import { addonFor, type Addon } from '../../backend/addon';
+import { addonFor } from '../../backend/addon';
+import type { Addon } from '../../backend/addon-types';
 import { awaitOptimiser, collect } from '../../backend/collector';
 import type { Storage } from '../../backend/storage';
 import { Tensor } from '../../core/tensor';

@@ -94,7 +94,7 @@ export async function readTensors(
     begin: dataStart + begin,
     end: dataStart + end,
   }));
-  const pieces = piecesOf(file, ranges);
+  const pieces = piecesOf(file, ranges, device);
   const tensors: [string, Tensor][] = [];
   for (const [i, entry] of wanted.entries()) {
     const { bytes, dtype: own, decode } = encodings[i];

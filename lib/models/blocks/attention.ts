@@ -133,15 +133,15 @@ export class Attention extends ft.nn.Module {
   }
 
   forward(x: ft.Tensor, { attend, rotate }: LayerContext): ft.Tensor {
-    const project = (projection: ft.nn.Layer, norm?: ft.nn.Layer): ft.Tensor => {
-      const heads = splitHeads(projection.forward(x), this.headDim);
-      return norm?.forward(heads) ?? heads;
-    };
-    const q = rotate(project(this.q_proj, this.q_norm));
-    const k = rotate(project(this.k_proj, this.k_norm));
+    // Products of one input that follow each other can share a launch.
+    const [q, k, v] = [this.q_proj, this.k_proj, this.v_proj].map((projection) =>
+      splitHeads(projection.forward(x), this.headDim),
+    );
+    const turned = (heads: ft.Tensor, norm?: ft.nn.Layer): ft.Tensor =>
+      rotate(norm?.forward(heads) ?? heads);
     const { scale, window, softcap } = this.options;
-    const dropout = this.training ? this.dropout : 0;
-    const out = attend(q, k, project(this.v_proj), {
+    const dropout = this.dropout > 0 && this.training ? this.dropout : 0;
+    const out = attend(turned(q, this.q_norm), turned(k, this.k_norm), v, {
       scale,
       window,
       softcap,

@@ -56,7 +56,7 @@ export abstract class CausalModel extends PretrainedModel {
 export class DecoderLayer extends ft.nn.Module {
   input_layernorm: ft.nn.Layer;
   post_attention_layernorm: ft.nn.Layer;
-  private readonly dropout: ft.nn.Dropout;
+  private readonly dropout?: ft.nn.Dropout;
 
   constructor(
     settings: Settings,
@@ -68,14 +68,13 @@ export class DecoderLayer extends ft.nn.Module {
     super();
     this.input_layernorm = rmsNorm(settings, settings.count('hidden_size'), at);
     this.post_attention_layernorm = rmsNorm(settings, settings.count('hidden_size'), at);
-    this.dropout = new ft.nn.Dropout(dropout);
+    if (dropout > 0) this.dropout = new ft.nn.Dropout(dropout);
   }
 
   forward(x: ft.Tensor, context: LayerContext): ft.Tensor {
-    x = x.add(
-      this.dropout.forward(this.self_attn.forward(this.input_layernorm.forward(x), context)),
-    );
-    return x.add(this.dropout.forward(this.mlp.forward(this.post_attention_layernorm.forward(x))));
+    const dropped = (change: ft.Tensor): ft.Tensor => this.dropout?.forward(change) ?? change;
+    x = x.add(dropped(this.self_attn.forward(this.input_layernorm.forward(x), context)));
+    return x.add(dropped(this.mlp.forward(this.post_attention_layernorm.forward(x))));
   }
 }
 

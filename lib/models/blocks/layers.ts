@@ -99,8 +99,8 @@ export class GatedMlp extends Module {
   }
 
   forward(x: ft.Tensor): ft.Tensor {
-    const gate = this.activation(this.gate_proj.forward(x));
-    return this.down_proj.forward(gate.mul(this.up_proj.forward(x)));
+    const [gate, up] = [this.gate_proj.forward(x), this.up_proj.forward(x)];
+    return this.down_proj.forward(this.activation(gate).mul(up));
   }
 }
 

@@ -151,15 +151,15 @@ export class Rope {
       const isLong = (lengths ?? positions.max(-1, { keepdim: true }).add(1)).gt(long.after);
       frequencies = ft.where(isLong.unsqueeze(-1), table.select(0, 1), frequencies);
     }
-    const angles = positions.to('float32').unsqueeze(-1).mul(frequencies).flatten(0, -2);
+    const angles = positions
+      .reshape([-1, positions.shape[positions.ndim - 1], 1])
+      .to('float32')
+      .mul(frequencies);
     const [cos, sin] = [angles.cos(), angles.sin()].map((wave) =>
       gain === 1 ? wave : wave.mul(gain),
     );
     const options = { interleaved: this.#interleaved };
-    return (x) =>
-      ft
-        .rotary(x.reshape([-1, angles.shape[0], ...x.shape.slice(2)]), cos, sin, options)
-        .reshape(x.shape);
+    return (x) => ft.rotary(x, cos, sin, options);
   }
 
   #tableOn(device: ft.Device): ft.Tensor {

@@ -41,11 +41,11 @@ export class Answer implements Task {
   readonly tokens: number[];
   readonly promptLength: number;
   readonly sampling: Sampling;
-  readonly key: [number, number];
   readonly topLogprobs: number;
   cachedTokens = 0;
   allowed: Int32Array | undefined;
   waiting: Promise<void> | undefined;
+  readonly #seed: number;
   readonly #constraint: Constraint | undefined;
   readonly #text: TextStream | undefined;
 
@@ -59,7 +59,7 @@ export class Answer implements Task {
     this.promptLength = prompt.length;
     ({ sampling: this.sampling, topLogprobs: this.topLogprobs } = request);
     const random = seededRandom(request.sampling.seed, index);
-    this.key = [Math.floor(random() * 2 ** 30), Math.floor(random() * 2 ** 30)];
+    this.#seed = Math.floor(random() * 2 ** 20) * 2 ** 32 + random() * 2 ** 32;
     this.#text = tokenizer && new TextStream(tokenizer, request.stop, continues ? prompt : []);
     this.#constraint = shared.constrain?.();
     this.#askAllowed();
@@ -67,6 +67,10 @@ export class Answer implements Task {
 
   get room(): number {
     return this.promptLength + this.shared.limit - this.tokens.length;
+  }
+
+  uniformAt(position: number): number {
+    return seededRandom(this.#seed, position)();
   }
 
   accept([{ token, logprob }, ...likeliest]: readonly Candidate[]): boolean {

@@ -1,18 +1,23 @@
-// Runs a causal model over a cache in pages, which sequences take from one pool as they grow.
+// Chooses each step's tokens, and gives sequences pages from one pool as they grow.
 // Sequences that start alike share the full pages of that prefix, which are never written again.
-import * as ft from '../..';
-import { windowOf, type Attend } from '../blocks/attention';
 import type { CausalModel } from '../blocks/decoder';
+import { endsSequence, PagedModel, type Chunk } from './paged-model';
 import { Pages, ROOTS } from './pages';
-import type { Batch, Result, Runner, Sequence, Unread } from './runner';
-import { columnOf, lastTokensOf, lengthOf, tableOf } from './upload';
+import {
+  lastTokenOf,
+  lengthOf,
+  type Batch,
+  type Result,
+  type Runner,
+  type Sequence,
+} from './runner';
 
 export interface CacheOptions {
   /** How many tokens the cache holds, for all requests together. */
   cacheTokens?: number;
   /** Tokens in a page: 16 by default. */
   pageSize?: number;
-  /** The most tokens of prompts in one step: 512 by default, and 64 on the CPU. */
+  /** The most tokens of prompts in one step: 2,048 by default, and 64 on the CPU. */
   prefillTokens?: number;
   /**
    * Whether a prompt reuses the pages of earlier ones that start like it: true by default. A client
@@ -36,9 +41,6 @@ interface Held {
   prefix: number | undefined;
 }
 
-/** One call of the model. `filled` is how many tokens each row has in the cache before `ids`. */
-type Inputs = Record<'ids' | 'filled' | 'lengths' | 'blockTable', ft.Tensor>;
-
 export class PagedRunner implements Runner {
   readonly maxLength: number;
   readonly #pageSize: number;
@@ -46,15 +48,14 @@ export class PagedRunner implements Runner {
   readonly #sharesPrefixes: boolean;
   readonly #pages: Pages;
   readonly #held = new Map<Sequence, Held>();
-  readonly #decode: (inputs: Inputs) => ft.Tensor;
-  /** Each layer's keys and values, `[pages, pageSize, kvHeads, headDim]`. They are made at first use. */
-  #pool: ft.Tensor[][] = [];
+  /** Made at first use. */
+  #paged: PagedModel | undefined;
   /** The versions of the weights that the shared pages were computed with. */
   #weights = '';
 
   constructor(
     private readonly model: CausalModel,
-    maxBatchSize: number,
+    private readonly maxBatchSize: number,
     options: CacheOptions,
   ) {
     const { cacheTokens, pageSize = 16, sharePrefixes = true } = options;
@@ -67,10 +68,9 @@ export class PagedRunner implements Runner {
     );
     this.#pageSize = pageSize;
     this.#pages = new Pages(Math.ceil((cacheTokens ?? usual) / pageSize));
-    this.#prefillTokens = options.prefillTokens ?? (model.device === 'cpu' ? 64 : 512);
+    this.#prefillTokens = options.prefillTokens ?? (model.device === 'cpu' ? 64 : 2048);
     this.#sharesPrefixes = sharePrefixes;
     this.maxLength = Math.min(model.contextLength, this.#pages.count * pageSize);
-    this.#decode = model.compiled((inputs: Inputs) => this.#forward(inputs));
   }
 
   get heldTokens(): number {
@@ -78,14 +78,19 @@ export class PagedRunner implements Runner {
   }
 
   /**
-   * Prompts run in chunks, each by itself, and sequences that lack one token as one compiled batch.
-   * The oldest get pages first. They take those of the newest, which are computed again later.
+   * Prompts run in chunks, beside the sequences that lack one token. The oldest get pages first. They
+   * take those of the newest, which are computed again later.
    */
-  step<S extends Sequence>({ sequences, paused, unread }: Batch<S>): Result<S>[] {
-    const { device } = this.model;
-    this.#preparePool();
+  step<S extends Sequence>({ sequences, paused, unread }: Batch<S>): Result<S> | undefined {
+    if (this.#paged?.isCurrent === false) this.dispose();
+    this.#paged ??= new PagedModel(
+      this.model,
+      this.#pages.count,
+      this.#pageSize,
+      this.maxBatchSize,
+    );
     if (sequences.some((sequence) => !this.#held.has(sequence))) this.#checkWeights();
-    const [results, decoding]: [Result<S>[], S[]] = [[], []];
+    const [decoded, prompts]: (Chunk & { sequence: S })[][] = [[], []];
     let budget = this.#prefillTokens;
     for (let i = 0, end = sequences.length; i < end; i++) {
       const sequence = sequences[i];
@@ -100,20 +105,20 @@ export class PagedRunner implements Runner {
       if (wanted > this.#pages.free) break;
       for (let page = 0; page < wanted; page++) held.pages.push(this.#pages.take());
 
-      if (lacking === 1) decoding.push(sequence);
-      else {
-        const chunk = sequence.tokens.slice(held.computed, held.computed + budget);
-        budget -= chunk.length;
-        const ids = ft.tensor([chunk], { dtype: 'int32', device });
-        const logits = this.#forward(this.#advance([sequence], ids));
-        if (held.computed === length) results.push({ sequences: [sequence], logits });
-      }
+      const { pages, computed: start } = held;
+      const ids =
+        lacking > 1
+          ? sequence.tokens.slice(start, start + budget)
+          : [lastTokenOf(sequence, unread)];
+      if (lacking > 1) budget -= ids.length;
+      (lacking > 1 ? prompts : decoded).push({ sequence, pages, start, ids, length });
+      held.computed += ids.length;
+      this.#publish(sequence, held);
     }
-    if (decoding.length > 0) {
-      const inputs = this.#advance(decoding, lastTokensOf(decoding, unread, device), unread);
-      results.push({ sequences: decoding, logits: this.#decode(inputs) });
-    }
-    return results;
+    if (decoded.length + prompts.length === 0) return undefined;
+    const logits = this.#paged.logits(decoded, prompts, unread?.tokens);
+    const ended = [...decoded, ...prompts].filter(endsSequence).map(({ sequence }) => sequence);
+    return ended.length > 0 ? { sequences: ended, logits } : undefined;
   }
 
   release(sequence: Sequence): void {
@@ -122,8 +127,8 @@ export class PagedRunner implements Runner {
   }
 
   dispose(): void {
-    for (const tensor of this.#pool.flat()) tensor.dispose();
-    this.#pool = [];
+    this.#paged?.dispose();
+    this.#paged = undefined;
     for (const sequence of this.#held.keys()) this.release(sequence);
     this.#pages.forgetPrefixes();
   }
@@ -169,84 +174,11 @@ export class PagedRunner implements Runner {
     return tokens.slice(page * this.#pageSize, (page + 1) * this.#pageSize);
   }
 
-  /** The pool follows a model that has been moved or converted. */
-  #preparePool(): void {
-    const { device, dtype, cacheShape } = this.model;
-    const first = this.#pool.at(0)?.[0];
-    if (first?.device === device && first.dtype === dtype) return;
-    this.dispose();
-    const { layers, kvHeads, headDim, valueDim = headDim } = cacheShape;
-    const pool = Array.from({ length: layers }, () =>
-      [headDim, valueDim].map((dim) =>
-        ft.empty([this.#pages.count, this.#pageSize, kvHeads, dim], { device, dtype }),
-      ),
-    );
-    this.#pool = pool.map((pair) => pair.map((tensor) => ft.keep(tensor)));
-  }
-
-  /** Gives the inputs for the sequences' next tokens, `ids`, and counts those as computed. */
-  #advance(sequences: readonly Sequence[], ids: ft.Tensor, unread?: Unread): Inputs {
-    const { device, shape } = ids;
-    const held = sequences.map((sequence) => this.#held.get(sequence) as Held);
-    const inputs = {
-      ids,
-      filled: ft.tensor(
-        held.map(({ computed }) => computed),
-        { dtype: 'int32', device },
-      ),
-      lengths: columnOf(
-        sequences.map((sequence) => lengthOf(sequence, unread)),
-        'int32',
-        device,
-      ),
-      blockTable: tableOf(
-        held.map(({ pages }) => pages),
-        device,
-      ),
-    };
-    held.forEach((entry, i) => {
-      entry.computed += shape[1];
-      this.#publish(sequences[i], entry);
-    });
-    return inputs;
-  }
-
   #publish(sequence: Sequence, held: Held): void {
     const full = Math.floor(Math.min(held.computed, sequence.tokens.length) / this.#pageSize);
     for (; held.prefix !== undefined && held.published < full; held.published++) {
       const tokens = this.#tokensIn(sequence, held.published);
       held.prefix = this.#pages.publish(held.prefix, tokens, held.pages[held.published]);
     }
-  }
-
-  #forward(inputs: Inputs): ft.Tensor {
-    return ft.scope(() => this.#logits(inputs));
-  }
-
-  #logits({ ids, filled, lengths, blockTable }: Inputs): ft.Tensor {
-    const [rows, count] = ids.shape;
-    const range = (length: number): ft.Tensor => ft.arange(length, { device: ids.device });
-    const attention =
-      (layer: number): Attend =>
-      (q, k, v, scoring) => {
-        const [keys, values] = this.#pool[layer];
-        const { scale: softmaxScale, softcap, sinks } = scoring;
-        return ft.flashAttnWithKvcache(q, keys, values, {
-          k,
-          v,
-          blockTable,
-          cacheSeqlens: filled,
-          causal: true,
-          windowSize: windowOf(scoring),
-          softmaxScale,
-          softcap,
-          sinks,
-        });
-      };
-    const positions = filled.unsqueeze(1).add(range(count));
-    const logitsAt = range(rows)
-      .mul(count)
-      .add(count - 1);
-    return this.model.run(ids, { positions, lengths, logitsAt, attention }).to('float32');
   }
 }

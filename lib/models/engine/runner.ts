@@ -1,4 +1,4 @@
-import type * as ft from '../..';
+import * as ft from '../..';
 
 /** One answer's tokens, as a runner sees them. */
 export interface Sequence {
@@ -15,6 +15,20 @@ export interface Unread {
   readonly tokens: ft.Tensor;
   readonly rows: ReadonlyMap<Sequence, number>;
 }
+
+/** With the token that the host has yet to read. */
+export const lengthOf = (sequence: Sequence, unread?: Unread): number =>
+  sequence.tokens.length + (unread?.rows.has(sequence) ? 1 : 0);
+
+/** Where only the device has it, the complement of its row among the unread tokens. */
+export function lastTokenOf(sequence: Sequence, unread?: Unread): number {
+  const row = unread?.rows.get(sequence);
+  return row === undefined ? sequence.tokens[sequence.tokens.length - 1] : ~row;
+}
+
+/** Replaces such complements by their tokens. */
+export const withUnread = (ids: ft.Tensor, unread: ft.Tensor): ft.Tensor =>
+  ft.where(ids.lt(0), unread.at(ids.bitwiseNot().maximum(0)), ids);
 
 export interface Batch<S> {
   /** Oldest first. */
@@ -36,8 +50,8 @@ export interface Runner {
   readonly maxLength: number;
   /** How many tokens' keys and values it has room set aside for. */
   readonly heldTokens: number;
-  /** Queues one step's work. Some of the sequences may get no result yet. */
-  step<S extends Sequence>(batch: Batch<S>): Result<S>[];
+  /** Queues one step's work. Some or all of the sequences may get no result yet. */
+  step<S extends Sequence>(batch: Batch<S>): Result<S> | undefined;
   release(sequence: Sequence): void;
   /** Frees its memory, and with it all that it has computed. */
   dispose(): void;

@@ -1,17 +1,8 @@
 // From a step's logits to its tokens, with each request's own settings and seed.
 import * as ft from '../..';
-import {
-  constrain,
-  draw,
-  KEEP_ALL,
-  keepTopK,
-  keepTopP,
-  penalise,
-  summarise,
-  WHOLE_MASS,
-} from './draw';
-import type { Sequence, Unread } from './runner';
-import { columnOf, lastTokensOf, lengthOf, tableOf } from './upload';
+import { constrain, penalise } from './penalties';
+import { lastTokenOf, lengthOf, withUnread, type Sequence, type Unread } from './runner';
+import { columnOf, tableOf, upload, type HostArray } from './upload';
 
 export interface Sampling {
   /** Divides the logits. 0 takes the likeliest token. */
@@ -40,8 +31,8 @@ export interface Candidate {
 /** A sequence, and how its next token is drawn. */
 export interface Row extends Sequence {
   readonly sampling: Sampling;
-  /** Two numbers below 2 ** 30, which fix all of its draws. */
-  readonly key: readonly [number, number];
+  /** The random number that decides the token at this place. */
+  uniformAt(position: number): number;
   readonly topLogprobs: number;
   /** Under a schema: a bit for each token that may come next. */
   readonly allowed?: Int32Array;
@@ -54,23 +45,31 @@ export interface Drawn {
   readonly candidates: Promise<Candidate[][]>;
 }
 
-/** What float32 can divide by. A lower temperature takes the likeliest token. */
-const [COLDEST, HOTTEST] = [1e-30, 1e30];
-
-const isGreedy = ({ sampling }: Row): boolean => sampling.temperature < COLDEST;
+/** Float32 holds it, and no higher temperature draws otherwise. */
+const HOTTEST = 1e30;
 
 const isPenalised = ({ sampling }: Row): boolean =>
   sampling.repetitionPenalty !== 1 ||
   sampling.presencePenalty !== 0 ||
   sampling.frequencyPenalty !== 0;
 
+/** All that the host reads, as float32 `[2, rows, 1 + top]`: tokens, and their negative log-probabilities. */
+function summarise(logits: ft.Tensor, tokens: ft.Tensor, top: number): ft.Tensor {
+  if (top === 0) {
+    const losses = ft.crossEntropy(logits, tokens, { reduction: 'none' });
+    return ft.stack([tokens, losses]).unsqueeze(2);
+  }
+  const listed = ft.cat([tokens.unsqueeze(1), logits.topk(top).indices], 1);
+  return ft.stack([listed, logits.logSoftmax(1).gather(1, listed).neg()]);
+}
+
 async function readCandidates(summary: ft.Tensor): Promise<Candidate[][]> {
-  const [rows, , count] = summary.shape;
+  const [, rows, count] = summary.shape;
   const values = await summary.data();
   return Array.from({ length: rows }, (_, row) =>
     Array.from({ length: count }, (_, i) => ({
-      token: values[2 * row * count + i],
-      logprob: values[(2 * row + 1) * count + i],
+      token: values[row * count + i],
+      logprob: 0 - values[(rows + row) * count + i],
     })),
   );
 }
@@ -84,53 +83,44 @@ const compiled = <A extends unknown[]>(
 export class Sampler {
   readonly #penalise = compiled(penalise);
   readonly #constrain = compiled(constrain);
-  readonly #keepTopK = compiled(keepTopK);
-  readonly #keepTopP = compiled(keepTopP);
-  readonly #draw = compiled(draw);
 
   /** Queues the work, and waits for none of it. */
   sample(logits: ft.Tensor, rows: readonly Row[], unread?: Unread): Drawn {
-    // A row of NaN must not fail the others. Its log-probability tells its own request.
-    let scores = logits.nanToNum();
+    let scores = logits;
     if (rows.some(isPenalised)) scores = this.#penalised(scores, rows, unread);
     if (rows.some(({ allowed }) => allowed)) scores = this.#constrained(scores, rows);
-    const tokens = rows.every(isGreedy) ? scores.argmax(1) : this.#drawn(scores, rows, unread);
+    const settings = rows.map((row) => {
+      const { topK, topP, minP } = row.sampling;
+      const temperature = Math.min(row.sampling.temperature, HOTTEST);
+      return { temperature, topK, topP, minP, uniform: row.uniformAt(lengthOf(row, unread)) };
+    });
+    // A row of NaN must not fail the others. Its log-probability tells its own request.
+    const tokens = ft.sampleRows(scores, settings).maximum(0);
     const top = Math.min(Math.max(...rows.map((row) => row.topLogprobs)), logits.shape[1]);
     return { tokens, candidates: readCandidates(summarise(logits, tokens, top)) };
   }
 
   #penalised(scores: ft.Tensor, rows: readonly Row[], unread?: Unread): ft.Tensor {
     const { device } = scores;
-    const setting = (name: keyof Sampling): ft.Tensor =>
-      columnOf(
-        rows.map(({ sampling }) => sampling[name]),
-        'float32',
-        device,
-      );
+    const column = (pick: (row: Row) => number): HostArray => columnOf(rows.map(pick));
     // The last place is for a token that is still on the device.
     const histories = rows.map((row) => (isPenalised(row) ? row.tokens.concat(0) : []));
-    return this.#penalise(
-      scores,
+    const history = upload(
       {
-        tokens: tableOf(histories, device),
-        last: lastTokensOf(rows, unread, device),
-        promptLengths: columnOf(
-          rows.map((row) => row.promptLength),
-          'int32',
-          device,
-        ),
-        lengths: columnOf(
-          rows.map((row) => lengthOf(row, unread)),
-          'int32',
-          device,
-        ),
+        tokens: tableOf(histories),
+        last: column((row) => lastTokenOf(row, unread)),
+        promptLengths: column((row) => row.promptLength),
+        lengths: column((row) => lengthOf(row, unread)),
       },
-      {
-        repetition: setting('repetitionPenalty'),
-        presence: setting('presencePenalty'),
-        frequency: setting('frequencyPenalty'),
-      },
+      device,
     );
+    const by = {
+      repetition: column(({ sampling }) => sampling.repetitionPenalty),
+      presence: column(({ sampling }) => sampling.presencePenalty),
+      frequency: column(({ sampling }) => sampling.frequencyPenalty),
+    };
+    if (unread) history.last = withUnread(history.last, unread.tokens.to(device));
+    return this.#penalise(scores, history, upload(by, device, Float32Array));
   }
 
   #constrained(scores: ft.Tensor, rows: readonly Row[]): ft.Tensor {
@@ -139,29 +129,5 @@ export class Sampler {
     rows.forEach(({ allowed = [] }, row) => bits.set(allowed, row * words));
     const shape = [rows.length, words];
     return this.#constrain(scores, ft.tensor(bits, { shape, device: scores.device }));
-  }
-
-  #drawn(scores: ft.Tensor, rows: readonly Row[], unread?: Unread): ft.Tensor {
-    const { device } = scores;
-    const ints = (values: number[]): ft.Tensor => columnOf(values, 'int32', device);
-    const floats = (values: number[]): ft.Tensor => columnOf(values, 'float32', device);
-    const settings = rows.map(({ sampling }) => sampling);
-    const temperature = floats(
-      settings.map((one) => Math.min(Math.max(one.temperature, COLDEST), HOTTEST)),
-    );
-    const counts = settings.map(({ topK }) => Math.min(topK || KEEP_ALL, KEEP_ALL));
-    const masses = settings.map(({ topP }) =>
-      topP === 1 ? KEEP_ALL : Math.max(Math.ceil(topP * WHOLE_MASS), 1),
-    );
-    const cuts = (bounds: number[]): boolean => bounds.some((bound) => bound < KEEP_ALL);
-    if (cuts(counts)) scores = this.#keepTopK(scores, temperature, ints(counts));
-    if (cuts(masses)) scores = this.#keepTopP(scores, temperature, ints(masses));
-    return this.#draw(scores, {
-      temperature,
-      minP: floats(settings.map(({ minP }) => minP)),
-      isGreedy: ints(rows.map((row) => Number(isGreedy(row)))),
-      seed: ints(rows.map(({ key }) => key[0])),
-      offset: ints(rows.map((row) => row.key[1] + lengthOf(row, unread))),
-    });
   }
 }

@@ -23,7 +23,7 @@ interface Queued extends Unread {
 }
 
 /** How long a step waits for its tasks' allowed tokens, before it goes on without those tasks. */
-const PATIENCE_MILLISECONDS = 3;
+const MASK_WAIT_MILLISECONDS = 3;
 
 /** The loop serves many callers, so it must not run within the `ft.scope` of the one that started it. */
 const outside = new AsyncResource('flashtrace.Engine');
@@ -70,7 +70,7 @@ export class Scheduler {
     let unread: Queued | undefined;
     for (await nextTurn(); this.#tasks.size > 0 || unread; await nextTurn()) {
       const waits = this.#batch().flatMap(({ waiting }) => waiting ?? []);
-      if (waits.length > 0) await Promise.race([Promise.all(waits), sleep(PATIENCE_MILLISECONDS)]);
+      if (waits.length > 0) await Promise.race([Promise.all(waits), sleep(MASK_WAIT_MILLISECONDS)]);
       const batch = this.#batch();
       let next: Queued | undefined;
       try {
@@ -106,14 +106,12 @@ export class Scheduler {
     );
     if (paused.size === sequences.length) return undefined;
     this.steps++;
-    let tasks: Task[] = [];
+    let tasks: readonly Task[] = [];
     const drawn = ft.scope(() =>
       evaluating(this.model, () => {
-        const results = this.runner.step({ sequences, paused, unread });
-        if (results.length === 0) return undefined;
-        tasks = results.flatMap((result) => result.sequences);
-        const logits = results.map((result) => result.logits);
-        return this.#sampler.sample(logits.length > 1 ? ft.cat(logits) : logits[0], tasks, unread);
+        const result = this.runner.step({ sequences, paused, unread });
+        tasks = result?.sequences ?? [];
+        return result && this.#sampler.sample(result.logits, tasks, unread);
       }),
     );
     // It may fail before it is awaited, or after an earlier step has.

@@ -23,13 +23,10 @@ export class T5Runner implements Runner {
     return [...this.#held.keys()].reduce((sum, { tokens }) => sum + tokens.length, 0);
   }
 
-  step<S extends Sequence>({ sequences, paused }: Batch<S>): Result<S>[] {
-    return sequences
-      .filter((sequence) => !paused.has(sequence))
-      .map((sequence) => ({
-        sequences: [sequence],
-        logits: ft.scope(() => this.#advance(sequence)),
-      }));
+  step<S extends Sequence>({ sequences, paused }: Batch<S>): Result<S> {
+    const running = sequences.filter((sequence) => !paused.has(sequence));
+    const logits = running.map((sequence) => ft.scope(() => this.#advance(sequence)));
+    return { sequences: running, logits: ft.cat(logits) };
   }
 
   release(sequence: Sequence): void {

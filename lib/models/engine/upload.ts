@@ -1,36 +1,46 @@
 // The host's numbers as a step's inputs.
 import * as ft from '../..';
-import type { Sequence, Unread } from './runner';
 
-/** Rows of ints, padded. Each width needs a trace, so the widths are powers of 4. */
-export function tableOf(rows: readonly ArrayLike<number>[], device: ft.Device): ft.Tensor {
-  let width = 16;
-  while (rows.some(({ length }) => length > width)) width *= 4;
-  const table = new Int32Array(rows.length * width);
-  rows.forEach((row, i) => table.set(row, i * width));
-  return ft.tensor(table, { shape: [rows.length, width], device });
+export interface HostArray {
+  readonly values: ArrayLike<number>;
+  readonly shape: ft.Shape;
 }
 
-export const columnOf = (
-  values: number[],
-  dtype: 'int32' | 'float32',
-  device: ft.Device,
-): ft.Tensor => ft.tensor(values, { shape: [values.length, 1], dtype, device });
+/** In elements, so that kernels can read each array in vectors. */
+const ALIGNMENT = 8;
 
-/** With the token that the host has yet to read. */
-export const lengthOf = (sequence: Sequence, unread?: Unread): number =>
-  sequence.tokens.length + (unread?.rows.has(sequence) ? 1 : 0);
+export const vectorOf = (values: number[]): HostArray => ({ values, shape: [values.length] });
+export const rowOf = (values: number[]): HostArray => ({ values, shape: [1, values.length] });
+export const columnOf = (values: number[]): HostArray => ({ values, shape: [values.length, 1] });
 
-/** Each sequence's last token, `[sequences, 1]`, whether the host or only the device has it. */
-export function lastTokensOf(
-  sequences: readonly Sequence[],
-  unread: Unread | undefined,
+/** Rows of ints, padded. Each width needs a trace, so it is 16 times a power of `growth`. */
+export function tableOf(rows: readonly ArrayLike<number>[], growth = 4): HostArray {
+  let width = 16;
+  while (rows.some(({ length }) => length > width)) width *= growth;
+  const values = new Int32Array(rows.length * width);
+  rows.forEach((row, i) => values.set(row, i * width));
+  return { values, shape: [rows.length, width] };
+}
+
+/** As views of one tensor, since each transfer holds the device up for as long as a few kernels. */
+export function upload<Name extends string>(
+  arrays: Record<Name, HostArray>,
   device: ft.Device,
-): ft.Tensor {
-  const column = (pick: (sequence: Sequence) => number): ft.Tensor =>
-    columnOf(sequences.map(pick), 'int32', device);
-  const known = column(({ tokens }) => tokens[tokens.length - 1]);
-  if (!unread) return known;
-  const rows = column((sequence) => unread.rows.get(sequence) ?? -1);
-  return ft.where(rows.lt(0), known, unread.tokens.to(device).at(rows.maximum(0)));
+  Values: Int32ArrayConstructor | Float32ArrayConstructor = Int32Array,
+): Record<Name, ft.Tensor> {
+  let size = 0;
+  const parts = Object.entries<HostArray>(arrays).map(([name, { values, shape }]) => {
+    const start = size;
+    size += Math.ceil(values.length / ALIGNMENT) * ALIGNMENT;
+    return { name, values, shape, start };
+  });
+  const all = new Values(size);
+  for (const { values, start } of parts) all.set(values, start);
+  const whole = ft.tensor(all, { device });
+  return Object.fromEntries(
+    parts.map(({ name, values, shape, start }) => [
+      name,
+      whole.narrow(0, start, values.length).view(shape),
+    ]),
+  ) as Record<Name, ft.Tensor>;
 }

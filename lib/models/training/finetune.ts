@@ -166,7 +166,10 @@ export async function finetune(
     };
     // Dropout would blur DPO's comparison with the model's start.
     model.train(plan.method !== 'dpo');
-    await takeSteps(trainer, dataset, plan, settings, history, goesOn).finally(() => model.eval());
+    await takeSteps(trainer, dataset, plan, settings, history, goesOn).finally(() => {
+      trainer.dropGradients();
+      model.eval();
+    });
 
     const stopped = history.losses.length < settings.steps;
     if (stopped) await folder?.saveCheckpoint(trainer.parts, history, settings);

@@ -66,7 +66,7 @@ export interface FinetuneOptions {
   microBatchTokens?: number;
   /** Saves memory by computing each layer again in the backward pass. */
   recompute?: boolean;
-  /** Computes in bfloat16. By default it does on a GPU since Ampere, and for bfloat16 weights. */
+  /** Computes in bfloat16. With float32 weights, that is the default on a GPU since Ampere. */
   autocast?: boolean;
   /** The share of the examples that is kept from training, up to 256 of them: 0.05 by default. */
   heldOut?: number;
@@ -180,7 +180,7 @@ export function planOf(model: PretrainedModel, options: unknown): Plan {
     maxGradNorm: 1,
     microBatchTokens: isGpu ? 4096 : 1024,
     autocast:
-      model.dtype === 'bfloat16' || (isGpu && ft.deviceInfo(model.device).architecture !== 'sm_75'),
+      model.dtype === 'float32' && isGpu && ft.deviceInfo(model.device).architecture !== 'sm_75',
     saveEverySeconds: 600,
     seed: 0,
     onProgress: ft.distributed.currentWorld()?.rank ? () => undefined : printProgress(),

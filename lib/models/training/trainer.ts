@@ -98,8 +98,13 @@ export class Trainer {
       this.#scheduler.step();
       return loss;
     } finally {
-      this.#optimizer.zeroGrad();
+      // Gradients that stay in place let every group of a shape use one trace and one CUDA graph.
+      ft.noGrad(() => this.#trained.forEach(({ grad }) => grad?.zero_()));
     }
+  }
+
+  dropGradients(): void {
+    this.#optimizer.zeroGrad();
   }
 
   async heldOutLoss(): Promise<number> {

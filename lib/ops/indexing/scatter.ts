@@ -33,7 +33,8 @@ function expectIndex(name: string, { x, dim, index }: Indexing<Tensor>): void {
   indexOperand(name, 'index', index, x);
   const fits =
     index.ndim === x.ndim && index.shape.every((size, d) => d === along || size <= x.shape[d]);
-  const expected = `of rank ${x.ndim}, and no larger than ${formatShape(x.shape)} but along dim ${along}`;
+  const expected = (): string =>
+    `of rank ${x.ndim}, and no larger than ${formatShape(x.shape)} but along dim ${along}`;
   expectLayout(name, 'index', index, fits, expected);
 }
 
@@ -71,7 +72,13 @@ function scatterSpec(name: string, args: Indexing<Tensor> & { src: Tensor }): Sp
   expectIndex(name, args);
   expectDtype(name, 'src', operand(name, 'src', src, x), x.dtype, 'the tensor');
   const covers = src.ndim === x.ndim && index.shape.every((size, d) => size <= src.shape[d]);
-  expectLayout(name, 'src', src, covers, `no smaller than index, ${formatShape(index.shape)}`);
+  expectLayout(
+    name,
+    'src',
+    src,
+    covers,
+    () => `no smaller than index, ${formatShape(index.shape)}`,
+  );
   return { shape: x.shape, dtype: x.dtype };
 }
 

@@ -2,7 +2,7 @@
 import { canonical, isDevice, type Device } from '../../backend/device';
 import { badArgument, formatShape } from '../../backend/errors';
 import { BYTES, viewOf, type DType } from '../../backend/view';
-import { expect, KINDS, readOptions } from '../../core/checks';
+import { expectFloating, expect, KINDS, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
 import type { Spec } from '../../core/dispatch/registry';
 import { temporaries } from '../../core/scope';
@@ -16,6 +16,12 @@ import { cast, convert } from './casts';
 /** For `prepare`: `x` itself if it is contiguous, else a copy. */
 export function dense<T extends Tensor | undefined>(x: T): T {
   return x && !isContiguous(x) ? (x.clone() as T) : x;
+}
+
+/** A floating argument as dense float32. Where it is that already, it is the same handle. */
+export function denseFloats(where: string, name: string, x: Tensor): Tensor {
+  expectFloating(where, name, x);
+  return dense(x.dtype === 'float32' ? x : x.to('float32'));
 }
 
 /** `result`, or a copy if it shares the memory of `x`. */

@@ -53,13 +53,15 @@ export function dimsOf(where: string, name: string, given: unknown, rank: number
   return dims;
 }
 
-/** Unless it `fits`, says what shape the tensor must have. */
+/** Unless it `fits`, says what shape the tensor must have. A function spares a hot path the wording. */
 export function expectLayout(
   where: string,
   name: string,
   tensor: Tensor,
   fits: boolean,
-  expected: string,
+  expected: string | (() => string),
 ): void {
-  if (!fits) throw badArgument(where, name, expected, tensor, 'SHAPE_MISMATCH');
+  if (fits) return;
+  const text = typeof expected === 'string' ? expected : expected();
+  throw badArgument(where, name, text, tensor, 'SHAPE_MISMATCH');
 }

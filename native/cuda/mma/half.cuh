@@ -75,28 +75,32 @@ struct HalfOperands : Warp<T> {
   }
 };
 
+// A lane's sums are two neighbours in each of two rows. From sm_80.
+template <class T>
+FT_DEVICE void multiply_add_16x8x16(float* top, float* bottom, const uint32_t (&a)[2][2],
+                                    const uint32_t (&b)[2]) {
+#define FT_MMA(type)                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])         \
+      : "r"(a[0][0]), "r"(a[1][0]), "r"(a[0][1]), "r"(a[1][1]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kIsSame<T, gpu::Float16>) {
+    FT_MMA("f16");
+  } else {
+    FT_MMA("bf16");
+  }
+#undef FT_MMA
+}
+
 template <class T>
 struct AmpereHalf : HalfOperands<T>, AsyncCopies {
   using Operand = typename HalfOperands<T>::A;
 
   static FT_DEVICE void multiply_add(typename Warp<T>::Block& sums, const Operand& a,
                                      const Operand& b) {
-#define FT_MMA(type)                                                                         \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
-      : "+f"(sums.at[0][2 * n]), "+f"(sums.at[0][2 * n + 1]), "+f"(sums.at[1][2 * n]),       \
-        "+f"(sums.at[1][2 * n + 1])                                                          \
-      : "r"(a.at[0][0]), "r"(a.at[1][0]), "r"(a.at[0][1]), "r"(a.at[1][1]), "r"(b.at[n][0]), \
-        "r"(b.at[n][1]))
 #pragma unroll
-    for (int n = 0; n < 2; ++n) {
-      if constexpr (kIsSame<T, gpu::Float16>) {
-        FT_MMA("f16");
-      } else {
-        FT_MMA("bf16");
-      }
-    }
-#undef FT_MMA
+    for (int n = 0; n < 2; ++n)
+      multiply_add_16x8x16<T>(sums.at[0] + 2 * n, sums.at[1] + 2 * n, a.at, b.at[n]);
   }
 };
 

@@ -34,7 +34,7 @@ std::vector<LoadedKernel> Modules::load(const std::string&, const std::vector<st
   lack("NVRTC");
 }
 void Modules::launch(const Context&, const Generated&, const void*, Start) { lack("NVRTC"); }
-bool start_early(const Context&, const void*, const Grid&, const void*) { return false; }
+bool start_early(const Context&, const void*, const Grid&, const void**) { return false; }
 void reserve_shared(const Context&, const void*, size_t bytes) {
   if (bytes > emulator::chip_shared_bytes())
     throw Error("DEVICE_ERROR", "a block asks for more shared memory than the chip has");

@@ -15,6 +15,35 @@ inline void atom(const char*, uint32_t& former, uint32_t* count, uint32_t highes
 inline void griddepcontrol(const char*) {}
 inline void createpolicy(const char*, uint64_t& policy) { policy = 0; }
 
+inline void prefetch(const char*, const void*) {}
+
+// Its one use is (a & b) | c.
+inline void lop3(const char*, uint32_t& result, uint32_t a, uint32_t b, uint32_t c) {
+  result = (a & b) | c;
+}
+
+inline void prmt(const char*, uint32_t& result, uint32_t a, uint32_t b, uint32_t choices) {
+  result = 0;
+  for (int i = 0; i < 4; ++i, choices >>= 4) {
+    const int8_t byte = (uint64_t(b) << 32 | a) >> 8 * (choices & 7);
+    result |= uint32_t(uint8_t(choices & 8 ? byte >> 7 : byte)) << 8 * i;
+  }
+}
+
+// Of pairs of float16 or bfloat16. The kernels use it only where the result is exact.
+inline void fma(const char* text, uint32_t& result, uint32_t a, uint32_t b, uint32_t c) {
+  const bool bf16 = std::strstr(text, ".bf16");
+  result = 0;
+  for (const int shift : {0, 16}) {
+    const auto half = [&](uint32_t pair) {
+      return bf16 ? bits_as<float>(pair >> shift << 16)
+                  : float(bits_as<_Float16>(uint16_t(pair >> shift)));
+    };
+    const float exact = fmaf(half(a), half(b), half(c));
+    result |= (bf16 ? bits_as<uint32_t>(exact) >> 16 : bits_as<uint16_t>(_Float16(exact))) << shift;
+  }
+}
+
 // cp.async. Its destination holds NaN until it is awaited, so a missing wait shows.
 inline void cp(const char*, uint32_t address, const void* from, int bytes, uint64_t = 0) {
   char* const to = dynamic_shared() + address;

@@ -52,6 +52,8 @@ template <class Mma>
 __global__ void __launch_bounds__(kCombineWarps* gpu::kWarpSize)
     combine_splits(const FT_GRID_CONSTANT AttentionForward p, Partials<Mma> partials) {
   __shared__ Combiner<Mma, kCombineWarps> combiner;
+  gpu::admit_next_kernel();
+  gpu::await_last_kernel();
   combiner.finish(p, partials, blockIdx.x);
 }
 

@@ -82,6 +82,8 @@ template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
     attend_split(const FT_GRID_CONSTANT AttentionForward p,
                  const FT_GRID_CONSTANT Plan<Shape> plan) {
+  gpu::admit_next_kernel();
+  gpu::await_last_kernel();
   attend(p, plan);
 }
 

@@ -41,10 +41,10 @@ void launch_splits(const gpu::Context& context, const AttentionForward& p, int32
     const GeneratedParams<Shape> params{p, plan};
     gpu::launch_generated(context, p, 0, grid, &params);
   } else {
-    gpu::launch(context, attend_split<Shape>, grid, p, plan);
+    gpu::launch_early(context, attend_split<Shape>, grid, p, plan);
   }
   if (splits == 1 || plan.last_blocks.count > 0) return;
-  gpu::launch(context, combine_splits<Mma>, {panels, kCombineWarps * gpu::kWarpSize}, p,
+  gpu::launch_early(context, combine_splits<Mma>, {panels, kCombineWarps * gpu::kWarpSize}, p,
               plan.partials);
 }
 

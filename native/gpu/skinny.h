@@ -1,0 +1,59 @@
+// Products of a few tokens with a weight, as in decoding. They wait on reading the weight, and are
+// so short that the gaps between launches count as much.
+#pragma once
+
+#include "common/gpu_kernels.h"
+#include "gpu/context.h"
+
+namespace ft::gpu {
+
+// out[m, n] = x[m, k] * the transpose of weight[n, k] + bias[n], for several weights and one x.
+struct SkinnyProducts {
+  static constexpr int kMost = 4;
+
+  struct Product {
+    const char* weight;
+    int64_t pitch;  // In bytes.
+    const float* scales;
+    const uint8_t* zeros;
+    Array bias, out;
+    int32_t n;
+  };
+
+  Array x;
+  int64_t x_pitch;  // In elements.
+  int32_t m, k;
+  DType codes;    // That of x, or as in QuantizedWeight.
+  int32_t group;  // Likewise, or 0.
+  int32_t count;
+  Product products[kMost];
+
+  int64_t row_bytes() const { return codes == DType::Int32 ? k / 2 : int64_t(k) * size_of(codes); }
+};
+
+namespace vendor {
+bool has_kernel_for(const Context& context, const SkinnyProducts& products);
+void multiply(const Context& context, const SkinnyProducts& products);
+}  // namespace vendor
+
+// Holds skinny products back, so that neighbours which share their input become one launch.
+class SkinnyQueue {
+ public:
+  // False for a kernel that is no skinny product, which may run only after `flush`.
+  bool add(const Context& context, const Matmul& kernel);
+  bool add(const Context& context, const FusedMatmul& kernel);
+  bool add(const Context& context, const QuantizedMatmul& kernel);
+  template <class Kernel>
+  bool add(const Context&, const Kernel&) {
+    return false;
+  }
+
+  void flush(const Context& context);
+
+ private:
+  bool hold(const Context& context, const SkinnyProducts& one);
+
+  SkinnyProducts held_{};
+};
+
+}  // namespace ft::gpu

@@ -1,0 +1,3 @@
+import { skinnyProducts } from '../support/skinny.mjs';
+
+describe("a skinny product on the emulated 'cuda'", () => skinnyProducts('cuda'));
