@@ -1,4 +1,5 @@
 // npm run bench:serve -- [--clients N] [--rounds N] [--device DEVICE] [--sizes JSON] [--prompt N] [--answer N]
+//                        [--batch-invariant]
 //
 // Times the server on random weights of Llama-3.1-8B's shape. Each client streams one answer after
 // another, to random prompts, from a thread apart. --sizes changes fields of the model's config.json.
@@ -29,6 +30,7 @@ const { values: flags } = parseArgs({
   options: {
     device: { type: 'string', default: ft.bestDevice() },
     sizes: { type: 'string', default: '{}' },
+    'batch-invariant': { type: 'boolean', default: false },
     clients: { type: 'string', default: '256' },
     rounds: { type: 'string', default: '2' },
     prompt: { type: 'string', default: '1000' },
@@ -39,6 +41,7 @@ const [clients, rounds, prompt, answer] = ['clients', 'rounds', 'prompt', 'answe
   Number(flags[name]),
 );
 
+ft.setBatchInvariant(flags['batch-invariant']);
 const model = randomLlama('8B', JSON.parse(flags.sizes), flags.device);
 const vocabulary = model.inputEmbeddings.numEmbeddings;
 const engine = new Engine(model, {

@@ -18,7 +18,8 @@ export { grad, type BackwardOptions, type GradOptions } from './core/autograd/gr
 export { customGradient } from './core/autograd/custom-gradient';
 export type { GradientHook } from './core/autograd/hooks';
 export { jvp } from './core/autograd/jvp';
-export { autocast, enableGrad, noGrad, setDeterministic } from './core/mode';
+export { inBackground } from './core/background';
+export { autocast, enableGrad, noGrad, setBatchInvariant, setDeterministic } from './core/mode';
 export { ops } from './core/dispatch/registry';
 export { keep, scope } from './core/scope';
 export { Tensor } from './core/tensor';

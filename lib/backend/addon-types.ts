@@ -42,6 +42,7 @@ export interface Addon {
   deviceInfo(device: number): DeviceInfo;
   memoryStats(device: number): MemoryStats;
   resetPeak(device: number): void;
+  setBatchInvariant(device: number, enabled: boolean): void;
   allocate(device: number, owner: object, bytes: number): number;
   release(storage: number): void;
   /** Host memory that `write` goes on reading until the device is next waited for. */
@@ -50,6 +51,9 @@ export interface Addon {
   read(device: number, storage: number, byteOffset: number, into: Uint8Array): void;
   readLater(device: number, storage: number): Promise<ArrayBuffer>;
   synchronize(device: number): void;
+  /** These two are `Background` of native/binding/background.h. */
+  holdWork(): void;
+  startHeldWork(device: number): Promise<void> | undefined;
   mark(device: number): void;
   takeMarks(device: number): number[];
   launch(device: number, launches: Float64Array, storages: Float64Array): void;

@@ -25,6 +25,7 @@ export interface Runtime {
 }
 
 const runtimes = new Map<Device, Runtime>();
+let isBatchInvariant = false;
 
 /** Starts a canonical device at first use. */
 export function runtimeOf(device: Device): Runtime {
@@ -47,10 +48,17 @@ export function runtimeOf(device: Device): Runtime {
     );
   }
   runtime = { addon, ordinal, info: addon.deviceInfo(ordinal) };
+  addon.setBatchInvariant(ordinal, isBatchInvariant);
   runtimes.set(device, runtime);
   return runtime;
 }
 
 export function startedRuntimes(): Iterable<Runtime> {
   return runtimes.values();
+}
+
+/** For every device, started or not. */
+export function chooseInvariantKernels(enabled: boolean): void {
+  isBatchInvariant = enabled;
+  for (const { addon, ordinal } of runtimes.values()) addon.setBatchInvariant(ordinal, enabled);
 }

@@ -61,8 +61,8 @@ function compileModule(module: { forward: AnyFunction }, options: CompileOptions
  * - Random draws match eager mode's. Other results may differ by rounding, unless
  *   `setDeterministic` is on.
  * - Reading a tensor's values breaks the graph in two. So do `synchronize`, moving a module,
- *   loading or saving a state, changing `setDeterministic`, and setting the seed after a draw.
- *   Transfers between devices do not, and `console.log` prints only a tensor's type.
+ *   loading or saving a state, `setDeterministic`, `setBatchInvariant`, and setting the seed after
+ *   a draw. Transfers between devices do not, and `console.log` prints only a tensor's type.
  * - A call is traced again if its ops or their tensors' shapes, strides, dtypes or devices differ
  *   from those of the 128 most recent traces. Autocast, the attention path, and which tensors share
  *   memory count too.

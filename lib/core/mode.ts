@@ -1,4 +1,5 @@
 // The settings under which ops run. Each JavaScript thread has its own.
+import { chooseInvariantKernels } from '../backend/device';
 import { badArgument } from '../backend/errors';
 
 /** recorders.ts adds the fields that take tensors. */
@@ -6,6 +7,7 @@ export interface Mode {
   grad: boolean;
   autocast: 'float16' | 'bfloat16' | undefined;
   deterministic: boolean;
+  batchInvariant: boolean;
   /** Raised when any other setting that an op reads changes, such as the attention path. */
   revision: number;
 }
@@ -14,6 +16,7 @@ export const mode: Mode = {
   grad: true,
   autocast: undefined,
   deterministic: false,
+  batchInvariant: false,
   revision: 0,
   tracer: undefined,
   tape: undefined,
@@ -100,3 +103,25 @@ export function setDeterministic(enabled: boolean): void {
   breakGraph('setDeterministic');
   mode.deterministic = enabled;
 }
+
+/**
+ * Makes each token's result in a forward pass the same, bit for bit, whatever else is in the batch,
+ * however a sequence is cut into chunks or pages, and in eager and compiled code. An `Engine` then
+ * gives exactly the log-probabilities that training computes. The CPU does so by default too,
+ * except where sequences are packed or padded on the left by `segmentIds`.
+ *
+ * On a GPU, a matrix product then takes one kernel for any count of rows, attention never splits a
+ * row's keys, and fusion is off. It needs an NVIDIA GPU since Ampere. Attention with a bias, a mod,
+ * float8 or a head dim above 256 is refused. Gradients are not invariant.
+ */
+export function setBatchInvariant(enabled: boolean): void {
+  if (typeof enabled !== 'boolean')
+    throw badArgument('setBatchInvariant', 'enabled', 'a boolean', enabled);
+  if (enabled === mode.batchInvariant) return;
+  breakGraph('setBatchInvariant');
+  mode.batchInvariant = enabled;
+  chooseInvariantKernels(enabled);
+}
+
+/** @internal Those two settings as one number, which is 0 where neither restricts the kernels. */
+export const exactness = (): number => (mode.deterministic ? 1 : 0) + (mode.batchInvariant ? 2 : 0);

@@ -6,9 +6,10 @@
 #include <map>
 #include <thread>
 
+#include "binding/background.h"
 #include "binding/launch.h"
 #include "binding/owned.h"
-#include "binding/values.h"
+#include "binding/task.h"
 #include "common/libraries.h"
 
 namespace ft {
@@ -24,48 +25,6 @@ struct Storage {
 struct Prepared {
   std::vector<Binding> buffers;  // All but their addresses.
   Replay replay;
-};
-
-// Copies a storage to the host on a pool thread, and holds all that the copy needs until then.
-class ReadTask : public Napi::AsyncWorker {
- public:
-  ReadTask(Napi::Env env, std::shared_ptr<Device> device, Storage storage)
-      : AsyncWorker(env),
-        promise(env),
-        device_(std::move(device)),
-        storage_(std::move(storage)),
-        result_(Napi::Persistent(Napi::ArrayBuffer::New(env, storage_.bytes))),
-        host_(result_.Value().Data()),
-        finish_(device_->read_later(storage_.block.get(), storage_.bytes)) {}
-
-  Napi::Promise::Deferred promise;
-
- private:
-  void Execute() override {
-    try {
-      finish_(host_);
-    } catch (...) {
-      failure_ = std::current_exception();
-    }
-  }
-
-  void OnOK() override {
-    try {
-      if (failure_) std::rethrow_exception(failure_);
-      promise.Resolve(result_.Value());
-    } catch (const Napi::Error&) {
-      throw;
-    } catch (const std::exception& failure) {
-      promise.Reject(to_javascript(Env(), failure).Value());
-    }
-  }
-
-  std::shared_ptr<Device> device_;
-  Storage storage_;
-  Napi::Reference<Napi::ArrayBuffer> result_;
-  void* host_;
-  std::function<void(void*)> finish_;
-  std::exception_ptr failure_;
 };
 
 // One for each JavaScript thread that loads the addon.
@@ -123,6 +82,11 @@ class Addon {
     return {};
   }
 
+  Napi::Value setBatchInvariant(const Call& call) {
+    settled(call).set_batch_invariant(call[1].ToBoolean());
+    return {};
+  }
+
   Napi::Value allocate(const Call& call) {
     Device& target = *device(call);
     const size_t count = size(call[2]);
@@ -145,41 +109,68 @@ class Addon {
   }
 
   Napi::Value write(const Call& call) {
+    Device& target = *device(call);
     Napi::Uint8Array host = bytes(call[3]);
-    device(call)->write(region(call, host.ByteLength()), host.Data(), host.ByteLength());
+    char* const to = region(call, host.ByteLength());
+    if (!background_.is_holding()) {
+      background_.settle();
+      return target.write(to, host.Data(), host.ByteLength()), Napi::Value();
+    }
+    background_.submit([&target, to, held = storages_.get(number(call[1]), target),
+                        copy = std::vector<char>(host.Data(), host.Data() + host.ByteLength())] {
+      target.write(to, copy.data(), copy.size());
+    });
     return {};
   }
 
   Napi::Value read(const Call& call) {
     Napi::Uint8Array host = bytes(call[3]);
-    device(call)->read(host.Data(), region(call, host.ByteLength()), host.ByteLength());
+    settled(call).read(host.Data(), region(call, host.ByteLength()), host.ByteLength());
     return {};
   }
 
   Napi::Value readLater(const Call& call) {
-    const auto& source = device(call);
-    auto* task = new ReadTask(call.Env(), source, storages_.get(number(call[1]), *source));
-    task->Queue();
-    return task->promise.Promise();
+    Device& source = settled(call);
+    const Storage storage = storages_.get(number(call[1]), source);
+    const auto result = std::make_shared<Napi::Reference<Napi::ArrayBuffer>>(
+        Napi::Persistent(Napi::ArrayBuffer::New(call.Env(), storage.bytes)));
+    // A pair's second goes first, as a storage must before its device.
+    return Task::start(
+        call.Env(),
+        [held = std::pair(device(call), storage), host = result->Value().Data(),
+         finish = source.read_later(storage.block.get(), storage.bytes)] { finish(host); },
+        [result] { return result->Value(); });
   }
 
   Napi::Value synchronize(const Call& call) {
-    device(call)->synchronize();
+    settled(call).synchronize();
     return {};
   }
 
+  Napi::Value holdWork(const Call&) {
+    background_.hold();
+    return {};
+  }
+
+  Napi::Value startHeldWork(const Call& call) {
+    const std::shared_future<void> done = background_.start(*device(call));
+    if (!done.valid()) return {};
+    return Task::start(
+        call.Env(), [done] { done.get(); },
+        [this, env = call.Env()] { return background_.tidy(), env.Undefined(); });
+  }
+
   Napi::Value mark(const Call& call) {
-    device(call)->mark();
+    settled(call).mark();
     return {};
   }
 
   Napi::Value takeMarks(const Call& call) {
-    return to_array(call.Env(), device(call)->take_marks());
+    return to_array(call.Env(), settled(call).take_marks());
   }
 
   Napi::Value launch(const Call& call) {
     Device& target = *device(call);
-    const std::vector<double> words = numbers(call[1]);
     std::vector<Block> held;
     std::vector<Binding> bindings;
     for (const double id : numbers(call[2])) {
@@ -187,7 +178,10 @@ class Addon {
       held.push_back(storage.block);
       bindings.push_back({storage.block.get(), storage.bytes, Binding::Update});
     }
-    target.execute([&](Executor& executor) { issue(words, executor, bindings); });
+    background_.submit([&target, words = numbers(call[1]), held = std::move(held),
+                        bindings = std::move(bindings)] {
+      target.execute([&](Executor& executor) { issue(words, executor, bindings); });
+    });
     return {};
   }
 
@@ -234,7 +228,7 @@ class Addon {
       held[i] = {target.heap().allocate(bindings[i].bytes), bindings[i].bytes};
       bindings[i].data = held[i].block.get();
     }
-    program->replay(bindings);
+    background_.submit([program, held, bindings = std::move(bindings)] { program->replay(bindings); });
 
     std::vector<double> ids;
     for (const auto& [i, owner] : fresh) ids.push_back(storages_.add(owner, target, held[i]));
@@ -325,6 +319,8 @@ class Addon {
     return devices_[ordinal] = std::move(opened);
   }
 
+  Device& settled(const Call& call) { return background_.settle(), *device(call); }
+
   void sweep(Napi::Env env) {
     programs_.sweep(env);
     storages_.sweep(env);
@@ -345,6 +341,7 @@ class Addon {
   std::map<int, std::shared_ptr<Device>> devices_;
   Owned<Storage> storages_;
   Owned<std::shared_ptr<Prepared>> programs_;
+  Background background_;  // Only the CPU's addon ever holds work.
   Napi::FunctionReference collector_;
 };
 
@@ -369,6 +366,7 @@ Napi::Object initialize(Napi::Env env, Napi::Object exports) {
   FT_EXPORT(deviceInfo);
   FT_EXPORT(memoryStats);
   FT_EXPORT(resetPeak);
+  FT_EXPORT(setBatchInvariant);
   FT_EXPORT(allocate);
   FT_EXPORT(release);
   FT_EXPORT(allocatePinned);
@@ -376,6 +374,8 @@ Napi::Object initialize(Napi::Env env, Napi::Object exports) {
   FT_EXPORT(read);
   FT_EXPORT(readLater);
   FT_EXPORT(synchronize);
+  FT_EXPORT(holdWork);
+  FT_EXPORT(startHeldWork);
   FT_EXPORT(mark);
   FT_EXPORT(takeMarks);
   FT_EXPORT(launch);

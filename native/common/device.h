@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/dropout_mask.h"
+#include "common/error.h"
 #include "common/gpu_kernels.h"
 #include "common/heap.h"
 #include "common/interpreted.h"
@@ -52,8 +53,8 @@ struct LoadedKernel {
   int32_t registers;  // Of each thread.
 };
 
-// One processor, as one JavaScript thread sees it. Workers share no Device, and only the function
-// that `read_later` returns is called from another thread.
+// One processor, as one JavaScript thread sees it. Workers share no Device, and only
+// `on_other_thread` and the function that `read_later` returns are called from another thread.
 class Device {
  public:
   virtual ~Device() = default;
@@ -62,8 +63,16 @@ class Device {
   virtual Heap& heap() = 0;
   virtual Groups& groups() = 0;
 
+  // For the launches and programs that follow.
+  virtual void set_batch_invariant(bool enabled) = 0;
+
   // Calls `work` with the executor for launches that run once.
   virtual void execute(const std::function<void(Executor&)>& work) = 0;
+  // Calls `work`, which may use this device, from a thread that is not its own. Meanwhile its own
+  // thread uses nothing but the heap.
+  virtual void on_other_thread(const std::function<void()>&) {
+    throw Error("NOT_SUPPORTED", "a GPU queues its work by itself");
+  }
   virtual Replay prepare(Program program) = 0;
   // From an image that `compile_code` made.
   virtual std::vector<LoadedKernel> load_kernels(const std::string& image,

@@ -28,11 +28,6 @@ struct Best {
   }
 };
 
-struct Entry {
-  uint32_t key;
-  uint64_t amount;
-};
-
 // The bin in which a running sum reaches its target, and how much of the target is left for it.
 struct Crossing {
   uint32_t bin;
@@ -40,80 +35,99 @@ struct Crossing {
 };
 
 // A `Team` goes over one row. It has:
-// - `each(visit)`, which calls visit(class, logit), for each class in just one of its threads;
+// - `each(floor, visit)`, which calls visit(class, logit) for each logit that is not below `floor`,
+//   in just one of its threads, and there in rising order;
+// - `each_from(first, step, visit)`, likewise for the classes first, first + step and so on;
 // - `best(own)`, which gives the best of its threads' bests;
 // - `add(bin, amount)`, and `cross(target_of)`, which calls target_of(the bins' total), gives the
 //   Crossing of that, and leaves the bins at 0. Past the total, it gives the last bin.
-template <class Team, class EntryOf, class TargetOf>
-FT_INLINE uint32_t key_reaching(Team& team, EntryOf entry_of, TargetOf target_of) {
-  team.each([&](int32_t index, float logit) {
-    const Entry entry = entry_of(index, logit, [](uint32_t) { return true; });
-    if (entry.amount > 0) team.add(entry.key / kBins, entry.amount);
-  });
-  const Crossing high = team.cross(target_of);
-  team.each([&](int32_t index, float logit) {
-    const Entry entry =
-        entry_of(index, logit, [&](uint32_t key) { return key / kBins == high.bin; });
-    if (entry.amount > 0) team.add(entry.key % kBins, entry.amount);
-  });
-  return high.bin * kBins + team.cross([&](uint64_t) { return high.left; }).bin;
-}
+template <class Team>
+class Row {
+ public:
+  FT_INLINE Row(Team& team, float best, float temperature)
+      : team_(team),
+        best_(best),
+        coldness_(1.f / greater(temperature, 1e-30f)),
+        steps_(float(kLastKey) * greater(coldness_ / 32, 1.f / 256)) {}
+
+  FT_INLINE void keep_count(float count) {
+    keep_reaching([](float, uint32_t rank) { return rank < kLastKey; },
+                  [&](uint64_t) { return uint64_t(lesser(count, 0x1p31f)); });
+  }
+
+  FT_INLINE void keep_share(float share) {
+    keep_reaching([&](float logit, uint32_t) { return weight_of(logit, 0.f); },
+                  [&](uint64_t total) { return greater<uint64_t>(part_of(total, share), 1); });
+  }
+
+  // The key is the class with its digits swapped, so that neighbouring threads add to other bins.
+  FT_INLINE int32_t draw(float least_share, float uniform) const {
+    const auto add = [&](uint32_t bin, float logit) {
+      if (rank_of(logit) <= last_) team_.add(bin, weight_of(logit, least_share));
+    };
+    team_.each(floor_of(last_), [&](uint32_t index, float logit) { add(index % kBins, logit); });
+    const Crossing low =
+        team_.cross([&](uint64_t total) { return lesser(part_of(total, uniform) + 1, total); });
+    team_.each_from(low.bin, kBins, [&](uint32_t index, float logit) { add(index / kBins, logit); });
+    return team_.cross([&](uint64_t) { return low.left; }).bin * kBins + low.bin;
+  }
+
+ private:
+  // The gap to the best logit, over a span past which a class has no weight worth keeping.
+  FT_INLINE uint32_t rank_of(float logit) const {
+    return uint32_t(int32_t(lesser((best_ - logit) * steps_, float(kLastKey))));
+  }
+
+  // No lower logit has this rank or a better one.
+  FT_INLINE float floor_of(uint32_t rank) const {
+    return rank < kLastKey ? best_ - float(rank + 2) * 1.0001f / steps_ : -kInfinity;
+  }
+
+  FT_INLINE uint64_t weight_of(float logit, float least_share) const {
+    const float share = elementary::exp((logit - best_) * coldness_);
+    return share >= least_share ? uint64_t(int64_t(share * kWholeWeight)) : 0;
+  }
+
+  static FT_INLINE uint64_t part_of(uint64_t total, float share) {
+    return share > 0 ? uint64_t(double(total) * lesser(share, 1.f)) : 0;
+  }
+
+  // Keeps the fewest of the best ranks whose amounts reach the target.
+  template <class AmountOf, class TargetOf>
+  FT_INLINE void keep_reaching(AmountOf amount_of, TargetOf target_of) {
+    team_.each(floor_of(last_), [&](uint32_t, float logit) {
+      const uint32_t rank = rank_of(logit);
+      if (rank <= last_) team_.add(rank / kBins, amount_of(logit, rank));
+    });
+    const Crossing high = team_.cross(target_of);
+    last_ = lesser(last_, high.bin * kBins + kBins - 1);
+    team_.each(floor_of(last_), [&](uint32_t, float logit) {
+      const uint32_t rank = rank_of(logit);
+      if (rank <= last_ && rank / kBins == high.bin) team_.add(rank % kBins, amount_of(logit, rank));
+    });
+    last_ = high.bin * kBins + team_.cross([&](uint64_t) { return high.left; }).bin;
+  }
+
+  Team& team_;
+  const float best_, coldness_, steps_;
+  uint32_t last_ = kLastKey;  // The worst rank that is kept.
+};
 
 template <class Team>
 FT_INLINE int32_t draw(Team& team, const Sample::Settings& settings) {
   Best best{-kInfinity, INT32_MAX};
-  team.each([&](int32_t index, float logit) { best = best.with({logit, index}); });
+  team.each(-kInfinity, [&](int32_t index, float logit) {
+    if (logit > best.logit || logit != logit) best = {logit, index};
+  });
   best = team.best(best);
   if (!(best.logit > -kInfinity)) return -1;
   if (!(settings.temperature > 0)) return best.index;
   if (best.logit == kInfinity) return -1;
 
-  // A class's rank is its gap to the best, over a span past which it has no weight worth keeping.
-  const float coldness = 1.f / greater(settings.temperature, 1e-30f);
-  const float steps = float(kLastKey) * greater(coldness / 32, 1.f / 256);
-  const auto rank_of = [&](float logit) {
-    return uint32_t(lesser((best.logit - logit) * steps, float(kLastKey)));
-  };
-  const auto weight_of = [&](float logit, float least) {
-    const float share = elementary::exp((logit - best.logit) * coldness);
-    return share >= least ? uint64_t(int64_t(share * kWholeWeight)) : 0;
-  };
-
-  uint32_t last = kLastKey;
-  if (settings.top_k >= 1) {
-    last = key_reaching(
-        team,
-        [&](int32_t, float logit, auto counts) {
-          const uint32_t rank = rank_of(logit);
-          return Entry{rank, rank < kLastKey && counts(rank)};
-        },
-        [&](uint64_t) { return uint64_t(lesser(settings.top_k, 0x1p31f)); });
-  }
-  if (settings.top_p < 1) {
-    last = key_reaching(
-        team,
-        [&](int32_t, float logit, auto counts) {
-          const uint32_t rank = rank_of(logit);
-          return Entry{rank, rank <= last && counts(rank) ? weight_of(logit, 0) : 0};
-        },
-        [&](uint64_t total) {
-          return greater<uint64_t>(uint64_t(double(total) * greater(settings.top_p, 0.f)), 1);
-        });
-  }
-
-  // With its digits swapped, neighbouring threads add to different bins.
-  const auto swapped = [](uint32_t key) { return key % kBins * kBins + key / kBins; };
-  const float least = settings.min_p > 0 ? lesser(settings.min_p, 1.f) : 0.f;
-  return swapped(key_reaching(
-      team,
-      [&](int32_t index, float logit, auto counts) {
-        const uint32_t key = swapped(index);
-        return Entry{key, counts(key) && rank_of(logit) <= last ? weight_of(logit, least) : 0};
-      },
-      [&](uint64_t total) {
-        const double place = settings.uniform > 0 ? lesser(settings.uniform, 1.f) : 0.f;
-        return lesser(uint64_t(double(total) * place) + 1, total);
-      }));
+  Row<Team> row(team, best.logit, settings.temperature);
+  if (settings.top_k >= 1) row.keep_count(settings.top_k);
+  if (settings.top_p < 1) row.keep_share(settings.top_p);
+  return row.draw(settings.min_p > 0 ? lesser(settings.min_p, 1.f) : 0.f, settings.uniform);
 }
 
 }  // namespace ft::sampling

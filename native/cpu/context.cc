@@ -12,7 +12,7 @@ void Context::run(const Job& job) {
 }
 
 Workspace::Workspace(Context& context, size_t bytes)
-    : block_(bytes ? context.heap.allocate(bytes) : nullptr), data_(block_.get()) {}
+    : block_(bytes ? context.heap->allocate(bytes) : nullptr), data_(block_.get()) {}
 
 Workspace::~Workspace() = default;
 

@@ -24,8 +24,9 @@ struct Job {
 };
 
 struct Context {
-  Heap& heap;
+  Heap* heap;
   ThreadPool& pool;
+  bool batch_invariant = false;
 
   int threads() const;
   void run(const Job& job);

@@ -32,7 +32,15 @@ class CpuDevice final : public Device, private Executor {
   Heap& heap() override { return heap_; }
   Groups& groups() override { refuse_gpu_code(); }
 
+  void set_batch_invariant(bool enabled) override { context_.batch_invariant = enabled; }
+
   void execute(const std::function<void(Executor&)>& work) override { work(*this); }
+
+  void on_other_thread(const std::function<void()>& work) override {
+    const std::shared_ptr<void> restore(nullptr, [&](void*) { context_.heap = &heap_; });
+    context_.heap = &other_heap_;
+    work();
+  }
 
   Replay prepare(Program program) override {
     return [this, program = std::move(program)](const std::vector<Binding>& buffers) {
@@ -96,8 +104,10 @@ class CpuDevice final : public Device, private Executor {
   const InstructionSet instruction_set_ = choose_instruction_set();
   HostAllocator allocator_;
   Heap heap_{allocator_};
+  HostAllocator other_allocator_;
+  Heap other_heap_{other_allocator_};  // For kernels' scratch memory, on another thread.
   ThreadPool pool_{choose_thread_count()};
-  Context context_{heap_, pool_};
+  Context context_{&heap_, pool_};
   std::vector<Clock::time_point> marks_;
 };
 

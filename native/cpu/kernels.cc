@@ -21,6 +21,7 @@
 #include "cpu/kernels/sample.h"
 #include "cpu/kernels/scan.h"
 #include "cpu/kernels/softmax.h"
+#include "cpu/kernels/top_k.h"
 
 namespace ft::cpu::FT_ISA {
 

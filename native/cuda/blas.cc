@@ -16,6 +16,8 @@ namespace {
 constexpr size_t kWorkspaceLimit = 32 << 20, kPlanLimit = 4096;
 // Many of the library's kernels put the batch in a grid's third dim.
 constexpr int64_t kBatchLimit = 65535;
+// For batch invariance, any count of rows takes the kernel that is best for this many.
+constexpr int64_t kInvariantRows = 512;
 
 struct Api {
   Library library{{"cuBLASLt", "FLASHTRACE_CUBLASLT", usable_files("libcublasLt"), kLibraryFolders,
@@ -27,6 +29,7 @@ struct Api {
   FT_IMPORT(Destroy);
   FT_IMPORT(GetStatusString);
   FT_IMPORT(Matmul);
+  FT_IMPORT(MatmulAlgoCheck);
   FT_IMPORT(MatmulAlgoGetHeuristic);
   FT_IMPORT(MatmulDescInit_internal);
   FT_IMPORT(MatmulDescSetAttribute);
@@ -116,6 +119,13 @@ void multiply_in_steps(Blas& blas, const Context& context, const FusedMatmul& ke
   }
 }
 
+// The first operand in one layout, so that where its rows lie cannot change the kernel.
+Operand dense_rows(const Context& context, const Matmul& kernel) {
+  const Operand a = describe(context, kernel.a, kernel.batch, kernel.m, kernel.k);
+  if (!a.transposed && a.pitch == kernel.k && alignment_of(a.data) == 16) return a;
+  return pack(context, kernel.a, kernel.batch, kernel.m, kernel.k);
+}
+
 void multiply_in_parts(Blas& blas, const Context& context, const FusedMatmul& kernel) {
   for (int64_t first = 0; first < kernel.batch; first += kBatchLimit) {
     const auto advance = [&](Array& x, int64_t stride) {
@@ -135,7 +145,7 @@ void multiply_in_parts(Blas& blas, const Context& context, const FusedMatmul& ke
 struct Blas::State {
   const Api api;
   cublasLtHandle_t handle;
-  std::map<std::array<int64_t, 16>, Plan> plans;
+  std::map<std::array<int64_t, 17>, Plan> plans;
 
   State() { api.check(api.Create(&handle)); }
   ~State() { api.Destroy(handle); }
@@ -148,7 +158,8 @@ struct Blas::State {
             kernel.before.data);
   }
 
-  Plan make_plan(const FusedMatmul& kernel, const Operand& a, const Operand& b) const {
+  // With no choice of a kernel yet.
+  Plan describe_plan(const FusedMatmul& kernel, const Operand& a, const Operand& b) const {
     const auto lay_out = [&](cublasLtMatrixLayoutOpaque_t& layout, DType dtype, const Operand& x,
                              int64_t rows, int64_t columns) {
       if (x.transposed) std::swap(rows, columns);
@@ -180,31 +191,48 @@ struct Blas::State {
               kernel.n);
     }
     point(plan, kernel);
+    return plan;
+  }
 
-    cublasLtMatmulPreferenceOpaque_t wishes;
-    api.check(api.MatmulPreferenceInit_internal(&wishes, sizeof(wishes)));
-    const auto wish = [&](auto attribute, auto value) {
-      api.set(api.MatmulPreferenceSetAttribute, wishes, attribute, value);
+  Plan make_plan(const FusedMatmul& kernel, const Operand& a, const Operand& b, bool may_split) const {
+    Plan plan = describe_plan(kernel, a, b);
+    cublasLtMatmulPreferenceOpaque_t preferences;
+    api.check(api.MatmulPreferenceInit_internal(&preferences, sizeof(preferences)));
+    const auto prefer = [&](auto attribute, auto value) {
+      api.set(api.MatmulPreferenceSetAttribute, preferences, attribute, value);
     };
-    wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(kWorkspaceLimit));
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(kWorkspaceLimit));
     // A split sum is combined in float, in a fixed order.
-    wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-         uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
-    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(b.data));
-    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(a.data));
-    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(kernel.out.data));
-    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(kernel.out.data));
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+         uint32_t(may_split ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE : CUBLASLT_REDUCTION_SCHEME_NONE));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(b.data));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(a.data));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(kernel.out.data));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(kernel.out.data));
     int found = 0;
     const cublasStatus_t status =
         api.MatmulAlgoGetHeuristic(handle, &plan.operation, &plan.b, &plan.a, &plan.out, &plan.out,
-                                   &wishes, 1, &plan.choice, &found);
+                                   &preferences, 1, &plan.choice, &found);
     if (status != CUBLAS_STATUS_NOT_SUPPORTED) api.check(status);
     plan.found = status == CUBLAS_STATUS_SUCCESS && found > 0;
     return plan;
   }
 
-  Plan& plan_for(const FusedMatmul& kernel, const Operand& a, const Operand& b) {
-    const std::array<int64_t, 16> key{int64_t(kernel.a.dtype),
+  // One kernel that splits no sum adds each row's terms in one order, however many rows there are.
+  Plan make_invariant_plan(const FusedMatmul& kernel, const Operand& a, const Operand& b) const {
+    FusedMatmul usual = kernel;
+    usual.batch = 1, usual.m = kInvariantRows;
+    const Plan model = make_plan(usual, a, b, false);
+    Plan plan = describe_plan(kernel, a, b);
+    plan.found = model.found &&
+                 api.MatmulAlgoCheck(handle, &plan.operation, &plan.b, &plan.a, &plan.out, &plan.out,
+                                     &model.choice.algo, &plan.choice) == CUBLAS_STATUS_SUCCESS;
+    plan.choice.algo = model.choice.algo;
+    return plan;
+  }
+
+  Plan& plan_for(const FusedMatmul& kernel, const Operand& a, const Operand& b, bool invariant) {
+    const std::array<int64_t, 17> key{int64_t(kernel.a.dtype),
                                       int64_t(kernel.out.dtype),
                                       kernel.batch,
                                       kernel.m,
@@ -219,10 +247,10 @@ struct Blas::State {
                                       b.pitch,
                                       b.batch_stride,
                                       alignment_of(b.data),
-                                      alignment_of(kernel.out.data)};
+                                      alignment_of(kernel.out.data), invariant};
     if (const auto found = plans.find(key); found != plans.end()) return found->second;
     if (plans.size() == kPlanLimit) plans.clear();
-    return plans.emplace(key, make_plan(kernel, a, b)).first->second;
+    return plans.emplace(key, invariant ? make_invariant_plan(kernel, a, b) : make_plan(kernel, a, b, true)).first->second;
   }
 };
 
@@ -242,9 +270,10 @@ void Blas::multiply(const Context& context, const FusedMatmul& given) {
     kernel.bias.data = context.scratch.take<char>(kernel.n * size_of(kernel.bias.dtype));
     copy<1>(context, {kernel.n}, {kernel.bias, {1}}, {given.bias, {1}});
   }
-  const Operand a = describe(context, kernel.a, kernel.batch, kernel.m, kernel.k);
+  const Operand a = context.batch_invariant ? dense_rows(context, kernel)
+ : describe(context, kernel.a, kernel.batch, kernel.m, kernel.k);
   const Operand b = describe(context, kernel.b, kernel.batch, kernel.k, kernel.n);
-  Plan& plan = state_->plan_for(kernel, a, b);
+  Plan& plan = state_->plan_for(kernel, a, b, context.batch_invariant);
   if (!plan.found) return multiply_in_steps(*this, context, kernel);
   const size_t workspace_bytes = plan.choice.workspaceSize;
   void* workspace = workspace_bytes ? context.scratch.take<char>(workspace_bytes) : nullptr;

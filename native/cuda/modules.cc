@@ -51,7 +51,7 @@ bool can_start_early(const Context& context) {
     check(cudaDriverGetVersion(&found), "asking the driver's version");
     return found;
   }();
-  return context.capability == 90 && version >= 12030 && !std::getenv("NOEARLY");
+  return context.capability == 90 && version >= 12030;
 }
 
 // The arguments are given by their addresses, or else packed as `extra` says.

@@ -3,6 +3,13 @@
 
 namespace ft::gpu {
 
+Operand pack(const Context& context, const Strided<3>& x, int64_t batch, int64_t rows,
+ int64_t columns) {
+  void* packed = context.scratch.take<char>(batch * rows * columns * size_of(x.dtype));
+  copy(context, {batch, rows, columns}, {{packed, x.dtype}, {rows * columns, columns, 1}}, x);
+  return {packed, false, columns, rows * columns};
+}
+
 Operand describe(const Context& context, const Strided<3>& x, int64_t batch, int64_t rows,
                  int64_t columns) {
   const int64_t batch_stride = batch > 1 ? x.strides[0] : 0, row_stride = x.strides[1],
@@ -13,9 +20,7 @@ Operand describe(const Context& context, const Strided<3>& x, int64_t batch, int
   if ((rows == 1 || row_stride == 1) && (columns == 1 || column_stride >= rows)) {
     return {x.data, true, columns == 1 ? rows : column_stride, batch_stride};
   }
-  void* packed = context.scratch.take<char>(batch * rows * columns * size_of(x.dtype));
-  copy(context, {batch, rows, columns}, {{packed, x.dtype}, {rows * columns, columns, 1}}, x);
-  return {packed, false, columns, rows * columns};
+  return pack(context, x, batch, rows, columns);
 }
 
 void run(const Context& context, const Matmul& kernel) {

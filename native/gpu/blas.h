@@ -14,6 +14,9 @@ struct Operand {
   int64_t pitch, batch_stride;
 };
 
+// A dense copy in scratch memory.
+Operand pack(const Context& context, const Strided<3>& x, int64_t batch, int64_t rows, int64_t columns);
+
 // One that has no unit stride, or whose rows overlap, is copied first.
 Operand describe(const Context& context, const Strided<3>& x, int64_t batch, int64_t rows,
                  int64_t columns);

@@ -36,6 +36,8 @@ struct Gpu {
   uint32_t* work_counter;  // For persistent kernels, which find it 0 and leave it 0.
   Blas* blas;
   Modules* modules;
+  // Whether a row's result must have the same bits whatever other rows there are.
+  bool batch_invariant = false;
 };
 
 struct Context : Gpu {
@@ -46,6 +48,10 @@ struct Context : Gpu {
   // Whether no kernel that may still be running writes the buffer at this address.
   std::function<bool(const void*)> is_constant = [](const void*) { return false; };
 };
+
+[[noreturn]] inline void refuse_batch_invariance() {
+  throw Error("NOT_SUPPORTED", "setBatchInvariant(true) needs an NVIDIA GPU since Ampere, or the CPU");
+}
 
 template <class T>
 T* take_zeros(const Context& context, size_t count) {

@@ -1,39 +1,20 @@
 #include "common/device.h"
 
 #include <mutex>
-#include <type_traits>
 #include <utility>
 
 #include "gpu/allocator.h"
 #include "gpu/blas.h"
 #include "gpu/executor.h"
 #include "gpu/graph.h"
+#include "gpu/uploads.h"
 
 namespace ft::gpu {
 namespace {
 
-// One of the runtime's handles, destroyed with its last copy.
-template <class Handle>
-using Shared = std::shared_ptr<std::remove_pointer_t<Handle>>;
-
-Shared<Stream> make_stream() {
-  Stream stream;
-  check(GPU(StreamCreateWithFlags)(&stream, GPU(StreamNonBlocking)), "creating a stream");
-  return {stream, GPU(StreamDestroy)};
-}
-
-Shared<Event> record_event(Stream stream, unsigned flags) {
-  Event event;
-  check(GPU(EventCreateWithFlags)(&event, flags), "creating an event");
-  const Shared<Event> owned(event, GPU(EventDestroy));
-  check(GPU(EventRecord)(event, stream), "recording an event");
-  return owned;
-}
-
 Shared<Fault*> make_fault_record() {
-  void* record;
-  check(allocate_mapped(&record, sizeof(Fault)), "allocating host memory");
-  return {new (record) Fault{}, free_mapped};
+  const std::shared_ptr<void> memory = make_pinned(sizeof(Fault));
+  return {memory, new (memory.get()) Fault{}};
 }
 
 Shared<uint32_t*> make_counter(Stream stream) {
@@ -80,6 +61,8 @@ class GpuDevice final : public Device {
   Heap& heap() override { return select(), heap_; }
   Groups& groups() override { return select(), collectives_; }
 
+  void set_batch_invariant(bool enabled) override { gpu_.batch_invariant = enabled; }
+
   void execute(const std::function<void(Executor&)>& work) override {
     HeapScratch scratch(heap());
     StreamExecutor::issue({gpu_, scratch}, collectives_, work);
@@ -102,17 +85,12 @@ class GpuDevice final : public Device {
   }
 
   std::shared_ptr<void> allocate_pinned(size_t bytes) override {
-    select();
-    void* data;
-    check(allocate_mapped(&data, bytes), "allocating host memory");
-    return {data, free_mapped};
+    return select(), make_pinned(bytes);
   }
 
-  // The runtime has taken its own copy of pageable memory by the time that this returns.
   void write(void* destination, const void* host, size_t bytes) override {
     select();
-    check(GPU(MemcpyAsync)(destination, host, bytes, GPU(MemcpyHostToDevice), gpu_.stream),
-          "writing a tensor");
+    uploads_.write(gpu_.stream, destination, host, bytes);
   }
 
   void read(void* host, const void* source, size_t bytes) override {
@@ -174,7 +152,8 @@ class GpuDevice final : public Device {
   Blas blas_;
   Modules modules_;
   Collectives collectives_{ordinal_, stream_.get()};
-  const Gpu gpu_;
+  Uploads uploads_;
+  Gpu gpu_;
   const DeviceInfo info_;
   CachingAllocator allocator_;
   Heap heap_{allocator_};

@@ -169,7 +169,7 @@ void multiply_copy(const Context& context, const QuantizedMatmul& kernel) {
 }  // namespace
 
 void run(const Context& context, const QuantizedMatmul& kernel) {
-  if (kernel.m > kMaxTokens) return multiply_copy(context, kernel);
+  if (kernel.m > kMaxTokens || context.batch_invariant) return multiply_copy(context, kernel);
   if (kernel.k % kChunk != 0 || kernel.group % kChunk != 0 ||
       !is_wide(kernel.k, kernel.codes.data, kernel.x.data)) {
     launch(context, multiply_elements, thread_for_each(kernel.m * kernel.n * kWarpSize), kernel);

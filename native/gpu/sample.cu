@@ -24,6 +24,12 @@ struct SharedMemory {
   Crossing crossing;
 };
 
+FT_DEVICE Best best_in_warp(Best own) {
+    for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2)
+      own = own.with({shuffle_xor(own.logit, lanes), shuffle_xor(own.index, lanes)});
+  return own;
+}
+
 // The Team of common/sampling.h.
 template <int kWidth>
 class SamplingBlock {
@@ -34,7 +40,7 @@ class SamplingBlock {
   }
 
   template <class Visitor>
-  FT_DEVICE void each(Visitor visit) const {
+  FT_DEVICE void each(float floor, Visitor visit) const {
     constexpr int kInFlight = 4, kStep = kBlockThreads * kWidth;
     using Values = Pack<float, kWidth>;
 #pragma unroll 1
@@ -47,21 +53,28 @@ class SamplingBlock {
                                   : Values::of(-kInfinity);
       }
 #pragma unroll
-      for (int i = 0; i < kInFlight * kWidth; ++i)
-        visit(first + i / kWidth * kStep + i % kWidth, values[i / kWidth][i % kWidth]);
+      for (int i = 0; i < kInFlight * kWidth; ++i) {
+        const float logit = values[i / kWidth][i % kWidth];
+        if (!(logit < floor)) visit(first + i / kWidth * kStep + i % kWidth, logit);
+      }
     }
   }
 
+  template <class Visitor>
+  FT_DEVICE void each_from(int32_t first, int32_t step, Visitor visit) const {
+    for (int32_t index = first + threadIdx.x * step; index < classes_; index += kBlockThreads * step)
+      visit(index, logits_[index]);
+  }
+
   FT_DEVICE Best best(Best own) const {
-    for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2)
-      own = own.with({shuffle_xor(own.logit, lanes), shuffle_xor(own.index, lanes)});
+    own = best_in_warp(own);
     if (threadIdx.x % kWarpSize == 0) shared_.bests[threadIdx.x / kWarpSize] = own;
     __syncthreads();
-    for (const Best other : shared_.bests) own = own.with(other);
-    return own;
+    return best_in_warp(shared_.bests[threadIdx.x % kWarps]);
   }
 
   FT_DEVICE void add(uint32_t bin, uint64_t amount) const {
+    if (amount == 0) return;
     const uint32_t low = uint32_t(amount), before = atomicAdd(&shared_.bins[bin].low, low);
     const uint32_t high = uint32_t(amount >> 32) + (before + low < low);
     if (high > 0) atomicAdd(&shared_.bins[bin].high, high);
@@ -86,6 +99,7 @@ class SamplingBlock {
     if (threadIdx.x % kWarpSize == 0) shared_.totals[warp] = total;
     __syncthreads();
     total = 0;
+#pragma unroll 4
     for (int other = 0; other < kWarps; ++other) {
       if (other == warp) before += total;
       total += shared_.totals[other];

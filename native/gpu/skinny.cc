@@ -92,7 +92,7 @@ bool SkinnyQueue::add(const Context& context, const QuantizedMatmul& kernel) {
 }
 
 bool SkinnyQueue::hold(const Context& context, const SkinnyProducts& one) {
-  if (!is_aligned(one) || !vendor::has_kernel_for(context, one)) return false;
+  if (context.batch_invariant || !is_aligned(one) || !vendor::has_kernel_for(context, one)) return false;
   if (can_join(held_, one)) return held_.products[held_.count++] = one.products[0], true;
   flush(context);
   return held_ = one, true;

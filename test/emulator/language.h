@@ -66,6 +66,12 @@ template <class T>
 T atomicAdd(T* sum, T term) {
   return std::exchange(*sum, *sum + term);
 }
+inline int atomicMin(int* place, int value) {
+  return std::exchange(*place, value < *place ? value : *place);
+}
+inline int atomicMax(int* place, int value) {
+  return std::exchange(*place, value > *place ? value : *place);
+}
 template <class T>
 T atomicExch(T* place, T value) {
   return std::exchange(*place, value);

@@ -1,4 +1,5 @@
 import assert from 'node:assert/strict';
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import fc from 'fast-check';
 import * as ft from 'flashtrace';
 import { Engine, loadModel, loadTokenizer } from 'flashtrace/models';
@@ -192,6 +193,17 @@ onEachDevice('Engine', (device) => {
       while (!(await pieces.next()).done) queued.push(engine.stats.steps);
       assert.deepEqual(queued, overlapSteps ? [2, 3, 3] : [1, 2, 3]);
     }
+  });
+
+  it('lets the event loop turn during a long step', async () => {
+    const run = model.run.bind(model);
+    const square = ft.keep(ft.ones(Array(2).fill(device === 'cpu' ? 1024 : 8192), { device }));
+    model.run = (ids, pass) => run(ids, pass).add(square.matmul(square).mean().mul(0));
+    let [turns, isDone] = [0, false];
+    const answer = engine.generate(PROMPT, { maxNewTokens: 1 }).finally(() => (isDone = true));
+    for (; !isDone; await nextTurn()) turns++;
+    await answer;
+    assert.ok(turns > 200, `${turns} turns`);
   });
 
   it('goes on after a step that fails', async () => {

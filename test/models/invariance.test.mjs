@@ -2,9 +2,12 @@ import assert from 'node:assert/strict';
 import fc from 'fast-check';
 import * as ft from 'flashtrace';
 import { createModel, Engine } from 'flashtrace/models';
+import { onEachDevice } from '../support/devices.mjs';
+import { withBatchInvariance } from '../support/invariance.mjs';
 import { fixture, idsOf, readJson } from '../support/models.mjs';
 
-describe("on the CPU, an engine's log-probabilities", () => {
+onEachDevice("under setBatchInvariant, an engine's log-probabilities", (device) => {
+  withBatchInvariance(device);
   const load = fc.record({
     options: fc.record({
       pageSize: fc.integer({ min: 1, max: 20 }),
@@ -26,7 +29,7 @@ describe("on the CPU, an engine's log-probabilities", () => {
       const loads = fc.sample(load, { seed, numRuns: 2, unbiased: true });
       ft.manualSeed(seed);
       for (const [i, { options, lengths }] of loads.entries()) {
-        const model = createModel(config, { dtype: ['float32', 'bfloat16'][i] }).eval();
+        const model = createModel(config, { device, dtype: ['float32', 'bfloat16'][i] }).eval();
         const engine = new Engine(model, options);
         const check = async (length) => {
           const prompt = Array.from({ length }, (_, at) => (at * at) % 47);
@@ -36,7 +39,7 @@ describe("on the CPU, an engine's log-probabilities", () => {
             stopTokens: [],
           });
           const trained = model
-            .forward(idsOf([[...prompt, ...tokens]]))
+            .forward(idsOf([[...prompt, ...tokens]], device))
             .to('float32')
             .logSoftmax(-1);
           assert.ok(trained.requiresGrad);

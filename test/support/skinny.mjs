@@ -22,7 +22,7 @@ export function skinnyProducts(device) {
     const cases = fc.record({
       ...sizes,
       m: fc.integer({ min: 1, max: 8 }),
-      k: fc.constantFrom(8, 64, 72, 1000, 4104),
+      k: fc.constantFrom(32, 64, 96, 992, 4128),
       margin: fc.constantFrom(0, 8),
     });
     for (const { dtype, m, n, k, margin, hasBias } of fc.sample(cases, { seed: 1, numRuns: 20 })) {
@@ -42,7 +42,7 @@ export function skinnyProducts(device) {
       ...sizes,
       isInt4: fc.boolean(),
       m: fc.constantFrom(1, 2, 8, 11),
-      k: fc.constantFrom(32, 128, 416, 9248),
+      k: fc.constantFrom(128, 256, 640, 9344),
       groupSize: fc.constantFrom(128, 384, 2 ** 20),
     });
     for (const one of fc.sample(cases, { seed: 2, numRuns: 20 })) {

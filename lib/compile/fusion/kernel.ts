@@ -149,12 +149,12 @@ export class FusedKernel {
       tensors: [partials[i], out],
       numbers: [0, scale],
     }));
-    const call = { kernel, unaligned: strided, grid, block, parameters };
+    const call = { kernel, unaligned: strided, grid, block, parameters, startsEarly: true };
     const written = [...this.stores, ...partials, ...group.sums.map(({ out }) => out)];
     return taskOf(
       group.parts.map(({ task }) => task.name).join('+'),
       device,
-      [generatedLaunch({ ...call, startsEarly: true }), ...finishes],
+      [generatedLaunch(call), ...finishes],
       written.map(({ storage }) => storage),
     );
   }

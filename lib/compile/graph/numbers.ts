@@ -6,7 +6,7 @@ import { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
 import { launchesOf } from '../../core/dispatch/kernels';
 import type { Op } from '../../core/dispatch/registry';
-import { mode } from '../../core/mode';
+import { exactness } from '../../core/mode';
 import { broadcastView } from '../../core/shape';
 import { nodeOf, type GraphNode, type OpCall } from './node';
 import { textOf } from './text';
@@ -29,7 +29,7 @@ export function outlineOf({ op, args, out }: OpCall): Outline {
   const given = Object.entries(args).filter(([, value]) => value !== undefined);
   const fixed = given.map((entry) => (isOperand(entry) ? entry[0] : entry));
   return {
-    text: textOf([op.name, mode.deterministic, fixed, out], describeType),
+    text: textOf([op.name, exactness(), fixed, out], describeType),
     numbers: textOf(given.filter(isOperand), describeType),
   };
 }

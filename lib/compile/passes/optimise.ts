@@ -1,6 +1,6 @@
 // From a graph's nodes to the tasks that run, in segments that are each one call into an addon.
 import { backendOf } from '../../backend/device';
-import { mode } from '../../core/mode';
+import { exactness } from '../../core/mode';
 import { fused } from '../fusion/fuse';
 import type { GraphNode } from '../graph/node';
 import { withOverlap } from './overlap';
@@ -26,13 +26,12 @@ export function optimise(
 ): (readonly Task[])[] {
   const segments = segmentsOf(withOverlap(nodes).flatMap(lower));
   // Generated code sums in another order, and another compiler's may round otherwise.
-  if (mode.deterministic) return segments;
+  if (exactness() > 0) return segments;
 
   const users = usesByStorage(
     segments.map((segment) => ({ uses: segment.flatMap(({ uses }) => uses) })),
   );
-  const isShared: StorageTest = (storage) => (users.get(storage)?.length ?? 0) > 1;
-  const isLocal: StorageTest = (storage) => temporaries.has(storage) && !isShared(storage);
+  const isLocal: StorageTest = (storage) => temporaries.has(storage) && !users.get(storage)?.[1];
   return segments.map((segment) => {
     const [{ typeScriptNode, device }] = segment;
     if (typeScriptNode || backendOf(device) === 'cpu') return segment;

@@ -5,7 +5,7 @@ import { Storage } from '../../backend/storage';
 import { BYTES, type View } from '../../backend/view';
 import type { BackwardPass, BackwardStep } from '../../core/autograd/backward';
 import { listOf } from '../../core/dispatch/arguments';
-import { mode } from '../../core/mode';
+import { exactness, mode } from '../../core/mode';
 import { Tensor, type Source } from '../../core/tensor';
 import type { TensorType } from '../../core/tensor-type';
 import type { Bindings } from './bindings';
@@ -45,7 +45,7 @@ export function describePass(
     if (grad) addPlace(grad);
   };
   key.add(mode.revision);
-  key.add(mode.deterministic);
+  key.add(exactness());
   for (const { node, needed } of steps) {
     key.add(node.signature);
     for (const { tensor } of node.saved) addPlace(tensor);

@@ -55,7 +55,8 @@ export function factsOf(args: readonly unknown[], settings: Map<string, unknown>
   layouts
     .set('grad mode', mode.grad ? 'on' : 'off')
     .set('autocast', mode.autocast ?? 'off')
-    .set('setDeterministic', String(mode.deterministic));
+    .set('setDeterministic', String(mode.deterministic))
+    .set('setBatchInvariant', String(mode.batchInvariant));
   for (const [name, value] of settings) layouts.set(name, describe(value));
   return { layouts, values, shapes: shapes.join() };
 }

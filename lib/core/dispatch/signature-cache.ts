@@ -1,5 +1,5 @@
 // The signatures of one op's recent calls, by all that its checks, `prepare` and `meta` may depend on.
-import { mode } from '../mode';
+import { exactness, mode } from '../mode';
 import { Tensor } from '../tensor';
 import { tensorsOf, valueKeyOf } from './arguments';
 import type { Arguments, Op } from './registry';
@@ -54,7 +54,7 @@ function addValue(value: unknown, tensors: Tensor[]): boolean {
 function writeKey(args: Arguments, isPrepared: boolean, tensors: Tensor[]): boolean {
   length = hash = 0;
   tokens[length++] = mode.autocast;
-  tokens[length++] = mode.deterministic;
+  tokens[length++] = exactness();
   addNumber(4 * mode.revision + (mode.grad ? 2 : 0) + (isPrepared ? 1 : 0));
   for (const name in args) {
     const value = args[name];

@@ -118,7 +118,7 @@ export class PagedRunner implements Runner {
     if (decoded.length + prompts.length === 0) return undefined;
     const logits = this.#paged.logits(decoded, prompts, unread?.tokens);
     const ended = [...decoded, ...prompts].filter(endsSequence).map(({ sequence }) => sequence);
-    return ended.length > 0 ? { sequences: ended, logits } : undefined;
+    return { sequences: ended, logits, isLong: prompts.length > 0 };
   }
 
   release(sequence: Sequence): void {

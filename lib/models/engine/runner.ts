@@ -42,6 +42,8 @@ export interface Batch<S> {
 export interface Result<S> {
   readonly sequences: readonly S[];
   readonly logits: ft.Tensor;
+  /** Set for a step of so many launches that the next one's would not fit the device's queue. */
+  readonly isLong?: boolean;
 }
 
 /** Runs a model on sequences, and keeps what it has computed of each. */

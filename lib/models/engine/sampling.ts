@@ -41,8 +41,8 @@ export interface Row extends Sequence {
 export interface Drawn {
   /** int32 `[rows]`. */
   readonly tokens: ft.Tensor;
-  /** For each row, its token and then the likeliest ones. Log-probabilities are the model's own. */
-  readonly candidates: Promise<Candidate[][]>;
+  /** For `readCandidates`. */
+  readonly summary: ft.Tensor;
 }
 
 /** Float32 holds it, and no higher temperature draws otherwise. */
@@ -63,9 +63,10 @@ function summarise(logits: ft.Tensor, tokens: ft.Tensor, top: number): ft.Tensor
   return ft.stack([listed, logits.logSoftmax(1).gather(1, listed).neg()]);
 }
 
-async function readCandidates(summary: ft.Tensor): Promise<Candidate[][]> {
+/** For each row, its token and then the likeliest ones. Log-probabilities are the model's own. */
+export async function readCandidates({ summary }: Drawn): Promise<Candidate[][]> {
   const [, rows, count] = summary.shape;
-  const values = await summary.data();
+  const values = await summary.data().finally(() => summary.dispose());
   return Array.from({ length: rows }, (_, row) =>
     Array.from({ length: count }, (_, i) => ({
       token: values[row * count + i],
@@ -96,8 +97,8 @@ export class Sampler {
     });
     // A row of NaN must not fail the others. Its log-probability tells its own request.
     const tokens = ft.sampleRows(scores, settings).maximum(0);
-    const top = Math.min(Math.max(...rows.map((row) => row.topLogprobs)), logits.shape[1]);
-    return { tokens, candidates: readCandidates(summarise(logits, tokens, top)) };
+    const top = Math.min(Math.max(0, ...rows.map((row) => row.topLogprobs)), logits.shape[1]);
+    return { tokens, summary: summarise(logits, tokens, top) };
   }
 
   #penalised(scores: ft.Tensor, rows: readonly Row[], unread?: Unread): ft.Tensor {

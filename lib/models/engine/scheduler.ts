@@ -4,7 +4,7 @@ import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promi
 import * as ft from '../..';
 import { evaluating } from '../model';
 import type { Runner, Unread } from './runner';
-import { Sampler, type Candidate, type Row } from './sampling';
+import { readCandidates, Sampler, type Candidate, type Drawn, type Row } from './sampling';
 
 export interface Task extends Row {
   /** How many more tokens it may have. */
@@ -20,10 +20,14 @@ export interface Task extends Row {
 interface Queued extends Unread {
   readonly rows: ReadonlyMap<Task, number>;
   readonly candidates: Promise<Candidate[][]>;
+  readonly isLong: boolean;
 }
 
 /** How long a step waits for its tasks' allowed tokens, before it goes on without those tasks. */
 const MASK_WAIT_MILLISECONDS = 3;
+
+/** What a caller does with a token, such as writing it to a socket, runs in the turn that gives it. */
+const ANSWERS_IN_A_TURN = 32;
 
 /** The loop serves many callers, so it must not run within the `ft.scope` of the one that started it. */
 const outside = new AsyncResource('flashtrace.Engine');
@@ -74,9 +78,11 @@ export class Scheduler {
       const batch = this.#batch();
       let next: Queued | undefined;
       try {
-        next = this.#queue(batch, unread);
+        next = await this.#queue(batch, unread);
         await this.#read(unread);
         unread = next;
+        // A launch into a full queue would hold the event loop.
+        if (next?.isLong) await next.candidates;
         // What a schema allows next depends on the last token, so the host needs that now.
         if (this.overlaps && !batch.some(({ allowed }) => allowed)) continue;
         await this.#read(unread);
@@ -98,7 +104,7 @@ export class Scheduler {
     return batch;
   }
 
-  #queue(sequences: readonly Task[], unread?: Queued): Queued | undefined {
+  async #queue(sequences: readonly Task[], unread?: Queued): Promise<Queued | undefined> {
     const paused = new Set(
       sequences.filter(
         (task) => task.waiting !== undefined || (task.room === 1 && unread?.rows.has(task)),
@@ -106,17 +112,19 @@ export class Scheduler {
     );
     if (paused.size === sequences.length) return undefined;
     this.steps++;
-    let tasks: readonly Task[] = [];
-    const drawn = ft.scope(() =>
-      evaluating(this.model, () => {
-        const result = this.runner.step({ sequences, paused, unread });
-        tasks = result?.sequences ?? [];
-        return result && this.#sampler.sample(result.logits, tasks, unread);
-      }),
-    );
+    let [tasks, isLong]: [readonly Task[], boolean] = [[], false];
+    const step = (): Drawn | undefined => {
+      const result = this.runner.step({ sequences, paused, unread });
+      [tasks, isLong] = [result?.sequences ?? [], result?.isLong ?? false];
+      return result && this.#sampler.sample(result.logits, tasks, unread);
+    };
+    const drawn = await ft.inBackground(() => ft.scope(() => evaluating(this.model, step)));
+    if (!drawn) return undefined;
+    const candidates = readCandidates(drawn);
     // It may fail before it is awaited, or after an earlier step has.
-    drawn?.candidates.catch(() => undefined);
-    return drawn && { ...drawn, rows: new Map(tasks.map((task, row) => [task, row])) };
+    candidates.catch(() => undefined);
+    const rows = new Map(tasks.map((task, row) => [task, row]));
+    return { tokens: drawn.tokens, candidates, rows, isLong };
   }
 
   /** A task that has ended since the step was queued gets nothing from it. */
@@ -125,6 +133,7 @@ export class Scheduler {
     const candidates = await step.candidates;
     step.tokens.dispose();
     for (const [task, row] of step.rows) {
+      if (row % ANSWERS_IN_A_TURN === ANSWERS_IN_A_TURN - 1) await nextTurn();
       try {
         if (this.#tasks.has(task) && task.accept(candidates[row])) this.remove(task);
       } catch (error) {

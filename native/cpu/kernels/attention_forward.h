@@ -27,18 +27,38 @@ class ForwardBlock {
     }
   }
 
-  void compute(const Head& head, Span block) {
+  // Tiles of keys are counted from the start of `keys`, which must hold all that the block sees.
+  void compute(const Head& head, Span block, Span keys) {
     const int32_t panels = ceil_div(block.size(), kPanelQueries);
     for (int32_t index = 0; index < panels; ++index) {
       start(panels_[index], head, piece(block, block.begin, kPanelQueries, index));
     }
-    const Span visible = head.sequence.band.keys_of(block), tiles = visible.tiles(kTileKeys);
+    const Span band = head.sequence.band.keys_of(block);
+    const Span within = keys.part(band.begin - keys.begin, band.end - keys.begin);
+    const Span tiles = Span{within.begin - keys.begin, within.end - keys.begin}.tiles(kTileKeys);
     for (int32_t tile = tiles.begin; tile < tiles.end; ++tile) {
-      tile_.move_to(head, piece(visible, 0, kTileKeys, tile));
+      tile_.move_to(head, piece(within, keys.begin, kTileKeys, tile));
       for_each_viewer(tile_, head, panels_, panels,
                       [&](const Panel& panel) { attend(panel, head); });
     }
     for (int32_t index = 0; index < panels; ++index) finish(panels_[index], head);
+  }
+
+  // Takes each run of one segment's queries by itself, so that where a segment lies cannot change
+  // the order of its sums.
+  void compute_segments(const Head& head, Span block) {
+    const Sequence& sequence = head.sequence;
+    const int32_t* const query_ids =
+        problem_.query_segments + int64_t(sequence.entry) * problem_.queries + sequence.first_query;
+    const int32_t* const key_ids =
+        problem_.key_segments + int64_t(sequence.entry) * problem_.keys + sequence.first_key;
+    for (Span run{block.begin, block.begin}; run.end < block.end; run.begin = run.end) {
+      const int32_t id = query_ids[run.begin];
+      while (run.end < block.end && query_ids[run.end] == id) ++run.end;
+      Span keys{0, sequence.band.keys};
+      while (!keys.empty() && key_ids[keys.begin] != id) ++keys.begin;
+      compute(head, run, keys);
+    }
   }
 
  private:
@@ -156,6 +176,7 @@ inline void run(Context& context, const AttentionForward& problem) {
   });
   const int64_t dims = int64_t(problem.heads) * (problem.head_dim + problem.value_dim + 16);
 
+  const bool by_segment = context.batch_invariant && problem.query_segments && !problem.mods && !problem.dropout.state;
   FaultRecord faults;
   Carver measure;
   ForwardBlock{problem, panels, faults, measure};
@@ -168,8 +189,10 @@ inline void run(Context& context, const AttentionForward& problem) {
     // Under a causal mask the last block is the longest, so it goes first.
     const int32_t block = int32_t(blocks - 1 - item.index % blocks);
     Carver carver(scratch.get(member));
-    ForwardBlock(problem, panels, faults, carver)
-        .compute(head, piece({0, item.sequence.band.queries}, 0, block_queries, block));
+    ForwardBlock worker(problem, panels, faults, carver);
+    const Span queries = piece({0, item.sequence.band.queries}, 0, block_queries, block);
+    if (by_segment) return worker.compute_segments(head, queries);
+    worker.compute(head, queries, {0, item.sequence.band.keys});
   });
   faults.raise();
 }

@@ -2,6 +2,7 @@
 // are thus in one order, whatever the blocks, the threads or the other rows.
 #pragma once
 
+#include "cpu/kernels/skinny.h"
 #include "cpu/kernels/team.h"
 #include "cpu/simd/product.h"
 
@@ -28,6 +29,7 @@ class BlockedMatmul {
     }
   }
 
+  int64_t depth() const { return depth_; }
   int64_t blocks() const { return matmul_.batch * row_blocks() * column_blocks(); }
 
   int64_t block_cycles() const {
@@ -129,6 +131,7 @@ class BlockedMatmul {
 inline void run(Context& context, const Matmul& matmul) {
   if (matmul.batch == 0 || matmul.m == 0 || matmul.n == 0) return;
   const BlockedMatmul blocked(matmul, context.threads());
+  if (skinny::takes(matmul)) return skinny::multiply(context, matmul, blocked.depth());
   const Team team(context, blocked.blocks(), blocked.block_cycles());
   const Scratch<float> scratch(context, blocked.scratch_floats(), team.size());
   team.for_each([&](int64_t block, int member) { blocked.compute(block, scratch.get(member)); });

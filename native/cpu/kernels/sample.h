@@ -13,8 +13,15 @@ struct SamplingThread {
   uint64_t bins[sampling::kBins];
 
   template <class Visitor>
-  void each(Visitor visit) const {
-    for (int32_t index = 0; index < classes; ++index) visit(index, logits[index]);
+  void each(float floor, Visitor visit) const {
+    for (int32_t index = 0; index < classes; ++index) {
+      if (!(logits[index] < floor)) visit(index, logits[index]);
+    }
+  }
+
+  template <class Visitor>
+  void each_from(int32_t first, int32_t step, Visitor visit) const {
+    for (int32_t index = first; index < classes; index += step) visit(index, logits[index]);
   }
 
   sampling::Best best(sampling::Best own) const { return own; }

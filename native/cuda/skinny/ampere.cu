@@ -13,7 +13,7 @@ int knob(const char* name, int usual) {
 
 // A quantised weight is read once for each pass, mostly from L2. Past this, a copy of it in the
 // tokens' dtype is faster.
-constexpr int kMostPasses = 4;
+constexpr int kMostPasses = 3;
 constexpr int kPartialBytes = 14 << 10;
 
 int half_line_columns(DType codes) { return codes == DType::Int32 ? 128 : 64; }
@@ -42,17 +42,17 @@ void share_rows(Params& p, int multiprocessors) {
 template <class Format>
 void launch(const gpu::Context& context, const gpu::SkinnyProducts& products) {
   Params p{products};
-  p.admit = knob("ADMIT", 0);
+  p.admit = knob("ADMIT", 2);
   p.passes = ceil_div(p.m, kTokens);
-  p.line_bytes = int32_t(p.row_bytes());
-  share_rows(p, context.multiprocessors * knob("B", 1));
+  p.row_length = int32_t(p.row_bytes());
+  share_rows(p, context.multiprocessors * knob("B", 2));
   if constexpr (Format::kScaled) {
     p.groups = ceil_div(p.k, p.group);
     p.half_share = ceil_div(1 << 20, ceil_div(p.group, half_line_columns(p.codes)));
   }
   p.has_constant_weights = knob("CONST", 1) && has_constant_weights(context, p);
-  const int kSlots = knob("S", 3);
-  const int warps = lesser(ceil_div(p.line_bytes, kLineBytes), knob("W", kMostWarps));
+  const int kSlots = knob("S", 2);
+  const int warps = lesser(ceil_div(p.row_length, kLineBytes), knob("W", kMostWarps));
   const int row_bytes = warps * lesser(p.m, kTokens) * sizeof(float);
   p.held_rows = lesser(kPartialBytes / row_bytes / kRows * kRows, p.block_rows);
   const size_t bytes = greater<size_t>(warps * kSlots * sizeof(Slot) + p.held_rows * row_bytes, knob("PAD", 0) << 10);
@@ -78,7 +78,7 @@ namespace ft::gpu {
 
 bool vendor::has_kernel_for(const Context& context, const SkinnyProducts& p) {
   using namespace skinny;
-  if (context.capability < 80 || size_of(p.x.dtype) != 2 || !knob("SKINNY", 1)) return false;
+  if (context.capability < 80 || size_of(p.x.dtype) != 2 || p.row_bytes() % kHalfBytes != 0 || !knob("SKINNY", 1)) return false;
   if (p.group == 0) return p.m <= kTokens;
   return p.m <= kMostPasses * kTokens &&
          (p.group == p.k || p.group % half_line_columns(p.codes) == 0);

@@ -1,13 +1,12 @@
-// Each multiprocessor has one block, which multiplies a run of a weight's rows by up to 8 tokens.
-// A tile of 16 rows is mma.sync's A, and the tokens are its B. The warps take turns along the rows,
-// a line of 128 bytes at a time. A row's sum depends on no other row or token.
+// Each multiprocessor has two blocks, each of which multiplies a run of a weight's rows by up to 8
+// tokens. A tile of 16 rows is mma.sync's A, and the tokens are its B. The warps take turns along
+// the rows, a line of 128 bytes at a time. A row's sum depends on no other row or token.
 //
 // Each lane copies just the chunks that it will read into a ring in shared memory, so the ring
-// needs no barrier. A block leaves room for one of the next product, whose ring fills while this
-// kernel and any short ones between are running, unless those could be writing its weights.
+// needs no barrier. Where no running kernel can be writing the weights, the rings fill before the
+// last kernel has ended, so the memory stays busy through the norm between two products.
 #pragma once
 
-#include "cuda/decode/traits.cuh"
 #include "cuda/skinny/formats.cuh"
 #include "gpu/elements.cuh"
 #include "gpu/skinny.h"
@@ -16,7 +15,8 @@ namespace ft::skinny {
 
 inline constexpr int kRows = 16, kTokens = 8, kMostWarps = 16;
 
-// A quad of lanes reads half a line at once, and that half must lie in one group.
+// A quad of lanes reads half a line at once, and that half must lie in one group. A row is a whole
+// number of halves.
 inline constexpr int kLineBytes = 128, kHalfBytes = kLineBytes / 2;
 
 // A warp's copy of one line of a tile: [the quad's two rows][half][lane].
@@ -25,7 +25,7 @@ using Slot = Words[2][2][32];
 struct Params : gpu::SkinnyProducts {
   int32_t block_rows;   // A multiple of kRows.
   int32_t passes;       // Over the same rows, with other tokens.
-  int32_t line_bytes;   // Of a row.
+  int32_t row_length;   // In bytes.
   int32_t held_rows;    // How many rows' partial sums shared memory has room for.
   int32_t groups;       // In a row.
   uint32_t half_share;  // What part of a group half a line is, in units of 2^-20 and rounded up.
@@ -60,26 +60,26 @@ class Loader {
   FT_DEVICE Loader(const Params& p, const Task& task)
       : weight_(task.product->weight),
         pitch_(uint32_t(task.product->pitch)),
-        bytes_(p.line_bytes),
+        bytes_(p.row_length),
         row_(task.first_row),
         end_row_(task.end_row) {}
 
-  // Past the weight's last row it repeats that, and past a row's end it gives 0.
+  // Past the weight's last row it repeats that, and past a row's end it gives 0. The copies
+  // have no hint to evict them first, with which ptxas 13.0 writes an illegal instruction here.
   FT_DEVICE void copy_next(Slot& slot) {
     if (row_ < end_row_) {
       portable::unrolled<2, 2>([&](int i, int half) {
         const uint32_t row = lesser(row_ + quad() + 8 * i, end_row_ - 1);
         const char* const from = weight_ + byte_ + uint64_t(row) * pitch_ + half * kHalfBytes;
-        copier_.copy(&slot[i][half][threadIdx.x % 32], from, byte_ + half * kHalfBytes < bytes_);
+        mma::AsyncCopies::copy(&slot[i][half][threadIdx.x % 32], from, byte_ + half * kHalfBytes < bytes_);
       });
       byte_ += byte_step();
-      if (byte_ - member() * int(sizeof(Words)) >= bytes_) byte_ = first_byte(), row_ += kRows;
+      if (byte_ >= bytes_) byte_ = first_byte(), row_ += kRows;
     }
     mma::AsyncCopies::commit_copies();
   }
 
  private:
-  const portable::decoding::Ampere::CacheCopier copier_{true};
   const char* const weight_;
   const uint32_t pitch_;
   const int32_t bytes_;
@@ -102,19 +102,16 @@ FT_DEVICE void prefetch_scales(const Params& p, const Task& task) {
 using Sums = float[2][2];
 
 // Adds the line that starts, for this lane, at `byte` of the tile's rows. `x` is the quad's token.
-template <class Format, class Await>
+template <class Format, int kSlots>
 FT_DEVICE void add_line(Sums& sums, const Slot& slot, const Words* x, const Params& p,
-                        const Task& task, int32_t first_row, int32_t byte, Await await_slot) {
+                        const Task& task, int32_t first_row, int32_t byte) {
   constexpr int kUnits = Format::kUnits;
-  const auto tokens_of = [&](int half, Words(&units)[kUnits]) {
-    const uint32_t at = byte + half * kHalfBytes;
-    portable::unrolled<kUnits>([&](int unit) {
-      units[unit] = at < p.line_bytes ? x[at / sizeof(Words) * kUnits + unit] : Words{};
-    });
+  const bool has_both = byte + kHalfBytes < p.row_length;
+  const auto tokens_at = [&](uint32_t at) {
+    return reinterpret_cast<const gpu::Pack<Words, kUnits>*>(x)[at / sizeof(Words)];
   };
-  Words units[2][kUnits];
-  tokens_of(0, units[0]);
-  if (kUnits < 4) tokens_of(1, units[1]);
+  gpu::Pack<Words, kUnits> units[2] = {tokens_at(byte)};
+  if (kUnits < 4 && has_both) units[1] = tokens_at(byte + kHalfBytes);
 
   // The quad's four lanes each fetch the scale and the zero of one row and half.
   float own_scale = 0.f;
@@ -128,9 +125,11 @@ FT_DEVICE void add_line(Sums& sums, const Slot& slot, const Words* x, const Para
     if constexpr (Format::kShifted) own_zero = task.product->zeros[place];
   }
 
-  await_slot();
+  mma::AsyncCopies::await_copies<kSlots - 1>();
   portable::unrolled<2>([&](int half) {
-    if (kUnits == 4 && half == 1) tokens_of(1, units[1]);
+    if (half == 1 && !has_both) return;
+    // There are no registers to spare for these any earlier.
+    if (kUnits == 4 && half == 1) units[1] = tokens_at(byte + kHalfBytes);
     const Words chunks[] = {slot[0][half][threadIdx.x % 32], slot[1][half][threadIdx.x % 32]};
     uint32_t zeros[2] = {};
     if constexpr (Format::kShifted)
@@ -220,9 +219,8 @@ __global__ void __launch_bounds__(kMostWarps * 32, 2)
   for (int32_t row = task.first_row; row < task.end_row; row += kRows) {
     Sums sums = {};
 #pragma unroll 1
-    for (int32_t line = threadIdx.x / 32 * kLineBytes; line < p.line_bytes; line += byte_step()) {
-      add_line<Format>(sums, ring[slot], x, p, task, row, line + member() * sizeof(Words),
-                       [] { mma::AsyncCopies::await_copies<kSlots - 1>(); });
+    for (int32_t byte = first_byte(); byte < p.row_length; byte += byte_step()) {
+      add_line<Format, kSlots>(sums, ring[slot], x, p, task, row, byte);
       loader.copy_next(ring[slot]);
       slot = slot + 1 < kSlots ? slot + 1 : 0;
     }

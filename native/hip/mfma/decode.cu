@@ -18,6 +18,7 @@ namespace ft::portable {
 
 void decode(const gpu::Context& context, const AttentionForward& problem) {
   using namespace decoding;
+  if (context.batch_invariant) gpu::refuse_batch_invariance();
   if (problem.mods) return launch<Cdna, ModVariant<gpu::AnyMods>>(context, problem);
   launch<Cdna>(context, problem);
 }

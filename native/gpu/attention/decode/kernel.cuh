@@ -39,18 +39,14 @@ union SharedMemory {
 };
 
 template <class Shape>
-FT_DEVICE void attend(const AttentionForward& p, const Plan<Shape>& plan) {
+FT_DEVICE void attend_task(const AttentionForward& p, const Plan<Shape>& plan, const Task<Shape>& task) {
   extern __shared__ __align__(128) uint4 memory[];
   auto& shared = *reinterpret_cast<SharedMemory<Shape>*>(memory);
 
-  const Task<Shape> task(p, plan.row_tiles, plan.partials.splits, plan.arguments);
   TileRing<Shape> ring(shared.tiles.slots, p, task, plan.evict_first,
                        [&] { load_queries(shared.tiles.queries, p, task); });
   WarpRows<Shape> rows(p, task);
-  if (threadIdx.x == 0 && task.split == 0) {
-    const Fault fault = sequence_fault(p, task.sequence.index);
-    if (fault.kind != Fault::None) gpu::report(plan.fault, fault);
-  }
+  task.report_sequence(p, plan.fault);
 
   const auto queries = shared.tiles.queries.view().from(Shape::first_warp_row(), 0);
   const int own_key = Shape::first_warp_key();
@@ -76,6 +72,11 @@ FT_DEVICE void attend(const AttentionForward& p, const Plan<Shape>& plan) {
     if (shared.ending.panel >= 0)
       shared.ending.combiner.finish(p, plan.partials, shared.ending.panel);
   }
+}
+
+template <class Shape>
+FT_DEVICE void attend(const AttentionForward& p, const Plan<Shape>& plan) {
+  attend_task(p, plan, Task<Shape>(p, plan.row_tiles, plan.partials.splits, plan.arguments));
 }
 
 template <class Shape>

@@ -1,6 +1,8 @@
 // Chooses a decoding block's shape and the count of splits, and launches the kernels.
 #pragma once
 
+#include <type_traits>
+
 #include "gpu/attention/decode/kernel.cuh"
 #include "gpu/attention/decode/splits.h"
 #include "gpu/attention/mods/arguments.h"
@@ -48,37 +50,45 @@ void launch_splits(const gpu::Context& context, const AttentionForward& p, int32
               plan.partials);
 }
 
-template <class Chip, class Variant, class T, int kDim, WarpsShare kShare>
+template <class Chip, class Shape>
+int32_t count_row_tiles_of(const AttentionProblem& p) {
+  static_assert(sizeof(SharedMemory<Shape>) <= Chip::kSharedBytes, "a block fits on its chip");
+  const int64_t row_tiles = count_row_tiles(p, Shape::kRows);
+  require(row_tiles * Shape::kRows <= INT32_MAX, "fewer than 2^31 queries in a group of heads");
+  return int32_t(row_tiles);
+}
+
+template <class Chip, class Shape>
 void launch_shape(const gpu::Context& context, const AttentionForward& p) {
-  using Chosen = Shape<Chip, T, kDim, kShare, Variant>;
-  static_assert(sizeof(SharedMemory<Chosen>) <= Chip::kSharedBytes, "a block fits on its chip");
-  const int64_t row_tiles = count_row_tiles(p, Chosen::kRows);
-  require(row_tiles * Chosen::kRows <= INT32_MAX, "fewer than 2^31 queries in a group of heads");
-  const int32_t splits = count_splits(p, row_tiles * p.batch * p.kv_heads, context.multiprocessors);
-  launch_splits<Chosen>(context, p, int32_t(row_tiles), splits);
+  const int32_t row_tiles = count_row_tiles_of<Chip, Shape>(p);
+  const int64_t blocks = int64_t(row_tiles) * p.batch * p.kv_heads;
+  launch_splits<Shape>(context, p, row_tiles, count_splits(p, blocks, context.multiprocessors));
 }
 
-template <class Chip, class Variant, class T, int kDim>
-void launch_padded(const gpu::Context& context, const AttentionForward& p) {
-  if (packed_rows(p) <= kBlock && !p.query_offsets)
-    return launch_shape<Chip, Variant, T, kDim, WarpsShare::Keys>(context, p);
-  launch_shape<Chip, Variant, T, kDim, WarpsShare::Rows>(context, p);
-}
-
-template <class Chip, class Variant, class T>
-void launch_typed(const gpu::Context& context, const AttentionForward& p) {
-  const int32_t dims = greater(p.head_dim, p.value_dim);
-  if (dims <= 64) return launch_padded<Chip, Variant, T, 64>(context, p);
-  if (dims <= 128) return launch_padded<Chip, Variant, T, 128>(context, p);
-  launch_padded<Chip, Variant, T, 256>(context, p);
+// Calls `visit` with a value of the elements' type, and with the padded head dim as a constant.
+template <class Visitor>
+void with_element_and_dim(const AttentionProblem& p, Visitor visit) {
+  const auto with_dim = [&](auto element) {
+    const int32_t dims = greater(p.head_dim, p.value_dim);
+    if (dims <= 64) return visit(element, std::integral_constant<int, 64>{});
+    if (dims <= 128) return visit(element, std::integral_constant<int, 128>{});
+    visit(element, std::integral_constant<int, 256>{});
+  };
+  if (p.heads == 0) return;
+  if (p.dtype == DType::Float16) return with_dim(gpu::Float16{});
+  if (p.dtype == DType::BFloat16) return with_dim(gpu::BFloat16{});
+  with_dim(float{});
 }
 
 template <class Chip, class Variant = BuiltInVariant>
 void launch(const gpu::Context& context, const AttentionForward& p) {
-  if (p.heads == 0) return;
-  if (p.dtype == DType::Float16) return launch_typed<Chip, Variant, gpu::Float16>(context, p);
-  if (p.dtype == DType::BFloat16) return launch_typed<Chip, Variant, gpu::BFloat16>(context, p);
-  launch_typed<Chip, Variant, float>(context, p);
+  with_element_and_dim(p, [&](auto element, auto dim) {
+    using T = decltype(element);
+    constexpr int kDim = decltype(dim)::value;
+    if (packed_rows(p) <= kBlock && !p.query_offsets)
+      return launch_shape<Chip, Shape<Chip, T, kDim, WarpsShare::Keys, Variant>>(context, p);
+    launch_shape<Chip, Shape<Chip, T, kDim, WarpsShare::Rows, Variant>>(context, p);
+  });
 }
 
 }  // namespace ft::portable::decoding

@@ -150,7 +150,8 @@ class TileRing {
 
   FT_DEVICE bool exists(int pass) const {
     const Span keys = task_.keys_at(unfetched_);
-    return keys.begin + Rows::row(pass) < keys.end;
+    const int32_t key = keys.begin + Rows::row(pass);
+    return key < keys.end && task_.variant.reads_key(key);
   }
 
   Slot* slots_;

@@ -9,7 +9,7 @@
 namespace ft::portable::decoding {
 
 template <class Mods>
-class ModVariant {
+class ModVariant : public WholeTask {
  public:
   using Arguments = gpu::ModArguments;
   static constexpr bool kGenerated = true;

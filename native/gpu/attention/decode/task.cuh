@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/attention.h"
+#include "gpu/report.cuh"
 
 namespace ft::portable::decoding {
 
@@ -23,8 +24,14 @@ struct Row {
   bool exists;
 };
 
-// The variant that is built ahead of time, whose keys are one range. mod_variant.cuh has the other.
-struct BuiltInVariant {
+// For a variant that takes all of a task's queries at once, and reads its tiles whole.
+struct WholeTask {
+  FT_DEVICE bool has_query(int32_t) const { return true; }
+  FT_DEVICE bool reads_key(int32_t) const { return true; }
+};
+
+// The usual variant, whose keys are one range. mod_variant.cuh and invariant.cuh have the others.
+struct BuiltInVariant : WholeTask {
   struct Arguments {};
   static constexpr bool kGenerated = false;
 
@@ -88,12 +95,18 @@ struct Task {
     keys = share_of(variant.template start<Shape::kKeys>(sequence, kv_head, visible), splits);
   }
 
+  FT_DEVICE void report_sequence(const AttentionProblem& p, Fault* record) const {
+    if (threadIdx.x > 0 || split > 0) return;
+    const Fault fault = sequence_fault(p, sequence.index);
+    if (fault.kind != Fault::None) gpu::report(record, fault);
+  }
+
   FT_DEVICE Span keys_at(Span ahead) const { return variant.template keys_at<Shape::kKeys>(ahead); }
 
   FT_DEVICE Row row(int index) const {
     const uint32_t member = first_member_ + index;
     const int32_t query = queries.begin + member / group_;
-    return {query, kv_head * group_ + int32_t(member % group_), query < queries.end};
+    return {query, kv_head * group_ + int32_t(member % group_), query < queries.end && variant.has_query(query)};
   }
 
   // A row's position in the tensors. Packed queries never take the shape whose warps share keys.

@@ -1,17 +1,8 @@
-// Reductions, running sums and top-k: work along the middle dim of [outer, length, inner].
-#include "gpu/elements.cuh"
+// Sums, maxima and minima.
+#include "gpu/lines.cuh"
 
 namespace ft::gpu {
 namespace {
-
-FT_DEVICE int64_t line_start(const Lines& lines, int64_t line) {
-  return line / lines.inner * lines.x.strides[0] + line % lines.inner * lines.x.strides[2];
-}
-
-// Where position `at` of a line goes in a dense [outer, length, inner].
-FT_DEVICE int64_t dense_index(const Lines& lines, int64_t line, int64_t at, int64_t length) {
-  return (line / lines.inner * length + at) * lines.inner + line % lines.inner;
-}
 
 template <class T>
 struct Total {
@@ -29,61 +20,6 @@ struct Total {
     } else {
       store_one(kernel.out, line, value * kernel.scale);
     }
-  }
-};
-
-template <class T, bool kLeast = false>
-struct Best {
-  using Value = T;
-  T value;
-  int32_t position;  // -1 for none.
-
-  static FT_DEVICE Best none() { return {0, -1}; }
-  static FT_DEVICE Best of(T value, int64_t at) {
-    return {value, int32_t(lesser<int64_t>(at, INT32_MAX))};
-  }
-
-  FT_DEVICE bool beats(Best other) const {
-    if (position < 0 || other.position < 0) return position >= 0;
-    const bool is_nan = value != value, other_is_nan = other.value != other.value;
-    if (is_nan != other_is_nan) return is_nan;
-    if (is_nan || value == other.value) return position < other.position;
-    return kLeast == (value < other.value);
-  }
-
-  FT_DEVICE void absorb(Best other) {
-    if (other.beats(*this)) *this = other;
-  }
-
-  FT_DEVICE void write(const Reduce& kernel, int64_t line, Fault*) const {
-    kernel.kind == Reduce::ArgMax ? store_one(kernel.out, line, position)
-                                  : store_one(kernel.out, line, value);
-  }
-};
-
-// How a block's threads share lines. Neighbouring threads take whichever are neighbours in memory:
-// positions of one line, or (`across`) the same position of several.
-struct Teams {
-  int size;
-  bool across;
-
-  FT_INLINE int per_block() const { return kThreads / size; }
-  FT_DEVICE int index() const { return across ? threadIdx.x % per_block() : threadIdx.x / size; }
-  FT_DEVICE int member() const { return across ? threadIdx.x / per_block() : threadIdx.x % size; }
-
-  // Every member gets its team's result.
-  template <class State>
-  FT_DEVICE State combine(State state) const {
-    __shared__ State states[kThreads];
-    const int pitch = across ? per_block() : 1;
-    __syncthreads();
-    states[threadIdx.x] = state;
-    for (int half = size / 2; half > 0; half /= 2) {
-      __syncthreads();
-      if (member() < half) states[threadIdx.x].absorb(states[threadIdx.x + half * pitch]);
-    }
-    __syncthreads();
-    return states[threadIdx.x - member() * pitch];
   }
 };
 
@@ -135,9 +71,9 @@ void launch_reduce(const Context& context, const Reduce& kernel) {
   while (teams.size < (teams.across ? 8 : kThreads) && teams.size * 4 < kernel.length)
     teams.size *= 2;
   const int64_t groups = ceil_div(lines, teams.per_block());
-  const int pieces =
-      int(std::clamp<int64_t>(kernel.length / (teams.size * kLeastShare), 1,
-                              ceil_div<int64_t>(8 * context.multiprocessors, groups)));
+  const int64_t most_pieces =
+      ceil_div<int64_t>(8 * context.multiprocessors, context.batch_invariant ? 8 : groups);
+  const int pieces = int(std::clamp<int64_t>(kernel.length / (teams.size * kLeastShare), 1, most_pieces));
   State* partial = pieces > 1 ? context.scratch.take<State>(lines * pieces) : nullptr;
   launch(context, reduce<State>, {groups * pieces, kThreads}, kernel, teams, pieces, partial,
          context.fault);
@@ -201,53 +137,6 @@ void launch_sum_columns(const Context& context, const Reduce& kernel) {
          1);
 }
 
-// A warp to a line, scanning its width at a time by a butterfly.
-template <class T>
-__global__ void __launch_bounds__(kThreads) cumsum(const Cumsum kernel, Fault* fault) {
-  const int64_t line = thread_index() / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize;
-  if (line >= kernel.outer * kernel.inner) return;
-  T carried = 0;
-  for (int64_t first = 0; first < kernel.length; first += kWarpSize) {
-    const bool inside = first + lane < kernel.length;
-    const int64_t at = kernel.reverse ? kernel.length - 1 - first - lane : first + lane;
-    const T term =
-        inside ? load<1, T>(kernel.x, line_start(kernel, line) + at * kernel.x.strides[1])[0] : 0;
-    T prefix = term, total = term;
-    for (int lanes = 1; lanes < kWarpSize; lanes *= 2) {
-      const T other = shuffle_xor(total, lanes);
-      if (lane & lanes) prefix = scalar::add(prefix, other);
-      total = scalar::add(total, other);
-    }
-    prefix = scalar::add(carried, prefix);
-    if (inside) store_one(kernel.out, dense_index(kernel, line, at, kernel.length), prefix);
-    // Sums wrap, so those before the first that overflows are right in any order.
-    if constexpr (kIsInteger<T>)
-      report(fault, fault_of<ScalarFunction::add>(scalar::sub(prefix, term), term));
-    carried = scalar::add(carried, total);
-  }
-}
-
-// A block to a line. Each pass finds the best of what the last pass's choice beats.
-template <class T>
-__global__ void __launch_bounds__(kThreads) top_k(const TopK kernel) {
-  const int64_t line = blockIdx.x, start = line_start(kernel, line);
-  Best<T> last{};
-  for (int64_t rank = 0; rank < kernel.k; ++rank) {
-    Best<T> best = Best<T>::none();
-    for (int64_t at = threadIdx.x; at < kernel.length; at += kThreads) {
-      const auto candidate =
-          Best<T>::of(load<1, T>(kernel.x, start + at * kernel.x.strides[1])[0], at);
-      if (rank == 0 || last.beats(candidate)) best.absorb(candidate);
-    }
-    last = Teams{kThreads, false}.combine(best);
-    if (threadIdx.x != 0) continue;
-    const int64_t index = dense_index(kernel, line, rank, kernel.k);
-    store_one(kernel.values, index, last.value);
-    kernel.indices[index] = last.position;
-  }
-}
-
 template <class T>
 void reduce_as(const Context& context, const Reduce& kernel) {
   if (kernel.kind == Reduce::Sum) return launch_reduce<Total<T>>(context, kernel);
@@ -258,19 +147,9 @@ void reduce_as(const Context& context, const Reduce& kernel) {
 }  // namespace
 
 void run(const Context& context, const Reduce& kernel) {
-  if (sums_dense_columns(kernel)) return launch_sum_columns(context, kernel);
+  if (sums_dense_columns(kernel) && !context.batch_invariant) return launch_sum_columns(context, kernel);
   is_floating(kernel.x.dtype) ? reduce_as<float>(context, kernel)
                               : reduce_as<int32_t>(context, kernel);
-}
-
-void run(const Context& context, const Cumsum& kernel) {
-  launch(context, is_floating(kernel.x.dtype) ? cumsum<float> : cumsum<int32_t>,
-         thread_for_each(kernel.outer * kernel.inner * kWarpSize), kernel, context.fault);
-}
-
-void run(const Context& context, const TopK& kernel) {
-  launch(context, is_floating(kernel.x.dtype) ? top_k<float> : top_k<int32_t>,
-         {kernel.outer * kernel.inner, kThreads}, kernel);
 }
 
 }  // namespace ft::gpu
