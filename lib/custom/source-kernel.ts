@@ -1,5 +1,6 @@
 // A user's GPU source, as a native launch.
-import { generatedLaunch, targetOf, type KernelCall, type Parameter } from '../backend/code';
+import { targetOf } from '../backend/code';
+import { generatedLaunch, type KernelCall, type Parameter } from '../backend/generated-launch';
 import type { Device } from '../backend/device';
 import { badArgument } from '../backend/errors';
 import { Storage } from '../backend/storage';

@@ -8,7 +8,7 @@ import { temporaries } from '../core/scope';
 import { wholeOf } from '../core/shards';
 import type { Tensor } from '../core/tensor';
 import { allGather, allToAll } from '../ops/collectives';
-import { cat } from '../ops/layout/copies';
+import { cat } from '../ops/layout/joins';
 import { tensor } from '../ops/host/data';
 import { embedding } from '../ops/indexing/lookup';
 import { noRule } from '../ops/sharding/labels';

@@ -1,7 +1,8 @@
 // An expression as CUDA or HIP source, in the primitives of native/gpu/expression.cuh. Sizes, strides and
 // numbers are parameters, so that only ranks and dtypes need other code.
 import type { SourceFile } from '../backend/addon-types';
-import { generatedLaunch, modulesOf, targetOf, type Parameter } from '../backend/code';
+import { modulesOf, targetOf } from '../backend/code';
+import { generatedLaunch, type Parameter } from '../backend/generated-launch';
 import type { Device } from '../backend/device';
 import type { Launch } from '../backend/launch';
 import type { DType } from '../backend/view';

@@ -4,6 +4,7 @@ import { Conv1D } from './blocks/layers';
 import { expect, kind, KINDS, listOf, readOptions, show, wholeNumber } from './checks';
 import { PretrainedModel } from './model';
 import { expectNotQuantized } from './quantized/layer';
+import { projectionsOf, slotsOf, type Projection, type Slot } from './slots';
 
 export interface LoraOptions {
   /** 16 by default. */
@@ -26,7 +27,6 @@ export const LORA_OPTIONS = {
   targetModules: listOf(KINDS.name),
 };
 
-type Projection = ft.nn.Linear | Conv1D;
 type LoraSettings = Required<Omit<LoraOptions, 'targetModules'>>;
 
 /** The frozen parameters keep their names, and the adapter's have those of `peft`. */
@@ -74,38 +74,6 @@ export class Adapted extends ft.nn.Module {
     return this.#base.train(this.training);
   }
 }
-
-type Fields = Record<string, unknown>;
-
-/** A layer, and where a model keeps it. */
-export interface Slot<T> {
-  readonly name: string;
-  readonly owner: Fields;
-  readonly field: string;
-  readonly layer: T;
-}
-
-function slotsOf<T>(model: ft.nn.Module, isWanted: (layer: unknown) => layer is T): Slot<T>[] {
-  return model.namedParameters().flatMap(([parameter]) => {
-    const path = parameter.split('.');
-    if (path.pop() !== 'weight' || path.length === 0) return [];
-    const [name, field] = [path.join('.'), path.pop() as string];
-    const owner = path.reduce<Fields | undefined>(
-      (object, key) => object?.[key] as Fields | undefined,
-      model as unknown as Fields,
-    );
-    const layer = owner?.[field];
-    return owner && isWanted(layer) ? [{ name, owner, field, layer }] : [];
-  });
-}
-
-export const linearLayersOf = (model: ft.nn.Module): Slot<Projection>[] =>
-  slotsOf(model, (layer) => layer instanceof ft.nn.Linear || layer instanceof Conv1D);
-
-export const projectionsOf = (model: ft.nn.Module): Slot<Projection>[] =>
-  linearLayersOf(model).filter(
-    ({ name }) => !/^(lm_head|classifier)(\.|$)|\.lora_[AB]$/.test(name),
-  );
 
 export const adaptersOf = (model: ft.nn.Module): Slot<Adapted>[] =>
   slotsOf(model, (layer) => layer instanceof Adapted);

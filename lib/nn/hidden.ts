@@ -6,6 +6,7 @@ import { captureSite, userLine } from '../core/site';
 import type { Tensor } from '../core/tensor';
 import { calls, watchMethod } from './calls';
 import { isFoundIn, isModule, membersOf, type AnyModule, type Member } from './members';
+import { noteNames } from './names';
 
 /** What is known of a module. It does not refer to the module, which parameters may outlive. */
 class ModuleRecord {
@@ -23,8 +24,6 @@ class ParameterRecord {
   readonly listedBy = new Set<ModuleRecord>();
   /** The modules that hide it, until its next gradient. */
   readonly hiddenBy = new Map<ModuleRecord, string>();
-  /** Its names in the largest module that has listed it, and that module's count of members. */
-  naming?: { readonly listing: ModuleRecord; readonly size: number; readonly names: string[] };
   isOptimized = false;
   /** Whether the program has asked for it by itself, as for a model of its own. */
   isKnown = false;
@@ -109,28 +108,16 @@ export function noteListing(
   parameters: readonly Tensor[],
 ): void {
   const listing = moduleRecordOf(root);
-  const size = members.length;
-  const names = new Map<object, string[]>(parameters.map((parameter) => [parameter, []]));
   listing.listed.clear();
-  for (const { name, member } of members) {
-    names.get(member)?.push(name);
+  for (const { member } of members) {
     if (!isModule(member)) continue;
     listing.listed.add(moduleRecordOf(member));
     // As a field, it did not yet exist when `Module`'s constructor ran.
     watchMethod(member, 'forward');
   }
-  for (const parameter of parameters) {
-    const record = parameterRecordOf(parameter);
-    record.listedBy.add(listing);
-    if (record.naming?.listing === listing || size >= (record.naming?.size ?? 0))
-      record.naming = { listing, size, names: names.get(parameter) ?? [] };
-  }
+  for (const parameter of parameters) parameterRecordOf(parameter).listedBy.add(listing);
+  noteNames(listing, members, parameters);
   noteRead(root, parameters);
-}
-
-/** Its dotted paths in the largest module that has listed it. */
-export function namesOf(parameter: Tensor): readonly string[] {
-  return parameterRecordOf(parameter).naming?.names ?? [];
 }
 
 export function noteOptimizer(parameters: readonly Tensor[]): void {

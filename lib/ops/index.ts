@@ -32,7 +32,8 @@ export { pad, type PadOptions } from './layout/padding';
 export { where, type AddOptions, type DivOptions } from './pointwise/binary';
 export { allclose, assertClose, equal, type ToleranceOptions } from './reductions/comparing';
 export { conv1d, conv2d, type ConvOptions } from './layers/convolution';
-export { cat, stack, type Placement } from './layout/copies';
+export type { Placement } from './layout/copies';
+export { cat, stack } from './layout/joins';
 export {
   arange,
   empty,
@@ -68,13 +69,8 @@ export {
 export { crossEntropy, nllLoss } from './layers/cross-entropy';
 export { linearCrossEntropy, type LinearCrossEntropyOptions } from './layers/linear-cross-entropy';
 export { linear } from './products/matmul';
-export {
-  dequantize,
-  quantizedLinear,
-  quantizeWeight,
-  type QuantizedWeight,
-  type QuantizeOptions,
-} from './products/quantized';
+export { dequantize, quantizedLinear, type QuantizedWeight } from './products/quantized';
+export { quantizeWeight, type QuantizeOptions } from './products/quantize';
 export { groupNorm, layerNorm, rmsNorm, type NormOptions } from './layers/norms';
 export { searchsorted } from './indexing/sorting';
 export { rand, randint, randn, randnLike, randperm, type RandomOptions } from './random/draws';

@@ -3,7 +3,7 @@
 import { badArgument, describe, FlashtraceError } from '../backend/errors';
 import { expect, expectShape, expectTensor, KINDS } from '../core/checks';
 import type { Tensor } from '../core/tensor';
-import { namesOf } from '../nn/hidden';
+import { namesOf } from '../nn/names';
 import type { StateDict } from '../nn/state';
 import { full } from '../ops/creation';
 

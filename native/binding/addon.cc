@@ -228,7 +228,8 @@ class Addon {
       held[i] = {target.heap().allocate(bindings[i].bytes), bindings[i].bytes};
       bindings[i].data = held[i].block.get();
     }
-    background_.submit([program, held, bindings = std::move(bindings)] { program->replay(bindings); });
+    background_.submit(
+        [program, held, bindings = std::move(bindings)] { program->replay(bindings); });
 
     std::vector<double> ids;
     for (const auto& [i, owner] : fresh) ids.push_back(storages_.add(owner, target, held[i]));

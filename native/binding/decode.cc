@@ -260,7 +260,8 @@ void decode(Arguments& arguments, Rotary& kernel) {
 void decode(Arguments& arguments, Sample& kernel) {
   const TensorView& logits = arguments.tensor();
   kernel.rows = logits.sizes[0], kernel.classes = logits.sizes[1];
-  require(logits.rank == 2 && kernel.classes <= Sample::kMostClasses, "rows of at most 2^24 logits");
+  require(logits.rank == 2 && kernel.classes <= Sample::kMostClasses,
+          "rows of at most 2^24 logits");
   kernel.logits = floats(logits, logits.count());
   kernel.settings = reinterpret_cast<Sample::Settings*>(
       floats(arguments.tensor(), kernel.rows * sizeof(Sample::Settings) / sizeof(float)));

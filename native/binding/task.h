@@ -4,11 +4,12 @@
 
 namespace ft {
 
-// A promise of `result()`, once `work` has run on a thread of Node's pool. Both are destroyed on the
-// JavaScript thread.
+// A promise of `result()`, once `work` has run on a thread of Node's pool. Both are destroyed on
+// the JavaScript thread.
 class Task : public Napi::AsyncWorker {
  public:
-  static Napi::Value start(Napi::Env env, std::function<void()> work, std::function<Napi::Value()> result) {
+  static Napi::Value start(Napi::Env env, std::function<void()> work,
+                           std::function<Napi::Value()> result) {
     auto* task = new Task(env, std::move(work), std::move(result));
     task->Queue();
     return task->promise_.Promise();

@@ -16,7 +16,9 @@ inline double number(Napi::Value value) {
   return value.As<Napi::Number>().DoubleValue();
 }
 
-inline size_t size(Napi::Value value) { return whole(number(value), 0, kMaxCount, "a count of bytes"); }
+inline size_t size(Napi::Value value) {
+  return whole(number(value), 0, kMaxCount, "a count of bytes");
+}
 
 inline int rank(Napi::Value value) { return int(whole(number(value), 0, INT32_MAX, "a rank")); }
 

@@ -9,7 +9,7 @@ namespace ft {
 // A kernel that was compiled at run time. Its tensors lie within their storages, but that it keeps
 // to them is up to its source.
 struct Generated {
-  // As `PARAMETER_KINDS` in lib/backend/code.ts.
+  // As `PARAMETER_KINDS` in lib/backend/generated-launch.ts.
   enum Kind : int32_t { Pointer, WidePointer, Bool, Int32, Int64, Float32, Float64, FaultRecord };
 
   int32_t function;  // From Device::load_kernels.

@@ -68,7 +68,8 @@ class Row {
     team_.each(floor_of(last_), [&](uint32_t index, float logit) { add(index % kBins, logit); });
     const Crossing low =
         team_.cross([&](uint64_t total) { return lesser(part_of(total, uniform) + 1, total); });
-    team_.each_from(low.bin, kBins, [&](uint32_t index, float logit) { add(index / kBins, logit); });
+    team_.each_from(low.bin, kBins,
+                    [&](uint32_t index, float logit) { add(index / kBins, logit); });
     return team_.cross([&](uint64_t) { return low.left; }).bin * kBins + low.bin;
   }
 
@@ -103,7 +104,8 @@ class Row {
     last_ = lesser(last_, high.bin * kBins + kBins - 1);
     team_.each(floor_of(last_), [&](uint32_t, float logit) {
       const uint32_t rank = rank_of(logit);
-      if (rank <= last_ && rank / kBins == high.bin) team_.add(rank % kBins, amount_of(logit, rank));
+      if (rank <= last_ && rank / kBins == high.bin)
+        team_.add(rank % kBins, amount_of(logit, rank));
     });
     last_ = high.bin * kBins + team_.cross([&](uint64_t) { return high.left; }).bin;
   }

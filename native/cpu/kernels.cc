@@ -8,6 +8,7 @@
 #include "cpu/kernels/attention_forward.h"
 #include "cpu/kernels/attention_weights.h"
 #include "cpu/kernels/cache.h"
+#include "cpu/kernels/cross_entropy.h"
 #include "cpu/kernels/interpreted.h"
 #include "cpu/kernels/lookup.h"
 #include "cpu/kernels/matmul.h"

@@ -194,7 +194,8 @@ struct Blas::State {
     return plan;
   }
 
-  Plan make_plan(const FusedMatmul& kernel, const Operand& a, const Operand& b, bool may_split) const {
+  Plan make_plan(const FusedMatmul& kernel, const Operand& a, const Operand& b,
+                 bool may_split) const {
     Plan plan = describe_plan(kernel, a, b);
     cublasLtMatmulPreferenceOpaque_t preferences;
     api.check(api.MatmulPreferenceInit_internal(&preferences, sizeof(preferences)));
@@ -204,7 +205,8 @@ struct Blas::State {
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(kWorkspaceLimit));
     // A split sum is combined in float, in a fixed order.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-         uint32_t(may_split ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE : CUBLASLT_REDUCTION_SCHEME_NONE));
+           uint32_t(may_split ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE
+                              : CUBLASLT_REDUCTION_SCHEME_NONE));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(b.data));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(a.data));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(kernel.out.data));
@@ -224,9 +226,9 @@ struct Blas::State {
     usual.batch = 1, usual.m = kInvariantRows;
     const Plan model = make_plan(usual, a, b, false);
     Plan plan = describe_plan(kernel, a, b);
-    plan.found = model.found &&
-                 api.MatmulAlgoCheck(handle, &plan.operation, &plan.b, &plan.a, &plan.out, &plan.out,
-                                     &model.choice.algo, &plan.choice) == CUBLAS_STATUS_SUCCESS;
+    plan.found = model.found && api.MatmulAlgoCheck(handle, &plan.operation, &plan.b, &plan.a,
+                                                    &plan.out, &plan.out, &model.choice.algo,
+                                                    &plan.choice) == CUBLAS_STATUS_SUCCESS;
     plan.choice.algo = model.choice.algo;
     return plan;
   }
@@ -247,10 +249,13 @@ struct Blas::State {
                                       b.pitch,
                                       b.batch_stride,
                                       alignment_of(b.data),
-                                      alignment_of(kernel.out.data), invariant};
+                                      alignment_of(kernel.out.data),
+                                      invariant};
     if (const auto found = plans.find(key); found != plans.end()) return found->second;
     if (plans.size() == kPlanLimit) plans.clear();
-    return plans.emplace(key, invariant ? make_invariant_plan(kernel, a, b) : make_plan(kernel, a, b, true)).first->second;
+    return plans
+        .emplace(key, invariant ? make_invariant_plan(kernel, a, b) : make_plan(kernel, a, b, true))
+        .first->second;
   }
 };
 
@@ -270,8 +275,9 @@ void Blas::multiply(const Context& context, const FusedMatmul& given) {
     kernel.bias.data = context.scratch.take<char>(kernel.n * size_of(kernel.bias.dtype));
     copy<1>(context, {kernel.n}, {kernel.bias, {1}}, {given.bias, {1}});
   }
-  const Operand a = context.batch_invariant ? dense_rows(context, kernel)
- : describe(context, kernel.a, kernel.batch, kernel.m, kernel.k);
+  const Operand a = context.batch_invariant
+                        ? dense_rows(context, kernel)
+                        : describe(context, kernel.a, kernel.batch, kernel.m, kernel.k);
   const Operand b = describe(context, kernel.b, kernel.batch, kernel.k, kernel.n);
   Plan& plan = state_->plan_for(kernel, a, b, context.batch_invariant);
   if (!plan.found) return multiply_in_steps(*this, context, kernel);

@@ -60,10 +60,16 @@ void launch_function(const Context& context, CUfunction function, const Generate
   CUlaunchAttribute early{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
   early.value.programmaticStreamSerializationAllowed = 1;
   const auto &grid = shape.grid, &block = shape.block;
-  const CUlaunchConfig config{
-      grid[0],        grid[1],  grid[2],
-      block[0],       block[1], block[2],
-      shape.shared_bytes, context.stream, &early, start == Start::Early && can_start_early(context)};
+  const CUlaunchConfig config{grid[0],
+                              grid[1],
+                              grid[2],
+                              block[0],
+                              block[1],
+                              block[2],
+                              shape.shared_bytes,
+                              context.stream,
+                              &early,
+                              start == Start::Early && can_start_early(context)};
   driver().check(driver().LaunchKernelEx(&config, function, const_cast<void**>(arguments), extra),
                  "launching a kernel");
 }
@@ -120,8 +126,10 @@ bool start_early(const Context& context, const void* kernel, const Grid& grid,
   check(cudaGetFuncBySymbol(&function, kernel), "finding a kernel");
   if (driver().attribute(function, CU_FUNC_ATTRIBUTE_PTX_VERSION) < 90) return false;
   if (grid.shared_bytes > kDefaultSharedBytes) reserve_shared(context, kernel, grid.shared_bytes);
-  const Generated shape{
-      0, {uint32_t(grid.blocks), 1, 1}, {uint32_t(grid.threads), 1, 1}, uint32_t(grid.shared_bytes)};
+  const Generated shape{0,
+                        {uint32_t(grid.blocks), 1, 1},
+                        {uint32_t(grid.threads), 1, 1},
+                        uint32_t(grid.shared_bytes)};
   return launch_function(context, function, shape, Start::Early, arguments), true;
 }
 

@@ -37,7 +37,7 @@ bool needs_packed_keys(const AttentionProblem& p) {
   return takes_wgmma(p) && p.is_ragged() && !sm90::has_ragged_maps(p);
 }
 
-// Hopper's kernels take a rough tanh, whose error the cap multiplies.
+// Hopper's kernels take an approximate tanh, whose error the cap multiplies.
 bool scores_as_decoding_does(const AttentionProblem& p) {
   constexpr float kHarmlessCap = 256;
   return !takes_wgmma(p) || p.softcap <= kHarmlessCap;

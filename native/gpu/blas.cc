@@ -4,7 +4,7 @@
 namespace ft::gpu {
 
 Operand pack(const Context& context, const Strided<3>& x, int64_t batch, int64_t rows,
- int64_t columns) {
+             int64_t columns) {
   void* packed = context.scratch.take<char>(batch * rows * columns * size_of(x.dtype));
   copy(context, {batch, rows, columns}, {{packed, x.dtype}, {rows * columns, columns, 1}}, x);
   return {packed, false, columns, rows * columns};

@@ -15,7 +15,8 @@ struct Operand {
 };
 
 // A dense copy in scratch memory.
-Operand pack(const Context& context, const Strided<3>& x, int64_t batch, int64_t rows, int64_t columns);
+Operand pack(const Context& context, const Strided<3>& x, int64_t batch, int64_t rows,
+             int64_t columns);
 
 // One that has no unit stride, or whose rows overlap, is copied first.
 Operand describe(const Context& context, const Strided<3>& x, int64_t batch, int64_t rows,

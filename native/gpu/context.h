@@ -50,7 +50,8 @@ struct Context : Gpu {
 };
 
 [[noreturn]] inline void refuse_batch_invariance() {
-  throw Error("NOT_SUPPORTED", "setBatchInvariant(true) needs an NVIDIA GPU since Ampere, or the CPU");
+  throw Error("NOT_SUPPORTED",
+              "setBatchInvariant(true) needs an NVIDIA GPU since Ampere, or the CPU");
 }
 
 template <class T>

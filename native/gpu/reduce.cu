@@ -73,7 +73,8 @@ void launch_reduce(const Context& context, const Reduce& kernel) {
   const int64_t groups = ceil_div(lines, teams.per_block());
   const int64_t most_pieces =
       ceil_div<int64_t>(8 * context.multiprocessors, context.batch_invariant ? 8 : groups);
-  const int pieces = int(std::clamp<int64_t>(kernel.length / (teams.size * kLeastShare), 1, most_pieces));
+  const int pieces =
+      int(std::clamp<int64_t>(kernel.length / (teams.size * kLeastShare), 1, most_pieces));
   State* partial = pieces > 1 ? context.scratch.take<State>(lines * pieces) : nullptr;
   launch(context, reduce<State>, {groups * pieces, kThreads}, kernel, teams, pieces, partial,
          context.fault);
@@ -147,7 +148,8 @@ void reduce_as(const Context& context, const Reduce& kernel) {
 }  // namespace
 
 void run(const Context& context, const Reduce& kernel) {
-  if (sums_dense_columns(kernel) && !context.batch_invariant) return launch_sum_columns(context, kernel);
+  if (sums_dense_columns(kernel) && !context.batch_invariant)
+    return launch_sum_columns(context, kernel);
   is_floating(kernel.x.dtype) ? reduce_as<float>(context, kernel)
                               : reduce_as<int32_t>(context, kernel);
 }

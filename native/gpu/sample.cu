@@ -25,8 +25,8 @@ struct SharedMemory {
 };
 
 FT_DEVICE Best best_in_warp(Best own) {
-    for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2)
-      own = own.with({shuffle_xor(own.logit, lanes), shuffle_xor(own.index, lanes)});
+  for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2)
+    own = own.with({shuffle_xor(own.logit, lanes), shuffle_xor(own.index, lanes)});
   return own;
 }
 
@@ -49,8 +49,8 @@ class SamplingBlock {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int32_t at = first + i * kStep;
-        values[i] = at < classes_ ? *reinterpret_cast<const Values*>(logits_ + at)
-                                  : Values::of(-kInfinity);
+        values[i] =
+            at < classes_ ? *reinterpret_cast<const Values*>(logits_ + at) : Values::of(-kInfinity);
       }
 #pragma unroll
       for (int i = 0; i < kInFlight * kWidth; ++i) {
@@ -62,7 +62,8 @@ class SamplingBlock {
 
   template <class Visitor>
   FT_DEVICE void each_from(int32_t first, int32_t step, Visitor visit) const {
-    for (int32_t index = first + threadIdx.x * step; index < classes_; index += kBlockThreads * step)
+    for (int32_t index = first + threadIdx.x * step; index < classes_;
+         index += kBlockThreads * step)
       visit(index, logits_[index]);
   }
 

@@ -45,10 +45,12 @@ bool can_join(const SkinnyProducts& held, const SkinnyProducts& one) {
     return std::tie(p.x.data, p.x.dtype, p.x_pitch, p.m, p.k, p.codes, p.group);
   };
   return held.count > 0 && held.count < SkinnyProducts::kMost && shared(held) == shared(one) &&
-         std::none_of(held.products, held.products + held.count, [&](const auto& earlier) {
-           return disturbs(held, earlier, one.products[0]) ||
-                  disturbs(held, one.products[0], earlier);
-         });
+         std::none_of(
+             held.products, held.products + held.count,
+             [&](const auto& earlier) {
+               return disturbs(held, earlier, one.products[0]) ||
+                      disturbs(held, one.products[0], earlier);
+             });
 }
 
 }  // namespace
@@ -77,10 +79,14 @@ bool SkinnyQueue::add(const Context& context, const FusedMatmul& kernel) {
 
 bool SkinnyQueue::add(const Context& context, const QuantizedMatmul& kernel) {
   if (!has_skinny_sizes(kernel.m, kernel.n, kernel.k)) return false;
-  SkinnyProducts one{kernel.x,           kernel.k,
-                     int32_t(kernel.m),  int32_t(kernel.k),
-                     kernel.codes.dtype, int32_t(std::min(kernel.group, kernel.k)),
-                     1,                  {}};
+  SkinnyProducts one{kernel.x,
+                     kernel.k,
+                     int32_t(kernel.m),
+                     int32_t(kernel.k),
+                     kernel.codes.dtype,
+                     int32_t(std::min(kernel.group, kernel.k)),
+                     1,
+                     {}};
   one.products[0] = {static_cast<char*>(kernel.codes.data),
                      one.row_bytes(),
                      kernel.scales,
@@ -92,7 +98,8 @@ bool SkinnyQueue::add(const Context& context, const QuantizedMatmul& kernel) {
 }
 
 bool SkinnyQueue::hold(const Context& context, const SkinnyProducts& one) {
-  if (context.batch_invariant || !is_aligned(one) || !vendor::has_kernel_for(context, one)) return false;
+  if (context.batch_invariant || !is_aligned(one) || !vendor::has_kernel_for(context, one))
+    return false;
   if (can_join(held_, one)) return held_.products[held_.count++] = one.products[0], true;
   flush(context);
   return held_ = one, true;

@@ -5,7 +5,7 @@ import { badArgument } from '../../backend/errors';
 import { check, expect, expectTensor, isPlainObject, KINDS, readOptions } from '../../core/checks';
 import { temporaries } from '../../core/scope';
 import { Tensor } from '../../core/tensor';
-import { cat } from '../../ops/layout/copies';
+import { cat } from '../../ops/layout/joins';
 import { arange } from '../../ops/creation';
 import { tensor } from '../../ops/host/data';
 import type { AttentionOptions } from '../attention';

@@ -15,7 +15,10 @@ export interface Kernel {
   readonly withPartials?: boolean;
 }
 
-export const MATH_HEADERS = { scalar: 'common/scalar.h', 'sm90::rough': 'cuda/sm90/rough.cuh' };
+export const MATH_HEADERS = {
+  scalar: 'common/scalar.h',
+  'sm90::approximate': 'cuda/sm90/approximate.cuh',
+};
 
 /** All that a launch's source depends on, beside its mods. */
 export interface Selection {
@@ -88,7 +91,7 @@ export function select(problem: ViewsOf<Problem>, backward: boolean): Selection 
               : portableKernel(path, backward),
           ],
     decodes,
-    math: takesWgmma ? 'sm90::rough' : 'scalar',
+    math: takesWgmma ? 'sm90::approximate' : 'scalar',
     dtype: q.dtype,
     constants: {
       ...{ kDim: dim, kDrops: Boolean(dropout), kSegments: Boolean(segmentIdsQ) },

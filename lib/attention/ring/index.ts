@@ -7,7 +7,7 @@ import { withMode } from '../../core/mode';
 import { temporaries } from '../../core/scope';
 import { placeholderOf, type Tensor } from '../../core/tensor';
 import { sendRecv } from '../../ops/collectives';
-import { cat } from '../../ops/layout/copies';
+import { cat } from '../../ops/layout/joins';
 import { lowered } from '../../ops/shared/precision';
 import { mergeParts, type AttentionPart } from '../merge';
 import { scoreArguments } from '../mods/problem';

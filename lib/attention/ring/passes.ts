@@ -5,7 +5,7 @@ import { ops } from '../../core/dispatch/registry';
 import { temporaries } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
 import { sendRecv } from '../../ops/collectives';
-import { cat } from '../../ops/layout/copies';
+import { cat } from '../../ops/layout/joins';
 import { full } from '../../ops/creation';
 import { mergeParts, type AttentionPart } from '../merge';
 import { classifyBlocks } from '../mods/blocks';

@@ -6,7 +6,7 @@ import { temporaries } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
 import { where } from '../../ops/pointwise/binary';
 import { arange } from '../../ops/creation';
-import { cat } from '../../ops/layout/copies';
+import { cat } from '../../ops/layout/joins';
 import { lowered } from '../../ops/shared/precision';
 import { checkpoint } from '../../recompute';
 import { attentionForward } from '../op';

@@ -1,5 +1,5 @@
 // Builds the body of a fused kernel, in the primitives of native/gpu/fused.cuh.
-import type { Parameter } from '../../backend/code';
+import type { Parameter } from '../../backend/generated-launch';
 import type { View } from '../../backend/view';
 import { FALLIBLE_IN_INT32 } from '../../core/faults';
 

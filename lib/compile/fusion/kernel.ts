@@ -1,6 +1,7 @@
 // A group's source, and its launches.
 import type { SourceFile } from '../../backend/addon-types';
-import { generatedLaunch, type Module, type Parameter } from '../../backend/code';
+import type { Module } from '../../backend/code';
+import { generatedLaunch, type Parameter } from '../../backend/generated-launch';
 import type { Device } from '../../backend/device';
 import type { Launch } from '../../backend/launch';
 import { Storage } from '../../backend/storage';

@@ -2,7 +2,8 @@
 import * as ft from '../..';
 import type { Heads, LayerContext } from '../blocks/attention';
 import { DecoderLayer } from '../blocks/decoder';
-import { chosenCount, Experts, MixtureDecoder } from '../blocks/experts';
+import { chosenCount, Experts } from '../blocks/experts';
+import { MixtureDecoder } from '../blocks/mixture-decoder';
 import {
   ACTIVATIONS,
   denseMlp,
@@ -11,7 +12,8 @@ import {
   randomParameter,
   splitHeads,
 } from '../blocks/layers';
-import { Rope, ropeValues, yarnGain } from '../blocks/rope';
+import { Rope, ropeValues } from '../blocks/rope';
+import { yarnGain } from '../blocks/rope-scaling';
 import { KINDS, wholeNumber } from '../checks';
 import type { Placement } from '../model';
 import { Settings } from '../settings';

@@ -2,7 +2,8 @@
 import * as ft from '../..';
 import { Attention, headsOf, slidingLayers } from '../blocks/attention';
 import { DecoderLayer } from '../blocks/decoder';
-import { chosenCount, MixtureDecoder, routeBySoftmax } from '../blocks/experts';
+import { chosenCount, routeBySoftmax } from '../blocks/experts';
+import { MixtureDecoder } from '../blocks/mixture-decoder';
 import { randomParameter } from '../blocks/layers';
 import { Rope, ropeValues } from '../blocks/rope';
 import { KINDS } from '../checks';

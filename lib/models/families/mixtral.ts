@@ -1,6 +1,7 @@
 import { Attention } from '../blocks/attention';
 import { DecoderLayer } from '../blocks/decoder';
-import { Experts, MixtureDecoder, SoftmaxMixture } from '../blocks/experts';
+import { Experts, SoftmaxMixture } from '../blocks/experts';
+import { MixtureDecoder } from '../blocks/mixture-decoder';
 import { KINDS } from '../checks';
 import type { Family } from './family';
 

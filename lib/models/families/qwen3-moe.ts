@@ -1,7 +1,8 @@
 import type * as ft from '../..';
 import { Attention } from '../blocks/attention';
 import { DecoderLayer } from '../blocks/decoder';
-import { Experts, MixtureDecoder, SoftmaxMixture } from '../blocks/experts';
+import { Experts, SoftmaxMixture } from '../blocks/experts';
+import { MixtureDecoder } from '../blocks/mixture-decoder';
 import { denseMlp } from '../blocks/layers';
 import { KINDS, listOf } from '../checks';
 import type { Family } from './family';

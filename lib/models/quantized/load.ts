@@ -1,7 +1,7 @@
 // Reads the quantised layers of a published checkpoint into a model.
 import * as ft from '../..';
 import { badFile, show } from '../checks';
-import { linearLayersOf } from '../lora';
+import { linearLayersOf } from '../slots';
 import type { FloatType, PretrainedModel } from '../model';
 import type { Format, StoredLayer } from './formats';
 import { QuantizedLinear, type StoredWeight } from './layer';

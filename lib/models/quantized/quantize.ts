@@ -1,7 +1,8 @@
 import * as ft from '../..';
 import { Conv1D } from '../blocks/layers';
 import { expect, oneOf, readOptions } from '../checks';
-import { expectNoLora, MODULE, projectionsOf } from '../lora';
+import { expectNoLora, MODULE } from '../lora';
+import { projectionsOf } from '../slots';
 import { expectNotQuantized, GROUP_SIZE, padded, QuantizedLinear } from './layer';
 
 /** @internal */

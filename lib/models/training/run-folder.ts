@@ -6,7 +6,8 @@ import * as ft from '../..';
 import { badFile, KINDS, messageOf, show, type Json } from '../checks';
 import { formatJson, writeWhole } from '../files/json';
 import type { Replicas } from './replicas';
-import { plotOf, type History } from './report';
+import type { History } from './report';
+import { plotOf } from './plot';
 
 const CHECKPOINT = 'checkpoint.safetensors';
 

@@ -8,7 +8,7 @@ import { mode, untraced } from '../../core/mode';
 import { temporaries } from '../../core/scope';
 import { countOf } from '../../core/shape';
 import { Tensor } from '../../core/tensor';
-import { cat } from '../layout/copies';
+import { cat } from '../layout/joins';
 import { entriesOf, nest } from './data';
 
 /** A tensor with more elements shows only its corners. */

@@ -4,7 +4,7 @@ import { temporaries } from '../../core/scope';
 import { broadcastShapes, denseStrides } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
 import { arange, empty } from '../creation';
-import { cat, stack } from '../layout/copies';
+import { cat, stack } from '../layout/joins';
 import { where } from '../pointwise/binary';
 import { replaceWith } from '../pointwise/in-place';
 import { expectHeld, type Operand } from '../shared/elementwise';

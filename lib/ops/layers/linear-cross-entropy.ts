@@ -9,7 +9,7 @@ import { mode, withMode } from '../../core/mode';
 import { temporaries } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
 import { arange, empty, ones } from '../creation';
-import { stack } from '../layout/copies';
+import { stack } from '../layout/joins';
 import { where } from '../pointwise/binary';
 import { linear } from '../products/matmul';
 import { expectLayout, floatOperand, operand } from '../shared/operands';

@@ -15,7 +15,8 @@ import { byDims } from '../sharding/rules';
 import { registerBody } from '../shared/bodies';
 import { type Operand } from '../shared/elementwise';
 import { dimOf, dimsOf, expectLayout, indexOperand, operand } from '../shared/operands';
-import { cat, unshared } from './copies';
+import { unshared } from './copies';
+import { cat } from './joins';
 import { diagonalsOf } from './windows';
 
 const flip = registerBody({

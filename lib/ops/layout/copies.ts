@@ -1,16 +1,14 @@
-// Ops that move elements without changing them: clones, transfers and joins.
+// Ops that move elements without changing them: clones and transfers.
 import { canonical, isDevice, type Device } from '../../backend/device';
-import { badArgument, formatShape } from '../../backend/errors';
-import { BYTES, viewOf, type DType } from '../../backend/view';
+import { badArgument } from '../../backend/errors';
+import { BYTES, type DType } from '../../backend/view';
 import { expectFloating, expect, KINDS, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
 import type { Spec } from '../../core/dispatch/registry';
 import { temporaries } from '../../core/scope';
-import { axis, isContiguous, sameShape } from '../../core/shape';
+import { isContiguous } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
-import { numbered } from '../sharding/labels';
-import { byDims, elementwise } from '../sharding/rules';
-import { commonDtype, copy } from '../shared/elementwise';
+import { elementwise } from '../sharding/rules';
 import { cast, convert } from './casts';
 
 /** For `prepare`: `x` itself if it is contiguous, else a copy. */
@@ -54,78 +52,6 @@ const transfer = register({
   kernels: { cpu: throughHost, cuda: throughHost, hip: throughHost },
   backward: (grad, { x }) => ({ x: grad.to(x.device) }),
 });
-
-const catOp = register({
-  name: 'cat',
-  schema: { tensors: 'tensors', dim: 'int' },
-  takesFloat8: ['tensors'],
-  meta({ tensors, dim: given }) {
-    if (tensors.length === 0) throw badArgument('cat', 'tensors', 'at least one tensor', tensors);
-    const { shape } = tensors[0];
-    const dim = axis('cat', 'dim', given, shape.length);
-    let size = 0;
-    tensors.forEach((tensor, index) => {
-      if (!sameShape(tensor.shape, shape.with(dim, tensor.shape[dim]))) {
-        throw badArgument(
-          'cat',
-          `tensors[${index}]`,
-          `of shape ${formatShape(shape)}, but for dim ${dim}`,
-          tensor,
-          'SHAPE_MISMATCH',
-        );
-      }
-      size += tensor.shape[dim];
-    });
-    return { shape: shape.with(dim, size), dtype: commonDtype(tensors) };
-  },
-  sharding: byDims(({ tensors, dim }) => {
-    const labels = numbered(tensors[0].shape, dim);
-    return { args: { tensors: labels }, out: labels };
-  }),
-  launches({ tensors, dim: given }, out) {
-    const dim = axis('cat', 'dim', given, out.shape.length);
-    let offset = out.offset;
-    return tensors.map((tensor) => {
-      const part = viewOf(out, { offset, shape: tensor.shape });
-      offset += tensor.shape[dim] * out.strides[dim];
-      return copy(part, tensor);
-    });
-  },
-  backward: (grad, { tensors, dim }) => ({
-    tensors: grad.split(
-      tensors.map(({ shape }) => shape.at(dim) ?? 0),
-      dim,
-    ),
-  }),
-});
-
-/** Joins tensors along a dim that they have. */
-export function cat(tensors: readonly Tensor[], dim = 0): Tensor {
-  return catOp({ tensors, dim });
-}
-
-/** Joins tensors of one shape along a new dim. */
-export function stack(tensors: readonly Tensor[], dim = 0): Tensor {
-  expect('stack', 'tensors', tensors, KINDS.tensors).forEach((tensor, index) => {
-    tensor.expectUsable('stack', `tensors[${index}]`);
-    if (sameShape(tensor.shape, tensors[0].shape)) return;
-    throw badArgument(
-      'stack',
-      `tensors[${index}]`,
-      `of shape ${formatShape(tensors[0].shape)}`,
-      tensor,
-      'SHAPE_MISMATCH',
-    );
-  });
-  if (tensors.length === 0) throw badArgument('stack', 'tensors', 'at least one tensor', tensors);
-  axis('stack', 'dim', dim, tensors[0].ndim + 1);
-  return temporaries(() =>
-    cat(
-      tensors.map((tensor) => tensor.unsqueeze(dim)),
-      dim,
-    ),
-  );
-}
 
 export interface Placement {
   dtype?: DType;

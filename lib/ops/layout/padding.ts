@@ -6,7 +6,8 @@ import { type Tensor } from '../../core/tensor';
 import { arange, constantLike } from '../creation';
 import { expectHeld } from '../shared/elementwise';
 import { operand } from '../shared/operands';
-import { cat, unshared } from './copies';
+import { unshared } from './copies';
+import { cat } from './joins';
 
 /** A negative amount cuts. With nothing to add it gives a view. */
 export function padDim(x: Tensor, dim: number, before: number, after: number, value = 0): Tensor {

@@ -10,7 +10,7 @@ import { axis, broadcastsTo, broadcastView, countOf, viewStrides } from '../../c
 import { defineMethods, type Tensor } from '../../core/tensor';
 import { broadcasting, numbered, type Labels } from '../sharding/labels';
 import { alongDim, byDims, type Dims } from '../sharding/rules';
-import { cat } from './copies';
+import { cat } from './joins';
 
 function viewSpec(
   x: Tensor,

@@ -8,19 +8,16 @@ import {
   expectFloating,
   expectShape,
   isPlainObject,
-  KINDS,
   numberThat,
   oneOf,
-  readOptions,
 } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
 import type { ArgumentsOf } from '../../core/dispatch/registry';
-import { withMode } from '../../core/mode';
-import { temporaries } from '../../core/scope';
 import { Tensor } from '../../core/tensor';
 import { ones } from '../creation';
-import { cat, dense } from '../layout/copies';
-import { expectLayout, floatOperand } from '../shared/operands';
+import { dense } from '../layout/copies';
+import { cat } from '../layout/joins';
+import { expectLayout } from '../shared/operands';
 import { lowered } from '../shared/precision';
 
 /**
@@ -38,17 +35,10 @@ export interface QuantizedWeight {
   readonly groupSize: number;
 }
 
-export interface QuantizeOptions {
-  weights: 'float8_e4m3' | 'int4';
-  /** The columns that share a scale. By default 128 in int4, and the whole row in float8. */
-  groupSize?: number;
-}
-
-const GROUP_SIZE = numberThat(
+export const GROUP_SIZE = numberThat(
   'a multiple of 8, up to 2³⁰',
   (size) => size > 0 && size % 8 === 0 && size <= 2 ** 30,
 );
-const FORMAT = oneOf(FLOAT8, 'int4');
 const FLOAT = oneOf('float32', 'float16', 'bfloat16');
 const WEIGHT_SCHEMA = {
   codes: 'tensor',
@@ -89,7 +79,7 @@ function shapeOf(where: string, { codes, scales, zeros, groupSize }: Weight): [n
 }
 
 /** `[rows, groups, groupSize]` in float32, with zeros at the end of a short group. */
-function inGroups(matrix: Tensor, size: number): Tensor {
+export function inGroups(matrix: Tensor, size: number): Tensor {
   const [rows, columns] = matrix.shape;
   const groupSize = Math.min(size, columns);
   const count = Math.ceil(columns / groupSize);
@@ -183,7 +173,7 @@ export function dequantize(
 
 /**
  * `linear` with a quantised weight, of which only the scales can learn. The CPU reads the codes directly, and so
- * does a GPU for up to 12 rows of `x`. For more, a GPU makes a temporary copy in the dtype of `x`.
+ * does a GPU for up to 12 rows of `x`, or on NVIDIA's tensor cores 24. For more, a GPU makes a temporary copy in the dtype of `x`.
  */
 export function quantizedLinear(x: Tensor, weight: QuantizedWeight, bias?: Tensor | null): Tensor {
   return quantizedLinearOp({
@@ -191,50 +181,4 @@ export function quantizedLinear(x: Tensor, weight: QuantizedWeight, bias?: Tenso
     ...readWeight('quantizedLinear', weight),
     bias: bias ?? undefined,
   });
-}
-
-/** The largest float8_e4m3. */
-const FLOAT8_MAX = 448;
-
-/** Gives 1 in place of 0, for a group that is all zeros. */
-const nonzero = (scales: Tensor): Tensor => scales.maskedFill(scales.eq(0), 1);
-
-/** `groups` is `[rows, groups, groupSize]`. The range always includes 0, so that 0 has a code. */
-function toInt4(groups: Tensor): [codes: Tensor, scales: Tensor, zeros: Tensor] {
-  const low = groups.min(-1, { keepdim: true }).minimum(0);
-  const scales = nonzero(groups.max(-1, { keepdim: true }).maximum(0).sub(low).div(15));
-  const zeros = low.div(scales).neg().round();
-  const codes = groups.div(scales).round().add(zeros).clamp(0, 15).to('int32');
-  const words = codes
-    .view([groups.shape[0], (groups.shape[1] * groups.shape[2]) / 8, 8])
-    .unbind(-1)
-    .reduce((word, code, i) => word.bitwiseOr(code.bitwiseLeftShift(4 * i)));
-  return [words, scales, zeros.to('uint8')];
-}
-
-function toFloat8(groups: Tensor): [codes: Tensor, scales: Tensor] {
-  const scales = nonzero(groups.abs().max(-1, { keepdim: true }).div(FLOAT8_MAX));
-  return [groups.div(scales).flatten(1).to(FLOAT8), scales];
-}
-
-/** Rounds each element of a weight `[outFeatures, inFeatures]` to its nearest code. */
-export function quantizeWeight(weight: Tensor, options: QuantizeOptions): QuantizedWeight {
-  const where = 'quantizeWeight';
-  const given = readOptions(where, options, { weights: KINDS.string, groupSize: GROUP_SIZE });
-  const isInt4 = expect(where, 'weights', given.weights, FORMAT) === 'int4';
-  const [, columns] = floatOperand(where, 'weight', weight).shape;
-  const fits = weight.ndim === 2 && GROUP_SIZE.test(columns);
-  expectLayout(where, 'weight', weight, fits, '[outFeatures, a multiple of 8 inFeatures]');
-  const groupSize = Math.min(given.groupSize ?? (isInt4 ? 128 : columns), columns);
-  return temporaries(() =>
-    withMode({ grad: false, autocast: undefined }, () => {
-      const [codes, scales, zeros] = (isInt4 ? toInt4 : toFloat8)(inGroups(weight, groupSize));
-      return {
-        codes: codes.narrow(1, 0, isInt4 ? columns / 8 : columns).contiguous(),
-        scales: scales.squeeze(-1),
-        zeros: zeros?.squeeze(-1),
-        groupSize,
-      };
-    }),
-  );
 }

@@ -23,8 +23,9 @@ inline void clear_key_gradients(const AttentionBackward& problem, int32_t entry,
 struct KeyGradients {
   Tile<float> dk, dv;
 
-  static KeyGradients carve(const AttentionBackward& problem, int64_t keys, Carver& carver) {
-    return {carver.tile(keys, problem.head_dim), carver.tile(keys, problem.value_dim)};
+  static KeyGradients allocate(const AttentionBackward& problem, int64_t keys,
+                               BumpAllocator& memory) {
+    return {memory.tile(keys, problem.head_dim), memory.tile(keys, problem.value_dim)};
   }
 
   KeyGradients from(int64_t key) const { return {dk.from(key, 0), dv.from(key, 0)}; }
@@ -67,26 +68,26 @@ class BackwardBlock {
   static constexpr int32_t kMaxPanels = 4;  // As many as stay in a 512 KiB L2, at 64 dims.
 
   BackwardBlock(const AttentionBackward& problem, int32_t panels, BiasGradient& d_bias,
-                const TableGradients& d_tables, Carver& carver)
+                const TableGradients& d_tables, BumpAllocator& memory)
       : problem_(problem),
         d_bias_(d_bias),
         d_tables_(d_tables),
-        tile_(problem, carver),
-        scorer_(problem, carver),
-        dropout_(problem, carver),
-        weights_(carver.tile(kTileKeys, kPanelQueries)),
-        d_scores_(carver.tile(kTileKeys, kPanelQueries)),
-        spare_(carver.tile(kPanelQueries,
+        tile_(problem, memory),
+        scorer_(problem, memory),
+        dropout_(problem, memory),
+        weights_(memory.tile(kTileKeys, kPanelQueries)),
+        d_scores_(memory.tile(kTileKeys, kPanelQueries)),
+        spare_(memory.tile(kPanelQueries,
                            greater(kTileKeys, greater(problem.head_dim, problem.value_dim)))) {
     for (int32_t index = 0; index < panels; ++index) {
       Panel& panel = panels_[index];
-      panel.carve(problem, carver);
-      panel.d_out = carver.tile(problem.value_dim, kPanelQueries);
-      panel.dq = carver.tile(problem.head_dim, kPanelQueries);
-      panel.scaled_query_rows = carver.tile(kPanelQueries, problem.head_dim);
-      panel.d_out_rows = carver.tile(kPanelQueries, problem.value_dim);
-      panel.lse = PanelLse::carve(carver);
-      panel.softmax_d = carver.line(kPanelQueries);
+      panel.allocate(problem, memory);
+      panel.d_out = memory.tile(problem.value_dim, kPanelQueries);
+      panel.dq = memory.tile(problem.head_dim, kPanelQueries);
+      panel.scaled_query_rows = memory.tile(kPanelQueries, problem.head_dim);
+      panel.d_out_rows = memory.tile(kPanelQueries, problem.value_dim);
+      panel.lse = PanelLse::allocate(memory);
+      panel.softmax_d = memory.line(kPanelQueries);
     }
   }
 
@@ -100,8 +101,8 @@ class BackwardBlock {
     for (int32_t tile = tiles.begin; tile < tiles.end; ++tile) {
       tile_.move_to(head, piece(visible, 0, kTileKeys, tile));
       turn.await(tile_.span.end);
-      for_each_viewer(tile_, head, panels_, panels,
-                      [&](const Panel& panel) { attend(panel, head, gradients); });
+      for_each_attending_panel(tile_, head, panels_, panels,
+                               [&](const Panel& panel) { attend(panel, head, gradients); });
       turn.pass(tile_.span.end);
     }
     turn.await(band.keys);
@@ -196,8 +197,8 @@ class BackwardBlock {
 };
 
 // Zeroes the gradients that no sequence answers for.
-inline void clear_strays(const AttentionBackward& problem) {
-  for_stray_queries(problem, [&](Span rows) {
+inline void clear_padding(const AttentionBackward& problem) {
+  for_padding_queries(problem, [&](Span rows) {
     for (int32_t head = 0; head < problem.heads; ++head) {
       clear_rows(problem.dq, problem.dtype, 0, rows, head, problem.head_dim);
       fill(problem.softmax_d + problem.row_index(0, head, rows.begin), rows.size(), 0.f);
@@ -211,41 +212,41 @@ inline void clear_strays(const AttentionBackward& problem) {
 
 // Whole heads keep their sums in one core's cache, so they win unless they leave threads idle. A
 // short sequence's heads count for as much of a long one's as they cost.
-inline bool leaves_threads_idle(const AttentionBackward& problem, const Survey& survey,
+inline bool leaves_threads_idle(const AttentionBackward& problem, const SequenceSizes& sizes,
                                 int threads) {
-  const int64_t heads = int64_t(problem.kv_heads * survey.cycles / survey.most_cycles + 0.5);
+  const int64_t heads = int64_t(problem.kv_heads * sizes.cycles / sizes.most_cycles + 0.5);
   return 4 * (round_up(heads, threads) - heads) > heads;
 }
 
 inline void run(Context& context, const AttentionBackward& problem) {
   check_sequences(problem);
-  clear_strays(problem);
+  clear_padding(problem);
   const int32_t kv_heads = problem.kv_heads;
   if (problem.sequences == 0 || kv_heads == 0) return;
-  const Survey survey(problem);
+  const SequenceSizes sizes(problem);
   const int32_t group = problem.group_size();
   const int32_t panels =
-      greater(1, lesser(BackwardBlock::kMaxPanels, ceil_div(survey.most_queries, kPanelQueries)));
+      greater(1, lesser(BackwardBlock::kMaxPanels, ceil_div(sizes.most_queries, kPanelQueries)));
   const int32_t block_queries = panels * kPanelQueries;
   // A step is one block of one query head, and a stage is the steps that one item takes.
   const auto steps_of = [=](int32_t queries) {
     return int64_t(ceil_div(queries, block_queries)) * group;
   };
   const bool pipelined =
-      steps_of(survey.most_queries) > 1 && leaves_threads_idle(problem, survey, context.threads());
+      steps_of(sizes.most_queries) > 1 && leaves_threads_idle(problem, sizes, context.threads());
   const ItemList items(context, problem, [&](const Band& band) {
     return kv_heads * (pipelined ? greater<int64_t>(steps_of(band.queries), 1) : 1);
   });
   const int64_t dims = int64_t(problem.heads) * (3 * problem.head_dim + 2 * problem.value_dim + 32);
-  const Team team(context, items.size(), survey.item_cycles(items.size(), dims));
+  const Team team(context, items.size(), sizes.item_cycles(items.size(), dims));
 
   // In a pipeline every key has sums of its own. Otherwise a thread reuses one head's worth.
-  const int64_t summed_keys = pipelined ? int64_t(problem.batch) * problem.keys : survey.most_keys;
+  const int64_t summed_keys = pipelined ? int64_t(problem.batch) * problem.keys : sizes.most_keys;
   BiasGradient d_bias(problem.d_bias);
   const TableGradients d_tables(context, problem);
-  Carver block_size, sums_size;
+  BumpAllocator block_size, sums_size;
   BackwardBlock{problem, panels, d_bias, d_tables, block_size};
-  KeyGradients::carve(problem, summed_keys, sums_size);
+  KeyGradients::allocate(problem, summed_keys, sums_size);
   const Scratch<float> buffers(context, block_size.used(), team.size());
   const Scratch<float> sums(context, sums_size.used(), pipelined ? kv_heads : team.size());
   const int64_t turns = pipelined ? items.size() : 0;
@@ -258,11 +259,11 @@ inline void run(Context& context, const AttentionBackward& problem) {
     const Head key_head{problem, sequence, int32_t(index % kv_heads)};
     const int64_t stage = index / kv_heads, stages = count / kv_heads;
     const int64_t stage_steps = steps_of(sequence.band.queries) / stages;
-    Carver own_buffers(buffers.get(member)),
+    BumpAllocator own_buffers(buffers.get(member)),
         own_sums(sums.get(pipelined ? key_head.index : member));
     BackwardBlock block(problem, panels, d_bias, d_tables, own_buffers);
     const KeyGradients gradients =
-        KeyGradients::carve(problem, summed_keys, own_sums)
+        KeyGradients::allocate(problem, summed_keys, own_sums)
             .from(pipelined ? int64_t(sequence.entry) * problem.keys + sequence.first_key : 0);
     const Turn turn{stage > 0 ? progress.get() + number - kv_heads : nullptr,
                     pipelined ? progress.get() + number : nullptr};

@@ -26,14 +26,14 @@ inline void run(Context& context, const ClassifyBlocks& problem) {
                        lesser(table.block_keys, problem.keys);
 
   FaultRecord faults;
-  Carver measure;
+  BumpAllocator measure;
   Interpreter{&expression, measure, &faults};
   const Team team(context, table.count(), area / kLanes * expression.step_count);
   const Scratch<float> scratch(context, measure.used(), team.size());
   team.for_each([&](int64_t index, int member) {
     const auto [sequence, head, queries, keys] = table.block(problem, index);
-    Carver carver(scratch.get(member));
-    const Interpreter mask(&expression, carver, &faults);
+    BumpAllocator memory(scratch.get(member));
+    const Interpreter mask(&expression, memory, &faults);
     int64_t visible = 0;
     for (int32_t down = 0; down < ceil_div(queries.size(), kPanelQueries); ++down) {
       for (int32_t along = 0; along < ceil_div(keys.size(), kTileKeys); ++along) {

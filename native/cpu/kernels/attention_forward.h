@@ -11,19 +11,20 @@ class ForwardBlock {
  public:
   static constexpr int32_t kMaxPanels = 8;  // As many as stay in a 512 KiB L2, at 64 dims.
 
-  ForwardBlock(const AttentionForward& problem, int32_t panels, FaultRecord& faults, Carver& carver)
+  ForwardBlock(const AttentionForward& problem, int32_t panels, FaultRecord& faults,
+               BumpAllocator& memory)
       : problem_(problem),
-        tile_(problem, carver),
-        scorer_(problem, carver, &faults),
-        dropout_(problem, carver),
-        scores_(carver.tile(kTileKeys, kPanelQueries)),
-        spare_(carver.tile(kPanelQueries, problem.value_dim)) {
+        tile_(problem, memory),
+        scorer_(problem, memory, &faults),
+        dropout_(problem, memory),
+        scores_(memory.tile(kTileKeys, kPanelQueries)),
+        spare_(memory.tile(kPanelQueries, problem.value_dim)) {
     for (int32_t index = 0; index < panels; ++index) {
       Panel& panel = panels_[index];
-      panel.carve(problem, carver);
-      panel.output = carver.tile(problem.value_dim, kPanelQueries);
-      panel.maximum = carver.line(kPanelQueries);
-      panel.total = carver.line(kPanelQueries);
+      panel.allocate(problem, memory);
+      panel.output = memory.tile(problem.value_dim, kPanelQueries);
+      panel.maximum = memory.line(kPanelQueries);
+      panel.total = memory.line(kPanelQueries);
     }
   }
 
@@ -38,8 +39,8 @@ class ForwardBlock {
     const Span tiles = Span{within.begin - keys.begin, within.end - keys.begin}.tiles(kTileKeys);
     for (int32_t tile = tiles.begin; tile < tiles.end; ++tile) {
       tile_.move_to(head, piece(within, keys.begin, kTileKeys, tile));
-      for_each_viewer(tile_, head, panels_, panels,
-                      [&](const Panel& panel) { attend(panel, head); });
+      for_each_attending_panel(tile_, head, panels_, panels,
+                               [&](const Panel& panel) { attend(panel, head); });
     }
     for (int32_t index = 0; index < panels; ++index) finish(panels_[index], head);
   }
@@ -153,19 +154,19 @@ class ForwardBlock {
 inline void run(Context& context, const AttentionForward& problem) {
   if (problem.dtype == DType::Float8) return attend_widened(context, problem, run);
   check_sequences(problem);
-  for_stray_queries(problem, [&](Span rows) {
+  for_padding_queries(problem, [&](Span rows) {
     for (int32_t head = 0; head < problem.heads; ++head) {
       clear_rows(problem.out, problem.dtype, 0, rows, head, problem.value_dim);
       for (int32_t query = rows.begin; query < rows.end; ++query)
         problem.store_lse(problem.row_index(0, head, query), Lse::none());
     }
   });
-  const Survey survey(problem);
-  if (problem.heads == 0 || survey.most_queries == 0) return;
+  const SequenceSizes sizes(problem);
+  if (problem.heads == 0 || sizes.most_queries == 0) return;
 
   // Blocks shrink until every thread has several. No query's result depends on their size.
   const int64_t heads = int64_t(problem.batch) * problem.heads;
-  int32_t panels = lesser(ForwardBlock::kMaxPanels, ceil_div(survey.most_queries, kPanelQueries));
+  int32_t panels = lesser(ForwardBlock::kMaxPanels, ceil_div(sizes.most_queries, kPanelQueries));
   while (panels > 1 &&
          heads * ceil_div(problem.queries, panels * kPanelQueries) < 4 * context.threads()) {
     panels /= 2;
@@ -176,11 +177,12 @@ inline void run(Context& context, const AttentionForward& problem) {
   });
   const int64_t dims = int64_t(problem.heads) * (problem.head_dim + problem.value_dim + 16);
 
-  const bool by_segment = context.batch_invariant && problem.query_segments && !problem.mods && !problem.dropout.state;
+  const bool by_segment =
+      context.batch_invariant && problem.query_segments && !problem.mods && !problem.dropout.state;
   FaultRecord faults;
-  Carver measure;
+  BumpAllocator measure;
   ForwardBlock{problem, panels, faults, measure};
-  const Team team(context, items.size(), survey.item_cycles(items.size(), dims));
+  const Team team(context, items.size(), sizes.item_cycles(items.size(), dims));
   const Scratch<float> scratch(context, measure.used(), team.size());
   team.for_each([&](int64_t number, int member) {
     const ItemList::Item item = items[number];
@@ -188,8 +190,8 @@ inline void run(Context& context, const AttentionForward& problem) {
     const Head head{problem, item.sequence, int32_t(item.index / blocks)};
     // Under a causal mask the last block is the longest, so it goes first.
     const int32_t block = int32_t(blocks - 1 - item.index % blocks);
-    Carver carver(scratch.get(member));
-    ForwardBlock worker(problem, panels, faults, carver);
+    BumpAllocator memory(scratch.get(member));
+    ForwardBlock worker(problem, panels, faults, memory);
     const Span queries = piece({0, item.sequence.band.queries}, 0, block_queries, block);
     if (by_segment) return worker.compute_segments(head, queries);
     worker.compute(head, queries, {0, item.sequence.band.keys});

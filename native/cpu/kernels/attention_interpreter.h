@@ -14,11 +14,11 @@ class Interpreter {
   static_assert(kTileKeys == kPanelQueries, "a line holds either");
 
   // With no `faults`, bad indices are only clamped, and int32 results go unchecked.
-  Interpreter(const Expression* expression, Carver& carver, FaultRecord* faults)
+  Interpreter(const Expression* expression, BumpAllocator& memory, FaultRecord* faults)
       : expression_(expression),
         faults_(faults),
-        lines_(carver.tile(expression ? expression->step_count : 0, kPanelQueries)),
-        spread_(carver.tile(expression ? kMaxTableRank : 0, kPanelQueries)) {}
+        lines_(memory.tile(expression ? expression->step_count : 0, kPanelQueries)),
+        spread_(memory.tile(expression ? kMaxTableRank : 0, kPanelQueries)) {}
 
   // Computes what does not vary with both the query and the key, up to step `last`.
   void start(const Head& head, Span queries, Span keys, int32_t last) const {

@@ -53,11 +53,11 @@ class TableGradients {
 
 class ModTile {
  public:
-  ModTile(const AttentionProblem& problem, Carver& carver, FaultRecord* faults)
+  ModTile(const AttentionProblem& problem, BumpAllocator& memory, FaultRecord* faults)
       : mods_(problem.mods),
-        mask_(mods_ ? &mods_->mask : nullptr, carver, nullptr),
-        score_(mods_ ? &mods_->score : nullptr, carver, faults),
-        unmodified_(carver.tile(mods_ ? kTileKeys : 0, kPanelQueries)) {}
+        mask_(mods_ ? &mods_->mask : nullptr, memory, nullptr),
+        score_(mods_ ? &mods_->score : nullptr, memory, faults),
+        unmodified_(memory.tile(mods_ ? kTileKeys : 0, kPanelQueries)) {}
 
   // Masking comes first, so that the score mod knows which scores count.
   void apply(Tile<float> scores, const Head& head, Span queries, Span keys) const {

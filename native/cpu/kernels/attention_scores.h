@@ -25,11 +25,11 @@ inline void multiply_elements(Tile<float> tile, Tile<float> factors, int32_t key
 
 class Scorer {
  public:
-  Scorer(const AttentionProblem& problem, Carver& carver, FaultRecord* faults = nullptr)
+  Scorer(const AttentionProblem& problem, BumpAllocator& memory, FaultRecord* faults = nullptr)
       : problem_(problem),
-        mods_(problem, carver, faults),
-        tanhs_(carver.tile(problem.softcap != 0 ? kTileKeys : 0, kPanelQueries)),
-        bias_(carver.tile(problem.bias.data ? kTileKeys : 0, kPanelQueries)) {}
+        mods_(problem, memory, faults),
+        tanhs_(memory.tile(problem.softcap != 0 ? kTileKeys : 0, kPanelQueries)),
+        bias_(memory.tile(problem.bias.data ? kTileKeys : 0, kPanelQueries)) {}
 
   // Fills `scores` with what enters the softmax: -infinity where a query does not see a key.
   void score(Tile<float> scores, const Head& head, const QueryPanel& panel, const KeyTile& tile,
@@ -122,8 +122,8 @@ class Scorer {
 // What dropout multiplies a tile's weights by: its scale where one is kept, or else 0.
 class DropoutTile {
  public:
-  DropoutTile(const AttentionProblem& problem, Carver& carver)
-      : factors_(carver.tile(problem.dropout.state ? kTileKeys : 0, kPanelQueries)) {}
+  DropoutTile(const AttentionProblem& problem, BumpAllocator& memory)
+      : factors_(memory.tile(problem.dropout.state ? kTileKeys : 0, kPanelQueries)) {}
 
   // The factors, from the first of `keys` on. They last until the next call.
   Tile<float> draw(const Head& head, Span queries, Span keys) const {

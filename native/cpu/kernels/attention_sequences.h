@@ -72,12 +72,12 @@ inline void check_sequences(const AttentionProblem& problem) {
 }
 
 // What scratch and teams are sized by.
-struct Survey {
+struct SequenceSizes {
   int32_t most_queries = 0, most_keys = 0;
   // Roughly what one product costs, per head and dim: over all sequences, and over the dearest.
   double cycles = 0, most_cycles = 0;
 
-  explicit Survey(const AttentionProblem& problem) {
+  explicit SequenceSizes(const AttentionProblem& problem) {
     for (int32_t index = 0; index < problem.sequences; ++index) {
       const Band band = problem.sequence(index).band;
       const int64_t seen = lesser<int64_t>(band.keys, int64_t(band.highest) - band.lowest + 1);
@@ -132,7 +132,7 @@ class ItemList {
 
 // Calls `visit(rows)` for the packed queries before the first sequence and after the last.
 template <class Visitor>
-void for_stray_queries(const AttentionProblem& problem, const Visitor& visit) {
+void for_padding_queries(const AttentionProblem& problem, const Visitor& visit) {
   if (!problem.query_offsets) return;
   if (problem.sequences == 0) return visit(Span{0, problem.queries});
   visit(Span{0, problem.query_offsets[0]});

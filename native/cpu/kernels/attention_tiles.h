@@ -16,9 +16,9 @@ namespace ft::cpu::FT_ISA {
 inline constexpr int32_t kTileKeys = 64, kPanelQueries = 64;
 
 // Hands out the parts of one thread's scratch. With no memory it only measures them.
-class Carver {
+class BumpAllocator {
  public:
-  explicit Carver(float* memory = nullptr) : memory_(memory) {}
+  explicit BumpAllocator(float* memory = nullptr) : memory_(memory) {}
 
   int64_t used() const { return used_; }
 
@@ -66,9 +66,9 @@ class KeyTile {
   Span span{};
   Segments segments{};
 
-  KeyTile(const AttentionProblem& problem, Carver& carver)
-      : keys_(carver.tile(kTileKeys, problem.head_dim)),
-        values_(carver.tile(kTileKeys, problem.value_dim)) {}
+  KeyTile(const AttentionProblem& problem, BumpAllocator& memory)
+      : keys_(memory.tile(kTileKeys, problem.head_dim)),
+        values_(memory.tile(kTileKeys, problem.value_dim)) {}
 
   // Reads no key yet, as the segments may show that none is wanted.
   void move_to(const Head& head, Span positions) {
@@ -128,8 +128,8 @@ struct QueryPanel {
   Segments segments;
   Tile<float> scaled_queries;  // [dim, query]
 
-  void carve(const AttentionProblem& problem, Carver& carver) {
-    scaled_queries = carver.tile(problem.head_dim, kPanelQueries);
+  void allocate(const AttentionProblem& problem, BumpAllocator& memory) {
+    scaled_queries = memory.tile(problem.head_dim, kPanelQueries);
   }
 
   void read(const Head& head, Span positions) {
@@ -156,8 +156,8 @@ struct QueryPanel {
 
 // Calls `visit(panel)` for each panel that may see `tile`, which is read only if there is one.
 template <class Panel, class Visitor>
-FT_INLINE void for_each_viewer(const KeyTile& tile, const Head& head, const Panel* panels,
-                               int32_t count, const Visitor& visit) {
+FT_INLINE void for_each_attending_panel(const KeyTile& tile, const Head& head, const Panel* panels,
+                                        int32_t count, const Visitor& visit) {
   bool is_read = false;
   for (int32_t index = 0; index < count; ++index) {
     if (!panels[index].may_see(head, tile)) continue;
@@ -174,8 +174,8 @@ FT_INLINE void for_each_viewer(const KeyTile& tile, const Head& head, const Pane
 struct PanelLse {
   float *rounded, *residual;
 
-  static PanelLse carve(Carver& carver) {
-    return {carver.line(kPanelQueries), carver.line(kPanelQueries)};
+  static PanelLse allocate(BumpAllocator& memory) {
+    return {memory.line(kPanelQueries), memory.line(kPanelQueries)};
   }
 
   // +infinity gives weights of 0, to spare lanes and to queries that see no key.

@@ -8,14 +8,14 @@ namespace ft::cpu::FT_ISA {
 // One thread's buffers, and the work on one panel.
 class WeightsBlock {
  public:
-  WeightsBlock(const AttentionWeights& problem, Carver& carver)
+  WeightsBlock(const AttentionWeights& problem, BumpAllocator& memory)
       : problem_(problem),
-        tile_(problem, carver),
-        scorer_(problem, carver),
-        dropout_(problem, carver),
-        weights_(carver.tile(kTileKeys, kPanelQueries)),
-        lse_(PanelLse::carve(carver)) {
-    panel_.carve(problem, carver);
+        tile_(problem, memory),
+        scorer_(problem, memory),
+        dropout_(problem, memory),
+        weights_(memory.tile(kTileKeys, kPanelQueries)),
+        lse_(PanelLse::allocate(memory)) {
+    panel_.allocate(problem, memory);
   }
 
   // `out` is the head's [query, key], and holds zeros.
@@ -65,7 +65,7 @@ inline void run(Context& context, const AttentionWeights& problem) {
   check_sequences(problem);
   const int64_t area = int64_t(problem.rows) * problem.columns;
   if (area == 0) return;
-  Carver measure;
+  BumpAllocator measure;
   WeightsBlock{problem, measure};
   const Team team(context, int64_t(problem.sequences) * problem.heads, area);
   const Scratch<float> scratch(context, measure.used(), team.size());
@@ -74,8 +74,8 @@ inline void run(Context& context, const AttentionWeights& problem) {
                     int32_t(item % problem.heads)};
     const Tile<float> out{problem.weights + item * area, problem.columns};
     fill(out.data, area, 0.f);
-    Carver carver(scratch.get(member));
-    WeightsBlock block(problem, carver);
+    BumpAllocator memory(scratch.get(member));
+    WeightsBlock block(problem, memory);
     const Span rows{0, lesser(head.sequence.band.queries, problem.rows)};
     for (int32_t panel = 0; panel < ceil_div(rows.end, kPanelQueries); ++panel) {
       block.compute(head, piece(rows, 0, kPanelQueries, panel), out);

@@ -193,7 +193,7 @@ void reduce_in(Context& context, const Reduce& reduce) {
 }
 
 // Short lines go faster side by side, which leaves the output's layout as it is.
-inline Reduce with_short_lines_abreast(Reduce reduce) {
+inline Reduce with_short_lines_in_lanes(Reduce reduce) {
   if (reduce.inner == 1 && reduce.length < kShortLine) {
     reduce.inner = reduce.outer;
     reduce.outer = 1;
@@ -204,7 +204,7 @@ inline Reduce with_short_lines_abreast(Reduce reduce) {
 
 inline void run(Context& context, const Reduce& given) {
   if (given.outer == 0 || given.inner == 0) return;
-  const Reduce reduce = with_short_lines_abreast(given);
+  const Reduce reduce = with_short_lines_in_lanes(given);
   is_floating(reduce.x.dtype) ? reduce_in<float>(context, reduce)
                               : reduce_in<int32_t>(context, reduce);
 }

@@ -60,7 +60,8 @@ void add_block(float* totals, Tile<float> x, const T* weight, int64_t pitch, int
   }
   for (; column < depth; ++column) {
     float across[kRows];
-    for (int row = 0; row < kRows; ++row) across[row] = convert<float>(weight[row * pitch + column]);
+    for (int row = 0; row < kRows; ++row)
+      across[row] = convert<float>(weight[row * pitch + column]);
     FT_UNROLL
     for (int i = 0; i < kChains * kTokens; ++i) {
       const int chain = i / kTokens, t = i % kTokens;
@@ -83,7 +84,8 @@ void multiply_rows(const Matmul& matmul, Tile<float> x, int64_t first, int64_t d
   const T* const weight = static_cast<const T*>(matmul.b.data) + row * pitch;
   float totals[kMostTokens * kRows];
   fill(totals, kMostTokens * kRows, -0.f);  // Which changes no sum, not even a sum of -0.
-  if (matmul.bias.data) read_block<float>({totals, kRows}, {advance(matmul.bias, row), 0, 1}, matmul.m, kRows);
+  if (matmul.bias.data)
+    read_block<float>({totals, kRows}, {advance(matmul.bias, row), 0, 1}, matmul.m, kRows);
   for (int64_t column = 0; column < matmul.k; column += depth) {
     kBlocks[matmul.m - 1](totals, x.from(0, column), weight + column, pitch,
                           lesser(depth, matmul.k - column), weight + (pitch + column) * kRows);

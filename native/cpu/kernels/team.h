@@ -1,4 +1,4 @@
-// How a kernel shares its work among threads.
+// What a kernel's threads share: its work, its scratch memory and its first fault.
 #pragma once
 
 #include "cpu/context.h"

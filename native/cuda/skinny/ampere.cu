@@ -19,9 +19,8 @@ constexpr int kPartialBytes = 14 << 10;
 int half_line_columns(DType codes) { return codes == DType::Int32 ? 128 : 64; }
 
 bool has_constant_weights(const gpu::Context& context, const Params& p) {
-  return std::all_of(p.products, p.products + p.count, [&](const auto& product) {
-    return context.is_constant(product.weight);
-  });
+  return std::all_of(p.products, p.products + p.count,
+                     [&](const auto& product) { return context.is_constant(product.weight); });
 }
 
 int32_t count_blocks(const Params& p) {
@@ -55,7 +54,8 @@ void launch(const gpu::Context& context, const gpu::SkinnyProducts& products) {
   const int warps = lesser(ceil_div(p.row_length, kLineBytes), knob("W", kMostWarps));
   const int row_bytes = warps * lesser(p.m, kTokens) * sizeof(float);
   p.held_rows = lesser(kPartialBytes / row_bytes / kRows * kRows, p.block_rows);
-  const size_t bytes = greater<size_t>(warps * kSlots * sizeof(Slot) + p.held_rows * row_bytes, knob("PAD", 0) << 10);
+  const size_t bytes = greater<size_t>(warps * kSlots * sizeof(Slot) + p.held_rows * row_bytes,
+                                       knob("PAD", 0) << 10);
   gpu::launch_early(context,
                     kSlots == 2   ? multiply_rows<Format, 2>
                     : kSlots == 3 ? multiply_rows<Format, 3>
@@ -78,7 +78,9 @@ namespace ft::gpu {
 
 bool vendor::has_kernel_for(const Context& context, const SkinnyProducts& p) {
   using namespace skinny;
-  if (context.capability < 80 || size_of(p.x.dtype) != 2 || p.row_bytes() % kHalfBytes != 0 || !knob("SKINNY", 1)) return false;
+  if (context.capability < 80 || size_of(p.x.dtype) != 2 || p.row_bytes() % kHalfBytes != 0 ||
+      !knob("SKINNY", 1))
+    return false;
   if (p.group == 0) return p.m <= kTokens;
   return p.m <= kMostPasses * kTokens &&
          (p.group == p.k || p.group % half_line_columns(p.codes) == 0);

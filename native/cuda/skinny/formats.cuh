@@ -34,7 +34,8 @@ FT_DEVICE uint32_t masked_or(uint32_t bits, uint32_t mask, uint32_t others) {
   return result;
 }
 
-// Each hex digit of `choices` picks a byte of a and b, or from 8 on fills a byte with that one's sign.
+// Each hex digit of `choices` picks a byte of a and b, or from 8 on fills a byte with that one's
+// sign.
 FT_DEVICE uint32_t permuted(uint32_t a, uint32_t b, uint32_t choices) {
   uint32_t result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(choices));

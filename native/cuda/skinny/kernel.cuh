@@ -71,7 +71,8 @@ class Loader {
       portable::unrolled<2, 2>([&](int i, int half) {
         const uint32_t row = lesser(row_ + quad() + 8 * i, end_row_ - 1);
         const char* const from = weight_ + byte_ + uint64_t(row) * pitch_ + half * kHalfBytes;
-        mma::AsyncCopies::copy(&slot[i][half][threadIdx.x % 32], from, byte_ + half * kHalfBytes < bytes_);
+        mma::AsyncCopies::copy(&slot[i][half][threadIdx.x % 32], from,
+                               byte_ + half * kHalfBytes < bytes_);
       });
       byte_ += byte_step();
       if (byte_ >= bytes_) byte_ = first_byte(), row_ += kRows;

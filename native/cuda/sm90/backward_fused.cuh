@@ -73,7 +73,7 @@ struct BackwardFused : BackwardOverKeys<T, Shape, Variant, DqExchange<T, Shape, 
             mma_async<Overwrite>(scores, keys, transposed(q));
             if constexpr (!kDefers) mma_async<Overwrite>(d_weights, values, transposed(d_out));
             auto visit = variant.template visit<Axis::Keys, kQueries>(
-                job, head, first_key, Base::stop_at(shared, stage, step));
+                job, head, first_key, Base::listed_at(shared, stage, step));
             const Patch patch{head, first_key, visit.tile * kQueries};
             finish<!kDefers>(scores);
             weights.modify(scores, variant, job, patch, visit, shared.statistics[stage], any_far);

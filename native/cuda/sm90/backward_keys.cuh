@@ -7,7 +7,7 @@
 
 #include "cuda/sm90/far_tiles.cuh"
 #include "cuda/sm90/weights.cuh"
-#include "gpu/attention/routes.h"
+#include "gpu/attention/tile_lists.h"
 
 namespace ft::sm90 {
 
@@ -55,8 +55,9 @@ struct BackwardOverKeys {
     RowStatistics<kQueries> statistics[Shape::kStages];
     WorkPipe<Job, Shape::kResidentStages> work;
     Pipe<Shape::kStages, Threads> queries;
-    // Of a route. The producer passes them on, which spares consumers a load from global memory.
-    gpu::Stop stops[Shape::kStages];
+    // Of a tile list. The producer passes them on, which spares consumers a load from global
+    // memory.
+    gpu::ListedTile listed_tiles[Shape::kStages];
 
     FT_DEVICE void init() {
       work.init(1, kConsumers);
@@ -93,7 +94,7 @@ struct BackwardOverKeys {
       shared.v[work.stage].load(params.v, keys, ready);
       each_query_tile(params, job, steps_of(params, job), [&](int head, int step) {
         const int tile = job.tile_at(step), stage = queries.acquire();
-        if constexpr (Variant::kGenerated) shared.stops[stage] = job.stop_at(step);
+        if constexpr (Variant::kGenerated) shared.listed_tiles[stage] = job.listed_at(step);
         const Box box = variant.template box<Axis::Queries>(job, head, tile * kQueries);
         Barrier& filled = queries.commit(2 * sizeof(shared.q[0]) + sizeof(shared.statistics[0]));
         shared.q[stage].load(params.q, box, filled);
@@ -109,9 +110,9 @@ struct BackwardOverKeys {
     return Variant::kGeneral || params.far_tiles.any();
   }
 
-  static FT_DEVICE auto stop_at(const Shared& shared, int stage, int step) {
+  static FT_DEVICE auto listed_at(const Shared& shared, int stage, int step) {
     if constexpr (Variant::kGenerated) {
-      return shared.stops[stage];
+      return shared.listed_tiles[stage];
     } else {
       return step;
     }

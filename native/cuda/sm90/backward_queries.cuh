@@ -99,7 +99,7 @@ struct BackwardOverQueries {
         const auto v = shared.v[values.acquire()].all();
         if constexpr (!kDefers) mma_async<Overwrite>(d_weights, d_out, transposed(v));
         auto visit = variant.template visit<Axis::Queries, kKeys>(job, job.head, first_query,
-                                                                  job.stop_at(step));
+                                                                  job.listed_at(step));
         finish<!kDefers>(scores);
         const Patch patch{job.head, first_query, visit.tile * kKeys};
         weights.modify(scores, variant, job, patch, visit, rows, any_far);

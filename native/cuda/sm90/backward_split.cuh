@@ -83,7 +83,7 @@ struct BackwardSplit
 
             mma_async<Overwrite>(product, resident, transposed(makes_dv ? q : d_out));
             auto visit = variant.template visit<Axis::Keys, kQueries>(
-                job, head, job.position, Base::stop_at(shared, stage, step));
+                job, head, job.position, Base::listed_at(shared, stage, step));
             const Patch patch{head, job.position, visit.tile * kQueries};
             finish(product);
             if (makes_dv) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/score.h"
-#include "cuda/sm90/variant.cuh"
+#include "cuda/sm90/plain_variant.cuh"
 
 namespace ft::sm90 {
 

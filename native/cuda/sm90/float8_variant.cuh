@@ -1,7 +1,7 @@
 // The plain variant, with scales for each sequence and key head. Forward only.
 #pragma once
 
-#include "cuda/sm90/variant.cuh"
+#include "cuda/sm90/plain_variant.cuh"
 
 namespace ft::sm90 {
 

@@ -27,7 +27,8 @@ struct Forward {
   // A job's share of its tile's keys, which the producer works out and posts beside it.
   struct alignas(16) Share {
     // Never empty, so that a job with no keys needs no path of its own. It takes the first tile,
-    // which is wholly masked, unless it is another share's. A spare share's `lse` disowns it.
+    // which is wholly masked, unless it is another share's. A spare share's `lse` gives it no
+    // weight.
     Span steps;
     int is_spare, result_entry;
   };
@@ -224,7 +225,7 @@ struct Forward {
 
     FT_DEVICE auto visit_at(int step) const {
       return variant_.template visit<Axis::Queries, kKeys>(job_, job_.head, first_query_,
-                                                           job_.stop_at(step));
+                                                           job_.listed_at(step));
     }
 
     // Prepares a visit under the products that `start` issues. A mod's goes first, since it

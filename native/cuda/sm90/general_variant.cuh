@@ -23,7 +23,7 @@ struct GeneralVariant {
 
     // Left in shared memory: registers are scarcer than loads here.
     FT_DEVICE const Job& for_warp() const { return *this; }
-    FT_DEVICE int stop_at(int step) const { return step; }
+    FT_DEVICE int listed_at(int step) const { return step; }
   };
 
   AttentionProblem p;
@@ -63,8 +63,8 @@ struct GeneralVariant {
   }
 
   template <Axis, int>
-  FT_DEVICE Visit visit(const Job&, int, int, int stop) const {
-    return {stop};
+  FT_DEVICE Visit visit(const Job&, int, int, int listed) const {
+    return {listed};
   }
 
   template <Axis kAxis>

@@ -15,22 +15,22 @@
 
 namespace ft::sm90 {
 
-// `streamed` is the bytes that pass by the jobs of `sharing` heads. Even work needs no cohorts:
+// `streamed` is the bytes that pass by the jobs of `sharing` heads. Even work needs no sections:
 // taking one head at a time reuses L2 best.
 template <class Variant>
 Schedule make_schedule(const gpu::Context& context, const Variant& variant, int heads,
                        int64_t streamed, int sharing, bool last_first, int shares = 1) {
   const int64_t all_heads = int64_t(shares) * variant.batch * heads;
   require(all_heads * variant.tiles <= INT32_MAX, "fewer than 2^31 attention tiles");
-  const int64_t cohort =
+  const int64_t section =
       variant.uneven()
-          ? std::min(std::max<int64_t>(gpu::kCohortBytes * shares / streamed, 1) * sharing,
+          ? std::min(std::max<int64_t>(gpu::kSectionBytes * shares / streamed, 1) * sharing,
                      all_heads)
           : 1;
-  return {context.work_counter,         uint32_t(all_heads * variant.tiles),
-          uint32_t(variant.batch),      uint32_t(heads),
-          uint32_t(variant.tiles),      uint32_t(cohort),
-          uint32_t(all_heads % cohort), last_first && variant.uneven()};
+  return {context.work_counter,          uint32_t(all_heads * variant.tiles),
+          uint32_t(variant.batch),       uint32_t(heads),
+          uint32_t(variant.tiles),       uint32_t(section),
+          uint32_t(all_heads % section), last_first && variant.uneven()};
 }
 
 // Under a causal mask the last queries see the most keys. A block mask can make rows so short that

@@ -1,6 +1,6 @@
 // The variant of generated kernels. `Mods` is the struct that lib/attention/mods/source.ts writes.
-// It says at compile time which options are on, and a route says which masks each tile needs, so a
-// tile that a mask mod leaves full costs what a plain one does.
+// It says at compile time which options are on, and a tile list says which masks each tile needs,
+// so a tile that a mask mod leaves full costs what a plain one does.
 #pragma once
 
 #include "cuda/sm90/general_variant.cuh"
@@ -90,7 +90,7 @@ struct ModVisit {
   using Reader = Conditional<Mods::kForward, PinnedReader, gpu::FreeReader>;
 
   int tile;
-  gpu::Stop stop;
+  gpu::ListedTile listed;
   Hoisted<typename Mods::Score, Reader, kDown, kColumns> score;
   Hoisted<typename Mods::Mask, Reader, kDown, kColumns> mask;
   // These take registers only where a table's gradient depends on them.
@@ -103,7 +103,7 @@ struct ModVariant : GeneralVariant {
   using Slope = typename Mods::Element;
   static constexpr bool kGenerated = true, kDrops = Mods::kDrops, kHasSlopes = Score::kHasSlope;
 
-  struct Job : gpu::RoutedTile {
+  struct Job : gpu::SparseTile {
     int head;
 
     FT_DEVICE const Job& for_warp() const { return *this; }
@@ -113,7 +113,7 @@ struct ModVariant : GeneralVariant {
 
   ModVariant(const gpu::Context& context, const AttentionProblem& problem, Tiling tiling)
       : GeneralVariant(problem, gpu::bare_plan(problem, tiling.axis, tiling.length)) {
-    using Options = gpu::RouteOptions;
+    using Options = gpu::TileListOptions;
     const bool of_keys = tiling.axis == Axis::Keys;
     arguments = gpu::mod_arguments(
         context, problem,
@@ -122,11 +122,11 @@ struct ModVariant : GeneralVariant {
   }
 
   FT_DEVICE bool has_work(Ticket ticket) const {
-    return arguments.routes.at(ticket.tile, ticket.head).sequence.index >= 0;
+    return arguments.tile_lists.at(ticket.tile, ticket.head).sequence.index >= 0;
   }
 
   FT_DEVICE Job job(Ticket ticket) const {
-    return {arguments.routes.at(ticket.tile, ticket.head), ticket.head};
+    return {arguments.tile_lists.at(ticket.tile, ticket.head), ticket.head};
   }
 
   template <Axis, int, int kOtherLength>
@@ -136,11 +136,11 @@ struct ModVariant : GeneralVariant {
 
   template <Axis kDown, int kColumns>
   FT_DEVICE ModVisit<Mods, kDown, kColumns> visit(const Job& job, int head, int first_row,
-                                                  gpu::Stop given) const {
-    const gpu::Stop stop{warp_uniform(given.bits)};
-    const Patch patch{head, first_row, stop.tile() * kColumns};
-    return {stop.tile(),
-            stop,
+                                                  gpu::ListedTile given) const {
+    const gpu::ListedTile listed{warp_uniform(given.bits)};
+    const Patch patch{head, first_row, listed.tile() * kColumns};
+    return {listed.tile(),
+            listed,
             {arguments.score, job.sequence, patch},
             {arguments.mask, job.sequence, patch}};
   }
@@ -163,10 +163,10 @@ struct ModVariant : GeneralVariant {
   FT_DEVICE void modify(Accumulator<kColumns>& scores, Fragments<Slope, kColumns>& slopes,
                         const Job& job, Patch patch, ModVisit<Mods, kDown, kColumns>& visit) const {
     constexpr bool kMasksFirst = kHasSlopes || (Mods::kForward && Score::kFaultsByScore);
-    using gpu::Stop;
+    using gpu::ListedTile;
     // A full tile then takes one branch, and not one for each pass that it skips.
     if (!Score::kExists && factor == 1.f &&
-        !visit.stop.needs(Stop::Mask | Stop::Bounds | Stop::Segments))
+        !visit.listed.needs(ListedTile::Mask | ListedTile::Bounds | ListedTile::Segments))
       return;
     if constexpr (kMasksFirst) hide(scores, job, patch, visit);
     if constexpr (Score::kExists) {
@@ -181,7 +181,7 @@ struct ModVariant : GeneralVariant {
         wide_slopes.values[i] = modified.slope;
       });
       narrow(slopes, wide_slopes);
-      if (Mods::kForward && job.stop_count > 0) visit.score.mod.report_faults(arguments.fault);
+      if (Mods::kForward && job.listed_count > 0) visit.score.mod.report_faults(arguments.fault);
     } else if (factor != 1.f) {
       scores.each([&](float& score, int, int) { score *= factor; });
     }
@@ -205,13 +205,13 @@ struct ModVariant : GeneralVariant {
                       ModVisit<Mods, kDown, kColumns>& visit) const {
     using Mask = typename Mods::Mask;
     const Band& band = job.sequence.band;
-    if (Mask::kExists && visit.stop.needs(gpu::Stop::Mask)) {
+    if (Mask::kExists && visit.listed.needs(gpu::ListedTile::Mask)) {
       Mask::kDivides&& visit.mask.mod.shifts ? apply_mask<true>(scores, visit.mask)
                                              : apply_mask<false>(scores, visit.mask);
     }
-    if (Mods::kSegments && visit.stop.needs(gpu::Stop::Segments))
+    if (Mods::kSegments && visit.listed.needs(gpu::ListedTile::Segments))
       apply_segments<kDown>(scores, job.sequence, opaque(patch));
-    if (!visit.stop.needs(gpu::Stop::Bounds)) return;
+    if (!visit.listed.needs(gpu::ListedTile::Bounds)) return;
     apply_band<kDown>(scores, band, patch);
     // Queries past the end are never stored, but a mod would index its tables by them.
     if constexpr (kDown == Axis::Queries && (Score::kFaultsByScore || Score::kPartials > 0)) {

@@ -13,14 +13,14 @@ struct Ticket {
   int share = 0;  // Of the tile's keys, in the forward pass.
 };
 
-// The order of work. Heads come in cohorts whose streamed tensors fit L2 together. Within a cohort
-// the longest tiles of all its heads go first, which leaves short ones to even out the end.
+// The order of work. Heads come in sections whose streamed tensors fit L2 together. Within a
+// section the longest tiles of all its heads go first, which leaves short ones to even out the end.
 struct Schedule {
   uint32_t* counter;
   uint32_t total;  // shares * batch * heads * tiles
   uint32_t batch;
-  uint32_t heads, tiles;          // Of one batch entry; of one head.
-  uint32_t cohort, first_cohort;  // In heads. The odd one goes first, where it costs no balance.
+  uint32_t heads, tiles;            // Of one batch entry; of one head.
+  uint32_t section, first_section;  // In heads. The odd one goes first, where it costs no balance.
   bool last_first;
 
   // There is one claim for each tile, so the last claim of a launch wraps the counter back to 0.
@@ -28,9 +28,9 @@ struct Schedule {
 
   FT_DEVICE Ticket locate(uint32_t index) const {
     const uint32_t slot = index / tiles;
-    const bool opening = slot < first_cohort;
-    const uint32_t size = opening ? first_cohort : cohort;
-    const uint32_t base = opening ? 0 : slot - (slot - first_cohort) % cohort;
+    const bool opening = slot < first_section;
+    const uint32_t size = opening ? first_section : section;
+    const uint32_t base = opening ? 0 : slot - (slot - first_section) % section;
     const uint32_t within = index - base * tiles;
     const uint32_t head = base + within % size, rank = within / size;
     const uint32_t entry = head / heads, tile = last_first ? tiles - 1 - rank : rank;

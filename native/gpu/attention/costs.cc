@@ -22,7 +22,7 @@ Band typical_band(const AttentionProblem& p) {
 // A pass's jobs. Their lengths, in steps, are taken to be spread evenly around the mean.
 struct Jobs {
   double count, longest, mean;
-  double cohorts;  // They come in so many, each longest first.
+  double sections;  // They come in so many, each longest first.
 
   // One for each tile along `axis` of each of `heads`, which walks the other axis `walks` times.
   static Jobs of(const AttentionProblem& p, const Pace& pace, Axis axis, int heads, int walks,
@@ -39,22 +39,22 @@ struct Jobs {
     };
     const double first = steps(0), middle = steps(tiles / 2), last = steps(tiles - 1);
     return {double(p.sequences) * heads * tiles, std::max({first, middle, last}),
-            (first + 2 * middle + last) / 4, std::ceil(streamed_bytes / kCohortBytes)};
+            (first + 2 * middle + last) / 4, std::ceil(streamed_bytes / kSectionBytes)};
   }
 
   Jobs cut(int parts) const {
     return {count * parts, std::ceil(longest / parts) + kStepsAroundJob,
-            mean / parts + kStepsAroundJob, cohorts};
+            mean / parts + kStepsAroundJob, sections};
   }
 
-  // What all jobs have in common runs in whole waves. The rest evens out, unless the last cohort's
-  // longest job outlasts that cohort's other work.
+  // What all jobs have in common runs in whole waves. The rest evens out, unless the last section's
+  // longest job outlasts that section's other work.
   double steps_on(int multiprocessors) const {
-    constexpr double kLateness = 0.8;  // Of that job's start. The cohort before covers the rest.
+    constexpr double kLateness = 0.8;  // Of that job's start. The section before covers the rest.
     const double waves = count / multiprocessors, shortest = std::max(2 * mean - longest, 0.);
     if (waves <= 1) return longest;
     const double even = std::ceil(waves) * shortest + waves * (mean - shortest);
-    const double overhang = cohorts > 1 ? std::max(longest - shortest - even / cohorts, 0.) : 0;
+    const double overhang = sections > 1 ? std::max(longest - shortest - even / sections, 0.) : 0;
     return std::max(longest, even + kLateness * overhang);
   }
 };

@@ -6,8 +6,8 @@
 
 namespace ft::gpu {
 
-// Of an L2 of 40 or 50 MB, what one cohort of heads may stream.
-inline constexpr int64_t kCohortBytes = 32 << 20;
+// Of an L2 of 40 or 50 MB, what one section of heads may stream.
+inline constexpr int64_t kSectionBytes = 32 << 20;
 
 // A kernel's tile of scores, and how fast it works through it.
 struct Pace {

@@ -34,7 +34,7 @@ enum class Axis { Queries, Keys };
 // problem.
 TilePlan plan_tiles(const Context& context, const AttentionProblem& problem, Axis axis, int length);
 
-// The same with no `tiles`, for a kernel that finds them in its routes.
+// The same with no `tiles`, for a kernel that finds them in its tile lists.
 TilePlan bare_plan(const AttentionProblem& problem, Axis axis, int length);
 
 }  // namespace ft::gpu

@@ -92,7 +92,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 template <class Chip>
 void launch_invariant(const gpu::Context& context, const AttentionForward& p) {
   with_element_and_dim(p, [&](auto element, auto dim) {
-    using Chosen = Shape<Chip, decltype(element), decltype(dim)::value, WarpsShare::Rows, InvariantVariant>;
+    using Chosen =
+        Shape<Chip, decltype(element), decltype(dim)::value, WarpsShare::Rows, InvariantVariant>;
     const int32_t row_tiles = count_row_tiles_of<Chip, Chosen>(p);
     const Plan<Chosen> plan{row_tiles, {1}, {}, should_evict_first(p, row_tiles), context.fault};
     gpu::launch(

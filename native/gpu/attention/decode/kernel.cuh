@@ -39,7 +39,8 @@ union SharedMemory {
 };
 
 template <class Shape>
-FT_DEVICE void attend_task(const AttentionForward& p, const Plan<Shape>& plan, const Task<Shape>& task) {
+FT_DEVICE void attend_task(const AttentionForward& p, const Plan<Shape>& plan,
+                           const Task<Shape>& task) {
   extern __shared__ __align__(128) uint4 memory[];
   auto& shared = *reinterpret_cast<SharedMemory<Shape>*>(memory);
 

@@ -36,10 +36,10 @@ void launch_splits(const gpu::Context& context, const AttentionForward& p, int32
   }
   const gpu::Grid grid{blocks, Shape::kThreads, sizeof(SharedMemory<Shape>)};
   if constexpr (Shape::Variant::kGenerated) {
-    // One route serves all of a sequence's queries, which are at most a block of them.
-    plan.arguments = gpu::mod_arguments(
-        context, p,
-        {gpu::Axis::Queries, kBlock, Shape::kKeys, p.group_size(), gpu::RouteOptions::ByPosition});
+    // One tile list serves all of a sequence's queries, which are at most a block of them.
+    plan.arguments = gpu::mod_arguments(context, p,
+                                        {gpu::Axis::Queries, kBlock, Shape::kKeys, p.group_size(),
+                                         gpu::TileListOptions::ByPosition});
     const GeneratedParams<Shape> params{p, plan};
     gpu::launch_generated(context, p, 0, grid, &params);
   } else {
@@ -47,7 +47,7 @@ void launch_splits(const gpu::Context& context, const AttentionForward& p, int32
   }
   if (splits == 1 || plan.last_blocks.count > 0) return;
   gpu::launch_early(context, combine_splits<Mma>, {panels, kCombineWarps * gpu::kWarpSize}, p,
-              plan.partials);
+                    plan.partials);
 }
 
 template <class Chip, class Shape>

@@ -1,5 +1,5 @@
-// The variant of generated decoding kernels. A task's keys count along its route, as if the tiles
-// on that lay side by side, so the splits share out only those.
+// The variant of generated decoding kernels. A task's keys count along its tile list, as if the
+// tiles on that lay side by side, so the splits share out only those.
 #pragma once
 
 #include "gpu/attention/decode/task.cuh"
@@ -18,14 +18,14 @@ class ModVariant : public WholeTask {
 
   template <int kKeys>
   FT_DEVICE Span start(const Sequence& sequence, int32_t kv_head, Span) {
-    route_ = arguments_.routes.at(sequence.index, kv_head);
-    return {0, route_.stop_count * kKeys};
+    list_ = arguments_.tile_lists.at(sequence.index, kv_head);
+    return {0, list_.listed_count * kKeys};
   }
 
   template <int kKeys>
   FT_DEVICE Span keys_at(Span ahead) const {
     if (ahead.empty()) return {0, 0};
-    return {route_.tile_at(ahead.begin / kKeys) * kKeys, route_.sequence.band.keys};
+    return {list_.tile_at(ahead.begin / kKeys) * kKeys, list_.sequence.band.keys};
   }
 
   // A lane's rows differ in their heads. Reading the keys takes far longer than masking every tile.
@@ -33,7 +33,7 @@ class ModVariant : public WholeTask {
   FT_DEVICE void modify(Accumulator<Mma, kBlock, kColumns>& scores, const Row* rows,
                         int32_t first_key) const {
     using gpu::Axis;
-    const Sequence& sequence = route_.sequence;
+    const Sequence& sequence = list_.sequence;
     const Band& band = sequence.band;
     unrolled<Mma::kLaneRows>([&](int i) {
       typename Mods::Mask mask(arguments_.mask, sequence, rows[i].head);
@@ -55,7 +55,7 @@ class ModVariant : public WholeTask {
 
  private:
   const Arguments& arguments_;
-  gpu::RoutedTile route_;
+  gpu::SparseTile list_;
 };
 
 }  // namespace ft::portable::decoding

@@ -106,7 +106,8 @@ struct Task {
   FT_DEVICE Row row(int index) const {
     const uint32_t member = first_member_ + index;
     const int32_t query = queries.begin + member / group_;
-    return {query, kv_head * group_ + int32_t(member % group_), query < queries.end && variant.has_query(query)};
+    return {query, kv_head * group_ + int32_t(member % group_),
+            query < queries.end && variant.has_query(query)};
   }
 
   // A row's position in the tensors. Packed queries never take the shape whose warps share keys.

@@ -4,7 +4,7 @@
 
 #include "common/fault.h"
 #include "common/mods.h"
-#include "gpu/attention/routes.h"
+#include "gpu/attention/tile_lists.h"
 
 namespace ft::gpu {
 
@@ -12,13 +12,13 @@ struct Grid;
 enum class Start;
 
 struct ModArguments {
-  Routes routes;
+  TileLists tile_lists;
   Fault* fault;
   Captures score, mask;
 };
 
 ModArguments mod_arguments(const Context& context, const AttentionProblem& problem,
-                           const RouteOptions& options);
+                           const TileListOptions& options);
 
 // Launches the `which`th of the kernels that the problem's mods name. It takes `params` alone.
 void launch_generated(const Context& context, const AttentionProblem& problem, int which,

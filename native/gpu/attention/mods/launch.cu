@@ -15,8 +15,8 @@ __global__ void round_sums(const ExactSum* sums, float* gradient, int64_t count)
 }  // namespace
 
 ModArguments mod_arguments(const Context& context, const AttentionProblem& problem,
-                           const RouteOptions& options) {
-  return {route_tiles(context, problem, options), context.fault, problem.mods->score.captures,
+                           const TileListOptions& options) {
+  return {list_tiles(context, problem, options), context.fault, problem.mods->score.captures,
           problem.mods->mask.captures};
 }
 

@@ -28,10 +28,11 @@ gpu::TilePlan plan_for(const gpu::Context& context, const AttentionProblem& p, g
   return Variant::kGenerated ? bare_plan(p, axis, length) : plan_tiles(context, p, axis, length);
 }
 
-// Completes `params`, if the variant is a generated one, with the routes that `options` describe.
+// Completes `params`, if the variant is a generated one, with the tile lists that `options`
+// describe.
 template <class Pass, class Variant, size_t kSharedBudget>
 void launch_pass(const gpu::Context& context, typename Pass::Params params,
-                 const gpu::RouteOptions& options) {
+                 const gpu::TileListOptions& options) {
   constexpr size_t kBytes = sizeof(typename Pass::Shared);
   static_assert(kBytes <= kSharedBudget, "the shape fits the chip's shared memory");
   const gpu::Grid grid{params.schedule.blocks(), Pass::kThreads, kBytes};
@@ -58,7 +59,7 @@ void launch(const gpu::Context& context, const AttentionForward& whole) {
                           p.heads * p.shares.count};
   launch_pass<Forward<Mma, Shape, Variant>, Variant, kSharedBudget>(
       context, {p, schedule},
-      {gpu::Axis::Queries, Shape::kQueries, Shape::kKeys, 1, gpu::RouteOptions::LongestLast});
+      {gpu::Axis::Queries, Shape::kQueries, Shape::kKeys, 1, gpu::TileListOptions::LongestLast});
   split.merge();
 }
 
@@ -79,7 +80,7 @@ void launch(const gpu::Context& context, const AttentionBackward& whole) {
   gpu::launch(context, fill_softmax_d<typename Mma::Element>, edges, p, queries.tiles);
   sums.data = gpu::take_zeros<float>(context, p.heads * sums.strips * kBlock * sums.dims);
   const auto order =
-      p.deterministic ? gpu::RouteOptions::ByPosition : gpu::RouteOptions::LongestFirst;
+      p.deterministic ? gpu::TileListOptions::ByPosition : gpu::TileListOptions::LongestFirst;
   launch_pass<Backward<Mma, Shape, Variant>, Variant, kSharedBudget>(
       context, {p, schedule, sums, turns},
       {gpu::Axis::Keys, Shape::kKeys, Shape::kQueries, p.group_size(), order});

@@ -30,25 +30,25 @@ template <class Mma, class Mods>
 class ModVariant : public GeneralVariant<Mma> {
  public:
   using Block = typename Mma::Block;
-  using Tile = gpu::RoutedTile;
+  using Tile = gpu::SparseTile;
   using Arguments = gpu::ModArguments;
   static constexpr bool kGenerated = true;
 
   static FT_DEVICE const Tile& tile(const Arguments& arguments, const gpu::TilePlan&, int place,
                                     int head) {
-    return arguments.routes.at(place, head);
+    return arguments.tile_lists.at(place, head);
   }
 
   FT_DEVICE ModVariant(const AttentionProblem& problem, const Arguments& arguments,
                        const Tile& tile, gpu::Axis axis, int head)
-      : GeneralVariant<Mma>(problem, {}, tile, axis, head), arguments_(arguments), route_(tile) {}
+      : GeneralVariant<Mma>(problem, {}, tile, axis, head), arguments_(arguments), list_(tile) {}
 
   template <class Scores>
   FT_DEVICE void scale_and_mask(Scores& scores, Corner tile, int step) const {
     scores.scale(this->p_.scale);
-    mask_band(scores, route_.sequence.band, tile);
+    mask_band(scores, list_.sequence.band, tile);
     if constexpr (Mods::kSegments) this->mask_segments(scores, tile);
-    if (!Mods::Mask::kExists || !route_.stop_at(step).needs(gpu::Stop::Mask)) return;
+    if (!Mods::Mask::kExists || !list_.listed_at(step).needs(gpu::ListedTile::Mask)) return;
     scores.each_block([&](Block& block, int row, int column) {
       auto mask = hoisted<typename Mods::Mask>(arguments_.mask, tile.moved(row, column));
       each_value<Mma>([&](int i, int j) {
@@ -64,7 +64,7 @@ class ModVariant : public GeneralVariant<Mma> {
       auto score = hoisted<Score>(arguments_.score, corner);
       each_value<Mma>([&](int i, int j) {
         const bool is_visible =
-            scores.at[i][j] != -kInfinity && score.queries[i].index < route_.sequence.band.queries;
+            scores.at[i][j] != -kInfinity && score.queries[i].index < list_.sequence.band.queries;
         const gpu::Modified modified = gpu::modify_visible(
             score.mod, score.queries[i], score.keys[j], scores.at[i][j], is_visible);
         scores.at[i][j] = modified.score;
@@ -94,11 +94,11 @@ class ModVariant : public GeneralVariant<Mma> {
 
   template <class Mod>
   FT_DEVICE Hoisted<Mma, Mod> hoisted(const Captures& captures, Corner corner) const {
-    return {captures, route_.sequence, this->head_, corner};
+    return {captures, list_.sequence, this->head_, corner};
   }
 
   const Arguments& arguments_;
-  const Tile& route_;
+  const Tile& list_;
 };
 
 }  // namespace ft::portable

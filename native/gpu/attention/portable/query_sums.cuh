@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/attention/portable/tiles.cuh"
-#include "gpu/attention/routes.h"
+#include "gpu/attention/tile_lists.h"
 
 namespace ft::portable {
 
@@ -57,10 +57,10 @@ struct Turns {
     }
   }
 
-  // Routes have gaps, so there each tile waits for the one before, whose progress then speaks for
-  // all the earlier ones. Each must end by awaiting and passing query tile 0.
+  // Tile lists have gaps, so there each tile waits for the one before, whose progress then speaks
+  // for all the earlier ones. Each must end by awaiting and passing query tile 0.
   template <int>
-  FT_DEVICE void await(const gpu::TilePlan& plan, const gpu::RoutedTile& own, int tile, int head,
+  FT_DEVICE void await(const gpu::TilePlan& plan, const gpu::SparseTile& own, int tile, int head,
                        int query_tile) const {
     if (threadIdx.x == 0 && tile > 0 && own.position > 0)
       await_mark(plan, tile - 1, head, query_tile);

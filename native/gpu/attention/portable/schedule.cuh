@@ -5,7 +5,7 @@
 
 namespace ft::portable {
 
-// Heads go in cohorts, small enough that what a cohort streams stays in L2. Within one, blocks go
+// Heads go in sections, small enough that what a section streams stays in L2. Within one, blocks go
 // tile by tile, so the long tiles of a causal mask start early for all of its heads.
 struct Schedule {
   static constexpr uint32_t kCohort = 4;

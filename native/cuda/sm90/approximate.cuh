@@ -6,7 +6,7 @@
 #include "common/scalar.h"
 #include "cuda/sm90/ptx.cuh"
 
-namespace ft::sm90::rough {
+namespace ft::sm90::approximate {
 
 using namespace scalar;
 
@@ -18,4 +18,4 @@ FT_DEVICE float sqrt(float x) { return sqrt_approx(x); }
 FT_DEVICE float tanh(float x) { return tanh_approx(x); }
 FT_DEVICE float sigmoid(float x) { return div(1.f, 1.f + exp(-x)); }
 
-}  // namespace ft::sm90::rough
+}  // namespace ft::sm90::approximate
