@@ -1,4 +1,4 @@
-// npm run bench:generate-cpu -- [MODEL] [--no-peers]
+// npm run bench:generate-cpu -- [MODEL] [--no-peers] [--tokens N]
 //
 // Times one stream of a published Llama on the CPU, beside llama.cpp on as many threads and with as
 // many bits to a weight. llama-quantize and llama-bench must be on the PATH.
@@ -13,7 +13,7 @@ import { writeGguf } from './gguf.mjs';
 import { table } from './report.mjs';
 import { median } from './timing.mjs';
 
-const [TOKENS, ROUNDS] = [128, 5];
+const ROUNDS = 5;
 /** llama.cpp's formats have 16, 8.5 and 4.5 bits to a weight. Ours are made to match. */
 const FORMATS = {
   BF16: undefined,
@@ -23,8 +23,9 @@ const FORMATS = {
 
 const { values: flags, positionals } = parseArgs({
   allowPositionals: true,
-  options: { 'no-peers': { type: 'boolean' } },
+  options: { 'no-peers': { type: 'boolean' }, tokens: { type: 'string', default: '128' } },
 });
+const tokens = Number(flags.tokens);
 const [name = 'HuggingFaceTB/SmolLM2-135M-Instruct'] = positionals;
 const { name: processor, processors: threads } = ft.deviceInfo('cpu');
 const load = () => loadModel(name, { device: 'cpu', dtype: 'bfloat16' });
@@ -37,8 +38,8 @@ async function ours(format) {
   const rates = [];
   for (let round = 0; round <= ROUNDS; round++) {
     const start = performance.now();
-    await engine.generate([1], { maxNewTokens: TOKENS, temperature: 0, stopTokens: [] });
-    rates.push((1000 * TOKENS) / (performance.now() - start));
+    await engine.generate([1], { maxNewTokens: tokens, temperature: 0, stopTokens: [] });
+    rates.push((1000 * tokens) / (performance.now() - start));
   }
   return median(rates.slice(1));
 }
@@ -49,7 +50,7 @@ function theirs(source, type) {
   const run = (command, ...args) => execFileSync(command, args, { stdio: 'pipe' });
   const kept = ['--token-embedding-type', 'bf16', '--output-tensor-type', 'bf16'];
   run('llama-quantize', '--pure', ...kept, source, file, type);
-  const sizes = ['-p', 0, '-n', TOKENS, '-r', ROUNDS, '-t', threads].map(String);
+  const sizes = ['-p', 0, '-n', tokens, '-r', ROUNDS, '-t', threads].map(String);
   return median(JSON.parse(run('llama-bench', '-m', file, ...sizes, '-o', 'json'))[0].samples_ts);
 }
 

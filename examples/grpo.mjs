@@ -9,6 +9,7 @@ const device = /** @type {ft.Device} */ (process.argv[2] ?? ft.bestDevice());
 const [DIGITS, GROUP, LENGTH, STEPS, UPDATES, CLIP] = [8, 8, 4, 20, 2, 0.2];
 
 ft.manualSeed(0);
+ft.setBatchInvariant(true); // So that the sampler's log-probabilities are the trainer's.
 const config = {
   model_type: 'llama',
   vocab_size: DIGITS,

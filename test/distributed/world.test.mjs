@@ -45,7 +45,7 @@ describe("a launcher's variables", () => {
       // Four GPUs, each of which is the CPU.
       const onCpu = ([name, member]) => [
         name,
-        typeof member !== 'function' || /^release|^set/.test(name)
+        typeof member !== 'function' || /^release|^setCollector/.test(name)
           ? member
           : (ordinal, ...rest) => (ordinals.add(ordinal), member(0, ...rest)),
       ];

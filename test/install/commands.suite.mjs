@@ -1,9 +1,9 @@
 // Runs the shell commands of the users' pages as they are written, beside the release's tarball.
-// They download a published model.
+// They download a published model, and NVIDIA's libraries.
 import assert from 'node:assert/strict';
-import { spawn } from 'node:child_process';
+import { spawn, spawnSync } from 'node:child_process';
 import { once } from 'node:events';
-import { cpSync, readdirSync, rmSync, writeFileSync } from 'node:fs';
+import { cpSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { basename, join } from 'node:path';
 import { freePort } from '../support/ports.mjs';
 import { ROOT } from '../support/process.mjs';
@@ -105,14 +105,76 @@ describe("the manual's commands", () => {
     assert.match(sh(`${blocksIn('tutorial.md')[0]}npx flashtrace info`), /cpu/);
   });
 
-  it('are all of them, but for those of a checkout and the download of CUDA libraries', () => {
-    const pages = readdirSync(join(ROOT, 'docs')).filter(
-      (name) => name.endsWith('.md') && !['architecture.md', 'performance.md'].includes(name),
-    );
+  for (const [i, tool] of ['pip', 'micromamba'].entries()) {
+    it(`fetch NVIDIA's libraries with ${tool}, in install.md`, () => {
+      const HOME = project.path(`${tool}-home`);
+      const line = blocksIn('install.md')[1].split('\n')[i];
+      ran.add(line);
+      // Only where the files go changes. The tool keeps its own settings and cache.
+      sh(line.replace('~', HOME));
+      const { libraries } = project.backend('cuda', { HOME });
+      for (const wanted of ['cuBLASLt', 'NVRTC']) {
+        const found = libraries.find(({ name }) => name === wanted);
+        assert.ok(found.path?.startsWith(HOME), JSON.stringify(found));
+      }
+      rmSync(HOME, { recursive: true });
+    });
+  }
+
+  /** `flags` come after the page's own, and cut the work down to what a CPU does in seconds. */
+  function inCheckout(line, flags = '') {
+    ran.add(line);
+    const command = `${line.replace(/#.*/, '')} ${flags}`.replace('tinyshakespeare.txt', 'LICENSE');
+    const { status, stdout, stderr } = spawnSync('sh', ['-c', command], {
+      cwd: ROOT,
+      encoding: 'utf8',
+    });
+    assert.equal(status, 0, stdout + stderr);
+    return stdout;
+  }
+
+  it('train in the checkout, in the README', () => {
+    const [start] = blocksIn(README)[2].split('\n');
+    assert.match(inCheckout(start), /^Validation loss \d/m);
+  });
+
+  it('measure, in performance.md', () => {
+    const sizes = {
+      vocab_size: 256,
+      hidden_size: 32,
+      intermediate_size: 32,
+      num_hidden_layers: 1,
+      num_attention_heads: 2,
+      num_key_value_heads: 1,
+      head_dim: 16,
+    };
+    const small = `--device cpu --sizes '${JSON.stringify(sizes)}'`;
+    const runs = {
+      'npm run bench': ['-- cpu --no-peers', /causal/],
+      'npm run bench:steps': ['-- tiny-call --device cpu --no-peers', /tiny-call \| [\d.]+ ms/],
+      'npm run bench:finetune': [`-- ${small} --no-peers --steps 1 --gigabytes 0.01`, /tokens\/s/],
+      'npm run bench:generate': [`-- 1B ${small} --tokens 3`, /int4 \| [\d.]+/],
+      'npm run bench:serve': [`-- ${small} --clients 2 --prompt 9 --answer 3`, /\| 2 \| \d+/],
+      'npm run bench:generate-cpu': ['-- --no-peers --tokens 2', /int4 \| [\d.]+/],
+      'npm start': ['--steps 2 --batch 2 --context 16', /^Validation loss \d/m],
+    };
+    for (const line of blocksIn('performance.md').flatMap((block) => block.trimEnd().split('\n'))) {
+      const [flags, expected] =
+        runs[Object.keys(runs).find((start) => `${line} `.startsWith(`${start} `))];
+      assert.match(inCheckout(line, flags), expected);
+    }
+  });
+
+  it('are all of them, with those that CI runs to get here', () => {
+    const pages = readdirSync(join(ROOT, 'docs')).filter((name) => name.endsWith('.md'));
     const lines = [README, ...pages].flatMap(blocksIn).flatMap((block) => block.split('\n'));
-    const others = /^(npm (start|test|run)|pip install|micromamba create)\b/;
+    const script = readFileSync(join(ROOT, '.ci/run'), 'utf8').replace(
+      /^.* suite test$/m,
+      'npm test',
+    );
+    const isInScript = (line) => script.split('\n').includes(line.replace(/ *#.*/, ''));
     assert.deepEqual(
-      lines.filter((line) => !ran.has(line) && !others.test(line)),
+      lines.filter((line) => !ran.has(line) && !isInScript(line)),
       [],
     );
   });

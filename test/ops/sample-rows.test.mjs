@@ -86,7 +86,7 @@ onEachDevice('sampleRows', (device) => {
 
   it('refuses bad settings by name', () => {
     for (const [settings, pattern] of [
-      [[], /settings must be an array of 1/],
+      [[], /byRow must be an array of 1/],
       [[{}], /uniform must be/],
       [[{ uniform: 0, topP: 2 }], /topP must be/],
     ])

@@ -5,13 +5,16 @@ const { canonical, runtimeOf } = createRequire(import.meta.url)('../../dist/back
 
 export const addonOf = (device) => runtimeOf(canonical(device)).addon;
 
-/** The names of the N-API calls that `fn` makes on a device's addon, in order. */
+/**
+ * The names of the N-API calls that `fn` makes on a device's addon, in order. `holdWeakly` is left out,
+ * since it asks the garbage collector and no device.
+ */
 export function addonCalls(device, fn) {
   const addon = addonOf(device);
   const originals = { ...addon };
   const calls = [];
   for (const [name, member] of Object.entries(originals)) {
-    if (typeof member === 'function')
+    if (typeof member === 'function' && name !== 'holdWeakly')
       addon[name] = (...args) => (calls.push(name), member(...args));
   }
   try {

@@ -137,6 +137,30 @@ export const DIFFERENTIABLE = {
   sumProducts: (m) => [{ x: m.float([2, 2, 3]), y: m.float([2, 3]), dims: [2], dtype: m.dtype }],
   dequantize: (m) =>
     ['int4', 'float8_e4m3'].map((weights) => ({ ...quantized(m, weights), dtype: m.dtype })),
+  rotatePairs: (m) => [
+    {
+      x: m.float([2, 3, 2, 5]),
+      cos: m.single([3, 2]),
+      sin: m.single([3, 2]),
+      layout: 'bshd',
+      interleaved: false,
+    },
+    {
+      x: m.float([3, 2, 4]),
+      cos: m.single([3, 2]),
+      sin: m.single([3, 2]),
+      layout: 'thd',
+      interleaved: true,
+      backwards: true,
+    },
+    {
+      x: m.float([2, 1, 3, 2]),
+      cos: m.single([2, 1, 1]),
+      sin: m.single([2, 1, 1]),
+      layout: 'bhsd',
+      interleaved: true,
+    },
+  ],
   quantizedLinear: (m) => [
     { x: m.float([2, 16]), ...quantized(m, 'int4'), bias: m.float([3]) },
     { x: m.float([16]), ...quantized(m, 'float8_e4m3') },
@@ -190,30 +214,6 @@ export const WITHOUT_DERIVATIVE = {
   ],
   cummaxIndices: (m) => [{ x: m.float([2, 3]), dim: 1 }],
   linspace: ({ device }) => [{ start: 1, end: 2, steps: 3, device }],
-  rotary: (m) => [
-    {
-      x: m.float([2, 3, 2, 5]),
-      cos: m.single([3, 2]),
-      sin: m.single([3, 2]),
-      layout: 'bshd',
-      interleaved: false,
-    },
-    {
-      x: m.float([3, 2, 4]),
-      cos: m.single([3, 2]),
-      sin: m.single([3, 2]),
-      layout: 'thd',
-      interleaved: true,
-      backwards: true,
-    },
-    {
-      x: m.float([2, 1, 3, 2]),
-      cos: m.single([2, 1, 1]),
-      sin: m.single([2, 1, 1]),
-      layout: 'bhsd',
-      interleaved: true,
-    },
-  ],
   sampleRows: (m) => [
     {
       logits: m.float([2, 7]),

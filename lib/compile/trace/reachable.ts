@@ -1,6 +1,5 @@
 // Which tensor handles JavaScript can still reach.
 import { addonFor } from '../../backend/addon';
-import type { Addon } from '../../backend/addon-types';
 import { awaitOptimiser, collect } from '../../backend/collector';
 import type { Storage } from '../../backend/storage';
 import { Tensor } from '../../core/tensor';
@@ -27,8 +26,6 @@ export function storagesIn(...queue: unknown[]): Set<Storage> | undefined {
   return found;
 }
 
-let holdWeakly: Addon['holdWeakly'] | undefined;
-
 /**
  * Empties `objects` and runs the collector. Gives those that something else reaches, with holes for the
  * others. A tensor among those is released as if it had been disposed of.
@@ -36,9 +33,7 @@ let holdWeakly: Addon['holdWeakly'] | undefined;
 export function reachableAmong<T extends object>(objects: T[], full: boolean): (T | undefined)[] {
   const storages = objects.map((object: Partial<Tensor>) => object.storage);
   const origins = objects.map((object: Partial<Tensor>) => object.origin);
-  // eslint-disable-next-line @typescript-eslint/unbound-method
-  holdWeakly ??= addonFor('cpu').holdWeakly;
-  const alive = holdWeakly(objects, () => {
+  const alive = addonFor('cpu').holdWeakly(objects, () => {
     (objects as unknown[]).fill(undefined);
     if (full) awaitOptimiser();
     collect(full);

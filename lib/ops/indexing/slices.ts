@@ -8,7 +8,7 @@ import { constantLike } from '../creation';
 import { timesAlpha, type AddOptions } from '../pointwise/binary';
 import { replaceWith } from '../pointwise/in-place';
 import { numbered } from '../sharding/labels';
-import { byDims, elementwise } from '../sharding/rules';
+import { byDims } from '../sharding/rules';
 import { registerBody } from '../shared/bodies';
 import { dimOf, expectLayout, indexOperand, operand } from '../shared/operands';
 import { gather, scatterSum } from './lookup';
@@ -53,19 +53,6 @@ function addSlices(name: string, slices: Slices, options: unknown): Tensor {
     const sums = scatterSum({ rows, indices: [list], shape: rows.shape.with(0, x.shape[dim]) });
     return x.add(sums.transpose(0, dim)).to(x.dtype);
   });
-}
-
-const checkedBelowOp = registerBody({
-  name: 'checkedBelow',
-  schema: { x: 'tensor', limit: 'size' },
-  meta: ({ x }) => ({ shape: x.shape, dtype: indexOperand('checkedBelow', 'x', x).dtype }),
-  sharding: elementwise,
-  body: ({ x, limit }, at) => checked(load(x, at), Math.min(limit, 2 ** 31 - 1)),
-});
-
-/** `x`, and a fault for any element that is not from 0 to below `limit`. */
-export function checkedBelow(x: Tensor, limit: number): Tensor {
-  return checkedBelowOp({ x, limit });
 }
 
 declare module '../../core/tensor' {

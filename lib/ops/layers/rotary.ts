@@ -41,7 +41,7 @@ function expectHeads(x: Tensor, layout: Layout): void {
 
 /** `cos` and `sin` have a row for each token. */
 const rotaryOp = register({
-  name: 'rotary',
+  name: 'rotatePairs',
   schema: {
     x: 'tensor',
     cos: 'tensor',

@@ -8,7 +8,7 @@ import { axis, countOf } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
 import { int, load } from '../../ir/trace';
 import { arange } from '../creation';
-import { checkedBelow } from '../indexing/slices';
+import { checkedBelow } from '../shared/bounds';
 import { searchsorted } from '../indexing/sorting';
 import { numbered } from '../sharding/labels';
 import { byDims } from '../sharding/rules';

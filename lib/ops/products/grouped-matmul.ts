@@ -1,7 +1,7 @@
 import { temporaries } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
 import { arange } from '../creation';
-import { checkedBelow } from '../indexing/slices';
+import { checkedBelow } from '../shared/bounds';
 import { searchsorted } from '../indexing/sorting';
 import { pad } from '../layout/padding';
 import { where } from '../pointwise/binary';

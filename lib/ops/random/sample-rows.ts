@@ -61,12 +61,12 @@ const sampleRowsOp = register({
  *   temperatures of each other, and so do all that are 256, or 32 temperatures, below the largest.
  * - A class with less than 2e-12 of the largest probability is never drawn.
  */
-export function sampleRows(logits: Tensor, settings: readonly RowSampling[]): Tensor {
+export function sampleRows(logits: Tensor, byRow: readonly RowSampling[]): Tensor {
   const [rows] = floatOperand(NAME, 'logits', logits).shape;
-  if (!Array.isArray(settings) || settings.length !== rows)
-    throw badArgument(NAME, 'settings', `an array of ${rows}, one for each row`, settings);
+  if (!Array.isArray(byRow) || byRow.length !== rows)
+    throw badArgument(NAME, 'byRow', `an array of ${rows}, with each row's settings`, byRow);
   const values = new Float32Array(rows * FIELDS);
-  for (const [row, given] of settings.entries()) {
+  for (const [row, given] of byRow.entries()) {
     const read = readOptions(NAME, given, SETTINGS);
     const { temperature = 1, topK = 0, topP = 1, minP = 0 } = read;
     const uniform = expect(NAME, 'uniform', read.uniform, SHARE);
