@@ -76,7 +76,8 @@ onEachDevice('the tensors that a body makes', (device) => {
       for (let i = 0; i < 150; i++) ft.scope(() => void step());
       return count;
     };
-    assert.equal(inChild(graphs, [device]), 1);
+    // On a GPU, a long graph is two programs: the head that is launched early, and the rest.
+    assert.equal(inChild(graphs, [device]), device === 'cpu' ? 1 : 2);
   });
 
   it('leave memory flat over 1,000 batches of changing shapes, none of which a trace holds', () => {

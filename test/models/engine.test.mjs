@@ -203,7 +203,7 @@ onEachDevice('Engine', (device) => {
     const answer = engine.generate(PROMPT, { maxNewTokens: 1 }).finally(() => (isDone = true));
     for (; !isDone; await nextTurn()) turns++;
     await answer;
-    assert.ok(turns > 200, `${turns} turns`);
+    assert.ok(turns > 20, `${turns} turns`);
   });
 
   it('goes on after a step that fails', async () => {

@@ -173,7 +173,7 @@ export function dequantize(
 
 /**
  * `linear` with a quantised weight, of which only the scales can learn. The CPU reads the codes directly, and so
- * does a GPU for up to 12 rows of `x`, or on NVIDIA's tensor cores 24. For more, a GPU makes a temporary copy in the dtype of `x`.
+ * does a GPU for up to 12 rows of `x`, or on NVIDIA's tensor cores 32. For more, a GPU makes a temporary copy in the dtype of `x`.
  */
 export function quantizedLinear(x: Tensor, weight: QuantizedWeight, bias?: Tensor | null): Tensor {
   return quantizedLinearOp({

@@ -1,19 +1,13 @@
 // Which skinny products the kernel takes, from sm_80 on, and its launch.
-#include <cstdlib>
-
 #include "cuda/skinny/kernel.cuh"
 
 namespace ft::skinny {
 namespace {
 
-int knob(const char* name, int usual) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : usual;
-}
-
 // A quantised weight is read once for each pass, mostly from L2. Past this, a copy of it in the
 // tokens' dtype is faster.
-constexpr int kMostPasses = 3;
+constexpr int kMostPasses = 4;
+// With this much for partial sums, a block fits the 99 KB of the smallest chips.
 constexpr int kPartialBytes = 14 << 10;
 
 int half_line_columns(DType codes) { return codes == DType::Int32 ? 128 : 64; }
@@ -29,9 +23,9 @@ int32_t count_blocks(const Params& p) {
   return blocks * p.passes;
 }
 
-// The fewest rows to a block that need no second block on any multiprocessor.
-void share_rows(Params& p, int multiprocessors) {
-  const int32_t places = greater(multiprocessors, 2 * p.count * p.passes);
+// The fewest rows to a block with which the GPU holds all blocks at once.
+void share_rows(Params& p, int32_t resident) {
+  const int32_t places = greater(resident, 2 * p.count * p.passes);
   int64_t rows = 0;
   for (int i = 0; i < p.count; ++i) rows += int64_t(p.products[i].n) * p.passes;
   p.block_rows = int32_t(round_up(ceil_div(rows, places), kRows));
@@ -41,27 +35,19 @@ void share_rows(Params& p, int multiprocessors) {
 template <class Format>
 void launch(const gpu::Context& context, const gpu::SkinnyProducts& products) {
   Params p{products};
-  p.admit = knob("ADMIT", 2);
   p.passes = ceil_div(p.m, kTokens);
   p.row_length = int32_t(p.row_bytes());
-  share_rows(p, context.multiprocessors * knob("B", 2));
+  share_rows(p, context.multiprocessors * kBlocksTogether);
   if constexpr (Format::kScaled) {
     p.groups = ceil_div(p.k, p.group);
     p.half_share = ceil_div(1 << 20, ceil_div(p.group, half_line_columns(p.codes)));
   }
-  p.has_constant_weights = knob("CONST", 1) && has_constant_weights(context, p);
-  const int kSlots = knob("S", 2);
-  const int warps = lesser(ceil_div(p.row_length, kLineBytes), knob("W", kMostWarps));
+  p.has_constant_weights = has_constant_weights(context, p);
+  const int warps = lesser(ceil_div(p.row_length, kLineBytes), kMostWarps);
   const int row_bytes = warps * lesser(p.m, kTokens) * sizeof(float);
   p.held_rows = lesser(kPartialBytes / row_bytes / kRows * kRows, p.block_rows);
-  const size_t bytes = greater<size_t>(warps * kSlots * sizeof(Slot) + p.held_rows * row_bytes,
-                                       knob("PAD", 0) << 10);
-  gpu::launch_early(context,
-                    kSlots == 2   ? multiply_rows<Format, 2>
-                    : kSlots == 3 ? multiply_rows<Format, 3>
-                    : kSlots == 4 ? multiply_rows<Format, 4>
-                                  : multiply_rows<Format, 6>,
-                    {count_blocks(p), warps * 32, bytes}, p);
+  const size_t bytes = warps * kSlots * sizeof(Slot) + p.held_rows * row_bytes;
+  gpu::launch_early(context, multiply_rows<Format>, {count_blocks(p), warps * 32, bytes}, p);
 }
 
 template <class T>
@@ -78,8 +64,7 @@ namespace ft::gpu {
 
 bool vendor::has_kernel_for(const Context& context, const SkinnyProducts& p) {
   using namespace skinny;
-  if (context.capability < 80 || size_of(p.x.dtype) != 2 || p.row_bytes() % kHalfBytes != 0 ||
-      !knob("SKINNY", 1))
+  if (context.capability < 80 || size_of(p.x.dtype) != 2 || p.row_bytes() % kHalfBytes != 0)
     return false;
   if (p.group == 0) return p.m <= kTokens;
   return p.m <= kMostPasses * kTokens &&

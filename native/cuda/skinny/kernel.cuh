@@ -13,7 +13,7 @@
 
 namespace ft::skinny {
 
-inline constexpr int kRows = 16, kTokens = 8, kMostWarps = 16;
+inline constexpr int kRows = 16, kTokens = 8, kMostWarps = 16, kSlots = 2, kBlocksTogether = 2;
 
 // A quad of lanes reads half a line at once, and that half must lie in one group. A row is a whole
 // number of halves.
@@ -30,7 +30,6 @@ struct Params : gpu::SkinnyProducts {
   int32_t groups;       // In a row.
   uint32_t half_share;  // What part of a group half a line is, in units of 2^-20 and rounded up.
   bool has_constant_weights;
-  int32_t admit;
 };
 
 // A block's rows and tokens.
@@ -50,7 +49,7 @@ struct Task {
 FT_DEVICE int quad() { return threadIdx.x % 32 / 4; }
 FT_DEVICE int member() { return threadIdx.x % 4; }
 
-// Where a lane's first chunk of a row is, and how far each of the others is from the last.
+// Where a lane's first line of a row starts for it, and how far apart its lines are.
 FT_DEVICE int first_byte() { return threadIdx.x / 32 * kLineBytes + member() * sizeof(Words); }
 FT_DEVICE int byte_step() { return blockDim.x / 32 * kLineBytes; }
 
@@ -103,7 +102,7 @@ FT_DEVICE void prefetch_scales(const Params& p, const Task& task) {
 using Sums = float[2][2];
 
 // Adds the line that starts, for this lane, at `byte` of the tile's rows. `x` is the quad's token.
-template <class Format, int kSlots>
+template <class Format>
 FT_DEVICE void add_line(Sums& sums, const Slot& slot, const Words* x, const Params& p,
                         const Task& task, int32_t first_row, int32_t byte) {
   constexpr int kUnits = Format::kUnits;
@@ -196,8 +195,8 @@ class Partials {
 };
 
 // Every warp has at least one line of each row.
-template <class Format, int kSlots>
-__global__ void __launch_bounds__(kMostWarps * 32, 2)
+template <class Format>
+__global__ void __launch_bounds__(kMostWarps * 32, kBlocksTogether)
     multiply_rows(const FT_GRID_CONSTANT Params p) {
   extern __shared__ __align__(128) uint4 memory[];
   Slot* const ring = reinterpret_cast<Slot*>(memory) + threadIdx.x / 32 * kSlots;
@@ -205,13 +204,12 @@ __global__ void __launch_bounds__(kMostWarps * 32, 2)
   const Partials partials(reinterpret_cast<Slot*>(memory) + blockDim.x / 32 * kSlots, p, task);
   Loader loader(p, task);
 
-  if (p.admit == 0) gpu::admit_next_kernel();
+  gpu::admit_next_kernel();
   if (!p.has_constant_weights) gpu::await_last_kernel();
   if constexpr (Format::kScaled) prefetch_scales(p, task);
 #pragma unroll 1
   for (int slot = 0; slot < kSlots; ++slot) loader.copy_next(ring[slot]);
   gpu::await_last_kernel();
-  if (p.admit == 1) gpu::admit_next_kernel();
 
   const auto* const x = reinterpret_cast<const Words*>(
       static_cast<const typename Format::Element*>(p.x.data) +
@@ -221,13 +219,12 @@ __global__ void __launch_bounds__(kMostWarps * 32, 2)
     Sums sums = {};
 #pragma unroll 1
     for (int32_t byte = first_byte(); byte < p.row_length; byte += byte_step()) {
-      add_line<Format, kSlots>(sums, ring[slot], x, p, task, row, byte);
+      add_line<Format>(sums, ring[slot], x, p, task, row, byte);
       loader.copy_next(ring[slot]);
       slot = slot + 1 < kSlots ? slot + 1 : 0;
     }
     partials.put(sums, held);
     held += kRows;
-    if (p.admit == 2 && row + kRows >= task.end_row) gpu::admit_next_kernel();
     if (held < p.held_rows && row + kRows < task.end_row) continue;
     partials.write_results(row + kRows - held);
     held = 0;
