@@ -9,9 +9,9 @@ let isHolding = false;
  * can answer meanwhile. It resolves to the result of `fn` once they have ended, and rejects if one
  * fails. A GPU's kernels never hold the event loop, and are queued as always.
  *
- * The tensors that `fn` uses, its temporaries too, keep their memory until then. Reading a value in
- * `fn` runs the kernels so far at once. Any other op on the CPU waits for these, and holds the event
- * loop while it does.
+ * The tensors that `fn` uses keep their memory until then, though a temporary that it frees leaves
+ * its memory to a later one of the same size. Reading a value in `fn` runs the kernels so far at once.
+ * Any other op on the CPU waits for these, and holds the event loop while it does.
  */
 export async function inBackground<T>(fn: () => T): Promise<T> {
   if (isHolding) return callSync('inBackground', fn);

@@ -90,12 +90,13 @@ class Addon {
   Napi::Value allocate(const Call& call) {
     Device& target = *device(call);
     const size_t count = size(call[2]);
-    return Napi::Number::New(
-        call.Env(), storages_.add(object(call[1]), target, {target.heap().allocate(count), count}));
+    const Storage storage{background_.allocate(target.heap(), count), count};
+    return Napi::Number::New(call.Env(), storages_.add(object(call[1]), target, storage));
   }
 
   Napi::Value release(const Call& call) {
-    storages_.remove(number(call[0]));
+    if (const auto storage = storages_.remove(number(call[0])))
+      background_.release(storage->block, storage->bytes);
     return {};
   }
 
@@ -225,7 +226,7 @@ class Addon {
       bindings[i].data = locate(held[i], places[2 * i + 1], bindings[i].bytes);
     }
     for (const auto& [i, owner] : fresh) {
-      held[i] = {target.heap().allocate(bindings[i].bytes), bindings[i].bytes};
+      held[i] = {background_.allocate(target.heap(), bindings[i].bytes), bindings[i].bytes};
       bindings[i].data = held[i].block.get();
     }
     background_.submit(

@@ -5,6 +5,7 @@
 // room.
 #pragma once
 
+#include <optional>
 #include <unordered_map>
 
 #include "binding/values.h"
@@ -21,7 +22,10 @@ class Owned {
     return next_id_++;
   }
 
-  void remove(double id) { entries_.erase(id); }
+  std::optional<Resource> remove(double id) {
+    auto entry = entries_.extract(id);
+    return entry ? std::optional(std::move(entry.mapped().resource)) : std::nullopt;
+  }
 
   // A copy, which stays whole whatever is collected meanwhile.
   Resource get(double id, const Device& device) const {

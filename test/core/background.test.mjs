@@ -56,6 +56,26 @@ describe('inBackground', () => {
     assert.equal(x.max().item(), 2);
   });
 
+  it('reuses the memory of temporaries, but not while one is being read', async () => {
+    const x = ft.ones([256, 256]);
+    const countUp = (from) =>
+      Array.from({ length: 50 }).reduce((y) => {
+        const next = y.add(1);
+        return (y.dispose(), next);
+      }, from.clone());
+    const before = ft.memoryStats().allocatedBytes;
+    ft.resetPeakMemoryStats();
+    const last = await ft.inBackground(() => countUp(x));
+    assert.ok(ft.memoryStats().peakBytes - before <= 2 * 4 * x.numel());
+    assert.deepEqual([last.min().item(), last.max().item()], [51, 51]);
+
+    const reads = await ft.inBackground(() =>
+      Array.from({ length: 20 }, (_, i) => ft.scope(() => [countUp(x.mul(i)).data()])[0]),
+    );
+    for (const [i, values] of (await Promise.all(reads)).entries())
+      assert.deepEqual(new Set(values), new Set([i + 50]));
+  });
+
   it('may be running when the process exits', () => {
     const exits = (ft) => {
       const x = ft.randn([512, 512]);

@@ -206,6 +206,26 @@ onEachDevice('Engine', (device) => {
     assert.ok(turns > 20, `${turns} turns`);
   });
 
+  it('lets the event loop turn while it embeds for several callers', async () => {
+    const encoder = await load('modernbert');
+    engine = new Engine(encoder, { tokenizer });
+    const texts = ['fox', 'the quick fox'];
+    const expected = [await engine.embed([texts[0]]), await engine.embed([texts[1]])];
+    const encode = encoder.encode.bind(encoder);
+    const square = ft.keep(ft.ones(Array(2).fill(device === 'cpu' ? 1024 : 8192), { device }));
+    const turns = [0];
+    encoder.encode = (...args) => {
+      turns.push(0);
+      return encode(...args).add(square.matmul(square).mean().mul(0));
+    };
+    let isDone = false;
+    const vectors = Promise.all(texts.map((text) => engine.embed([text])));
+    vectors.finally(() => (isDone = true));
+    for (; !isDone; await nextTurn()) turns[turns.length - 1]++;
+    assert.deepEqual(await vectors, expected);
+    assert.ok(turns.length === 3 && turns[1] > 20 && turns[2] > 20, `${turns} turns`);
+  });
+
   it('goes on after a step that fails', async () => {
     engine = new Engine(model, { overlapSteps: true, pageSize: 1 });
     const options = { maxNewTokens: 5, stopTokens: [] };

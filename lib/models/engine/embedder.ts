@@ -30,6 +30,7 @@ export class Embedder {
   readonly #pools: Pool[];
   readonly #normalises: boolean;
   readonly #lowers: boolean;
+  #lastBatch: Promise<unknown> = Promise.resolve();
 
   constructor(
     private readonly model: Encoder,
@@ -94,7 +95,7 @@ export class Embedder {
     for (let first = 0; first < rows.length; await nextTurn()) {
       signal?.throwIfAborted();
       const batch = rows.slice(first, (first += Math.ceil(BATCH_TOKENS / rows[first].ids.length)));
-      const values = await ft.scope(() => this.#pooled(batch.map(({ ids }) => ids)).data());
+      const values = await this.#inTurn(batch.map(({ ids }) => ids));
       const width = values.length / batch.length;
       batch.forEach(
         ({ index }, row) =>
@@ -116,6 +117,16 @@ export class Embedder {
     if (ids.length <= this.maxLength) return ids;
     const closing = this.tokenizer.encode('').slice(-1);
     return [...ids.slice(0, this.maxLength - closing.length), ...closing];
+  }
+
+  /** Batches take turns, since on the CPU one would hold the event loop while it waited for another. */
+  #inTurn(rows: readonly (readonly number[])[]): Promise<Float32Array> {
+    const pooled = (): ft.Tensor => ft.scope(() => this.#pooled(rows));
+    const run = async (): Promise<Float32Array> =>
+      (await (await ft.inBackground(pooled)).data()) as Float32Array;
+    const values = this.#lastBatch.then(() => ft.scope(run));
+    this.#lastBatch = values.catch(() => undefined);
+    return values;
   }
 
   /** The first row is the longest. */
