@@ -162,6 +162,9 @@ describe('a bad mod', () => {
     [thisLine(), 'scoreMod', (s, b, h, i) => [ids.at(i)].every(Boolean) && s, 'TRACING', /at is never used/],
     [thisLine(), 'maskMod', (b, h, i, j) => ids.at(i) === ids.at(j), 'TRACING', /compared by ===.*eq/],
     [thisLine(), 'maskMod', (b, h, i, j) => i.sub(j), 'INVALID_ARGUMENT', /must be a bool scalar/],
+    [thisLine(), 'maskMod', (i, j) => i.ge(j), 'INVALID_ARGUMENT', /Declare all of \(b, h, qIdx/],
+    [thisLine(), 'maskMod', (i, j) => ids.at(i).eq(ids.at(j)), 'INVALID_ARGUMENT', /eq relates/],
+    [thisLine(), 'scoreMod', (s, i, j) => s.add(j.sub(i)), 'INVALID_ARGUMENT', /\(score, b, h/],
     [thisLine(), 'scoreMod', (s) => void s.add(1), 'INVALID_ARGUMENT', /but got undefined/],
     [thisLine(), 'scoreMod', (s) => s.gt(0), 'INVALID_ARGUMENT', /not a bool/],
     [thisLine(), 'scoreMod', (s, b, h) => s.add(h.item()), 'TRACING', /item\(\) reads a value/],
@@ -185,6 +188,16 @@ describe('a bad mod', () => {
       assert.equal(ft.ones([2]).add(1).sum().item(), 4);
     });
   }
+
+  it('is not one that leaves out the positions, and uses b and h as they are meant', () => {
+    const slopes = ft.randn([q.shape[0] * q.shape[2]]);
+    const scaled = (s, b, h) => s.mul(slopes.at(b.mul(q.shape[2]).add(h)));
+    const attend = (scoreMod) => ft.attention(q, q, q, { scoreMod }).dataSync();
+    assert.deepEqual(
+      attend(scaled),
+      attend((s, b, h, i, j) => scaled(s, b, h).add(i.sub(j).mul(0))),
+    );
+  });
 
   it('is refused for what it captures', () => {
     const attend = (scoreMod) => () => ft.attention(q, q, q, { scoreMod });

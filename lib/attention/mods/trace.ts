@@ -7,7 +7,7 @@ import { mode } from '../../core/mode';
 import { captureSite, userLine, type Site } from '../../core/site';
 import { Tensor } from '../../core/tensor';
 import { LIMITS, stepsBehind, type Expression, type InputName, type Results } from './expression';
-import { Scalars, siteOf } from './scalars';
+import { Scalars, siteOf, type Call } from './scalars';
 
 /**
  * Returns a new score. `score` is a float32 scalar, after the scale, softcap, bias and ALiBi. The
@@ -99,6 +99,30 @@ function expectResult(kind: Kind, result: unknown, scalars: Scalars): Tensor {
   );
 }
 
+const RELATIONS = ['eq', 'ne', 'lt', 'le', 'gt', 'ge', 'sub'];
+
+/** A mod written as `(q, k) => …` gets `b` and `h`, and gives itself away by relating the two. */
+function expectNoMistakenPositions(
+  kind: Kind,
+  scalars: Scalars,
+  calls: readonly Call[],
+  args: readonly Tensor[],
+): void {
+  const [b, h] = args.slice(-4, -2).map((input) => scalars.stepOf(input));
+  const relation = calls.find(({ op, step }) => {
+    if (!RELATIONS.includes(op.name)) return false;
+    const { steps } = scalars.list;
+    const sides = steps[step].operands.map((operand) => stepsBehind(steps, [operand]));
+    const hasOnly = (one: number, other: number): boolean =>
+      sides.some((side) => side.has(one) && !side.has(other));
+    return hasOnly(b, h) && hasOnly(h, b);
+  });
+  if (!relation) return;
+  const parameters = `(${kind === 'scoreMod' ? 'score, ' : ''}b, h, qIdx, kvIdx)`;
+  const message = `${relation.op.name} relates the batch index to the head, and the mod has no parameters for the positions. Declare all of ${parameters}`;
+  throw locate(new FlashtraceError('INVALID_ARGUMENT', message), kind, siteOf(relation));
+}
+
 /** Calls a user's mod within a trace, with every check on it. */
 export function callMod<Args extends Tensor[]>(
   kind: Kind,
@@ -122,6 +146,7 @@ export function callMod<Args extends Tensor[]>(
     const last = calls.at(-1);
     throw locate(error as FlashtraceError, kind, last ? siteOf(last) : captureSite());
   }
+  if (mod.length === args.length - 2) expectNoMistakenPositions(kind, scalars, calls, args);
   const used = stepsBehind(scalars.list.steps, [scalars.stepOf(result)]);
   const unused = calls.findLast(
     ({ op, out, step }) => (out.dtype === 'bool' || op.name === 'gather') && !used.has(step),
