@@ -58,8 +58,8 @@ export function byDevice<T>(items: readonly T[], tensorOf: (item: T) => Tensor):
 }
 
 /**
- * The base class of optimizers. To write one, give this constructor the default of each setting,
- * and implement `update` and, if you need state, `createState`. The learning rate and all state
+ * The base class of optimizers. To write one, give this constructor the default of each setting
+ * and your caller's options, and implement `update` and, if you need state, `createState`. The learning rate and all state
  * live in device memory, so a compiled step reads them as it runs.
  *
  * A parameter group may have its own value for each setting, and `lr` and `masterWeights` are
@@ -79,17 +79,21 @@ export abstract class Optimizer<Settings extends object = object> {
   readonly #used = new Map<Tensor, { serial: number; version: number }>();
   #skip: Tensor | undefined;
 
-  /** `defaults` names every setting that a group may have, beside `lr` (0.001) and `masterWeights`. */
+  /**
+   * `defaults` names every setting that a group may have, beside `lr` (0.001) and `masterWeights`.
+   * `options` are your caller's values for them, among which any other name is an error.
+   */
   constructor(
     parameters: ParametersOrGroups<Settings & CommonSettings>,
     defaults: Settings & Partial<CommonSettings>,
+    options?: Partial<Settings & CommonSettings>,
   ) {
-    const where = new.target.name;
+    const where = this.#name;
     if (typeof this.update !== 'function') {
       const message = `${where} needs a method update(weight, grad, state, settings)`;
       throw new FlashtraceError('INVALID_ARGUMENT', message);
     }
-    const read = readDefaults(where, defaults ?? {}, new.target.kinds);
+    const read = readDefaults(where, defaults ?? {}, new.target.kinds, options);
     this.defaults = read.defaults as typeof this.defaults;
     const groups = readGroups(where, parameters, read.defaults, read.kinds);
     this.paramGroups = Object.freeze(groups) as typeof this.paramGroups;
@@ -123,12 +127,7 @@ export abstract class Optimizer<Settings extends object = object> {
   set lr(lr: number) {
     const groups = this.paramGroups.filter(({ hasOwnLr }) => !hasOwnLr);
     if (groups.length === 0)
-      throw badArgument(
-        this.constructor.name,
-        'lr',
-        'set on paramGroups, since each has its own',
-        lr,
-      );
+      throw badArgument(this.#name, 'lr', 'set on paramGroups, since each has its own', lr);
     for (const group of groups) group.lr = lr;
   }
 
@@ -287,7 +286,7 @@ export abstract class Optimizer<Settings extends object = object> {
     settings: StepSettings<Settings>,
     skip: Tensor | undefined,
   ): void {
-    const where = `${this.constructor.name}'s update`;
+    const where = `${this.#name}'s update`;
     for (const update of updates) {
       const apply = (): void =>
         applyUpdate(where, update, (weight, grad, state) =>
@@ -295,6 +294,10 @@ export abstract class Optimizer<Settings extends object = object> {
         );
       temporaries(() => (skip ? undoneIf(skip, update, apply) : apply()));
     }
+  }
+
+  get #name(): string {
+    return this.constructor.name || 'Optimizer';
   }
 
   /** Rates, and a scheduler's state, go by the groups' order. */
@@ -331,7 +334,7 @@ export abstract class Optimizer<Settings extends object = object> {
     const settings = group.currentSettings();
     const fresh = outsideGraph(() => {
       const made = this.createState(weight, settings as Settings);
-      const state = ownedState(`${this.constructor.name}'s createState`, made);
+      const state = ownedState(`${this.#name}'s createState`, made);
       // Zeros will do, since each step resets the master weight wherever it differs from the parameter.
       if (settings.masterWeights && weight.dtype !== 'float32')
         state.masterWeight = zerosLike(weight, { dtype: 'float32' });

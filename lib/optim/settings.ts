@@ -77,6 +77,7 @@ export function readDefaults(
   where: string,
   given: unknown,
   declared: Kinds,
+  options: unknown,
 ): { defaults: Values; kinds: Kinds } {
   if (!isPlainObject(given))
     throw badArgument(where, 'defaults', 'an object of settings, such as { lr }', given);
@@ -85,7 +86,9 @@ export function readDefaults(
   const [defaults, kinds]: [Record<string, unknown>, Record<string, Check<unknown>>] = [{}, {}];
   for (const [name, value] of Object.entries({ ...given, lr, masterWeights })) {
     kinds[name] = known[name] ?? kindLike(value);
-    defaults[name] = settled(expect(where, name, value, kinds[name]));
+    defaults[name] = expect(where, name, value, kinds[name]);
   }
+  for (const [name, value] of Object.entries(withOptions(where, defaults, options, kinds)))
+    defaults[name] = settled(value);
   return { defaults: Object.freeze(defaults), kinds };
 }

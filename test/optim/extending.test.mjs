@@ -54,6 +54,21 @@ onEachDevice("four steps of PyTorch's Muon and Adafactor", (device) => {
   }
 });
 
+describe("an optimizer's options", () => {
+  const weights = () => [ft.ones([2], { requiresGrad: true })];
+
+  it('replace its defaults, unless they are undefined', () => {
+    const { defaults } = new Lion(weights(), { lr: undefined, betas: [0.5, 0.6] });
+    assert.deepEqual([defaults.lr, defaults.betas, defaults.weightDecay], [1e-4, [0.5, 0.6], 0]);
+  });
+
+  it('are refused with an unknown name, or of another type than the default', () => {
+    const make = (options) => () => new Lion(weights(), options);
+    assertFails(make({ learningRate: 0.5 }), 'INVALID_ARGUMENT', /^Lion: .*learningRate/);
+    assertFails(make({ weightDecay: '1' }), 'INVALID_ARGUMENT', /^Lion: weightDecay must be/);
+  });
+});
+
 onEachDevice('an optimizer written on the base class', (device) => {
   const weightOf = (dtype) => sampler(device)([3, 4], { dtype, requiresGrad: true });
   const grads = [2, 3, 4, 5].map((seed) => () => sampler(device, seed)([3, 4]));
