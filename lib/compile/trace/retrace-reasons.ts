@@ -130,7 +130,7 @@ export class RetraceReasons {
 
     if (wasDropped && ++this.repeats >= MANY) this.warn('Pad the inputs to fewer shapes');
     else if (alike.length + 1 >= MANY)
-      this.warn('Keep its ops and their sizes the same, and pass what changes as a tensor');
+      this.warn('Keep its ops and options the same. A mod can read what changes from a tensor');
     else if (!this.dynamic && this.calls.length >= MANY)
       this.warn('Without dynamic: false, new sizes share their code');
   }
