@@ -89,11 +89,11 @@ export abstract class Optimizer<Settings extends object = object> {
     options?: Partial<Settings & CommonSettings>,
   ) {
     const where = this.#name;
+    const read = readDefaults(where, defaults ?? {}, new.target.kinds, options);
     if (typeof this.update !== 'function') {
       const message = `${where} needs a method update(weight, grad, state, settings)`;
       throw new FlashtraceError('INVALID_ARGUMENT', message);
     }
-    const read = readDefaults(where, defaults ?? {}, new.target.kinds, options);
     this.defaults = read.defaults as typeof this.defaults;
     const groups = readGroups(where, parameters, read.defaults, read.kinds);
     this.paramGroups = Object.freeze(groups) as typeof this.paramGroups;
