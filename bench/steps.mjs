@@ -108,11 +108,12 @@ function describe({ ms, firstSeconds, peakGib, worstMs }, tokens) {
   return [`${ms.toPrecision(3)} ms`, ...details.filter(Boolean)].join(', ');
 }
 
-function row(name, { withPeer, against, device, sizes }) {
-  const args = [name, '--device', device, '--sizes', JSON.stringify(sizes)];
+/** Another copy of the package has a LLAMA of its own, so it gets only the `changes` to that. */
+function row(name, { withPeer, against, device, sizes, changes }) {
   const tokens = name.startsWith('llama') && sizes.batch * sizes.length;
   // A side that fails has printed why, and the other figures are still worth having.
-  const run = (command, script, ...first) => {
+  const run = (command, script, given, ...first) => {
+    const args = [name, '--device', device, '--sizes', JSON.stringify(given)];
     let side;
     try {
       const figures = inFreshProcess(command, script, ...first, ...args);
@@ -124,13 +125,13 @@ function row(name, { withPeer, against, device, sizes }) {
     console.error(`${name}, ${script}: ${side.text}`);
     return side;
   };
-  const ours = run(process.execPath, 'steps.mjs', '--alone');
+  const ours = run(process.execPath, 'steps.mjs', changes, '--alone');
   const other = against
-    ? [run(process.execPath, resolve(against, 'bench/steps.mjs'), '--alone').text]
+    ? [run(process.execPath, resolve(against, 'bench/steps.mjs'), changes, '--alone').text]
     : [];
   const [, peer] = CASES[name];
   if (!peer || !withPeer) return [name, ours.text, ...other, '', ''];
-  const theirs = run(process.env.PYTHON ?? 'python3', 'step_peers.py');
+  const theirs = run(process.env.PYTHON ?? 'python3', 'step_peers.py', sizes);
   const speedup = ours.ms && theirs.ms ? `${(theirs.ms / ours.ms).toFixed(2)}×` : '';
   return [name, ours.text, ...other, `${peer}: ${theirs.text}`, speedup];
 }
@@ -150,7 +151,8 @@ if (unknown) {
   console.error(`The cases are ${Object.keys(CASES).join(', ')}, but got ${unknown}.`);
   process.exit(1);
 }
-const sizes = { ...LLAMA, ...JSON.parse(flags.sizes) };
+const changes = JSON.parse(flags.sizes);
+const sizes = { ...LLAMA, ...changes };
 const stray = Object.keys(sizes).find((name) => !Object.hasOwn(LLAMA, name));
 if (stray) {
   console.error(`The sizes are ${Object.keys(LLAMA).join(', ')}, but got ${stray}.`);
@@ -163,7 +165,7 @@ if (flags.alone) {
   const names = chosen.length > 0 ? chosen : Object.keys(CASES);
   const { against, device } = flags;
   const rows = names.map((name) =>
-    row(name, { withPeer: !flags['no-peers'], against, device, sizes }),
+    row(name, { withPeer: !flags['no-peers'], against, device, sizes, changes }),
   );
   console.log(
     table(['case', 'flashtrace', ...(against ? [against] : []), 'PyTorch', 'speed-up'], rows),
