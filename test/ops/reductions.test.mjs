@@ -140,6 +140,15 @@ onEachDevice('reductions', (device) => {
     ]);
   });
 
+  it('give the standard deviation of values whose squares leave the range of float32', () => {
+    for (const size of [1e30, 1e-30]) {
+      const x = ft.tensor([-size, 0, size], { device, requiresGrad: true });
+      const spread = x.std();
+      assertClose(spread, [size]);
+      assertClose(ft.grad(spread, [x])[0], [-0.5, 0, 0.5], { scale: 1 });
+    }
+  });
+
   it('have nothing to choose from in an empty line', () => {
     for (const name of ['max', 'min', 'argmax'])
       assertFails(

@@ -125,9 +125,14 @@ for (const name of ['var', 'std']) {
       const spec = { ...REDUCE_OPTIONS, correction: KINDS.finite };
       const { keepdim, correction = 1 } = readOptions(name, options, spec);
       return statistic(name, this, dim, keepdim, (x, dims, count) => {
-        const squares = x.sub(x.mean(dims, KEEP)).square().sum(dims, KEEP);
-        const variance = squares.div(Math.max(count - correction, 0));
-        return name === 'std' ? rootOf(variance, 2) : variance;
+        const deviations = x.sub(x.mean(dims, KEEP));
+        const divisor = Math.max(count - correction, 0);
+        const varianceOf = (d: Tensor): Tensor => d.square().sum(dims, KEEP).div(divisor);
+        if (name === 'var' || count === 0) return varianceOf(deviations);
+        // In units of the largest deviation, the squares neither overflow nor vanish.
+        const largest = deviations.detach().abs().max(dims, KEEP);
+        const unit = where(largest.eq(0), 1, largest);
+        return rootOf(varianceOf(deviations.div(unit)), 2).mul(unit);
       });
     },
   });
