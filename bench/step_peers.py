@@ -211,6 +211,11 @@ def tiny_call():
     return {"ms": each_call(lambda: F.scaled_dot_product_attention(*qkv), 4000)}
 
 
+def tiny_op():
+    x, y = torch.randn(4, 4, requires_grad=True), torch.randn(4, 4)
+    return {"ms": each_call(lambda: x.mul(y), 20000)}
+
+
 CASES = {
     "gpt2-compiled": lambda: gpt2(compiled),
     "gpt2-eager": lambda: gpt2(eager),
@@ -221,5 +226,6 @@ CASES = {
     "small-bfloat16": lambda: small(True),
     "small-float32": lambda: small(False),
     "tiny-call": tiny_call,
+    "tiny-op": tiny_op,
 }
 print(json.dumps(CASES[flags.case]()))

@@ -46,6 +46,12 @@ function tinyCall(device) {
   return { ms: eachCall(() => ft.attention(q, k, v).dispose(), 4000) };
 }
 
+/** A product that autograd records. */
+function tinyOp(device) {
+  const [x, y] = [true, false].map((requiresGrad) => ft.randn([4, 4], { device, requiresGrad }));
+  return { ms: eachCall(() => x.mul(y).dispose(), 20000) };
+}
+
 /** The first call at each of 100 lengths, without the wait for the device. */
 function newLengths(device) {
   const run = ft.compile(smallStep(device, 'bfloat16')[0], { fullgraph: true });
@@ -78,6 +84,7 @@ const CASES = {
   'small-bfloat16': [(on) => train(on, smallStep(on, 'bfloat16'), true, 200), 'CUDA graph'],
   'small-float32': [(on) => train(on, smallStep(on, 'float32'), true, 200), 'CUDA graph'],
   'tiny-call': [tinyCall, 'eager'],
+  'tiny-op': [tinyOp, 'eager'],
   'new-length': [newLengths],
 };
 

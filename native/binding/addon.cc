@@ -111,22 +111,22 @@ class Addon {
 
   Napi::Value write(const Call& call) {
     Device& target = *device(call);
-    Napi::Uint8Array host = bytes(call[3]);
-    char* const to = region(call, host.ByteLength());
+    const auto host = bytes(call[3]);
+    char* const to = region(call, host.count);
     if (!background_.is_holding()) {
       background_.settle();
-      return target.write(to, host.Data(), host.ByteLength()), Napi::Value();
+      return target.write(to, host.data, host.count), Napi::Value();
     }
     background_.submit([&target, to, held = storages_.get(number(call[1]), target),
-                        copy = std::vector<char>(host.Data(), host.Data() + host.ByteLength())] {
+                        copy = std::vector<char>(host.begin(), host.end())] {
       target.write(to, copy.data(), copy.size());
     });
     return {};
   }
 
   Napi::Value read(const Call& call) {
-    Napi::Uint8Array host = bytes(call[3]);
-    settled(call).read(host.Data(), region(call, host.ByteLength()), host.ByteLength());
+    const auto host = bytes(call[3]);
+    settled(call).read(host.data, region(call, host.count), host.count);
     return {};
   }
 
@@ -172,12 +172,13 @@ class Addon {
 
   Napi::Value launch(const Call& call) {
     Device& target = *device(call);
-    std::vector<Block> held;
-    std::vector<Binding> bindings;
-    for (const double id : numbers(call[2])) {
-      const Storage storage = storages_.get(id, target);
-      held.push_back(storage.block);
-      bindings.push_back({storage.block.get(), storage.bytes, Binding::Update});
+    const auto ids = doubles(call[2]);
+    std::vector<Block> held(ids.count);
+    std::vector<Binding> bindings(ids.count);
+    for (size_t i = 0; i < ids.count; ++i) {
+      Storage storage = storages_.get(ids.data[i], target);
+      bindings[i] = {storage.block.get(), storage.bytes, Binding::Update};
+      held[i] = std::move(storage.block);
     }
     background_.submit([&target, words = numbers(call[1]), held = std::move(held),
                         bindings = std::move(bindings)] {
@@ -274,10 +275,10 @@ class Addon {
 
   Napi::Value loadKernels(const Call& call) {
     Device& target = *device(call);
-    Napi::Uint8Array image = bytes(call[1]);
+    const auto image = bytes(call[1]);
     std::vector<Napi::Object> results;
-    for (const LoadedKernel& kernel : target.load_kernels(
-             {image.Data(), image.Data() + image.ByteLength()}, list(call[2], text))) {
+    for (const LoadedKernel& kernel :
+         target.load_kernels({image.begin(), image.end()}, list(call[2], text))) {
       Napi::Object& result = results.emplace_back(Napi::Object::New(call.Env()));
       result.Set("id", kernel.function);
       result.Set("registers", kernel.registers);
@@ -295,9 +296,9 @@ class Addon {
   }
 
   Napi::Value joinWorld(const Call& call) {
-    Napi::Uint8Array id = bytes(call[1]);
-    device(call)->groups().join({id.Data(), id.Data() + id.ByteLength()}, rank(call[2]),
-                                rank(call[3]), Seconds(number(call[4])));
+    const auto id = bytes(call[1]);
+    device(call)->groups().join({id.begin(), id.end()}, rank(call[2]), rank(call[3]),
+                                Seconds(number(call[4])));
     return {};
   }
 

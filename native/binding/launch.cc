@@ -1,7 +1,6 @@
 #include "binding/launch.h"
 
 #include <algorithm>
-#include <cmath>
 #include <iterator>
 #include <type_traits>
 
@@ -10,7 +9,8 @@
 namespace ft {
 
 int64_t whole(double value, int64_t low, int64_t high, const char* expectation) {
-  require(value >= double(low) && value <= double(high) && value == std::floor(value), expectation);
+  require(value >= double(low) && value <= double(high) && value == double(int64_t(value)),
+          expectation);
   return int64_t(value);
 }
 
@@ -95,10 +95,11 @@ TensorView read_tensor(WordReader& words, const std::vector<Binding>& bindings) 
     volume *= double(std::max<int64_t>(view.sizes[dim], 1));
   }
   require(volume <= double(kMaxCount), "at most 2^53 elements");
+  const bool is_empty = view.count() == 0;
   for (int dim = 0; dim < view.rank; ++dim) {
     const int64_t stride = words.integer(0, kMaxCount, "a stride");
     // An unused stride may be anything, and must not overflow a kernel's arithmetic.
-    view.strides[dim] = view.sizes[dim] > 1 && view.count() > 0 ? stride : 1;
+    view.strides[dim] = view.sizes[dim] > 1 && !is_empty ? stride : 1;
     last += double(view.sizes[dim] - 1) * double(view.strides[dim]);
   }
 
@@ -106,7 +107,7 @@ TensorView read_tensor(WordReader& words, const std::vector<Binding>& bindings) 
   const int element = size_of(view.dtype);
   require(reinterpret_cast<uintptr_t>(binding.data) % element == 0, "an aligned buffer");
   view.data = binding.data;
-  if (view.count() == 0) return view;
+  if (is_empty) return view;
   require((last + 1) * element <= double(binding.bytes), "a tensor within its storage");
   view.data = binding.data + offset * element;
   return view;

@@ -51,7 +51,12 @@ class Owned {
     Napi::ObjectReference owner;
   };
 
-  std::unordered_map<double, Entry> entries_;
+  // Consecutive numbers spread well as they are, and std::hash would mix a double's every byte.
+  struct Hash {
+    size_t operator()(double id) const { return id > 0 && id < 0x1p53 ? size_t(id) : 0; }
+  };
+
+  std::unordered_map<double, Entry, Hash> entries_;
   double next_id_ = 1;  // Never reused, so a stale number finds nothing.
 };
 

@@ -27,19 +27,38 @@ inline Napi::Object object(Napi::Value value) {
   return value.As<Napi::Object>();
 }
 
-inline Napi::TypedArray typed_array(Napi::Value value, napi_typedarray_type type) {
-  require(value.IsTypedArray() && value.As<Napi::TypedArray>().TypedArrayType() == type,
+// The elements of a typed array, which JavaScript goes on owning.
+template <class T>
+struct Elements {
+  T* data;
+  size_t count;
+
+  T* begin() const { return data; }
+  T* end() const { return data + count; }
+};
+
+// Asks N-API once, where Napi::TypedArrayOf would ask several times at every launch.
+template <class T>
+Elements<T> elements(Napi::Value value, napi_typedarray_type wanted) {
+  napi_typedarray_type type;
+  size_t count;
+  void* data;
+  require(napi_get_typedarray_info(value.Env(), value, &type, &count, &data, nullptr, nullptr) ==
+                  napi_ok &&
+              type == wanted,
           "a typed array of the right type");
-  return value.As<Napi::TypedArray>();
+  return {static_cast<T*>(data), count};
 }
 
-inline Napi::Uint8Array bytes(Napi::Value value) {
-  return typed_array(value, napi_uint8_array).As<Napi::Uint8Array>();
+inline Elements<char> bytes(Napi::Value value) { return elements<char>(value, napi_uint8_array); }
+
+inline Elements<double> doubles(Napi::Value value) {
+  return elements<double>(value, napi_float64_array);
 }
 
 inline std::vector<double> numbers(Napi::Value value) {
-  const auto array = typed_array(value, napi_float64_array).As<Napi::Float64Array>();
-  return {array.Data(), array.Data() + array.ElementLength()};
+  const auto array = doubles(value);
+  return {array.begin(), array.end()};
 }
 
 inline std::string text(Napi::Value value) {

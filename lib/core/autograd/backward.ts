@@ -6,7 +6,7 @@ import { temporaries } from '../scope';
 import { broadcastsTo, sameShape } from '../shape';
 import { fromOneSite } from '../site';
 import type { Source, Tensor } from '../tensor';
-import { newMark, reachableFrom, type Input, type Node } from './history';
+import { isLeaf, newMark, reachableFrom, type Input, type Node } from './history';
 import { afterHooks, hasHooks, hooks } from './hooks';
 import { PendingAllReduces } from './pending-all-reduces';
 
@@ -68,7 +68,7 @@ export function conform(
 function stepsFrom(roots: readonly Root[], isWanted: (source: Source) => boolean): BackwardStep[] {
   const useful = newMark();
   const isNeeded = ({ source }: Input): boolean =>
-    'node' in source && source.node.mark === useful ? true : isWanted(source);
+    (!isLeaf(source) && source.node.mark === useful) || isWanted(source);
   const steps: BackwardStep[] = [];
   for (const node of reachableFrom(roots.map(({ source }) => source))) {
     const needed = node.inputs.map(isNeeded);

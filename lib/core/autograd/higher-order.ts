@@ -4,7 +4,7 @@ import { FlashtraceError } from '../../backend/errors';
 import { isFloating } from '../dtype';
 import { mode } from '../mode';
 import type { Source, Tensor } from '../tensor';
-import { inputOf, Node, unchanged, type Derivative } from './history';
+import { isLeaf, inputOf, Node, unchanged, type Derivative } from './history';
 
 function asOutputOf(x: Tensor, node: Node): Tensor {
   return withHistory(x, node.outputs[0]);
@@ -12,7 +12,7 @@ function asOutputOf(x: Tensor, node: Node): Tensor {
 
 /** A handle on `x` whose gradient goes to `source`. */
 export function withHistory(x: Tensor, source: Source): Tensor {
-  if (!('node' in source))
+  if (isLeaf(source))
     return asOutputOf(x, new Node('leaf', [{ ...inputOf(x), source }], 1, [], unchanged));
   const handle = x.detach();
   handle.setOrigin(source);

@@ -3,13 +3,16 @@ import { FlashtraceError } from '../../backend/errors';
 import { localShape, type DType, type Shape } from '../../backend/view';
 import type { Signature } from '../dispatch/signature';
 import { mode } from '../mode';
-import type { Origin, Source, Tensor } from '../tensor';
+import { Tensor, type Origin, type Source } from '../tensor';
 
 declare module '../tensor' {
   interface Origin {
     readonly node: Node;
   }
 }
+
+/** Not `'node' in source`, since looking for a name that a tensor lacks goes through a proxy. */
+export const isLeaf = (source: Source): source is Tensor => source instanceof Tensor;
 
 /** A sum over some ranks. Equal ones are the same object. */
 export interface AllReduce {
@@ -75,12 +78,12 @@ export class Node {
     const outputs: Origin[] = [];
     for (let index = 0; index < outputCount; index++) outputs.push({ node: this, index });
     this.outputs = outputs;
-    for (const { source } of inputs) if ('node' in source) source.node.retain();
+    for (const { source } of inputs) if (!isLeaf(source)) source.node.retain();
   }
 
   parents(): Node[] {
     const parents: Node[] = [];
-    for (const { source } of this.inputs) if ('node' in source) parents.push(source.node);
+    for (const { source } of this.inputs) if (!isLeaf(source)) parents.push(source.node);
     return parents;
   }
 
@@ -95,7 +98,7 @@ export class Node {
     for (let node; (node = dropped.pop());) {
       if (--node.refCount > 0) continue;
       node.freeSaved();
-      for (const { source } of node.inputs) if ('node' in source) dropped.push(source.node);
+      for (const { source } of node.inputs) if (!isLeaf(source)) dropped.push(source.node);
     }
   }
 
@@ -138,7 +141,7 @@ export function reachableFrom(roots: readonly Source[]): Node[] {
   const mark = newMark();
   const reached: Node[] = [];
   const visit = (source: Source): void => {
-    if (!('node' in source) || source.node.mark === mark) return;
+    if (isLeaf(source) || source.node.mark === mark) return;
     source.node.mark = mark;
     reached.push(source.node);
   };
