@@ -19,6 +19,7 @@ onEachDevice('what a mod reads', (device) => {
     'a dot product of rows': (x, y) => x.mul(y).sum(-1),
     'a weighted distance between rows': (x, y, w) => x.sub(y).square().mul(w).mean(-1).neg(),
     'a detached row': (x, y, w) => x.detach().mul(y.add(w)).tanh().sum(-1),
+    'a sum of a row over all its dims': (x, y) => x.mul(y).sum(x.ndim > 1 ? -1 : undefined),
     'a count over rows': (x, y) => x.gt(y).sum(-1),
   })) {
     it(`may be ${name}`, () => {

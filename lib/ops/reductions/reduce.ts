@@ -114,7 +114,7 @@ export function reduce(
   x.expectUsable(name, 'the tensor');
   const all = x.shape.map((_, dim) => dim);
   // The commonest case, a loss, needs one view where the general one needs three.
-  if (given == null && !keepdim && !x.sharding)
+  if (given == null && x.ndim > 1 && !keepdim && !x.sharding)
     return temporaries(() => apply(x.reshape([x.numel()]), 0));
   const dims = dimsOf(name, 'dim', given ?? all, x.ndim).sort((a, b) => a - b);
   if (dims.length === 1 && !keepdim) return apply(x, dims[0]);
