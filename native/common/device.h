@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <new>
 #include <string>
 #include <vector>
 
@@ -80,7 +81,9 @@ class Device {
 
   // Host memory that `write` sends with no copy of its own, and so reads until the next wait.
   virtual std::shared_ptr<void> allocate_pinned(size_t bytes) {
-    return std::shared_ptr<char[]>(new char[bytes]);
+    char* const memory = new (std::nothrow) char[bytes];
+    if (!memory) throw Error("OUT_OF_MEMORY", "out of host memory for ", bytes >> 20, " MiB");
+    return std::shared_ptr<char[]>(memory);
   }
 
   // Each of these is ordered after the work so far. The last three raise any fault that it left.
