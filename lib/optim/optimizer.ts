@@ -59,8 +59,8 @@ export function byDevice<T>(items: readonly T[], tensorOf: (item: T) => Tensor):
 
 /**
  * The base class of optimizers. To write one, give this constructor the default of each setting
- * and your caller's options, and implement `update` and, if you need state, `createState`. The learning rate and all state
- * live in device memory, so a compiled step reads them as it runs.
+ * and your caller's options, and implement `update` and, if you need state, `createState`. The
+ * learning rate and all state live in device memory, so a compiled step reads them as it runs.
  *
  * A parameter group may have its own value for each setting, and `lr` and `masterWeights` are
  * always among the settings. One whose default is a number or a boolean must keep that type.
