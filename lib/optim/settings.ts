@@ -42,7 +42,7 @@ export function settled(value: unknown): unknown {
   return Array.isArray(value) ? Object.freeze(Array.from(value)) : value;
 }
 
-/** `defaults`, with the `options` of a built-in optimizer over them. */
+/** `defaults`, with the caller's `options` over them. */
 export function withOptions<Settings extends object>(
   where: string,
   defaults: Settings,

@@ -3,12 +3,7 @@ import type { Tensor } from '../../core/tensor';
 import { zeros, zerosLike } from '../../ops/creation';
 import type { ParametersOrGroups } from '../groups';
 import { Optimizer } from '../optimizer';
-import {
-  OPTIMIZER_OPTIONS,
-  withOptions,
-  type OptimizerOptions,
-  type StepSettings,
-} from '../settings';
+import { OPTIMIZER_OPTIONS, type OptimizerOptions, type StepSettings } from '../settings';
 import type { OptimizerState } from '../state';
 
 export interface AdafactorOptions extends OptimizerOptions {
@@ -48,7 +43,7 @@ export class Adafactor extends Optimizer<Settings> {
   };
 
   constructor(parameters: ParametersOrGroups<AdafactorOptions>, options?: AdafactorOptions) {
-    super(parameters, withOptions('Adafactor', DEFAULTS, options, Adafactor.kinds));
+    super(parameters, DEFAULTS, options);
   }
 
   protected override createState(weight: Tensor, _settings: Settings): OptimizerState {

@@ -11,7 +11,6 @@ import {
   OPTIMIZER_OPTIONS,
   showDefaults,
   tupleOf,
-  withOptions,
   type OptimizerOptions,
   type StepSettings,
 } from '../settings';
@@ -113,7 +112,7 @@ export class Adam extends Optimizer<Settings> {
   constructor(parameters: ParametersOrGroups<AdamOptions>, options?: AdamOptions) {
     const isDecoupled = new.target === AdamW || new.target.prototype instanceof AdamW;
     const defaults = { ...DEFAULTS, weightDecay: isDecoupled ? 0.01 : 0 };
-    super(parameters, withOptions(new.target.name, defaults, options, Adam.kinds));
+    super(parameters, defaults, options);
     showDefaults(this, ['betas', 'eps', 'weightDecay']);
   }
 

@@ -6,13 +6,7 @@ import { zerosLike } from '../../ops/creation';
 import { splitAs } from '../../ops/sharding/marks';
 import type { ParametersOrGroups } from '../groups';
 import { Optimizer } from '../optimizer';
-import {
-  OPTIMIZER_OPTIONS,
-  tupleOf,
-  withOptions,
-  type OptimizerOptions,
-  type StepSettings,
-} from '../settings';
+import { OPTIMIZER_OPTIONS, tupleOf, type OptimizerOptions, type StepSettings } from '../settings';
 import type { OptimizerState } from '../state';
 
 export interface MuonOptions extends OptimizerOptions {
@@ -67,7 +61,7 @@ export class Muon extends Optimizer<Settings> {
   };
 
   constructor(parameters: ParametersOrGroups<MuonOptions>, options?: MuonOptions) {
-    super(parameters, withOptions('Muon', DEFAULTS, options, Muon.kinds));
+    super(parameters, DEFAULTS, options);
     const other = this.parameters.findIndex(({ ndim }) => ndim !== 2);
     if (other < 0) return;
     const expected = 'a matrix (give the others to AdamW)';
