@@ -11,6 +11,7 @@ import { localOf, wholeOf } from '../shards';
 import { defineMethods, Tensor, type Source } from '../tensor';
 import { propagate, type PassOptions, type Root } from './backward';
 import { withHistory } from './higher-order';
+import { isLeaf } from './history';
 import { expectCurrentHistory } from './record';
 
 function rootOf(
@@ -195,14 +196,10 @@ defineMethods({
     this.expectUsable('backward', 'the output');
     if (gradient !== undefined && gradient !== null) expectTensor('backward', 'gradient', gradient);
     temporaries(() => {
-      const found = propagate(
-        [rootOf('backward', this, gradient, pass)],
-        (source) => source instanceof Tensor,
-        pass,
-      );
+      const found = propagate([rootOf('backward', this, gradient, pass)], isLeaf, pass);
       withMode({ grad: pass.createGraph }, () => {
         for (const [leaf, grad] of found) {
-          if (leaf instanceof Tensor && !leaf.disposed && leaf.requiresGrad) accumulate(leaf, grad);
+          if (isLeaf(leaf) && !leaf.disposed && leaf.requiresGrad) accumulate(leaf, grad);
         }
       });
     });

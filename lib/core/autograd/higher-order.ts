@@ -4,7 +4,7 @@ import { FlashtraceError } from '../../backend/errors';
 import { isFloating } from '../dtype';
 import { mode } from '../mode';
 import type { Source, Tensor } from '../tensor';
-import { isLeaf, inputOf, Node, unchanged, type Derivative } from './history';
+import { inputOf, isLeaf, Node, unchanged, type Derivative } from './history';
 
 function asOutputOf(x: Tensor, node: Node): Tensor {
   return withHistory(x, node.outputs[0]);

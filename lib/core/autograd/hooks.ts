@@ -6,6 +6,7 @@ import { runInScope, type Scope } from '../lifetime';
 import { expectSyncFunction, expectSyncResult } from '../mode';
 import { localOf, wholeOf } from '../shards';
 import { defineMethods, Tensor, type Source } from '../tensor';
+import { isLeaf } from './history';
 import { expectCurrentHistory } from './record';
 
 /** A result that is a tensor takes the gradient's place. */
@@ -30,7 +31,7 @@ export function afterHooks(source: Source, grad: Tensor, scope: Scope | undefine
   const where = 'a gradient hook';
   let current = grad;
   for (const registration of [...(registrations.get(source) ?? [])]) {
-    const { sharding } = source instanceof Tensor ? source : registration;
+    const { sharding } = isLeaf(source) ? source : registration;
     const result = runInScope(scope, false, () => {
       // A copy, since other gradients may share its memory.
       const given = sharding ? wholeOf(current.clone(), sharding) : current.clone();

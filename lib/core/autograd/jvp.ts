@@ -5,10 +5,10 @@ import { expect, expectDtype, expectFloating, expectShape, expectTensor, KINDS }
 import { listOf } from '../dispatch/arguments';
 import { callSync, expectSyncFunction, mode, withMode } from '../mode';
 import { temporaries } from '../scope';
-import { Tensor } from '../tensor';
+import type { Tensor } from '../tensor';
 import { vjp, withinJvp } from './grad';
 import { variable } from './higher-order';
-import { reachableFrom, type Node } from './history';
+import { isLeaf, reachableFrom, type Node } from './history';
 import { expectCurrentHistory } from './record';
 
 function expectPairs(primals: readonly Tensor[], tangents: readonly Tensor[]): void {
@@ -33,9 +33,9 @@ function leadsOutside(outputs: readonly Tensor[], own: readonly (Node | undefine
   const isEnd = (node: Node): boolean =>
     node.inputs.length === 0
       ? !own.includes(node)
-      : node.inputs.some(({ source }) => source instanceof Tensor);
+      : node.inputs.some(({ source }) => isLeaf(source));
   const sources = outputs.filter(({ requiresGrad }) => requiresGrad).map((x) => x.source());
-  return sources.some((source) => source instanceof Tensor) || reachableFrom(sources).some(isEnd);
+  return sources.some(isLeaf) || reachableFrom(sources).some(isEnd);
 }
 
 function pushForward(

@@ -2,8 +2,8 @@
 // are summed as late as can be: those of one tensor at once, and those of leaves in buckets.
 import { BYTES } from '../../backend/view';
 import { job } from '../../backend/world/world';
-import { Tensor, type Source } from '../tensor';
-import type { AllReduce } from './history';
+import type { Source, Tensor } from '../tensor';
+import { isLeaf, type AllReduce } from './history';
 
 interface Bucket {
   readonly allReduce: AllReduce;
@@ -22,8 +22,7 @@ export class PendingAllReduces {
 
   /** Takes over the handle `term`. */
   add(source: Source, term: Tensor, allReduce: AllReduce): void {
-    const isLeaf = source instanceof Tensor;
-    const key = isLeaf ? `${term.dtype} ${term.device}` : source;
+    const key = isLeaf(source) ? `${term.dtype} ${term.device}` : source;
     const bucket = [...this.open].find(
       (open) => open.allReduce === allReduce && open.key === key,
     ) ?? {
@@ -35,7 +34,7 @@ export class PendingAllReduces {
     bucket.terms.set(source, earlier ? earlier.add(term) : term);
     if (earlier) for (const spent of [earlier, term]) spent.dispose();
     else bucket.bytes += term.numel() * BYTES[term.dtype];
-    if (isLeaf && bucket.bytes >= job.bucketBytes) this.started.push(this.start(bucket));
+    if (isLeaf(source) && bucket.bytes >= job.bucketBytes) this.started.push(this.start(bucket));
   }
 
   /** Delivers the sums for the outputs of an op whose derivative comes next. */
