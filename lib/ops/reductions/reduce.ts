@@ -113,24 +113,22 @@ export function reduce(
 ): Tensor {
   x.expectUsable(name, 'the tensor');
   const all = x.shape.map((_, dim) => dim);
-  // The commonest case, a loss, needs one view where the general one needs three.
-  if (given == null && x.ndim > 1 && !keepdim && !x.sharding)
-    return temporaries(() => apply(x.reshape([x.numel()]), 0));
   const dims = dimsOf(name, 'dim', given ?? all, x.ndim).sort((a, b) => a - b);
   if (dims.length === 1 && !keepdim) return apply(x, dims[0]);
   const others = all.filter((dim) => !dims.includes(dim));
   const at = dims[0] ?? 0;
   const kept = others.map((dim) => x.shape[dim]);
+  const areAdjacent = dims.every((dim, i) => dim === at + i);
   const merged = (): Tensor =>
-    x
-      .permute(others.toSpliced(at, 0, ...dims))
-      .reshape(kept.toSpliced(at, 0, countOf(dims.map((dim) => x.shape[dim]))));
+    (areAdjacent ? x : x.permute(others.toSpliced(at, 0, ...dims))).reshape(
+      kept.toSpliced(at, 0, countOf(dims.map((dim) => x.shape[dim]))),
+    );
   // Split dims cannot be merged with others.
   const isStepwise = name !== 'argmax' && dims.some((dim) => x.sharding?.[dim]);
   return temporaries(() => {
-    return (isStepwise ? oneByOne(x, dims, apply) : apply(merged(), at)).view(
-      keepdim ? x.shape.map((size, dim) => (dims.includes(dim) ? 1 : size)) : kept,
-    );
+    const result = isStepwise ? oneByOne(x, dims, apply) : apply(merged(), at);
+    if (!keepdim) return result;
+    return result.view(x.shape.map((size, dim) => (dims.includes(dim) ? 1 : size)));
   });
 }
 
