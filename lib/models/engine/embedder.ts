@@ -121,9 +121,10 @@ export class Embedder {
 
   /** Batches take turns, since on the CPU one would hold the event loop while it waited for another. */
   #inTurn(rows: readonly (readonly number[])[]): Promise<Float32Array> {
-    const pooled = (): ft.Tensor => ft.scope(() => this.#pooled(rows));
-    const run = async (): Promise<Float32Array> =>
-      (await (await ft.inBackground(pooled)).data()) as Float32Array;
+    const run = async (): Promise<Float32Array> => {
+      const pooled = await ft.inBackground(() => this.#pooled(rows));
+      return (await pooled.data()) as Float32Array;
+    };
     const values = this.#lastBatch.then(() => ft.scope(run));
     this.#lastBatch = values.catch(() => undefined);
     return values;
