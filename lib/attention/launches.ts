@@ -1,10 +1,10 @@
-// Attention's launches, in the order that native/binding/decode_attention.cc reads.
-import type { Launch } from '../backend/launch';
-import { FLOAT8, type View } from '../backend/view';
+// Attention's launches.
+import type { Fields, Launch } from '../backend/kernels/launch';
+import type { View } from '../backend/view';
 import type { ViewsOf } from '../core/dispatch/registry';
 import { broadcastView } from '../core/shape';
 import { inKernelOrder, kernelView, keyLayout, keySizes } from './layout';
-import { PATHS } from './paths';
+import { modsOfProblem } from './mods/launches';
 import { MAX_LENGTH, type Problem } from './problem';
 
 type Views = ViewsOf<Problem>;
@@ -15,34 +15,52 @@ export function overScores(view: View | undefined, problem: Views): View | undef
   return view && broadcastView(view, [batch, heads, queries, keySizes(problem.k, problem)[1]]);
 }
 
-/** What every attention kernel takes, and then the `rest` of its own. */
-export function attentionLaunch(
-  kernel: string,
-  problem: Views,
-  results: { out: View; lse: View; lseResidual?: View; rngState?: View },
-  rest: Omit<Launch, 'kernel'> = { tensors: [] },
-): Launch {
+interface Results {
+  readonly out: View;
+  readonly lse: View;
+  readonly lseResidual: View;
+  readonly rngState?: View;
+}
+
+/** What every attention kernel takes. */
+export function problemOf(problem: Views, results: Results): Fields<'Attention'> {
   const { layout = 'bshd', causal, window = [-1, -1], dropout = 0 } = problem;
-  const [q, out] = [problem.q, results.out].map((view) => kernelView(view, layout));
-  const [k, v] = [problem.k, problem.v].map((view) => kernelView(view, keyLayout(problem)));
   const [left, right] = window.map((side) => (side < 0 ? MAX_LENGTH : Math.min(side, MAX_LENGTH)));
+  const q = kernelView(problem.q, layout);
   return {
-    kernel,
-    tensors: [
-      ...[q, k, v, out, results.lse, results.lseResidual, problem.blockTable],
-      ...[problem.cuSeqlensQ, problem.cuSeqlensKv, problem.kvLengths, problem.kvStarts],
-      ...[problem.segmentIdsQ, problem.segmentIdsKv, problem.alibiSlopes, problem.sinks],
-      overScores(problem.bias, problem),
-      dropout > 0 ? results.rngState : undefined,
-      ...(q.dtype === FLOAT8 ? [problem.descaleQ, problem.descaleK, problem.descaleV] : []),
-      ...rest.tensors,
-    ],
-    numbers: [
-      PATHS.indexOf(problem.path ?? 'cpu'),
-      ...[left, causal ? 0 : right, problem.topLeft || causal === 'top-left'],
-      ...[problem.scale ?? 1 / Math.sqrt(q.shape[3]), problem.softcap ?? 0],
-      ...[dropout, problem.batchOffset ?? 0, problem.headOffset ?? 0],
-      ...(rest.numbers ?? []),
-    ],
+    q,
+    k: kernelView(problem.k, keyLayout(problem)),
+    v: kernelView(problem.v, keyLayout(problem)),
+    out: kernelView(results.out, layout),
+    lse: results.lse,
+    lseResidual: results.lseResidual,
+    blockTable: problem.blockTable,
+    sequences: problem,
+    segmentIdsQ: problem.segmentIdsQ,
+    segmentIdsKv: problem.segmentIdsKv,
+    alibiSlopes: problem.alibiSlopes,
+    sinks: problem.sinks,
+    bias: overScores(problem.bias, problem),
+    rngState: dropout > 0 ? results.rngState : undefined,
+    path: problem.path ?? 'cpu',
+    left,
+    right: causal ? 0 : right,
+    topLeft: problem.topLeft || causal === 'top-left',
+    scale: problem.scale ?? 1 / Math.sqrt(q.shape[3]),
+    softcap: problem.softcap ?? 0,
+    dropout,
+    batchOffset: problem.batchOffset ?? 0,
+    headOffset: problem.headOffset ?? 0,
+  };
+}
+
+export function forwardLaunch(problem: Views, results: Results): Launch {
+  return {
+    kernel: 'AttentionForward',
+    problem: problemOf(problem, results),
+    mods: modsOfProblem(problem),
+    descaleQ: problem.descaleQ,
+    descaleK: problem.descaleK,
+    descaleV: problem.descaleV,
   };
 }

@@ -1,7 +1,8 @@
 // The one attention op, forward and backward. To the tracer each is one opaque node. Every front end
 // only translates its arguments into these.
 import { badArgument, FlashtraceError } from '../backend/errors';
-import type { Launch } from '../backend/launch';
+import type { Launch } from '../backend/kernels/launch';
+import type { View } from '../backend/view';
 import { expectDtype, expectShape } from '../core/checks';
 import { register } from '../core/dispatch/dispatch';
 import { isFloating } from '../core/dtype';
@@ -15,9 +16,9 @@ import { generatorOn } from '../ops/random/generator';
 import { lowered } from '../ops/shared/precision';
 import { DESCALE_SCHEMA } from './float8';
 import { withHigherDerivatives } from './higher';
-import { attentionLaunch, overScores } from './launches';
+import { forwardLaunch, overScores, problemOf } from './launches';
 import { kernelView, laidOutLike } from './layout';
-import { withModsOf } from './mods/launches';
+import { modsOfProblem } from './mods/launches';
 import { describeResults, OPTIONS_SCHEMA, prepareProblem, sizesOf, type Problem } from './problem';
 import { attentionSharding } from './sharding';
 
@@ -121,15 +122,23 @@ export const attentionBackward = register({
     ];
   },
   launches(args, [dq, dk, dv, softmaxD, ...sums]) {
-    const [dOut, ...grads] = [args.dOut, dq, dk, dv].map((view) =>
-      kernelView(view, args.layout ?? 'bshd'),
-    );
-    const dBias = args.biasGrad ? overScores(sums[0], args) : undefined;
-    const launch = attentionLaunch('AttentionBackward', args, args, {
-      tensors: [dOut, args.dLse, ...grads, softmaxD, dBias],
-      numbers: [args.deterministic ?? false],
-    });
-    return [...sums.map((sum) => copy(sum, 0)), withModsOf(launch, args, sums)];
+    const seen = (view: View): View => kernelView(view, args.layout ?? 'bshd');
+    return [
+      ...sums.map((sum) => copy(sum, 0)),
+      {
+        kernel: 'AttentionBackward',
+        problem: problemOf(args, { ...args, lseResidual: args.lseResidual as View }),
+        mods: modsOfProblem(args, sums),
+        dOut: seen(args.dOut),
+        dLse: args.dLse,
+        dq: seen(dq),
+        dk: seen(dk),
+        dv: seen(dv),
+        softmaxD,
+        dBias: args.biasGrad ? overScores(sums[0], args) : undefined,
+        deterministic: args.deterministic ?? false,
+      },
+    ];
   },
 });
 
@@ -195,18 +204,17 @@ export const attentionForward = register({
   },
   sharding: attentionSharding,
   launches(args, [out, lse, rngState, ...rest]): Launch[] {
-    const results = { out, lse, rngState, lseResidual: rest.at(-1) };
-    return [
-      ...(args.generator
-        ? [{ kernel: 'NextRandomState', tensors: [args.generator, rngState] }]
-        : []),
-      withModsOf(attentionLaunch('AttentionForward', args, results), args),
-      ...rest
-        .slice(0, -1)
-        .map((weights) =>
-          attentionLaunch('AttentionWeights', args, results, { tensors: [weights] }),
-        ),
-    ];
+    const { generator, returnSDmask } = args;
+    const results = { out, lse, rngState, lseResidual: rest[rest.length - 1] };
+    const launches = [forwardLaunch(args, results)];
+    if (generator) launches.unshift({ kernel: 'NextRandomState', generator, state: rngState });
+    if (returnSDmask)
+      launches.push({
+        kernel: 'AttentionWeights',
+        problem: problemOf(args, results),
+        weights: rest[0],
+      });
+    return launches;
   },
   saves: [
     ...(['q', 'k', 'v', 'alibiSlopes', 'bias', 'sinks', 'segmentIdsQ', 'segmentIdsKv'] as const),

@@ -1,18 +1,11 @@
 // Which family of kernels runs attention on a device.
 import { backendOf, canonical, runtimeOf, type Device } from '../backend/device';
 import { FlashtraceError } from '../backend/errors';
+import { ENUMS } from '../backend/kernels/enums';
 import { expect, KINDS, oneOf } from '../core/checks';
 import { mode } from '../core/mode';
 
-/** In the order of `AttentionPath` in native/common/attention.h. */
-export const PATHS = [
-  'cpu',
-  'sm90',
-  'portable-sm80',
-  'portable-sm86',
-  'portable-sm75',
-  'portable-mfma',
-] as const;
+export const PATHS = ENUMS.AttentionPath;
 /**
  * A family of attention kernels.
  *

@@ -9,7 +9,7 @@ import { recording } from '../core/dispatch/recorder';
 import type { Spec } from '../core/dispatch/registry';
 import { countOf, denseStrides, sameShape } from '../core/shape';
 import { Tensor } from '../core/tensor';
-import { attentionLaunch } from './launches';
+import { forwardLaunch } from './launches';
 import { pathFor, type AttentionPath } from './paths';
 import { describeResults, MAX_FUSED_DIM, widestDim, type Problem } from './problem';
 
@@ -68,11 +68,7 @@ class Shortcut {
       viewOf(both, { shape: rows.shape, strides: both.strides.slice(1), offset }),
     );
     const path = (this.path = pathFor(problem.q.device));
-    const launch = attentionLaunch(
-      'AttentionForward',
-      { ...problem, q, k, v, path },
-      { out, lse, lseResidual },
-    );
+    const launch = forwardLaunch({ ...problem, q, k, v, path }, { out, lse, lseResidual });
     this.launch = new PreparedLaunch(problem.q.device, [launch], this.views);
   }
 

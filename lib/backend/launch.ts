@@ -1,46 +1,15 @@
-// Kernel launches, in the wire format that native/binding/launch.h describes.
-import type { Addon } from './addon-types';
+// Hands launches to an addon.
 import { runtimeOf, type Device, type Runtime } from './device';
+import { encode, type Locator } from './kernels/encode';
+import { ENUMS, type Enum } from './kernels/enums';
+import type { Launch } from './kernels/launch';
 import type { Storage } from './storage';
-import { BYTES, DTYPES, type View } from './view';
-
-/** A kernel of native/common/kernels.h, with its arguments in the order of native/binding/decode.cc. */
-export interface Launch {
-  readonly kernel: string;
-  readonly tensors: readonly (View | undefined)[];
-  /** A string names a scalar function. */
-  readonly numbers?: readonly (number | boolean | string)[];
-}
+import type { View } from './view';
 
 /** A byte of a storage. */
 export interface Place {
   readonly storage: Storage;
   readonly byteOffset: number;
-}
-
-/** Where a storage starts within the buffers of a call. */
-export type Locator = (storage: Storage) => { buffer: number; byteOffset: number };
-
-function encode(addon: Addon, launches: readonly Launch[], locate: Locator): Float64Array {
-  const words: number[] = [];
-  for (const { kernel, tensors, numbers = [] } of launches) {
-    words.push(addon.kernels.indexOf(kernel), tensors.length, numbers.length);
-    for (const view of tensors) {
-      if (!view) {
-        words.push(-1);
-        continue;
-      }
-      const { buffer, byteOffset } = locate(view.storage);
-      const offset = byteOffset / BYTES[view.dtype] + view.offset;
-      words.push(buffer, DTYPES.indexOf(view.dtype), offset, view.shape.length);
-      for (const size of view.shape) words.push(size);
-      for (const stride of view.strides) words.push(stride);
-    }
-    for (const value of numbers) {
-      words.push(typeof value === 'string' ? addon.scalarFunctions.indexOf(value) : Number(value));
-    }
-  }
-  return new Float64Array(words);
 }
 
 /** With `placeOf`, the views' storages are fakes that stand for those places. */
@@ -86,12 +55,9 @@ export class PreparedLaunch {
   }
 }
 
-/** In the order of `Binding::Access` in native/common/device.h. */
-const ACCESSES = ['read', 'overwrite', 'update'] as const;
-
 export interface ProgramBuffer {
   readonly bytes: number;
-  readonly access: (typeof ACCESSES)[number];
+  readonly access: Enum<'Access'>;
 }
 
 /** Launches that are handed to the addon once, and replayed by one call: on a GPU, as a graph. */
@@ -105,7 +71,7 @@ export class Program {
     locate: Locator,
   ) {
     const { addon, ordinal } = runtimeOf(device);
-    const table = buffers.flatMap(({ bytes, access }) => [bytes, ACCESSES.indexOf(access)]);
+    const table = buffers.flatMap(({ bytes, access }) => [bytes, ENUMS.Access.indexOf(access)]);
     this.id = addon.createProgram(
       ordinal,
       this,

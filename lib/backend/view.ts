@@ -1,19 +1,10 @@
+import { ENUMS } from './kernels/enums';
 import type { Storage } from './storage';
 import type { Sharding } from './world/mesh';
 
 export const FLOAT8 = 'float8_e4m3';
 
-/** In the order of `DType` in native/common/dtype.h. */
-export const DTYPES = [
-  'float32',
-  'float16',
-  'bfloat16',
-  'int32',
-  'bool',
-  FLOAT8,
-  'uint8',
-  'int8',
-] as const;
+export const DTYPES = ENUMS.DType;
 /**
  * The type of a tensor's elements. A number operand takes the tensor's dtype, so a fraction with an
  * int32 tensor is an error.

@@ -4,7 +4,7 @@ import type { SourceFile } from '../backend/addon-types';
 import { modulesOf, targetOf } from '../backend/code';
 import { generatedLaunch, type Parameter } from '../backend/generated-launch';
 import type { Device } from '../backend/device';
-import type { Launch } from '../backend/launch';
+import type { Launch } from '../backend/kernels/launch';
 import type { DType } from '../backend/view';
 import { FALLIBLE_IN_INT32 } from '../core/faults';
 import { countOf } from '../core/shape';
@@ -28,37 +28,38 @@ export const int64s = (values: readonly number[]): Parameter[] =>
   values.map((value) => ['int64', value]);
 
 /** With `reports`, int32 arithmetic reports its faults. */
-function statementOf({ operation, exact, operands }: Step, step: number, reports: boolean): string {
+function statementOf(step: Step, number: number, reports: boolean): string {
+  const { exact, operands } = step;
   const type = exact ? 'int32_t' : 'float';
   const names = operands.map((operand) => `v${operand}`);
   const [first, ...rest] = names;
-  const [name, all, index] = [`v${step}`, names.join(', '), `{${rest.join(', ')}}`];
+  const [name, all, index] = [`v${number}`, names.join(', '), `{${rest.join(', ')}}`];
   const define = (value: string): string => `const ${type} ${name} = ${value};`;
-  switch (operation.kind) {
+  switch (step.kind) {
     case 'coordinate':
-      return define(`at[${operation.dim}]`);
+      return define(`at[${step.dim}]`);
     case 'constant':
-      return define(`c${step}`);
+      return define(`c${number}`);
     case 'apply':
-      return reports && exact && FALLIBLE_IN_INT32.has(operation.fn)
-        ? define(`apply_reporting<ScalarFunction::${operation.fn}>(faults, ${all})`)
-        : define(`apply_one<ScalarFunction::${operation.fn}, ${type}>(${all})`);
+      return reports && exact && FALLIBLE_IN_INT32.has(step.fn)
+        ? define(`apply_reporting<ScalarFunction::${step.fn}>(faults, ${all})`)
+        : define(`apply_one<ScalarFunction::${step.fn}, ${type}>(${all})`);
     case 'convert':
       return define(`convert<${type}>(${first})`);
     case 'check':
       return define(`check(${all}, faults)`);
     case 'load':
-      return define(`t${operation.tensor}.load<${type}>({${all}})`);
+      return define(`t${step.tensor}.load<${type}>({${all}})`);
     case 'store':
-      return `t${operation.tensor}.store(${index}, ${first});`;
+      return `t${step.tensor}.store(${index}, ${first});`;
     case 'update':
-      return `t${operation.tensor}.update<ScalarFunction::${operation.fn}>(${index}, ${first}, faults);`;
+      return `t${step.tensor}.update<ScalarFunction::${step.fn}>(${index}, ${first}, faults);`;
     case 'variable':
       return `${type} ${name} = ${first};`;
     case 'assign':
       return `${names.join(' = ')};`;
     case 'loop':
-      return `for (int32_t ${name} = 0; ${name} < c${step}; ++${name}) {`;
+      return `for (int32_t ${name} = 0; ${name} < c${number}; ++${name}) {`;
     case 'end':
       return '}';
   }
@@ -78,13 +79,13 @@ export function emit({ shape, tensors, steps }: Expression): {
   // Arithmetic on coordinates and sizes alone needs no checks.
   const isData: boolean[] = [];
   const statements = steps.map((step, number) => {
-    const { operation, exact, operands } = step;
-    if (operation.kind === 'constant' || operation.kind === 'loop') {
+    const { exact, operands } = step;
+    if (step.kind === 'constant' || step.kind === 'loop') {
       declarations.push(`const ${exact ? 'int32_t' : 'float'} c${number}`);
-      const value = operation.kind === 'loop' ? operation.count : operation.value;
+      const value = step.kind === 'loop' ? step.count : step.value;
       parameters.push([exact ? 'int32' : 'float32', value]);
     }
-    isData.push(['load', 'variable'].includes(operation.kind) || operands.some((i) => isData[i]));
+    isData.push(['load', 'variable'].includes(step.kind) || operands.some((i) => isData[i]));
     return `  ${statementOf(step, number, isData[number])}`;
   });
 

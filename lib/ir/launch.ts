@@ -1,7 +1,7 @@
 // From a body to its launch, on any device. A shape with no points has none.
 import { backendOf } from '../backend/device';
 import { FlashtraceError, formatShape } from '../backend/errors';
-import type { Launch } from '../backend/launch';
+import type { Launch } from '../backend/kernels/launch';
 import { viewOf, type Shape, type View } from '../backend/view';
 import { fitsInt32 } from '../core/dtype';
 import { mode } from '../core/mode';
@@ -75,5 +75,5 @@ export function eachElement(
     const values = views.slice(0, -1).map((view) => load(view, at));
     store(views[inputs.length], at, body(...values));
   });
-  return launchesOf(expression).map((launch) => ({ ...launch, steps: expression.steps }));
+  return launchesOf(expression).map((launch) => ({ ...launch, body: expression.steps }));
 }

@@ -12,7 +12,7 @@ let steps: Step[] = [];
 let tensors: View[] = [];
 
 function note(operation: Operation, exact: boolean, operands: readonly Scalar[] = []): Scalar {
-  const step = { operation, exact, operands: operands.map((operand) => operand.step) };
+  const step = { ...operation, exact, operands: operands.map((operand) => operand.step) };
   return new Scalar(steps.push(step) - 1, exact);
 }
 

@@ -78,11 +78,7 @@ const arangeOp = register({
     }
     return { shape: [count], dtype: isInteger(dtype) ? 'int32' : dtype };
   },
-  launches: ({ start, step }, out) => ({
-    kernel: 'Arange',
-    tensors: [out],
-    numbers: [start, step],
-  }),
+  launches: ({ start, step }, out) => ({ kernel: 'Arange', out, start, step }),
 });
 
 function filled(
@@ -168,10 +164,7 @@ const linspaceOp = register({
   launches({ start, end, steps }, out) {
     const step = (end - start) / Math.max(steps - 1, 1);
     const last = viewOf(out, { offset: out.offset + steps - 1, shape: [1] });
-    return [
-      { kernel: 'Arange', tensors: [out], numbers: [start, step] },
-      copy(last, steps > 1 ? end : start),
-    ];
+    return [{ kernel: 'Arange', out, start, step }, copy(last, steps > 1 ? end : start)];
   },
 });
 

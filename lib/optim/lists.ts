@@ -28,11 +28,7 @@ const sumSquares = register({
     });
     return root ? sumSquares({ tensors: sums, root }) : sums.reduce((total, sum) => total.add(sum));
   },
-  launches: ({ tensors, root = false }, out) => ({
-    kernel: 'SumSquares',
-    tensors: [out, ...tensors],
-    numbers: [root],
-  }),
+  launches: ({ tensors, root = false }, out) => ({ kernel: 'SumSquares', tensors, out, root }),
 });
 
 /** The tensors must be contiguous. */
@@ -42,7 +38,7 @@ const scaleAll = register({
   mutates: ['tensors'],
   meta: () => [],
   sharding: shardwise,
-  launches: ({ tensors, factor }) => ({ kernel: 'ScaleAll', tensors: [factor, ...tensors] }),
+  launches: ({ tensors, factor }) => ({ kernel: 'ScaleAll', tensors, factor }),
 });
 
 /** A float32 scalar, on the first tensor's device. There must be one. */

@@ -177,7 +177,7 @@ class Addon {
     std::vector<Binding> bindings(ids.count);
     for (size_t i = 0; i < ids.count; ++i) {
       Storage storage = storages_.get(ids.data[i], target);
-      bindings[i] = {storage.block.get(), storage.bytes, Binding::Update};
+      bindings[i] = {storage.block.get(), storage.bytes, Access::Update};
       held[i] = std::move(storage.block);
     }
     background_.submit([&target, words = numbers(call[1]), held = std::move(held),
@@ -194,7 +194,7 @@ class Addon {
     for (size_t i = 0; i + 1 < buffers.size(); i += 2) {
       program->buffers.push_back(
           {nullptr, size_t(whole(buffers[i], 0, kMaxCount, "a count of bytes")),
-           Binding::Access(whole(buffers[i + 1], Binding::Read, Binding::Update, "an access"))});
+           Access(whole(buffers[i + 1], 0, Choices<Access>::kCount - 1, "an access"))});
     }
     program->replay = target.prepare(
         [words = numbers(call[2])](Executor& executor, const std::vector<Binding>& bindings) {

@@ -1,4 +1,4 @@
-// From a launch's tensors and numbers to a kernel's parameters. Once these checks pass, a kernel
+// From a launch's arguments to a kernel's parameters. Once these checks pass, a kernel
 // that keeps to common/kernels.h stays within its tensors.
 #include <algorithm>
 #include <cmath>
@@ -14,14 +14,12 @@ Strided<3> strided3(const TensorView& view) {
   return {view, {view.strides[0], view.strides[1], view.strides[2]}};
 }
 
-void decode_lines(Arguments& arguments, Lines& lines) {
-  const TensorView& x = arguments.tensor();
+void decode_lines(const TensorView& x, Lines& lines) {
   lines = {strided3(x), x.sizes[0], x.sizes[1], x.sizes[2]};
 }
 
 // Returns the count of elements.
-int64_t decode_rows(Arguments& arguments, Rows& rows) {
-  const TensorView& x = arguments.tensor();
+int64_t decode_rows(const TensorView& x, Rows& rows) {
   require(x.rank >= 1, "a tensor with a last dim");
   rows = {floating(x, x.count()),
           std::accumulate(x.sizes, x.sizes + x.rank - 1, int64_t(1), std::multiplies<>()),
@@ -29,16 +27,16 @@ int64_t decode_rows(Arguments& arguments, Rows& rows) {
   return x.count();
 }
 
-void decode_lookup(Arguments& arguments, Lookup& lookup) {
-  const TensorView &table = arguments.tensor(), &rows = arguments.tensor();
-  lookup.depth = int32_t(arguments.tensors_left());
+template <class Arguments>
+void decode_lookup(const Arguments& given, Lookup& lookup) {
+  const TensorView &table = given.table, &rows = given.rows;
+  lookup.depth = int32_t(given.indices.size());
   require(lookup.depth >= 1 && lookup.depth <= table.rank, "an index for each leading dim");
   lookup.width = std::accumulate(table.sizes + lookup.depth, table.sizes + table.rank, int64_t(1),
                                  std::multiplies<>());
+  lookup.count = given.indices[0].count();
   for (int level = 0; level < lookup.depth; ++level) {
-    const TensorView& index = arguments.tensor();
-    if (level == 0) lookup.count = index.count();
-    lookup.indices[level] = ints(index, lookup.count);
+    lookup.indices[level] = ints(given.indices[level], lookup.count);
     lookup.sizes[level] = table.sizes[level];
   }
   require(double(lookup.count) * double(lookup.width) == double(rows.count()),
@@ -47,14 +45,13 @@ void decode_lookup(Arguments& arguments, Lookup& lookup) {
   lookup.rows = typed(rows, table.dtype, rows.count());
 }
 
-void decode_weight(Arguments& arguments, QuantizedWeight& weight) {
-  const TensorView &codes = arguments.tensor(), &scales = arguments.tensor(),
-                   &zeros = arguments.optional();
+void decode_weight(const args::Weight& given, QuantizedWeight& weight) {
+  const TensorView &codes = given.codes, &scales = given.scales, &zeros = given.zeros;
   require(codes.rank == 2 && codes.dtype == (zeros ? kInt : DType::Float8),
           "a matrix of float8 codes, or of 4-bit ones with zeros");
   weight.codes = dense(codes, codes.count());
   weight.n = codes.sizes[0], weight.k = codes.sizes[1] * (zeros ? 8 : 1);
-  weight.group = arguments.integer(8, 1 << 30);
+  weight.group = bounded(given.group_size, 8, 1 << 30);
   require(weight.k > 0 && weight.k <= 1 << 30 && weight.k % 8 == 0 && weight.group % 8 == 0,
           "rows and groups that are multiples of 8");
   const int64_t count = weight.n * weight.groups();
@@ -64,30 +61,25 @@ void decode_weight(Arguments& arguments, QuantizedWeight& weight) {
 
 }  // namespace
 
-void decode(Arguments& arguments, Pointwise& kernel) {
-  kernel.function = ScalarFunction(arguments.integer(0, kScalarFunctionCount - 1));
-  kernel.exact = arguments.flag();
-  int inputs = 0;
-  with_functor(kernel.function, [&](auto functor) {
-    inputs = functor.kInputs;
-    require(functor.kExact || !kernel.exact, "a function that has an integer form");
-  });
+void decode(const args::Pointwise& given, Pointwise& kernel) {
+  kernel.function = given.fn;
+  kernel.exact = given.exact;
+  const int inputs = inputs_of(given.fn, given.exact);
+  require(int(given.inputs.size()) == inputs, "an input for each operand");
+  require(!given.reader.has_read_float8() || (given.fn == ScalarFunction::copy && !given.exact),
+          "float8 only in a copy, by way of float");
 
-  require(
-      !arguments.has(DType::Float8) || (kernel.function == ScalarFunction::copy && !kernel.exact),
-      "float8 only in a copy, by way of float");
-
-  const TensorView& out = arguments.tensor();
+  const TensorView& out = given.out;
   TensorView views[4] = {out};
   for (int i = 0; i < inputs; ++i) {
-    const TensorView& input = views[1 + i] = arguments.optional();
+    const auto& [input, number] = given.inputs[i];
+    views[1 + i] = input;
     if (input) {
       require(std::equal(out.sizes, out.sizes + out.rank, input.sizes, input.sizes + input.rank),
               "operands of one shape");
       require(!kernel.exact || !is_floating(input.dtype), "integer operands");
     } else {
-      kernel.constants[i] =
-          kernel.exact ? double(arguments.integer(INT32_MIN, INT32_MAX)) : arguments.number();
+      kernel.constants[i] = kernel.exact ? int32_of(number) : number;
     }
   }
 
@@ -113,9 +105,9 @@ void decode(Arguments& arguments, Pointwise& kernel) {
   kernel.rank = std::max(kernel.rank, 1);
 }
 
-void decode(Arguments& arguments, Arange& kernel) {
-  const TensorView& out = arguments.tensor();
-  kernel = {dense(out, out.count()), out.count(), arguments.number(), arguments.number()};
+void decode(const args::Arange& given, Arange& kernel) {
+  const TensorView& out = given.out;
+  kernel = {dense(out, out.count()), out.count(), given.start, given.step};
   const auto fits = [](double value) { return value >= INT32_MIN && value <= INT32_MAX; };
   require(is_floating(out.dtype) ||
               (out.dtype == kInt && fits(kernel.start) &&
@@ -123,39 +115,39 @@ void decode(Arguments& arguments, Arange& kernel) {
           "a range that its dtype holds");
 }
 
-void decode(Arguments& arguments, Reduce& kernel) {
-  decode_lines(arguments, kernel);
-  kernel.kind = Reduce::Kind(arguments.integer(Reduce::Sum, Reduce::ArgMax));
-  kernel.scale = float(arguments.number());
-  require(kernel.length > 0 || kernel.kind == Reduce::Sum, "something to choose from");
-  require(kernel.length <= INT32_MAX || kernel.kind != Reduce::ArgMax, "positions that fit int32");
-  const TensorView& out = arguments.tensor();
+void decode(const args::Reduce& given, Reduce& kernel) {
+  decode_lines(given.x, kernel);
+  kernel.kind = given.kind;
+  kernel.scale = float(given.scale);
+  require(kernel.length > 0 || kernel.kind == ReduceKind::Sum, "something to choose from");
+  require(kernel.length <= INT32_MAX || kernel.kind != ReduceKind::ArgMax,
+          "positions that fit int32");
+  const TensorView& out = given.out;
   const int64_t count = kernel.outer * kernel.inner;
-  kernel.out = kernel.kind == Reduce::ArgMax ? typed(out, kInt, count)
-               : kernel.kind != Reduce::Sum  ? typed(out, kernel.x.dtype, count)
-               : is_floating(kernel.x.dtype) ? floating(out, count)
-                                             : typed(out, kInt, count);
+  kernel.out = kernel.kind == ReduceKind::ArgMax ? typed(out, kInt, count)
+               : kernel.kind != ReduceKind::Sum  ? typed(out, kernel.x.dtype, count)
+               : is_floating(kernel.x.dtype)     ? floating(out, count)
+                                                 : typed(out, kInt, count);
 }
 
-void decode(Arguments& arguments, Cumsum& kernel) {
-  decode_lines(arguments, kernel);
-  kernel.out = typed(arguments.tensor(), is_floating(kernel.x.dtype) ? kernel.x.dtype : kInt,
+void decode(const args::Cumsum& given, Cumsum& kernel) {
+  decode_lines(given.x, kernel);
+  kernel.out = typed(given.out, is_floating(kernel.x.dtype) ? kernel.x.dtype : kInt,
                      kernel.outer * kernel.length * kernel.inner);
-  kernel.reverse = arguments.flag();
+  kernel.reverse = given.reverse;
 }
 
-void decode(Arguments& arguments, TopK& kernel) {
-  decode_lines(arguments, kernel);
+void decode(const args::TopK& given, TopK& kernel) {
+  decode_lines(given.x, kernel);
   require(kernel.length <= INT32_MAX, "positions that fit int32");
-  kernel.k = arguments.integer(0, kernel.length);
+  kernel.k = bounded(given.k, 0, int32_t(kernel.length));
   const int64_t count = kernel.outer * kernel.k * kernel.inner;
-  kernel.values = typed(arguments.tensor(), kernel.x.dtype, count);
-  kernel.indices = ints(arguments.tensor(), count);
+  kernel.values = typed(given.values, kernel.x.dtype, count);
+  kernel.indices = ints(given.indices, count);
 }
 
-void decode_product(Arguments& arguments, Matmul& kernel) {
-  const TensorView &a = arguments.tensor(), &b = arguments.tensor(), &bias = arguments.optional(),
-                   &out = arguments.tensor();
+void decode_product(const args::Matmul& given, Matmul& kernel) {
+  const TensorView &a = given.a, &b = given.b, &bias = given.bias, &out = given.out;
   kernel.a = strided3(a);
   kernel.b = strided3(b);
   kernel.batch = a.sizes[0], kernel.m = a.sizes[1], kernel.k = a.sizes[2], kernel.n = b.sizes[2];
@@ -167,19 +159,19 @@ void decode_product(Arguments& arguments, Matmul& kernel) {
   kernel.out = dense(out, out.count());
 }
 
-void decode(Arguments& arguments, Matmul& kernel) {
-  decode_product(arguments, kernel);
+void decode(const args::Matmul& given, Matmul& kernel) {
+  decode_product(given, kernel);
   require(kernel.out.dtype == kernel.a.dtype, "a result in the operands' dtype");
 }
 
-void decode(Arguments& arguments, Dequantize& kernel) {
-  decode_weight(arguments, kernel);
-  kernel.out = floating(arguments.tensor(), kernel.n * kernel.k);
+void decode(const args::Dequantize& given, Dequantize& kernel) {
+  decode_weight(given.weight, kernel);
+  kernel.out = floating(given.out, kernel.n * kernel.k);
 }
 
-void decode(Arguments& arguments, QuantizedMatmul& kernel) {
-  decode_weight(arguments, kernel);
-  const TensorView &x = arguments.tensor(), &bias = arguments.optional(), &out = arguments.tensor();
+void decode(const args::QuantizedMatmul& given, QuantizedMatmul& kernel) {
+  decode_weight(given.weight, kernel);
+  const TensorView &x = given.x, &bias = given.bias, &out = given.out;
   kernel.m = x.count() / kernel.k;
   require(double(kernel.m) * double(kernel.n) == double(out.count()), "matrices that agree");
   kernel.x = floating(x, kernel.m * kernel.k);
@@ -187,55 +179,54 @@ void decode(Arguments& arguments, QuantizedMatmul& kernel) {
   kernel.out = typed(out, x.dtype, out.count());
 }
 
-void decode(Arguments& arguments, Softmax& kernel) {
-  const int64_t count = decode_rows(arguments, kernel);
-  kernel.out = floating(arguments.tensor(), count);
-  kernel.log = arguments.flag();
+void decode(const args::Softmax& given, Softmax& kernel) {
+  const int64_t count = decode_rows(given.x, kernel);
+  kernel.out = floating(given.out, count);
+  kernel.log = given.log;
 }
 
-void decode(Arguments& arguments, Norm& kernel) {
-  const int64_t count = decode_rows(arguments, kernel);
-  kernel.weight = floating(arguments.optional(), kernel.columns);
-  kernel.bias = floating(arguments.optional(), kernel.columns);
-  kernel.out = floating(arguments.tensor(), count);
-  kernel.rstd = floats(arguments.tensor(), kernel.rows);
-  kernel.mean = floats(arguments.optional(), kernel.rows);
-  kernel.epsilon = float(arguments.number());
+void decode(const args::Norm& given, Norm& kernel) {
+  const int64_t count = decode_rows(given.x, kernel);
+  kernel.weight = floating(given.weight, kernel.columns);
+  kernel.bias = floating(given.bias, kernel.columns);
+  kernel.out = floating(given.out, count);
+  kernel.rstd = floats(given.rstd, kernel.rows);
+  kernel.mean = floats(given.mean, kernel.rows);
+  kernel.epsilon = float(given.eps);
 }
 
-void decode(Arguments& arguments, NormBackward& kernel) {
-  const int64_t count = decode_rows(arguments, kernel);
-  kernel.d_out = floating(arguments.tensor(), count);
-  kernel.weight = floating(arguments.optional(), kernel.columns);
-  kernel.rstd = floats(arguments.tensor(), kernel.rows);
-  kernel.mean = floats(arguments.optional(), kernel.rows);
-  kernel.dx = floating(arguments.tensor(), count);
-  kernel.d_weight = floating(arguments.optional(), kernel.columns);
-  kernel.d_bias = floating(arguments.optional(), kernel.columns);
+void decode(const args::NormBackward& given, NormBackward& kernel) {
+  const int64_t count = decode_rows(given.x, kernel);
+  kernel.d_out = floating(given.d_out, count);
+  kernel.weight = floating(given.weight, kernel.columns);
+  kernel.rstd = floats(given.rstd, kernel.rows);
+  kernel.mean = floats(given.mean, kernel.rows);
+  kernel.dx = floating(given.dx, count);
+  kernel.d_weight = floating(given.d_weight, kernel.columns);
+  kernel.d_bias = floating(given.d_bias, kernel.columns);
 }
 
-void decode(Arguments& arguments, CrossEntropy& kernel) {
-  decode_rows(arguments, kernel);
-  kernel.targets = ints(arguments.tensor(), kernel.rows);
-  kernel.losses = floats(arguments.tensor(), kernel.rows);
-  kernel.lse = floats(arguments.tensor(), kernel.rows);
-  kernel.residuals = floats(arguments.tensor(), kernel.rows);
-  kernel.ignore_index = int32_t(arguments.integer(INT32_MIN, INT32_MAX));
+void decode(const args::CrossEntropy& given, CrossEntropy& kernel) {
+  decode_rows(given.logits, kernel);
+  kernel.targets = ints(given.targets, kernel.rows);
+  kernel.losses = floats(given.losses, kernel.rows);
+  kernel.lse = floats(given.lse, kernel.rows);
+  kernel.residuals = floats(given.residuals, kernel.rows);
+  kernel.ignore_index = given.ignore_index;
 }
 
-void decode(Arguments& arguments, CrossEntropyBackward& kernel) {
-  const int64_t count = decode_rows(arguments, kernel);
-  kernel.targets = ints(arguments.tensor(), kernel.rows);
-  kernel.d_losses = floats(arguments.tensor(), kernel.rows);
-  kernel.lse = floats(arguments.tensor(), kernel.rows);
-  kernel.dx = floating(arguments.tensor(), count);
-  kernel.residuals = floats(arguments.tensor(), kernel.rows);
-  kernel.ignore_index = int32_t(arguments.integer(INT32_MIN, INT32_MAX));
+void decode(const args::CrossEntropyBackward& given, CrossEntropyBackward& kernel) {
+  const int64_t count = decode_rows(given.logits, kernel);
+  kernel.targets = ints(given.targets, kernel.rows);
+  kernel.d_losses = floats(given.d_losses, kernel.rows);
+  kernel.lse = floats(given.lse, kernel.rows);
+  kernel.dx = floating(given.d_logits, count);
+  kernel.residuals = floats(given.residuals, kernel.rows);
+  kernel.ignore_index = given.ignore_index;
 }
 
-void decode(Arguments& arguments, Rotary& kernel) {
-  const TensorView &x = arguments.tensor(), &cos = arguments.tensor(), &sin = arguments.tensor(),
-                   &out = arguments.tensor();
+void decode(const args::Rotary& given, Rotary& kernel) {
+  const TensorView &x = given.x, &cos = given.cos, &sin = given.sin, &out = given.out;
   require(x.rank == 4 && cos.rank == 4 && is_floating(x.dtype) && out.dtype == x.dtype &&
               cos.dtype == kFloat && sin.dtype == kFloat,
           "floating heads, and float angles");
@@ -253,76 +244,75 @@ void decode(Arguments& arguments, Rotary& kernel) {
   kernel.cos = static_cast<float*>(cos.data), kernel.sin = static_cast<float*>(sin.data);
   std::copy_n(cos.strides, 3, kernel.angle_strides);
   std::copy_n(x.sizes, 3, kernel.sizes);
-  kernel.interleaved = arguments.flag();
-  kernel.direction = arguments.flag() ? -1.f : 1.f;
+  kernel.interleaved = given.interleaved;
+  kernel.direction = given.backwards ? -1.f : 1.f;
 }
 
-void decode(Arguments& arguments, Sample& kernel) {
-  const TensorView& logits = arguments.tensor();
+void decode(const args::Sample& given, Sample& kernel) {
+  const TensorView& logits = given.logits;
   kernel.rows = logits.sizes[0], kernel.classes = logits.sizes[1];
   require(logits.rank == 2 && kernel.classes <= Sample::kMostClasses,
           "rows of at most 2^24 logits");
   kernel.logits = floats(logits, logits.count());
   kernel.settings = reinterpret_cast<Sample::Settings*>(
-      floats(arguments.tensor(), kernel.rows * sizeof(Sample::Settings) / sizeof(float)));
-  kernel.out = ints(arguments.tensor(), kernel.rows);
+      floats(given.settings, kernel.rows * sizeof(Sample::Settings) / sizeof(float)));
+  kernel.out = ints(given.out, kernel.rows);
 }
 
-void decode(Arguments& arguments, Gather& kernel) { decode_lookup(arguments, kernel); }
+void decode(const args::Gather& given, Gather& kernel) { decode_lookup(given, kernel); }
 
-void decode(Arguments& arguments, ScatterSum& kernel) {
-  decode_lookup(arguments, kernel);
+void decode(const args::ScatterSum& given, ScatterSum& kernel) {
+  decode_lookup(given, kernel);
   require(is_floating(kernel.table.dtype), "a floating table");
 }
 
-void decode(Arguments& arguments, NextRandomState& kernel) {
-  kernel = {random_state(arguments.tensor()), random_state(arguments.tensor())};
+void decode(const args::NextRandomState& given, NextRandomState& kernel) {
+  kernel = {random_state(given.generator), random_state(given.state)};
 }
 
-void decode(Arguments& arguments, Random& kernel) {
-  kernel.state = random_state(arguments.tensor());
-  kernel.kind = Random::Kind(arguments.integer(Random::Uniform, Random::Integer));
-  const TensorView& out = arguments.tensor();
+void decode(const args::Random& given, Random& kernel) {
+  kernel.state = random_state(given.state);
+  kernel.kind = given.kind;
+  const TensorView& out = given.out;
   kernel.count = out.count();
-  kernel.out =
-      kernel.kind == Random::Integer ? typed(out, kInt, kernel.count) : floating(out, kernel.count);
+  kernel.out = kernel.kind == RandomKind::Integer ? typed(out, kInt, kernel.count)
+                                                  : floating(out, kernel.count);
   kernel.uniform_bits = out.dtype == DType::BFloat16 ? 8 : out.dtype == DType::Float16 ? 11 : 24;
-  if (kernel.kind != Random::Integer) return;
-  kernel.low = int32_t(arguments.integer(INT32_MIN, INT32_MAX));
-  kernel.range = arguments.integer(int64_t(kernel.low) + 1, int64_t(INT32_MAX) + 1) - kernel.low;
+  if (kernel.kind != RandomKind::Integer) return;
+  const int64_t low = kernel.low = int32_of(needed(given.low));
+  kernel.range = whole(needed(given.high), low + 1, int64_t(INT32_MAX) + 1, "an upper bound") - low;
 }
 
-void decode(Arguments& arguments, Dropout& kernel) {
-  const Flat x = flat(arguments.tensor());
+void decode(const args::Dropout& given, Dropout& kernel) {
+  const Flat x = flat(given.x);
   kernel.x = x;
   kernel.count = x.count;
-  kernel.state = random_state(arguments.tensor());
-  kernel.out = typed(arguments.tensor(), x.dtype, x.count);
-  decode_probability(arguments, kernel.threshold, kernel.scale);
+  kernel.state = random_state(given.state);
+  kernel.out = typed(given.out, x.dtype, x.count);
+  decode_probability(given.p, kernel.threshold, kernel.scale);
 }
 
-void decode(Arguments& arguments, SumSquares& kernel) {
-  kernel.out = floats(arguments.tensor(), 1);
-  kernel.root = arguments.flag();
-  while (arguments.tensors_left()) kernel.tensors.push_back(flat(arguments.tensor()));
+void decode(const args::SumSquares& given, SumSquares& kernel) {
+  kernel.out = floats(given.out, 1);
+  kernel.root = given.root;
+  for (const TensorView& tensor : given.tensors) kernel.tensors.push_back(flat(tensor));
 }
 
-void decode(Arguments& arguments, ScaleAll& kernel) {
-  kernel.factor = floats(arguments.tensor(), 1);
-  while (arguments.tensors_left()) kernel.tensors.push_back(flat(arguments.tensor()));
+void decode(const args::ScaleAll& given, ScaleAll& kernel) {
+  kernel.factor = floats(given.factor, 1);
+  for (const TensorView& tensor : given.tensors) kernel.tensors.push_back(flat(tensor));
 }
 
-void decode(Arguments& arguments, Adam& kernel) {
-  kernel.rate = floats(arguments.tensor(), 1);
-  kernel.skip = static_cast<const bool*>(typed(arguments.optional(), DType::Bool, 1).data);
-  kernel.settings = {float(1 - arguments.number()), float(1 - arguments.number()),
-                     float(arguments.number()), float(arguments.number()), arguments.flag()};
-  while (arguments.tensors_left()) {
-    const Flat weight = flat(arguments.tensor());
-    kernel.tensors.push_back(
-        {weight, floating(arguments.tensor(), weight.count),
-         floats(arguments.tensor(), weight.count), floats(arguments.tensor(), weight.count),
-         floats(arguments.optional(), weight.count), ints(arguments.tensor(), 1)});
+void decode(const args::Adam& given, Adam& kernel) {
+  kernel.rate = floats(given.lr, 1);
+  kernel.skip = static_cast<const bool*>(typed(given.skip, DType::Bool, 1).data);
+  kernel.settings = {float(1 - given.beta1), float(1 - given.beta2), float(given.eps),
+                     float(given.weight_decay), given.decoupled};
+  for (const args::AdamTensor& one : given.tensors) {
+    const int64_t count = one.weight.count();
+    kernel.tensors.push_back({flat(one.weight), floating(one.grad, count), floats(one.mean, count),
+                              floats(one.square, count), floats(one.master, count),
+                              ints(one.step, 1)});
   }
 }
 

@@ -8,11 +8,6 @@ namespace {
 
 using Sizes = std::initializer_list<int64_t>;
 
-int32_t bounded(int64_t value, int64_t low, int64_t high) {
-  require(low <= value && value <= high, "attention sizes within their limits");
-  return int32_t(value);
-}
-
 HeadTensor head_tensor(const TensorView& view, DType dtype, Sizes shape, bool output = false) {
   require(view.dtype == dtype && view.has_shape(shape), "attention tensors that agree");
   require(!output || view.strides[3] == 1, "an output that is dense along its head dim");
@@ -40,44 +35,43 @@ int32_t decode_pages(const TensorView& table, const TensorView& cache, int32_t b
 
 int64_t row_count(const AttentionProblem& p) { return p.row_index(p.batch, 0, 0); }
 
-// The tensors that place each sequence in q and k.
-void decode_sequences(Arguments& arguments, AttentionProblem& p, bool may_be_paged) {
-  const TensorView& query_offsets = arguments.optional();
+void decode_sequences(const args::Sequences& given, AttentionProblem& p, bool may_be_paged) {
+  const TensorView& query_offsets = given.cu_seqlens_q;
   p.sequences = query_offsets ? bounded(query_offsets.count() - 1, 0, INT32_MAX - 1) : p.batch;
   p.query_offsets = ints(query_offsets, p.sequences + int64_t(1));
-  p.key_offsets = ints(arguments.optional(), p.sequences + int64_t(1));
-  p.key_lengths = ints(arguments.optional(), p.sequences);
-  p.key_starts = ints(arguments.optional(), p.sequences);
+  p.key_offsets = ints(given.cu_seqlens_kv, p.sequences + int64_t(1));
+  p.key_lengths = ints(given.kv_lengths, p.sequences);
+  p.key_starts = ints(given.kv_starts, p.sequences);
   require(p.key_offsets ? p.query_offsets != nullptr : !p.query_offsets || may_be_paged,
           "offsets in pairs");
   require(!p.query_offsets || p.batch == 1, "packed tensors with a batch of one");
 }
 
-void decode_options(Arguments& arguments, AttentionProblem& p) {
-  p.query_segments = ints(arguments.optional(), int64_t(p.batch) * p.queries);
-  p.key_segments = ints(arguments.optional(), int64_t(p.batch) * p.keys);
-  p.slopes = floats(arguments.optional(), int64_t(p.sequences) * p.heads);
-  p.sinks = floats(arguments.optional(), p.heads);
-  p.bias = score_tensor(arguments.optional(), p);
-  p.dropout.state = random_state(arguments.optional());
+void decode_options(const args::Attention& given, AttentionProblem& p) {
+  p.query_segments = ints(given.segment_ids_q, int64_t(p.batch) * p.queries);
+  p.key_segments = ints(given.segment_ids_kv, int64_t(p.batch) * p.keys);
+  p.slopes = floats(given.alibi_slopes, int64_t(p.sequences) * p.heads);
+  p.sinks = floats(given.sinks, p.heads);
+  p.bias = score_tensor(given.bias, p);
+  p.dropout.state = random_state(given.rng_state);
   require(!p.query_segments == !p.key_segments, "segments in pairs");
   require(!p.pages.table || !p.query_offsets || !(p.key_offsets || p.query_segments || p.bias.data),
           "packed queries over pages with no key offsets, segments or bias");
 
-  p.path = AttentionPath(arguments.integer(0, int64_t(AttentionPath::PortableMfma)));
-  p.reach = {int32_t(arguments.integer(0, kMaxSequence)),
-             int32_t(arguments.integer(0, kMaxSequence)), arguments.flag()};
-  p.scale = float(arguments.number());
-  p.softcap = float(arguments.number());
+  p.path = given.path;
+  p.reach = {bounded(given.left, 0, kMaxSequence), bounded(given.right, 0, kMaxSequence),
+             given.top_left};
+  p.scale = float(given.scale);
+  p.softcap = float(given.softcap);
   require(std::isfinite(p.scale) && std::isfinite(p.softcap) && p.softcap >= 0,
           "a finite scale and softcap");
-  decode_probability(arguments, p.dropout.threshold, p.dropout.scale);
-  p.dropout.first_sequence = int32_t(arguments.integer(0, INT32_MAX));
-  p.dropout.first_head = int32_t(arguments.integer(0, INT32_MAX));
+  decode_probability(given.dropout, p.dropout.threshold, p.dropout.scale);
+  p.dropout.first_sequence = bounded(given.batch_offset, 0, INT32_MAX);
+  p.dropout.first_head = bounded(given.head_offset, 0, INT32_MAX);
 }
 
-void decode_problem(Arguments& arguments, AttentionProblem& p, bool forward) {
-  const TensorView &q = arguments.tensor(), &k = arguments.tensor(), &v = arguments.tensor();
+void decode_problem(const args::Attention& given, AttentionProblem& p, bool forward) {
+  const TensorView &q = given.q, &k = given.k, &v = given.v;
   require(q.rank == 4 && k.rank == 4 && v.rank == 4 &&
               (is_floating(q.dtype) || q.dtype == DType::Float8),
           "floating q, k and v of rank 4");
@@ -92,49 +86,47 @@ void decode_problem(Arguments& arguments, AttentionProblem& p, bool forward) {
   p.q = head_tensor(q, p.dtype, {p.batch, p.queries, p.heads, p.head_dim});
   p.k = head_tensor(k, p.dtype, {k.sizes[0], k.sizes[1], p.kv_heads, p.head_dim});
   p.v = head_tensor(v, p.dtype, {k.sizes[0], k.sizes[1], p.kv_heads, p.value_dim});
-  p.out = head_tensor(arguments.tensor(), p.out_dtype(), {p.batch, p.queries, p.heads, p.value_dim},
-                      forward);
-  p.lse = floats(arguments.tensor(), row_count(p));
-  p.lse_residual = floats(arguments.tensor(), row_count(p));
-  const TensorView& table = arguments.optional();
-  decode_sequences(arguments, p, bool(table));
+  p.out =
+      head_tensor(given.out, p.out_dtype(), {p.batch, p.queries, p.heads, p.value_dim}, forward);
+  p.lse = floats(given.lse, row_count(p));
+  p.lse_residual = floats(given.lse_residual, row_count(p));
+  const TensorView& table = given.block_table;
+  decode_sequences(given.sequences, p, bool(table));
   p.keys = decode_pages(table, k, table ? p.sequences : p.batch, p.pages);
   require(forward || !p.pages.table, "pages only in the forward pass");
-  decode_options(arguments, p);
-}
-
-void decode_descale(Arguments& arguments, AttentionProblem& p) {
-  for (const float** factors : {&p.descale.q, &p.descale.k, &p.descale.v})
-    *factors = floats(arguments.optional(), int64_t(p.batch) * p.kv_heads);
-  require(p.is_plain() && !arguments.tensors_left(), "float8 with no option but the band");
+  decode_options(given, p);
 }
 
 }  // namespace
 
-void decode(Arguments& arguments, AttentionForward& p) {
-  decode_problem(arguments, p, true);
-  if (p.dtype == DType::Float8) return decode_descale(arguments, p);
-  if (arguments.tensors_left()) decode_mods(arguments, p, false);
+void decode(const args::AttentionForward& given, AttentionForward& p) {
+  decode_problem(given.problem, p, true);
+  if (given.mods) decode_mods(*given.mods, p, false);
+  if (p.dtype != DType::Float8) return;
+  const int64_t factors = int64_t(p.batch) * p.kv_heads;
+  p.descale = {floats(given.descale_q, factors), floats(given.descale_k, factors),
+               floats(given.descale_v, factors)};
+  require(p.is_plain() && !p.mods, "float8 with no option but the band");
 }
 
-void decode(Arguments& arguments, AttentionBackward& p) {
-  decode_problem(arguments, p, false);
-  p.d_out = head_tensor(arguments.tensor(), p.dtype, {p.batch, p.queries, p.heads, p.value_dim});
-  p.d_lse = floats(arguments.optional(), row_count(p));
-  p.dq = head_tensor(arguments.tensor(), p.dtype, {p.batch, p.queries, p.heads, p.head_dim}, true);
-  p.dk = head_tensor(arguments.tensor(), p.dtype, {p.batch, p.keys, p.kv_heads, p.head_dim}, true);
-  p.dv = head_tensor(arguments.tensor(), p.dtype, {p.batch, p.keys, p.kv_heads, p.value_dim}, true);
-  p.softmax_d = floats(arguments.tensor(), row_count(p));
-  p.d_bias = score_tensor(arguments.optional(), p);
+void decode(const args::AttentionBackward& given, AttentionBackward& p) {
+  decode_problem(given.problem, p, false);
+  p.d_out = head_tensor(given.d_out, p.dtype, {p.batch, p.queries, p.heads, p.value_dim});
+  p.d_lse = floats(given.d_lse, row_count(p));
+  p.dq = head_tensor(given.dq, p.dtype, {p.batch, p.queries, p.heads, p.head_dim}, true);
+  p.dk = head_tensor(given.dk, p.dtype, {p.batch, p.keys, p.kv_heads, p.head_dim}, true);
+  p.dv = head_tensor(given.dv, p.dtype, {p.batch, p.keys, p.kv_heads, p.value_dim}, true);
+  p.softmax_d = floats(given.softmax_d, row_count(p));
+  p.d_bias = score_tensor(given.d_bias, p);
   require(!p.d_bias.data || (p.d_bias.dtype == kFloat && p.bias.data),
           "a float32 gradient, for a bias");
-  p.deterministic = arguments.flag();
-  if (arguments.tensors_left()) decode_mods(arguments, p, true);
+  p.deterministic = given.deterministic;
+  if (given.mods) decode_mods(*given.mods, p, true);
 }
 
-void decode(Arguments& arguments, AttentionWeights& p) {
-  decode_problem(arguments, p, false);
-  const TensorView& weights = arguments.tensor();
+void decode(const args::AttentionWeights& given, AttentionWeights& p) {
+  decode_problem(given.problem, p, false);
+  const TensorView& weights = given.weights;
   require(weights.rank == 4 && weights.sizes[0] == p.sequences && weights.sizes[1] == p.heads,
           "weights for each sequence and head");
   p.weights = floats(weights, weights.count());
@@ -142,18 +134,18 @@ void decode(Arguments& arguments, AttentionWeights& p) {
   p.columns = bounded(weights.sizes[3], 0, kMaxSequence);
 }
 
-void decode(Arguments& arguments, ClassifyBlocks& p) {
-  p.batch = p.sequences = int32_t(arguments.integer(0, INT32_MAX));
-  p.heads = int32_t(arguments.integer(1, INT32_MAX));
-  p.queries = int32_t(arguments.integer(0, kMaxSequence));
-  p.keys = int32_t(arguments.integer(0, kMaxSequence));
-  decode_sequences(arguments, p, true);
-  decode_mods(arguments, p, false);
+void decode(const args::ClassifyBlocks& given, ClassifyBlocks& p) {
+  p.batch = p.sequences = bounded(given.batch, 0, INT32_MAX);
+  p.heads = bounded(given.heads, 1, INT32_MAX);
+  p.queries = bounded(given.queries, 0, kMaxSequence);
+  p.keys = bounded(given.keys, 0, kMaxSequence);
+  decode_sequences(given.sequences, p, true);
+  decode_mods(given.mods, p, false);
   require(p.mods->mask.step_count > 0, "a mask mod");
 }
 
-void decode(Arguments& arguments, CacheAppend& p) {
-  const TensorView &fresh = arguments.tensor(), &cache = arguments.tensor();
+void decode(const args::CacheAppend& given, CacheAppend& p) {
+  const TensorView &fresh = given.fresh, &cache = given.cache;
   require(fresh.rank == 4 && cache.rank == 4 && is_floating(fresh.dtype),
           "floating tensors of rank 4");
   p.dtype = fresh.dtype;
@@ -163,8 +155,8 @@ void decode(Arguments& arguments, CacheAppend& p) {
   p.dims = bounded(fresh.sizes[3], 1, INT32_MAX);
   p.fresh = head_tensor(fresh, p.dtype, {p.batch, p.count, p.heads, p.dims});
   p.cache = head_tensor(cache, p.dtype, {cache.sizes[0], cache.sizes[1], p.heads, p.dims});
-  p.lengths = ints(arguments.tensor(), p.batch);
-  p.capacity = decode_pages(arguments.optional(), cache, p.batch, p.pages);
+  p.lengths = ints(given.lengths, p.batch);
+  p.capacity = decode_pages(given.block_table, cache, p.batch, p.pages);
 }
 
 }  // namespace ft

@@ -17,56 +17,60 @@ void append(std::vector<char>& bytes, T value) {
 
 // Only here is an address known. So a launch names two functions, of which the first may assume
 // that each WidePointer is aligned to 16 bytes.
-void decode(Arguments& arguments, Generated& kernel) {
-  const int64_t wide = arguments.integer(0, INT32_MAX), narrow = arguments.integer(0, INT32_MAX);
-  for (uint32_t& size : kernel.grid) size = arguments.integer(0, INT32_MAX);
-  for (uint32_t& size : kernel.block) size = arguments.integer(1, 1024);
-  kernel.shared_bytes = arguments.integer(0, INT32_MAX);
-  kernel.starts_early = arguments.flag();
+void decode(const args::Generated& given, Generated& kernel) {
+  require(given.grid.size() == 3 && given.block.size() == 3, "three sizes of a grid and a block");
+  for (int dim = 0; dim < 3; ++dim) {
+    kernel.grid[dim] = bounded(given.grid[dim], 0, INT32_MAX);
+    kernel.block[dim] = bounded(given.block[dim], 1, 1024);
+  }
+  kernel.shared_bytes = bounded(given.shared_bytes, 0, INT32_MAX);
+  kernel.starts_early = given.starts_early;
 
   bool aligned = true;
   std::vector<char>& bytes = kernel.parameters;
-  for (int64_t left = arguments.integer(0, 4096); left > 0; --left) {
-    switch (const auto kind = Generated::Kind(arguments.integer(0, Generated::FaultRecord))) {
-      case Generated::Pointer:
-      case Generated::WidePointer: {
-        const auto address = reinterpret_cast<uintptr_t>(arguments.optional().data);
-        aligned = aligned && (kind == Generated::Pointer || address % 16 == 0);
+  require(given.parameters.size() <= 4096, "fewer parameters");
+  for (const args::Parameter& parameter : given.parameters) {
+    const std::optional<Operand>& value = parameter.value;
+    switch (parameter.kind) {
+      case ParameterKind::Pointer:
+      case ParameterKind::WidePointer: {
+        const auto address = reinterpret_cast<uintptr_t>(value ? value->tensor.data : nullptr);
+        aligned = aligned && (parameter.kind == ParameterKind::Pointer || address % 16 == 0);
         append(bytes, address);
         break;
       }
-      case Generated::Bool:
-        append(bytes, arguments.flag());
+      case ParameterKind::Bool:
+        append(bytes, bool(whole(needed(value).number, 0, 1, "a flag")));
         break;
-      case Generated::Int32:
-        append(bytes, uint32_t(arguments.integer(INT32_MIN, UINT32_MAX)));
+      case ParameterKind::Int32:
+        append(bytes, uint32_t(whole(needed(value).number, INT32_MIN, UINT32_MAX, "32 bits")));
         break;
-      case Generated::Int64:
-        append(bytes, arguments.integer(-kMaxCount, kMaxCount));
+      case ParameterKind::Int64:
+        append(bytes, whole(needed(value).number, -kMaxCount, kMaxCount, "a whole number"));
         break;
-      case Generated::Float32:
-        append(bytes, float(arguments.number()));
+      case ParameterKind::Float32:
+        append(bytes, float(needed(value).number));
         break;
-      case Generated::Float64:
-        append(bytes, arguments.number());
+      case ParameterKind::Float64:
+        append(bytes, needed(value).number);
         break;
-      case Generated::FaultRecord:
+      case ParameterKind::FaultRecord:
         append(bytes, uintptr_t(0));
         kernel.fault_offset = int32_t(bytes.size() - sizeof(uintptr_t));
     }
   }
-  kernel.function = int32_t(aligned ? wide : narrow);
+  kernel.function = bounded(aligned ? given.aligned : given.unaligned, 0, INT32_MAX);
 }
 
-void decode(Arguments& arguments, FusedMatmul& kernel) {
-  decode_product(arguments, kernel);
+void decode(const args::FusedMatmul& given, FusedMatmul& kernel) {
+  decode_product(given.product, kernel);
   const int64_t count = kernel.batch * kernel.m * kernel.n;
   require(kernel.out.dtype == kernel.a.dtype || (kernel.out.dtype == kFloat && !kernel.bias.data),
           "a result in the operands' dtype, or in float with no bias");
   require(kernel.k > 0, "something to sum");
-  kernel.activation = FusedMatmul::Activation(arguments.integer(0, FusedMatmul::GeluTanh));
-  kernel.before = typed(arguments.optional(), kernel.out.dtype, count);
-  require(!kernel.before.data || kernel.activation == FusedMatmul::GeluTanh,
+  kernel.activation = given.activation;
+  kernel.before = typed(given.before, kernel.out.dtype, count);
+  require(!kernel.before.data || kernel.activation == Activation::GeluTanh,
           "an activation that can keep its input");
 }
 

@@ -1,31 +1,34 @@
 // The decoding of common/interpreted.h.
 #include <algorithm>
-#include <array>
 
 #include "binding/operands.h"
 
 namespace ft {
 namespace {
 
-class StepReader {
+class StepDecoder {
   using Step = Interpreted::Step;
 
  public:
-  StepReader(Arguments& arguments, Interpreted& kernel) : arguments_(arguments), kernel_(kernel) {
+  StepDecoder(const args::Interpreted& given, Interpreted& kernel)
+      : kernel_(kernel),
+        tensors_(given.reader.make<Tensors>(given.tensors.size())),
+        steps_(given.reader.make<Steps>(bounded(given.steps.size(), 0, Interpreted::kMaxSteps))) {
     kernel.tensors = tensors_.data();
     kernel.steps = steps_.data();
-    require(arguments.tensors_left() <= tensors_.size(), "fewer tensors");
-    while (arguments.tensors_left()) read_tensor(tensors_[tensor_count_++]);
-    read_space();
-    const int32_t step_count = int32_t(arguments.integer(0, steps_.size()));
-    for (; kernel.step_count < step_count; ++kernel.step_count)
-      read_step(steps_[kernel.step_count]);
+    kernel.ordered = given.ordered;
+    for (size_t i = 0; i < tensors_.size(); ++i) decode_tensor(given.tensors[i], tensors_[i]);
+    decode_space(given.shape);
+    for (const args::Step& step : given.steps) {
+      decode_step(step, steps_[kernel.step_count]);
+      require(operand_count_ == step.operands.size(), "the operands that a step takes");
+      ++kernel.step_count;
+    }
     require(!loop_, "an end for each loop");
   }
 
  private:
-  void read_tensor(Interpreted::Tensor& tensor) {
-    const TensorView& view = arguments_.tensor();
+  void decode_tensor(const TensorView& view, Interpreted::Tensor& tensor) {
     static_cast<Array&>(tensor) = view;
     tensor.rank = view.rank;
     int64_t volume = 1;
@@ -36,103 +39,93 @@ class StepReader {
     largest_ = std::max(largest_, volume);
   }
 
-  void read_space() {
-    kernel_.ordered = arguments_.flag();
-    kernel_.rank = int32_t(arguments_.integer(1, kMaxRank));
+  void decode_space(const std::vector<int32_t>& shape) {
+    kernel_.rank = bounded(shape.size(), 1, kMaxRank);
     kernel_.count = 1;
     for (int dim = 0; dim < kernel_.rank; ++dim) {
-      kernel_.sizes[dim] = arguments_.integer(1, INT32_MAX);
+      kernel_.sizes[dim] = bounded(shape[dim], 1, INT32_MAX);
       require(kernel_.sizes[dim] <= largest_ / kernel_.count, "no more points than elements");
       kernel_.count *= kernel_.sizes[dim];
     }
   }
 
-  void read_step(Step& step) {
-    step.kind = Interpreted::Kind(arguments_.integer(0, Interpreted::End));
-    step.exact = arguments_.flag();
+  void decode_step(const args::Step& given, Step& step) {
+    step.kind = given.kind;
+    step.exact = given.exact;
     operand_count_ = 0;
     switch (step.kind) {
-      case Interpreted::Coordinate:
+      case StepKind::Coordinate:
         require(step.exact, "an int32 coordinate");
-        step.dim = int32_t(arguments_.integer(0, kernel_.rank - 1));
+        step.dim = bounded(needed(given.dim), 0, kernel_.rank - 1);
         return;
-      case Interpreted::Constant:
-        step.constant =
-            step.exact ? double(arguments_.integer(INT32_MIN, INT32_MAX)) : arguments_.number();
+      case StepKind::Constant:
+        step.constant = step.exact ? int32_of(needed(given.value)) : needed(given.value);
         return;
-      case Interpreted::Apply:
-        return read_operands(step, read_function(step), step.exact);
-      case Interpreted::Convert:
-        return read_operands(step, 1, !step.exact);
-      case Interpreted::Check:
+      case StepKind::Apply:
+        step.function = needed(given.fn);
+        return take_operands(given, step, inputs_of(step.function, step.exact), step.exact);
+      case StepKind::Convert:
+        return take_operands(given, step, 1, !step.exact);
+      case StepKind::Check:
         require(step.exact, "an int32 index");
-        return read_operands(step, 2, true);
-      case Interpreted::Load:
-        return read_access(step);
-      case Interpreted::Update:
-        require(read_function(step) == 2, "a function of two operands");
+        return take_operands(given, step, 2, true);
+      case StepKind::Load:
+        return decode_access(given, step);
+      case StepKind::Update:
+        step.function = needed(given.fn);
+        require(inputs_of(step.function, step.exact) == 2, "a function of two operands");
         [[fallthrough]];
-      case Interpreted::Store:
-        read_operands(step, 1, step.exact);
-        return read_access(step);
-      case Interpreted::Variable:
-        return read_operands(step, 1, step.exact);
-      case Interpreted::Assign:
-        read_operands(step, 2, step.exact);
-        return require(steps_[step.operands[0]].kind == Interpreted::Variable, "a variable to set");
-      case Interpreted::Loop:
+      case StepKind::Store:
+        take_operands(given, step, 1, step.exact);
+        return decode_access(given, step);
+      case StepKind::Variable:
+        return take_operands(given, step, 1, step.exact);
+      case StepKind::Assign:
+        take_operands(given, step, 2, step.exact);
+        return require(steps_[step.operands[0]].kind == StepKind::Variable, "a variable to set");
+      case StepKind::Loop:
         require(step.exact && !loop_, "a loop that counts in int32, within no other");
-        step.count = int32_t(arguments_.integer(0, std::min<int64_t>(largest_, INT32_MAX)));
+        step.count = bounded(needed(given.count), 0, int32_t(lesser<int64_t>(largest_, INT32_MAX)));
         loop_ = &step;
         return;
-      case Interpreted::End:
+      case StepKind::End:
         require(loop_ != nullptr, "a loop to end");
         loop_->end = kernel_.step_count;
         loop_ = nullptr;
     }
   }
 
-  // Returns its count of operands.
-  int read_function(Step& step) {
-    int inputs = 0;
-    step.function = ScalarFunction(arguments_.integer(0, kScalarFunctionCount - 1));
-    with_functor(step.function, [&](auto functor) {
-      inputs = functor.kInputs;
-      require(functor.kExact || !step.exact, "a function that has an integer form");
-    });
-    return inputs;
-  }
-
-  void read_operands(Step& step, int count, bool exact) {
-    for (int i = 0; i < count; ++i) {
-      const int32_t operand = int32_t(arguments_.integer(0, kernel_.step_count - 1));
+  // The next `count` of the step's operands, which must be of the type that `exact` says.
+  void take_operands(const args::Step& given, Step& step, int count, bool exact) {
+    require(operand_count_ + count <= given.operands.size(), "the operands that a step takes");
+    for (int i = 0; i < count; ++i, ++operand_count_) {
+      const int32_t operand = bounded(given.operands[operand_count_], 0, kernel_.step_count - 1);
       require(steps_[operand].exact == exact, "an operand of the matching type");
-      step.operands[operand_count_++] = operand;
+      step.operands[operand_count_] = operand;
     }
   }
 
-  void read_access(Step& step) {
-    step.tensor = int32_t(arguments_.integer(0, tensor_count_ - 1));
+  void decode_access(const args::Step& given, Step& step) {
+    step.tensor = bounded(needed(given.tensor), 0, int32_t(tensors_.size()) - 1);
     const Interpreted::Tensor& tensor = tensors_[step.tensor];
-    require(step.kind != Interpreted::Update || tensor.dtype == (step.exact ? kInt : kFloat),
+    require(step.kind != StepKind::Update || tensor.dtype == (step.exact ? kInt : kFloat),
             "an update of float32 or int32, in that type");
-    read_operands(step, tensor.rank, true);
+    take_operands(given, step, tensor.rank, true);
   }
 
-  using Tensors = std::array<Interpreted::Tensor, Interpreted::kMaxTensors>;
-  using Steps = std::array<Step, Interpreted::kMaxSteps>;
+  using Tensors = std::vector<Interpreted::Tensor>;
+  using Steps = std::vector<Step>;
 
-  Arguments& arguments_;
   Interpreted& kernel_;
-  Tensors& tensors_ = arguments_.make<Tensors>();
-  Steps& steps_ = arguments_.make<Steps>();
-  int tensor_count_ = 0, operand_count_ = 0;
+  Tensors& tensors_;
+  Steps& steps_;
+  size_t operand_count_ = 0;
   int64_t largest_ = 1;  // Bounds the points and the loops, so that a bad size cannot hang.
   Step* loop_ = nullptr;
 };
 
 }  // namespace
 
-void decode(Arguments& arguments, Interpreted& kernel) { StepReader{arguments, kernel}; }
+void decode(const args::Interpreted& given, Interpreted& kernel) { StepDecoder{given, kernel}; }
 
 }  // namespace ft

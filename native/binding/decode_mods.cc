@@ -7,139 +7,133 @@
 namespace ft {
 namespace {
 
-Table decode_table(Arguments& arguments, bool has_scores) {
-  const TensorView &view = arguments.tensor(), &gradient = arguments.optional();
+Table decode_table(const args::ModTable& given, bool has_scores) {
+  const TensorView& view = given.values;
   require(view.rank <= kMaxTableRank, "a table of rank 5 at most");
   require(view.count() > 0 || !has_scores, "a table with something to read");
-  Table table{view.data, floats(gradient, view.count()), {}, {}, view.dtype};
+  Table table{view.data, floats(given.gradient, view.count()), {}, {}, view.dtype};
   for (int dim = 0; dim < kMaxTableRank; ++dim) {
-    table.sizes[dim] = dim < view.rank ? whole(view.sizes[dim], 0, INT32_MAX, "a table's size") : 1;
+    table.sizes[dim] = dim < view.rank ? bounded(view.sizes[dim], 0, INT32_MAX) : 1;
     table.strides[dim] = dim < view.rank ? view.strides[dim] : 0;
   }
   return table;
 }
 
-class ExpressionReader {
+class ExpressionDecoder {
  public:
-  ExpressionReader(Arguments& arguments, Expression& expression)
-      : arguments_(arguments), expression_(expression) {}
+  ExpressionDecoder(const args::Mod& given, Expression& expression)
+      : given_(given), expression_(expression) {}
 
-  void read(bool has_scores, bool is_score, bool differentiated) {
-    const int64_t steps = arguments_.integer(0, kMaxSteps);
-    if (steps == 0) return;
-    tables_ = arguments_.integer(0, kMaxTables);
-    for (int i = 0; i < tables_; ++i)
-      expression_.captures.tables[i] = decode_table(arguments_, has_scores);
-    for (; expression_.step_count < steps; ++expression_.step_count)
-      read_step(expression_.steps[expression_.step_count], is_score);
-    expression_.value = earlier_step(is_score);
+  void decode(bool has_scores, bool is_score, bool differentiated) {
+    const int32_t tables = bounded(given_.tables.size(), 0, kMaxTables);
+    for (int i = 0; i < tables; ++i)
+      expression_.captures.tables[i] = decode_table(given_.tables[i], has_scores);
+    require(given_.numbers.size() <= kMaxNumbers, "fewer numbers in a mod");
+    const int32_t steps = bounded(given_.steps.size(), 1, kMaxSteps);
+    for (int32_t& i = expression_.step_count; i < steps; ++i)
+      decode_step(given_.steps[i], expression_.steps[i], is_score);
+    expression_.value = earlier_step(given_.value, is_score);
     if (!differentiated) return;
-    expression_.slope = earlier_step(true);
-    expression_.partial_count = int32_t(arguments_.integer(0, kMaxSteps));
+    expression_.slope = earlier_step(needed(given_.slope), true);
+    expression_.partial_count = bounded(given_.partials.size(), 0, kMaxSteps);
     for (int i = 0; i < expression_.partial_count; ++i) {
-      expression_.partials[i] = {earlier_step(true), earlier_step(true)};
-      const Step& load = expression_.steps[expression_.partials[i].load];
-      require(load.kind == Step::Load && expression_.captures.tables[load.slot].sums,
+      const args::ModPartial& partial = given_.partials[i];
+      expression_.partials[i] = {earlier_step(partial.load, true),
+                                 earlier_step(partial.derivative, true)};
+      const Step& load = expression_.steps[partial.load];
+      require(load.kind == ModStepKind::Load && expression_.captures.tables[load.slot].sums,
               "a gradient for each load that has a derivative");
     }
   }
 
  private:
-  int32_t earlier_step(bool is_float) {
-    const int32_t index = int32_t(arguments_.integer(0, expression_.step_count - 1));
-    require(expression_.steps[index].is_float == is_float, "a step of the matching type");
+  int32_t earlier_step(int32_t index, bool is_float) {
+    const Step& step = expression_.steps[bounded(index, 0, expression_.step_count - 1)];
+    require(step.is_float == is_float, "a step of the matching type");
     return index;
   }
 
-  void read_step(Step& step, bool is_score) {
-    step.kind = Step::Kind(arguments_.integer(Step::Input, Step::Apply));
-    step.is_float = arguments_.flag();
+  void decode_step(const args::ModStep& given, Step& step, bool is_score) {
+    step.kind = given.kind;
+    step.is_float = given.is_float;
     bool takes_floats = step.is_float;
     switch (step.kind) {
-      case Step::Input:
-        read_input(step, is_score);
+      case ModStepKind::Input:
+        step.slot = bounded(needed(given.slot), !is_score, Choices<ModInput>::kCount - 1);
+        decode_input(ModInput(step.slot), step);
         break;
-      case Step::Number:
-        require(numbers_ < kMaxNumbers, "fewer numbers in a mod");
-        expression_.captures.numbers[step.slot = numbers_++] = read_word(step.is_float);
+      case ModStepKind::Number:
+        step.slot = bounded(needed(given.slot), 0, int32_t(given_.numbers.size()) - 1);
+        expression_.captures.numbers[step.slot] = word(given_.numbers[step.slot], step.is_float);
         break;
-      case Step::Literal:
-        step.slot = int32_t(arguments_.integer(0, kMaxSteps));
+      case ModStepKind::Literal:
+        step.slot = bounded(needed(given.slot), 0, kMaxSteps);
         break;
-      case Step::Load:
-        step.slot = int32_t(arguments_.integer(0, tables_ - 1));
+      case ModStepKind::Load:
+        step.slot = bounded(needed(given.slot), 0, int32_t(given_.tables.size()) - 1);
         require(is_floating(expression_.captures.tables[step.slot].dtype) == step.is_float,
                 "a load of its table's type");
-        step.operand_count = int32_t(arguments_.integer(0, kMaxTableRank));
+        step.operand_count = bounded(given.operands.size(), 0, kMaxTableRank);
         takes_floats = false;
         break;
-      case Step::Convert:
+      case ModStepKind::Convert:
         step.operand_count = 1;
         takes_floats = !step.is_float;
         break;
-      case Step::Apply:
-        read_function(step);
+      case ModStepKind::Apply:
+        step.slot = int32_t(needed(given.fn));
+        step.operand_count = inputs_of(*given.fn, !step.is_float);
     }
+    require(int(given.operands.size()) == step.operand_count, "the operands that a step takes");
     for (int i = 0; i < step.operand_count; ++i) {
-      const Step& operand = expression_.steps[step.operands[i] = earlier_step(takes_floats)];
-      step.by_query |= operand.by_query;
-      step.by_key |= operand.by_key;
+      step.operands[i] = earlier_step(given.operands[i], takes_floats);
+      step.by_query |= expression_.steps[step.operands[i]].by_query;
+      step.by_key |= expression_.steps[step.operands[i]].by_key;
     }
   }
 
-  void read_input(Step& step, bool is_score) {
-    const auto input = ModInput(arguments_.integer(!is_score, int64_t(ModInput::Diagonal)));
+  static void decode_input(ModInput input, Step& step) {
     require(step.is_float == (input == ModInput::Score), "an input of its own type");
-    step.slot = int32_t(input);
     step.by_query = input == ModInput::Score || input == ModInput::Query;
     step.by_key = input == ModInput::Score || input == ModInput::Key;
   }
 
-  Word read_word(bool is_float) {
-    if (is_float) return {float(arguments_.number())};
-    return bit_cast<Word>(int32_t(arguments_.integer(INT32_MIN, INT32_MAX)));
+  static Word word(double number, bool is_float) {
+    return is_float ? Word{float(number)} : bit_cast<Word>(int32_of(number));
   }
 
-  void read_function(Step& step) {
-    step.slot = int32_t(arguments_.integer(0, INT32_MAX));
-    with_functor(ScalarFunction(step.slot), [&](auto functor) {
-      if (functor.kExact || step.is_float) step.operand_count = functor.kInputs;
-    });
-    require(step.operand_count > 0, "a function of the matching type");
-  }
-
-  Arguments& arguments_;
+  const args::Mod& given_;
   Expression& expression_;
-  int64_t tables_ = 0;
-  int32_t numbers_ = 0;
 };
 
-BlockTable decode_blocks(const TensorView& view, Arguments& arguments, const AttentionProblem& p) {
-  const int32_t queries = int32_t(arguments.integer(1, kMaxSequence));
-  const int32_t keys = int32_t(arguments.integer(1, kMaxSequence));
+BlockTable decode_blocks(const args::BlockTable& given, const AttentionProblem& p) {
+  const TensorView& view = given.kinds;
+  const int32_t queries = bounded(given.queries, 1, kMaxSequence);
+  const int32_t keys = bounded(given.keys, 1, kMaxSequence);
   const bool packed = p.query_offsets;
   const int64_t rows = ceil_div(p.queries, queries) + int64_t(packed ? p.sequences : 0);
   const int32_t sequences = packed || view.sizes[0] == 1 ? 1 : p.sequences;
   const int32_t heads = view.sizes[1] == 1 ? 1 : p.heads, columns = ceil_div(p.keys, keys);
   require(rows <= INT32_MAX && view.has_shape({sequences, heads, rows, columns}),
           "a block mask of the problem's sizes");
-  return {
-      ints(view, view.count()), sequences, heads, int32_t(rows), columns, queries, keys, packed};
+  const auto kinds = reinterpret_cast<BlockKind*>(ints(view, view.count()));
+  return {kinds, sequences, heads, int32_t(rows), columns, queries, keys, packed};
 }
 
 }  // namespace
 
-void decode_mods(Arguments& arguments, AttentionProblem& p, bool backward) {
+void decode_mods(const args::Mods& given, AttentionProblem& p, bool backward) {
   require(!p.has_score_terms(), "mods without softcap, slopes or a bias");
-  Mods& mods = arguments.make<Mods>();
-  const TensorView& blocks = arguments.optional();
+  Mods& mods = given.reader.make<Mods>();
   const bool has_scores = p.sequences > 0 && p.queries > 0 && p.keys > 0;
-  ExpressionReader(arguments, mods.score).read(has_scores, true, backward);
-  ExpressionReader(arguments, mods.mask).read(has_scores, false, false);
-  require(bool(blocks) == (mods.mask.step_count > 0), "a block mask with each mask mod");
-  if (blocks) mods.blocks = decode_blocks(blocks, arguments, p);
-  mods.decodes = arguments.flag();
-  for (int32_t& kernel : mods.kernels) kernel = int32_t(arguments.integer(-1, INT32_MAX));
+  if (given.score) ExpressionDecoder(*given.score, mods.score).decode(has_scores, true, backward);
+  if (given.mask) ExpressionDecoder(*given.mask, mods.mask).decode(has_scores, false, false);
+  require(!given.blocks == !given.mask, "a block mask with each mask mod");
+  if (given.blocks) mods.blocks = decode_blocks(*given.blocks, p);
+  mods.decodes = given.decodes;
+  const int32_t kernels = bounded(given.kernels.size(), 0, 2);
+  for (int i = 0; i < 2; ++i)
+    mods.kernels[i] = i < kernels ? bounded(given.kernels[i], 0, INT32_MAX) : -1;
   p.mods = &mods;
 }
 

@@ -4,7 +4,7 @@
 
 namespace ft {
 
-// Reads what ends a launch that has mods, and checks it against the rest of the problem.
-void decode_mods(Arguments& arguments, AttentionProblem& problem, bool backward);
+// Checks the mods against the rest of the problem, and adds them to it.
+void decode_mods(const args::Mods& given, AttentionProblem& problem, bool backward);
 
 }  // namespace ft

@@ -70,17 +70,6 @@ struct Descale {
   const float *q, *k, *v;
 };
 
-// Which GPU kernels run. The order is that of `PATHS` in lib/attention/paths.ts.
-enum class AttentionPath : int32_t {
-  Cpu,
-  Sm90,
-  // The portable kernels, with the instructions and the shared memory of:
-  PortableSm80,  // 163 KB
-  PortableSm86,  // 99 KB
-  PortableSm75,  // 64 KB, no cp.async, no bfloat16 or TF32 products
-  PortableMfma,  // AMD's gfx90a and gfx942: 64 KB, 64 lanes
-};
-
 struct Mods;  // In common/mods.h.
 
 // What the two passes share. Any of `batch`, `sequences`, `queries` and `keys` may be 0.

@@ -13,18 +13,19 @@ namespace ft {
 
 // A part is `count` elements. The larger of `in` and `out` holds one for each rank of the group.
 struct Collective {
-  // As `COLLECTIVES` in lib/backend/world/collective.ts.
-  enum Kind : int32_t { AllReduce, AllGather, ReduceScatter, AllToAll, SendRecv, Wait };
-
-  Kind kind;
+  CollectiveKind kind;
   int32_t group, ranks;
   Array in, out;
   int64_t count;
   int32_t to, from;  // SendRecv's two peers, by their places in the group.
   bool overlaps;     // It runs beside later work, until the next Wait.
 
-  int64_t parts_in() const { return kind == ReduceScatter || kind == AllToAll ? ranks : 1; }
-  int64_t parts_out() const { return kind == AllGather || kind == AllToAll ? ranks : 1; }
+  int64_t parts_in() const {
+    return kind == CollectiveKind::ReduceScatter || kind == CollectiveKind::AllToAll ? ranks : 1;
+  }
+  int64_t parts_out() const {
+    return kind == CollectiveKind::AllGather || kind == CollectiveKind::AllToAll ? ranks : 1;
+  }
 };
 
 using Seconds = std::chrono::duration<double>;

@@ -29,8 +29,6 @@ class Executor {
 
 // The memory that one of a program's buffers has for one run.
 struct Binding {
-  enum Access : int32_t { Read, Overwrite, Update };
-
   char* data;
   size_t bytes;
   Access access;

@@ -1,15 +1,11 @@
 #pragma once
 
-#include "common/portable.h"
+#include "common/enums.h"
 
 namespace ft {
 
-// The order is that of `DTYPES` in lib/backend/view.ts. A Bool is one byte, 0 or 1.
-// UInt8 and Int8 are computed on as Int32 is, and a store keeps the low bits.
-// Float8 is only stored: no kernels take it but copies and AttentionForward.
-enum class DType : int32_t { Float32, Float16, BFloat16, Int32, Bool, Float8, UInt8, Int8 };
-inline constexpr int kDTypeCount = 8;
-
+// A Bool is one byte, 0 or 1. UInt8 and Int8 are computed on as Int32 is, and a store keeps the low
+// bits. Float8 is only stored: no kernels take it but copies and AttentionForward.
 FT_INLINE constexpr int size_of(DType dtype) {
   if (dtype >= DType::Bool) return 1;
   return dtype == DType::Float16 || dtype == DType::BFloat16 ? 2 : 4;

@@ -9,9 +9,6 @@ namespace ft {
 // A kernel that was compiled at run time. Its tensors lie within their storages, but that it keeps
 // to them is up to its source.
 struct Generated {
-  // As `PARAMETER_KINDS` in lib/backend/generated-launch.ts.
-  enum Kind : int32_t { Pointer, WidePointer, Bool, Int32, Int64, Float32, Float64, FaultRecord };
-
   int32_t function;  // From Device::load_kernels.
   uint32_t grid[3], block[3], shared_bytes;
   std::vector<char> parameters;  // Each at its natural alignment.
@@ -22,8 +19,6 @@ struct Generated {
 // out = activation(a b + bias), in the product's own kernel. `out` may be float where the operands
 // are not.
 struct FusedMatmul : Matmul {
-  enum Activation : int32_t { None, Relu, GeluTanh };
-
   Activation activation;
   Array before;  // Optional, with GeluTanh: what the activation was given.
 };

@@ -9,27 +9,11 @@ namespace ft {
 // its operands are earlier steps. Every index is tested against its tensor as it is used, so no
 // list of steps can reach other memory: a load outside gives 0, and a write outside is dropped.
 struct Interpreted {
-  static constexpr int kMaxSteps = 256, kMaxTensors = 16;
-
-  // As `STEP_KINDS` in lib/ir/program.ts.
-  enum Kind : int32_t {
-    Coordinate,  // The point's place along `dim`.
-    Constant,
-    Apply,     // `function` of the operands, which have the step's type.
-    Convert,   // From the other type.
-    Check,     // Its first operand, and a Fault::Index unless that is from 0 to below its second.
-    Load,      // The operands index `tensor`.
-    Store,     // Writes its first operand where the others index `tensor`.
-    Update,    // Likewise, but writes `function` of what is there and that operand.
-    Variable,  // Starts as its operand.
-    Assign,    // Sets its first operand, a variable, to its second.
-    Loop,      // Counts from 0 to below `count`, running the steps up to `end` each time.
-    End,
-  };
+  static constexpr int kMaxSteps = 256;
 
   struct Step {
-    Kind kind;
-    bool exact;  // Whether the value is int32, or else float.
+    StepKind kind;  // lib/ir/expr.ts says what each does.
+    bool exact;     // Whether the value is int32, or else float.
     ScalarFunction function;
     int32_t dim, tensor, count, end;
     double constant;

@@ -59,9 +59,7 @@ struct Lines {
 // int32 cannot hold is a Fault::Overflow. Only a Sum may have `length` 0. NaN wins Max, Min and
 // ArgMax; among equals ArgMax takes the first.
 struct Reduce : Lines {
-  enum Kind : int32_t { Sum, Max, Min, ArgMax };
-
-  Kind kind;
+  ReduceKind kind;
   Array out;
   float scale;  // Multiplies a floating Sum.
 };
@@ -238,9 +236,7 @@ struct NextRandomState {
 
 // Element i draws from lane i % 4 of philox(*state, i / 4).
 struct Random {
-  enum Kind : int32_t { Uniform, Normal, Integer };
-
-  Kind kind;
+  RandomKind kind;
   Array out;  // Int32 for Integer, else floating.
   int64_t count;
   const RandomState* state;

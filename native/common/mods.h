@@ -37,16 +37,11 @@ struct Captures {
   Word numbers[kMaxNumbers];
 };
 
-// The order of both enums is that of lib/attention/mods/expression.ts.
-enum class ModInput : int32_t { Score, Sequence, Head, Query, Key, FirstQuery, FirstKey, Diagonal };
-
 // One value of an expression. Its operands are earlier steps.
 struct Step {
-  // `slot` is the ModInput; the place among the numbers; the value itself; the table, with an
-  // operand for each index; nothing; or the ScalarFunction.
-  enum Kind : int32_t { Input, Number, Literal, Load, Convert, Apply };
-
-  Kind kind;
+  ModStepKind kind;
+  // An Input's ModInput, a Number's place among the numbers, a Literal's value, a Load's table, or
+  // an Apply's ScalarFunction. A Load has an operand for each index.
   int32_t slot;
   int32_t operand_count, operands[kMaxTableRank];
   bool is_float;
@@ -73,9 +68,7 @@ struct Expression {
 // The first two are 1 where it does not depend on them. Packed sequences lie along the rows, each
 // from a row of its own, as their queries do.
 struct BlockTable {
-  enum Kind : int32_t { Empty, Mixed, Full };
-
-  int32_t* kinds;
+  BlockKind* kinds;
   int32_t sequences, heads, rows, columns;
   int32_t block_queries, block_keys;
   bool packed;
@@ -85,7 +78,8 @@ struct BlockTable {
   }
 
   // Of any scores within a sequence's lengths, from the blocks that hold them.
-  FT_INLINE Kind kind_of(const Sequence& sequence, Span some_heads, Span queries, Span keys) const {
+  FT_INLINE BlockKind kind_of(const Sequence& sequence, Span some_heads, Span queries,
+                              Span keys) const {
     if (heads == 1) some_heads = {0, 1};
     const int64_t entry = sequences == 1 ? 0 : sequence.index;
     const Span down = queries.tiles(block_queries), along = keys.tiles(block_keys);
@@ -94,13 +88,13 @@ struct BlockTable {
       const int64_t first = (entry * heads + head) * rows + first_row(sequence);
       for (int32_t row = down.begin; row < down.end; ++row) {
         for (int32_t column = along.begin; column < along.end; ++column) {
-          const int32_t kind = kinds[(first + row) * columns + column];
-          any |= kind != Empty;
-          all &= kind == Full;
+          const BlockKind kind = kinds[(first + row) * columns + column];
+          any |= kind != BlockKind::Empty;
+          all &= kind == BlockKind::Full;
         }
       }
     }
-    return !any ? Empty : all ? Full : Mixed;
+    return !any ? BlockKind::Empty : all ? BlockKind::Full : BlockKind::Partial;
   }
 
   // The scores of one entry of `kinds`. A spare one has none.

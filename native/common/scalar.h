@@ -248,7 +248,10 @@ enum class ScalarFunction : int32_t {
 };
 
 #define FT_COUNT(name, inputs, exact) +1
-inline constexpr int kScalarFunctionCount = FT_SCALAR_FUNCTIONS(FT_COUNT);
+template <>
+struct Choices<ScalarFunction> {
+  static constexpr int kCount = FT_SCALAR_FUNCTIONS(FT_COUNT);
+};
 #undef FT_COUNT
 
 // What is wrong with a function's int32 result for these first two operands. lib/core/faults.ts

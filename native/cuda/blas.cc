@@ -97,12 +97,12 @@ void apply(const Context& context, const Matmul& product, ScalarFunction functio
 // the product, and does that in a kernel of its own.
 void multiply_in_steps(Blas& blas, const Context& context, const FusedMatmul& kernel) {
   FusedMatmul rest = kernel;
-  if (kernel.activation != FusedMatmul::None) {
+  if (kernel.activation != Activation::None) {
     if (kernel.before.data) rest.out = kernel.before;
-    rest.activation = FusedMatmul::None;
+    rest.activation = Activation::None;
     rest.before = {};
     blas.multiply(context, rest);
-    const bool is_relu = kernel.activation == FusedMatmul::Relu;
+    const bool is_relu = kernel.activation == Activation::Relu;
     apply(context, kernel, is_relu ? ScalarFunction::maximum : ScalarFunction::geluTanh, rest.out);
   } else if (kernel.bias.data) {
     rest.bias = {};

@@ -24,7 +24,7 @@ Operand describe(const Context& context, const Strided<3>& x, int64_t batch, int
 }
 
 void run(const Context& context, const Matmul& kernel) {
-  if (kernel.k > 0) return context.blas->multiply(context, {kernel, FusedMatmul::None, {}});
+  if (kernel.k > 0) return context.blas->multiply(context, {kernel, Activation::None, {}});
   copy<2>(context, {kernel.batch * kernel.m, kernel.n}, {kernel.out, {kernel.n, 1}},
           {kernel.bias, {0, 1}});
 }

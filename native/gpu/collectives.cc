@@ -7,9 +7,9 @@ namespace ft::gpu {
 namespace {
 
 // In the order of DType.
-constexpr nccl::DataType kDataTypes[kDTypeCount] = {nccl::kFloat32, nccl::kFloat16, nccl::kBFloat16,
-                                                    nccl::kInt32,   nccl::kUint8,   nccl::kUint8,
-                                                    nccl::kUint8,   nccl::kUint8};
+constexpr nccl::DataType kDataTypes[Choices<DType>::kCount] = {
+    nccl::kFloat32, nccl::kFloat16, nccl::kBFloat16, nccl::kInt32,
+    nccl::kUint8,   nccl::kUint8,   nccl::kUint8,    nccl::kUint8};
 
 }  // namespace
 
@@ -75,7 +75,7 @@ void Collectives::run(const Context& context, const Collective& collective) {
   calls_ += 1;
   if (context.dry_run) return;
 
-  if (collective.kind != Collective::Wait) {
+  if (collective.kind != CollectiveKind::Wait) {
     order(compute_, stream_);
     under_way_ = true;
     watchdog_->expect_return([&] { enqueue(collective, comm); });
@@ -109,18 +109,18 @@ void Collectives::enqueue(const Collective& collective, nccl::Comm comm) {
   char* const out = static_cast<char*>(collective.out.data);
   const size_t count = collective.count, bytes = count * size_of(collective.in.dtype);
   switch (collective.kind) {
-    case Collective::AllGather:
+    case CollectiveKind::AllGather:
       return check(api.AllGather(in, out, count, type, comm, stream_));
-    case Collective::ReduceScatter:
+    case CollectiveKind::ReduceScatter:
       return check(api.ReduceScatter(in, out, count, type, nccl::kSum, comm, stream_));
-    case Collective::AllToAll:
+    case CollectiveKind::AllToAll:
       check(api.GroupStart());
       for (int peer = 0; peer < collective.ranks; ++peer) {
         check(api.Send(in + peer * bytes, count, type, peer, comm, stream_));
         check(api.Recv(out + peer * bytes, count, type, peer, comm, stream_));
       }
       return check(api.GroupEnd());
-    case Collective::SendRecv:
+    case CollectiveKind::SendRecv:
       check(api.GroupStart());
       check(api.Send(in, count, type, collective.to, comm, stream_));
       check(api.Recv(out, count, type, collective.from, comm, stream_));

@@ -37,7 +37,7 @@ bool same_addresses(const std::vector<Binding>& a, const std::vector<Binding>& b
 // Whether the program can change `input` through another of its bindings. A copy would miss that.
 bool is_written_elsewhere(const Binding& input, const std::vector<Binding>& bindings) {
   return std::any_of(bindings.begin(), bindings.end(), [&](const Binding& other) {
-    return other.access != Binding::Read && other.data < input.data + input.bytes &&
+    return other.access != Access::Read && other.data < input.data + input.bytes &&
            input.data < other.data + other.bytes;
   });
 }
@@ -90,11 +90,11 @@ void Graph::run(const std::vector<Binding>& bindings) {
   }
 
   for (const auto& [i, staged] : staged_) {
-    if (placed[i].access == Binding::Read) copy(placed[i].data, bindings[i].data, placed[i].bytes);
+    if (placed[i].access == Access::Read) copy(placed[i].data, bindings[i].data, placed[i].bytes);
   }
   check(GPU(GraphLaunch)(executable_, gpu_.stream), "launching a graph");
   for (const auto& [i, staged] : staged_) {
-    if (placed[i].access == Binding::Overwrite)
+    if (placed[i].access == Access::Overwrite)
       copy(bindings[i].data, placed[i].data, placed[i].bytes);
   }
 }
@@ -125,7 +125,7 @@ void Graph::stage_moved(const std::vector<Binding>& bindings) {
     moved[i] = {bindings[i].data, 0};
     bytes += round_up(bindings[i].bytes, kAlignment);
     // This run needs a capture whatever is staged.
-    if (bindings[i].access == Binding::Update || bytes > kStagingLimit) return;
+    if (bindings[i].access == Access::Update || bytes > kStagingLimit) return;
   }
   staged_.merge(moved);
   staged_bytes_ = bytes;
@@ -134,7 +134,7 @@ void Graph::stage_moved(const std::vector<Binding>& bindings) {
 std::vector<Binding> Graph::place(const std::vector<Binding>& bindings, char* staging) const {
   std::vector<Binding> placed = bindings;
   for (const auto& [i, staged] : staged_) {
-    if (bindings[i].access != Binding::Read || !is_written_elsewhere(bindings[i], bindings))
+    if (bindings[i].access != Access::Read || !is_written_elsewhere(bindings[i], bindings))
       placed[i].data = staging;
     staging += round_up(bindings[i].bytes, kAlignment);
   }

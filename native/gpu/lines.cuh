@@ -38,8 +38,8 @@ struct Best {
   }
 
   FT_DEVICE void write(const Reduce& kernel, int64_t line, Fault*) const {
-    kernel.kind == Reduce::ArgMax ? store_one(kernel.out, line, position)
-                                  : store_one(kernel.out, line, value);
+    kernel.kind == ReduceKind::ArgMax ? store_one(kernel.out, line, position)
+                                      : store_one(kernel.out, line, value);
   }
 };
 

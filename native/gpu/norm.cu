@@ -113,7 +113,7 @@ void run(const Context& context, const NormBackward& kernel) {
   for (const Array& grad : {kernel.d_weight, kernel.d_bias}) {
     if (grad.data)
       run(context, Reduce{{{{sums, DType::Float32}, {0, columns, 1}}, 1, bands, columns},
-                          Reduce::Sum,
+                          ReduceKind::Sum,
                           grad,
                           1.f});
     sums += bands * columns;

@@ -15,12 +15,12 @@ __global__ void draw(const Random kernel) {
   for (int lane = 0; lane < 4; ++lane) {
     const int64_t index = 4 * group + lane;
     if (index >= kernel.count) return;
-    if (kernel.kind == Random::Integer) {
+    if (kernel.kind == RandomKind::Integer) {
       store_one(kernel.out, index, integer(words.word[lane], kernel.low, kernel.range));
     } else {
       store_one(kernel.out, index,
-                kernel.kind == Random::Normal ? normal(words, lane)
-                                              : uniform(words.word[lane], kernel.uniform_bits));
+                kernel.kind == RandomKind::Normal ? normal(words, lane)
+                                                  : uniform(words.word[lane], kernel.uniform_bits));
     }
   }
 }

@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kThreads) sum_columns(const Reduce kernel, int
 }
 
 bool sums_dense_columns(const Reduce& kernel) {
-  return kernel.kind == Reduce::Sum && is_floating(kernel.x.dtype) && kernel.outer == 1 &&
+  return kernel.kind == ReduceKind::Sum && is_floating(kernel.x.dtype) && kernel.outer == 1 &&
          kernel.inner >= kAlong * kWide && kernel.x.strides[2] == 1 &&
          kernel.x.strides[1] % kWide == 0 && is_wide(kernel.inner, kernel.x.data);
 }
@@ -129,10 +129,10 @@ void launch_sum_columns(const Context& context, const Reduce& kernel) {
   if (pieces == 1) return launch(context, sum_columns, {groups, kThreads}, kernel, 1);
   const Array partial{context.scratch.take<float>(pieces * kernel.inner), DType::Float32};
   launch(context, sum_columns, {groups * pieces, kThreads},
-         Reduce{kernel, Reduce::Sum, partial, 1.f}, pieces);
+         Reduce{kernel, ReduceKind::Sum, partial, 1.f}, pieces);
   launch(context, sum_columns, {groups, kThreads},
          Reduce{{{partial, {0, kernel.inner, 1}}, 1, pieces, kernel.inner},
-                Reduce::Sum,
+                ReduceKind::Sum,
                 kernel.out,
                 kernel.scale},
          1);
@@ -140,8 +140,8 @@ void launch_sum_columns(const Context& context, const Reduce& kernel) {
 
 template <class T>
 void reduce_as(const Context& context, const Reduce& kernel) {
-  if (kernel.kind == Reduce::Sum) return launch_reduce<Total<T>>(context, kernel);
-  if (kernel.kind == Reduce::Min) return launch_reduce<Best<T, true>>(context, kernel);
+  if (kernel.kind == ReduceKind::Sum) return launch_reduce<Total<T>>(context, kernel);
+  if (kernel.kind == ReduceKind::Min) return launch_reduce<Best<T, true>>(context, kernel);
   launch_reduce<Best<T>>(context, kernel);
 }
 

@@ -74,7 +74,7 @@ bool SkinnyQueue::add(const Context& context, const Matmul& kernel) {
 }
 
 bool SkinnyQueue::add(const Context& context, const FusedMatmul& kernel) {
-  return kernel.activation == FusedMatmul::None && add(context, static_cast<const Matmul&>(kernel));
+  return kernel.activation == Activation::None && add(context, static_cast<const Matmul&>(kernel));
 }
 
 bool SkinnyQueue::add(const Context& context, const QuantizedMatmul& kernel) {

@@ -76,7 +76,7 @@ void Blas::multiply(const Context& context, const FusedMatmul& kernel) {
   const int64_t batch = kernel.batch, m = kernel.m, n = kernel.n, k = kernel.k;
   if (batch == 0 || m == 0 || n == 0) return;
   if (context.batch_invariant) refuse_batch_invariance();
-  require(kernel.activation == FusedMatmul::None, "no activation, since rocBLAS has none");
+  require(kernel.activation == Activation::None, "no activation, since rocBLAS has none");
   if (!state_) state_ = std::make_unique<State>(context.stream);
   const Operand a = describe(context, kernel.a, batch, m, k);
   const Operand b = describe(context, kernel.b, batch, k, n);

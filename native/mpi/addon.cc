@@ -164,13 +164,13 @@ void run(const Collective& collective) {
                                                     : MPI_UINT16_T;
   void *const in = collective.in.data, *const out = collective.out.data;
   const int count = int(collective.count);
-  if (collective.kind == Collective::AllGather)
+  if (collective.kind == CollectiveKind::AllGather)
     return check(MPI_Allgather(in, count, type, out, count, type, comm));
-  if (collective.kind == Collective::AllToAll)
+  if (collective.kind == CollectiveKind::AllToAll)
     return check(MPI_Alltoall(in, count, type, out, count, type, comm));
-  if (collective.kind == Collective::ReduceScatter)
+  if (collective.kind == CollectiveKind::ReduceScatter)
     return check(MPI_Reduce_scatter_block(in, out, count, type, MPI_SUM, comm));
-  if (collective.kind == Collective::SendRecv)
+  if (collective.kind == CollectiveKind::SendRecv)
     return check(MPI_Sendrecv(in, count, type, collective.to, 0, out, count, type, collective.from,
                               0, comm, MPI_STATUS_IGNORE));
   check(MPI_Allreduce(in, out, count, type, MPI_SUM, comm));
@@ -179,12 +179,12 @@ void run(const Collective& collective) {
 Napi::Value start(const Call& call) {
   require_running();
   const std::vector<int32_t>& sizes = shim().group_sizes;
-  const auto kind = Collective::Kind(integer(call[0], Collective::SendRecv, "a collective"));
+  const auto kind = CollectiveKind(integer(call[0], int(CollectiveKind::SendRecv), "a collective"));
   const int32_t group = integer(call[1], int32_t(sizes.size()) - 1, "a group that exists");
   const int32_t ranks = integer(call[2], INT32_MAX, "a count of ranks");
   require(ranks == sizes[group], "a part for each rank of the group");
-  const DType dtype = DType(integer(call[3], kDTypeCount - 1, "a dtype"));
-  const bool sums = kind == Collective::AllReduce || kind == Collective::ReduceScatter;
+  const DType dtype = DType(integer(call[3], Choices<DType>::kCount - 1, "a dtype"));
+  const bool sums = kind == CollectiveKind::AllReduce || kind == CollectiveKind::ReduceScatter;
   require(!sums || size_of(dtype) == 4, "float32 or int32 to sum");
   auto in = typed_array<uint8_t>(call[4], napi_uint8_array);
   auto out = typed_array<uint8_t>(call[5], napi_uint8_array);

@@ -77,12 +77,7 @@ function recordLaunches(device) {
 /** The kernel of each launch in one call's words. */
 function kernelsIn(words) {
   const kernels = [];
-  for (let at = 0; at < words.length;) {
-    const [kernel, tensors, numbers] = words.subarray(at, (at += 3));
-    for (let i = 0; i < tensors; i++) at += words[at] < 0 ? 1 : 4 + 2 * words[at + 3];
-    at += numbers;
-    kernels.push(kernel);
-  }
+  for (let at = 0; at < words.length; at += 2 + words[at + 1]) kernels.push(words[at]);
   return kernels;
 }
 

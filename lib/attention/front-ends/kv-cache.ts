@@ -81,10 +81,7 @@ const cacheAppend = register({
     blockTable: dense(blockTable),
   }),
   meta: () => [],
-  launches: ({ fresh, cache, lengths, blockTable }) => ({
-    kernel: 'CacheAppend',
-    tensors: [fresh, cache, lengths, blockTable],
-  }),
+  launches: (args) => ({ kernel: 'CacheAppend', ...args }),
 });
 
 function expectTogether(options: Options, first: keyof Options, second: keyof Options): void {

@@ -1,5 +1,6 @@
 // The op that sorts a mask's blocks into empty, partial and full, and the sharing of its results.
 import type { Device } from '../../backend/device';
+import { ENUMS } from '../../backend/kernels/enums';
 import type { Shape } from '../../backend/view';
 import { VALUE_KEY } from '../../core/dispatch/arguments';
 import { register } from '../../core/dispatch/dispatch';
@@ -7,7 +8,7 @@ import { mode } from '../../core/mode';
 import { keep } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
 import { dense } from '../../ops/layout/copies';
-import { withMods } from './launches';
+import { modsOf } from './launches';
 import { MASK_SCHEMA } from './schema';
 import { CLASSIFIER } from './selection';
 import type { Traced } from './trace';
@@ -15,8 +16,8 @@ import type { Traced } from './trace';
 /** The tile of the fastest kernels. */
 export const BLOCK_SIZE: readonly [number, number] = [128, 128];
 
-/** The values of a table of blocks, as `BlockTable::Kind` in native/common/mods.h. */
-export const BLOCK_KINDS = ['empty', 'partial', 'full'] as const;
+/** The values of a table of blocks. */
+export const BLOCK_KINDS = ENUMS.BlockKind;
 
 export interface Extent {
   readonly batch: number;
@@ -33,7 +34,7 @@ export interface Extent {
   readonly kvStarts?: Tensor;
 }
 
-/** The tensors that place each sequence, in the order of a launch. */
+/** The tensors that place each sequence. */
 const PLACES = ['cuSeqlensQ', 'cuSeqlensKv', 'kvLengths', 'kvStarts'] as const;
 
 /** Gives int32 `[batch, heads, rows, columns]`, with a spare row for each packed sequence. */
@@ -50,16 +51,15 @@ const attentionBlocks = register({
     const rows = Math.ceil(qLen / queries) + (cuSeqlensQ ? cuSeqlensQ.shape[0] - 1 : 0);
     return { shape: [batch, heads, rows, Math.ceil(kvLen / keys)], dtype: 'int32' };
   },
-  launches: (args, blocks) =>
-    withMods(
-      {
-        kernel: 'ClassifyBlocks',
-        tensors: PLACES.map((name) => args[name]),
-        numbers: [args.batch, args.heads, args.qLen, args.kvLen],
-      },
-      { ...args, blocks },
-      { device: blocks.storage.device, selection: CLASSIFIER },
-    ),
+  launches: (args, blocks) => ({
+    kernel: 'ClassifyBlocks',
+    batch: args.batch,
+    heads: args.heads,
+    queries: args.qLen,
+    keys: args.kvLen,
+    sequences: args,
+    mods: modsOf({ ...args, blocks }, blocks.storage.device, CLASSIFIER),
+  }),
 });
 
 /** Sequences and heads that the mask cannot tell apart share their blocks. */

@@ -1,24 +1,19 @@
 // What a mod traces to: a list of steps over scalars, with its numbers and tensors kept apart, so
 // that mods which differ only in those share their kernels.
 import { createHash } from 'node:crypto';
+import { ENUMS, type Enum } from '../../backend/kernels/enums';
 import { describeLeaf, VALUE_KEY } from '../../core/dispatch/arguments';
 import { sameShape } from '../../core/shape';
 
-/** As in native/common/mods.h, like the two lists below. */
+/** As in native/common/mods.h. */
 export const LIMITS = { tensors: 8, rank: 5, numbers: 96, steps: 1024 };
 
-export const STEP_KINDS = ['input', 'number', 'literal', 'load', 'convert', 'apply'] as const;
-
-export const INPUTS = [
-  ...(['score', 'sequence', 'head', 'query', 'key'] as const),
-  // Where a packed sequence starts in the tensors, and key - query on its diagonal.
-  ...(['firstQuery', 'firstKey', 'diagonal'] as const),
-];
+export const INPUTS = ENUMS.ModInput;
 export type InputName = (typeof INPUTS)[number];
 
 /** A float32, or an int32, which also holds a bool. Its operands are earlier steps. */
 export interface Step {
-  readonly kind: (typeof STEP_KINDS)[number];
+  readonly kind: Enum<'ModStepKind'>;
   readonly isFloat: boolean;
   /** The input's place in INPUTS, the number's or the tensor's place, the literal, or the function. */
   readonly slot: number | string;

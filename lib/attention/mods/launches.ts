@@ -1,76 +1,65 @@
-// How mods end a launch, in the order that native/binding/decode_mods.cc reads.
+// Mods as the arguments of a launch.
 import type { Device } from '../../backend/device';
-import type { Launch } from '../../backend/launch';
+import type { Fields } from '../../backend/kernels/launch';
 import type { View } from '../../backend/view';
 import type { ViewsOf } from '../../core/dispatch/registry';
 import type { Problem } from '../problem';
-import { Expression, STEP_KINDS } from './expression';
+import type { Expression } from './expression';
 import { kernelsOf } from './kernels';
 import type { Mods } from './schema';
 import { select, type Selection } from './selection';
 
-interface Words {
-  readonly tensors: (View | undefined)[];
-  readonly numbers: (number | boolean | string)[];
-}
-
-function write(
-  { tensors, numbers }: Words,
-  expression: Expression | undefined,
+function modOf(
+  expression: Expression,
   captured: readonly View[] = [],
   gradients: readonly View[] = [],
-): void {
-  if (!expression) return void numbers.push(0);
-  numbers.push(expression.steps.length, captured.length);
+): Fields<'Mod'> {
   const differentiated = expression.differentiated();
-  captured.forEach((view, i) => tensors.push(view, gradients[differentiated.indexOf(i)]));
-  for (const { kind, isFloat, slot, operands } of expression.steps) {
-    numbers.push(STEP_KINDS.indexOf(kind), isFloat);
-    if (kind !== 'convert') numbers.push(kind === 'number' ? expression.numbers[+slot] : slot);
-    if (kind === 'load') numbers.push(operands.length);
-    numbers.push(...operands);
-  }
   const { value, slope, partials = [] } = expression.results;
-  numbers.push(value);
-  if (slope === undefined) return;
-  numbers.push(slope, partials.length);
-  for (const { load, derivative } of partials) numbers.push(load, derivative);
+  return {
+    steps: expression.steps.map(({ kind, isFloat, operands, slot }) =>
+      typeof slot === 'string'
+        ? { kind, isFloat, operands, fn: slot }
+        : { kind, isFloat, operands, slot },
+    ),
+    numbers: expression.numbers,
+    tables: captured.map((values, i) => ({
+      values,
+      gradient: gradients[differentiated.indexOf(i)],
+    })),
+    value,
+    slope,
+    partials,
+  };
 }
 
 /** `selection` says what a GPU runs. */
-export function withMods(
-  launch: Launch,
+export function modsOf(
   mods: ViewsOf<Mods>,
-  {
-    device,
-    selection,
-    gradients,
-  }: { device: Device; selection?: Selection; gradients?: readonly View[] },
-): Launch {
-  const words: Words = {
-    tensors: [...launch.tensors, mods.blocks],
-    numbers: [...(launch.numbers ?? [])],
+  device: Device,
+  selection: Selection | undefined,
+  gradients?: readonly View[],
+): Fields<'Mods'> {
+  const { scoreMod, maskMod, blocks, blockSize: [queries, keys] = [] } = mods;
+  return {
+    score: scoreMod && modOf(scoreMod, mods.scoreTensors, gradients),
+    mask: maskMod && modOf(maskMod, mods.maskTensors),
+    blocks: blocks && { kinds: blocks, queries, keys },
+    kernels: selection && device !== 'cpu' ? kernelsOf(selection, mods, device) : [],
+    decodes: selection?.decodes ?? false,
   };
-  write(words, mods.scoreMod, mods.scoreTensors, gradients);
-  write(words, mods.maskMod, mods.maskTensors);
-  const [first = -1, second = -1] =
-    selection && device !== 'cpu' ? kernelsOf(selection, mods, device) : [];
-  words.numbers.push(...(mods.blockSize ?? []), selection?.decodes ?? false, first, second);
-  return { kernel: launch.kernel, ...words };
 }
 
 /**
- * Ends an attention launch with its problem's mods, if it has any. A backward pass gives the
- * `gradients` of the tensors that the score mod has derivatives for.
+ * A problem's mods, if it has any. A backward pass gives the `gradients` of the tensors that the
+ * score mod has derivatives for.
  */
-export function withModsOf(
-  launch: Launch,
+export function modsOfProblem(
   problem: ViewsOf<Problem>,
   gradients?: readonly View[],
-): Launch {
+): Fields<'Mods'> | undefined {
   const { scoreMod, maskMod, q } = problem;
-  if (!scoreMod && !maskMod) return launch;
+  if (!scoreMod && !maskMod) return undefined;
   const mods = { ...problem, scoreMod: gradients ? scoreMod : scoreMod?.withoutDerivatives() };
-  const selection = select(problem, gradients !== undefined);
-  return withMods(launch, mods, { device: q.storage.device, selection, gradients });
+  return modsOf(mods, q.storage.device, select(problem, gradients !== undefined), gradients);
 }

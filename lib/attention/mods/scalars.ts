@@ -2,7 +2,7 @@
 // from the registry: an op's launch names its function, and its derivative is written in ops.
 import type { Device } from '../../backend/device';
 import { badArgument, FlashtraceError, formatShape } from '../../backend/errors';
-import type { Launch } from '../../backend/launch';
+import type { Launch } from '../../backend/kernels/launch';
 import { Storage, type Fake } from '../../backend/storage';
 import { viewOf, type DType, type Shape, type View } from '../../backend/view';
 import { checkModOp } from '../../conditions';
@@ -168,13 +168,11 @@ export class Scalars implements ModTracer, Elements {
     return new Tensor({ storage, offset: 0, shape, strides: denseStrides(shape), dtype: held });
   }
 
-  /** From the launch that `pointwise` of ops/shared/elementwise.ts writes. */
-  private pointwise({ tensors, numbers = [] }: Launch, dtype: DType): number {
+  private pointwise({ fn, exact, inputs }: Launch<'Pointwise'>, dtype: DType): number {
     const { list } = this;
-    const [fn, exact, ...constants] = numbers as [string, boolean, ...number[]];
-    const operands = tensors
-      .slice(1)
-      .map((view) => (view ? this.stepOf(view) : list.number(constants.shift() as number, !exact)));
+    const operands = inputs.map((input) =>
+      typeof input === 'number' ? list.number(input, !exact) : this.stepOf(input),
+    );
     let step = list.apply(fn, !exact, operands);
     if (dtype === 'bool' && !COMPARISONS.includes(fn))
       step = list.apply('ne', !exact, [step, list.add('literal', !exact, 0)]);

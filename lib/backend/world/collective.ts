@@ -1,12 +1,6 @@
-/** In the order of `Collective::Kind` in native/common/collective.h. */
-export const COLLECTIVES = [
-  'allReduce',
-  'allGather',
-  'reduceScatter',
-  'allToAll',
-  'sendRecv',
-  'wait',
-] as const;
+import { ENUMS } from '../kernels/enums';
+
+export const COLLECTIVES = ENUMS.CollectiveKind;
 
 export type CollectiveName = (typeof COLLECTIVES)[number];
 

@@ -1,8 +1,8 @@
 // Collectives on a GPU's memory, as launches. On AMD the library is RCCL.
 import { runtimeOf, type Device } from '../device';
-import type { Launch } from '../launch';
+import type { Launch } from '../kernels/launch';
 import type { View } from '../view';
-import { COLLECTIVES, groupNumbers, peersOf, type Collective, type Ranks } from './collective';
+import { groupNumbers, peersOf, type Collective, type Ranks } from './collective';
 import type { RankInfo } from './launcher';
 
 const ID_BYTES = 128;
@@ -29,11 +29,18 @@ export class Nccl {
 
   launch(collective: Collective, source: View, target: View): Launch {
     const { kind, ranks, overlaps = false } = collective;
-    const group = [this.groupOf(ranks), ranks.length];
+    const group = this.groupOf(ranks);
+    const [to, from] = peersOf(collective);
     return {
       kernel: 'Collective',
-      tensors: [source, target],
-      numbers: [COLLECTIVES.indexOf(kind), ...group, ...peersOf(collective), overlaps],
+      kind,
+      source,
+      target,
+      group,
+      ranks: ranks.length,
+      to,
+      from,
+      overlaps,
     };
   }
 }

@@ -3,7 +3,7 @@ import type { SourceFile } from '../../backend/addon-types';
 import type { Module } from '../../backend/code';
 import { generatedLaunch, type Parameter } from '../../backend/generated-launch';
 import type { Device } from '../../backend/device';
-import type { Launch } from '../../backend/launch';
+import type { Launch } from '../../backend/kernels/launch';
 import { Storage } from '../../backend/storage';
 import { BYTES, type Shape, type View } from '../../backend/view';
 import { int64s, STORED } from '../../ir/emit';
@@ -147,8 +147,10 @@ export class FusedKernel {
     ];
     const finishes = group.sums.map(({ out, scale }, i): Launch => ({
       kernel: 'Reduce',
-      tensors: [partials[i], out],
-      numbers: [0, scale],
+      kind: 'sum',
+      x: partials[i],
+      out,
+      scale,
     }));
     const call = { kernel, unaligned: strided, grid, block, parameters, startsEarly: true };
     const written = [...this.stores, ...partials, ...group.sums.map(({ out }) => out)];

@@ -1,11 +1,11 @@
-// The built-in kernels that can join a fused one, each as work on the elements of one shape. The
-// order of each launch's arguments is that of native/binding/decode.cc.
+// The built-in kernels that can join a fused one, each as work on the elements of one shape.
+import { isView, viewsOf, type Kernel, type Launch } from '../../backend/kernels/launch';
 import { FLOAT8, viewOf, type Shape, type View } from '../../backend/view';
 import { isFloating } from '../../core/dtype';
 import { broadcastView, countOf, denseStrides } from '../../core/shape';
 import { isElementwise, type ElementwiseLaunch } from '../../ir/expr';
 import type { Task } from '../passes/task';
-import type { Code, Combine, Value } from './code';
+import type { Code, Value } from './code';
 import { MAX_COLUMNS } from './geometry';
 
 /** A sum that a second kernel finishes: of each column, or of everything. */
@@ -32,8 +32,7 @@ export interface Member {
 }
 
 type Tensors = readonly (View | undefined)[];
-type Numbers = readonly (number | boolean | string)[];
-type Describe = (tensors: Tensors, numbers: Numbers) => Member | undefined;
+type Describe<K extends Kernel> = (launch: Launch<K>) => Member | undefined;
 
 const present = <T>(items: readonly (T | undefined)[]): T[] =>
   items.filter((item) => item !== undefined);
@@ -55,34 +54,35 @@ function alongRows(shape: Shape, member: Omit<Member, 'shape'>): Member | undefi
   return { shape, columns, reducesRows: true, ...member };
 }
 
-const pointwise: Describe = ([out, ...operands], [fn, exact, ...constants]) => ({
-  shape: (out as View).shape,
-  reads: present(operands),
-  writes: [out as View],
-  compute(code, inputs) {
+const pointwise: Describe<'Pointwise'> = ({ fn, exact, out, inputs }) => ({
+  shape: out.shape,
+  reads: inputs.filter(isView),
+  writes: [out],
+  compute(code, loaded) {
     let next = 0;
-    const values = aligned(operands, inputs).map(
-      (value) => value ?? code.number(Number(constants[next++]), Boolean(exact)),
+    const values = inputs.map((input) =>
+      isView(input) ? loaded[next++] : code.number(input, exact),
     );
-    return [code.apply(String(fn), values, Boolean(exact))];
+    return [code.apply(fn, values, exact)];
   },
 });
 
 /** An op's body, whose steps become the fused kernel's. */
-function elementwise({ tensors, steps }: ElementwiseLaunch): Member {
-  const views = present(tensors);
+function elementwise(launch: ElementwiseLaunch): Member {
+  const views = viewsOf([launch]);
   return {
     shape: views[0].shape,
     reads: views.slice(0, -1),
     writes: views.slice(-1),
     compute(code, inputs) {
       const values: Value[] = [];
-      for (const { operation, exact, operands } of steps) {
+      for (const step of launch.body) {
+        const { exact, operands } = step;
         const given = operands.map((operand) => values[operand]);
-        if (operation.kind === 'load') values.push(inputs[operation.tensor]);
-        else if (operation.kind === 'constant') values.push(code.number(operation.value, exact));
-        else if (operation.kind === 'apply') values.push(code.apply(operation.fn, given, exact));
-        else if (operation.kind === 'convert') values.push(code.apply('copy', given, exact));
+        if (step.kind === 'load') values.push(inputs[step.tensor]);
+        else if (step.kind === 'constant') values.push(code.number(step.value, exact));
+        else if (step.kind === 'apply') values.push(code.apply(step.fn, given, exact));
+        else if (step.kind === 'convert') values.push(code.apply('copy', given, exact));
         // Nothing reads the coordinates, and the last step is the store of its first operand.
         else values.push(given[0]);
       }
@@ -91,24 +91,19 @@ function elementwise({ tensors, steps }: ElementwiseLaunch): Member {
   };
 }
 
-const dropout: Describe = (tensors, [p]) => {
-  const [x, state, out] = tensors as readonly View[];
-  return {
-    shape: x.shape,
-    positional: true,
-    reads: [x],
-    writes: [out],
-    compute: (code, [value]) => [code.drop(value, state, Number(p))],
-  };
-};
+const dropout: Describe<'Dropout'> = ({ x, state, out, p }) => ({
+  shape: x.shape,
+  positional: true,
+  reads: [x],
+  writes: [out],
+  compute: (code, [value]) => [code.drop(value, state, p)],
+});
 
-/** In the order of `Reduce::Kind`. ArgMax has no fused form. */
-const COMBINES: readonly Combine[] = ['Sum', 'Max', 'Min'];
+const COMBINES = { sum: 'Sum', max: 'Max', min: 'Min', argmax: undefined } as const;
 
-const reduce: Describe = (tensors, [kind, scale]) => {
-  const [x, out] = tensors as readonly View[];
+const reduce: Describe<'Reduce'> = ({ kind, x, out, scale }) => {
   const [outer, length, inner] = x.shape;
-  const combine = COMBINES.at(Number(kind));
+  const combine = COMBINES[kind];
   if (!combine || !isFloating(x.dtype)) return undefined;
   if (combine === 'Sum' && outer === 1) {
     return {
@@ -116,7 +111,7 @@ const reduce: Describe = (tensors, [kind, scale]) => {
       columns: inner > 1 ? inner : undefined,
       reads: [x],
       writes: [],
-      sums: [{ out, of: inner > 1 ? 'columns' : 'all', scale: Number(scale) }],
+      sums: [{ out, of: inner > 1 ? 'columns' : 'all', scale }],
       compute: (_, inputs) => [...inputs],
     };
   }
@@ -126,13 +121,12 @@ const reduce: Describe = (tensors, [kind, scale]) => {
     reads: [viewOf(x, { shape, strides: x.strides.slice(0, 2) })],
     writes: present([perRow(out, shape)]),
     compute: (code, [value]) => [
-      code.apply('mul', [code.alongRow(combine, value), code.number(Number(scale))]),
+      code.apply('mul', [code.alongRow(combine, value), code.number(scale)]),
     ],
   });
 };
 
-const softmax: Describe = (tensors, [log]) => {
-  const [x, out] = tensors as readonly View[];
+const softmax: Describe<'Softmax'> = ({ x, out, log }) => {
   return alongRows(x.shape, {
     reads: [x],
     writes: [out],
@@ -150,8 +144,8 @@ function rowMean(code: Code, value: Value, shape: Shape): Value {
   return code.apply('div', [code.alongRow('Sum', value), code.number(shape[shape.length - 1])]);
 }
 
-const norm: Describe = ([given, weight, bias, out, rstd, mean], [epsilon]) => {
-  const { shape } = given as View;
+const norm: Describe<'Norm'> = ({ x: given, weight, bias, out, rstd, mean, eps }) => {
+  const { shape } = given;
   const reads = [given, weight, bias].map((view) => view && broadcastView(view, shape));
   return alongRows(shape, {
     reads: present(reads),
@@ -160,7 +154,7 @@ const norm: Describe = ([given, weight, bias, out, rstd, mean], [epsilon]) => {
       const [x = '', gain = code.number(1), shift = code.number(0)] = aligned(reads, inputs);
       const centre = mean && rowMean(code, x, shape);
       const centred = centre ? code.apply('sub', [x, centre]) : x;
-      const scale = code.inverseRootMeanSquare(centred, Number(epsilon));
+      const scale = code.inverseRootMeanSquare(centred, eps);
       const result = code.multiplyAdd(code.apply('mul', [centred, scale]), gain, shift);
       return present([result, scale, centre]);
     },
@@ -168,8 +162,9 @@ const norm: Describe = ([given, weight, bias, out, rstd, mean], [epsilon]) => {
 };
 
 // With y the normalised row and g = dOut * weight: dx = rstd (g - mean(g) - y mean(g y)).
-const normBackward: Describe = ([given, dOut, weight, rstd, mean, dx, dWeight, dBias]) => {
-  const { shape } = given as View;
+const normBackward: Describe<'NormBackward'> = (launch) => {
+  const { x: given, dOut, weight, rstd, mean, dx, dWeight, dBias } = launch;
+  const { shape } = given;
   const reads = [
     given,
     dOut,
@@ -179,7 +174,7 @@ const normBackward: Describe = ([given, dOut, weight, rstd, mean, dx, dWeight, d
   ];
   return alongRows(shape, {
     reads: present(reads),
-    writes: [dx as View],
+    writes: [dx],
     sums: present([dWeight, dBias]).map((out) => ({ out, of: 'columns', scale: 1 })),
     compute(code, inputs) {
       const [x = '', grad = '', scale = '', gain, centre] = aligned(reads, inputs);
@@ -193,7 +188,7 @@ const normBackward: Describe = ([given, dOut, weight, rstd, mean, dx, dWeight, d
   });
 };
 
-const KERNELS: Readonly<Partial<Record<string, Describe>>> = {
+const KERNELS: { readonly [K in Kernel]?: Describe<K> } = {
   Pointwise: pointwise,
   Dropout: dropout,
   Reduce: reduce,
@@ -206,8 +201,7 @@ export function memberOf({ launches }: Task): Member | undefined {
   if (launches.length !== 1) return undefined;
   const [launch] = launches;
   if (isElementwise(launch)) return elementwise(launch);
-  const { kernel, tensors, numbers = [] } = launch;
-  if (tensors.some((view) => view?.dtype === FLOAT8)) return undefined;
-  const member = KERNELS[kernel]?.(tensors, numbers);
+  if (viewsOf(launches).some(({ dtype }) => dtype === FLOAT8)) return undefined;
+  const member = (KERNELS[launch.kernel] as Describe<Kernel> | undefined)?.(launch);
   return member && countOf(member.shape) > 0 ? member : undefined;
 }

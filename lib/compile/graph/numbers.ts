@@ -1,7 +1,7 @@
 // A number that is seen to change from call to call becomes an input of the graph, where its op is one
 // pointwise launch. Such a launch computes the same from a constant and from a tensor that holds it.
 import type { Device } from '../../backend/device';
-import type { Launch } from '../../backend/launch';
+import { isView, type Launch } from '../../backend/kernels/launch';
 import { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
 import { launchesOf } from '../../core/dispatch/kernels';
@@ -36,7 +36,7 @@ export function outlineOf({ op, args, out }: OpCall): Outline {
 
 export interface Constants {
   /** The scalar function, and whether it computes in int32. */
-  readonly fn: unknown;
+  readonly fn: string;
   readonly exact: boolean;
   readonly values: readonly number[];
 }
@@ -45,19 +45,20 @@ export interface Constants {
 export function constantsOf({ op, args, out, device }: OpCall): Constants | undefined {
   const launches = launchesOf(op, args, out, device);
   if (launches.length !== 1 || launches[0].kernel !== 'Pointwise') return undefined;
-  const [fn, exact, ...values] = launches[0].numbers ?? [];
-  return { fn, exact: Boolean(exact), values: values.map(Number) };
+  const { fn, exact, inputs } = launches[0];
+  return { fn, exact, values: inputs.filter((input) => typeof input === 'number') };
 }
 
 export function areAlike(a: Constants | undefined, b: Constants | undefined): boolean {
   return !!a && !!b && a.fn === b.fn && a.exact === b.exact && a.values.length === b.values.length;
 }
 
-function reading(launch: Launch, inputs: readonly View[]): Launch {
-  const [out, ...operands] = launch.tensors as [View, ...(View | undefined)[]];
+function reading(launch: Launch<'Pointwise'>, numbers: readonly View[]): Launch {
   let next = 0;
-  const tensors = operands.map((view) => view ?? broadcastView(inputs[next++], out.shape));
-  return { ...launch, tensors: [out, ...tensors], numbers: launch.numbers?.slice(0, 2) };
+  const inputs = launch.inputs.map((input) =>
+    isView(input) ? input : broadcastView(numbers[next++], launch.out.shape),
+  );
+  return { ...launch, inputs };
 }
 
 /** The memory from which one graph reads its changing numbers, four bytes for each. */
@@ -85,7 +86,10 @@ export class NumberInputs {
       strides: [],
     }));
     const launches: Op['launches'] = (args, out) =>
-      reading(launchesOf(op, args, out, device)[0], args.numberInputs as View[]);
+      reading(
+        launchesOf(op, args, out, device)[0] as Launch<'Pointwise'>,
+        args.numberInputs as View[],
+      );
     return nodeOf({
       ...node,
       op: { ...op, launches },

@@ -1,34 +1,37 @@
 // Folds the pointwise op that follows a matrix product or a sum into that kernel, as its epilogue.
 import { backendOf } from '../../backend/device';
-import type { Launch } from '../../backend/launch';
+import { isView, type Launch } from '../../backend/kernels/launch';
 import { viewOf, type View } from '../../backend/view';
 import { isFloating } from '../../core/dtype';
 import { isWhole, soleLaunch, taskOf, usesByStorage, type StorageTest, type Task } from './task';
 
-/** In the order of `FusedMatmul::Activation` in native/common/gpu_kernels.h. */
-const ACTIVATIONS = ['cast', 'relu', 'geluTanh'];
-
 /** A launch that writes `out` as `op` would, and with `keeps` its own result as well. */
-function withEpilogue(launch: Launch, op: string, out: View, keeps: boolean): Launch | undefined {
-  const result = launch.tensors.at(-1) as View;
-  const retargeted = launch.tensors.with(-1, viewOf(out, result));
+function withEpilogue(
+  launch: Launch<'Matmul' | 'Reduce'>,
+  op: string,
+  out: View,
+  keeps: boolean,
+): Launch | undefined {
+  const result = launch.out;
+  const retargeted = { ...launch, out: viewOf(out, result) };
   const widens = op === 'cast' && out.dtype === 'float32' && isFloating(result.dtype) && !keeps;
-  if (launch.kernel === 'Reduce')
-    return widens && launch.numbers?.[0] === 0 ? { ...launch, tensors: retargeted } : undefined;
+  if (retargeted.kernel === 'Reduce')
+    return widens && retargeted.kind === 'sum' ? retargeted : undefined;
 
-  const [a, , bias] = launch.tensors;
   const [batch, , columns] = result.shape;
   const fits = {
-    cast: widens && !bias,
+    cast: widens && !retargeted.bias,
     relu: !keeps,
     // cuBLASLt's tanh is the hardware's, which is good to 11 bits.
     geluTanh: out.dtype === 'bfloat16' && batch === 1 && columns % 8 === 0,
   }[op];
-  if (!fits || a?.shape[2] === 0) return undefined;
+  if (!fits || retargeted.a.shape[2] === 0) return undefined;
+  const activation = op === 'relu' || op === 'geluTanh' ? op : 'none';
   return {
     kernel: 'FusedMatmul',
-    tensors: [...retargeted, keeps ? result : undefined],
-    numbers: [ACTIVATIONS.indexOf(op)],
+    product: retargeted,
+    activation,
+    before: keeps ? result : undefined,
   };
 }
 
@@ -39,10 +42,11 @@ export function withEpilogues(given: readonly Task[], isLocal: StorageTest): Tas
   given.forEach((task, place) => {
     const first = soleLaunch(task, 'Matmul') ?? soleLaunch(task, 'Reduce');
     if (!first) return;
-    const { storage } = first.tensors.at(-1) as View;
+    const { storage } = first.out;
     const [, next, ...later] = uses.get(storage) ?? [];
     const follower = tasks[next];
-    const [out, input] = (follower && soleLaunch(follower, 'Pointwise')?.tensors) ?? [];
+    const pointwise = follower && soleLaunch(follower, 'Pointwise');
+    const [out, input] = pointwise ? [pointwise.out, ...pointwise.inputs.filter(isView)] : [];
     if (!follower || !out || input?.storage !== storage || !isWhole(input) || !isWhole(out)) return;
     // rocBLAS can widen its result, and has no activations.
     if (backendOf(task.device) === 'hip' && follower.name !== 'cast') return;

@@ -1,15 +1,16 @@
 // Lets an op write its result over an input that nothing reads again. A language model's logits are
 // its largest tensor, and their gradient would otherwise double that at the step's peak of memory.
+import { isView } from '../../backend/kernels/launch';
 import type { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
-import { isWhole, sameView, usesByStorage, type StorageTest, type Task } from './task';
+import { isWhole, sameView, soleLaunch, usesByStorage, type StorageTest, type Task } from './task';
 
 /** For the kernels that allow it: the output, and the inputs that it may be. */
-function overwritable({ launches }: Task): readonly (View | undefined)[] {
-  if (launches.length !== 1) return [];
-  const [{ kernel, tensors }] = launches;
-  if (kernel === 'Pointwise') return tensors;
-  return kernel === 'CrossEntropyBackward' ? [tensors[4], tensors[0]] : [];
+function overwritable(task: Task): readonly View[] {
+  const pointwise = soleLaunch(task, 'Pointwise');
+  if (pointwise) return [pointwise.out, ...pointwise.inputs.filter(isView)];
+  const gradient = soleLaunch(task, 'CrossEntropyBackward');
+  return gradient ? [gradient.dLogits, gradient.logits] : [];
 }
 
 /** Maps each temporary that can reuse an input's memory to the storage that had that memory first. */
@@ -25,12 +26,12 @@ export function overwrites(
       return;
     const lastRead = inputs.find(
       (input) =>
-        input?.dtype === out.dtype &&
+        input.dtype === out.dtype &&
         input.storage !== out.storage &&
         isWhole(input) &&
         isTemporary(input.storage) &&
         uses.get(input.storage)?.at(-1) === place &&
-        inputs.every((other) => other?.storage !== input.storage || sameView(other, input)),
+        inputs.every((other) => other.storage !== input.storage || sameView(other, input)),
     );
     if (lastRead) reused.set(out.storage, reused.get(lastRead.storage) ?? lastRead.storage);
   });

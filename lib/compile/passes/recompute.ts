@@ -1,5 +1,6 @@
 // Computes an activation again in the backward pass, where that costs only a write: its derivative's
 // kernel reads the same input. A GPT then keeps a fifth less between the passes.
+import { isView } from '../../backend/kernels/launch';
 import { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
 import {
@@ -8,7 +9,6 @@ import {
   sameView,
   soleLaunch,
   usesByStorage,
-  viewsOf,
   type StorageTest,
   type Task,
 } from './task';
@@ -19,8 +19,8 @@ const NEAR = 6;
 const LONG = 16;
 
 function readsAll(task: Task, inputs: readonly View[]): boolean {
-  const read = soleLaunch(task, 'Pointwise')?.tensors.slice(1) ?? [];
-  return inputs.every((input) => read.some((view) => view && sameView(view, input)));
+  const read = soleLaunch(task, 'Pointwise')?.inputs.filter(isView) ?? [];
+  return inputs.every((input) => read.some((view) => sameView(view, input)));
 }
 
 /** For each task, the place of the next that writes anything that it uses. */
@@ -44,8 +44,9 @@ export function withRecomputation(
   const changes = nextChanges(given);
   const repeats = new Map<number, Task[]>();
   given.forEach((task, place) => {
-    if (!soleLaunch(task, 'Pointwise')) return;
-    const [out, ...inputs] = viewsOf(task.launches);
+    const launch = soleLaunch(task, 'Pointwise');
+    if (!launch) return;
+    const [out, inputs] = [launch.out, launch.inputs.filter(isView)];
     const places = uses.get(out.storage) ?? [];
     if (inputs.length === 0 || places[0] !== place || !isWhole(out)) return;
     const resumed = places.findLastIndex((at, i) => at - places[i - 1] >= LONG);

@@ -1,6 +1,6 @@
 // What a graph's nodes are lowered to, for the passes that look at kernels and not at ops.
 import type { Device } from '../../backend/device';
-import type { Launch } from '../../backend/launch';
+import { mapViews, viewsOf, type Kernel, type Launch } from '../../backend/kernels/launch';
 import type { Storage } from '../../backend/storage';
 import { BYTES, type View } from '../../backend/view';
 import { isNative, launchesOf } from '../../core/dispatch/kernels';
@@ -24,10 +24,6 @@ export type Touches = Pick<Task, 'uses' | 'writes' | 'ordered'>;
 
 export type StorageTest = (storage: Storage) => boolean;
 
-export function viewsOf(launches: readonly Launch[]): View[] {
-  return launches.flatMap(({ tensors }) => tensors.filter((view) => view !== undefined));
-}
-
 export function taskOf(
   name: string,
   device: Device,
@@ -50,19 +46,18 @@ export function lower(node: GraphNode): Task[] {
 }
 
 /** Its launch, if it has just one, of this kernel. */
-export function soleLaunch(task: Task, kernel: string): Launch | undefined {
-  return task.launches.length === 1 && task.launches[0].kernel === kernel
-    ? task.launches[0]
-    : undefined;
+export function soleLaunch<K extends Kernel>({ launches }: Task, kernel: K): Launch<K> | undefined {
+  const isSole = (launch: Launch): launch is Launch & Launch<K> =>
+    launches.length === 1 && launch.kernel === kernel;
+  return launches.find(isSole);
 }
 
 /** The same task with `to` in the place of `from`. */
 export function redirected(task: Task, from: Storage, to: Storage): Task {
   const swap = (storage: Storage): Storage => (storage === from ? to : storage);
-  const launches = task.launches.map((launch) => ({
-    ...launch,
-    tensors: launch.tensors.map((view) => view && { ...view, storage: swap(view.storage) }),
-  }));
+  const launches = task.launches.map((launch) =>
+    mapViews(launch, (view) => ({ ...view, storage: swap(view.storage) })),
+  );
   return { ...task, launches, uses: task.uses.map(swap), writes: task.writes.map(swap) };
 }
 

@@ -1,5 +1,6 @@
 // The parts of a replay: native programs, and the TypeScript kernels between them.
 import type { Device } from '../../backend/device';
+import { viewsOf } from '../../backend/kernels/launch';
 import { launch, Program, type Place, type ProgramBuffer } from '../../backend/launch';
 import type { Storage } from '../../backend/storage';
 import { BYTES, viewOf, type View } from '../../backend/view';
@@ -8,7 +9,7 @@ import { recording, type Recorder } from '../../core/dispatch/recorder';
 import { temporaries } from '../../core/scope';
 import { Tensor } from '../../core/tensor';
 import { mapArguments, mapViews, type GraphNode } from '../graph/node';
-import { viewsOf, type Task } from '../passes/task';
+import { type Task } from '../passes/task';
 import type { Places } from '../trace/bindings';
 import type { ArenaPlan } from './arena';
 

@@ -2,7 +2,8 @@
 import type { BackendName } from '../../backend/addon';
 import { backendOf, type Device } from '../../backend/device';
 import { FlashtraceError } from '../../backend/errors';
-import { launch, type Launch } from '../../backend/launch';
+import type { Launch } from '../../backend/kernels/launch';
+import { launch } from '../../backend/launch';
 import type { View } from '../../backend/view';
 import { withMode } from '../mode';
 import { temporaries } from '../scope';

@@ -1,7 +1,7 @@
 // An op is declared once: its schema, meta function, derivative, effects and kernels.
 import type { BackendName } from '../../backend/addon';
 import type { Device } from '../../backend/device';
-import type { Launch } from '../../backend/launch';
+import type { Launch } from '../../backend/kernels/launch';
 import type { DType, Shape, View } from '../../backend/view';
 import type { Check, KINDS } from '../checks';
 import type { Tensor } from '../tensor';

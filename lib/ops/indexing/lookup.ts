@@ -63,7 +63,7 @@ export const gather = register({
       gathers: true,
     };
   }),
-  launches: ({ table, indices }, out) => ({ kernel: 'Gather', tensors: [table, out, ...indices] }),
+  launches: ({ table, indices }, out) => ({ kernel: 'Gather', table, rows: out, indices }),
   saves: ['indices'],
   backward: (grad, { table, indices }): { table: Tensor } => ({
     table: scatterSum({ rows: grad, indices, shape: table.shape }),
@@ -90,10 +90,7 @@ export const scatterSum = register({
       sums: 'index',
     };
   }),
-  launches: ({ rows, indices }, out) => ({
-    kernel: 'ScatterSum',
-    tensors: [out, rows, ...indices],
-  }),
+  launches: ({ rows, indices }, out) => ({ kernel: 'ScatterSum', table: out, rows, indices }),
   saves: ['indices'],
   backward: (grad, { indices }): { rows: Tensor } => ({ rows: gather({ table: grad, indices }) }),
 });

@@ -1,6 +1,6 @@
 // Reading and writing along one dim, at an index for each element.
 import { formatShape } from '../../backend/errors';
-import type { Launch } from '../../backend/launch';
+import type { Launch } from '../../backend/kernels/launch';
 import type { DType, View } from '../../backend/view';
 import { expect, expectDtype, KINDS, oneOf, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';

@@ -159,10 +159,12 @@ const topk = register({
     ];
   },
   sharding: alongDim,
-  launches: ({ x, k, dim }, out) => ({
+  launches: ({ x, k, dim }, [values, indices]) => ({
     kernel: 'TopK',
-    tensors: [lines(x, dim), ...out],
-    numbers: [k],
+    x: lines(x, dim),
+    values,
+    indices,
+    k,
   }),
   saves: ['out'],
   backward([grad], { x, k, dim, out: [, chosen] }) {

@@ -38,10 +38,11 @@ export const crossEntropyBackward = register({
   },
   prepare: ({ grad }) => ({ grad: dense(grad) }),
   meta: ({ logits }) => ({ shape: logits.shape, dtype: logits.dtype }),
-  launches: ({ grad, logits, targets, lse, residuals, ignoreIndex }, out) => ({
+  launches: ({ grad, ...args }, dLogits) => ({
     kernel: 'CrossEntropyBackward',
-    tensors: [logits, targets, grad, lse, out, residuals],
-    numbers: [ignoreIndex],
+    ...args,
+    dLosses: grad,
+    dLogits,
   }),
 });
 
@@ -83,10 +84,12 @@ export const crossEntropyOp = register({
     const rows = numbered(targets.shape);
     return { args: { logits: rows, targets: rows }, out: rows };
   }),
-  launches: ({ logits, targets, ignoreIndex }, out) => ({
+  launches: (args, [losses, lse, residuals]) => ({
     kernel: 'CrossEntropy',
-    tensors: [logits, targets, ...out],
-    numbers: [ignoreIndex],
+    ...args,
+    losses,
+    lse,
+    residuals,
   }),
   saves: ['logits', 'targets', 'out[1]', 'out[2]'],
   backward(grads, { logits, targets, ignoreIndex, out: [, lse, residuals] }) {

@@ -43,7 +43,14 @@ const normBackward = register({
   ],
   launches: ({ grad, x, weight, rstd, mean, weightDtype, biasDtype }, [dx, dWeight, dBias]) => ({
     kernel: 'NormBackward',
-    tensors: [x, grad, weight, rstd, mean, dx, weightDtype && dWeight, biasDtype && dBias],
+    x,
+    dOut: grad,
+    weight,
+    rstd,
+    mean,
+    dx,
+    dWeight: weightDtype && dWeight,
+    dBias: biasDtype && dBias,
   }),
 });
 
@@ -87,11 +94,7 @@ function normOp(name: string, centred: boolean) {
       ];
     },
     sharding: alongDim,
-    launches: ({ x, weight, bias, eps }, [out, rstd, mean]) => ({
-      kernel: 'Norm',
-      tensors: [x, weight, bias, out, rstd, mean],
-      numbers: [eps],
-    }),
+    launches: (args, [out, rstd, mean]) => ({ kernel: 'Norm', ...args, out, rstd, mean }),
     saves: ['x', 'weight', 'out[1]', 'out[2]'],
     backward(grads, { x, weight, bias, eps, out: [, rstd, mean] }, needs) {
       const grad = firstGradient(name, grads);

@@ -83,8 +83,12 @@ const rotaryOp = register({
       broadcastView(view, layout === 'thd' ? [1, ...view.shape] : view.shape);
     return {
       kernel: 'Rotary',
-      tensors: [x, overHeads(cos), overHeads(sin), out].map(batched),
-      numbers: [interleaved, backwards],
+      x: batched(x),
+      cos: batched(overHeads(cos)),
+      sin: batched(overHeads(sin)),
+      out: batched(out),
+      interleaved,
+      backwards,
     };
   },
   saves: (needs) => [needs.x && 'cos', needs.x && 'sin', (needs.cos || needs.sin) && 'x'],

@@ -27,7 +27,7 @@ function softmaxOp(
       return { shape: x.shape, dtype: widened(x.dtype) };
     },
     sharding: alongDim,
-    launches: ({ x }, out) => ({ kernel: 'Softmax', tensors: [x, out], numbers: [log] }),
+    launches: ({ x }, out) => ({ kernel: 'Softmax', x, out, log }),
     saves: ['out'], // The gradient needs only the result, so x can be freed early.
     backward: (grad, { out }) => ({ x: slope(grad.to('float32'), out.to('float32')) }),
   });

@@ -70,7 +70,9 @@ const matmul = register({
   }),
   launches: ({ x, y }, out) => ({
     kernel: 'Matmul',
-    tensors: [viewedAs(x, asBatch), viewedAs(y, asBatch), undefined, viewedAs(out, asBatch)],
+    a: viewedAs(x, asBatch),
+    b: viewedAs(y, asBatch),
+    out: viewedAs(out, asBatch),
   }),
   saves: (needs) => [needs.x && 'y', needs.y && 'x'],
   backward: (grad, { x, y }, needs) => ({
@@ -138,7 +140,10 @@ const linearOp = register({
     });
     return {
       kernel: 'Matmul',
-      tensors: [viewedAs(x, asRows), transposed, bias, viewedAs(out, asRows)],
+      a: viewedAs(x, asRows),
+      b: transposed,
+      bias,
+      out: viewedAs(out, asRows),
     };
   },
   saves: (needs) => [needs.x && 'weight', needs.weight && 'x'],

@@ -100,11 +100,7 @@ const dequantizeOp = register({
   takesFloat8: ['codes'],
   prepare: denseWeight,
   meta: (args) => ({ shape: shapeOf('dequantize', args), dtype: args.dtype }),
-  launches: ({ codes, scales, zeros, groupSize }, out) => ({
-    kernel: 'Dequantize',
-    tensors: [codes, scales, zeros, out],
-    numbers: [groupSize],
-  }),
+  launches: (weight, out) => ({ kernel: 'Dequantize', weight, out }),
   saves: ['codes', 'zeros'],
   backward: (grad, { codes, scales, zeros, groupSize }) => ({
     scales: scalesGradient(grad, { codes, scales, zeros, groupSize }),
@@ -134,11 +130,7 @@ const quantizedLinearOp = register({
     if (bias) expectDtype('quantizedLinear', 'bias', bias, x.dtype, 'x');
     return { shape: x.shape.with(-1, rows), dtype: x.dtype };
   },
-  launches: ({ codes, scales, zeros, groupSize, x, bias }, out) => ({
-    kernel: 'QuantizedMatmul',
-    tensors: [codes, scales, zeros, x, bias, out],
-    numbers: [groupSize],
-  }),
+  launches: ({ x, bias, ...weight }, out) => ({ kernel: 'QuantizedMatmul', weight, x, bias, out }),
   saves: (needs) => ['codes', 'zeros', needs.x && 'scales', needs.scales && 'x'],
   backward(grad, { x, codes, scales, zeros, groupSize }, needs) {
     const weight = { codes, scales, zeros, groupSize };

@@ -29,16 +29,15 @@ function createRandom(
 
 const RANDOM_OPTIONS = { ...TENSOR_OPTIONS, ...GENERATOR_OPTION };
 
-/** `kind` is that of `Random::Kind` in native/common/kernels.h. */
 function floatDraw(
   name: string,
-  kind: number,
+  kind: 'uniform' | 'normal',
 ): (caller: string, shape: Shape, options: unknown, defaults?: Placement) => Tensor {
   const op = register({
     name,
     schema: { state: 'tensor', shape: 'shape', dtype: 'dtype' },
     meta: ({ shape, dtype }) => ({ shape, dtype }),
-    launches: ({ state }, out) => ({ kernel: 'Random', tensors: [state, out], numbers: [kind] }),
+    launches: ({ state }, out) => ({ kernel: 'Random', kind, state, out }),
   });
   return (caller, shape, options, defaults = {}) =>
     createRandom(caller, options, defaults, ({ dtype }, draw) => {
@@ -49,8 +48,8 @@ function floatDraw(
     });
 }
 
-const uniform = floatDraw('rand', 0);
-const normal = floatDraw('randn', 1);
+const uniform = floatDraw('rand', 'uniform');
+const normal = floatDraw('randn', 'normal');
 
 /** Uniform in [0, 1). */
 export function rand(shape: Shape, options?: RandomOptions): Tensor {
@@ -89,8 +88,11 @@ const randintOp = register({
   meta: ({ shape }) => ({ shape, dtype: 'int32' }),
   launches: ({ state, low, high }, out) => ({
     kernel: 'Random',
-    tensors: [state, out],
-    numbers: [2, low, high],
+    kind: 'integer',
+    state,
+    out,
+    low,
+    high,
   }),
 });
 

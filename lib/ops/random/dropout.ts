@@ -27,8 +27,11 @@ const dropoutMask = register({
   },
   launches: ({ state, p, first, strides }, out) => ({
     kernel: 'DropoutMask',
-    tensors: [state, out],
-    numbers: [p, first, ...strides],
+    state,
+    kept: out,
+    p,
+    first,
+    strides,
   }),
 });
 
@@ -51,11 +54,7 @@ const dropoutOp = register({
       return where(dropoutMask({ state, p, shape, first, strides }), x.mul(1 / (1 - p)), 0);
     },
   })),
-  launches: ({ x, state, p }, out) => ({
-    kernel: 'Dropout',
-    tensors: [x, state, out],
-    numbers: [p],
-  }),
+  launches: ({ x, state, p }, out) => ({ kernel: 'Dropout', x, state, out, p }),
   saves: ['state'],
   backward: (grad, { state, p }): { x: Tensor } => ({ x: dropoutOp({ x: grad, state, p }) }),
 });

@@ -22,7 +22,7 @@ const nextRandomState = register({
   schema: { generator: 'tensor' },
   mutates: ['generator'],
   meta: () => ({ shape: [4], dtype: 'int32' }),
-  launches: ({ generator }, out) => ({ kernel: 'NextRandomState', tensors: [generator, out] }),
+  launches: ({ generator }, out) => ({ kernel: 'NextRandomState', generator, state: out }),
 });
 
 export function isRngState(state: unknown): state is RngState {

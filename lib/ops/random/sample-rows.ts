@@ -48,7 +48,7 @@ const sampleRowsOp = register({
     expectShape(NAME, 'settings', settings, [rows, FIELDS]);
     return { shape: [rows], dtype: 'int32' };
   },
-  launches: ({ logits, settings }, out) => ({ kernel: 'Sample', tensors: [logits, settings, out] }),
+  launches: ({ logits, settings }, out) => ({ kernel: 'Sample', logits, settings, out }),
 });
 
 /**

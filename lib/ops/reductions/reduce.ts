@@ -14,9 +14,6 @@ import { lines, prepareLines } from '../shared/lines';
 import { dimOf, dimsOf, expectLayout, operand } from '../shared/operands';
 import { widened } from '../shared/precision';
 
-/** In the order of `Reduce::Kind` in native/common/kernels.h. */
-const REDUCE_KINDS = ['sum', 'max', 'min', 'argmax'];
-
 function total(name: 'sum' | 'mean') {
   const scaleFor = ({ shape }: Layout, dim: number): number =>
     name === 'mean' ? 1 / (shape.at(dim) ?? 1) : 1;
@@ -46,8 +43,10 @@ function total(name: 'sum' | 'mean') {
     }),
     launches: ({ x, dim }, out) => ({
       kernel: 'Reduce',
-      tensors: [lines(x, dim), out],
-      numbers: [REDUCE_KINDS.indexOf('sum'), scaleFor(x, dim)],
+      kind: 'sum',
+      x: lines(x, dim),
+      out,
+      scale: scaleFor(x, dim),
     }),
     backward: (grad, { x, dim }) => ({
       x: (name === 'mean' ? grad.mul(scaleFor(x, dim)) : grad)
@@ -74,8 +73,10 @@ function extreme(name: 'max' | 'min' | 'argmax') {
     })),
     launches: ({ x, dim }, out) => ({
       kernel: 'Reduce',
-      tensors: [lines(x, dim), out],
-      numbers: [REDUCE_KINDS.indexOf(name), 1],
+      kind: name,
+      x: lines(x, dim),
+      out,
+      scale: 1,
     }),
     saves: ['x', 'out'],
     // Equal winners share the gradient. A NaN always wins.

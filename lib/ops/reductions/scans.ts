@@ -125,8 +125,9 @@ const cumsum = register({
   sharding: alongDim,
   launches: ({ x, dim, reverse = false }, out) => ({
     kernel: 'Cumsum',
-    tensors: [lines(x, dim), out],
-    numbers: [reverse],
+    x: lines(x, dim),
+    out,
+    reverse,
   }),
   backward: (grad, { dim, reverse }): { x: Tensor } => ({
     x: cumsum({ x: grad, dim, reverse: !reverse }),

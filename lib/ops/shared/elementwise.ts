@@ -1,6 +1,6 @@
 // What every pointwise op shares: result dtypes, and the launch.
 import { badArgument } from '../../backend/errors';
-import type { Launch } from '../../backend/launch';
+import type { Launch } from '../../backend/kernels/launch';
 import type { DType, Shape, View } from '../../backend/view';
 import { category, fits, fitsInt32, holdsFloats, isFloating, promote } from '../../core/dtype';
 import { broadcastShapes, broadcastView } from '../../core/shape';
@@ -17,13 +17,12 @@ export function pointwise(
 ): Launch {
   return {
     kernel: 'Pointwise',
-    tensors: [
-      out,
-      ...inputs.map((input) =>
-        typeof input === 'number' ? undefined : broadcastView(input, out.shape),
-      ),
-    ],
-    numbers: [fn, !holdsFloats(computed), ...inputs.filter((input) => typeof input === 'number')],
+    fn,
+    exact: !holdsFloats(computed),
+    out,
+    inputs: inputs.map((input) =>
+      typeof input === 'number' ? input : broadcastView(input, out.shape),
+    ),
   };
 }
 

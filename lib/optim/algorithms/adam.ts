@@ -55,35 +55,17 @@ const adamStep = register({
     return [];
   },
   sharding: shardwise,
-  launches: ({
-    weights,
-    grads,
-    means,
-    squares,
-    masters,
-    steps,
-    lr,
-    beta1,
-    beta2,
-    eps,
-    weightDecay,
-    decoupled,
-    skip,
-  }) => ({
+  launches: ({ weights, grads, means, squares, masters, steps, ...settings }) => ({
     kernel: 'Adam',
-    tensors: [
-      lr,
-      skip,
-      ...weights.flatMap((weight, i) => [
-        weight,
-        grads[i],
-        means[i],
-        squares[i],
-        masters[i],
-        steps[i],
-      ]),
-    ],
-    numbers: [beta1, beta2, eps, weightDecay, decoupled],
+    tensors: weights.map((weight, i) => ({
+      weight,
+      grad: grads[i],
+      mean: means[i],
+      square: squares[i],
+      master: masters[i],
+      step: steps[i],
+    })),
+    ...settings,
   }),
 });
 

@@ -21,7 +21,7 @@ inline void run(Context& context, const ClassifyBlocks& problem) {
   check_sequences(problem);
   const Expression& expression = problem.mods->mask;
   const BlockTable& table = problem.mods->blocks;
-  if (problem.sequences == 0) return fill<int32_t>(table.kinds, table.count(), BlockTable::Empty);
+  if (problem.sequences == 0) return fill(table.kinds, table.count(), BlockKind::Empty);
   const int64_t area = int64_t(lesser(table.block_queries, problem.queries)) *
                        lesser(table.block_keys, problem.keys);
 
@@ -43,9 +43,9 @@ inline void run(Context& context, const ClassifyBlocks& problem) {
       }
     }
     const bool is_full = visible == int64_t(queries.size()) * keys.size();
-    table.kinds[index] = visible == 0 ? BlockTable::Empty
-                         : is_full    ? BlockTable::Full
-                                      : BlockTable::Mixed;
+    table.kinds[index] = visible == 0 ? BlockKind::Empty
+                         : is_full    ? BlockKind::Full
+                                      : BlockKind::Partial;
   });
   faults.raise();
 }

@@ -28,7 +28,7 @@ class Interpreter {
       const int32_t count = step.by_query ? queries.size()
                             : step.by_key ? keys.size()
                                           : greater(queries.size(), keys.size());
-      if (step.kind == Step::Input) {
+      if (step.kind == ModStepKind::Input) {
         read_input(index, head, step.by_key ? keys.begin : queries.begin, count);
       } else {
         compute(index, count, -1, nullptr);
@@ -41,7 +41,7 @@ class Interpreter {
     for (int32_t index = 0; index <= last; ++index) {
       const Step& step = expression_->steps[index];
       if (!step.by_query || !step.by_key) continue;
-      if (step.kind == Step::Input) {
+      if (step.kind == ModStepKind::Input) {
         if (scores) __builtin_memcpy(lines_[index], scores, queries * sizeof(float));
       } else {
         compute(index, queries, key, scores);
@@ -112,13 +112,13 @@ class Interpreter {
     const Step& step = expression_->steps[index];
     T* const out = line<T>(index);
     switch (step.kind) {
-      case Step::Number:
+      case ModStepKind::Number:
         return fill(out, count, bit_cast<T>(expression_->captures.numbers[step.slot]));
-      case Step::Literal:
+      case ModStepKind::Literal:
         return fill(out, count, T(step.slot));
-      case Step::Load:
+      case ModStepKind::Load:
         return gather(out, step, count, key, scores);
-      case Step::Convert:
+      case ModStepKind::Convert:
         return convert_line(out, along_queries<Other>(step.operands[0], key), count);
       default:
         return apply(out, step, count, key, scores);

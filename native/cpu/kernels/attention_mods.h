@@ -61,7 +61,7 @@ class ModTile {
 
   // Masking comes first, so that the score mod knows which scores count.
   void apply(Tile<float> scores, const Head& head, Span queries, Span keys) const {
-    if (block_kind(head, queries, keys) != BlockTable::Full) mask(scores, head, queries, keys);
+    if (block_kind(head, queries, keys) != BlockKind::Full) mask(scores, head, queries, keys);
     if (mods_->score.step_count > 0) modify(scores, head, queries, keys);
   }
 

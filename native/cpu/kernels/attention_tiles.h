@@ -115,9 +115,9 @@ inline void scale_tile(Tile<float> tile, int32_t rows, int32_t columns, float fa
 }
 
 // What the mask mod leaves of some scores: all, if there is none.
-inline BlockTable::Kind block_kind(const Head& head, Span queries, Span keys) {
+inline BlockKind block_kind(const Head& head, Span queries, Span keys) {
   const Mods* const mods = head.problem.mods;
-  if (!mods || mods->mask.step_count == 0) return BlockTable::Full;
+  if (!mods || mods->mask.step_count == 0) return BlockKind::Full;
   return mods->blocks.kind_of(head.sequence, {head.index, head.index + 1}, queries, keys);
 }
 
@@ -150,7 +150,7 @@ struct QueryPanel {
   bool may_see(const Head& head, const KeyTile& tile) const {
     const Span keys = keys_in(head, tile);
     return !keys.empty() && segments.may_match(tile.segments) &&
-           block_kind(head, queries, keys) != BlockTable::Empty;
+           block_kind(head, queries, keys) != BlockKind::Empty;
   }
 };
 

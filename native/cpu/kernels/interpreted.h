@@ -22,7 +22,7 @@ class PointBlock {
   void run(int begin, int end) {
     for (int number = begin; number < end; ++number) {
       const Step& step = kernel_.steps[number];
-      if (step.kind == Interpreted::Loop) {
+      if (step.kind == StepKind::Loop) {
         for (int32_t turn = 0; turn < step.count; ++turn) {
           fill(row<int32_t>(number), count_, turn);
           run(number + 1, step.end);
@@ -50,32 +50,32 @@ class PointBlock {
     const int32_t* const operands = step.operands;
     const T *const a = row<T>(operands[0]), *const b = row<T>(operands[1]);
     switch (step.kind) {
-      case Interpreted::Coordinate:
+      case StepKind::Coordinate:
         return count_along(step.dim, out);
-      case Interpreted::Constant:
+      case StepKind::Constant:
         return fill(out, count_, T(step.constant));
-      case Interpreted::Apply:
+      case StepKind::Apply:
         return faults_.report(loop_of<T>(step.function)(out, a, b, row<T>(operands[2]), count_));
-      case Interpreted::Convert:
+      case StepKind::Convert:
         return copy(out, row<Conditional<kIsFloating<T>, int32_t, float>>(operands[0]));
-      case Interpreted::Check:
+      case StepKind::Check:
         for (int i = 0; i < count_; ++i) {
           if (a[i] < 0 || a[i] >= b[i])
             faults_.report({Fault::Index, int32_t(a[i]), int64_t(b[i])});
         }
         return copy(out, a);
-      case Interpreted::Load:
+      case StepKind::Load:
         return gather(locate(step, operands), out);
-      case Interpreted::Store:
+      case StepKind::Store:
         return scatter(locate(step, operands + 1), a);
-      case Interpreted::Update:
+      case StepKind::Update:
         return update(locate(step, operands + 1), step.function, a);
-      case Interpreted::Variable:
+      case StepKind::Variable:
         return copy(out, a);
-      case Interpreted::Assign:
+      case StepKind::Assign:
         return copy(row<T>(operands[0]), b);
-      case Interpreted::Loop:
-      case Interpreted::End:
+      case StepKind::Loop:
+      case StepKind::End:
         return;
     }
   }
@@ -163,8 +163,8 @@ inline void run(Context& context, const Interpreted& kernel) {
   int64_t steps_run = 0, turns = 1;
   for (int number = 0; number < kernel.step_count; ++number) {
     const Interpreted::Step& step = kernel.steps[number];
-    if (step.kind == Interpreted::Loop) turns = step.count;
-    if (step.kind == Interpreted::End) turns = 1;
+    if (step.kind == StepKind::Loop) turns = step.count;
+    if (step.kind == StepKind::End) turns = 1;
     steps_run += turns;
   }
 

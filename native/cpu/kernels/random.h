@@ -22,17 +22,17 @@ inline void run(Context&, const NextRandomState& next) {
 }
 
 inline void run(Context& context, const Random& random) {
-  const int64_t cycles = random.kind == Random::Normal ? 32 : 2;
+  const int64_t cycles = random.kind == RandomKind::Normal ? 32 : 2;
   for_each_piece(context, random.count, kDrawPiece, cycles, [&](int64_t begin, int64_t count) {
     alignas(64) uint32_t words[kDrawPiece];
     draw_words(words, *random.state, begin, count);
-    if (random.kind == Random::Integer) {
+    if (random.kind == RandomKind::Integer) {
       int32_t* const out = static_cast<int32_t*>(random.out.data) + begin;
       for (int64_t i = 0; i < count; ++i) out[i] = integer(words[i], random.low, random.range);
       return;
     }
     alignas(64) float values[kDrawPiece];
-    if (random.kind == Random::Uniform) {
+    if (random.kind == RandomKind::Uniform) {
       for (int64_t i = 0; i < count; ++i) values[i] = uniform(words[i], random.uniform_bits);
     } else {
       for (int64_t i = 0; i < count; i += 4) {

@@ -181,13 +181,13 @@ class Reduction {
 template <class T>
 void reduce_in(Context& context, const Reduce& reduce) {
   switch (reduce.kind) {
-    case Reduce::Sum:
+    case ReduceKind::Sum:
       return Reduction<SumReducer<T>>(reduce).run(context);
-    case Reduce::Max:
+    case ReduceKind::Max:
       return Reduction<ExtremeReducer<T, true>>(reduce).run(context);
-    case Reduce::Min:
+    case ReduceKind::Min:
       return Reduction<ExtremeReducer<T, false>>(reduce).run(context);
-    case Reduce::ArgMax:
+    case ReduceKind::ArgMax:
       return Reduction<ArgMaxReducer<T>>(reduce).run(context);
   }
 }

@@ -21,16 +21,16 @@ struct TileLister : TileListOptions {
     const Span other{other_tile * other_length, (other_tile + 1) * other_length};
     const Span queries = axis == Axis::Queries ? own : other;
     const Span keys = axis == Axis::Queries ? other : own;
-    const BlockTable::Kind kind =
-        blocks.kinds ? blocks.kind_of(tile.sequence, {head * group, (head + 1) * group},
-                                      {queries.begin, lesser(queries.end, band.queries)},
-                                      {keys.begin, lesser(keys.end, band.keys)})
-                     : BlockTable::Full;
-    if (kind == BlockTable::Empty) return -1;
+    const BlockKind kind = blocks.kinds
+                               ? blocks.kind_of(tile.sequence, {head * group, (head + 1) * group},
+                                                {queries.begin, lesser(queries.end, band.queries)},
+                                                {keys.begin, lesser(keys.end, band.keys)})
+                               : BlockKind::Full;
+    if (kind == BlockKind::Empty) return -1;
     const bool is_inside = band.covers(queries, keys) && queries.end <= band.queries;
     const bool is_unmixed = tile.unmixed.begin <= other.begin && other.end <= tile.unmixed.end;
-    return (kind == BlockTable::Full ? 0 : ListedTile::Mask) |
-           (is_inside ? 0 : ListedTile::Bounds) | (is_unmixed ? 0 : ListedTile::Segments);
+    return (kind == BlockKind::Full ? 0 : ListedTile::Mask) | (is_inside ? 0 : ListedTile::Bounds) |
+           (is_unmixed ? 0 : ListedTile::Segments);
   }
 
   // A warp calls this together, and likewise `sort`.

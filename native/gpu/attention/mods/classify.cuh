@@ -46,9 +46,9 @@ struct Classifier {
     any = __syncthreads_or(any);
     all = __syncthreads_and(all);
     if (threadIdx.x == 0)
-      params.table.kinds[blockIdx.x] = !any  ? BlockTable::Empty
-                                       : all ? BlockTable::Full
-                                             : BlockTable::Mixed;
+      params.table.kinds[blockIdx.x] = !any  ? BlockKind::Empty
+                                       : all ? BlockKind::Full
+                                             : BlockKind::Partial;
   }
 };
 

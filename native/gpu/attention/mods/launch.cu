@@ -35,7 +35,7 @@ void run(const Context& context, const ClassifyBlocks& problem) {
   const BlockTable& table = problem.mods->blocks;
   if (problem.sequences == 0 || problem.queries == 0 || problem.keys == 0)
     return copy<1>(context, {table.count()}, {{table.kinds, DType::Int32}, {1}}, {},
-                   BlockTable::Empty);
+                   int32_t(BlockKind::Empty));
   const Kernel::Params params{problem, table, context.fault, problem.mods->mask.captures};
   launch_generated(context, problem, 0, {table.count(), Kernel::kThreads}, &params);
 }
