@@ -6,9 +6,8 @@ import { generatedLaunch, type Parameter } from '../backend/generated-launch';
 import type { Device } from '../backend/device';
 import type { Launch } from '../backend/kernels/launch';
 import type { DType } from '../backend/view';
-import { FALLIBLE_IN_INT32 } from '../core/faults';
 import { countOf } from '../core/shape';
-import type { Expression, Step } from './expr';
+import { isFallible, noForm, type Expression, type Step } from './expr';
 
 /** As in native/gpu/expression.cuh. */
 const THREADS = 256;
@@ -41,13 +40,17 @@ function statementOf(step: Step, number: number, reports: boolean): string {
     case 'constant':
       return define(`c${number}`);
     case 'apply':
-      return reports && exact && FALLIBLE_IN_INT32.has(step.fn)
+      return reports && isFallible(step)
         ? define(`apply_reporting<ScalarFunction::${step.fn}>(faults, ${all})`)
         : define(`apply_one<ScalarFunction::${step.fn}, ${type}>(${all})`);
     case 'convert':
       return define(`convert<${type}>(${first})`);
     case 'check':
       return define(`check(${all}, faults)`);
+    case 'read':
+      return define(`t${step.tensor}.load<${type}>(at)`);
+    case 'write':
+      return `t${step.tensor}.store(at, ${first});`;
     case 'load':
       return define(`t${step.tensor}.load<${type}>({${all}})`);
     case 'store':
@@ -62,6 +65,8 @@ function statementOf(step: Step, number: number, reports: boolean): string {
       return `for (int32_t ${name} = 0; ${name} < c${number}; ++${name}) {`;
     case 'end':
       return '}';
+    default:
+      throw noForm(step);
   }
 }
 
@@ -85,7 +90,9 @@ export function emit({ shape, tensors, steps }: Expression): {
       const value = step.kind === 'loop' ? step.count : step.value;
       parameters.push([exact ? 'int32' : 'float32', value]);
     }
-    isData.push(['load', 'variable'].includes(step.kind) || operands.some((i) => isData[i]));
+    isData.push(
+      ['read', 'load', 'variable'].includes(step.kind) || operands.some((i) => isData[i]),
+    );
     return `  ${statementOf(step, number, isData[number])}`;
   });
 

@@ -1,6 +1,6 @@
 // A kernel as a list of typed steps, run once for each point of a shape.
-import type { Launch } from '../backend/kernels/launch';
-import type { Shape, View } from '../backend/view';
+import type { DType, Shape, View } from '../backend/view';
+import { FALLIBLE_IN_INT32 } from '../core/faults';
 
 export type Operation =
   /** The point's place along `dim`. */
@@ -10,6 +10,10 @@ export type Operation =
   | { readonly kind: 'apply'; readonly fn: string }
   /** From the other type. */
   | { readonly kind: 'convert' }
+  /** What storing its operand as `dtype` and loading it again would give. */
+  | { readonly kind: 'round'; readonly dtype: DType }
+  /** Of the point's own element, in a tensor of the expression's shape. */
+  | { readonly kind: 'read' | 'write'; readonly tensor: number }
   /** Its first operand, and a fault unless that is from 0 to below its second. */
   | { readonly kind: 'check' }
   /** The operands index the tensor. */
@@ -24,7 +28,17 @@ export type Operation =
   | { readonly kind: 'loop'; readonly count: number }
   | { readonly kind: 'end' };
 
-export type Step = Operation & {
+export type Combine = 'Sum' | 'Max' | 'Min';
+
+/** The functions of ./rows.ts say what these do. */
+export type RowOperation =
+  | { readonly kind: 'alongRow'; readonly combine: Combine }
+  | { readonly kind: 'inverseRootMeanSquare'; readonly eps: number }
+  | { readonly kind: 'multiplyAdd' }
+  | { readonly kind: 'dropout'; readonly tensor: number; readonly p: number }
+  | { readonly kind: 'accumulate'; readonly of: 'columns' | 'all' };
+
+export type Step = (Operation | RowOperation) & {
   /** Whether its value is int32, or else float32. */
   readonly exact: boolean;
   /** The numbers of earlier steps. */
@@ -38,9 +52,11 @@ export interface Expression {
   readonly steps: readonly Step[];
 }
 
-/** A launch whose points each load their own element of every tensor but the last, and store it to that. */
-export type ElementwiseLaunch = Launch & { readonly body: readonly Step[] };
+/** Whether it is int32 arithmetic whose result can be wrong, which is a fault. */
+export function isFallible(step: Step): boolean {
+  return step.kind === 'apply' && step.exact && FALLIBLE_IN_INT32.has(step.fn);
+}
 
-export function isElementwise(launch: Launch): launch is ElementwiseLaunch {
-  return 'body' in launch;
+export function noForm({ kind }: Step): Error {
+  return new Error(`a step of the kind ${kind} cannot be part of this kernel`);
 }

@@ -7,9 +7,19 @@ import { fitsInt32 } from '../core/dtype';
 import { mode } from '../core/mode';
 import { broadcastView, countOf, viewStrides } from '../core/shape';
 import { compiledLaunch } from './emit';
-import type { ElementwiseLaunch, Expression } from './expr';
+import type { Expression } from './expr';
 import { programOf } from './program';
-import { fold, load, store, trace, type Point, type Scalar, type Term } from './trace';
+import {
+  fold,
+  like,
+  read,
+  trace,
+  traceElements,
+  write,
+  type Point,
+  type Scalar,
+  type Term,
+} from './trace';
 
 function launchesOf(expression: Expression, ordered = false): Launch[] {
   if (countOf(expression.shape) === 0) return [];
@@ -62,6 +72,13 @@ function mergedShape(views: readonly View[]): Shape {
   return merged;
 }
 
+/** A launch that gives each element of its last tensor from those of the others, by `body`. */
+export type ElementwiseLaunch = Launch & { readonly body: (...values: Scalar[]) => Scalar };
+
+export function isElementwise(launch: Launch): launch is ElementwiseLaunch {
+  return 'body' in launch;
+}
+
 /** `out = body(...inputs)`, with broadcasting. The compiler can fuse it. */
 export function eachElement(
   out: View,
@@ -71,9 +88,12 @@ export function eachElement(
   const whole = [...inputs.map((input) => broadcastView(input, out.shape)), out];
   const shape = mergedShape(whole);
   const views = whole.map((view) => viewOf(view, { shape, strides: viewStrides(view, shape) }));
-  const expression = trace(shape, (at) => {
-    const values = views.slice(0, -1).map((view) => load(view, at));
-    store(views[inputs.length], at, body(...values));
-  });
-  return launchesOf(expression).map((launch) => ({ ...launch, body: expression.steps }));
+  const element = (...values: Scalar[]): Scalar => {
+    const result = body(...values);
+    return typeof result === 'number' ? like(out, result) : result;
+  };
+  const expression = traceElements(shape, () =>
+    write(views[inputs.length], element(...views.slice(0, -1).map(read))),
+  );
+  return launchesOf(expression).map((launch) => ({ ...launch, body: element }));
 }

@@ -1,7 +1,7 @@
 // The language of op bodies. A body is called once, on scalars that note each step that it takes.
-import { viewOf, type Shape, type View } from '../backend/view';
+import { viewOf, type DType, type Shape, type View } from '../backend/view';
 import { fitsInt32, holdsFloats } from '../core/dtype';
-import type { Expression, Operation, Step } from './expr';
+import type { Expression, Operation, RowOperation, Step } from './expr';
 
 /** A whole number takes the type of the scalars beside it. No number is written into source. */
 export type Term = Scalar | number;
@@ -11,7 +11,11 @@ export type Point = readonly Scalar[];
 let steps: Step[] = [];
 let tensors: View[] = [];
 
-function note(operation: Operation, exact: boolean, operands: readonly Scalar[] = []): Scalar {
+export function note(
+  operation: Operation | RowOperation,
+  exact: boolean,
+  operands: readonly Scalar[] = [],
+): Scalar {
   const step = { ...operation, exact, operands: operands.map((operand) => operand.step) };
   return new Scalar(steps.push(step) - 1, exact);
 }
@@ -72,9 +76,26 @@ export function checked(index: Scalar, size: number): Scalar {
   return note({ kind: 'check' }, true, [index, int(size)]);
 }
 
+export function slotOf(tensor: View): number {
+  return tensors.includes(tensor) ? tensors.indexOf(tensor) : tensors.push(tensor) - 1;
+}
+
+/** The point's own element of a tensor that has the expression's shape. */
+export function read(from: View): Scalar {
+  return note({ kind: 'read', tensor: slotOf(from) }, !holdsFloats(from.dtype));
+}
+
+export function write(to: View, value: Scalar): void {
+  note({ kind: 'write', tensor: slotOf(to) }, value.exact, [value]);
+}
+
+/** What a tensor of `dtype` would hold of `value`. */
+export function rounded(dtype: DType, value: Scalar): Scalar {
+  return note({ kind: 'round', dtype }, !holdsFloats(dtype), [value]);
+}
+
 function access(tensor: View, index: readonly Term[]): [slot: number, index: Scalar[]] {
-  const slot = tensors.includes(tensor) ? tensors.indexOf(tensor) : tensors.push(tensor) - 1;
-  return [slot, (index.length > 0 ? index : [0]).map(int)];
+  return [slotOf(tensor), (index.length > 0 ? index : [0]).map(int)];
 }
 
 /** Outside the tensor it gives 0. */
@@ -116,9 +137,16 @@ export function fold(
 }
 
 export function trace(shape: Shape, body: (at: Point) => void): Expression {
+  return traceElements(shape, () =>
+    body(shape.map((_, dim) => note({ kind: 'coordinate', dim }, true))),
+  );
+}
+
+/** For a body that needs no coordinates, since it only reads and writes its own elements. */
+export function traceElements(shape: Shape, body: () => void): Expression {
   [steps, tensors] = [[], []];
   try {
-    body(shape.map((_, dim) => note({ kind: 'coordinate', dim }, true)));
+    body();
     return {
       shape: shape.length > 0 ? shape : [1],
       tensors: tensors.map((view) =>

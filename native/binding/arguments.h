@@ -34,6 +34,7 @@ struct Step {
   std::optional<ScalarFunction> fn = reader.read<std::optional<ScalarFunction>>();
   std::optional<int32_t> tensor = reader.read<std::optional<int32_t>>();
   std::optional<int32_t> count = reader.read<std::optional<int32_t>>();
+  std::optional<DType> dtype = reader.read<std::optional<DType>>();
 };
 
 struct Parameter {

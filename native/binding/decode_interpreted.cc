@@ -21,7 +21,8 @@ class StepDecoder {
     decode_space(given.shape);
     for (const args::Step& step : given.steps) {
       decode_step(step, steps_[kernel.step_count]);
-      require(operand_count_ == step.operands.size(), "the operands that a step takes");
+      require(steps_[kernel.step_count].operand_count == int(step.operands.size()),
+              "the operands that a step takes");
       ++kernel.step_count;
     }
     require(!loop_, "an end for each loop");
@@ -31,6 +32,7 @@ class StepDecoder {
   void decode_tensor(const TensorView& view, Interpreted::Tensor& tensor) {
     static_cast<Array&>(tensor) = view;
     tensor.rank = view.rank;
+    tensor.is_dense = view.is_dense();
     int64_t volume = 1;
     for (int dim = 0; dim < view.rank; ++dim) {
       tensor.sizes[dim] = view.sizes[dim], tensor.strides[dim] = view.strides[dim];
@@ -52,7 +54,6 @@ class StepDecoder {
   void decode_step(const args::Step& given, Step& step) {
     step.kind = given.kind;
     step.exact = given.exact;
-    operand_count_ = 0;
     switch (step.kind) {
       case StepKind::Coordinate:
         require(step.exact, "an int32 coordinate");
@@ -66,6 +67,18 @@ class StepDecoder {
         return take_operands(given, step, inputs_of(step.function, step.exact), step.exact);
       case StepKind::Convert:
         return take_operands(given, step, 1, !step.exact);
+      case StepKind::Round:
+        step.dtype = needed(given.dtype);
+        require(step.dtype != DType::Float8 && is_floating(step.dtype) != step.exact,
+                "a dtype that is computed in the step's type");
+        return take_operands(given, step, 1, std::nullopt);
+      case StepKind::Read:
+        require(is_floating(own_tensor(given, step).dtype) != step.exact,
+                "a read in its tensor's type");
+        return;
+      case StepKind::Write:
+        own_tensor(given, step);
+        return take_operands(given, step, 1, step.exact);
       case StepKind::Check:
         require(step.exact, "an int32 index");
         return take_operands(given, step, 2, true);
@@ -95,19 +108,35 @@ class StepDecoder {
     }
   }
 
-  // The next `count` of the step's operands, which must be of the type that `exact` says.
-  void take_operands(const args::Step& given, Step& step, int count, bool exact) {
-    require(operand_count_ + count <= given.operands.size(), "the operands that a step takes");
-    for (int i = 0; i < count; ++i, ++operand_count_) {
-      const int32_t operand = bounded(given.operands[operand_count_], 0, kernel_.step_count - 1);
-      require(steps_[operand].exact == exact, "an operand of the matching type");
-      step.operands[operand_count_] = operand;
+  // The next `count` of the step's operands, which must be of the type that `exact` says, if any.
+  void take_operands(const args::Step& given, Step& step, int count, std::optional<bool> exact) {
+    require(step.operand_count + count <= int(given.operands.size()),
+            "the operands that a step takes");
+    for (int i = 0; i < count; ++i, ++step.operand_count) {
+      const int32_t operand =
+          bounded(given.operands[step.operand_count], 0, kernel_.step_count - 1);
+      require(!exact.has_value() || steps_[operand].exact == *exact,
+              "an operand of the matching type");
+      step.operands[step.operand_count] = operand;
     }
   }
 
-  void decode_access(const args::Step& given, Step& step) {
+  const Interpreted::Tensor& tensor_of(const args::Step& given, Step& step) {
     step.tensor = bounded(needed(given.tensor), 0, int32_t(tensors_.size()) - 1);
-    const Interpreted::Tensor& tensor = tensors_[step.tensor];
+    return tensors_[step.tensor];
+  }
+
+  // One in which each point has an element of its own.
+  const Interpreted::Tensor& own_tensor(const args::Step& given, Step& step) {
+    const Interpreted::Tensor& tensor = tensor_of(given, step);
+    require(std::equal(tensor.sizes, tensor.sizes + tensor.rank, kernel_.sizes,
+                       kernel_.sizes + kernel_.rank),
+            "a tensor of the points' shape");
+    return tensor;
+  }
+
+  void decode_access(const args::Step& given, Step& step) {
+    const Interpreted::Tensor& tensor = tensor_of(given, step);
     require(step.kind != StepKind::Update || tensor.dtype == (step.exact ? kInt : kFloat),
             "an update of float32 or int32, in that type");
     take_operands(given, step, tensor.rank, true);
@@ -119,7 +148,6 @@ class StepDecoder {
   Interpreted& kernel_;
   Tensors& tensors_;
   Steps& steps_;
-  size_t operand_count_ = 0;
   int64_t largest_ = 1;  // Bounds the points and the loops, so that a bad size cannot hang.
   Step* loop_ = nullptr;
 };

@@ -9,20 +9,22 @@ namespace ft {
 // its operands are earlier steps. Every index is tested against its tensor as it is used, so no
 // list of steps can reach other memory: a load outside gives 0, and a write outside is dropped.
 struct Interpreted {
-  static constexpr int kMaxSteps = 256;
+  static constexpr int kMaxSteps = 1 << 14;
 
   struct Step {
     StepKind kind;  // lib/ir/expr.ts says what each does.
     bool exact;     // Whether the value is int32, or else float.
     ScalarFunction function;
+    DType dtype;
     int32_t dim, tensor, count, end;
     double constant;
-    int32_t operands[1 + kMaxRank];
+    int32_t operand_count, operands[1 + kMaxRank];
   };
 
   struct Tensor : Strided<kMaxRank> {
     int32_t rank;
     int64_t sizes[kMaxRank];
+    bool is_dense;
   };
 
   bool ordered;  // Points may write one element, and so write in row-major order.

@@ -1,4 +1,4 @@
-// The primitives of the kernels that lib/ir/emit.ts writes. common/interpreted.h says what each
+// The primitives of the kernels that lib/ir/emit.ts writes. lib/ir/expr.ts says what each
 // means.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The primitives of the kernels that lib/compile/fusion generates.
+// The primitives of the kernels that lib/ir/emit-rows.ts writes.
 //
 // A fused kernel walks [rows, columns]. The threads of one threadIdx.y share a row, and each holds
 // kWide of its elements from the first load to the last store. All sizes are parameters.
@@ -11,7 +11,7 @@
 
 namespace ft::gpu::fused {
 
-// As in lib/compile/fusion/geometry.ts.
+// As in lib/ir/emit-rows.ts.
 inline constexpr int kMaxThreads = 512;
 
 // The rows are three dims: as many as it takes, then `middle`, then `inner`.

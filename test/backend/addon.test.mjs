@@ -2,6 +2,7 @@
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
 import { addonOf } from '../support/addon.mjs';
+import { launchEveryElementwiseStep } from '../support/bodies.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 import { EXAMPLES, examplesOf } from '../support/examples.mjs';
 import { seeded } from '../../selftest/random.mjs';
@@ -68,6 +69,7 @@ function recordLaunches(device) {
     const maskMod = (b, h, qIdx, kvIdx) => qIdx.add(h).ge(kvIdx.remainder(11));
     // On a GPU these name generated code, as `Generated` does.
     if (device === 'cpu') ft.attention(q, q, q, { scoreMod, maskMod }).sum().backward();
+    if (device === 'cpu') launchEveryElementwiseStep();
   } finally {
     addon.launch = launch;
   }

@@ -2,8 +2,8 @@
 import { createRequire } from 'node:module';
 import * as ft from 'flashtrace';
 
-const load = (path) => createRequire(import.meta.url)(`../../dist/ir/${path}.js`);
-const [program, { emit }] = [load('program'), load('emit')];
+const load = (path) => createRequire(import.meta.url)(`../../dist/${path}.js`);
+const [program, { emit }] = [load('ir/program'), load('ir/emit')];
 
 /** The distinct sources that a GPU would compile for the bodies that `fn` runs for the first time. */
 export function bodySourcesOf(fn) {
@@ -32,4 +32,15 @@ export function everyStepSources() {
     index.scatterAdd(1, index, index);
     ft.ops.cummaxIndices({ x: x.to('int8'), dim: 1 });
   }));
+}
+
+/** A launch with the steps of the CPU's fused kernels, on tensors too small for the compiler to fuse. */
+export function launchEveryElementwiseStep() {
+  const { read, rounded, traceElements, write } = load('ir/trace');
+  const [x, out] = [ft.ones([3]).expand([2, 3]), ft.zeros([2, 3])];
+  const expression = traceElements(out.shape, () => {
+    const half = rounded('bfloat16', read(x).mul(0.5));
+    write(out, rounded('bool', half).add(half).add(read(out)));
+  });
+  load('backend/launch').launch('cpu', [program.programOf(expression)]);
 }

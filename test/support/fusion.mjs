@@ -4,6 +4,7 @@ import * as ft from 'flashtrace';
 
 const load = (path) => createRequire(import.meta.url)(`../../dist/${path}.js`);
 const optimiser = load('compile/passes/optimise');
+const cpuFusion = load('compile/fusion/cpu');
 const { planFusion } = load('compile/fusion/fuse');
 const { schedule } = load('compile/fusion/schedule');
 const { withoutJoins } = load('compile/passes/joins');
@@ -22,9 +23,10 @@ function whyNoCompiler() {
 /** A suite that needs the CUDA addon and NVRTC, and no GPU. */
 export const withCompiler = (...args) => (whyNoCompiler() ? describe.skip : describe)(...args);
 
-/** Calls `fn`, while each graph's one segment of tasks goes through `change`. */
+/** Calls `fn`, while each graph's one segment of tasks goes through `change`, and not the CPU's fusion. */
 function intercepting(change, fn) {
-  const { optimise } = optimiser;
+  const [{ optimise }, { fusedOnCpu }] = [optimiser, cpuFusion];
+  cpuFusion.fusedOnCpu = (tasks) => tasks;
   optimiser.optimise = (nodes, temporaries, specialised) =>
     optimise(nodes, temporaries, specialised).map((tasks) =>
       change(tasks, temporaries, specialised),
@@ -33,6 +35,7 @@ function intercepting(change, fn) {
     return fn();
   } finally {
     optimiser.optimise = optimise;
+    cpuFusion.fusedOnCpu = fusedOnCpu;
   }
 }
 
@@ -44,9 +47,7 @@ export function planOf(fn) {
     return tasks;
   }, fn);
   return {
-    names: plan.map(
-      ({ name, group }) => name ?? group.parts.map(({ task }) => task.name).join('+'),
-    ),
+    names: plan.map(({ name, group }) => name ?? group.name),
     sources: plan.flatMap(({ source }) => source ?? []),
   };
 }

@@ -25,6 +25,7 @@ export const RECORDS = {
     fn: 'function?',
     tensor: 'int?',
     count: 'int?',
+    dtype: 'DType?',
   },
   Parameter: { kind: 'ParameterKind', value: 'operand?' },
 

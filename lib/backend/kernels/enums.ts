@@ -14,8 +14,8 @@ export const ENUMS = {
   ],
   /** lib/ir/expr.ts says what each does. */
   StepKind: [
-    ...(['coordinate', 'constant', 'apply', 'convert', 'check', 'load', 'store'] as const),
-    ...(['update', 'variable', 'assign', 'loop', 'end'] as const),
+    ...(['coordinate', 'constant', 'apply', 'convert', 'round', 'check', 'read'] as const),
+    ...(['write', 'load', 'store', 'update', 'variable', 'assign', 'loop', 'end'] as const),
   ],
   /** lib/attention/paths.ts says which chips each is for. */
   AttentionPath: [

@@ -5,10 +5,10 @@ import { FlashtraceError, warnOnce } from '../../backend/errors';
 import { withEpilogues } from '../passes/epilogues';
 import { withoutJoins } from '../passes/joins';
 import { withRecomputation } from '../passes/recompute';
-import { usesByStorage, type StorageTest, type Task } from '../passes/task';
+import type { StorageTest, Task } from '../passes/task';
 import type { Temporaries } from '../passes/temporaries';
 import { FusedKernel } from './kernel';
-import { schedule } from './schedule';
+import { schedule, wantedOutside } from './schedule';
 
 /** In the order to run them: a kernel for each group, and the tasks that stay as they are. */
 export function planFusion(
@@ -20,8 +20,7 @@ export function planFusion(
   const units = schedule(
     withEpilogues(withRecomputation(withoutJoins(tasks, isLocal), temporaries, isLocal), isLocal),
   );
-  const users = usesByStorage(units);
-  const isWanted: StorageTest = (storage) => users.get(storage)?.length !== 1 || !isLocal(storage);
+  const isWanted = wantedOutside(units, isLocal);
   return units.map(({ tasks, group }) =>
     tasks.length > 1 && group ? new FusedKernel(group, isWanted, specialised) : tasks[0],
   );

@@ -1,9 +1,7 @@
 // How a fused kernel's threads cover its [rows, columns].
 import { backendOf, runtimeOf, type Device } from '../../backend/device';
+import { LANES, MAX_THREADS } from '../../ir/emit-rows';
 
-/** As in native/gpu: kWide and kMaxThreads. */
-export const LANES = 8;
-export const MAX_THREADS = 512;
 /** The longest row that can be reduced along, since it must fit one block's registers. */
 export const MAX_COLUMNS = LANES * MAX_THREADS;
 

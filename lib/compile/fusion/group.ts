@@ -2,6 +2,7 @@
 // thread reads only what it wrote itself.
 import { viewOf, type Shape, type View } from '../../backend/view';
 import { countOf, repeatsElements, viewStrides } from '../../core/shape';
+import { RANK } from '../../ir/emit-rows';
 import { sameView, type Task } from '../passes/task';
 import type { Member, Sum } from './member';
 
@@ -10,8 +11,6 @@ const MAX_LOADS = 12;
 export const MAX_MEMBERS = 40;
 /** A kernel counts its rows, and a grid its blocks, in 31 bits. */
 const MAX_ROWS = 2 ** 31;
-/** Rows are up to three dims of `Space` in native/gpu/fused.cuh, and the columns are one. */
-export const RANK = 4;
 
 /** A task and its member. The member's views are over the group's shape. */
 export interface Part {
@@ -91,6 +90,10 @@ export class Group {
     this.rows = countOf(shape.slice(0, -1));
     this.columns = shape[shape.length - 1];
     this.sums = parts.flatMap(({ member }) => member.sums ?? []);
+  }
+
+  get name(): string {
+    return this.parts.map(({ task }) => task.name).join('+');
   }
 
   /** Undefined where the parts, which have one count of elements, cannot be one kernel. */

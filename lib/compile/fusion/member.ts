@@ -3,9 +3,10 @@ import { isView, viewsOf, type Kernel, type Launch } from '../../backend/kernels
 import { FLOAT8, viewOf, type Shape, type View } from '../../backend/view';
 import { isFloating } from '../../core/dtype';
 import { broadcastView, countOf, denseStrides } from '../../core/shape';
-import { isElementwise, type ElementwiseLaunch } from '../../ir/expr';
+import { isElementwise, type ElementwiseLaunch } from '../../ir/launch';
+import { alongRow, dropped, inverseRootMeanSquare, multiplyAdd } from '../../ir/rows';
+import { apply, float, int, type Scalar } from '../../ir/trace';
 import type { Task } from '../passes/task';
-import type { Code, Value } from './code';
 import { MAX_COLUMNS } from './geometry';
 
 /** A sum that a second kernel finishes: of each column, or of everything. */
@@ -28,7 +29,7 @@ export interface Member {
   readonly writes: readonly View[];
   readonly sums?: readonly Sum[];
   /** From a value for each of `reads` to one for each of `writes`, and then of `sums`. */
-  compute(code: Code, inputs: readonly Value[]): Value[];
+  readonly body: (...inputs: Scalar[]) => Scalar[];
 }
 
 type Tensors = readonly (View | undefined)[];
@@ -38,7 +39,7 @@ const present = <T>(items: readonly (T | undefined)[]): T[] =>
   items.filter((item) => item !== undefined);
 
 /** Puts `values` back in the places of the `views` that are present. */
-function aligned(views: Tensors, values: readonly Value[]): (Value | undefined)[] {
+function aligned(views: Tensors, values: readonly Scalar[]): (Scalar | undefined)[] {
   let next = 0;
   return views.map((view) => view && values[next++]);
 }
@@ -58,37 +59,16 @@ const pointwise: Describe<'Pointwise'> = ({ fn, exact, out, inputs }) => ({
   shape: out.shape,
   reads: inputs.filter(isView),
   writes: [out],
-  compute(code, loaded) {
-    let next = 0;
-    const values = inputs.map((input) =>
-      isView(input) ? loaded[next++] : code.number(input, exact),
-    );
-    return [code.apply(fn, values, exact)];
+  body(...loaded) {
+    const terms = inputs.map((input) => (isView(input) ? (loaded.shift() as Scalar) : input));
+    return [apply(fn, ...terms.map(exact ? int : float))];
   },
 });
 
-/** An op's body, whose steps become the fused kernel's. */
 function elementwise(launch: ElementwiseLaunch): Member {
   const views = viewsOf([launch]);
-  return {
-    shape: views[0].shape,
-    reads: views.slice(0, -1),
-    writes: views.slice(-1),
-    compute(code, inputs) {
-      const values: Value[] = [];
-      for (const step of launch.body) {
-        const { exact, operands } = step;
-        const given = operands.map((operand) => values[operand]);
-        if (step.kind === 'load') values.push(inputs[step.tensor]);
-        else if (step.kind === 'constant') values.push(code.number(step.value, exact));
-        else if (step.kind === 'apply') values.push(code.apply(step.fn, given, exact));
-        else if (step.kind === 'convert') values.push(code.apply('copy', given, exact));
-        // Nothing reads the coordinates, and the last step is the store of its first operand.
-        else values.push(given[0]);
-      }
-      return values.slice(-1);
-    },
-  };
+  const [reads, writes] = [views.slice(0, -1), views.slice(-1)];
+  return { shape: views[0].shape, reads, writes, body: (...inputs) => [launch.body(...inputs)] };
 }
 
 const dropout: Describe<'Dropout'> = ({ x, state, out, p }) => ({
@@ -96,7 +76,7 @@ const dropout: Describe<'Dropout'> = ({ x, state, out, p }) => ({
   positional: true,
   reads: [x],
   writes: [out],
-  compute: (code, [value]) => [code.drop(value, state, p)],
+  body: (value) => [dropped(value, state, p)],
 });
 
 const COMBINES = { sum: 'Sum', max: 'Max', min: 'Min', argmax: undefined } as const;
@@ -112,7 +92,7 @@ const reduce: Describe<'Reduce'> = ({ kind, x, out, scale }) => {
       reads: [x],
       writes: [],
       sums: [{ out, of: inner > 1 ? 'columns' : 'all', scale }],
-      compute: (_, inputs) => [...inputs],
+      body: (value) => [value],
     };
   }
   const shape = [outer, length];
@@ -120,9 +100,7 @@ const reduce: Describe<'Reduce'> = ({ kind, x, out, scale }) => {
   return alongRows(shape, {
     reads: [viewOf(x, { shape, strides: x.strides.slice(0, 2) })],
     writes: present([perRow(out, shape)]),
-    compute: (code, [value]) => [
-      code.apply('mul', [code.alongRow(combine, value), code.number(scale)]),
-    ],
+    body: (value) => [alongRow(combine, value).mul(scale)],
   });
 };
 
@@ -130,18 +108,17 @@ const softmax: Describe<'Softmax'> = ({ x, out, log }) => {
   return alongRows(x.shape, {
     reads: [x],
     writes: [out],
-    compute(code, [value]) {
-      const shifted = code.apply('sub', [value, code.alongRow('Max', value)]);
-      const weights = code.apply('exp', [shifted]);
-      const sum = code.alongRow('Sum', weights);
-      if (log) return [code.apply('sub', [shifted, code.apply('log', [sum])])];
-      return [code.apply('mul', [weights, code.apply('div', [code.number(1), sum])])];
+    body(value) {
+      const shifted = value.sub(alongRow('Max', value));
+      const weights = shifted.exp();
+      const sum = alongRow('Sum', weights);
+      return [log ? shifted.sub(sum.log()) : weights.mul(float(1).div(sum))];
     },
   });
 };
 
-function rowMean(code: Code, value: Value, shape: Shape): Value {
-  return code.apply('div', [code.alongRow('Sum', value), code.number(shape[shape.length - 1])]);
+function rowMean(value: Scalar, shape: Shape): Scalar {
+  return alongRow('Sum', value).div(shape[shape.length - 1]);
 }
 
 const norm: Describe<'Norm'> = ({ x: given, weight, bias, out, rstd, mean, eps }) => {
@@ -150,13 +127,12 @@ const norm: Describe<'Norm'> = ({ x: given, weight, bias, out, rstd, mean, eps }
   return alongRows(shape, {
     reads: present(reads),
     writes: present([out, perRow(rstd, shape), perRow(mean, shape)]),
-    compute(code, inputs) {
-      const [x = '', gain = code.number(1), shift = code.number(0)] = aligned(reads, inputs);
-      const centre = mean && rowMean(code, x, shape);
-      const centred = centre ? code.apply('sub', [x, centre]) : x;
-      const scale = code.inverseRootMeanSquare(centred, eps);
-      const result = code.multiplyAdd(code.apply('mul', [centred, scale]), gain, shift);
-      return present([result, scale, centre]);
+    body(x, ...affine) {
+      const [gain = float(1), shift = float(0)] = aligned(reads.slice(1), affine);
+      const centre = mean && rowMean(x, shape);
+      const centred = centre ? x.sub(centre) : x;
+      const scale = inverseRootMeanSquare(centred, eps);
+      return present([multiplyAdd(centred.mul(scale), gain, shift), scale, centre]);
     },
   });
 };
@@ -176,14 +152,13 @@ const normBackward: Describe<'NormBackward'> = (launch) => {
     reads: present(reads),
     writes: [dx],
     sums: present([dWeight, dBias]).map((out) => ({ out, of: 'columns', scale: 1 })),
-    compute(code, inputs) {
-      const [x = '', grad = '', scale = '', gain, centre] = aligned(reads, inputs);
-      const y = code.apply('mul', [centre ? code.apply('sub', [x, centre]) : x, scale]);
-      const g = gain ? code.apply('mul', [grad, gain]) : grad;
-      const centred = centre ? code.apply('sub', [g, rowMean(code, g, shape)]) : g;
-      const slope = code.apply('neg', [rowMean(code, code.apply('mul', [g, y]), shape)]);
-      const result = code.apply('mul', [scale, code.multiplyAdd(y, slope, centred)]);
-      return present([result, dWeight && code.apply('mul', [grad, y]), dBias && grad]);
+    body(x, grad, scale, ...optional) {
+      const [gain, centre] = aligned([weight, mean], optional);
+      const y = (centre ? x.sub(centre) : x).mul(scale);
+      const g = gain ? grad.mul(gain) : grad;
+      const centred = centre ? g.sub(rowMean(g, shape)) : g;
+      const result = scale.mul(multiplyAdd(y, rowMean(g.mul(y), shape).neg(), centred));
+      return present([result, dWeight && grad.mul(y), dBias && grad]);
     },
   });
 };

@@ -1,5 +1,11 @@
 // Gathers tasks into groups, and reorders the rest around them.
-import { Footprint, type Task, type Touches } from '../passes/task';
+import {
+  Footprint,
+  usesByStorage,
+  type StorageTest,
+  type Task,
+  type Touches,
+} from '../passes/task';
 import { Group, MAX_MEMBERS } from './group';
 import { memberOf } from './member';
 
@@ -45,13 +51,20 @@ function joinEarlier(units: Unit[], place: number): number | undefined {
   return undefined;
 }
 
-export function schedule(tasks: readonly Task[]): Unit[] {
+/** `describe` says which tasks can join a group. */
+export function schedule(tasks: readonly Task[], describe = memberOf): Unit[] {
   const units: Unit[] = [];
   for (const task of tasks) {
-    const member = memberOf(task);
+    const member = describe(task);
     let place: number | undefined =
       units.push(unitOf([task], member && Group.of([{ task, member }]))) - 1;
     while (place !== undefined) place = joinEarlier(units, place);
   }
   return units;
+}
+
+/** Tells which storages a unit must write to memory: all but the local ones that no other uses. */
+export function wantedOutside(units: readonly Unit[], isLocal: StorageTest): StorageTest {
+  const users = usesByStorage(units);
+  return (storage) => users.get(storage)?.length !== 1 || !isLocal(storage);
 }

@@ -1,6 +1,7 @@
 // From a graph's nodes to the tasks that run, in segments that are each one call into an addon.
 import { backendOf } from '../../backend/device';
 import { exactness } from '../../core/mode';
+import { fusedOnCpu } from '../fusion/cpu';
 import { fused } from '../fusion/fuse';
 import type { GraphNode } from '../graph/node';
 import { withOverlap } from './overlap';
@@ -34,7 +35,8 @@ export function optimise(
   const isLocal: StorageTest = (storage) => temporaries.has(storage) && !users.get(storage)?.[1];
   return segments.map((segment) => {
     const [{ typeScriptNode, device }] = segment;
-    if (typeScriptNode || backendOf(device) === 'cpu') return segment;
+    if (typeScriptNode) return segment;
+    if (backendOf(device) === 'cpu') return fusedOnCpu(segment, isLocal);
     return fused(segment, temporaries, isLocal, specialised);
   });
 }

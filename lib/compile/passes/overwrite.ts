@@ -6,11 +6,11 @@ import type { View } from '../../backend/view';
 import { isWhole, sameView, soleLaunch, usesByStorage, type StorageTest, type Task } from './task';
 
 /** For the kernels that allow it: the output, and the inputs that it may be. */
-function overwritable(task: Task): readonly View[] {
+function overwritable(task: Task): readonly [View, ...View[]] | undefined {
   const pointwise = soleLaunch(task, 'Pointwise');
   if (pointwise) return [pointwise.out, ...pointwise.inputs.filter(isView)];
   const gradient = soleLaunch(task, 'CrossEntropyBackward');
-  return gradient ? [gradient.dLogits, gradient.logits] : [];
+  return gradient && [gradient.dLogits, gradient.logits];
 }
 
 /** Maps each temporary that can reuse an input's memory to the storage that had that memory first. */
@@ -21,7 +21,7 @@ export function overwrites(
   const uses = usesByStorage(tasks);
   const reused = new Map<Storage, Storage>();
   tasks.forEach((task, place) => {
-    const [out, ...inputs] = overwritable(task);
+    const [out, ...inputs] = overwritable(task) ?? [];
     if (!out || !isWhole(out) || !isTemporary(out.storage) || uses.get(out.storage)?.[0] !== place)
       return;
     const lastRead = inputs.find(

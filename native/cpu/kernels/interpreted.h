@@ -2,22 +2,41 @@
 // each point, so each step is one dense loop.
 #pragma once
 
-#include "common/interpreted.h"
-#include "cpu/kernels/pointwise.h"
+#include "cpu/kernels/interpreter_plan.h"
 
 namespace ft::cpu::FT_ISA {
 
 class PointBlock {
  public:
-  static constexpr int kPoints = 256;
+  // A thread's scratch memory: the plan's rows, and where each step's values are.
+  struct Memory {
+    int32_t* rows;
+    void** values;
+  };
 
-  // `rows` has room for kPoints values of each step.
-  PointBlock(const Interpreted& kernel, int64_t first, char* rows, FaultRecord& faults)
+  // Readies `memory` for all of a thread's blocks.
+  static void prepare(const Interpreted& kernel, const InterpreterPlan& plan, Memory memory) {
+    for (int number = 0; number < kernel.step_count; ++number) {
+      const Step& step = kernel.steps[number];
+      void* const row = memory.values[number] = memory.rows + plan[number].row * plan.row_stride();
+      if (step.kind != StepKind::Constant) continue;
+      step.exact ? fill(static_cast<int32_t*>(row), plan.points(), int32_t(step.constant))
+                 : fill(static_cast<float*>(row), plan.points(), float(step.constant));
+    }
+  }
+
+  PointBlock(const Interpreted& kernel, const InterpreterPlan& plan, int64_t first, Memory memory,
+             FaultRecord& faults)
       : kernel_(kernel),
+        plan_(plan),
         first_(first),
-        count_(int(lesser<int64_t>(kPoints, kernel.count - first))),
-        rows_(rows),
-        faults_(faults) {}
+        count_(int(lesser<int64_t>(plan.points(), kernel.count - first))),
+        memory_(memory),
+        faults_(faults) {
+    for (int dim = kernel.rank - 1; dim > 0; first /= kernel.sizes[dim--])
+      start_[dim] = first % kernel.sizes[dim];
+    start_[0] = first;
+  }
 
   void run(int begin, int end) {
     for (int number = begin; number < end; ++number) {
@@ -29,9 +48,9 @@ class PointBlock {
         }
         number = step.end;
       } else if (step.exact) {
-        compute(step, row<int32_t>(number));
+        compute(step, place<int32_t>(number));
       } else {
-        compute(step, row<float>(number));
+        compute(step, place<float>(number));
       }
     }
   }
@@ -42,7 +61,40 @@ class PointBlock {
 
   template <class T>
   T* row(int step) const {
-    return reinterpret_cast<T*>(rows_) + step * kPoints;
+    return static_cast<T*>(memory_.values[step]);
+  }
+
+  // Chooses where a step's values go: in a dense tensor where that saves a copy, and else its row.
+  template <class T>
+  T* place(int number) {
+    const Step& step = kernel_.steps[number];
+    const int write = step.kind == StepKind::Apply ? plan_[number].write : -1;
+    T* values = step.kind == StepKind::Read && plan_.reads_in_place(number) ? dense<T>(step)
+                : write >= 0 ? dense<T>(kernel_.steps[write])
+                             : nullptr;
+    if (!values)
+      values = reinterpret_cast<T*>(memory_.rows) + plan_[number].row * plan_.row_stride();
+    memory_.values[number] = values;
+    return values;
+  }
+
+  // The block's elements of the step's tensor, if they are an array of T.
+  template <class T>
+  T* dense(const Step& step) const {
+    const Interpreted::Tensor& tensor = kernel_.tensors[step.tensor];
+    if (tensor.dtype != kDTypeOf<T>) return nullptr;
+    if (tensor.is_dense) return static_cast<T*>(tensor.data) + first_;
+    const int last = kernel_.rank - 1;
+    const bool in_one_row = start_[last] + count_ <= kernel_.sizes[last];
+    return in_one_row && tensor.strides[last] == 1
+               ? static_cast<T*>(tensor.data) + offset_of(tensor, start_)
+               : nullptr;
+  }
+
+  static int64_t offset_of(const Interpreted::Tensor& tensor, const int64_t* point) {
+    int64_t offset = 0;
+    for (int dim = 0; dim < tensor.rank; ++dim) offset += point[dim] * tensor.strides[dim];
+    return offset;
   }
 
   template <class T>
@@ -53,11 +105,25 @@ class PointBlock {
       case StepKind::Coordinate:
         return count_along(step.dim, out);
       case StepKind::Constant:
-        return fill(out, count_, T(step.constant));
+        return;
       case StepKind::Apply:
         return faults_.report(loop_of<T>(step.function)(out, a, b, row<T>(operands[2]), count_));
       case StepKind::Convert:
         return copy(out, row<Conditional<kIsFloating<T>, int32_t, float>>(operands[0]));
+      case StepKind::Round:
+        if (kernel_.steps[operands[0]].exact)
+          return round(step.dtype, out, row<int32_t>(operands[0]));
+        return round(step.dtype, out, row<float>(operands[0]));
+      case StepKind::Read:
+        if (out == dense<T>(step)) return;
+        return each_run(step, [&](const Matrix& run, int at, int64_t length) {
+          read_block<T>({out + at, 0}, run, 1, length);
+        });
+      case StepKind::Write:
+        if (a == dense<T>(step)) return;
+        return each_run(step, [&](const Matrix& run, int at, int64_t length) {
+          write_block<T>(run, {row<T>(operands[0]) + at, 0}, 1, length);
+        });
       case StepKind::Check:
         for (int i = 0; i < count_; ++i) {
           if (a[i] < 0 || a[i] >= b[i])
@@ -90,7 +156,7 @@ class PointBlock {
     int64_t period = 1;  // How many points in a row share a coordinate.
     for (int inner = dim + 1; inner < kernel_.rank; ++inner) period *= kernel_.sizes[inner];
     const int64_t size = kernel_.sizes[dim];
-    int64_t place = first_ / period % size, left = period - first_ % period;
+    int64_t place = start_[dim], left = period - first_ % period;
     for (int64_t i = 0, length; i < count_; i += length) {
       if (period == 1) {
         length = lesser(size - place, count_ - i);
@@ -102,6 +168,34 @@ class PointBlock {
         place = place + 1 < size ? place + 1 : 0;
         left = period;
       }
+    }
+  }
+
+  // By the conversions that an op's own kernel would store and load it with.
+  template <class To, class From>
+  void round(DType dtype, To* to, From* from) const {
+    alignas(64) float stored[InterpreterPlan::kMostPoints];
+    const Matrix line{{stored, dtype}, 0, 1};
+    write_block<From>(line, {from, 0}, 1, count_);
+    read_block<To>({to, 0}, line, 1, count_);
+  }
+
+  // Calls `visit(elements, at, length)` for each run of the block's points that lies in one row of
+  // the step's tensor.
+  template <class Visitor>
+  void each_run(const Step& step, Visitor visit) const {
+    const Interpreted::Tensor& tensor = kernel_.tensors[step.tensor];
+    if (tensor.is_dense) return visit(Matrix{advance(tensor, first_), 0, 1}, 0, count_);
+    const int last = kernel_.rank - 1;
+    int64_t place[kMaxRank];
+    for (int dim = 0; dim <= last; ++dim) place[dim] = start_[dim];
+    for (int at = 0; at < count_;) {
+      const int length = int(lesser<int64_t>(kernel_.sizes[last] - place[last], count_ - at));
+      visit(Matrix{advance(tensor, offset_of(tensor, place)), 0, tensor.strides[last]}, at, length);
+      at += length;
+      place[last] = 0;
+      for (int dim = last - 1; dim >= 0 && ++place[dim] == kernel_.sizes[dim]; --dim)
+        place[dim] = 0;
     }
   }
 
@@ -151,30 +245,28 @@ class PointBlock {
   }
 
   const Interpreted& kernel_;
+  const InterpreterPlan& plan_;
   const int64_t first_;
   const int count_;
-  char* const rows_;
+  const Memory memory_;
   FaultRecord& faults_;
-  alignas(64) int64_t offsets_[kPoints];
+  int64_t start_[kMaxRank];  // The first point's coordinates.
+  alignas(64) int64_t offsets_[InterpreterPlan::kPointsWithIndices];
 };
 
 inline void run(Context& context, const Interpreted& kernel) {
-  constexpr int kPoints = PointBlock::kPoints;
-  int64_t steps_run = 0, turns = 1;
-  for (int number = 0; number < kernel.step_count; ++number) {
-    const Interpreted::Step& step = kernel.steps[number];
-    if (step.kind == StepKind::Loop) turns = step.count;
-    if (step.kind == StepKind::End) turns = 1;
-    steps_run += turns;
-  }
-
-  const int64_t blocks = ceil_div(kernel.count, kPoints), share = kernel.ordered ? blocks : 1;
-  const Team team(context, blocks / share, steps_run * kPoints / 2);
-  const Scratch<int32_t> rows(context, kernel.step_count * kPoints, team.size());
+  const InterpreterPlan plan(context, kernel);
+  const int points = plan.points();
+  const int64_t blocks = ceil_div(kernel.count, points), share = kernel.ordered ? blocks : 1;
+  const Team team(context, blocks / share, plan.steps_run() * points / 2);
+  const Scratch<int32_t> rows(context, plan.rows() * plan.row_stride(), team.size());
+  const Scratch<void*> values(context, kernel.step_count, team.size());
+  for (int member = 0; member < team.size(); ++member)
+    PointBlock::prepare(kernel, plan, {rows.get(member), values.get(member)});
   FaultRecord faults;
   team.for_each([&](int64_t item, int member) {
     for (int64_t block = item * share; block < (item + 1) * share; ++block) {
-      PointBlock(kernel, block * kPoints, reinterpret_cast<char*>(rows.get(member)), faults)
+      PointBlock(kernel, plan, block * points, {rows.get(member), values.get(member)}, faults)
           .run(0, kernel.step_count);
     }
   });
