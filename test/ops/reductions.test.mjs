@@ -149,6 +149,20 @@ onEachDevice('reductions', (device) => {
     }
   });
 
+  it('give the norms and directions of values whose powers leave the range of float32', () => {
+    for (const size of [1e30, 1e-30]) {
+      const x = ft.tensor([[3 * size, -4 * size]], { device, requiresGrad: true });
+      assertClose(x.norm().div(size), [5]);
+      assertClose(x.norm(-2).div(size), [2.4]);
+      assertClose(ft.grad(x.norm(), [x])[0], [0.6, -0.8]);
+      const direction = ft.normalize(x, { eps: 0 });
+      assertClose(direction, [0.6, -0.8]);
+      assertClose(ft.grad(direction.select(1, 0).sum(), [x])[0].mul(size), [0.128, 0.096]);
+      assertClose(ft.cosineSimilarity(x, x.neg(), { eps: 0 }), [-1]);
+    }
+    assertClose(ft.tensor([10, 1], { device }).norm(50), [10]);
+  });
+
   it('have nothing to choose from in an empty line', () => {
     for (const name of ['max', 'min', 'argmax'])
       assertFails(

@@ -47,13 +47,25 @@ function rootOf(x: Tensor, p: number): Tensor {
   return where(isZero, p > 0 ? 0 : Infinity, p === 2 ? safe.sqrt() : safe.pow(1 / p));
 }
 
+/** The powers of a line's values stay between 2 to the minus this and 2 to this, which leaves room for their sum. */
+const SAFE_EXPONENT = 80;
+
+/** What to divide each line by, so that its largest power neither overflows nor vanishes: mostly 1. */
+function unitOf(x: Tensor, p: number, dims: number[]): Tensor {
+  const dominant = x.detach().abs()[p > 0 ? 'max' : 'min'](dims, KEEP);
+  const exponent = dominant.log2().abs();
+  return where(exponent.gt(SAFE_EXPONENT / Math.abs(p)).and(exponent.lt(Infinity)), dominant, 1);
+}
+
 function normOf(x: Tensor, p: number, dims: number[], count: number): Tensor {
-  if (p === 2) return rootOf(x.square().sum(dims, KEEP), 2);
   // Its gradient is 0, as that of `sign` is.
   if (p === 0) return where(x.isnan(), 1, x.sign().abs()).sum(dims, KEEP);
   if (p === 1 || count === 0) return x.abs().sum(dims, KEEP);
   if (!Number.isFinite(p)) return x.abs()[p > 0 ? 'max' : 'min'](dims, KEEP);
-  return rootOf(rootOf(x.abs(), 1 / p).sum(dims, KEEP), p);
+  const unit = unitOf(x, p, dims);
+  const scaled = x.div(unit);
+  const powers = p === 2 ? scaled.square() : rootOf(scaled.abs(), 1 / p);
+  return rootOf(powers.sum(dims, KEEP), p).mul(unit);
 }
 
 const ORDER = numberThat('a number other than NaN', (p) => !Number.isNaN(p));
