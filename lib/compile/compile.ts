@@ -77,6 +77,7 @@ export function compile<T extends Compilable>(target: T, options?: CompileOption
       fullgraph: KINDS.boolean,
       dynamic: KINDS.boolean,
       verify: KINDS.boolean,
+      memoryBudget: KINDS.size,
     }),
   };
   const given: Compilable = target;

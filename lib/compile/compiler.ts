@@ -39,8 +39,8 @@ export class Compiler {
     readonly options: CompileOptions,
     observer?: Observer,
   ) {
-    const { dynamic = true, verify = false } = options;
-    const settings: BuildSettings = { dynamic, arenas: new Arenas() };
+    const { dynamic = true, verify = false, memoryBudget } = options;
+    const settings: BuildSettings = { dynamic, memoryBudget, arenas: new Arenas() };
     this.reasons = new RetraceReasons(
       `compiled ${fn.name.replace(/^bound /, '') || 'function'}`,
       dynamic,

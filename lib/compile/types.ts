@@ -14,6 +14,12 @@ export interface CompileOptions {
    * function has no data.
    */
   verify?: boolean;
+  /**
+   * The most bytes that a graph's temporaries may take on a device. To stay within it, the compiler
+   * computes the cheapest of them twice, which changes no result. Activations are temporaries if the
+   * body calls `backward`. Tensors that outlive the graph and kernels' scratch memory do not count.
+   */
+  memoryBudget?: number;
 }
 
 export interface CompileStats {

@@ -10,8 +10,8 @@ const ENTRY = 'index';
 
 /** A layer imports only from itself and from those before it. */
 const LAYERS = [
-  ...['backend', 'core', 'conditions', 'ir', 'ops', 'compile', 'recompute', 'attention', 'nn'],
-  ...['optim', 'distributed', 'io', 'custom', 'opcheck', 'profiler', 'info'],
+  ...['backend', 'core', 'conditions', 'ir', 'ops', 'memory', 'compile', 'recompute'],
+  ...['attention', 'nn', 'optim', 'distributed', 'io', 'custom', 'opcheck', 'profiler', 'info'],
   ...[ENTRY, 'models', 'serve', 'cli'],
 ];
 

@@ -4,7 +4,7 @@ import fc from 'fast-check';
 import * as ft from 'flashtrace';
 import { planOf } from '../support/fusion.mjs';
 
-const { pack } = createRequire(import.meta.url)('../../dist/backend/packing.js');
+const { pack } = createRequire(import.meta.url)('../../dist/memory/packing.js');
 
 const ROWS = fc.array(fc.tuple(fc.nat(2000), fc.nat(70), fc.nat(40)), { size: 'medium' });
 const tenant = (bytes, first, span) => ({ bytes, first, last: first + span, offset: 0 });

@@ -23,14 +23,12 @@ function whyNoCompiler() {
 /** A suite that needs the CUDA addon and NVRTC, and no GPU. */
 export const withCompiler = (...args) => (whyNoCompiler() ? describe.skip : describe)(...args);
 
-/** Calls `fn`, while each graph's one segment of tasks goes through `change`, and not the CPU's fusion. */
+/** Calls `fn`, while each graph's tasks go through `change`, and not the CPU's fusion. */
 function intercepting(change, fn) {
   const [{ optimise }, { fusedOnCpu }] = [optimiser, cpuFusion];
   cpuFusion.fusedOnCpu = (tasks) => tasks;
   optimiser.optimise = (nodes, temporaries, specialised) =>
-    optimise(nodes, temporaries, specialised).map((tasks) =>
-      change(tasks, temporaries, specialised),
-    );
+    change(optimise(nodes, temporaries, specialised), temporaries, specialised);
   try {
     return fn();
   } finally {

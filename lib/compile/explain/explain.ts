@@ -52,7 +52,8 @@ function explainCall(fn: AnyFunction, self: unknown, args: unknown[]): Explanati
     );
   }
   const log = new Log();
-  const compiler = new Compiler(fn, { dynamic: compilerOf(fn)?.options.dynamic }, log);
+  const { dynamic, memoryBudget } = compilerOf(fn)?.options ?? {};
+  const compiler = new Compiler(fn, { dynamic, memoryBudget }, log);
   try {
     const start = performance.now();
     compiler.call(self, args);

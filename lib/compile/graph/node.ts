@@ -93,3 +93,12 @@ export function structureOf(nodes: readonly GraphNode[]): string {
   );
   return createHash('sha256').update(text).digest('base64');
 }
+
+/** The same node, reading other storages. */
+export function renamed(node: GraphNode, replacementOf: (storage: Storage) => Storage): GraphNode {
+  const args = mapArguments(node.args, (view) => ({
+    ...view,
+    storage: replacementOf(view.storage),
+  }));
+  return { ...node, args, uses: node.uses.map(replacementOf) };
+}

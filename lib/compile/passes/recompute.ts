@@ -60,8 +60,9 @@ export function withRecomputation(
     if (changes[place] <= late[late.length - 1]) return;
 
     const again = temporaries.add(new Storage(task.device, out.storage.bytes));
-    for (const at of late) tasks[at] = redirected(tasks[at], out.storage, again);
-    repeats.set(late[0], [...(repeats.get(late[0]) ?? []), redirected(task, out.storage, again)]);
+    const swap = (storage: Storage): Storage => (storage === out.storage ? again : storage);
+    for (const at of late) tasks[at] = redirected(tasks[at], swap);
+    repeats.set(late[0], [...(repeats.get(late[0]) ?? []), redirected(task, swap)]);
   });
   return tasks.flatMap((task, place) => [...(repeats.get(place) ?? []), task]);
 }

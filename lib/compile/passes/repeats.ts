@@ -3,7 +3,7 @@
 import type { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
 import { listOf } from '../../core/dispatch/arguments';
-import { mapArguments, type GraphNode } from '../graph/node';
+import { renamed, type GraphNode } from '../graph/node';
 import { textOf } from '../graph/text';
 
 /** `isTemporary` says which storages nobody looks at after the run. Results stay distinct. */
@@ -47,12 +47,4 @@ export function withoutRepeats(
     for (const { serial } of writes) versions.set(serial, time);
     return [node];
   });
-}
-
-function renamed(node: GraphNode, replacementOf: (storage: Storage) => Storage): GraphNode {
-  const args = mapArguments(node.args, (view) => ({
-    ...view,
-    storage: replacementOf(view.storage),
-  }));
-  return { ...node, args, uses: node.uses.map(replacementOf) };
 }

@@ -5,7 +5,8 @@ import type { Storage } from '../../backend/storage';
 import { BYTES, type View } from '../../backend/view';
 import { isNative, launchesOf } from '../../core/dispatch/kernels';
 import { countOf, isContiguous } from '../../core/shape';
-import type { GraphNode } from '../graph/node';
+import { isElementwise } from '../../ir/launch';
+import { renamed, type GraphNode } from '../graph/node';
 
 export interface Task {
   readonly name: string;
@@ -18,6 +19,8 @@ export interface Task {
   readonly writes: readonly Storage[];
   /** A collective, which keeps its place among the others whatever it touches. */
   readonly ordered?: boolean;
+  /** Running it twice might give other bits, as with atomic sums, or have other effects. */
+  readonly unrepeatable?: boolean;
 }
 
 export type Touches = Pick<Task, 'uses' | 'writes' | 'ordered'>;
@@ -38,11 +41,15 @@ export function lower(node: GraphNode): Task[] {
   const { op, args, out, device, uses, writes } = node;
   const { name, ordered } = op;
   if (!isNative(op, device))
-    return [{ name, device, launches: [], typeScriptNode: node, uses, writes }];
+    return [{ name, device, launches: [], typeScriptNode: node, uses, writes, unrepeatable: true }];
   const launches = launchesOf(op, args, out, device);
   if (launches.length > 1 && launches.every(({ kernel }) => kernel === 'Pointwise'))
     return launches.map((launch) => taskOf(name, device, [launch], writes));
-  return [{ name, device, launches, uses, writes, ordered }];
+  const mayVary = (launch: Launch): boolean =>
+    launch.kernel === 'AttentionBackward' ||
+    (launch.kernel === 'Generated' && !isElementwise(launch));
+  const unrepeatable = ordered || launches.some(mayVary);
+  return [{ name, device, launches, uses, writes, ordered, unrepeatable }];
 }
 
 /** Its launch, if it has just one, of this kernel. */
@@ -52,13 +59,19 @@ export function soleLaunch<K extends Kernel>({ launches }: Task, kernel: K): Lau
   return launches.find(isSole);
 }
 
-/** The same task with `to` in the place of `from`. */
-export function redirected(task: Task, from: Storage, to: Storage): Task {
-  const swap = (storage: Storage): Storage => (storage === from ? to : storage);
+/** The same task on the storages that `swap` gives. */
+export function redirected(task: Task, swap: (storage: Storage) => Storage): Task {
   const launches = task.launches.map((launch) =>
     mapViews(launch, (view) => ({ ...view, storage: swap(view.storage) })),
   );
-  return { ...task, launches, uses: task.uses.map(swap), writes: task.writes.map(swap) };
+  const typeScriptNode = task.typeScriptNode && renamed(task.typeScriptNode, swap);
+  return {
+    ...task,
+    launches,
+    typeScriptNode,
+    uses: task.uses.map(swap),
+    writes: task.writes.map(swap),
+  };
 }
 
 /** The places in `tasks` at which each storage is used, in order. */

@@ -3,7 +3,7 @@ import type { StorageTest } from './task';
 
 /** The storages that live only during a run: the trace's own, and those that the passes add. */
 export class Temporaries {
-  private readonly added = new Set<Storage>();
+  private readonly added = new WeakSet<Storage>();
 
   constructor(private readonly ofTrace: StorageTest) {}
 

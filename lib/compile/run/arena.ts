@@ -1,7 +1,7 @@
 // Memory for what lives only during a run.
 import type { Device } from '../../backend/device';
-import { pack, type LiveRange } from '../../backend/packing';
 import { Storage } from '../../backend/storage';
+import { pack, type LiveRange } from '../../memory/packing';
 import { overwrites } from '../passes/overwrite';
 import type { StorageTest, Task } from '../passes/task';
 

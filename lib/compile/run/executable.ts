@@ -2,9 +2,11 @@
 // into the addon; a TypeScript kernel, such as a transfer, runs between two of them.
 import { codeCounts } from '../../backend/code';
 import type { Device } from '../../backend/device';
+import { FlashtraceError } from '../../backend/errors';
 import type { Storage } from '../../backend/storage';
 import type { GraphNode } from '../graph/node';
-import { optimise } from '../passes/optimise';
+import { Budgeter } from '../passes/budget';
+import { optimise, segmentsOf } from '../passes/optimise';
 import { withoutRepeats } from '../passes/repeats';
 import { usesByStorage, type StorageTest, type Task } from '../passes/task';
 import { Temporaries } from '../passes/temporaries';
@@ -17,6 +19,7 @@ export interface BuildSettings {
   readonly arenas: Arenas;
   /** Without it, generated code may specialise on sizes. */
   readonly dynamic: boolean;
+  readonly memoryBudget?: number;
 }
 
 interface Roles {
@@ -36,6 +39,7 @@ export class Executable {
   readonly codeTime: number;
   /** Whether its first step is the first kernels on a GPU, as far as they change nothing that a program can see. */
   readonly hasHead: boolean;
+  private readonly budgeter: Budgeter;
   private readonly plan: ArenaPlan;
   private readonly steps: Step[];
 
@@ -48,8 +52,10 @@ export class Executable {
     this.nodes = withoutRepeats(nodes, temporaries.has);
 
     const before = codeCounts.milliseconds;
-    const segments = optimise(this.nodes, temporaries, !settings.dynamic);
+    const tasks = optimise(this.nodes, temporaries, !settings.dynamic);
     this.codeTime = codeCounts.milliseconds - before;
+    this.budgeter = new Budgeter(tasks, temporaries, new Set(results));
+    const segments = segmentsOf(this.budgeter.within(settings.memoryBudget));
     this.kernels = segments.flat().map(({ name }) => name);
     this.plan = planArena(segments.flat(), temporaries.has);
 
@@ -80,9 +86,17 @@ export class Executable {
 
   /** Gives memory to each result that a kernel writes. */
   run(places: Places, firstStep = 0, endStep = this.steps.length): void {
-    const arena = (device: Device): Storage =>
-      this.settings.arenas.get(device, this.plan.bytes.get(device) ?? 0);
+    const arena = (device: Device): Storage => this.arenaOn(device);
     for (let i = firstStep; i < endStep; i++) this.steps[i].run(places, arena);
+  }
+
+  private arenaOn(device: Device): Storage {
+    try {
+      return this.settings.arenas.get(device, this.plan.bytes.get(device) ?? 0);
+    } catch (error) {
+      const isFull = error instanceof FlashtraceError && error.code === 'OUT_OF_MEMORY';
+      throw isFull ? this.budgeter.explained(error, device) : error;
+    }
   }
 
   dispose(): void {
