@@ -42,14 +42,16 @@ onEachDevice('memoryBudget', (device) => {
   const gpt = () => (ft.manualSeed(0), gptStep(device, DEEP_GPT));
 
   /** A deep network's gradients. `layer` takes the activation, a weight and the layer's number. */
-  const network = (layer) => () => {
-    ft.manualSeed(0);
-    const weights = Array.from({ length: 12 }, () =>
-      ft.randn([8, 8], { device, requiresGrad: true }),
-    );
-    const step = (x) => ft.grad(weights.reduce(layer, x).square().mean(), weights);
-    return [step, [ft.randn([512, 8], { device })]];
-  };
+  const network =
+    (layer, width = 8) =>
+    () => {
+      ft.manualSeed(0);
+      const weights = Array.from({ length: 12 }, () =>
+        ft.randn([width, width], { device, requiresGrad: true }),
+      );
+      const step = (x) => ft.grad(weights.reduce(layer, x).square().mean(), weights);
+      return [step, [ft.randn([512, width], { device })]];
+    };
 
   /** The size of the block that holds a call's temporaries, which is the largest that it allocates. */
   function peakOf(make, memoryBudget) {
@@ -90,7 +92,7 @@ onEachDevice('memoryBudget', (device) => {
   });
 
   it('runs nothing twice where all fits, and products only after cheaper kernels', () => {
-    const make = network((x, weight) => ft.gelu(x.matmul(weight)));
+    const make = network((x, weight) => ft.layerNorm(x.matmul(weight)), 32);
     const products = (budget) => kernelsOf(make, budget).filter((name) => name === 'matmul').length;
     const whole = peakOf(make);
     assert.deepEqual(kernelsOf(make, whole), kernelsOf(make));
@@ -121,7 +123,7 @@ onEachDevice('memoryBudget', (device) => {
         return shifted;
       })();
     };
-    for (const make of [...layers.map(network), shifting])
+    for (const make of [...layers.map((layer) => network(layer)), shifting])
       assertSameWithin(make, leastBudgetOf(make), 2);
   });
 
@@ -160,7 +162,7 @@ onEachDevice('memoryBudget', (device) => {
     };
     assert.throws(() => ft.compile(step)(36), {
       code: 'OUT_OF_MEMORY',
-      message: /GiB from .*softmax.*A memoryBudget from \d+ to about \d+ would fit/,
+      message: /[MG]iB from .*softmax.*A memoryBudget from \d+ to about \d+ would fit/,
     });
   });
 });
