@@ -64,13 +64,14 @@ cudaDataType type_of(DType dtype) {
 
 // Each of these is a bit or two of its own, and the named combinations are their unions.
 uint32_t epilogue_of(const FusedMatmul& kernel) {
-  const uint32_t activations[] = {
-      0, CUBLASLT_EPILOGUE_RELU,
-      kernel.before.data ? CUBLASLT_EPILOGUE_GELU_AUX : CUBLASLT_EPILOGUE_GELU};
+  const uint32_t activation = kernel.activation == Activation::None ? 0
+                              : kernel.activation == Activation::Relu
+                                  ? uint32_t(CUBLASLT_EPILOGUE_RELU)
+                              : kernel.before.data ? uint32_t(CUBLASLT_EPILOGUE_GELU_AUX)
+                                                   : uint32_t(CUBLASLT_EPILOGUE_GELU);
   static_assert((CUBLASLT_EPILOGUE_GELU_AUX | CUBLASLT_EPILOGUE_BIAS) ==
                 CUBLASLT_EPILOGUE_GELU_AUX_BIAS);
-  const uint32_t epilogue =
-      activations[kernel.activation] | (kernel.bias.data ? CUBLASLT_EPILOGUE_BIAS : 0);
+  const uint32_t epilogue = activation | (kernel.bias.data ? CUBLASLT_EPILOGUE_BIAS : 0);
   return epilogue ? epilogue : uint32_t(CUBLASLT_EPILOGUE_DEFAULT);
 }
 
