@@ -164,7 +164,7 @@ const FUNCTIONS = {
       x:
         needs.x &&
         (typeof y === 'number'
-          ? grad.mul(y === 0 ? 0 : x.pow(y - 1).mul(y))
+          ? grad.mul(y === 0 ? 0 : (y === 2 ? x.to(grad.dtype) : x.pow(y - 1)).mul(y))
           : where(y.eq(0), 0, grad.mul(x.pow(y.sub(1)).mul(y)))),
       y: needs.y && where(x.eq(0), 0, grad.mul(out).mul(x.log())),
     }),
