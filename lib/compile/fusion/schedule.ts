@@ -29,12 +29,12 @@ function unitOf(tasks: readonly Task[], group: Group | undefined): Unit {
  */
 function joinEarlier(units: Unit[], place: number): number | undefined {
   const unit = units[place];
+  if (!unit.group) return undefined;
   const used = new Set(unit.uses);
   for (let other = place - 1; other >= Math.max(place - WINDOW, 0); other--) {
     const earlier = units[other];
     if (earlier.tasks.length + unit.tasks.length > MAX_MEMBERS) continue;
-    if (!unit.group || !earlier.group || !earlier.uses.some((storage) => used.has(storage)))
-      continue;
+    if (!earlier.group || !earlier.uses.some((storage) => used.has(storage))) continue;
     const [upstream, dependents] = [new Footprint().add(earlier), new Footprint()];
     const [before, after]: Unit[][] = [[], []];
     for (const between of units.slice(other + 1, place)) {
