@@ -3,7 +3,6 @@ a workload and a peer's name, with a line of milliseconds. The method is bench/t
 
 import itertools
 import json
-import statistics
 import sys
 
 import torch
@@ -12,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import mod_peers
+from timing import median_milliseconds
 
 BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -19,24 +19,6 @@ BACKENDS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
 torch.set_default_device("cuda")
-
-
-def median_milliseconds(fn, budget=80):
-    flush = torch.empty(64 << 20)
-
-    def time(runs):
-        marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]
-        for _ in range(4 * runs):
-            flush.zero_()
-        for start, end in marks:
-            flush.zero_()
-            start.record()
-            fn()
-            end.record()
-        torch.cuda.synchronize()
-        return statistics.median_high(start.elapsed_time(end) for start, end in marks)
-
-    return time(min(max(round(budget / time(3)), 5), 100))
 
 
 def packed(w):

@@ -32,7 +32,7 @@ function speedups(rows, ours, peer, combine) {
   );
 }
 
-const geometricMean = (ratios) =>
+export const geometricMean = (ratios) =>
   Math.exp(ratios.reduce((sum, ratio) => sum + Math.log(ratio), 0) / ratios.length);
 const least = (ratios) => Math.min(...ratios);
 
