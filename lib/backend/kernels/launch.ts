@@ -44,8 +44,6 @@ export type Launch<Name extends Kernel = Kernel> = {
   [K in Name]: { readonly kernel: K } & Fields<K>;
 }[Name];
 
-export const isView = (operand: View | number): operand is View => typeof operand !== 'number';
-
 /** A field of a declaration, parsed. */
 export interface Field {
   readonly name: string;

@@ -1,11 +1,12 @@
 // The built-in kernels that can join a fused one, each as work on the elements of one shape.
-import { isView, viewsOf, type Kernel, type Launch } from '../../backend/kernels/launch';
+import { viewsOf, type Kernel, type Launch } from '../../backend/kernels/launch';
 import { FLOAT8, viewOf, type Shape, type View } from '../../backend/view';
 import { isFloating } from '../../core/dtype';
 import { broadcastView, countOf, denseStrides } from '../../core/shape';
 import { isElementwise, type ElementwiseLaunch } from '../../ir/launch';
 import { alongRow, dropped, inverseRootMeanSquare, multiplyAdd } from '../../ir/rows';
 import { apply, float, int, type Scalar } from '../../ir/trace';
+import { isView } from '../graph/node';
 import type { Task } from '../passes/task';
 import { MAX_COLUMNS } from './geometry';
 

@@ -1,14 +1,14 @@
 // A number that is seen to change from call to call becomes an input of the graph, where its op is one
 // pointwise launch. Such a launch computes the same from a constant and from a tensor that holds it.
 import type { Device } from '../../backend/device';
-import { isView, type Launch } from '../../backend/kernels/launch';
+import type { Launch } from '../../backend/kernels/launch';
 import { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
 import { launchesOf } from '../../core/dispatch/kernels';
 import type { Op } from '../../core/dispatch/registry';
 import { exactness } from '../../core/mode';
 import { broadcastView } from '../../core/shape';
-import { nodeOf, type GraphNode, type OpCall } from './node';
+import { isView, nodeOf, type GraphNode, type OpCall } from './node';
 import { textOf } from './text';
 
 /** A call as text, without its tensors' addresses. The numbers that may become inputs are kept apart. */

@@ -1,9 +1,17 @@
 // Folds the pointwise op that follows a matrix product or a sum into that kernel, as its epilogue.
 import { backendOf } from '../../backend/device';
-import { isView, type Launch } from '../../backend/kernels/launch';
+import type { Launch } from '../../backend/kernels/launch';
 import { viewOf, type View } from '../../backend/view';
 import { isFloating } from '../../core/dtype';
-import { isWhole, soleLaunch, taskOf, usesByStorage, type StorageTest, type Task } from './task';
+import {
+  isWhole,
+  pointwiseViews,
+  soleLaunch,
+  taskOf,
+  usesByStorage,
+  type StorageTest,
+  type Task,
+} from './task';
 
 /** A launch that writes `out` as `op` would, and with `keeps` its own result as well. */
 function withEpilogue(
@@ -45,8 +53,7 @@ export function withEpilogues(given: readonly Task[], isLocal: StorageTest): Tas
     const { storage } = first.out;
     const [, next, ...later] = uses.get(storage) ?? [];
     const follower = tasks[next];
-    const pointwise = follower && soleLaunch(follower, 'Pointwise');
-    const [out, input] = pointwise ? [pointwise.out, ...pointwise.inputs.filter(isView)] : [];
+    const [out, input] = (follower && pointwiseViews(follower)) ?? [];
     if (!follower || !out || input?.storage !== storage || !isWhole(input) || !isWhole(out)) return;
     // rocBLAS can widen its result, and has no activations.
     if (backendOf(task.device) === 'hip' && follower.name !== 'cast') return;

@@ -1,16 +1,23 @@
 // Makes attention write its results straight into the output of the `cat` that would copy them. The
 // gradient of a packed qkv projection then needs no copy.
-import { isView, mapViews, viewsOf } from '../../backend/kernels/launch';
+import { mapViews, viewsOf } from '../../backend/kernels/launch';
 import { viewOf } from '../../backend/view';
 import { viewStrides } from '../../core/shape';
-import { isWhole, soleLaunch, taskOf, usesByStorage, type StorageTest, type Task } from './task';
+import {
+  isWhole,
+  pointwiseViews,
+  soleLaunch,
+  taskOf,
+  usesByStorage,
+  type StorageTest,
+  type Task,
+} from './task';
 
 export function withoutJoins(given: readonly Task[], isLocal: StorageTest): Task[] {
   const tasks: (Task | undefined)[] = [...given];
   const uses = usesByStorage(given);
   given.forEach((task, place) => {
-    const copy = task.name === 'cat' ? soleLaunch(task, 'Pointwise') : undefined;
-    const [part, source] = copy ? [copy.out, ...copy.inputs.filter(isView)] : [];
+    const [part, source] = (task.name === 'cat' && pointwiseViews(task)) || [];
     if (!part || source?.dtype !== part.dtype || !isWhole(source) || !isLocal(source.storage))
       return;
     const { storage } = source;

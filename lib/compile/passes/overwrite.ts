@@ -1,16 +1,21 @@
 // Lets an op write its result over an input that nothing reads again. A language model's logits are
 // its largest tensor, and their gradient would otherwise double that at the step's peak of memory.
-import { isView } from '../../backend/kernels/launch';
 import type { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
-import { isWhole, sameView, soleLaunch, usesByStorage, type StorageTest, type Task } from './task';
+import {
+  isWhole,
+  pointwiseViews,
+  sameView,
+  soleLaunch,
+  usesByStorage,
+  type StorageTest,
+  type Task,
+} from './task';
 
 /** For the kernels that allow it: the output, and the inputs that it may be. */
 function overwritable(task: Task): readonly [View, ...View[]] | undefined {
-  const pointwise = soleLaunch(task, 'Pointwise');
-  if (pointwise) return [pointwise.out, ...pointwise.inputs.filter(isView)];
   const gradient = soleLaunch(task, 'CrossEntropyBackward');
-  return gradient && [gradient.dLogits, gradient.logits];
+  return gradient ? [gradient.dLogits, gradient.logits] : pointwiseViews(task);
 }
 
 /** Maps each temporary that can reuse an input's memory to the storage that had that memory first. */

@@ -1,13 +1,12 @@
 // Computes an activation again in the backward pass, where that costs only a write: its derivative's
 // kernel reads the same input. A GPT then keeps a fifth less between the passes.
-import { isView } from '../../backend/kernels/launch';
 import { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
 import {
   isWhole,
+  pointwiseViews,
   redirected,
   sameView,
-  soleLaunch,
   usesByStorage,
   type StorageTest,
   type Task,
@@ -19,7 +18,7 @@ const NEAR = 6;
 const LONG = 16;
 
 function readsAll(task: Task, inputs: readonly View[]): boolean {
-  const read = soleLaunch(task, 'Pointwise')?.inputs.filter(isView) ?? [];
+  const read = pointwiseViews(task)?.slice(1) ?? [];
   return inputs.every((input) => read.some((view) => sameView(view, input)));
 }
 
@@ -44,9 +43,8 @@ export function withRecomputation(
   const changes = nextChanges(given);
   const repeats = new Map<number, Task[]>();
   given.forEach((task, place) => {
-    const launch = soleLaunch(task, 'Pointwise');
-    if (!launch) return;
-    const [out, inputs] = [launch.out, launch.inputs.filter(isView)];
+    const [out, ...inputs] = pointwiseViews(task) ?? [];
+    if (!out) return;
     const places = uses.get(out.storage) ?? [];
     if (inputs.length === 0 || places[0] !== place || !isWhole(out)) return;
     const resumed = places.findLastIndex((at, i) => at - places[i - 1] >= LONG);

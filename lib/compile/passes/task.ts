@@ -6,7 +6,7 @@ import { BYTES, type View } from '../../backend/view';
 import { isNative, launchesOf } from '../../core/dispatch/kernels';
 import { countOf, isContiguous } from '../../core/shape';
 import { isElementwise } from '../../ir/launch';
-import { renamed, type GraphNode } from '../graph/node';
+import { isView, renamed, type GraphNode } from '../graph/node';
 
 export interface Task {
   readonly name: string;
@@ -57,6 +57,12 @@ export function soleLaunch<K extends Kernel>({ launches }: Task, kernel: K): Lau
   const isSole = (launch: Launch): launch is Launch & Launch<K> =>
     launches.length === 1 && launch.kernel === kernel;
   return launches.find(isSole);
+}
+
+/** The output and then the input tensors, of a task that is one pointwise launch. */
+export function pointwiseViews(task: Task): readonly [View, ...View[]] | undefined {
+  const launch = soleLaunch(task, 'Pointwise');
+  return launch && [launch.out, ...launch.inputs.filter(isView)];
 }
 
 /** The same task on the storages that `swap` gives. */
