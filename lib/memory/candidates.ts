@@ -1,5 +1,6 @@
 // Finds the temporaries that a list of kernels could free while they are idle, and compute again.
 import type { Storage } from '../backend/storage';
+import { usesByStorage } from './uses';
 
 export interface Work {
   /** Every storage that it touches, and those of them that it writes. */
@@ -39,32 +40,21 @@ const LONG_IDLE = 128;
 /** In tasks, for one temporary. The limit keeps the search linear in the size of the graph. */
 const LONGEST_CHAIN = 32;
 
-function placesBy(lists: readonly (readonly Storage[])[]): Map<number, number[]> {
-  const places = new Map<number, number[]>();
-  lists.forEach((storages, place) => {
-    for (const { serial } of new Set(storages)) {
-      if (!places.has(serial)) places.set(serial, []);
-      places.get(serial)?.push(place);
-    }
-  });
-  return places;
-}
-
 export class Candidates<T extends Work> {
   readonly all: readonly Candidate[];
-  private readonly uses: Map<number, number[]>;
-  private readonly writes: Map<number, number[]>;
+  private readonly uses: Map<Storage, number[]>;
+  private readonly writes: Map<Storage, number[]>;
   private readonly costs: readonly number[];
 
   constructor(private readonly workload: Workload<T>) {
     const { tasks, isTemporary, isResult, costOf } = workload;
-    this.uses = placesBy(tasks.map(({ uses }) => uses));
-    this.writes = placesBy(tasks.map(({ writes }) => writes));
+    this.uses = usesByStorage(tasks);
+    this.writes = usesByStorage(tasks.map(({ writes }) => ({ uses: writes })));
     // A task can run again if all that it writes is new, and nothing else writes that.
     const isOwn = (storage: Storage, place: number): boolean =>
       (isTemporary(storage) || isResult(storage)) &&
-      this.uses.get(storage.serial)?.[0] === place &&
-      this.writes.get(storage.serial)?.length === 1;
+      this.uses.get(storage)?.[0] === place &&
+      this.writes.get(storage)?.length === 1;
     this.costs = tasks.map((task, place) =>
       task.writes.every((storage) => isOwn(storage, place)) ? costOf(task) : Infinity,
     );
@@ -88,13 +78,13 @@ export class Candidates<T extends Work> {
   }
 
   /** The place of the first task that writes a temporary. */
-  producerOf({ serial }: Storage): number {
-    return this.writes.get(serial)?.[0] ?? -1;
+  producerOf(storage: Storage): number {
+    return this.writes.get(storage)?.[0] ?? -1;
   }
 
   /** In tasks, from its first use to its last. */
-  private lifeOf({ serial }: Storage): number {
-    const places = this.uses.get(serial) ?? [];
+  private lifeOf(storage: Storage): number {
+    const places = this.uses.get(storage) ?? [];
     return places[places.length - 1] - places[0];
   }
 
@@ -104,7 +94,7 @@ export class Candidates<T extends Work> {
 
   /** For the longest time that the storage is idle. */
   private candidateFor(storage: Storage): Candidate | undefined {
-    const places = this.uses.get(storage.serial) ?? [];
+    const places = this.uses.get(storage) ?? [];
     let [paused, resumed] = [0, 0];
     places.slice(1).forEach((next, i) => {
       if (next - places[i] > resumed - paused) [paused, resumed] = [places[i], next];
@@ -122,7 +112,7 @@ export class Candidates<T extends Work> {
       const { uses, writes } = tasks[place];
       cost += this.costs[place];
       for (const input of uses.filter((used) => !writes.includes(used))) {
-        const lastUse = this.uses.get(input.serial)?.at(-1) ?? place;
+        const lastUse = this.uses.get(input)?.at(-1) ?? place;
         const isGone = isTemporary(input) && lastUse < (paused + resumed) / 2;
         // A weight's gradient would bring back the activations that the backward pass has freed.
         if (isGone && this.lifeOf(input) > idle) return undefined;
@@ -149,7 +139,7 @@ export class Candidates<T extends Work> {
     };
   }
 
-  private isWrittenBetween({ serial }: Storage, first: number, end: number): boolean {
-    return (this.writes.get(serial) ?? []).some((place) => first < place && place < end);
+  private isWrittenBetween(storage: Storage, first: number, end: number): boolean {
+    return (this.writes.get(storage) ?? []).some((place) => first < place && place < end);
   }
 }

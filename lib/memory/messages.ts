@@ -2,6 +2,7 @@
 import { FlashtraceError } from '../backend/errors';
 import type { Storage } from '../backend/storage';
 import type { Work } from './candidates';
+import { usesByStorage } from './uses';
 
 type Tasks = readonly (Work & { readonly name: string })[];
 type StorageTest = (storage: Storage) => boolean;
@@ -15,13 +16,11 @@ function formatBytes(bytes: number): string {
 
 /** The kernels whose results take the most memory at the peak, such as `3 GiB from linear`. */
 function describePeak(tasks: Tasks, isTemporary: StorageTest): string {
-  const lives = new Map<Storage, { first: number; last: number }>();
-  tasks.forEach(({ uses }, place) => {
-    for (const storage of uses.filter(isTemporary))
-      lives.set(storage, { first: lives.get(storage)?.first ?? place, last: place });
-  });
+  const lives = [...usesByStorage(tasks)]
+    .filter(([storage]) => isTemporary(storage))
+    .map(([{ bytes }, places]) => ({ bytes, first: places[0], last: places[places.length - 1] }));
   const changes = new Float64Array(tasks.length + 1);
-  for (const [{ bytes }, { first, last }] of lives) {
+  for (const { bytes, first, last } of lives) {
     changes[first] += bytes;
     changes[last + 1] -= bytes;
   }
@@ -31,7 +30,7 @@ function describePeak(tasks: Tasks, isTemporary: StorageTest): string {
   });
 
   const held = new Map<string, number>();
-  for (const [{ bytes }, { first, last }] of lives) {
+  for (const { bytes, first, last } of lives) {
     const { name } = tasks[first];
     if (first <= peak && peak <= last) held.set(name, (held.get(name) ?? 0) + bytes);
   }

@@ -2,7 +2,6 @@
 import { FlashtraceError } from '../backend/errors';
 import { Storage } from '../backend/storage';
 import { withoutDeadNodes, type GraphNode } from '../compile/graph/node';
-import { usesByStorage } from '../compile/passes/task';
 import type { Saved } from '../core/autograd/history';
 import { save } from '../core/autograd/record';
 import { outputStorage, perform } from '../core/dispatch/dispatch';
@@ -11,6 +10,7 @@ import { mode, withMode } from '../core/mode';
 import type { OpRecorder } from '../core/recorders';
 import { temporaries } from '../core/scope';
 import { Tensor } from '../core/tensor';
+import { usesByStorage } from '../memory/uses';
 
 /** `uses` and `offsets` have one entry for each input, and then for each output. */
 interface TapeNode extends Pick<GraphNode, 'op' | 'uses' | 'writes'> {

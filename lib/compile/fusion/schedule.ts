@@ -1,11 +1,6 @@
 // Gathers tasks into groups, and reorders the rest around them.
-import {
-  Footprint,
-  usesByStorage,
-  type StorageTest,
-  type Task,
-  type Touches,
-} from '../passes/task';
+import { usesByStorage } from '../../memory/uses';
+import { Footprint, type StorageTest, type Task, type Touches } from '../passes/task';
 import { Group, MAX_MEMBERS } from './group';
 import { memberOf } from './member';
 

@@ -3,15 +3,8 @@ import { backendOf } from '../../backend/device';
 import type { Launch } from '../../backend/kernels/launch';
 import { viewOf, type View } from '../../backend/view';
 import { isFloating } from '../../core/dtype';
-import {
-  isWhole,
-  pointwiseViews,
-  soleLaunch,
-  taskOf,
-  usesByStorage,
-  type StorageTest,
-  type Task,
-} from './task';
+import { usesByStorage } from '../../memory/uses';
+import { isWhole, pointwiseViews, soleLaunch, taskOf, type StorageTest, type Task } from './task';
 
 /** A launch that writes `out` as `op` would, and with `keeps` its own result as well. */
 function withEpilogue(

@@ -3,15 +3,8 @@
 import { mapViews, viewsOf } from '../../backend/kernels/launch';
 import { viewOf } from '../../backend/view';
 import { viewStrides } from '../../core/shape';
-import {
-  isWhole,
-  pointwiseViews,
-  soleLaunch,
-  taskOf,
-  usesByStorage,
-  type StorageTest,
-  type Task,
-} from './task';
+import { usesByStorage } from '../../memory/uses';
+import { isWhole, pointwiseViews, soleLaunch, taskOf, type StorageTest, type Task } from './task';
 
 export function withoutJoins(given: readonly Task[], isLocal: StorageTest): Task[] {
   const tasks: (Task | undefined)[] = [...given];

@@ -1,11 +1,12 @@
 // From a graph's nodes to the tasks that run.
 import { backendOf } from '../../backend/device';
 import { exactness } from '../../core/mode';
+import { usesByStorage } from '../../memory/uses';
 import { fusedOnCpu } from '../fusion/cpu';
 import { fused } from '../fusion/fuse';
 import type { GraphNode } from '../graph/node';
 import { withOverlap } from './overlap';
-import { lower, usesByStorage, type StorageTest, type Task } from './task';
+import { lower, type StorageTest, type Task } from './task';
 import type { Temporaries } from './temporaries';
 
 /** Each segment is one call into an addon, or one TypeScript kernel. */

@@ -2,15 +2,8 @@
 // its largest tensor, and their gradient would otherwise double that at the step's peak of memory.
 import type { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
-import {
-  isWhole,
-  pointwiseViews,
-  sameView,
-  soleLaunch,
-  usesByStorage,
-  type StorageTest,
-  type Task,
-} from './task';
+import { usesByStorage } from '../../memory/uses';
+import { isWhole, pointwiseViews, sameView, soleLaunch, type StorageTest, type Task } from './task';
 
 /** For the kernels that allow it: the output, and the inputs that it may be. */
 function overwritable(task: Task): readonly [View, ...View[]] | undefined {

@@ -2,15 +2,8 @@
 // kernel reads the same input. A GPT then keeps a fifth less between the passes.
 import { Storage } from '../../backend/storage';
 import type { View } from '../../backend/view';
-import {
-  isWhole,
-  pointwiseViews,
-  redirected,
-  sameView,
-  usesByStorage,
-  type StorageTest,
-  type Task,
-} from './task';
+import { usesByStorage } from '../../memory/uses';
+import { isWhole, pointwiseViews, redirected, sameView, type StorageTest, type Task } from './task';
 import type { Temporaries } from './temporaries';
 
 /** In tasks: how near the activation's later uses must be to its derivative, and how long it must have been unused. */

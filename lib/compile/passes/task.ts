@@ -80,19 +80,6 @@ export function redirected(task: Task, swap: (storage: Storage) => Storage): Tas
   };
 }
 
-/** The places in `tasks` at which each storage is used, in order. */
-export function usesByStorage(tasks: readonly Pick<Task, 'uses'>[]): Map<Storage, number[]> {
-  const places = new Map<Storage, number[]>();
-  tasks.forEach(({ uses }, place) => {
-    for (const storage of uses) {
-      const list = places.get(storage) ?? [];
-      if (list.at(-1) !== place) list.push(place);
-      places.set(storage, list);
-    }
-  });
-  return places;
-}
-
 /** What some tasks touch, to tell which others must keep their order with them. */
 export class Footprint {
   // By serial, which is equal for storages that may share memory.
