@@ -17,7 +17,8 @@ export interface CompileOptions {
   /**
    * The most bytes that a graph's temporaries may take on a device. To stay within it, the compiler
    * computes the cheapest of them twice, which changes no result. Activations are temporaries if the
-   * body calls `backward`. Tensors that outlive the graph and kernels' scratch memory do not count.
+   * body calls `backward` with no graph break before it.
+   * Tensors that outlive the graph and kernels' scratch memory do not count.
    */
   memoryBudget?: number;
 }
