@@ -3,6 +3,10 @@ import { runtimeOf } from '../dist/backend/device.js';
 
 /** 256 MiB: several times any GPU's L2. */
 const FLUSH_ELEMENTS = 64 << 20;
+const LEAST_FLUSH_MS = 0.04;
+
+/** In flushes for each run. */
+const HEAD_START = 4;
 
 /** Of an even count, the higher of the middle two. */
 export function median(values) {
@@ -12,17 +16,24 @@ export function median(values) {
 /** The median milliseconds of `fn` between two device events, over about `budget` milliseconds of runs. */
 export function medianMilliseconds(fn, device, budget = 80) {
   const { addon, ordinal } = runtimeOf(device);
+  let flushes = 1;
   const time = (runs) =>
     ft.scope(() => {
       const flush = ft.empty([FLUSH_ELEMENTS], { device });
+      const queueing = [];
       // A head start for the host, so that no run waits for its launches.
-      for (let i = 0; i < 4 * runs; i++) flush.zero_();
+      for (let i = 0; i < HEAD_START * runs; i++) flush.zero_();
       for (let run = 0; run < runs; run++) {
-        flush.zero_();
+        for (let i = 0; i < flushes; i++) flush.zero_();
+        const start = performance.now();
         addon.mark(ordinal);
         ft.scope(() => void fn());
         addon.mark(ordinal);
+        queueing.push(performance.now() - start);
       }
+      // A slow host needs more of one.
+      if (device !== 'cpu')
+        flushes = Math.max(Math.ceil(median(queueing) / LEAST_FLUSH_MS) - HEAD_START, 1);
       const marks = addon.takeMarks(ordinal);
       const spans = Array.from({ length: runs }, (_, run) => marks[2 * run + 1] - marks[2 * run]);
       return median(spans);

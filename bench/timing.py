@@ -1,10 +1,14 @@
 """The peers' form of bench/timing.mjs, on PyTorch's default device."""
 
+import math
 import statistics
 from functools import partial
 from time import perf_counter
 
 import torch
+
+LEAST_FLUSH_MS = 0.04
+HEAD_START = 4
 
 
 class HostEvent:
@@ -18,16 +22,24 @@ class HostEvent:
 def median_milliseconds(fn, budget=80):
     flush = torch.empty(64 << 20)
     event = partial(torch.cuda.Event, enable_timing=True) if flush.is_cuda else HostEvent
+    flushes = 1
 
     def time(runs):
+        nonlocal flushes
         marks = [[event() for _ in range(2)] for _ in range(runs)]
-        for _ in range(4 * runs):
+        queueing = []
+        for _ in range(HEAD_START * runs):
             flush.zero_()
         for start, end in marks:
-            flush.zero_()
+            for _ in range(flushes):
+                flush.zero_()
+            began = perf_counter()
             start.record()
             fn()
             end.record()
+            queueing.append(1000 * (perf_counter() - began))
+        if flush.is_cuda:
+            flushes = max(math.ceil(statistics.median_high(queueing) / LEAST_FLUSH_MS) - HEAD_START, 1)
         torch.get_device_module(flush.device).synchronize()
         return statistics.median_high(start.elapsed_time(end) for start, end in marks)
 
