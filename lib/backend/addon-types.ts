@@ -51,9 +51,11 @@ export interface Addon {
   read(device: number, storage: number, byteOffset: number, into: Uint8Array): void;
   readLater(device: number, storage: number): Promise<ArrayBuffer>;
   synchronize(device: number): void;
-  /** These two are `Background` of native/binding/background.h. */
-  holdWork(): void;
+  /** These three are `Background` of native/binding/background.h. */
+  holdWork(afterMilliseconds: number): void;
   startHeldWork(device: number): Promise<void> | undefined;
+  /** Gives a function that issues the work for so long, and says whether any is left. */
+  leaveHeldWork(): ((milliseconds: number) => boolean) | undefined;
   mark(device: number): void;
   takeMarks(device: number): number[];
   launch(device: number, launches: Float64Array, storages: Float64Array): void;

@@ -81,6 +81,9 @@ export function translating<T>(native: object): T {
 
 const loaded = new Map<BackendName, Addon>();
 
+export const loadedGpuAddons = (): Addon[] =>
+  [...loaded].flatMap(([backend, addon]) => (backend === 'cpu' ? [] : addon));
+
 export function addonFor(backend: BackendName): Addon {
   let addon = loaded.get(backend);
   if (addon) return addon;

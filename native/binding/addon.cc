@@ -27,6 +27,21 @@ struct Prepared {
   Replay replay;
 };
 
+Clock::duration milliseconds(Napi::Value value) {
+  return std::chrono::milliseconds(whole(number(value), 0, INT32_MAX, "a count of milliseconds"));
+}
+
+template <class Body>
+Napi::Value translating(const Call& call, Body body) {
+  try {
+    return body();
+  } catch (const Napi::Error&) {
+    throw;
+  } catch (const std::exception& failure) {
+    throw to_javascript(call.Env(), failure);
+  }
+}
+
 // One for each JavaScript thread that loads the addon.
 class Addon {
  public:
@@ -148,8 +163,8 @@ class Addon {
     return {};
   }
 
-  Napi::Value holdWork(const Call&) {
-    background_.hold();
+  Napi::Value holdWork(const Call& call) {
+    background_.hold(milliseconds(call[0]));
     return {};
   }
 
@@ -159,6 +174,18 @@ class Addon {
     return Task::start(
         call.Env(), [done] { done.get(); },
         [this, env = call.Env()] { return background_.tidy(), env.Undefined(); });
+  }
+
+  Napi::Value leaveHeldWork(const Call& call) {
+    const std::shared_ptr<Backlog> backlog = background_.leave();
+    if (!backlog) return {};
+    return Napi::Function::New(call.Env(), [backlog](const Call& turn) {
+      return translating(turn, [&] {
+        backlog->issue(Clock::now() + milliseconds(turn[0]));
+        if (backlog->failure) std::rethrow_exception(backlog->failure);
+        return Napi::Boolean::New(turn.Env(), !backlog->work.empty());
+      });
+    });
   }
 
   Napi::Value mark(const Call& call) {
@@ -344,19 +371,13 @@ class Addon {
   std::map<int, std::shared_ptr<Device>> devices_;
   Owned<Storage> storages_;
   Owned<std::shared_ptr<Prepared>> programs_;
-  Background background_;  // Only the CPU's addon ever holds work.
+  Background background_;
   Napi::FunctionReference collector_;
 };
 
 template <auto kMethod>
 Napi::Value guarded(const Call& call) {
-  try {
-    return (call.Env().GetInstanceData<Addon>()->*kMethod)(call);
-  } catch (const Napi::Error&) {
-    throw;
-  } catch (const std::exception& failure) {
-    throw to_javascript(call.Env(), failure);
-  }
+  return translating(call, [&] { return (call.Env().GetInstanceData<Addon>()->*kMethod)(call); });
 }
 
 Napi::Object initialize(Napi::Env env, Napi::Object exports) {
@@ -379,6 +400,7 @@ Napi::Object initialize(Napi::Env env, Napi::Object exports) {
   FT_EXPORT(synchronize);
   FT_EXPORT(holdWork);
   FT_EXPORT(startHeldWork);
+  FT_EXPORT(leaveHeldWork);
   FT_EXPORT(mark);
   FT_EXPORT(takeMarks);
   FT_EXPORT(launch);

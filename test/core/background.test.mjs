@@ -1,6 +1,8 @@
 import assert from 'node:assert/strict';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import * as ft from 'flashtrace';
+import { backlog } from '../support/backlog.mjs';
+import { onGpu } from '../support/devices.mjs';
 import { failure } from '../support/errors.mjs';
 import { inChild } from '../support/process.mjs';
 
@@ -86,3 +88,5 @@ describe('inBackground', () => {
     assert.equal(inChild(exits), 1);
   });
 });
+
+onGpu('inBackground', backlog);
