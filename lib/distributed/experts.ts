@@ -2,12 +2,16 @@
 import { badArgument } from '../backend/errors';
 import { axesOf, describeSplit, meshOf, shardingOf, type Split } from '../backend/world/mesh';
 import { expect, expectDtype, expectFloating, expectShape, expectTensor } from '../core/checks';
-import { KINDS } from '../core/checks';
+import { check, KINDS, readOptions } from '../core/checks';
 import { expectSyncFunction } from '../core/mode';
 import { temporaries } from '../core/scope';
 import { wholeOf } from '../core/shards';
 import type { Tensor } from '../core/tensor';
 import { allGather, allToAll } from '../ops/collectives';
+import { arange } from '../ops/creation';
+import { searchsorted } from '../ops/indexing/sorting';
+import { isOneKernel } from '../ops/products/grouped-matmul';
+import { checkedBelow } from '../ops/shared/bounds';
 import { cat } from '../ops/layout/joins';
 import { tensor } from '../ops/host/data';
 import { embedding } from '../ops/indexing/lookup';
@@ -23,13 +27,33 @@ export interface Routing {
 /** Maps `[rows, width]` to `[rows, outputWidth]`. It gets its own slice of each stacked parameter. */
 export type Expert = (rows: Tensor, ...parameters: Tensor[]) => Tensor;
 
+export interface MixOptions {
+  /**
+   * What `expert` computes, for all experts at once, as with `groupedMatmul`. Its rows are in the order
+   * of their experts, and `offsets` has the row at which each expert's end. It runs in place of `expert`
+   * on the CPU, where nothing is sharded or needs a gradient. Nothing is then read to the host.
+   */
+  grouped?: (rows: Tensor, offsets: Tensor) => Tensor;
+}
+
 const WHERE = 'mixExperts';
+const OPTIONS = {
+  grouped: check<Required<MixOptions>['grouped']>(
+    'a function',
+    (value) => typeof value === 'function',
+  ),
+};
 
 /** For a slot that no expert of this rank is to fill. */
 const NONE = -1;
 
 const rowsOf = (table: Tensor, rows: Int32Array): Tensor =>
   embedding(tensor(rows, { device: table.device }), table);
+
+function expectRows(name: string, result: Tensor, rows: number): Tensor {
+  if (expectTensor(WHERE, name, result).ndim === 2 && result.shape[0] === rows) return result;
+  throw badArgument(WHERE, name, `[${rows}, width]`, result, 'SHAPE_MISMATCH');
+}
 
 /** The slots of each key from 0 to below `count`, in order. */
 function slotsBy(keys: Int32Array, count: number): number[][] {
@@ -56,15 +80,26 @@ function applyExperts(
   const used = order.length > 0 ? [...slots.keys()].filter((i) => slots[i].length > 0) : [0];
   const slices = parameters.map((stacked) => stacked.unbind(0));
   const results = sorted.split(used.map((expert) => slots[expert].length)).map((rows, i) => {
-    const name = "each expert's result";
-    const result = expectTensor(WHERE, name, apply(rows, ...slices.map((all) => all[used[i]])));
-    if (result.ndim === 2 && result.shape[0] === rows.shape[0]) return result;
-    throw badArgument(WHERE, name, `[${rows.shape[0]}, width]`, result, 'SHAPE_MISMATCH');
+    const result = apply(rows, ...slices.map((all) => all[used[i]]));
+    return expectRows("each expert's result", result, rows.shape[0]);
   });
   const places = new Int32Array(experts.length).fill(order.length);
   order.forEach((slot, place) => (places[slot] = place));
   if (order.length < experts.length) results.push(results[0].newFull([1, results[0].shape[1]], 0));
   return rowsOf(cat(results), places);
+}
+
+/** `applyExperts`, with the indices left on the device. */
+function applyGrouped(
+  x: Tensor,
+  indices: Tensor,
+  count: number,
+  apply: Required<MixOptions>['grouped'],
+): Tensor {
+  const { values, indices: order } = checkedBelow(indices, count).flatten().sort();
+  const offsets = searchsorted(values, arange(count, { device: x.device }), { right: true });
+  const results = apply(embedding(order.floorDiv(indices.shape[1]), x), offsets);
+  return embedding(order.argsort(), expectRows("grouped's result", results, order.shape[0]));
 }
 
 /** `applyExperts`, where each row goes to the rank that has its expert, and its result comes back. */
@@ -189,15 +224,20 @@ export function mixExperts(
   routing: Routing,
   parameters: readonly Tensor[],
   expert: Expert,
+  options?: MixOptions,
 ): Tensor {
+  const { grouped } = readOptions(WHERE, options, OPTIONS);
   expectArguments(x, routing, parameters);
   expectSyncFunction(WHERE, expert);
   const { indices, weights } = routing;
   return temporaries(() => {
     if ([x, indices, weights, ...parameters].some(({ sharding }) => sharding))
       return mixShards(x, routing, parameters, expert).to(x.dtype);
-    const experts = readIndices(indices, parameters[0].shape[0]);
-    const results = applyExperts(x, indices.shape[1], experts, parameters, expert);
+    const [count] = parameters[0].shape;
+    const results =
+      grouped && isOneKernel([x, ...parameters])
+        ? applyGrouped(x, indices, count, grouped)
+        : applyExperts(x, indices.shape[1], readIndices(indices, count), parameters, expert);
     return weightedSum(results, weights).to(x.dtype);
   });
 }

@@ -379,6 +379,15 @@ struct Interpreted {
   bool ordered = reader.read<bool>();
 };
 
+struct GroupedMatmul {
+  Reader& reader;
+  TensorView a = reader.read<TensorView>();
+  TensorView b = reader.read<TensorView>();
+  OptionalTensor bias = reader.read<OptionalTensor>();
+  TensorView ends = reader.read<TensorView>();
+  TensorView out = reader.read<TensorView>();
+};
+
 struct Generated {
   Reader& reader;
   int32_t aligned = reader.read<int32_t>();

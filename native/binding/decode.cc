@@ -164,6 +164,20 @@ void decode(const args::Matmul& given, Matmul& kernel) {
   require(kernel.out.dtype == kernel.a.dtype, "a result in the operands' dtype");
 }
 
+void decode(const args::GroupedMatmul& given, GroupedMatmul& kernel) {
+  const TensorView &a = given.a, &b = given.b, &out = given.out;
+  kernel.a = strided3(a);
+  kernel.b = strided3(b);
+  kernel.batch = b.sizes[0], kernel.m = a.sizes[1], kernel.k = a.sizes[2], kernel.n = b.sizes[2];
+  require(is_floating(a.dtype) && b.dtype == a.dtype && out.dtype == a.dtype,
+          "floating tensors of one dtype");
+  require(a.sizes[0] == 1 && b.sizes[1] == kernel.k && out.has_shape({kernel.m, kernel.n}),
+          "matrices that agree");
+  kernel.bias = typed(given.bias, a.dtype, kernel.batch * kernel.n);
+  kernel.ends = ints(given.ends, kernel.batch);
+  kernel.out = dense(out, out.count());
+}
+
 void decode(const args::Dequantize& given, Dequantize& kernel) {
   decode_weight(given.weight, kernel);
   kernel.out = floating(given.out, kernel.n * kernel.k);

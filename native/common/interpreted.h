@@ -1,10 +1,12 @@
-// The CPU's form of a kernel that lib/ir describes. A GPU compiles the same steps from source.
+// The kernels that only the CPU has.
 #pragma once
 
 #include "common/kernels.h"
 
 namespace ft {
 
+// A kernel that lib/ir describes, which a GPU compiles from source instead.
+//
 // Runs `steps` once for each point of `sizes`. A step's value goes by the step's own number, and
 // its operands are earlier steps. Every index is tested against its tensor as it is used, so no
 // list of steps can reach other memory: a load outside gives 0, and a write outside is dropped.
@@ -35,6 +37,13 @@ struct Interpreted {
   const Tensor* tensors;
 };
 
-#define FT_CPU_KERNELS(X) X(Interpreted)
+// Each of the `batch` matrices of `b`, and row of `bias`, takes one group of the `m` rows of `a`,
+// which has no batch dim. `ends` has the row at which each group ends, and later rows give 0. One
+// that is past the rows, or before the last, is a Fault::Index.
+struct GroupedMatmul : Matmul {
+  const int32_t* ends;
+};
+
+#define FT_CPU_KERNELS(X) X(Interpreted) X(GroupedMatmul)
 
 }  // namespace ft

@@ -45,6 +45,10 @@ class StreamExecutor final : public Executor {
     throw Error("NOT_SUPPORTED", "a GPU runs an expression only once it is compiled");
   }
 
+  void start(const GroupedMatmul&) {
+    throw Error("NOT_SUPPORTED", "a GPU runs a grouped product as a batched one");
+  }
+
   void start(const Generated& kernel) {
     Generated ready = kernel;
     if (kernel.fault_offset >= 0)

@@ -104,7 +104,7 @@ onEachDevice('the addon', (device) => {
     // The first runs whatever code it is given, and only compiled functions launch the second.
     // The third needs NCCL.
     const spared = ['Generated', 'FusedMatmul', 'Collective'];
-    if (device !== 'cpu') spared.push('ClassifyBlocks', 'Interpreted');
+    if (device !== 'cpu') spared.push('ClassifyBlocks', 'Interpreted', 'GroupedMatmul');
     const launches = recordLaunches(device).filter(
       (words) => !kernelsIn(words).includes(addon.kernels.indexOf('Generated')),
     );

@@ -190,6 +190,7 @@ export const KERNELS = {
 
   // For the CPU alone.
   Interpreted: { shape: 'int[]', tensors: 'tensor[]', steps: 'Step[]', ordered: 'flag' },
+  GroupedMatmul: { a: 'tensor', b: 'tensor', bias: 'tensor?', ends: 'tensor', out: 'tensor' },
 
   // For a GPU alone.
   Generated: {

@@ -14,6 +14,25 @@ export function routeBySoftmax(logits: ft.Tensor, chosen: number, normalise: boo
   return { indices, weights: normalise ? values.div(values.sum(-1, { keepdim: true })) : values };
 }
 
+/** Experts of two linear layers. `stacked` has the weights, `[experts, out, in]`, and then any biases. */
+export function mixMlps(
+  x: ft.Tensor,
+  routing: ft.Routing,
+  stacked: readonly ft.Tensor[],
+  activate: Activation,
+): ft.Tensor {
+  const mlp = (rows: ft.Tensor, layer: (input: ft.Tensor, i: number) => ft.Tensor): ft.Tensor =>
+    layer(activate(layer(rows, 0)), 1);
+  const expert: ft.Expert = (rows, ...own) =>
+    mlp(rows, (input, i) => ft.linear(input, own[i], own.at(i + 2)));
+  return ft.mixExperts(x, routing, stacked, expert, {
+    grouped: (rows, offsets) =>
+      mlp(rows, (input, i) =>
+        ft.groupedMatmul(input, stacked[i].transpose(1, 2), offsets, stacked.at(i + 2)),
+      ),
+  });
+}
+
 export class Experts extends ft.nn.Module {
   gate_up_proj: ft.nn.Parameter;
   down_proj: ft.nn.Parameter;
@@ -28,10 +47,9 @@ export class Experts extends ft.nn.Module {
   }
 
   forward(x: ft.Tensor, routing: ft.Routing): ft.Tensor {
-    const stacked = [this.gate_up_proj, this.down_proj];
-    return ft.mixExperts(x, routing, stacked, (rows, gateUp, down) => {
-      const [gate, up] = ft.linear(rows, gateUp).split(down.shape[1], 1);
-      return ft.linear(this.activation(gate).mul(up), down);
+    return mixMlps(x, routing, [this.gate_up_proj, this.down_proj], (both) => {
+      const [gate, up] = both.chunk(2, 1);
+      return this.activation(gate).mul(up);
     });
   }
 }

@@ -2,7 +2,7 @@
 import * as ft from '../..';
 import { Attention, headsOf, slidingLayers } from '../blocks/attention';
 import { DecoderLayer } from '../blocks/decoder';
-import { chosenCount, routeBySoftmax } from '../blocks/experts';
+import { chosenCount, mixMlps, routeBySoftmax } from '../blocks/experts';
 import { MixtureDecoder } from '../blocks/mixture-decoder';
 import { randomParameter } from '../blocks/layers';
 import { Rope, ropeValues } from '../blocks/rope';
@@ -44,20 +44,13 @@ class Mixture extends ft.nn.Module {
       this.chosen,
       true,
     );
-    const stacked = [
-      ...[experts.gate_up_proj.transpose(1, 2), experts.gate_up_proj_bias],
-      ...[experts.down_proj.transpose(1, 2), experts.down_proj_bias],
-    ];
-    const expert: ft.Expert = (rows, gateUp, gateUpBias, down, downBias) => {
-      const [wide, up] = ft
-        .linear(rows, gateUp, gateUpBias)
-        .view([rows.shape[0], down.shape[1], 2])
-        .unbind(2);
+    const weights = [experts.gate_up_proj, experts.down_proj].map((all) => all.transpose(1, 2));
+    const stacked = [...weights, experts.gate_up_proj_bias, experts.down_proj_bias];
+    return mixMlps(tokens, routing, stacked, (both) => {
+      const [wide, up] = both.view([both.shape[0], both.shape[1] / 2, 2]).unbind(2);
       const gate = wide.minimum(limit);
-      const hidden = gate.mul(gate.mul(alpha).sigmoid()).mul(up.clamp(-limit, limit).add(1));
-      return ft.linear(hidden, down, downBias);
-    };
-    return ft.mixExperts(tokens, routing, stacked, expert).view(x.shape);
+      return gate.mul(gate.mul(alpha).sigmoid()).mul(up.clamp(-limit, limit).add(1));
+    }).view(x.shape);
   }
 }
 

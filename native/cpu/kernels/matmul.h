@@ -2,6 +2,8 @@
 // are thus in one order, whatever the blocks, the threads or the other rows.
 #pragma once
 
+#include <cstring>
+
 #include "cpu/kernels/skinny.h"
 #include "cpu/kernels/team.h"
 #include "cpu/simd/product.h"
@@ -135,6 +137,24 @@ inline void run(Context& context, const Matmul& matmul) {
   const Team team(context, blocked.blocks(), blocked.block_cycles());
   const Scratch<float> scratch(context, blocked.scratch_floats(), team.size());
   team.for_each([&](int64_t block, int member) { blocked.compute(block, scratch.get(member)); });
+}
+
+inline void run(Context& context, const GroupedMatmul& all) {
+  int64_t first = 0;
+  for (int64_t group = 0; group < all.batch; ++group) {
+    const int32_t end = all.ends[group];
+    if (end < first || end > all.m) raise_fault(Fault::Index, end, all.m + 1);
+    Matmul one = all;
+    one.batch = 1, one.m = end - first;
+    one.a.data = advance(all.a, first * all.a.strides[1]).data;
+    one.b.data = advance(all.b, group * all.b.strides[0]).data;
+    if (all.bias.data) one.bias = advance(all.bias, group * all.n);
+    one.out = advance(all.out, first * all.n);
+    run(context, one);
+    first = end;
+  }
+  const int64_t left = (all.m - first) * all.n * size_of(all.out.dtype);
+  if (left > 0) std::memset(advance(all.out, first * all.n).data, 0, left);
 }
 
 }  // namespace ft::cpu::FT_ISA
