@@ -16,8 +16,10 @@ namespace {
 constexpr size_t kWorkspaceLimit = 32 << 20, kPlanLimit = 4096;
 // Many of the library's kernels put the batch in a grid's third dim.
 constexpr int64_t kBatchLimit = 65535;
-// For batch invariance, any count of rows takes the kernel that is best for this many.
+// For batch invariance, any count of rows sums as the kernel that is best for this many does.
 constexpr int64_t kInvariantRows = 512;
+// The library's number for its family of wgmma kernels.
+constexpr int32_t kWgmmaFamily = 66;
 
 struct Api {
   Library library{{"cuBLASLt", "FLASHTRACE_CUBLASLT", usable_files("libcublasLt"), kLibraryFolders,
@@ -30,6 +32,7 @@ struct Api {
   FT_IMPORT(GetStatusString);
   FT_IMPORT(Matmul);
   FT_IMPORT(MatmulAlgoCheck);
+  FT_IMPORT(MatmulAlgoConfigGetAttribute);
   FT_IMPORT(MatmulAlgoGetHeuristic);
   FT_IMPORT(MatmulDescInit_internal);
   FT_IMPORT(MatmulDescSetAttribute);
@@ -221,11 +224,28 @@ struct Blas::State {
     return plan;
   }
 
+  // Whatever its tiles, such a kernel adds 16 terms at a time to one accumulator, first to last.
+  bool is_plain_wgmma(const Plan& plan) const {
+    const auto setting = [&](cublasLtMatmulAlgoConfigAttributes_t which) {
+      int32_t value;
+      api.check(api.MatmulAlgoConfigGetAttribute(&plan.choice.algo, which, &value, sizeof(value),
+                                                 nullptr));
+      return value;
+    };
+    return plan.found && setting(CUBLASLT_ALGO_CONFIG_ID) == kWgmmaFamily &&
+           setting(CUBLASLT_ALGO_CONFIG_SPLITK_NUM) == 1;
+  }
+
   // One kernel that splits no sum adds each row's terms in one order, however many rows there are.
-  Plan make_invariant_plan(const FusedMatmul& kernel, const Operand& a, const Operand& b) const {
+  Plan make_invariant_plan(const Context& context, const FusedMatmul& kernel, const Operand& a,
+                           const Operand& b) const {
     FusedMatmul usual = kernel;
     usual.batch = 1, usual.m = kInvariantRows;
     const Plan model = make_plan(usual, a, b, false);
+    if (context.capability == 90 && is_plain_wgmma(model)) {
+      const Plan own = make_plan(kernel, a, b, false);
+      if (is_plain_wgmma(own)) return own;
+    }
     Plan plan = describe_plan(kernel, a, b);
     plan.found = model.found && api.MatmulAlgoCheck(handle, &plan.operation, &plan.b, &plan.a,
                                                     &plan.out, &plan.out, &model.choice.algo,
@@ -234,7 +254,9 @@ struct Blas::State {
     return plan;
   }
 
-  Plan& plan_for(const FusedMatmul& kernel, const Operand& a, const Operand& b, bool invariant) {
+  Plan& plan_for(const Context& context, const FusedMatmul& kernel, const Operand& a,
+                 const Operand& b) {
+    const bool invariant = context.batch_invariant;
     const std::array<int64_t, 17> key{int64_t(kernel.a.dtype),
                                       int64_t(kernel.out.dtype),
                                       kernel.batch,
@@ -255,7 +277,8 @@ struct Blas::State {
     if (const auto found = plans.find(key); found != plans.end()) return found->second;
     if (plans.size() == kPlanLimit) plans.clear();
     return plans
-        .emplace(key, invariant ? make_invariant_plan(kernel, a, b) : make_plan(kernel, a, b, true))
+        .emplace(key, invariant ? make_invariant_plan(context, kernel, a, b)
+                                : make_plan(kernel, a, b, true))
         .first->second;
   }
 };
@@ -280,7 +303,7 @@ void Blas::multiply(const Context& context, const FusedMatmul& given) {
                         ? dense_rows(context, kernel)
                         : describe(context, kernel.a, kernel.batch, kernel.m, kernel.k);
   const Operand b = describe(context, kernel.b, kernel.batch, kernel.k, kernel.n);
-  Plan& plan = state_->plan_for(kernel, a, b, context.batch_invariant);
+  Plan& plan = state_->plan_for(context, kernel, a, b);
   if (!plan.found) return multiply_in_steps(*this, context, kernel);
   const size_t workspace_bytes = plan.choice.workspaceSize;
   void* workspace = workspace_bytes ? context.scratch.take<char>(workspace_bytes) : nullptr;

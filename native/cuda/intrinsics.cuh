@@ -64,6 +64,11 @@ FT_DEVICE T shuffle_xor(T value, int lanes) {
   return __shfl_xor_sync(~0u, value, lanes);
 }
 
+// Asks L2 for the line. That is safe whatever may yet write it.
+FT_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // The two halves of `Start::Early`, in gpu/context.h.
 FT_DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900

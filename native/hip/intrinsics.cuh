@@ -70,6 +70,7 @@ FT_DEVICE T shuffle_xor(T value, int lanes) {
 }
 
 // No kernel starts early here.
+FT_DEVICE void prefetch(const void*) {}
 FT_DEVICE void admit_next_kernel() {}
 FT_DEVICE void await_last_kernel() {}
 

@@ -53,6 +53,43 @@ export function invariantRows(device) {
     });
 }
 
+/** On Hopper the library chooses other tiles for other counts of rows. */
+export function invariantProducts(device) {
+  withBatchInvariance(device);
+  const counts = [1, 2, 3, 4, 7, 8, 16, 17, 32, 48, 64, 100, 128, 192, 256, 300, 512, 1256, 2048];
+
+  for (const dtype of ['bfloat16', 'float16'])
+    it(`a product of a model's size has the same bits for any count of rows, in ${dtype}`, () => {
+      for (const [n, k] of [
+        [64, 4096],
+        [192, 576],
+        [576, 1536],
+        [1024, 4096],
+        [2304, 768],
+        [4096, 14336],
+        [14336, 4096],
+        [49152, 576],
+      ])
+        ft.scope(() => {
+          const [x, weight, bias] = [[4100, k], [n, k], [n]].map((shape) =>
+            ft.randn(shape, { dtype, device }),
+          );
+          const stored = weight.transpose(0, 1).contiguous();
+          for (const product of [
+            (rows) => ft.linear(rows, weight),
+            (rows) => ft.linear(rows, weight, bias),
+            (rows) => rows.matmul(stored),
+          ]) {
+            const whole = product(x);
+            for (const count of counts) {
+              const differing = product(x.narrow(0, 5, count)).ne(whole.narrow(0, 5, count));
+              assert.equal(differing.sum().item(), 0, JSON.stringify({ n, k, count }));
+            }
+          }
+        });
+    });
+}
+
 export function invariantAttention(device) {
   withBatchInvariance(device);
   const ints = (values) => ft.tensor(values, { dtype: 'int32', device });

@@ -17,6 +17,8 @@ struct Plan {
   bool evict_first;
   Fault* fault;
   typename Shape::Variant::Arguments arguments;
+  // Whether no kernel that may still be running writes the lengths, offsets or block table.
+  bool has_constant_places = false;
 };
 
 template <class Shape>
@@ -51,12 +53,18 @@ FT_DEVICE void attend_task(const AttentionForward& p, const Plan<Shape>& plan,
 
   const auto queries = shared.tiles.queries.view().from(Shape::first_warp_row(), 0);
   const int own_key = Shape::first_warp_key();
+  // A warp with no rows only helps to copy.
+  const bool has_rows = Shape::kSharesKeys || task.has_rows_from(Shape::first_warp_row());
   for (int32_t key = task.keys.begin; key < task.keys.end; key += Shape::kKeys) {
     typename WarpRows<Shape>::Scores scores{};
-    add_product<Shape::kDim>(scores, queries, ring.next().from(own_key, 0).transposed());
-    rows.score(scores, task.keys_at({key, task.keys.end}).begin + own_key);
-    rows.absorb(scores);
-    add_product(rows.sums, scores, ring.next().from(own_key, 0));
+    const auto keys = ring.next().from(own_key, 0);
+    if (has_rows) {
+      add_product<Shape::kDim>(scores, queries, keys.transposed());
+      rows.score(scores, task.keys_at({key, task.keys.end}).begin + own_key);
+      rows.absorb(scores);
+    }
+    const auto values = ring.next().from(own_key, 0);
+    if (has_rows) add_product(rows.sums, scores, values);
   }
 
   ring.report_pages(plan.fault);
@@ -85,8 +93,11 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     attend_split(const FT_GRID_CONSTANT AttentionForward p,
                  const FT_GRID_CONSTANT Plan<Shape> plan) {
   gpu::admit_next_kernel();
+  if (!plan.has_constant_places) gpu::await_last_kernel();
+  const Task<Shape> task(p, plan.row_tiles, plan.partials.splits, plan.arguments);
+  if (plan.has_constant_places) prefetch_keys(p, task);
   gpu::await_last_kernel();
-  attend(p, plan);
+  attend_task(p, plan, task);
 }
 
 }  // namespace ft::portable::decoding

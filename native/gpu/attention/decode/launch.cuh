@@ -1,6 +1,7 @@
 // Chooses a decoding block's shape and the count of splits, and launches the kernels.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "gpu/attention/decode/kernel.cuh"
@@ -17,6 +18,12 @@ inline bool should_evict_first(const AttentionProblem& p, int32_t row_tiles) {
   constexpr double kLongReadBytes = 256 << 20;
   const double key_bytes = double(p.kv_heads) * (p.head_dim + p.value_dim) * size_of(p.dtype);
   return row_tiles == 1 && key_bytes * p.sequences * most_visible(p) < kLongReadBytes;
+}
+
+inline bool has_constant_places(const gpu::Context& context, const AttentionProblem& p) {
+  const auto places = {p.query_offsets, p.key_offsets, p.key_lengths, p.key_starts, p.pages.table};
+  return std::all_of(places.begin(), places.end(),
+                     [&](const int32_t* data) { return !data || context.is_constant(data); });
 }
 
 template <class Shape>
@@ -43,6 +50,7 @@ void launch_splits(const gpu::Context& context, const AttentionForward& p, int32
     const GeneratedParams<Shape> params{p, plan};
     gpu::launch_generated(context, p, 0, grid, &params);
   } else {
+    plan.has_constant_places = has_constant_places(context, p);
     gpu::launch_early(context, attend_split<Shape>, grid, p, plan);
   }
   if (splits == 1 || plan.last_blocks.count > 0) return;

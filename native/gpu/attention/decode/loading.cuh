@@ -42,6 +42,31 @@ FT_DEVICE void load_queries(Tile& tile, const AttentionProblem& p, const Task<Sh
   }
 }
 
+// Asks L2 for a key and a value for each thread, while the kernel before is still running. With a
+// short cache that is all of a block's share.
+template <class Shape>
+FT_DEVICE void prefetch_keys(const AttentionProblem& p, const Task<Shape>& task) {
+  using T = typename Shape::T;
+  const int32_t key = task.keys.begin + threadIdx.x;
+  if (key >= task.keys.end) return;
+  uint32_t page = task.sequence.entry, position = task.sequence.first_key + key;
+  if (p.pages.table) {
+    page =
+        p.pages
+            .table[int64_t(task.sequence.index) * p.pages.per_sequence + position / p.pages.size];
+    position %= p.pages.size;
+    if (page >= uint32_t(p.pages.count)) return;
+  }
+  const auto ask = [&](const HeadTensor& tensor, int dims) {
+    const T* const row =
+        static_cast<const T*>(tensor.data) + tensor.offset(page, position, task.kv_head);
+#pragma unroll 1
+    for (int dim = 0; dim < dims; dim += 64 / sizeof(T)) gpu::prefetch(row + dim);
+  };
+  ask(p.k, p.head_dim);
+  ask(p.v, p.value_dim);
+}
+
 // Streams a task's tiles, keys and values in turn, through one ring of slots. All but the slot in
 // use are being filled, which keeps more bytes in flight than stages that pair the two would.
 //

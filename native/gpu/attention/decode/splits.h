@@ -14,7 +14,7 @@ inline int64_t most_visible(const AttentionProblem& p) {
 // The fewest splits that make nearly whole waves of blocks, or failing that the fullest waves.
 // `blocks` is the count without splits.
 inline int32_t count_splits(const AttentionProblem& p, int64_t blocks, int multiprocessors) {
-  constexpr int64_t kShortSplit = 128, kLongSplit = 1024, kMostSplits = 256, kRaggedWaves = 3;
+  constexpr int64_t kShortSplit = 64, kLongSplit = 1024, kMostSplits = 256, kRaggedWaves = 3;
   constexpr double kFullEnough = 0.95;
   const int64_t wave = 2 * multiprocessors, visible = most_visible(p);
 

@@ -110,6 +110,8 @@ struct Task {
             query < queries.end && variant.has_query(query)};
   }
 
+  FT_DEVICE bool has_rows_from(int index) const { return row(index).query < queries.end; }
+
   // A row's position in the tensors. Packed queries never take the shape whose warps share keys.
   FT_DEVICE int32_t position_of(Row row) const {
     return Shape::kSharesKeys ? row.query : sequence.first_query + row.query;
