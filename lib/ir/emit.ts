@@ -70,14 +70,18 @@ function statementOf(step: Step, number: number, reports: boolean): string {
   }
 }
 
-export function emit({ shape, tensors, steps }: Expression): {
-  source: SourceFile;
-  parameters: Parameter[];
-} {
-  const declarations = [`const Space<${shape.length}> space`, 'Fault* faults'];
-  const parameters: Parameter[] = [...int64s([countOf(shape), ...shape]), ['faultRecord']];
+/** An expression as a function of one thread. */
+interface Part {
+  readonly declarations: [type: string, name: string][];
+  readonly parameters: Parameter[];
+  readonly statements: string[];
+}
+
+function partOf({ shape, tensors, steps }: Expression): Part {
+  const declarations: Part['declarations'] = [[`Space<${shape.length}>`, 'space']];
+  const parameters = int64s([countOf(shape), ...shape]);
   tensors.forEach((view, slot) => {
-    declarations.push(`const Tensor<${STORED[view.dtype]}, ${view.shape.length}> t${slot}`);
+    declarations.push([`Tensor<${STORED[view.dtype]}, ${view.shape.length}>`, `t${slot}`]);
     parameters.push(['pointer', view], ...int64s([...view.shape, ...view.strides]));
   });
 
@@ -86,33 +90,53 @@ export function emit({ shape, tensors, steps }: Expression): {
   const statements = steps.map((step, number) => {
     const { exact, operands } = step;
     if (step.kind === 'constant' || step.kind === 'loop') {
-      declarations.push(`const ${exact ? 'int32_t' : 'float'} c${number}`);
+      declarations.push([exact ? 'int32_t' : 'float', `c${number}`]);
       const value = step.kind === 'loop' ? step.count : step.value;
       parameters.push([exact ? 'int32' : 'float32', value]);
     }
     isData.push(
       ['read', 'load', 'variable'].includes(step.kind) || operands.some((i) => isData[i]),
     );
-    return `  ${statementOf(step, number, isData[number])}`;
+    return statementOf(step, number, isData[number]);
   });
+  const start = [`int32_t at[${shape.length}];`, 'if (!space.find(at)) return;'];
+  return { declarations, parameters, statements: [...start, ...statements] };
+}
 
+/** Each row of a kernel's blocks has a chain of expressions, which its threads run in turn. */
+export type Chains = readonly (readonly Expression[])[];
+
+export function emit(chains: Chains): { source: SourceFile; parameters: Parameter[] } {
+  const [functions, calls, declared]: string[][] = [[], [], ['Fault* faults']];
+  const all: Parameter[] = [['faultRecord']];
+  const parts = chains.flatMap((chain, row) => chain.map((each) => ({ ...partOf(each), row })));
+  parts.forEach(({ declarations, parameters, statements, row }, place) => {
+    const own = declarations.map(([type, name]) => `const ${type}& ${name}`).join(', ');
+    const names = declarations.map(([, name]) => `${name}_${place}`);
+    const test = chains.length > 1 ? `if (blockIdx.y == ${row}) ` : '';
+    functions.push(`FT_DEVICE void part${place}(Fault* faults, ${own}) {`);
+    functions.push(...statements.map((statement) => `  ${statement}`), '}');
+    calls.push(`  ${test}part${place}(faults, ${names.join(', ')});`);
+    declared.push(...declarations.map(([type], i) => `const ${type} ${names[i]}`));
+    all.push(...parameters);
+  });
   const lines = [
     '#include "gpu/expression.cuh"',
     'namespace ft::gpu::expression {',
-    `extern "C" __global__ void __launch_bounds__(kThreads) body(${declarations.join(', ')}) {`,
-    `  int32_t at[${shape.length}];`,
-    '  if (!space.find(at)) return;',
-    ...statements,
+    ...functions,
+    `extern "C" __global__ void __launch_bounds__(kThreads) body(${declared.join(', ')}) {`,
+    ...calls,
     '}',
     '}',
   ];
-  return { source: { name: 'body.cu', text: lines.join('\n') }, parameters };
+  return { source: { name: 'body.cu', text: lines.join('\n') }, parameters: all };
 }
 
-/** Compiles the expression unless that has been done. Its tensors keep their order. */
-export function compiledLaunch(expression: Expression, device: Device): Launch {
-  const { source, parameters } = emit(expression);
+/** Compiles the expressions unless that has been done. Their tensors keep their order. */
+export function compiledLaunch(chains: Chains, device: Device): Launch {
+  const { source, parameters } = emit(chains);
   const [kernel] = modulesOf([source], targetOf(device))[0].kernels(device, ['body']);
-  const grid = [Math.ceil(countOf(expression.shape) / THREADS)];
+  const points = Math.max(...chains.flat().map(({ shape }) => countOf(shape)));
+  const grid = [Math.ceil(points / THREADS), chains.length];
   return generatedLaunch({ kernel, grid, block: [THREADS], parameters, startsEarly: true });
 }

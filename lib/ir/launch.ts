@@ -6,6 +6,7 @@ import { viewOf, type Shape, type View } from '../backend/view';
 import { fitsInt32 } from '../core/dtype';
 import { mode } from '../core/mode';
 import { broadcastView, countOf, viewStrides } from '../core/shape';
+import { described } from './bundle';
 import { compiledLaunch } from './emit';
 import type { Expression } from './expr';
 import { programOf } from './program';
@@ -31,8 +32,9 @@ function launchesOf(expression: Expression, ordered = false): Launch[] {
     );
   }
   const { device } = expression.tensors[0].storage;
-  const isHost = backendOf(device) === 'cpu';
-  return [isHost ? programOf(expression, ordered) : compiledLaunch(expression, device)];
+  if (backendOf(device) === 'cpu') return [programOf(expression, ordered)];
+  const launch = compiledLaunch([[expression]], device);
+  return [described(launch, (tensors) => ({ ...expression, tensors }))];
 }
 
 /** Runs `body` at each point of `shape`. No two points may write one element. */

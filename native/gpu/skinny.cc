@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <tuple>
 #include <utility>
+#include <vector>
+
+#include "gpu/kernels.h"
 
 namespace ft::gpu {
 namespace {
@@ -22,38 +25,114 @@ bool is_aligned(const SkinnyProducts& one) {
          0;
 }
 
-// Whether `writer` changes any memory that `other` reads or writes. Both are among `all`.
-bool disturbs(const SkinnyProducts& all, const SkinnyProducts::Product& writer,
-              const SkinnyProducts::Product& other) {
-  const auto out_bytes = [&](const auto& product) {
-    return int64_t(all.m) * product.n * size_of(product.out.dtype);
+// Whether a block could write what another reads or writes.
+bool has_race(const SkinnyProducts& p) {
+  struct Range {
+    const void* data;
+    int64_t bytes;
   };
-  const auto meets = [&](const void* data, int64_t bytes) {
-    const char *out = static_cast<char*>(writer.out.data), *start = static_cast<const char*>(data);
-    return data && out < start + bytes && start < out + out_bytes(writer);
-  };
-  const int64_t groups = all.group ? int64_t(other.n) * ceil_div(all.k, all.group) : 0;
-  return meets(all.x.data, ((all.m - 1) * all.x_pitch + all.k) * size_of(all.x.dtype)) ||
-         meets(other.weight, (other.n - 1) * other.pitch + all.row_bytes()) ||
-         meets(other.scales, groups * sizeof(float)) || meets(other.zeros, groups) ||
-         meets(other.bias.data, other.n * size_of(other.bias.dtype)) ||
-         meets(other.out.data, out_bytes(other));
+  const int64_t x_bytes = ((p.m - 1) * p.x_pitch + p.k) * size_of(p.x.dtype);
+  std::vector<Range> reads{{p.norm.x, x_bytes}, {p.norm.addend, x_bytes}, {p.norm.weight, x_bytes}};
+  std::vector<Range> writes{{p.norm.sum, x_bytes}, {p.norm.rstd, sizeof(float)}};
+  (p.norm.x ? writes : reads).push_back({p.x.data, x_bytes});
+  for (const void* gated : {p.gate.activated, p.gate.out})
+    writes.push_back({gated, int64_t(p.products[0].n) * size_of(p.x.dtype)});
+  std::for_each(p.products, p.products + p.count, [&](const auto& product) {
+    const int64_t groups = p.group ? int64_t(product.n) * ceil_div(p.k, p.group) : 0;
+    reads.insert(reads.end(),
+                 {{product.weight, (product.n - 1) * product.pitch + p.row_bytes()},
+                  {product.scales, groups * int64_t(sizeof(float))},
+                  {product.zeros, groups},
+                  {product.bias.data, int64_t(product.n) * size_of(product.bias.dtype)}});
+    writes.push_back({product.out.data, int64_t(p.m) * product.n * size_of(product.out.dtype)});
+  });
+  for (const Range& write : writes) {
+    const auto meets = [&](const Range& other) {
+      const char *a = static_cast<const char*>(write.data),
+                 *b = static_cast<const char*>(other.data);
+      return a && b && a < b + other.bytes && b < a + write.bytes;
+    };
+    if (std::any_of(reads.begin(), reads.end(), meets)) return true;
+    reads.push_back(write);
+  }
+  return false;
 }
 
-bool can_join(const SkinnyProducts& held, const SkinnyProducts& one) {
+std::optional<SkinnyProducts> joined(SkinnyProducts held, const SkinnyProducts& one) {
   const auto shared = [](const SkinnyProducts& p) {
     return std::tie(p.x.data, p.x.dtype, p.x_pitch, p.m, p.k, p.codes, p.group);
   };
-  return held.count > 0 && held.count < SkinnyProducts::kMost && shared(held) == shared(one) &&
-         std::none_of(
-             held.products, held.products + held.count,
-             [&](const auto& earlier) {
-               return disturbs(held, earlier, one.products[0]) ||
-                      disturbs(held, one.products[0], earlier);
-             });
+  if (held.count == 0 || held.gate.out || held.count == SkinnyProducts::kMost ||
+      shared(held) != shared(one))
+    return {};
+  held.products[held.count++] = one.products[0];
+  return has_race(held) ? std::nullopt : std::optional(held);
+}
+
+bool is_token(const Array& x, DType dtype) {
+  return x.data && x.dtype == dtype && reinterpret_cast<uintptr_t>(x.data) % 16 == 0;
+}
+
+std::optional<SkinnyProducts> with_norm(SkinnyProducts one, const Norm& norm,
+                                        const std::optional<Pointwise>& sum) {
+  if (one.m != 1 || one.k != norm.columns || one.x.data != norm.out.data ||
+      one.x.dtype != norm.out.dtype)
+    return {};
+  one.norm = {norm.x.data, nullptr, norm.weight.data, nullptr, norm.rstd, norm.epsilon};
+  if (sum) {
+    one.norm.x = sum->inputs[0].data;
+    one.norm.addend = sum->inputs[1].data;
+    one.norm.sum = sum->out.data;
+  }
+  return has_race(one) ? std::nullopt : std::optional(one);
 }
 
 }  // namespace
+
+bool SkinnyQueue::add(const Context& context, const Pointwise& kernel) {
+  const auto is_dense = [&](const auto& x) {
+    return is_token(x, kernel.out.dtype) && x.strides[0] == 1;
+  };
+  if (kernel.rank != 1 || size_of(kernel.out.dtype) != 2 || !is_dense(kernel.out) ||
+      !is_dense(kernel.inputs[0]) ||
+      (kernel.function != ScalarFunction::silu && !is_dense(kernel.inputs[1])))
+    return false;
+  if (kernel.function != ScalarFunction::add) return hold_gate(context, kernel);
+  flush(context);
+  return sum_ = kernel, true;
+}
+
+bool SkinnyQueue::hold_gate(const Context& context, const Pointwise& kernel) {
+  const auto is_result = [&](const Array& x, const SkinnyProducts::Product& product) {
+    return x.data == product.out.data && x.dtype == product.out.dtype && x.dtype == held_.x.dtype &&
+           kernel.sizes[0] == product.n;
+  };
+  if (held_.count != 2 || held_.m != 1 || held_.gate.out) return false;
+  if (!activation_) {
+    if (kernel.function == ScalarFunction::silu && is_result(kernel.inputs[0], held_.products[0]))
+      activation_ = kernel;
+    return activation_.has_value();
+  }
+  SkinnyProducts gated = held_;
+  gated.gate = {activation_->out.data, kernel.out.data};
+  if (kernel.function != ScalarFunction::mul || kernel.inputs[0].data != gated.gate.activated ||
+      kernel.sizes[0] != activation_->sizes[0] || !is_result(kernel.inputs[1], held_.products[1]) ||
+      has_race(gated))
+    return false;
+  activation_.reset();
+  return held_ = gated, true;
+}
+
+bool SkinnyQueue::add(const Context& context, const Norm& kernel) {
+  const DType dtype = kernel.out.dtype;
+  if (kernel.rows != 1 || kernel.columns > SkinnyProducts::Norm::kMostColumns || kernel.mean ||
+      kernel.bias.data || !is_token(kernel.x, dtype) || !is_token(kernel.weight, dtype))
+    return false;
+  const bool follows_sum = sum_ && !norm_ && sum_->out.data == kernel.x.data &&
+                           sum_->out.dtype == dtype && sum_->sizes[0] == kernel.columns;
+  if (!follows_sum) flush(context);
+  return norm_ = kernel, true;
+}
 
 bool SkinnyQueue::add(const Context& context, const Matmul& kernel) {
   const auto &x = kernel.a, &weight = kernel.b;
@@ -100,13 +179,21 @@ bool SkinnyQueue::add(const Context& context, const QuantizedMatmul& kernel) {
 bool SkinnyQueue::hold(const Context& context, const SkinnyProducts& one) {
   if (context.batch_invariant || !is_aligned(one) || !vendor::has_kernel_for(context, one))
     return false;
-  if (can_join(held_, one)) return held_.products[held_.count++] = one.products[0], true;
+  if (activation_) flush(context);
+  if (const auto all = norm_ ? with_norm(one, *norm_, sum_) : joined(held_, one)) {
+    sum_.reset();
+    norm_.reset();
+    return held_ = *all, true;
+  }
   flush(context);
   return held_ = one, true;
 }
 
 void SkinnyQueue::flush(const Context& context) {
+  if (sum_) run(context, *std::exchange(sum_, {}));
+  if (norm_) run(context, *std::exchange(norm_, {}));
   if (held_.count > 0) vendor::multiply(context, std::exchange(held_, {}));
+  if (activation_) run(context, *std::exchange(activation_, {}));
 }
 
 }  // namespace ft::gpu

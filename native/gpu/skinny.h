@@ -2,6 +2,8 @@
 // so short that the gaps between launches count as much.
 #pragma once
 
+#include <optional>
+
 #include "common/gpu_kernels.h"
 #include "gpu/context.h"
 
@@ -20,6 +22,23 @@ struct SkinnyProducts {
     int32_t n;
   };
 
+  // With this, x has one token and is a result too: the RMS norm of `x` plus any `addend`, which is
+  // stored as `sum`. All but `rstd` are [k], in x's dtype.
+  struct Norm {
+    static constexpr int kMostColumns = 8192;
+
+    const void *x, *addend, *weight;
+    void* sum;
+    float* rstd;
+    float epsilon;
+  };
+
+  // With this, there is one token and two products of one size. `activated` gets the SiLU of the
+  // first's result, and `out` that times the second's. All four are in x's dtype.
+  struct Gate {
+    void *activated, *out;
+  };
+
   Array x;
   int64_t x_pitch;  // In elements.
   int32_t m, k;
@@ -27,6 +46,8 @@ struct SkinnyProducts {
   int32_t group;  // Likewise, or 0.
   int32_t count;
   Product products[kMost];
+  Norm norm;
+  Gate gate;
 
   int64_t row_bytes() const { return codes == DType::Int32 ? k / 2 : int64_t(k) * size_of(codes); }
 };
@@ -36,10 +57,13 @@ bool has_kernel_for(const Context& context, const SkinnyProducts& products);
 void multiply(const Context& context, const SkinnyProducts& products);
 }  // namespace vendor
 
-// Holds skinny products back, so that neighbours which share their input become one launch.
+// Holds skinny products back, so that neighbours which share their input become one launch, with
+// the residual sum and the norm that make that input, and the gate that joins their results.
 class SkinnyQueue {
  public:
-  // False for a kernel that is no skinny product, which may run only after `flush`.
+  // False for a kernel that it does not take, which may run only after `flush`.
+  bool add(const Context& context, const Pointwise& kernel);
+  bool add(const Context& context, const Norm& kernel);
   bool add(const Context& context, const Matmul& kernel);
   bool add(const Context& context, const FusedMatmul& kernel);
   bool add(const Context& context, const QuantizedMatmul& kernel);
@@ -52,8 +76,13 @@ class SkinnyQueue {
 
  private:
   bool hold(const Context& context, const SkinnyProducts& one);
+  bool hold_gate(const Context& context, const Pointwise& kernel);
 
+  // In the order that they came. It holds either the first two or the last two.
+  std::optional<Pointwise> sum_;
+  std::optional<Norm> norm_;
   SkinnyProducts held_{};
+  std::optional<Pointwise> activation_;
 };
 
 }  // namespace ft::gpu

@@ -42,7 +42,7 @@ Operands together(Operands own, void (*instruction)(Operands* const* lanes)) {
 struct Copy {
   void* to;
   const void* from;
-  size_t bytes;
+  size_t bytes, size;  // The rest of `size` becomes 0.
 };
 std::vector<std::vector<Copy>>& copies_in_flight();
 

@@ -10,7 +10,7 @@ export function bodySourcesOf(fn) {
   const { programOf } = program;
   const sources = new Map();
   program.programOf = (expression, ordered) => {
-    const { source } = emit(expression);
+    const { source } = emit([[expression]]);
     sources.set(source.text, source);
     return programOf(expression, ordered);
   };

@@ -11,6 +11,17 @@ export function skinnyProducts(device) {
       .linear(...[x, weight, bias].map((tensor) => tensor?.to('cpu').to('float32')))
       .to(x.dtype)
       .toArray();
+  function exactlyQuantised(n, k, isInt4, groupSize) {
+    const groups = [n, Math.ceil(k / groupSize)];
+    return {
+      codes: isInt4
+        ? ft.randint(-(2 ** 31), 2 ** 31 - 1, [n, k / 8]).to(device)
+        : ints([n, k], 'float32').mul(1.75).to('float8_e4m3'),
+      scales: ints(groups, 'float32').mul(0.25),
+      zeros: isInt4 ? ft.randint(0, 16, groups).to('uint8').to(device) : undefined,
+      groupSize,
+    };
+  }
   const sizes = {
     dtype: fc.constantFrom('float16', 'bfloat16'),
     n: fc.constantFrom(1, 15, 16, 40, 150),
@@ -47,21 +58,96 @@ export function skinnyProducts(device) {
     });
     for (const one of fc.sample(cases, { seed: 2, numRuns: 20 })) {
       const { dtype, isInt4, m, n, k, groupSize } = one;
-      const groups = [n, Math.ceil(k / groupSize)];
-      const weight = {
-        codes: isInt4
-          ? ft.randint(-(2 ** 31), 2 ** 31 - 1, [n, k / 8]).to(device)
-          : ints([n, k], 'float32').mul(1.75).to('float8_e4m3'),
-        scales: ints(groups, 'float32').mul(0.25),
-        zeros: isInt4 ? ft.randint(0, 16, groups).to('uint8').to(device) : undefined,
-        groupSize,
-      };
+      const weight = exactlyQuantised(n, k, isInt4, groupSize);
       const [x, bias] = [ints([m, k], dtype), one.hasBias ? ints([n], dtype) : undefined];
       assert.deepEqual(
         ft.quantizedLinear(x, weight, bias).toArray(),
         exact(x, ft.dequantize(weight), bias),
         JSON.stringify(one),
       );
+    }
+  });
+
+  it('is exact for one token, whatever the strips and the blocks', () => {
+    const cases = fc.record({
+      ...sizes,
+      n: fc.constantFrom(3, 41, 44, 2300),
+      weights: fc.constantFrom('int4', 'float8_e4m3'),
+      k: fc.constantFrom(128, 1152, 3072, 8192),
+    });
+    for (const one of fc.sample(cases, { seed: 3, numRuns: 16, unbiased: true })) {
+      const { dtype, n, k } = { ...one, k: one.n > 44 ? 128 : one.k };
+      const weight = exactlyQuantised(n, k, one.weights === 'int4', 128);
+      const [x, bias] = [ints([1, k], dtype), one.hasBias ? ints([n], dtype) : undefined];
+      assert.deepEqual(
+        ft.quantizedLinear(x, weight, bias).toArray(),
+        exact(x, ft.dequantize(weight), bias),
+        JSON.stringify(one),
+      );
+    }
+  });
+
+  it("takes one token's residual sum and norm, and still gives both", () => {
+    for (const [dtype, k, isInt4, size] of [
+      ['bfloat16', 64, false, 1],
+      ['float16', 4224, false, 1],
+      ['bfloat16', 8192, true, 1e25],
+      ['float16', 384, true, 1],
+      ['bfloat16', 8320, false, 1],
+    ]) {
+      const random = (...shape) => ft.randn(shape, { device }).to(dtype);
+      const [a, b, gain] = [random(1, k).mul(size), random(1, k), random(k)];
+      const weights = [40, 17].map((n) =>
+        isInt4 ? exactlyQuantised(n, k, true, 128) : random(n, k),
+      );
+      const product = isInt4 ? ft.quantizedLinear : ft.linear;
+      const layer = (sum) => {
+        const x = ft.rmsNorm(sum, undefined, { weight: gain, eps: 1e-5 });
+        return [sum, x, ...weights.map((weight) => product(x, weight))];
+      };
+      for (const fn of [() => layer(a), () => layer(a.add(b)), () => layer(a.add_(b))]) {
+        const compiled = ft.compile(fn);
+        for (let call = 0; call < 3; call++) {
+          const before = a.clone();
+          const [sum, x, ...outs] = compiled().map((out) => out.clone());
+          a.copy_(before);
+          const expected = fn();
+          assert.deepEqual(sum.toArray(), expected[0].toArray());
+          ft.assertClose(x, expected[1], { rtol: 2 ** -7, atol: 0 });
+          outs.forEach((out, i) =>
+            assert.deepEqual(out.toArray(), product(x, weights[i]).toArray()),
+          );
+        }
+        assert.match(ft.explain(fn)().kernelsPerGraph[0].join(), /rmsNorm(\+\w*[lL]inear){2}$/);
+      }
+    }
+  });
+
+  it("takes one token's SwiGLU", () => {
+    for (const [dtype, n, k, format] of [
+      ['bfloat16', 40, 96, undefined],
+      ['float16', 1000, 1088, undefined],
+      ['bfloat16', 56, 3072, 'int4'],
+      ['bfloat16', 8, 8192, 'float8'],
+      ['float16', 2304, 128, 'float8'],
+    ]) {
+      // Of a norm that gives 1 or -1, the products are exact.
+      const a = ft.randint(0, 2, [1, k]).mul(2).sub(1).to(dtype).to(device);
+      const [gain, bias] = [ft.full([k], 2 ** -5, { dtype, device }), ints([n], dtype)];
+      const weights = [0, 1].map(() =>
+        format ? exactlyQuantised(n, k, format === 'int4', 128) : ints([n, k], dtype),
+      );
+      const product = format ? ft.quantizedLinear : ft.linear;
+      const mlp = () => {
+        const x = ft.rmsNorm(a, undefined, { weight: gain, eps: 0 });
+        const [gate, up] = [product(x, weights[0], bias), product(x, weights[1])];
+        const activated = ft.silu(gate);
+        return [gate, up, activated, activated.mul(up)];
+      };
+      const valuesOf = (fn) => fn().map((out) => out.toArray());
+      const [compiled, expected] = [ft.compile(mlp), valuesOf(mlp)];
+      for (let call = 0; call < 3; call++) assert.deepEqual(valuesOf(compiled), expected);
+      assert.equal(ft.explain(mlp)().kernelsPerGraph[0].length, 1);
     }
   });
 

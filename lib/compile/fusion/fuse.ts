@@ -2,10 +2,12 @@
 import { modulesOf, targetOf } from '../../backend/code';
 import type { Device } from '../../backend/device';
 import { FlashtraceError, warnOnce } from '../../backend/errors';
+import { bundled } from '../../ir/bundle';
 import { withEpilogues } from '../passes/epilogues';
 import { withoutJoins } from '../passes/joins';
 import { withRecomputation } from '../passes/recompute';
-import type { StorageTest, Task } from '../passes/task';
+import { withSkinnyRuns } from '../passes/skinny';
+import { joinedTask, type StorageTest, type Task } from '../passes/task';
 import type { Temporaries } from '../passes/temporaries';
 import { FusedKernel } from './kernel';
 import { schedule, wantedOutside } from './schedule';
@@ -17,9 +19,8 @@ export function planFusion(
   isLocal: StorageTest,
   specialised: boolean,
 ): (Task | FusedKernel)[] {
-  const units = schedule(
-    withEpilogues(withRecomputation(withoutJoins(tasks, isLocal), temporaries, isLocal), isLocal),
-  );
+  const recomputed = withRecomputation(withoutJoins(tasks, isLocal), temporaries, isLocal);
+  const units = schedule(withSkinnyRuns(withEpilogues(recomputed, isLocal)));
   const isWanted = wantedOutside(units, isLocal);
   return units.map(({ tasks, group }) =>
     tasks.length > 1 && group ? new FusedKernel(group, isWanted, specialised) : tasks[0],
@@ -43,9 +44,9 @@ export function fused(
     const sources = kernels.map(({ source }) => source);
     const modules = modulesOf(sources, targetOf(device));
     let next = 0;
-    return plan.map((item) =>
-      item instanceof FusedKernel ? item.task(modules[next++], device, temporaries) : item,
-    );
+    const ready = (item: Task | FusedKernel): Task =>
+      item instanceof FusedKernel ? item.task(modules[next++], device, temporaries) : item;
+    return bundled(plan.map(ready), joinedTask);
   } catch (error) {
     if (!(error instanceof FlashtraceError) || error.code !== 'MISSING_LIBRARY') throw error;
     withoutCompiler.add(device);

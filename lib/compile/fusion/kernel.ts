@@ -7,10 +7,10 @@ import type { Launch } from '../../backend/kernels/launch';
 import { Storage } from '../../backend/storage';
 import { BYTES, type View } from '../../backend/view';
 import { ENTRIES, RowKernel } from '../../ir/emit-rows';
+import { geometryOf } from '../../ir/geometry';
 import { taskOf, type StorageTest, type Task } from '../passes/task';
 import type { Temporaries } from '../passes/temporaries';
 import { compose } from './compose';
-import { geometryOf } from './geometry';
 import type { Group } from './group';
 
 export class FusedKernel {

@@ -3,12 +3,12 @@ import { viewsOf, type Kernel, type Launch } from '../../backend/kernels/launch'
 import { FLOAT8, viewOf, type Shape, type View } from '../../backend/view';
 import { isFloating } from '../../core/dtype';
 import { broadcastView, countOf, denseStrides } from '../../core/shape';
+import { MAX_COLUMNS } from '../../ir/geometry';
 import { isElementwise, type ElementwiseLaunch } from '../../ir/launch';
 import { alongRow, dropped, inverseRootMeanSquare, multiplyAdd } from '../../ir/rows';
 import { apply, float, int, type Scalar } from '../../ir/trace';
 import { isView } from '../graph/node';
 import type { Task } from '../passes/task';
-import { MAX_COLUMNS } from './geometry';
 
 /** A sum that a second kernel finishes: of each column, or of everything. */
 export interface Sum {

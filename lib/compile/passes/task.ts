@@ -36,6 +36,16 @@ export function taskOf(
   return { name, device, launches, writes, uses: viewsOf(launches).map(({ storage }) => storage) };
 }
 
+/** Several tasks as one, by default with their own launches. */
+export function joinedTask(
+  tasks: readonly Task[],
+  launches = tasks.flatMap((t) => t.launches),
+): Task {
+  const [name, writes] = [tasks.map((t) => t.name).join('+'), tasks.flatMap((t) => t.writes)];
+  const unrepeatable = tasks.some((t) => t.unrepeatable);
+  return { ...taskOf(name, tasks[0].device, launches, writes), unrepeatable };
+}
+
 /** Each copy of a join is a task of its own, which may fuse with what feeds it. */
 export function lower(node: GraphNode): Task[] {
   const { op, args, out, device, uses, writes } = node;

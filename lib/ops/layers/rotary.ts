@@ -5,6 +5,9 @@ import { register } from '../../core/dispatch/dispatch';
 import { temporaries } from '../../core/scope';
 import { broadcastsTo, broadcastView } from '../../core/shape';
 import type { Tensor } from '../../core/tensor';
+import { described } from '../../ir/bundle';
+import type { Expression } from '../../ir/expr';
+import { load, select, store, trace } from '../../ir/trace';
 import { dense, denseFloats } from '../layout/copies';
 import { broadcasting, numbered } from '../sharding/labels';
 import { byDims } from '../sharding/rules';
@@ -37,6 +40,24 @@ function halvesOf(x: Tensor, pairs: number, interleaved: boolean): Tensor[] {
 function expectHeads(x: Tensor, layout: Layout): void {
   const fits = floatOperand('rotary', 'x', x).ndim === layout.length;
   expectLayout('rotary', 'x', x, fits, `of rank ${layout.length}, for layout '${layout}'`);
+}
+
+/** What the kernel computes, for the compiler to join with its neighbours. */
+function expressionOf(tensors: readonly View[], interleaved: boolean, back: boolean): Expression {
+  const [x, cos, sin, out] = tensors;
+  const pairs = cos.shape[3];
+  return trace(x.shape, (at) => {
+    const dim = at[3];
+    const pair = interleaved ? dim.truncDiv(2) : select(dim.lt(pairs), dim, dim.sub(pairs));
+    const isSecond = interleaved ? dim.ne(pair.mul(2)) : dim.ge(pairs);
+    const gap = interleaved ? 1 : pairs;
+    const [own, other] = [dim, dim.add(select(isSecond, -gap, gap))].map((place) =>
+      load(x, at.with(3, place)),
+    );
+    const [c, s] = [cos, sin].map((table) => load(table, at.with(3, pair)));
+    const sign = select(isSecond, back ? -1 : 1, back ? 1 : -1);
+    store(out, at, select(dim.lt(2 * pairs), own.mul(c).add(other.mul(s.mul(sign))), own));
+  });
 }
 
 /** `cos` and `sin` have a row for each token. */
@@ -81,7 +102,7 @@ const rotaryOp = register({
     };
     const batched = (view: View): View =>
       broadcastView(view, layout === 'thd' ? [1, ...view.shape] : view.shape);
-    return {
+    const launch = {
       kernel: 'Rotary',
       x: batched(x),
       cos: batched(overHeads(cos)),
@@ -89,7 +110,8 @@ const rotaryOp = register({
       out: batched(out),
       interleaved,
       backwards,
-    };
+    } as const;
+    return described(launch, (tensors) => expressionOf(tensors, interleaved, backwards));
   },
   saves: (needs) => [needs.x && 'cos', needs.x && 'sin', (needs.cos || needs.sin) && 'x'],
   backward(

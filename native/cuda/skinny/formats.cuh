@@ -1,8 +1,9 @@
 // How each kind of weight becomes an operand of mma.sync.
 //
 // A lane reads a chunk of 16 bytes, which has `kUnits` units of eight columns. `unit` gives one as
-// four pairs of T, without its scale. The columns may come in any order, since a product only sums
-// over them, and `arranged` puts a unit of x in that order.
+// four pairs of T, without its scale and divided by `kGain`. The columns may come in any order,
+// since a product only sums over them, and `arranged` puts a unit of x in that order. `offset_of`
+// turns a zero point into what `unit` adds.
 #pragma once
 
 #include "cuda/mma/half.cuh"
@@ -27,13 +28,6 @@ FT_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
   return result;
 }
 
-// (bits & mask) | others. With two constants, the compiler would take two instructions.
-FT_DEVICE uint32_t masked_or(uint32_t bits, uint32_t mask, uint32_t others) {
-  uint32_t result;
-  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(others));
-  return result;
-}
-
 // Each hex digit of `choices` picks a byte of a and b, or from 8 on fills a byte with that one's
 // sign.
 FT_DEVICE uint32_t permuted(uint32_t a, uint32_t b, uint32_t choices) {
@@ -50,9 +44,11 @@ struct Plain {
   using Element = T;
   static constexpr int kUnits = 1;
   static constexpr bool kScaled = false, kShifted = false;
+  static constexpr float kGain = 1.f;
 
+  static FT_DEVICE uint32_t offset_of(uint32_t) { return 0; }
   static FT_DEVICE Words unit(const Words& chunk, int, uint32_t) { return chunk; }
-  static FT_DEVICE Words arranged(const Words& x) { return x; }
+  static FT_DEVICE Words arranged(Words x) { return x; }
 };
 
 // The pairs are columns i and i + 4.
@@ -61,21 +57,28 @@ struct Int4 {
   using Element = T;
   static constexpr int kUnits = 4;
   static constexpr bool kScaled = true, kShifted = true;
+  static constexpr float kGain = kIsFloat16<T> ? 512.f : 64.f;
 
-  static FT_DEVICE Words unit(const Words& chunk, int index, uint32_t zero) {
-    // The lowest bits of 1024 in float16, and of 128 in bfloat16, count as units.
-    constexpr uint32_t kBase = kIsFloat16<T> ? 0x6400 : 0x4300;
-    constexpr uint32_t kOne = kIsFloat16<T> ? 0x3C00 : 0x3F80;
-    const uint32_t shift = twice(0x8000 | kBase | (zero & 15));
+  // The lowest byte of a T counts its smallest subnormal, so neither of its codes needs a shift.
+  // These multiply the low code and the high: T's largest power of two, and a sixteenth of that.
+  static constexpr uint32_t kLow = kIsFloat16<T> ? 0x7800 : 0x7F00;
+  static constexpr uint32_t kHigh = kIsFloat16<T> ? 0x6800 : 0x7D00;
+
+  static FT_DEVICE uint32_t offset_of(uint32_t zero) {
+    return multiply_add_pairs<T>(twice(zero & 15), twice(0x8000 | kLow), 0);
+  }
+
+  static FT_DEVICE Words unit(const Words& chunk, int index, uint32_t offset) {
     Words pairs;
-    portable::unrolled<4>([&](int i) {
-      const uint32_t biased = masked_or(chunk[index] >> 4 * i, twice(15), twice(kBase));
-      pairs[i] = multiply_add_pairs<T>(biased, twice(kOne), shift);
+    portable::unrolled<2>([&](int i) {
+      const uint32_t bytes = chunk[index] >> 8 * i;
+      pairs[2 * i] = multiply_add_pairs<T>(bytes & twice(0x0F), twice(kLow), offset);
+      pairs[2 * i + 1] = multiply_add_pairs<T>(bytes & twice(0xF0), twice(kHigh), offset);
     });
     return pairs;
   }
 
-  static FT_DEVICE Words arranged(const Words& x) {
+  static FT_DEVICE Words arranged(Words x) {
     return {{low_halves(x[0], x[2]), high_halves(x[0], x[2]), low_halves(x[1], x[3]),
              high_halves(x[1], x[3])}};
   }
@@ -86,22 +89,25 @@ struct E4m3 {
   using Element = T;
   static constexpr int kUnits = 2;
   static constexpr bool kScaled = true, kShifted = false;
+  static constexpr float kGain = 1.f;
+
+  static FT_DEVICE uint32_t offset_of(uint32_t) { return 0; }
 
   static FT_DEVICE Words unit(const Words& chunk, int index, uint32_t) {
     // With its exponent in T's lowest exponent bits, a code is its value over 2^8, or over 2^120.
     constexpr int kShift = kIsFloat16<T> ? 7 : 4;
-    constexpr uint32_t kGain = kIsFloat16<T> ? 0x5C00 : 0x7B80;
+    constexpr uint32_t kFactor = kIsFloat16<T> ? 0x5C00 : 0x7B80;
     Words pairs;
     portable::unrolled<4>([&](int i) {
       const uint32_t extended = permuted(chunk[2 * index + i / 2], 0, i % 2 ? 0xB3A2 : 0x9180);
       const uint32_t small = extended << kShift & twice(0x8000 | 0x7F << kShift);
-      pairs[i] = multiply_add_pairs<T>(small, twice(kGain), 0);
+      pairs[i] = multiply_add_pairs<T>(small, twice(kFactor), 0);
     });
     if (index == 0 && has_nan(chunk)) pairs[0] = ~0u;  // One is enough for a sum.
     return pairs;
   }
 
-  static FT_DEVICE Words arranged(const Words& x) { return x; }
+  static FT_DEVICE Words arranged(Words x) { return x; }
 
  private:
   // Only NaN's code carries into its byte's top bit.
@@ -111,5 +117,16 @@ struct E4m3 {
     return carries & 0x80808080u;
   }
 };
+
+// Adds the products of one unit of two rows of A, for each quad, with B's.
+template <class T>
+FT_DEVICE void add_unit(float (&sums)[2][2], const Words& top, const Words& bottom,
+                        const Words& b) {
+  portable::unrolled<2>([&](int i) {
+    mma::multiply_add_16x8x16<T>(sums[0], sums[1],
+                                 {{top[2 * i], top[2 * i + 1]}, {bottom[2 * i], bottom[2 * i + 1]}},
+                                 {b[2 * i], b[2 * i + 1]});
+  });
+}
 
 }  // namespace ft::skinny

@@ -49,12 +49,20 @@ template <class T>
 T __shfl_sync(uint32_t, T value, int source, int width = emulator::kLanes) {
   return emulator::from_lane(value, emulator::lane() / width * width + source % width);
 }
+inline uint32_t __reduce_max_sync(uint32_t, uint32_t value) {
+  for (int lanes = 1; lanes < emulator::kLanes; lanes *= 2)
+    value = std::max(value, __shfl_xor_sync(~0u, value, lanes));
+  return value;
+}
 inline uint32_t __ballot_sync(uint32_t, bool holds) { return emulator::ballot(holds); }
 inline void __syncwarp() { emulator::ballot(true); }
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 
 inline size_t __cvta_generic_to_shared(const void* pointer) {
   return static_cast<const char*>(pointer) - emulator::dynamic_shared();
+}
+inline void* __cvta_shared_to_generic(size_t address) {
+  return emulator::dynamic_shared() + address;
 }
 inline float* __cvta_generic_to_global(float* pointer) { return pointer; }
 #endif

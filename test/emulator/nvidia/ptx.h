@@ -17,11 +17,6 @@ inline void createpolicy(const char*, uint64_t& policy) { policy = 0; }
 
 inline void prefetch(const char*, const void*) {}
 
-// Its one use is (a & b) | c.
-inline void lop3(const char*, uint32_t& result, uint32_t a, uint32_t b, uint32_t c) {
-  result = (a & b) | c;
-}
-
 inline void prmt(const char*, uint32_t& result, uint32_t a, uint32_t b, uint32_t choices) {
   result = 0;
   for (int i = 0; i < 4; ++i, choices >>= 4) {
@@ -30,7 +25,7 @@ inline void prmt(const char*, uint32_t& result, uint32_t a, uint32_t b, uint32_t
   }
 }
 
-// Of pairs of float16 or bfloat16. The kernels use it only where the result is exact.
+// Of pairs of float16 or bfloat16.
 inline void fma(const char* text, uint32_t& result, uint32_t a, uint32_t b, uint32_t c) {
   const bool bf16 = std::strstr(text, ".bf16");
   result = 0;
@@ -40,17 +35,21 @@ inline void fma(const char* text, uint32_t& result, uint32_t a, uint32_t b, uint
                   : float(bits_as<_Float16>(uint16_t(pair >> shift)));
     };
     const float exact = fmaf(half(a), half(b), half(c));
-    result |= (bf16 ? bits_as<uint32_t>(exact) >> 16 : bits_as<uint16_t>(_Float16(exact))) << shift;
+    const uint32_t bits = bits_as<uint32_t>(exact), nearest = bits + 0x7fff + (bits >> 16 & 1);
+    result |= (bf16 ? nearest >> 16 : bits_as<uint16_t>(_Float16(exact))) << shift;
   }
 }
 
 // cp.async. Its destination holds NaN until it is awaited, so a missing wait shows.
-inline void cp(const char*, uint32_t address, const void* from, int bytes, uint64_t = 0) {
+inline void cp(const char* text, uint32_t address, const void* from, int bytes, uint64_t = 0) {
   char* const to = dynamic_shared() + address;
-  if (address % 16 || (bytes && reinterpret_cast<uintptr_t>(from) % 16))
+  const size_t size = std::strstr(text, ", 4, ") ? 4 : 16;
+  if (address % size || (bytes && reinterpret_cast<uintptr_t>(from) % size))
     fail("cp.async was given a misaligned address");
-  std::memset(to, 0xff, 16);
-  copies_in_flight().back().push_back({to, from, size_t(bytes)});
+  // Like compute-sanitizer, this counts all of a partial copy's source as read.
+  if (bytes) std::memcpy(to, from, size);
+  std::memset(to, 0xff, size);
+  copies_in_flight().back().push_back({to, from, size_t(bytes), size});
 }
 
 // cp.async.commit_group
@@ -60,8 +59,8 @@ inline void cp(const char*) { copies_in_flight().emplace_back(); }
 inline void cp(const char*, size_t pending) {
   for (auto& groups = copies_in_flight(); groups.size() > pending + 1;
        groups.erase(groups.begin())) {
-    for (const auto& [to, from, bytes] : groups.front()) {
-      std::memset(to, 0, 16);
+    for (const auto& [to, from, bytes, size] : groups.front()) {
+      std::memset(to, 0, size);
       std::memcpy(to, from, bytes);
     }
   }

@@ -1,6 +1,6 @@
 // How a fused kernel's threads cover its [rows, columns].
-import { backendOf, runtimeOf, type Device } from '../../backend/device';
-import { LANES, MAX_THREADS } from '../../ir/emit-rows';
+import { backendOf, runtimeOf, type Device } from '../backend/device';
+import { LANES, MAX_THREADS } from './emit-rows';
 
 /** The longest row that can be reduced along, since it must fit one block's registers. */
 export const MAX_COLUMNS = LANES * MAX_THREADS;
