@@ -30,6 +30,7 @@ export { sampleLogits, type SamplingOptions } from './ops/random/sampling';
 
 export * from './recompute';
 export * from './compile';
+export * from './replay';
 
 export * from './attention';
 
@@ -41,7 +42,7 @@ export * from './profiler';
 export * from './info';
 
 export type { Mesh, PartitionSpec } from './backend/world/mesh';
-export { mixExperts, type Expert, type Routing } from './distributed/experts';
+export { mixExperts, type Expert, type MixOptions, type Routing } from './distributed/experts';
 export { markSharding } from './distributed/sharding';
 export { mesh, setGlobalMesh } from './ops/sharding/marks';
 

@@ -19,6 +19,9 @@ export interface PendingOps {
 
 let serials = 0;
 
+/** That of the next storage to be made. */
+export const nextSerial = (): number => serials + 1;
+
 /** See lib/core/autograd/recomputation.ts. */
 export const recomputations = { current: 0, count: 0 };
 

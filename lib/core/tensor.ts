@@ -17,6 +17,9 @@ const OPERATORS =
 /** `array[tensor]` converts to a string just as printing does. lib/conditions tells them apart. */
 export const stringConversion: { check?: (site: Site) => void } = {};
 
+/** How many times a tensor has been given other memory. */
+export const moves = { count: 0 };
+
 /** One output of a recorded op. autograd/history.ts adds the op's `node`. */
 export interface Origin {
   readonly index: number;
@@ -99,6 +102,7 @@ export class Tensor {
     this.sharding = view.sharding;
     this.historyVersion = storage.historyVersion;
     storage.hasLeaf ||= this.isLeaf;
+    if (previous) moves.count += 1;
     previous?.release();
   }
 

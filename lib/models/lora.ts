@@ -5,6 +5,7 @@ import { expect, kind, KINDS, listOf, readOptions, show, wholeNumber } from './c
 import { PretrainedModel } from './model';
 import { expectNotQuantized } from './quantized/layer';
 import { projectionsOf, slotsOf, type Projection, type Slot } from './slots';
+import { asOwn } from './snapshot';
 
 export interface LoraOptions {
   /** 16 by default. */
@@ -48,6 +49,7 @@ export class Adapted extends ft.nn.Module {
     this.lora_A = new ft.nn.Linear(base.inFeatures, settings.rank, { bias: false, device });
     this.lora_B = new ft.nn.Linear(settings.rank, base.outFeatures, { bias: false, device });
     ft.nn.init.zeros_(this.lora_B.weight);
+    asOwn(this);
   }
 
   get base(): Projection {

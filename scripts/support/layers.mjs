@@ -10,7 +10,7 @@ const ENTRY = 'index';
 
 /** A layer imports only from itself and from those before it. */
 const LAYERS = [
-  ...['backend', 'core', 'conditions', 'ir', 'ops', 'memory', 'compile', 'recompute'],
+  ...['backend', 'core', 'conditions', 'ir', 'ops', 'memory', 'compile', 'replay', 'recompute'],
   ...['attention', 'nn', 'optim', 'distributed', 'io', 'custom', 'opcheck', 'profiler', 'info'],
   ...[ENTRY, 'models', 'serve', 'cli'],
 ];

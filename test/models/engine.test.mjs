@@ -35,7 +35,7 @@ onEachDevice('Engine', (device) => {
       ),
       { device },
     );
-    model.run = (_ids, { positions, logitsAt }) => table.at(positions.flatten().at(logitsAt));
+    model.run = (_ids, { positions, logitsAt }) => table.at(logitsAt ? positions.flatten().at(logitsAt) : positions);
   }
 
   it("gives the model's own log-probabilities, without dropout and whatever the sampling", async () => {
@@ -205,6 +205,16 @@ onEachDevice('Engine', (device) => {
     await answer;
     assert.ok(turns > 20, `${turns} turns`);
   });
+
+  if (device === 'cpu')
+    it('reads nothing to the host in the steps of a mixture, which would hold the event loop', async () => {
+      for (const name of ['mixtral', 'qwen3-moe', 'gpt-oss', 'deepseek-v3']) {
+        const mixture = await load(name);
+        mixture.run = ft.compile(mixture.run.bind(mixture), { fullgraph: true });
+        const options = { maxNewTokens: 3, stopTokens: [] };
+        assert.equal((await new Engine(mixture).generate(PROMPT, options)).tokens.length, 3);
+      }
+    });
 
   it('lets the event loop turn while it embeds for several callers', async () => {
     const encoder = await load('modernbert');

@@ -49,8 +49,7 @@ onEachDevice("an engine's sampling", (device) => {
   it('fails only the request whose logits are not finite', async () => {
     const model = await load();
     const run = model.run.bind(model);
-    model.run = (ids, pass) =>
-      run(ids, pass).maskedFill(ids.flatten().at(pass.logitsAt).eq(7).unsqueeze(1), NaN);
+    model.run = (ids, pass) => run(ids, pass).maskedFill(ids.eq(7).unsqueeze(-1), NaN);
     const engine = new Engine(model);
     const options = { maxNewTokens: 1, topP: 0.5, topK: 5, frequencyPenalty: 1 };
     const results = await Promise.allSettled(

@@ -49,6 +49,7 @@ export class Graph {
   readonly structure: string;
   /** The op after which the head can run. */
   readonly headEnd: RecordedOp | undefined;
+  isDisposed = false;
   /** The slots that a run binds, and the graph's part of each. */
   private readonly bound: { slot: number; start: number; end: number }[] = [];
   private readonly numbers: NumberInputs;
@@ -115,6 +116,7 @@ export class Graph {
   }
 
   dispose(): void {
+    this.isDisposed = true;
     this.executable.dispose();
   }
 }

@@ -28,6 +28,9 @@ export interface Divergence {
   readonly found: Pick<Entry, 'node' | 'line'> | undefined;
 }
 
+/** A graph, and what it ran on. */
+export type Run = readonly [Graph, Bindings, readonly Constants[]];
+
 /** The compiled function that a tracer works for. */
 export interface TracerOwner {
   readonly recordings: Recordings;
@@ -37,8 +40,8 @@ export interface TracerOwner {
   /** Whether a break is allowed even within a function that has `fullgraph`. */
   readonly alwaysBreaks?: boolean;
   build(graphs: Graphs, outputs: readonly number[], numbers: readonly Constants[]): Graph;
-  ran?(work: Pick<Executable, 'nodes' | 'kernels'>, milliseconds: number): void;
-  broke?(what: string): void;
+  ran?: (work: Pick<Executable, 'nodes' | 'kernels'>, milliseconds: number, run?: Run) => void;
+  broke?: (what: string) => void;
 }
 
 /** The scope that holds a body's handles. A backward pass has none, since it frees all that it makes. */
@@ -262,7 +265,7 @@ export class Tracer implements CoreTracer {
         owner.early?.note(graph, started);
         // An empty output that no kernel writes has had no memory yet.
         for (const output of outputs) output.allocate();
-        owner.ran?.(graph.executable, performance.now() - start);
+        owner.ran?.(graph.executable, performance.now() - start, [graph, bindings, numbers]);
       } catch (error) {
         const fake = failureAt(userLine(captureSite()));
         for (const output of outputs) output.fake = fake;

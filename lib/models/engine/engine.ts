@@ -121,7 +121,7 @@ export class Engine {
   /** Fails the open requests, and frees the cache. A later request makes it again. */
   dispose(): void {
     this.#scheduler?.fail(new ft.FlashtraceError('DISPOSED', 'the engine was disposed of'));
-    this.#scheduler?.runner.dispose();
+    this.#scheduler?.dispose();
     this.#grammars?.dispose();
   }
 

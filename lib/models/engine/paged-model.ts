@@ -3,8 +3,10 @@
 import * as ft from '../..';
 import { windowOf, type Attend } from '../blocks/attention';
 import type { CausalModel } from '../blocks/decoder';
+import { Snapshot } from '../snapshot';
+import { Replayed } from './replayed';
 import { withUnread } from './runner';
-import { rowOf, tableOf, upload, vectorOf, type HostArray } from './upload';
+import { Packed, rowOf, tableOf, vectorOf, type HostArray } from './upload';
 
 /** A sequence's tokens that one step computes. */
 export interface Chunk {
@@ -66,10 +68,11 @@ function arraysOf(
 export class PagedModel {
   /** Each layer's keys and values, as `[pages, pageSize, kvHeads, dim]` and as one row of slots. */
   readonly #pool: { pages: ft.Tensor; slots: ft.Tensor }[][];
-  /** The last step's tokens, at an address that a CUDA graph can keep. */
-  readonly #unread: ft.Tensor;
-  readonly #decode: (inputs: Inputs) => ft.Tensor;
-  readonly #pads: boolean;
+  /** Undefined for a model that is not compiled. */
+  readonly #compiled: ((inputs: Inputs, drawn: ft.Tensor) => ft.Tensor) | undefined;
+  readonly #replayed: Replayed<keyof Inputs, [drawn: ft.Tensor]>;
+  /** The model as the last decoding step found it. */
+  #snapshot: Snapshot | undefined;
   /** A row that stands for no sequence. It writes to a page past the others. */
   readonly #padding: Chunk;
 
@@ -77,7 +80,6 @@ export class PagedModel {
     private readonly model: CausalModel,
     pageCount: number,
     private readonly pageSize: number,
-    maxBatchSize: number,
   ) {
     const { device, dtype } = model;
     const { layers, kvHeads, headDim, valueDim = headDim } = model.cacheShape;
@@ -87,11 +89,11 @@ export class PagedModel {
         return { pages, slots: pages.view([1, -1, kvHeads, dim]) };
       }),
     );
-    this.#unread = ft.zeros([Math.min(maxBatchSize, pageCount)], { dtype: 'int32', device });
     for (const tensor of this.#tensors()) ft.keep(tensor);
-    const forward = (inputs: Inputs): ft.Tensor => this.#forward(inputs);
-    this.#decode = model.compiled(forward);
-    this.#pads = device !== 'cpu' && this.#decode !== forward;
+    const forward = (inputs: Inputs, drawn: ft.Tensor): ft.Tensor => this.#forward(inputs, drawn);
+    const compiled = model.compiled(forward);
+    this.#compiled = compiled === forward ? undefined : compiled;
+    this.#replayed = new Replayed(compiled);
     this.#padding = { pages: [pageCount], start: 0, ids: [0], length: 1 };
   }
 
@@ -102,32 +104,41 @@ export class PagedModel {
   }
 
   /**
-   * Float32 logits for each chunk that ends its sequence. A step with prompts has a new shape each
-   * time, and enough work to hide its launches, so only the others are compiled.
+   * Float32 logits for each chunk that ends its sequence, and perhaps more rows. A step with prompts has
+   * a new shape each time, and enough work to hide its launches, so only the others are compiled.
    */
-  logits(decoded: readonly Chunk[], prompts: readonly Chunk[], unread?: ft.Tensor): ft.Tensor {
-    if (unread) this.#unread.narrow(0, 0, unread.shape[0]).copy_(unread.to(this.#unread.device));
-    const inputsOf = (rows: readonly Chunk[]): Inputs =>
-      upload(arraysOf(rows, prompts, this.pageSize), this.#unread.device);
-    if (prompts.length > 0) return this.#forward(inputsOf(decoded));
-    const length = this.#pads ? paddedRows(decoded.length) : decoded.length;
-    const rows = Array.from({ length }, (_, i) => decoded.at(i) ?? this.#padding);
-    return this.#decode(inputsOf(rows)).narrow(0, 0, decoded.length);
+  logits(decoded: readonly Chunk[], prompts: readonly Chunk[], drawn: ft.Tensor): ft.Tensor {
+    const { device } = drawn;
+    const inputsOf = (rows: readonly Chunk[]): Packed<keyof Inputs> =>
+      new Packed(arraysOf(rows, prompts, this.pageSize), device);
+    if (prompts.length > 0 || !this.#compiled)
+      return this.#forward(inputsOf(decoded).views(), drawn);
+    if (!this.#snapshot?.isCurrent) {
+      this.#replayed.forget();
+      this.#snapshot = new Snapshot(this.model);
+    }
+    const length = device === 'cpu' ? decoded.length : paddedRows(decoded.length);
+    const inputs = inputsOf(Array.from({ length }, (_, i) => decoded.at(i) ?? this.#padding));
+    return this.#snapshot.isOwn
+      ? this.#replayed.run(inputs, drawn)
+      : this.#compiled(inputs.views(), drawn);
   }
 
   dispose(): void {
+    this.#replayed.forget();
     for (const tensor of this.#tensors()) tensor.dispose();
   }
 
   #tensors(): ft.Tensor[] {
-    return [this.#unread, ...this.#pool.flat().flatMap(({ pages, slots }) => [pages, slots])];
+    return this.#pool.flat().flatMap(({ pages, slots }) => [pages, slots]);
   }
 
-  #forward(inputs: Inputs): ft.Tensor {
-    const { ids, positions, lengths, logitsAt } = inputs;
+  #forward(inputs: Inputs, drawn: ft.Tensor): ft.Tensor {
+    const { ids, positions, lengths } = inputs;
+    const logitsAt = inputs.logitsAt.numel() < ids.numel() ? inputs.logitsAt : undefined;
     return ft.scope(() => {
       const pass = { positions, lengths, logitsAt, attention: this.#attention(inputs) };
-      return this.model.run(withUnread(ids, this.#unread), pass).to('float32');
+      return this.model.run(withUnread(ids, drawn), pass).flatten(0, -2).to('float32');
     });
   }
 

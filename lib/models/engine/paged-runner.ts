@@ -10,6 +10,7 @@ import {
   type Result,
   type Runner,
   type Sequence,
+  type Unread,
 } from './runner';
 
 export interface CacheOptions {
@@ -55,7 +56,7 @@ export class PagedRunner implements Runner {
 
   constructor(
     private readonly model: CausalModel,
-    private readonly maxBatchSize: number,
+    maxBatchSize: number,
     options: CacheOptions,
   ) {
     const { cacheTokens, pageSize = 16, sharePrefixes = true } = options;
@@ -81,17 +82,15 @@ export class PagedRunner implements Runner {
    * Prompts run in chunks, beside the sequences that lack one token. The oldest get pages first. They
    * take those of the newest, which are computed again later.
    */
-  step<S extends Sequence>({ sequences, paused, unread }: Batch<S>): Result<S> | undefined {
+  step<S extends Sequence>({ sequences, paused, unread, drawn }: Batch<S>): Result<S> | undefined {
     if (this.#paged?.isCurrent === false) this.dispose();
-    this.#paged ??= new PagedModel(
-      this.model,
-      this.#pages.count,
-      this.#pageSize,
-      this.maxBatchSize,
-    );
+    this.#paged ??= new PagedModel(this.model, this.#pages.count, this.#pageSize);
     if (sequences.some((sequence) => !this.#held.has(sequence))) this.#checkWeights();
     const [decoded, prompts]: (Chunk & { sequence: S })[][] = [[], []];
-    let budget = this.#prefillTokens;
+    let budget = this.#promptBudget(
+      sequences.filter((s) => !paused.has(s)),
+      unread,
+    );
     for (let i = 0, end = sequences.length; i < end; i++) {
       const sequence = sequences[i];
       if (paused.has(sequence)) continue;
@@ -116,9 +115,9 @@ export class PagedRunner implements Runner {
       this.#publish(sequence, held);
     }
     if (decoded.length + prompts.length === 0) return undefined;
-    const logits = this.#paged.logits(decoded, prompts, unread?.tokens);
+    const logits = this.#paged.logits(decoded, prompts, drawn);
     const ended = [...decoded, ...prompts].filter(endsSequence).map(({ sequence }) => sequence);
-    return { sequences: ended, logits, isLong: prompts.length > 0 };
+    return { sequences: ended, logits };
   }
 
   release(sequence: Sequence): void {
@@ -131,6 +130,14 @@ export class PagedRunner implements Runner {
     this.#paged = undefined;
     for (const sequence of this.#held.keys()) this.release(sequence);
     this.#pages.forgetPrefixes();
+  }
+
+  /** The decoded tokens take up to half of it, so that full steps fill the products' tiles alike. */
+  #promptBudget(running: readonly Sequence[], unread?: Unread): number {
+    const decoded = running.filter(
+      (sequence) => this.#held.get(sequence)?.computed === lengthOf(sequence, unread) - 1,
+    );
+    return this.#prefillTokens - Math.min(decoded.length, this.#prefillTokens >> 1);
   }
 
   /** Open sequences go on from their own pages after the weights change, and no new one gets those. */

@@ -1,18 +1,21 @@
 // What changes float32 scores `[rows, vocabulary]` before a draw. Settings are `[rows, 1]`. A row whose
 // setting is off passes through unchanged, so no row depends on another.
 import * as ft from '../..';
+import { withUnread } from './runner';
 
+/** `by` has each row's `tokens`, the `last` as `lastTokenOf` gives it, their counts, and the penalties. */
 export function penalise(
   scores: ft.Tensor,
-  history: Record<'tokens' | 'last' | 'promptLengths' | 'lengths', ft.Tensor>,
-  by: Record<'repetition' | 'presence' | 'frequency', ft.Tensor>,
+  by: Record<string, ft.Tensor>,
+  drawn: ft.Tensor,
 ): ft.Tensor {
-  const places = ft.arange(history.tokens.shape[1], { device: scores.device });
-  const tokens = ft.where(places.eq(history.lengths.sub(1)), history.last, history.tokens);
+  const places = ft.arange(by.tokens.shape[1], { device: scores.device });
+  const last = withUnread(by.last.to('int32'), drawn);
+  const tokens = ft.where(places.eq(by.lengths.sub(1)), last, by.tokens.to('int32'));
   const count = (which: ft.Tensor): ft.Tensor =>
     ft.zerosLike(scores).scatterAdd(1, tokens, which.to('float32'));
-  const isToken = places.lt(history.lengths);
-  const answered = count(isToken.and(places.ge(history.promptLengths)));
+  const isToken = places.lt(by.lengths);
+  const answered = count(isToken.and(places.ge(by.promptLengths)));
   const lowered = ft.where(scores.gt(0), scores.div(by.repetition), scores.mul(by.repetition));
   return ft
     .where(count(isToken).gt(0), lowered, scores)

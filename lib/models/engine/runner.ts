@@ -9,26 +9,22 @@ export interface Sequence {
   cachedTokens: number;
 }
 
-/** The last step's tokens, which are still on the device. */
-export interface Unread {
-  /** int32 `[rows]`. */
-  readonly tokens: ft.Tensor;
-  readonly rows: ReadonlyMap<Sequence, number>;
-}
+/** The rows of the last step's tokens, which are still on the device. */
+export type Unread = ReadonlyMap<Sequence, number>;
 
 /** With the token that the host has yet to read. */
 export const lengthOf = (sequence: Sequence, unread?: Unread): number =>
-  sequence.tokens.length + (unread?.rows.has(sequence) ? 1 : 0);
+  sequence.tokens.length + (unread?.has(sequence) ? 1 : 0);
 
-/** Where only the device has it, the complement of its row among the unread tokens. */
+/** Where only the device has it, the complement of its row among the drawn tokens. */
 export function lastTokenOf(sequence: Sequence, unread?: Unread): number {
-  const row = unread?.rows.get(sequence);
+  const row = unread?.get(sequence);
   return row === undefined ? sequence.tokens[sequence.tokens.length - 1] : ~row;
 }
 
 /** Replaces such complements by their tokens. */
-export const withUnread = (ids: ft.Tensor, unread: ft.Tensor): ft.Tensor =>
-  ft.where(ids.lt(0), unread.at(ids.bitwiseNot().maximum(0)), ids);
+export const withUnread = (ids: ft.Tensor, drawn: ft.Tensor): ft.Tensor =>
+  ft.where(ids.lt(0), drawn.at(ids.bitwiseNot().maximum(0)), ids);
 
 export interface Batch<S> {
   /** Oldest first. */
@@ -36,14 +32,14 @@ export interface Batch<S> {
   /** Those of them that sit this step out, and keep their place. */
   readonly paused: ReadonlySet<S>;
   readonly unread?: Unread;
+  /** int32, with the last step's tokens first. It is the same tensor at each step. */
+  readonly drawn: ft.Tensor;
 }
 
-/** Float32 logits `[sequences, vocabulary]`, for each one's next token. */
+/** Float32 logits, with a row for each sequence's next token, and perhaps more that mean nothing. */
 export interface Result<S> {
   readonly sequences: readonly S[];
   readonly logits: ft.Tensor;
-  /** Set for a step of so many launches that the next one's would not fit the device's queue. */
-  readonly isLong?: boolean;
 }
 
 /** Runs a model on sequences, and keeps what it has computed of each. */

@@ -1,8 +1,9 @@
 // From a step's logits to its tokens, with each request's own settings and seed.
 import * as ft from '../..';
 import { constrain, penalise } from './penalties';
-import { lastTokenOf, lengthOf, withUnread, type Sequence, type Unread } from './runner';
-import { columnOf, tableOf, upload, type HostArray } from './upload';
+import { Replayed } from './replayed';
+import { lastTokenOf, lengthOf, type Sequence, type Unread } from './runner';
+import { columnOf, Packed, tableOf, type HostArray } from './upload';
 
 export interface Sampling {
   /** Divides the logits. 0 takes the likeliest token. */
@@ -38,13 +39,6 @@ export interface Row extends Sequence {
   readonly allowed?: Int32Array;
 }
 
-export interface Drawn {
-  /** int32 `[rows]`. */
-  readonly tokens: ft.Tensor;
-  /** For `readCandidates`. */
-  readonly summary: ft.Tensor;
-}
-
 /** Float32 holds it, and no higher temperature draws otherwise. */
 const HOTTEST = 1e30;
 
@@ -64,7 +58,7 @@ function summarise(logits: ft.Tensor, tokens: ft.Tensor, top: number): ft.Tensor
 }
 
 /** For each row, its token and then the likeliest ones. Log-probabilities are the model's own. */
-export async function readCandidates({ summary }: Drawn): Promise<Candidate[][]> {
+export async function readCandidates(summary: ft.Tensor): Promise<Candidate[][]> {
   const [, rows, count] = summary.shape;
   const values = await summary.data().finally(() => summary.dispose());
   return Array.from({ length: rows }, (_, row) =>
@@ -80,55 +74,96 @@ const compiled = <A extends unknown[]>(
   stage: (...args: A) => ft.Tensor,
 ): ((...args: A) => ft.Tensor) => ft.compile((...args: A) => ft.scope(() => stage(...args)));
 
+/** In float32, which holds every token and length, so that one transfer takes them all. */
+function arraysOf(rows: readonly Row[], unread?: Unread): Record<string, HostArray> {
+  const values = rows.flatMap((row) => {
+    const { temperature, topK, topP, minP } = row.sampling;
+    const uniform = row.uniformAt(lengthOf(row, unread));
+    return [Math.min(temperature, HOTTEST), topK, topP, minP, uniform];
+  });
+  const settings = { values, shape: [rows.length, 5] };
+  if (!rows.some(isPenalised)) return { settings };
+  const column = (pick: (row: Row) => number): HostArray => columnOf(rows.map(pick));
+  return {
+    settings,
+    // The last place is for a token that is still on the device.
+    tokens: tableOf(rows.map((row) => (isPenalised(row) ? row.tokens.concat(0) : []))),
+    last: column((row) => lastTokenOf(row, unread)),
+    promptLengths: column((row) => row.promptLength),
+    lengths: column((row) => lengthOf(row, unread)),
+    repetition: column(({ sampling }) => sampling.repetitionPenalty),
+    presence: column(({ sampling }) => sampling.presencePenalty),
+    frequency: column(({ sampling }) => sampling.frequencyPenalty),
+  };
+}
+
+/** A bit for each token that each row may draw. */
+function allowedBits(rows: readonly Row[], { shape, device }: ft.Tensor): ft.Tensor {
+  const words = Math.ceil(shape[1] / 32);
+  const bits = new Int32Array(rows.length * words).fill(-1);
+  rows.forEach(({ allowed = [] }, row) => bits.set(allowed, row * words));
+  return ft.tensor(bits, { shape: [rows.length, words], device });
+}
+
+/** Each count of rows that is replayed needs a trace, and with more the model's own pass hides the host. */
+const MOST_REPLAYED_ROWS = 16;
+
+/** Each length needs traces of its own. */
+const LEAST_DRAWN = 1024;
+
 /** A stage runs only if a row needs it. Each is compiled by itself, so their traces do not multiply. */
 export class Sampler {
   readonly #penalise = compiled(penalise);
   readonly #constrain = compiled(constrain);
+  readonly #replayed = new Replayed(compiled(this.#draw.bind(this)));
+  #drawn: ft.Tensor | undefined;
+  #lastLogits: ft.Tensor | undefined;
 
-  /** Queues the work, and waits for none of it. */
-  sample(logits: ft.Tensor, rows: readonly Row[], unread?: Unread): Drawn {
-    let scores = logits;
-    if (rows.some(isPenalised)) scores = this.#penalised(scores, rows, unread);
-    if (rows.some(({ allowed }) => allowed)) scores = this.#constrained(scores, rows);
-    const settings = rows.map((row) => {
-      const { topK, topP, minP } = row.sampling;
-      const temperature = Math.min(row.sampling.temperature, HOTTEST);
-      return { temperature, topK, topP, minP, uniform: row.uniformAt(lengthOf(row, unread)) };
-    });
+  /** int32, with the last step's tokens first. It keeps its address while it has room for the rows. */
+  drawnFor(rows: number, device: ft.Device): ft.Tensor {
+    const old = this.#drawn;
+    if (old?.device === device && old.shape[0] >= rows) return old;
+    const length = Math.max(2 ** Math.ceil(Math.log2(rows)), old?.shape[0] ?? LEAST_DRAWN);
+    this.#drawn = ft.keep(ft.zeros([length], { dtype: 'int32', device }));
+    if (old) this.#drawn.narrow(0, 0, old.shape[0]).copy_(old);
+    old?.dispose();
+    return this.#drawn;
+  }
+
+  /** Queues the work, and waits for none of it. Gives a summary for `readCandidates`. */
+  sample(logits: ft.Tensor, rows: readonly Row[], unread?: Unread): ft.Tensor {
+    const packed = new Packed(arraysOf(rows, unread), logits.device, Float32Array);
+    const top = Math.min(Math.max(0, ...rows.map((row) => row.topLogprobs)), logits.shape[1]);
+    const args = [logits, this.drawnFor(rows.length, logits.device), top] as const;
+    const bits = rows.some(({ allowed }) => allowed) ? allowedBits(rows, logits) : undefined;
+    // Only a pass that was replayed itself gives the same tensor twice.
+    const isRepeat = logits === this.#lastLogits && rows.length <= MOST_REPLAYED_ROWS;
+    this.#lastLogits = logits;
+    if (isRepeat && !bits) return this.#replayed.run(packed, ...args).detach();
+    return this.#draw(packed.views(), ...args, bits);
+  }
+
+  dispose(): void {
+    this.#replayed.forget();
+    this.#drawn?.dispose();
+    this.#drawn = undefined;
+  }
+
+  #draw(
+    arrays: Record<string, ft.Tensor>,
+    padded: ft.Tensor,
+    drawn: ft.Tensor,
+    top: number,
+    allowed?: ft.Tensor,
+  ): ft.Tensor {
+    const { settings, ...penalties } = arrays;
+    const [rows] = settings.shape;
+    const logits = padded.narrow(0, 0, rows);
+    let scores = 'tokens' in penalties ? this.#penalise(logits, penalties, drawn) : logits;
+    if (allowed) scores = this.#constrain(scores, allowed);
     // A row of NaN must not fail the others. Its log-probability tells its own request.
     const tokens = ft.sampleRows(scores, settings).maximum(0);
-    const top = Math.min(Math.max(0, ...rows.map((row) => row.topLogprobs)), logits.shape[1]);
-    return { tokens, summary: summarise(logits, tokens, top) };
-  }
-
-  #penalised(scores: ft.Tensor, rows: readonly Row[], unread?: Unread): ft.Tensor {
-    const { device } = scores;
-    const column = (pick: (row: Row) => number): HostArray => columnOf(rows.map(pick));
-    // The last place is for a token that is still on the device.
-    const histories = rows.map((row) => (isPenalised(row) ? row.tokens.concat(0) : []));
-    const history = upload(
-      {
-        tokens: tableOf(histories),
-        last: column((row) => lastTokenOf(row, unread)),
-        promptLengths: column((row) => row.promptLength),
-        lengths: column((row) => lengthOf(row, unread)),
-      },
-      device,
-    );
-    const by = {
-      repetition: column(({ sampling }) => sampling.repetitionPenalty),
-      presence: column(({ sampling }) => sampling.presencePenalty),
-      frequency: column(({ sampling }) => sampling.frequencyPenalty),
-    };
-    if (unread) history.last = withUnread(history.last, unread.tokens.to(device));
-    return this.#penalise(scores, history, upload(by, device, Float32Array));
-  }
-
-  #constrained(scores: ft.Tensor, rows: readonly Row[]): ft.Tensor {
-    const words = Math.ceil(scores.shape[1] / 32);
-    const bits = new Int32Array(rows.length * words).fill(-1);
-    rows.forEach(({ allowed = [] }, row) => bits.set(allowed, row * words));
-    const shape = [rows.length, words];
-    return this.#constrain(scores, ft.tensor(bits, { shape, device: scores.device }));
+    drawn.narrow(0, 0, rows).copy_(tokens);
+    return summarise(logits, tokens, top);
   }
 }

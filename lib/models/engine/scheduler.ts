@@ -2,9 +2,9 @@
 import { AsyncResource } from 'node:async_hooks';
 import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
 import * as ft from '../..';
-import { evaluating } from '../model';
-import type { Runner, Unread } from './runner';
-import { readCandidates, Sampler, type Candidate, type Drawn, type Row } from './sampling';
+import { evaluating, type PretrainedModel } from '../model';
+import type { Runner } from './runner';
+import { readCandidates, Sampler, type Candidate, type Row } from './sampling';
 
 export interface Task extends Row {
   /** How many more tokens it may have. */
@@ -17,10 +17,9 @@ export interface Task extends Row {
 }
 
 /** A step that the device has been given. */
-interface Queued extends Unread {
+interface Queued {
   readonly rows: ReadonlyMap<Task, number>;
   readonly candidates: Promise<Candidate[][]>;
-  readonly isLong: boolean;
 }
 
 /** How long a step waits for its tasks' allowed tokens, before it goes on without those tasks. */
@@ -40,7 +39,7 @@ export class Scheduler {
   steps = 0;
 
   constructor(
-    private readonly model: ft.nn.Module,
+    private readonly model: PretrainedModel,
     readonly runner: Runner,
     private readonly maxBatchSize: number,
     /** Whether a step is queued before the last one's tokens are read. */
@@ -70,19 +69,22 @@ export class Scheduler {
     }
   }
 
+  /** Frees the memory that steps keep. */
+  dispose(): void {
+    this.runner.dispose();
+    this.#sampler.dispose();
+  }
+
   async #loop(): Promise<void> {
     let unread: Queued | undefined;
     for (await nextTurn(); this.#tasks.size > 0 || unread; await nextTurn()) {
       const waits = this.#batch().flatMap(({ waiting }) => waiting ?? []);
       if (waits.length > 0) await Promise.race([Promise.all(waits), sleep(MASK_WAIT_MILLISECONDS)]);
       const batch = this.#batch();
-      let next: Queued | undefined;
       try {
-        next = await this.#queue(batch, unread);
+        const next = await this.#queue(batch, unread);
         await this.#read(unread);
         unread = next;
-        // A launch into a full queue would hold the event loop.
-        if (next?.isLong) await next.candidates;
         // What a schema allows next depends on the last token, so the host needs that now.
         if (this.overlaps && !batch.some(({ allowed }) => allowed)) continue;
         await this.#read(unread);
@@ -90,8 +92,7 @@ export class Scheduler {
       } catch (error) {
         // A step that failed may have left anything in the cache.
         this.fail(error, batch);
-        this.runner.dispose();
-        for (const step of [unread, next]) step?.tokens.dispose();
+        this.dispose();
         unread = undefined;
       }
     }
@@ -112,26 +113,25 @@ export class Scheduler {
     );
     if (paused.size === sequences.length) return undefined;
     this.steps++;
-    let [tasks, isLong]: [readonly Task[], boolean] = [[], false];
-    const step = (): Drawn | undefined => {
-      const result = this.runner.step({ sequences, paused, unread });
-      [tasks, isLong] = [result?.sequences ?? [], result?.isLong ?? false];
-      return result && this.#sampler.sample(result.logits, tasks, unread);
+    let tasks: readonly Task[] = [];
+    const step = (): ft.Tensor | undefined => {
+      const drawn = this.#sampler.drawnFor(sequences.length, this.model.device);
+      const result = this.runner.step({ sequences, paused, unread: unread?.rows, drawn });
+      tasks = result?.sequences ?? [];
+      return result && this.#sampler.sample(result.logits, tasks, unread?.rows);
     };
-    const drawn = await ft.inBackground(() => ft.scope(() => evaluating(this.model, step)));
-    if (!drawn) return undefined;
-    const candidates = readCandidates(drawn);
+    const summary = await ft.inBackground(() => ft.scope(() => evaluating(this.model, step)));
+    if (!summary) return undefined;
+    const candidates = readCandidates(summary);
     // It may fail before it is awaited, or after an earlier step has.
     candidates.catch(() => undefined);
-    const rows = new Map(tasks.map((task, row) => [task, row]));
-    return { tokens: drawn.tokens, candidates, rows, isLong };
+    return { candidates, rows: new Map(tasks.map((task, row) => [task, row])) };
   }
 
   /** A task that has ended since the step was queued gets nothing from it. */
   async #read(step?: Queued): Promise<void> {
     if (!step) return;
     const candidates = await step.candidates;
-    step.tokens.dispose();
     for (const [task, row] of step.rows) {
       if (row % ANSWERS_IN_A_TURN === ANSWERS_IN_A_TURN - 1) await nextTurn();
       try {

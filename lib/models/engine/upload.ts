@@ -22,25 +22,38 @@ export function tableOf(rows: readonly ArrayLike<number>[], growth = 4): HostArr
   return { values, shape: [rows.length, width] };
 }
 
-/** As views of one tensor, since each transfer holds the device up for as long as a few kernels. */
-export function upload<Name extends string>(
-  arrays: Record<Name, HostArray>,
-  device: ft.Device,
-  Values: Int32ArrayConstructor | Float32ArrayConstructor = Int32Array,
-): Record<Name, ft.Tensor> {
-  let size = 0;
-  const parts = Object.entries<HostArray>(arrays).map(([name, { values, shape }]) => {
-    const start = size;
-    size += Math.ceil(values.length / ALIGNMENT) * ALIGNMENT;
-    return { name, values, shape, start };
-  });
-  const all = new Values(size);
-  for (const { values, start } of parts) all.set(values, start);
-  const whole = ft.tensor(all, { device });
-  return Object.fromEntries(
-    parts.map(({ name, values, shape, start }) => [
-      name,
-      whole.narrow(0, start, values.length).view(shape),
-    ]),
-  ) as Record<Name, ft.Tensor>;
+/** Arrays in one tensor, since each transfer holds the device up for as long as a few kernels. */
+export class Packed<Name extends string> {
+  readonly whole: ft.Tensor;
+  readonly #parts: (HostArray & { name: string; start: number })[];
+
+  constructor(
+    arrays: Record<Name, HostArray>,
+    device: ft.Device,
+    Values: Int32ArrayConstructor | Float32ArrayConstructor = Int32Array,
+  ) {
+    let size = 0;
+    this.#parts = Object.entries<HostArray>(arrays).map(([name, { values, shape }]) => {
+      const start = size;
+      size += Math.ceil(values.length / ALIGNMENT) * ALIGNMENT;
+      return { name, values, shape, start };
+    });
+    const all = new Values(size);
+    for (const { values, start } of this.#parts) all.set(values, start);
+    this.whole = ft.tensor(all, { device });
+  }
+
+  /** Equal for arrays of the same shapes. */
+  get layout(): string {
+    return this.#parts.map(({ shape }) => shape.join()).join(' ');
+  }
+
+  views(): Record<Name, ft.Tensor> {
+    return Object.fromEntries(
+      this.#parts.map(({ name, values, shape, start }) => [
+        name,
+        this.whole.narrow(0, start, values.length).view(shape),
+      ]),
+    ) as Record<Name, ft.Tensor>;
+  }
 }

@@ -2,6 +2,7 @@ import * as ft from '../..';
 import { expect, KINDS, readOptions } from '../checks';
 import type { Placement, PretrainedModel } from '../model';
 import { Settings } from '../settings';
+import { asOwn } from '../snapshot';
 import { bert, roberta } from './bert';
 import { deepseekV3 } from './deepseek';
 import type { Family } from './family';
@@ -40,7 +41,7 @@ const FAMILIES: Record<string, Family> = {
 export function buildModel(settings: Settings, at: Placement): PretrainedModel {
   const { defaults, build } = settings.choose('model_type', FAMILIES);
   settings.refuse({ quantization_config: null, pruned_heads: null, per_layer_config: null });
-  return ft.scope(() => build(settings.withDefaults(defaults), at));
+  return asOwn(ft.scope(() => build(settings.withDefaults(defaults), at)));
 }
 
 /** A model with random weights, from the contents of a `config.json`. It is in training mode. */

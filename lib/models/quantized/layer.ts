@@ -1,6 +1,7 @@
 // A linear layer whose weight is quantised. It runs, and does not learn.
 import * as ft from '../..';
 import { kind, KINDS } from '../checks';
+import { asOwn } from '../snapshot';
 
 const { Buffer, Module } = ft.nn;
 
@@ -35,6 +36,7 @@ export class QuantizedLinear extends Module {
     [this.codes, this.scales] = [new Buffer(codes), new Buffer(scales)];
     [this.zeros, this.order] = [zeros, order].map((part) => part && new Buffer(part));
     this.groupSize = groupSize;
+    asOwn(this);
   }
 
   forward(x: ft.Tensor): ft.Tensor {

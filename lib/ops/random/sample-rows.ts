@@ -2,7 +2,7 @@ import { badArgument } from '../../backend/errors';
 import { expect, expectDtype, expectShape, KINDS, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
 import { temporaries } from '../../core/scope';
-import type { Tensor } from '../../core/tensor';
+import { Tensor } from '../../core/tensor';
 import { tensor } from '../host/data';
 import { dense, denseFloats } from '../layout/copies';
 import { expectLayout, floatOperand, SHARE } from '../shared/operands';
@@ -60,9 +60,12 @@ const sampleRowsOp = register({
  * - The cuts keep all that tie with their last class. Logits tie when they are within 2e-6
  *   temperatures of each other, and so do all that are 256, or 32 temperatures, below the largest.
  * - A class with less than 2e-12 of the largest probability is never drawn.
+ * - For a graph that is replayed, `byRow` may be float32 `[rows, 5]`, with all five settings in their
+ *   order. Their values are then not checked.
  */
-export function sampleRows(logits: Tensor, byRow: readonly RowSampling[]): Tensor {
+export function sampleRows(logits: Tensor, byRow: readonly RowSampling[] | Tensor): Tensor {
   const [rows] = floatOperand(NAME, 'logits', logits).shape;
+  if (byRow instanceof Tensor) return sampleRowsOp({ logits, settings: byRow });
   if (!Array.isArray(byRow) || byRow.length !== rows)
     throw badArgument(NAME, 'byRow', `an array of ${rows}, with each row's settings`, byRow);
   const values = new Float32Array(rows * FIELDS);
