@@ -35,7 +35,8 @@ onEachDevice('Engine', (device) => {
       ),
       { device },
     );
-    model.run = (_ids, { positions, logitsAt }) => table.at(logitsAt ? positions.flatten().at(logitsAt) : positions);
+    model.run = (_ids, { positions, logitsAt }) =>
+      table.at(logitsAt ? positions.flatten().at(logitsAt) : positions);
   }
 
   it("gives the model's own log-probabilities, without dropout and whatever the sampling", async () => {
