@@ -6,6 +6,8 @@ import { Explanation } from './compile/explain/explanation';
 import { checkedExports, checkMethods } from './core/guards/arity';
 import { refuseLostAssignments } from './core/guards/assignments';
 import { Tensor } from './core/tensor';
+import * as nn from './nn';
+import { noteBuiltIn } from './nn/built-in';
 import { ParamGroup } from './optim/groups';
 import { Profile } from './profiler/profile';
 
@@ -55,3 +57,4 @@ export * as optim from './optim';
 refuseLostAssignments();
 // Node finds the names for `import` by reading this file, and forgets them at an assignment to `exports`.
 Object.assign(module, { exports: checkedExports(module.exports as object, [Tensor]) });
+noteBuiltIn(nn);

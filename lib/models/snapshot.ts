@@ -4,6 +4,13 @@ import * as ft from '..';
 
 const ownFunctions = new WeakSet<object>();
 
+/** The prototypes that a program can reach, and so may have changed. */
+const reachable = new WeakSet<object>(
+  [Object, Array, ...Object.values(ft.nn)].flatMap(
+    (exported) => (exported as { prototype?: object }).prototype ?? [],
+  ),
+);
+
 type Container = Record<string, unknown>;
 
 /** A layer, or what holds layers or settings. Any other object, such as a tensor, counts by its identity. */
@@ -25,20 +32,34 @@ function containersUnder(root: object): Container[] {
 /** With what it inherits, or keeps private, that a pass depends on. */
 function contentsOf(container: Container): unknown[] {
   const values = Object.values(container);
-  values.push(container.forward, container.training);
+  values.push(container.forward, container.run, container.training);
   return values;
 }
 
-const functionsIn = (containers: readonly Container[]): object[] =>
-  containers
-    .flatMap((container) => [...Object.values(container), container.forward])
-    .filter((value) => typeof value === 'function');
+const functionsIn = (values: readonly unknown[]): object[] =>
+  values.filter((value) => typeof value === 'function');
 
-/** For a module that the package has just built. */
+/** For a module that the package has just built. No program can reach a class before its first instance. */
 export function asOwn<M extends object>(module: M): M {
-  for (const fn of functionsIn(containersUnder(module))) ownFunctions.add(fn);
+  for (const container of containersUnder(module)) {
+    const values = Object.values(container);
+    let holder = container;
+    while (!reachable.has((holder = Object.getPrototypeOf(holder) as Container))) {
+      reachable.add(holder);
+      for (const name of ['forward', 'run'])
+        values.push(Object.getOwnPropertyDescriptor(holder, name)?.value);
+    }
+    for (const fn of functionsIn(values)) ownFunctions.add(fn);
+  }
   return module;
 }
+
+const isOwn = (container: Container): boolean =>
+  functionsIn(contentsOf(container)).every(
+    (fn) =>
+      ownFunctions.has(fn) ||
+      (fn === container.forward && ft.nn.isBuiltIn(container as unknown as ft.nn.Layer)),
+  );
 
 /** The fields of a model and of all that is under it, at one time. */
 export class Snapshot {
@@ -50,7 +71,7 @@ export class Snapshot {
   constructor(model: ft.nn.Module) {
     this.#containers = containersUnder(model);
     this.#contents = this.#containers.map(contentsOf);
-    this.isOwn = functionsIn(this.#containers).every((fn) => ownFunctions.has(fn));
+    this.isOwn = this.#containers.every(isOwn);
   }
 
   get isCurrent(): boolean {

@@ -24,13 +24,17 @@ const TRACKING: ProxyHandler<Method> = {
 };
 
 const watched = new WeakSet<object>();
+const originals = new WeakMap<object, object>();
+
+/** A method as it was before it was watched. */
+export const unwatched = (method: object): object => originals.get(method) ?? method;
 
 /** A proxy keeps the method's name, length and properties. */
 export function watchMethod(holder: object, name: string): void {
   const method: unknown = Object.getOwnPropertyDescriptor(holder, name)?.value;
-  if (typeof method !== 'function' || watched.has(method)) return;
+  if (typeof method !== 'function' || originals.has(method)) return;
   const value = new Proxy(method as Method, TRACKING);
-  watched.add(value);
+  originals.set(value, method);
   Reflect.defineProperty(holder, name, { value });
 }
 

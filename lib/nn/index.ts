@@ -1,3 +1,4 @@
+export { isBuiltIn } from './built-in';
 export { AvgPool2d, Conv1d, Conv2d, GroupNorm, MaxPool2d, Upsample } from './images';
 export * as init from './init';
 export {

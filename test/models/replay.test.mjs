@@ -66,6 +66,29 @@ onEachDevice("an engine's decoding steps", (device) => {
     });
   }
 
+  const CLASSES = {
+    'a layer of ft.nn': () => [ft.nn.RMSNorm.prototype, 'forward', 5],
+    "a family's layer": ({ model }) => [Object.getPrototypeOf(model.layers[0].mlp), 'forward', 2],
+    'the model': (model) => [Object.getPrototypeOf(model), 'run', 1],
+  };
+  for (const [name, find] of Object.entries(CLASSES)) {
+    it(`call a method that was replaced on the class of ${name} before loading`, async () => {
+      const [prototype, key, callsInPass] = find(await load());
+      const original = prototype[key];
+      let calls = 0;
+      prototype[key] = function (...args) {
+        calls += 1;
+        return original.apply(this, args);
+      };
+      try {
+        await answer(await load());
+      } finally {
+        prototype[key] = original;
+      }
+      assert.equal(calls, 12 * callsInPass);
+    });
+  }
+
   it("call a user's layer at every step, since it may read any variable", async () => {
     const model = await load();
     const { norm } = model.model;
