@@ -69,3 +69,14 @@ export function viewOf(view: View, layout: Partial<Layout> = {}): View {
     sharding: view.sharding,
   };
 }
+
+export function sameView(a: View, b: View): boolean {
+  return (
+    a.storage === b.storage &&
+    a.offset === b.offset &&
+    a.shape.length === b.shape.length &&
+    a.shape.every(
+      (size, dim) => size === b.shape[dim] && (size === 1 || a.strides[dim] === b.strides[dim]),
+    )
+  );
+}

@@ -3,7 +3,7 @@
 // follows it in that thread.
 import type { Device } from '../backend/device';
 import { viewsOf, type Launch } from '../backend/kernels/launch';
-import type { View } from '../backend/view';
+import { sameView, type View } from '../backend/view';
 import { countOf, sameShape } from '../core/shape';
 import { compiledLaunch } from './emit';
 import type { Expression } from './expr';
@@ -50,20 +50,14 @@ function accessesOf({ shape, tensors, steps }: Expression): Access[] {
 const conflict = (a: Access, b: Access): boolean =>
   (a.writes || b.writes) && a.view.storage === b.view.storage;
 
-const isInOneThread = ({ view: a, isOwn }: Access, { view: b, ...other }: Access): boolean =>
-  isOwn &&
-  other.isOwn &&
-  a.offset === b.offset &&
-  sameShape(a.shape, b.shape) &&
-  a.shape.every((size, dim) => size === 1 || a.strides[dim] === b.strides[dim]);
+const isInOneThread = (a: Access, b: Access): boolean =>
+  a.isOwn && b.isOwn && sameView(a.view, b.view);
 
 class Bundle {
   readonly chains: Expression[][] = [];
 
-  /** Gives false, and changes nothing, for a launch that cannot join. */
-  add(launch: Launch): boolean {
-    const expression = (launch as { describe?: Describe }).describe?.(viewsOf([launch]));
-    if (!expression || countOf(expression.shape) > MOST_POINTS) return false;
+  /** Gives false, and changes nothing, for an expression that cannot join. */
+  add(expression: Expression): boolean {
     const all = [...this.chains.flat(), expression];
     if (all.reduce((sum, each) => sum + parameterBytes(each), 0) > MOST_BYTES) return false;
     const own = accessesOf(expression);
@@ -79,13 +73,20 @@ class Bundle {
   }
 }
 
+function smallExpressionOf(launches: readonly Launch[]): Expression | undefined {
+  if (launches.length !== 1) return undefined;
+  const expression = (launches[0] as { describe?: Describe }).describe?.(viewsOf(launches));
+  return expression && countOf(expression.shape) <= MOST_POINTS ? expression : undefined;
+}
+
 /** Makes one item of each run whose launches can be one, such as a decoding step's rotary and cache writes. */
 export function bundled<
   T extends { readonly device: Device; readonly launches: readonly Launch[] },
 >(items: readonly T[], join: (members: readonly T[], launches: Launch[]) => T): T[] {
   const runs: { members: T[]; bundle?: Bundle }[] = [];
   for (const item of items) {
-    const joins = (bundle?: Bundle) => item.launches.length === 1 && bundle?.add(item.launches[0]);
+    const expression = smallExpressionOf(item.launches);
+    const joins = (bundle?: Bundle) => expression && bundle?.add(expression);
     const [last, bundle] = [runs.at(-1), new Bundle()];
     if (joins(last?.bundle)) last?.members.push(item);
     else runs.push({ members: [item], bundle: joins(bundle) ? bundle : undefined });

@@ -1,10 +1,10 @@
 // A group as one expression, which is its members' bodies in turn.
 import type { Storage } from '../../backend/storage';
-import type { View } from '../../backend/view';
+import { sameView, type View } from '../../backend/view';
 import type { Expression } from '../../ir/expr';
 import { accumulate } from '../../ir/rows';
 import { read, rounded, traceElements, write, type Scalar } from '../../ir/trace';
-import { sameView, type StorageTest } from '../passes/task';
+import { type StorageTest } from '../passes/task';
 import type { Group } from './group';
 
 export interface Composition {

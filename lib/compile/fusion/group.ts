@@ -1,9 +1,9 @@
 // Members that can run as one kernel: over one shape, and where one reads what another wrote, each
 // thread reads only what it wrote itself.
-import { viewOf, type Shape, type View } from '../../backend/view';
+import { sameView, viewOf, type Shape, type View } from '../../backend/view';
 import { countOf, repeatsElements, viewStrides } from '../../core/shape';
 import { RANK } from '../../ir/emit-rows';
-import { sameView, type Task } from '../passes/task';
+import { type Task } from '../passes/task';
 import type { Member, Sum } from './member';
 
 /** Each load holds eight registers, and a kernel's parameters may take 4 KB. */

@@ -1,9 +1,9 @@
 // Lets an op write its result over an input that nothing reads again. A language model's logits are
 // its largest tensor, and their gradient would otherwise double that at the step's peak of memory.
 import type { Storage } from '../../backend/storage';
-import type { View } from '../../backend/view';
+import { sameView, type View } from '../../backend/view';
 import { usesByStorage } from '../../memory/uses';
-import { isWhole, pointwiseViews, sameView, soleLaunch, type StorageTest, type Task } from './task';
+import { isWhole, pointwiseViews, soleLaunch, type StorageTest, type Task } from './task';
 
 /** For the kernels that allow it: the output, and the inputs that it may be. */
 function overwritable(task: Task): readonly [View, ...View[]] | undefined {

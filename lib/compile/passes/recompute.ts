@@ -1,9 +1,9 @@
 // Computes an activation again in the backward pass, where that costs only a write: its derivative's
 // kernel reads the same input. A GPT then keeps a fifth less between the passes.
 import { Storage } from '../../backend/storage';
-import type { View } from '../../backend/view';
+import { sameView, type View } from '../../backend/view';
 import { usesByStorage } from '../../memory/uses';
-import { isWhole, pointwiseViews, redirected, sameView, type StorageTest, type Task } from './task';
+import { isWhole, pointwiseViews, redirected, type StorageTest, type Task } from './task';
 import type { Temporaries } from './temporaries';
 
 /** In tasks: how near the activation's later uses must be to its derivative, and how long it must have been unused. */

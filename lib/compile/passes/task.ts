@@ -113,17 +113,6 @@ export class Footprint {
   }
 }
 
-export function sameView(a: View, b: View): boolean {
-  return (
-    a.storage === b.storage &&
-    a.offset === b.offset &&
-    a.shape.length === b.shape.length &&
-    a.shape.every(
-      (size, dim) => size === b.shape[dim] && (size === 1 || a.strides[dim] === b.strides[dim]),
-    )
-  );
-}
-
 /** Whether it is all of its storage, in order. */
 export function isWhole(view: View): boolean {
   return isContiguous(view) && countOf(view.shape) * BYTES[view.dtype] === view.storage.bytes;

@@ -69,8 +69,7 @@ export class PagedModel {
   /** Each layer's keys and values, as `[pages, pageSize, kvHeads, dim]` and as one row of slots. */
   readonly #pool: { pages: ft.Tensor; slots: ft.Tensor }[][];
   /** Undefined for a model that is not compiled. */
-  readonly #compiled: ((inputs: Inputs, drawn: ft.Tensor) => ft.Tensor) | undefined;
-  readonly #replayed: Replayed<keyof Inputs, [drawn: ft.Tensor]>;
+  readonly #replayed: Replayed<keyof Inputs, [drawn: ft.Tensor]> | undefined;
   /** The model as the last decoding step found it. */
   #snapshot: Snapshot | undefined;
   /** A row that stands for no sequence. It writes to a page past the others. */
@@ -92,8 +91,7 @@ export class PagedModel {
     for (const tensor of this.#tensors()) ft.keep(tensor);
     const forward = (inputs: Inputs, drawn: ft.Tensor): ft.Tensor => this.#forward(inputs, drawn);
     const compiled = model.compiled(forward);
-    this.#compiled = compiled === forward ? undefined : compiled;
-    this.#replayed = new Replayed(compiled);
+    this.#replayed = compiled === forward ? undefined : new Replayed(compiled);
     this.#padding = { pages: [pageCount], start: 0, ids: [0], length: 1 };
   }
 
@@ -111,7 +109,7 @@ export class PagedModel {
     const { device } = drawn;
     const inputsOf = (rows: readonly Chunk[]): Packed<keyof Inputs> =>
       new Packed(arraysOf(rows, prompts, this.pageSize), device);
-    if (prompts.length > 0 || !this.#compiled)
+    if (prompts.length > 0 || !this.#replayed)
       return this.#forward(inputsOf(decoded).views(), drawn);
     if (!this.#snapshot?.isCurrent) {
       this.#replayed.forget();
@@ -121,11 +119,11 @@ export class PagedModel {
     const inputs = inputsOf(Array.from({ length }, (_, i) => decoded.at(i) ?? this.#padding));
     return this.#snapshot.isOwn
       ? this.#replayed.run(inputs, drawn)
-      : this.#compiled(inputs.views(), drawn);
+      : this.#replayed.compiled(inputs.views(), drawn);
   }
 
   dispose(): void {
-    this.#replayed.forget();
+    this.#replayed?.forget();
     for (const tensor of this.#tensors()) tensor.dispose();
   }
 

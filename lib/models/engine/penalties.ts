@@ -3,10 +3,15 @@
 import * as ft from '../..';
 import { withUnread } from './runner';
 
-/** `by` has each row's `tokens`, the `last` as `lastTokenOf` gives it, their counts, and the penalties. */
+/** Each row's `tokens`, the `last` as `lastTokenOf` gives it, their counts, and the penalties. */
+export type Penalties<T> = Record<
+  'tokens' | 'last' | 'promptLengths' | 'lengths' | 'repetition' | 'presence' | 'frequency',
+  T
+>;
+
 export function penalise(
   scores: ft.Tensor,
-  by: Record<string, ft.Tensor>,
+  by: Penalties<ft.Tensor>,
   drawn: ft.Tensor,
 ): ft.Tensor {
   const places = ft.arange(by.tokens.shape[1], { device: scores.device });

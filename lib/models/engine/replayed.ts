@@ -15,7 +15,7 @@ export class Replayed<Name extends string, Args extends unknown[]> {
   #last: Last<Args> | undefined;
 
   constructor(
-    private readonly compiled: (arrays: Record<Name, ft.Tensor>, ...args: Args) => ft.Tensor,
+    readonly compiled: (arrays: Record<Name, ft.Tensor>, ...args: Args) => ft.Tensor,
   ) {}
 
   /** A replay gives the same tensor as before, with new values. */

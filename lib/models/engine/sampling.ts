@@ -1,6 +1,6 @@
 // From a step's logits to its tokens, with each request's own settings and seed.
 import * as ft from '../..';
-import { constrain, penalise } from './penalties';
+import { constrain, penalise, type Penalties } from './penalties';
 import { Replayed } from './replayed';
 import { lastTokenOf, lengthOf, type Sequence, type Unread } from './runner';
 import { columnOf, Packed, tableOf, type HostArray } from './upload';
@@ -84,8 +84,7 @@ function arraysOf(rows: readonly Row[], unread?: Unread): Record<string, HostArr
   const settings = { values, shape: [rows.length, 5] };
   if (!rows.some(isPenalised)) return { settings };
   const column = (pick: (row: Row) => number): HostArray => columnOf(rows.map(pick));
-  return {
-    settings,
+  const penalties: Penalties<HostArray> = {
     // The last place is for a token that is still on the device.
     tokens: tableOf(rows.map((row) => (isPenalised(row) ? row.tokens.concat(0) : []))),
     last: column((row) => lastTokenOf(row, unread)),
@@ -95,6 +94,7 @@ function arraysOf(rows: readonly Row[], unread?: Unread): Record<string, HostArr
     presence: column(({ sampling }) => sampling.presencePenalty),
     frequency: column(({ sampling }) => sampling.frequencyPenalty),
   };
+  return { settings, ...penalties };
 }
 
 /** A bit for each token that each row may draw. */
@@ -131,10 +131,10 @@ export class Sampler {
   }
 
   /** Queues the work, and waits for none of it. Gives a summary for `readCandidates`. */
-  sample(logits: ft.Tensor, rows: readonly Row[], unread?: Unread): ft.Tensor {
+  sample(logits: ft.Tensor, rows: readonly Row[], drawn: ft.Tensor, unread?: Unread): ft.Tensor {
     const packed = new Packed(arraysOf(rows, unread), logits.device, Float32Array);
     const top = Math.min(Math.max(0, ...rows.map((row) => row.topLogprobs)), logits.shape[1]);
-    const args = [logits, this.drawnFor(rows.length, logits.device), top] as const;
+    const args = [logits, drawn, top] as const;
     const bits = rows.some(({ allowed }) => allowed) ? allowedBits(rows, logits) : undefined;
     // Only a pass that was replayed itself gives the same tensor twice.
     const isRepeat = logits === this.#lastLogits && rows.length <= MOST_REPLAYED_ROWS;
@@ -159,7 +159,9 @@ export class Sampler {
     const { settings, ...penalties } = arrays;
     const [rows] = settings.shape;
     const logits = padded.narrow(0, 0, rows);
-    let scores = 'tokens' in penalties ? this.#penalise(logits, penalties, drawn) : logits;
+    let scores = logits;
+    if ('tokens' in penalties)
+      scores = this.#penalise(logits, penalties as Penalties<ft.Tensor>, drawn);
     if (allowed) scores = this.#constrain(scores, allowed);
     // A row of NaN must not fail the others. Its log-probability tells its own request.
     const tokens = ft.sampleRows(scores, settings).maximum(0);

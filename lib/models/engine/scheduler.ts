@@ -118,7 +118,7 @@ export class Scheduler {
       const drawn = this.#sampler.drawnFor(sequences.length, this.model.device);
       const result = this.runner.step({ sequences, paused, unread: unread?.rows, drawn });
       tasks = result?.sequences ?? [];
-      return result && this.#sampler.sample(result.logits, tasks, unread?.rows);
+      return result && this.#sampler.sample(result.logits, tasks, drawn, unread?.rows);
     };
     const summary = await ft.inBackground(() => ft.scope(() => evaluating(this.model, step)));
     if (!summary) return undefined;
