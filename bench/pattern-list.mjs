@@ -80,3 +80,23 @@ export function patternsOf({ batch, length, heads, width, few, vocabulary }) {
     entropy: [entropy, logits],
   };
 }
+
+/** Gives the result, and the floating inputs' gradients from `dOut`. */
+export const bothPasses = (fn, inputs, dOut) => () => {
+  const out = fn(...inputs);
+  const leaves = inputs.filter(({ requiresGrad }) => requiresGrad);
+  return [out.detach(), ...ft.grad(out, leaves, { gradOutputs: dOut })];
+};
+
+/**
+ * In a model the two passes are too far apart to fuse. So one tiny kernel comes between them, which
+ * reads the result and writes `dOut`.
+ */
+export const heldApart =
+  (fn, dOut) =>
+  (...inputs) => {
+    const out = fn(...inputs);
+    const [last, first] = [out.detach(), dOut].map((tensor) => tensor.view([-1]).narrow(0, 0, 1));
+    first.add_(last.mul(0));
+    return out;
+  };

@@ -1,10 +1,10 @@
-// npm run bench:patterns -- [PATTERN...] [--no-peers] [--device DEVICE] [--sizes JSON]
+// npm run bench:patterns -- [PATTERN...] [--no-peers] [--two-graphs] [--device DEVICE] [--sizes JSON]
 //
 // Times memory-bound patterns in bfloat16, compiled, forward and backward together, beside
 // torch.compile. Each is first checked against the peer's values and gradients, small and in float32.
 import { parseArgs } from 'node:util';
 import * as ft from 'flashtrace';
-import { patternsOf } from './pattern-list.mjs';
+import { bothPasses, heldApart, patternsOf } from './pattern-list.mjs';
 import { startPeer } from './peer.mjs';
 import { geometricMean, table } from './report.mjs';
 import { medianMilliseconds } from './timing.mjs';
@@ -20,18 +20,12 @@ function inputsOf(specs, dtype, device) {
   );
 }
 
-/**
- * A call that gives the result and the floating inputs' gradients, and the gradient that it starts from.
- * The two passes are two graphs, as the peer's are, since in a model they are too far apart to fuse.
- */
+/** A call that gives the result and the floating inputs' gradients, and the gradient that it starts from. */
 function compiledCall(fn, inputs) {
-  const leaves = inputs.filter(({ requiresGrad }) => requiresGrad);
   const dOut = ft.noGrad(() => ft.randnLike(fn(...inputs)));
-  const forward = ft.compile(fn, { fullgraph: true });
-  const call = () => {
-    const out = forward(...inputs);
-    return [out.detach(), ...ft.grad(out, leaves, { gradOutputs: dOut })];
-  };
+  const call = flags['two-graphs']
+    ? bothPasses(ft.compile(fn, { fullgraph: true }), inputs, dOut)
+    : ft.compile(bothPasses(heldApart(fn, dOut), inputs, dOut), { fullgraph: true });
   return [call, dOut];
 }
 
@@ -52,6 +46,7 @@ const { values: flags, positionals: chosen } = parseArgs({
   allowPositionals: true,
   options: {
     'no-peers': { type: 'boolean' },
+    'two-graphs': { type: 'boolean' },
     device: { type: 'string', default: 'cuda' },
     sizes: { type: 'string', default: '{}' },
   },

@@ -1,6 +1,7 @@
 // Mixtures of experts, on one device or with the experts split over an axis of a mesh.
 import { badArgument } from '../backend/errors';
 import { axesOf, describeSplit, meshOf, shardingOf, type Split } from '../backend/world/mesh';
+import { recordFunction } from '../core/autograd/custom-gradient';
 import { expect, expectDtype, expectFloating, expectShape, expectTensor } from '../core/checks';
 import { check, KINDS, readOptions } from '../core/checks';
 import { expectSyncFunction } from '../core/mode';
@@ -10,8 +11,8 @@ import type { Tensor } from '../core/tensor';
 import { allGather, allToAll } from '../ops/collectives';
 import { arange } from '../ops/creation';
 import { searchsorted } from '../ops/indexing/sorting';
-import { isOneKernel } from '../ops/products/grouped-matmul';
 import { checkedBelow } from '../ops/shared/bounds';
+import { lowered } from '../ops/shared/precision';
 import { cat } from '../ops/layout/joins';
 import { tensor } from '../ops/host/data';
 import { embedding } from '../ops/indexing/lookup';
@@ -31,7 +32,8 @@ export interface MixOptions {
   /**
    * What `expert` computes, for all experts at once, as with `groupedMatmul`. Its rows are in the order
    * of their experts, and `offsets` has the row at which each expert's end. It runs in place of `expert`
-   * on the CPU, where nothing is sharded or needs a gradient. Nothing is then read to the host.
+   * where nothing is sharded. Nothing is then read to the host, and `compile` makes one graph of it.
+   * Under autocast, the rows come in its dtype.
    */
   grouped?: (rows: Tensor, offsets: Tensor) => Tensor;
 }
@@ -89,6 +91,20 @@ function applyExperts(
   return rowsOf(cat(results), places);
 }
 
+/**
+ * The `rows` of `x`, where `places`, `[rows of x, count]`, says where each of its rows goes. So the
+ * gradient is a lookup too, where `embedding`'s would have to sort.
+ */
+function spreadRows(x: Tensor, rows: Tensor, places: Tensor): Tensor {
+  const out = embedding(rows, x.detach());
+  const backward = ([grad]: readonly (Tensor | null)[], [, saved]: readonly Tensor[]): Tensor[] => {
+    const parts = embedding(saved, grad as Tensor);
+    return [saved.shape[1] === 1 ? parts.squeeze(1) : parts.sum(1)];
+  };
+  recordFunction(WHERE, [x, places], [out], backward, false);
+  return out;
+}
+
 /** `applyExperts`, with the indices left on the device. */
 function applyGrouped(
   x: Tensor,
@@ -96,10 +112,13 @@ function applyGrouped(
   count: number,
   apply: Required<MixOptions>['grouped'],
 ): Tensor {
+  const [{ device }, slots] = [x, indices.numel()];
   const { values, indices: order } = checkedBelow(indices, count).flatten().sort();
-  const offsets = searchsorted(values, arange(count, { device: x.device }), { right: true });
-  const results = apply(embedding(order.floorDiv(indices.shape[1]), x), offsets);
-  return embedding(order.argsort(), expectRows("grouped's result", results, order.shape[0]));
+  const offsets = searchsorted(values, arange(count, { device }), { right: true });
+  const places = order.scatter(0, order, arange(slots, { device }));
+  const rows = spreadRows(lowered(x), order.floorDiv(indices.shape[1]), places.view(indices.shape));
+  const results = expectRows("grouped's result", apply(rows, offsets), slots);
+  return spreadRows(results, places, order.unsqueeze(1));
 }
 
 /** `applyExperts`, where each row goes to the rank that has its expert, and its result comes back. */
@@ -216,8 +235,8 @@ function mixShards(x: Tensor, routing: Routing, parameters: readonly Tensor[], a
  * Where dim 0 of the parameters is split over an axis, each rank runs only its own experts. Tokens that
  * are split over that axis too travel to them by an all-to-all. Otherwise the ranks sum their results.
  *
- * It reads the indices to the host, and its shapes follow them, so `compile` would trace it again at
- * nearly every call. Random draws within `expert` differ from one process's on a mesh.
+ * Without `grouped`, or on a mesh, it reads the indices to the host, and its shapes follow them, so
+ * `compile` would trace it again at nearly every call. Random draws within `expert` differ from one process's on a mesh.
  */
 export function mixExperts(
   x: Tensor,
@@ -234,10 +253,9 @@ export function mixExperts(
     if ([x, indices, weights, ...parameters].some(({ sharding }) => sharding))
       return mixShards(x, routing, parameters, expert).to(x.dtype);
     const [count] = parameters[0].shape;
-    const results =
-      grouped && isOneKernel([x, ...parameters])
-        ? applyGrouped(x, indices, count, grouped)
-        : applyExperts(x, indices.shape[1], readIndices(indices, count), parameters, expert);
+    const results = grouped
+      ? applyGrouped(x, indices, count, grouped)
+      : applyExperts(x, indices.shape[1], readIndices(indices, count), parameters, expert);
     return weightedSum(results, weights).to(x.dtype);
   });
 }

@@ -34,7 +34,7 @@ export type Combine = 'Sum' | 'Max' | 'Min';
 export type RowOperation =
   | { readonly kind: 'alongRow'; readonly combine: Combine }
   | { readonly kind: 'inverseRootMeanSquare'; readonly eps: number }
-  | { readonly kind: 'multiplyAdd' }
+  | { readonly kind: 'column' | 'atColumn' | 'sumOfExponentials' | 'multiplyAdd' }
   | { readonly kind: 'dropout'; readonly tensor: number; readonly p: number }
   | { readonly kind: 'accumulate'; readonly of: 'columns' | 'all' };
 
@@ -56,6 +56,42 @@ export interface Expression {
 export function isFallible(step: Step): boolean {
   return step.kind === 'apply' && step.exact && FALLIBLE_IN_INT32.has(step.fn);
 }
+
+/** Whether it gives each row one value, from all of that row's. */
+export const reducesRow = ({ kind }: Step): boolean =>
+  ['alongRow', 'inverseRootMeanSquare', 'atColumn', 'sumOfExponentials'].includes(kind);
+
+/** For each step of a fused kernel, whether its value or its effect is the same all along a row. */
+export function perRowSteps({ shape, tensors, steps }: Expression): boolean[] {
+  const isPerRow: boolean[] = [];
+  const last = shape.length - 1;
+  for (const step of steps) {
+    if (step.kind === 'read' || step.kind === 'write')
+      isPerRow.push(shape[last] === 1 || tensors[step.tensor].strides[last] === 0);
+    else if (['column', 'dropout', 'accumulate'].includes(step.kind)) isPerRow.push(false);
+    else isPerRow.push(reducesRow(step) || step.operands.every((operand) => isPerRow[operand]));
+  }
+  return isPerRow;
+}
+
+/** The numbers of `roots` and of all that they need, in order. Steps that `areKnown` are left out. */
+export function neededSteps(
+  { steps }: Expression,
+  roots: Iterable<number>,
+  areKnown: (number: number) => boolean = () => false,
+): number[] {
+  const needed = new Set([...roots].filter((number) => !areKnown(number)));
+  for (const number of needed)
+    for (const operand of steps[number].operands) if (!areKnown(operand)) needed.add(operand);
+  return [...needed].sort((a, b) => a - b);
+}
+
+export const viewsBy = ({ tensors, steps }: Expression, kind: 'read' | 'write'): View[] =>
+  steps.flatMap((step) => (step.kind === kind ? [tensors[step.tensor]] : []));
+
+/** Whether it changes memory, or may report a fault. */
+export const hasEffect = (step: Step): boolean =>
+  ['write', 'accumulate', 'check'].includes(step.kind) || isFallible(step);
 
 export function noForm({ kind }: Step): Error {
   return new Error(`a step of the kind ${kind} cannot be part of this kernel`);

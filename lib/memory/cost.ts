@@ -10,6 +10,8 @@ function multiplyAddsOf(launch: Launch): number {
   switch (launch.kernel) {
     case 'Matmul':
       return countOf(launch.out.shape) * launch.a.shape[2];
+    case 'GroupedMatmul':
+      return countOf(launch.a.shape) * launch.b.shape[2];
     case 'FusedMatmul':
       return multiplyAddsOf({ ...launch.product, kernel: 'Matmul' });
     case 'QuantizedMatmul':

@@ -106,11 +106,6 @@ export abstract class PretrainedModel extends ft.nn.Module {
   toStored(state: ft.nn.StateDict): ft.nn.StateDict {
     return state;
   }
-
-  /** @internal Gives `fn`, which runs this model, compiled where that makes it faster. */
-  compiled<F extends (...args: never[]) => unknown>(fn: F): F {
-    return ft.compile(fn);
-  }
 }
 
 export const MODEL = kind<PretrainedModel>(

@@ -171,6 +171,15 @@ struct Matmul {
   TensorView out = reader.read<TensorView>();
 };
 
+struct GroupedMatmul {
+  Reader& reader;
+  TensorView a = reader.read<TensorView>();
+  TensorView b = reader.read<TensorView>();
+  OptionalTensor bias = reader.read<OptionalTensor>();
+  TensorView ends = reader.read<TensorView>();
+  TensorView out = reader.read<TensorView>();
+};
+
 struct Dequantize {
   Reader& reader;
   Weight weight = reader.read<Weight>();
@@ -265,6 +274,7 @@ struct ScatterSum {
   TensorView table = reader.read<TensorView>();
   TensorView rows = reader.read<TensorView>();
   std::vector<TensorView> indices = reader.read<std::vector<TensorView>>();
+  bool distinct = reader.read<bool>();
 };
 
 struct NextRandomState {
@@ -379,15 +389,6 @@ struct Interpreted {
   bool ordered = reader.read<bool>();
 };
 
-struct GroupedMatmul {
-  Reader& reader;
-  TensorView a = reader.read<TensorView>();
-  TensorView b = reader.read<TensorView>();
-  OptionalTensor bias = reader.read<OptionalTensor>();
-  TensorView ends = reader.read<TensorView>();
-  TensorView out = reader.read<TensorView>();
-};
-
 struct Generated {
   Reader& reader;
   int32_t aligned = reader.read<int32_t>();
@@ -404,6 +405,18 @@ struct FusedMatmul {
   Matmul product = reader.read<Matmul>();
   Activation activation = reader.read<Activation>();
   OptionalTensor before = reader.read<OptionalTensor>();
+};
+
+struct FusedNorm {
+  Reader& reader;
+  Norm norm = reader.read<Norm>();
+};
+
+struct StoreRow {
+  Reader& reader;
+  TensorView row = reader.read<TensorView>();
+  TensorView index = reader.read<TensorView>();
+  TensorView table = reader.read<TensorView>();
 };
 
 struct Collective {

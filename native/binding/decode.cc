@@ -168,11 +168,18 @@ void decode(const args::GroupedMatmul& given, GroupedMatmul& kernel) {
   const TensorView &a = given.a, &b = given.b, &out = given.out;
   kernel.a = strided3(a);
   kernel.b = strided3(b);
-  kernel.batch = b.sizes[0], kernel.m = a.sizes[1], kernel.k = a.sizes[2], kernel.n = b.sizes[2];
+  kernel.along_depth = out.rank == 3;
+  kernel.batch = given.ends.count();
+  kernel.m = a.sizes[1], kernel.k = a.sizes[2], kernel.n = b.sizes[2];
   require(is_floating(a.dtype) && b.dtype == a.dtype && out.dtype == a.dtype,
           "floating tensors of one dtype");
-  require(a.sizes[0] == 1 && b.sizes[1] == kernel.k && out.has_shape({kernel.m, kernel.n}),
-          "matrices that agree");
+  require(std::max({kernel.batch, kernel.m, kernel.k, kernel.n}) <= 1 << 30, "dims of up to 2^30");
+  require(
+      a.sizes[0] == 1 && b.sizes[1] == kernel.k &&
+          (kernel.along_depth
+               ? b.sizes[0] == 1 && !given.bias && out.has_shape({kernel.batch, kernel.m, kernel.n})
+               : b.sizes[0] == kernel.batch && out.has_shape({kernel.m, kernel.n})),
+      "matrices that agree");
   kernel.bias = typed(given.bias, a.dtype, kernel.batch * kernel.n);
   kernel.ends = ints(given.ends, kernel.batch);
   kernel.out = dense(out, out.count());
@@ -278,6 +285,7 @@ void decode(const args::Gather& given, Gather& kernel) { decode_lookup(given, ke
 void decode(const args::ScatterSum& given, ScatterSum& kernel) {
   decode_lookup(given, kernel);
   require(is_floating(kernel.table.dtype), "a floating table");
+  kernel.distinct = given.distinct;
 }
 
 void decode(const args::NextRandomState& given, NextRandomState& kernel) {

@@ -74,4 +74,16 @@ void decode(const args::FusedMatmul& given, FusedMatmul& kernel) {
           "an activation that can keep its input");
 }
 
+void decode(const args::FusedNorm& given, FusedNorm& kernel) { decode(given.norm, kernel); }
+
+void decode(const args::StoreRow& given, StoreRow& kernel) {
+  const TensorView& table = given.table;
+  require(table.rank == 2 && size_of(table.dtype) == 2 && table.strides[1] == 1,
+          "a table of dense rows of 16-bit elements");
+  kernel.table = table.data;
+  kernel.rows = table.sizes[0], kernel.pitch = table.strides[0], kernel.width = table.sizes[1];
+  kernel.row = typed(given.row, table.dtype, kernel.width);
+  kernel.index = ints(given.index, 1);
+}
+
 }  // namespace ft

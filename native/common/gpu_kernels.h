@@ -23,6 +23,17 @@ struct FusedMatmul : Matmul {
   Array before;  // Optional, with GeluTanh: what the activation was given.
 };
 
-#define FT_GPU_KERNELS(X) X(Generated) X(FusedMatmul) X(Collective)
+// A norm that the products after it may take on, as gpu/skinny.h says. They sum in another order.
+struct FusedNorm : Norm {};
+
+// table[*index] = row, in 16-bit elements. An index outside the `rows` is a Fault::Index.
+struct StoreRow {
+  Array row;
+  void* table;
+  const int32_t* index;
+  int64_t rows, pitch, width;
+};
+
+#define FT_GPU_KERNELS(X) X(Generated) X(FusedMatmul) X(FusedNorm) X(StoreRow) X(Collective)
 
 }  // namespace ft

@@ -1,4 +1,4 @@
-// The kernels that only the CPU has.
+// The kernel that only the CPU has.
 #pragma once
 
 #include "common/kernels.h"
@@ -37,13 +37,6 @@ struct Interpreted {
   const Tensor* tensors;
 };
 
-// Each of the `batch` matrices of `b`, and row of `bias`, takes one group of the `m` rows of `a`,
-// which has no batch dim. `ends` has the row at which each group ends, and later rows give 0. One
-// that is past the rows, or before the last, is a Fault::Index.
-struct GroupedMatmul : Matmul {
-  const int32_t* ends;
-};
-
-#define FT_CPU_KERNELS(X) X(Interpreted) X(GroupedMatmul)
+#define FT_CPU_KERNELS(X) X(Interpreted)
 
 }  // namespace ft

@@ -87,6 +87,19 @@ struct Matmul {
   int64_t batch, m, n, k;
 };
 
+// One product for each of `batch` groups. `ends` has the place at which each group ends, and one
+// that is past the last place, or before the last end, is a Fault::Index. `a` has no batch dim.
+//
+// The groups divide the `m` rows of `a` and of `out`, [m, n]. Each has its own matrix of `b` and
+// row of `bias`, and later rows give 0. With `along_depth` they divide the `k` terms of the sum
+// instead. Then `b` has no batch dim either, there is no bias, and `out` is [batch, m, n].
+struct GroupedMatmul : Matmul {
+  const int32_t* ends;
+  bool along_depth;
+
+  FT_INLINE int64_t places() const { return along_depth ? k : m; }
+};
+
 // A weight [n, k] whose elements are scale * (code - zero). Each row has a scale and a zero for
 // every `group` columns, and its last group may be short. `k` and `group` are positive multiples
 // of 8.
@@ -175,9 +188,9 @@ struct Rotary {
   FT_INLINE int64_t heads() const { return dims > 0 ? sizes[0] * sizes[1] * sizes[2] : 0; }
 
   // A GPU rounds each product, so that its kernels for each alignment agree.
-  FT_INLINE void turn(float& a, float& b, float c, float s) const {
-    const float first = product(a, c) - product(b, s * direction);
-    b = product(a, s * direction) + product(b, c);
+  static FT_INLINE void turn(float& a, float& b, float c, float s) {
+    const float first = product(a, c) - product(b, s);
+    b = product(a, s) + product(b, c);
     a = first;
   }
 
@@ -227,7 +240,9 @@ struct Lookup {
 struct Gather : Lookup {};
 
 // Fills each row of the floating `table` with the sum of its `rows`, the same bits on each run.
-struct ScatterSum : Lookup {};
+struct ScatterSum : Lookup {
+  bool distinct;  // No table row has two. If one does, it may get any of them.
+};
 
 // Copies `generator` to `state`, then advances `generator`.
 struct NextRandomState {
@@ -297,6 +312,7 @@ struct Adam {
   X(Cumsum)               \
   X(TopK)                 \
   X(Matmul)               \
+  X(GroupedMatmul)        \
   X(Dequantize)           \
   X(QuantizedMatmul)      \
   X(Softmax)              \

@@ -21,7 +21,7 @@ function(compile_for source virtual)
       string(REPLACE "sm_ptx" "compute_${virtual}" code "sm_${chip}")
       set(arch ${virtual})
       # These kernels start early on Hopper, and only compute_90 has the instruction that they wait with.
-      if(chip STREQUAL "90" AND source MATCHES "/(tile_lists|rotary|skinny/ampere|decode/ampere)\\.cu$")
+      if(chip STREQUAL "90" AND source MATCHES "/(tile_lists|rotary|reduce|skinny/ampere|decode/ampere)\\.cu$")
         set(arch 90)
       endif()
       list(APPEND codes "-gencode=arch=compute_${arch},code=${code}")

@@ -14,16 +14,18 @@ namespace ft::gpu {
 
 class StreamExecutor final : public Executor {
  public:
-  // Queues all that `work` gives the executor.
+  // Queues all that `work` gives the executor, and gives the count of those kernels.
   template <class Work>
-  static void issue(const Context& context, Collectives& collectives, const Work& work) {
+  static size_t issue(const Context& context, Collectives& collectives, const Work& work) {
     StreamExecutor executor(context, collectives);
     work(executor);
     executor.skinny_.flush(context);
+    return executor.kernels_;
   }
 
 #define FT_DEFINE_RUN(type)                    \
   void run(const type& kernel) override {      \
+    ++kernels_;                                \
     if (skinny_.add(context_, kernel)) return; \
     skinny_.flush(context_);                   \
     context_.scratch.begin_launch();           \
@@ -45,10 +47,6 @@ class StreamExecutor final : public Executor {
     throw Error("NOT_SUPPORTED", "a GPU runs an expression only once it is compiled");
   }
 
-  void start(const GroupedMatmul&) {
-    throw Error("NOT_SUPPORTED", "a GPU runs a grouped product as a batched one");
-  }
-
   void start(const Generated& kernel) {
     Generated ready = kernel;
     if (kernel.fault_offset >= 0)
@@ -63,6 +61,7 @@ class StreamExecutor final : public Executor {
   const Context& context_;
   Collectives& collectives_;
   SkinnyQueue skinny_;
+  size_t kernels_ = 0;
 };
 
 }  // namespace ft::gpu

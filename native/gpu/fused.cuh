@@ -1,7 +1,8 @@
 // The primitives of the kernels that lib/ir/emit-rows.ts writes.
 //
 // A fused kernel walks [rows, columns]. The threads of one threadIdx.y share a row, and each holds
-// kWide of its elements from the first load to the last store. All sizes are parameters.
+// kLanes of its elements from the first load to the last store. A row that is reduced along, and is
+// longer than a block holds, is passed over several times. All sizes are parameters.
 #pragma once
 
 #include "common/philox.h"
@@ -11,10 +12,10 @@
 
 namespace ft::gpu::fused {
 
-// As in lib/ir/emit-rows.ts.
-inline constexpr int kMaxThreads = 512;
+// The source defines FT_LANES, as a multiple of kWide. The other is as in lib/ir/emit-rows.ts.
+inline constexpr int kLanes = FT_LANES, kMaxThreads = 4096 / kLanes;
 
-// The rows are three dims: as many as it takes, then `middle`, then `inner`.
+// The rows are up to three dims: as many as it takes, then of three `middle`, then `inner`.
 struct Space {
   int64_t rows, middle, inner, columns;
 };
@@ -25,14 +26,23 @@ struct Operand {
   int64_t strides[4];
 };
 
+// Where a sum down the columns goes. With one block down each batch it is whole, and goes to `out`.
 template <class T>
-using Lanes = Pack<T, kWide>;
+struct ColumnSums {
+  float* partial;
+  T* out;
+  int32_t is_whole;
+  float scale;
+};
+
+template <class T>
+using Lanes = Pack<T, kLanes>;
 
 template <class Function, class... T>
 FT_DEVICE auto each(Function function, const Lanes<T>&... operands) {
   Lanes<decltype(function(operands[0]...))> result;
 #pragma unroll
-  for (int i = 0; i < kWide; ++i) result[i] = function(operands[i]...);
+  for (int i = 0; i < kLanes; ++i) result[i] = function(operands[i]...);
   return result;
 }
 
@@ -41,17 +51,43 @@ FT_DEVICE Lanes<T> spread(T value) {
   return Lanes<T>::of(value);
 }
 
+// What a thread moves at once. As words, it stays packed in its registers.
+template <class T>
+using Run = Pack<uint32_t, kWide * sizeof(T) / 4>;
+
+using Pairs = Pack<uint32_t, kLanes / 2>;
+
 // Registers hold floats or int32s.
 template <class T>
 FT_DEVICE auto widened(const Lanes<T>& stored) {
-  if constexpr (kIsInteger<T>)
+  if constexpr (kIsInteger<T>) {
     return each([](T value) { return int32_t(value); }, stored);
-  else
+  } else if constexpr (kIsSame<T, BFloat16>) {
+    const Pairs pairs = bit_cast<Pairs>(stored);
+    Lanes<float> values;
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i)
+      values[i] = bit_cast<float>(i % 2 ? pairs[i / 2] & 0xFFFF0000u : pairs[i / 2] << 16);
+    return values;
+  } else {
     return each([](T value) { return float(value); }, stored);
+  }
 }
 
 template <class Stored, class T>
 FT_DEVICE Lanes<Stored> narrowed(const Lanes<T>& values) {
+#if __CUDA_ARCH__ >= 800
+  // The instruction for two floats is several times as fast as that for one.
+  if constexpr (sizeof(Stored) == 2 && kIsSame<T, float>) {
+    Pairs pairs;
+#pragma unroll
+    for (int i = 0; i < kLanes; i += 2) {
+      pairs[i / 2] = kIsSame<Stored, Float16> ? __floats2half2_rn(values[i], values[i + 1])
+                                              : __floats2bfloat162_rn(values[i], values[i + 1]);
+    }
+    return bit_cast<Lanes<Stored>>(pairs);
+  }
+#endif
   return each([](T value) { return convert<Stored>(value); }, values);
 }
 
@@ -64,6 +100,30 @@ FT_DEVICE auto rounded(const Lanes<T>& values) {
 template <ScalarFunction kFunction, class T, class... From>
 FT_DEVICE Lanes<T> apply(const Lanes<From>&... operands) {
   return each([](From... values) { return apply_one<kFunction, T>(T(values)...); }, operands...);
+}
+
+// For operands that are the same in every lane.
+template <ScalarFunction kFunction, class T, class... From>
+FT_DEVICE Lanes<T> apply_once(const Lanes<From>&... operands) {
+  return spread(apply_one<kFunction, T>(T(operands[0])...));
+}
+
+// For a divisor that is the same in every lane. With its reciprocal, one correction gives the
+// rounded quotient (Brisebarre, Muller and Raina, 2004), so long as nothing underflows or
+// overflows.
+FT_DEVICE Lanes<float> divide_by_one(const Lanes<float>& values, const Lanes<float>& divisors) {
+  const float divisor = divisors[0], reciprocal = 1.f / divisor;
+  float least = fabsf(divisor), most = least;
+  for (const float value : values.values)
+    least = fminf(least, fabsf(value)), most = fmaxf(most, fabsf(value));
+  if (least < 0x1p-50f || most > 0x1p50f)
+    return apply<ScalarFunction::div, float>(values, divisors);
+  return each(
+      [&](float value) {
+        const float near = __fmul_rn(value, reciprocal);
+        return fmaf(fmaf(-divisor, near, value), reciprocal, near);
+      },
+      values);
 }
 
 FT_DEVICE Lanes<float> multiply_add(const Lanes<float>& a, const Lanes<float>& b,
@@ -85,64 +145,103 @@ struct Min {
   static FT_DEVICE float of(float a, float b) { return scalar::minimum(a, b); }
 };
 
-// One thread's place in the walk. Where `kDense`, its elements are neighbours, aligned in every
-// operand, and all within the row or none. Otherwise they lie a team apart, and move one by one.
-template <bool kDense>
+// The sum of exp(x - peak), for the highest x so far. As in gpu/exponentials.cuh, it takes the
+// quick exponential.
+struct Exponentials {
+  float peak = -kInfinity, sum = 0.f;
+
+  FT_DEVICE float sum_below(float highest) const { return sum * weight(peak, highest); }
+
+  static FT_DEVICE float weight(float value, float peak) {
+    return __expf(value - (peak == -kInfinity ? 0.f : peak));
+  }
+};
+
+// One thread's place in the walk. Where `kDense`, its elements are runs of kWide neighbours, each
+// aligned in every operand, and all within the row or none. Otherwise they lie a team apart, and
+// move one by one.
+//
+// The grid is [across, down]. Where `kBatched`, the rows are equal batches, of which a block takes
+// only one, and the grid is [batches, down, across].
+template <bool kDense, bool kBatched, int kRowDims>
 class Walk {
  public:
-  FT_DEVICE explicit Walk(const Space& space)
-      : space_(space),
-        first_(int64_t(blockIdx.x) * blockDim.x * kWide + threadIdx.x * (kDense ? kWide : 1)),
-        next_(blockIdx.y * blockDim.y) {
+  FT_DEVICE explicit Walk(const Space& space) : space_(space), end_(uint32_t(space.rows)) {
+    move_to(kBatched ? blockIdx.z : blockIdx.x);
+    next_ = blockIdx.y * blockDim.y;
+    if constexpr (kBatched) {
+      const uint32_t length = end_ / gridDim.x;
+      next_ += blockIdx.x * length;
+      end_ = (blockIdx.x + 1) * length;
+    }
     admit_next_kernel();
     await_last_kernel();
   }
 
   // A whole block makes the same number of steps, so that it can meet at barriers.
   FT_DEVICE bool next_row() {
-    if (next_ >= space_.rows) return false;
+    if (next_ >= end_) return false;
     row_ = next_ + threadIdx.y;
     next_ += gridDim.y * blockDim.y;
-    place_[0] = row_, place_[1] = place_[2] = 0;
-    if (space_.inner > 1) {
-      const uint32_t middle = space_.middle, inner = space_.inner, outer = row_ / inner;
-      place_[0] = outer / middle, place_[1] = outer % middle, place_[2] = row_ % inner;
-    }
+    place_[0] = row_;
+    if constexpr (kRowDims > 1) place_[2] = take_digit(space_.inner);
+    if constexpr (kRowDims > 2) place_[1] = take_digit(space_.middle);
     return true;
+  }
+
+  // For a long row: calls `visit` at each of the thread's places in it.
+  template <class Visitor>
+  FT_DEVICE void each_part(Visitor visit) {
+#pragma unroll 2
+    for (move_to(0); first_ < space_.columns; first_ += blockDim.x * kLanes) visit();
+    move_to(0);
+  }
+
+  // Likewise, but only where the block holds that column.
+  template <class Visitor>
+  FT_DEVICE void part_with(const Lanes<int32_t>& column, Visitor visit) {
+    move_to(uint32_t(column[0]) / (blockDim.x * kLanes));
+    visit();
+    move_to(0);
+  }
+
+  FT_DEVICE Lanes<int32_t> columns() const {
+    Lanes<int32_t> result;
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) result[i] = int32_t(column(i));
+    return result;
   }
 
   template <class T>
   FT_DEVICE auto load(const Operand<T>& operand) const {
     const T* const row = start(operand);
-    Lanes<T> stored{};
     if constexpr (kDense) {
-      if (holds(0)) stored = *reinterpret_cast<const Lanes<T>*>(row + first_);
+      Pack<Run<T>, kLanes / kWide> runs{};
+      each_run([&](int i) {
+        if (holds(i)) runs[i / kWide] = *reinterpret_cast<const Run<T>*>(row + column(i));
+      });
+      return widened(bit_cast<Lanes<T>>(runs));
     } else {
+      Lanes<T> stored{};
       each_held([&](int i) { stored[i] = row[column(i) * operand.strides[3]]; });
+      return widened(stored);
     }
-    return widened(stored);
   }
 
   // Of an operand that is the same all along a row.
   template <class T>
   FT_DEVICE auto load_row(const Operand<T>& operand) const {
-    return widened(spread(row_ < space_.rows ? *start(operand) : T{}));
+    return widened(spread(row_ < end_ ? *start(operand) : T{}));
   }
 
   template <class T, class From>
   FT_DEVICE void store(const Operand<T>& operand, const Lanes<From>& values) const {
-    T* const row = start(operand);
-    const Lanes<T> stored = narrowed<T>(values);
-    if constexpr (kDense) {
-      if (holds(0)) *reinterpret_cast<Lanes<T>*>(row + first_) = stored;
-    } else {
-      each_held([&](int i) { row[column(i) * operand.strides[3]] = stored[i]; });
-    }
+    if (row_ < end_) store_columns(start(operand), operand.strides[3], values);
   }
 
   template <class T, class From>
   FT_DEVICE void store_row(const Operand<T>& operand, const Lanes<From>& values) const {
-    if (first_ == 0 && row_ < space_.rows) *start(operand) = convert<T>(values[0]);
+    if (first_ == 0 && row_ < end_) *start(operand) = convert<T>(values[0]);
   }
 
   // As the Dropout kernel, whose elements are in this same order.
@@ -151,7 +250,7 @@ class Walk {
     Lanes<float> result;
     RandomWords words;
 #pragma unroll
-    for (int i = 0; i < kWide; ++i) {
+    for (int i = 0; i < kLanes; ++i) {
       const uint64_t index = row_ * space_.columns + column(i);
       if (!kDense || i % 4 == 0) words = philox(*state, index / 4);
       const uint32_t word = words.word[kDense ? i % 4 : index % 4];
@@ -160,20 +259,47 @@ class Walk {
     return result;
   }
 
-  // Every lane gets the result. The row must fit one team.
+  // A reduction along a row absorbs the thread's values into a state. Then every lane gets the
+  // result.
   template <class Combine>
-  FT_DEVICE Lanes<float> along_row(const Lanes<float>& values) {
-    float result = Combine::kStart;
-    each_held([&](int i) { result = Combine::of(result, values[i]); });
-    return spread(across<Combine>(result, blockDim.x));
+  FT_DEVICE void absorb(float& state, const Lanes<float>& values) const {
+    each_held([&](int i) { state = Combine::of(state, values[i]); });
   }
 
-  // 1 / sqrt(the mean of the row's squares + epsilon), likewise.
-  FT_DEVICE Lanes<float> inverse_root_mean_square(const Lanes<float>& values, float epsilon) {
-    const float sum =
-        Squares::over([&](auto visit) { each_held([&](int i) { visit(values[i]); }); });
+  template <class Combine>
+  FT_DEVICE Lanes<float> along_row(float state) {
+    return spread(across<Combine>(state, blockDim.x));
+  }
+
+  FT_DEVICE void absorb_column(float& state, const Lanes<float>& values,
+                               const Lanes<int32_t>& wanted) const {
+    each_held([&](int i) { state = int32_t(column(i)) == wanted[0] ? values[i] : state; });
+  }
+
+  FT_DEVICE void absorb_squares(float& state, const Lanes<float>& values) const {
+    state = Squares::of(
+        state, Squares::over([&](auto visit) { each_held([&](int i) { visit(values[i]); }); }));
+  }
+
+  // 1 / sqrt(the mean of the row's squares + epsilon)
+  FT_DEVICE Lanes<float> inverse_root_mean_square(float state, float epsilon) {
     return spread(
-        Squares::inverse_root_mean(across<Squares>(sum, blockDim.x), space_.columns, epsilon));
+        Squares::inverse_root_mean(across<Squares>(state, blockDim.x), space_.columns, epsilon));
+  }
+
+  FT_DEVICE void absorb_exponentials(Exponentials& state, const Lanes<float>& values) const {
+    float peak = state.peak;
+    each_held([&](int i) { peak = fmaxf(peak, values[i]); });
+    state = {peak, state.sum_below(peak)};
+    each_held([&](int i) { state.sum += Exponentials::weight(values[i], peak); });
+  }
+
+  // For an index that is the same all along a row.
+  FT_DEVICE Lanes<int32_t> check_index(Fault* record, const Lanes<int32_t>& index,
+                                       const Lanes<int32_t>& limit) const {
+    if (row_ < end_ && (index[0] < 0 || index[0] >= limit[0]))
+      report(record, {Fault::Index, index[0], limit[0]});
+    return index;
   }
 
   // Reports what is wrong with the int32 function's results for these operands.
@@ -188,47 +314,89 @@ class Walk {
     each_held([&](int i) { sums[i] += values[i]; });
   }
 
-  // The block's share of each column's sum, as a row of the dense [gridDim.y, columns].
-  FT_DEVICE void finish_columns(float* partial, Lanes<float> sums) const {
+  // The block's share of each column's sum, as a row of the dense [batches, gridDim.y, columns].
+  template <class T>
+  FT_DEVICE void finish_columns(const ColumnSums<T>& to, Lanes<float> sums) const {
     __shared__ Lanes<float> of_thread[kMaxThreads];
     __syncthreads();
     of_thread[thread()] = sums;
     __syncthreads();
     if (threadIdx.y > 0) return;
+#pragma unroll 1
     for (int team = 1; team < blockDim.y; ++team)
       sums = apply<ScalarFunction::add, float>(sums, of_thread[team * blockDim.x + threadIdx.x]);
-#pragma unroll
-    for (int i = 0; i < kWide; ++i) {
-      if (column(i) < space_.columns) partial[blockIdx.y * space_.columns + column(i)] = sums[i];
-    }
+    const int64_t row = int64_t(kBatched ? blockIdx.x : 0) * gridDim.y + blockIdx.y;
+    if (!to.is_whole) return store_columns(to.partial + row * space_.columns, 1, sums);
+    store_columns(to.out + row * space_.columns, 1,
+                  apply<ScalarFunction::mul, float>(sums, spread(to.scale)));
   }
 
-  // The block's share of the sum of everything, in the dense [gridDim.y, gridDim.x].
+  // The block's share of the sum of everything, in the dense [gridDim.z, gridDim.y, gridDim.x].
   FT_DEVICE void finish_total(float* partial, const Lanes<float>& sums) {
     float total = 0.f;
     for (const float sum : sums.values) total += sum;
     total = across<Sum>(total, blockDim.x * blockDim.y);
-    if (thread() == 0) partial[int64_t(blockIdx.y) * gridDim.x + blockIdx.x] = total;
+    if (thread() == 0)
+      partial[(int64_t(blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x] = total;
   }
 
  private:
   static FT_DEVICE int thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
-  FT_DEVICE int64_t column(int lane) const { return first_ + lane * (kDense ? 1 : blockDim.x); }
 
-  FT_DEVICE bool holds(int lane) const {
-    return row_ < space_.rows && column(kDense ? 0 : lane) < space_.columns;
+  FT_DEVICE int64_t column(int lane) const {
+    return first_ + (kDense ? lane / kWide * kWide * blockDim.x + lane % kWide : lane * blockDim.x);
+  }
+
+  FT_DEVICE uint32_t take_digit(uint32_t size) {
+    const uint32_t whole = place_[0];
+    place_[0] = whole / size;
+    return whole - place_[0] * size;
+  }
+
+  FT_DEVICE void move_to(uint32_t part) {
+    first_ = int64_t(part) * blockDim.x * kLanes + threadIdx.x * (kDense ? kWide : 1);
+  }
+
+  template <class T, class From>
+  FT_DEVICE void store_columns(T* row, int64_t stride, const Lanes<From>& values) const {
+    const Lanes<T> stored = narrowed<T>(values);
+    if constexpr (kDense) {
+      const auto runs = bit_cast<Pack<Run<T>, kLanes / kWide>>(stored);
+      each_run([&](int i) {
+        if (is_in_row(i)) *reinterpret_cast<Run<T>*>(row + column(i)) = runs[i / kWide];
+      });
+    } else {
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) {
+        if (is_in_row(i)) row[column(i) * stride] = stored[i];
+      }
+    }
+  }
+
+  FT_DEVICE bool is_in_row(int lane) const {
+    return column(kDense ? lane / kWide * kWide : lane) < space_.columns;
+  }
+
+  FT_DEVICE bool holds(int lane) const { return row_ < end_ && is_in_row(lane); }
+
+  // Calls `visit` with each run's first lane.
+  template <class Visitor>
+  static FT_DEVICE void each_run(Visitor visit) {
+#pragma unroll
+    for (int i = 0; i < kLanes; i += kWide) visit(i);
   }
 
   template <class Visitor>
   FT_DEVICE void each_held(Visitor visit) const {
 #pragma unroll
-    for (int i = 0; i < kWide; ++i) {
+    for (int i = 0; i < kLanes; ++i) {
       if (holds(i)) visit(i);
     }
   }
 
   template <class T>
   FT_DEVICE T* start(const Operand<T>& operand) const {
+    if constexpr (kRowDims == 0) return operand.data;
     return operand.data + place_[0] * operand.strides[0] + place_[1] * operand.strides[1] +
            place_[2] * operand.strides[2];
   }
@@ -260,8 +428,8 @@ class Walk {
   }
 
   const Space space_;
-  const int64_t first_;
-  uint32_t next_, row_ = 0, place_[3] = {};  // There are fewer than 2^31 rows.
+  int64_t first_;
+  uint32_t end_, next_, row_ = 0, place_[3] = {};  // There are fewer than 2^31 rows.
   int turn_ = 0;
 };
 

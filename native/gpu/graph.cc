@@ -49,6 +49,13 @@ bool is_only_read(const void* data, const std::vector<Binding>& bindings) {
   return owner != bindings.end() && !is_written_elsewhere(*owner, bindings);
 }
 
+bool are_few_and_long(size_t kernels, const std::vector<Binding>& bindings) {
+  constexpr size_t kFew = 16, kBytesOfLongKernel = 16 << 20;
+  size_t bytes = 0;
+  for (const Binding& binding : bindings) bytes += binding.bytes;
+  return kernels <= kFew && bytes >= kernels * kBytesOfLongKernel;
+}
+
 }  // namespace
 
 char* Workspace::reserve(size_t bytes) {
@@ -71,8 +78,9 @@ void Graph::run(const std::vector<Binding>& bindings) {
     const int64_t collectives = collectives_.calls();
     scratch_bytes_ = dry_run(bindings);
     LinearScratch scratch(workspace_->reserve(scratch_bytes_));
-    issue({gpu_, scratch}, bindings);
-    if (collectives_.calls() == collectives) last_ = bindings;
+    const size_t kernels = issue({gpu_, scratch}, bindings);
+    if (collectives_.calls() == collectives && !are_few_and_long(kernels, bindings))
+      last_ = bindings;
     return;
   }
 
@@ -150,10 +158,11 @@ size_t Graph::dry_run(const std::vector<Binding>& bindings) const {
   return scratch.peak();
 }
 
-void Graph::issue(const Context& context, const std::vector<Binding>& bindings) const {
-  StreamExecutor::issue(context, collectives_,
-                        [&](Executor& executor) { program_(executor, bindings); });
+size_t Graph::issue(const Context& context, const std::vector<Binding>& bindings) const {
+  const size_t kernels = StreamExecutor::issue(
+      context, collectives_, [&](Executor& executor) { program_(executor, bindings); });
   collectives_.wait();
+  return kernels;
 }
 
 void Graph::capture(const std::vector<Binding>& bindings, char* memory) {

@@ -28,7 +28,8 @@ class Workspace {
 // would be wrong or too large, the graph is captured again and updated in place.
 //
 // One with a collective is always launched plainly. NCCL needs all ranks to capture a collective
-// together, and each rank's addresses move at times of their own.
+// together, and each rank's addresses move at times of their own. So is one of a few long kernels,
+// which hide their own launches, and whose tensors would be slow to stage.
 class Graph {
  public:
   Graph(const Gpu& gpu, Collectives& collectives, std::shared_ptr<Workspace> workspace,
@@ -55,7 +56,7 @@ class Graph {
   void stage_moved(const std::vector<Binding>& bindings);
   std::vector<Binding> place(const std::vector<Binding>& bindings, char* staging) const;
   size_t dry_run(const std::vector<Binding>& bindings) const;
-  void issue(const Context& context, const std::vector<Binding>& bindings) const;
+  size_t issue(const Context& context, const std::vector<Binding>& bindings) const;
   void capture(const std::vector<Binding>& bindings, char* scratch);
   void copy(char* to, const char* from, size_t bytes) const;
 

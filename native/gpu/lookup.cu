@@ -16,15 +16,26 @@ FT_DEVICE int64_t table_row(const Lookup& lookup, int64_t row, Fault* fault) {
   return found;
 }
 
-// A row is `words` words long.
+// A row is `words` words long, and `threads` threads copy it, up to kWords each.
+constexpr int kWords = 4;
+
 template <class Word>
-__global__ void gather(const FT_GRID_CONSTANT Gather kernel, int64_t words, Fault* fault) {
-  const int64_t index = thread_index();
-  if (index >= kernel.count * words) return;
-  const int64_t source = table_row(kernel, index / words, fault);
-  static_cast<Word*>(kernel.rows.data)[index] =
-      source < 0 ? Word{}
-                 : static_cast<const Word*>(kernel.table.data)[source * words + index % words];
+__global__ void gather(const FT_GRID_CONSTANT Gather kernel, int64_t words, int64_t threads,
+                       Fault* fault) {
+  const int64_t row = thread_index() / threads, first = thread_index() - row * threads;
+  if (row >= kernel.count) return;
+  const int64_t source = table_row(kernel, row, fault);
+  Word own[kWords] = {};
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    if (source >= 0 && first + i * threads < words)
+      own[i] = static_cast<const Word*>(kernel.table.data)[source * words + first + i * threads];
+  }
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    if (first + i * threads < words)
+      static_cast<Word*>(kernel.rows.data)[row * words + first + i * threads] = own[i];
+  }
 }
 
 template <class Word>
@@ -34,9 +45,19 @@ bool try_gather(const Context& context, const Gather& kernel) {
        reinterpret_cast<uintptr_t>(kernel.rows.data)) %
       sizeof(Word))
     return false;
-  launch(context, gather<Word>, thread_for_each(kernel.count * words), kernel, words,
+  // Fewer threads to a row would each take part of a cache line.
+  const int64_t threads = greater(ceil_div(words, kWords), lesser<int64_t>(words, 8));
+  launch(context, gather<Word>, thread_for_each(kernel.count * threads), kernel, words, threads,
          context.fault);
   return true;
+}
+
+__global__ void place_rows(const FT_GRID_CONSTANT ScatterSum kernel, Fault* fault) {
+  const int64_t index = thread_index();
+  if (index >= kernel.count * kernel.width) return;
+  const int64_t target = table_row(kernel, index / kernel.width, fault);
+  if (target >= 0)
+    store(kernel.table, target * kernel.width + index % kernel.width, load(kernel.rows, index));
 }
 
 // Atomics would add in a different order on each run. Instead the pairs are sorted in runs that fit
@@ -74,31 +95,40 @@ FT_DEVICE int count_before(const Pair* run, int64_t row) {
   return count + (run[count] < bound);
 }
 
+// Where the row's pairs begin in the run, in the high half, and where they end.
+FT_DEVICE int span_of(const Pair* run, int64_t row) {
+  const int begin = count_before(run, row);
+  if (begin == kRun || int64_t(run[begin] >> kRunBits) != row) return 0;
+  return begin << 16 | count_before(run, row + 1);
+}
+
+// Each `team` neighbouring threads have one table row, and search a run each.
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads)
-    sum_runs(const ScatterSum kernel, int64_t elements, const Pair* runs) {
+    sum_runs(const ScatterSum kernel, int64_t elements, const Pair* runs, int team) {
   const int64_t index = thread_index() * kWidth;
-  if (index >= elements) return;
   const int64_t row = index / kernel.width, column = index % kernel.width;
+  const int member = threadIdx.x % team;
   Pack<float, kWidth> total{};
   with_element(kernel.rows.dtype, [&](auto element) {
     using Stored = decltype(element);
-    for (int64_t first = 0; first < kernel.count; first += kRun) {
-      const Stored* rows =
-          static_cast<const Stored*>(kernel.rows.data) + first * kernel.width + column;
-      const Pair* run = runs + first;
-      const int begin = count_before(run, row);
-      if (begin == kRun || int64_t(run[begin] >> kRunBits) != row) continue;
-      const int end = count_before(run, row + 1);
-#pragma unroll 8
-      for (int place = begin; place < end; ++place) {
-        const auto pack =
-            *reinterpret_cast<const Pack<Stored, kWidth>*>(rows + run[place] % kRun * kernel.width);
-        for (int i = 0; i < kWidth; ++i) total[i] += convert<float>(pack[i]);
+    const Stored* const rows = static_cast<const Stored*>(kernel.rows.data) + column;
+    for (int64_t first = 0; first < kernel.count; first += team * kRun) {
+      const int64_t own = first + member * kRun;
+      const int own_span = own < kernel.count && index < elements ? span_of(runs + own, row) : 0;
+      for (int i = 0; i < team && first + i * kRun < kernel.count; ++i) {
+        const int span = shuffle_xor(own_span, member ^ i);
+        const int64_t start = first + i * kRun;
+#pragma unroll 4
+        for (int place = span >> 16; place < (span & 0xFFFF); ++place) {
+          const auto pack = *reinterpret_cast<const Pack<Stored, kWidth>*>(
+              rows + (start + runs[start + place] % kRun) * kernel.width);
+          for (int j = 0; j < kWidth; ++j) total[j] += convert<float>(pack[j]);
+        }
       }
     }
   });
-  store(kernel.table, index, total);
+  if (index < elements) store(kernel.table, index, total);
 }
 
 }  // namespace
@@ -111,11 +141,17 @@ void run(const Context& context, const Gather& kernel) {
 void run(const Context& context, const ScatterSum& kernel) {
   const int64_t run_count = ceil_div(kernel.count, kRun),
                 elements = kernel.table_rows() * kernel.width;
+  if (kernel.distinct) {
+    copy<1>(context, {elements}, {kernel.table, {1}}, {});
+    return launch(context, place_rows, thread_for_each(kernel.count * kernel.width), kernel,
+                  context.fault);
+  }
   Pair* runs = context.scratch.take<Pair>(run_count * kRun);
   launch(context, sort_runs, {run_count, kRun / 2}, kernel, runs, context.fault);
   with_width(is_wide(kernel.width, kernel.table.data, kernel.rows.data), [&](auto width) {
+    const int64_t threads = kernel.width / width;
     launch(context, sum_runs<decltype(width)::value>, thread_for_each(elements / width), kernel,
-           elements, runs);
+           elements, runs, int(lesser<int64_t>(threads & -threads, kWarpSize)));
   });
 }
 

@@ -86,6 +86,22 @@ __global__ void __launch_bounds__(kThreads)
   out[blockIdx.x] = gridDim.x > 1 ? sum : root ? Squares::root(sum) : Squares::total(sum);
 }
 
+// Sets each element from `index` on to change(it, its lane, a value of its stored type). After
+// `load`, nvcc would split a `store` to the same place into one for each element.
+template <int kWidth, class Change>
+FT_DEVICE void change_in_place(const Array& x, int64_t index, Change change) {
+  with_element(x.dtype, [&](auto element) {
+    using Stored = decltype(element);
+    if constexpr (!kIsInteger<Stored>) {
+      auto& place = *reinterpret_cast<Pack<Stored, kWidth>*>(static_cast<Stored*>(x.data) + index);
+      Pack<Stored, kWidth> stored = place;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) stored[i] = Stored(change(float(stored[i]), i, element));
+      place = stored;
+    }
+  });
+}
+
 __global__ void __launch_bounds__(kThreads)
     scale_all(const FT_GRID_CONSTANT Batch<Flat> batch, const float* factor_address) {
   const float factor = *factor_address;
@@ -93,20 +109,13 @@ __global__ void __launch_bounds__(kThreads)
   const int slot = batch.find();
   const Flat& x = batch.tensors[slot];
   batch.each(slot, is_wide(x.count, x.data), [&](auto width, int64_t index) {
-    auto pack = load<decltype(width)::value>(x, index);
-    for (float& value : pack.values) value *= factor;
-    store(x, index, pack);
+    change_in_place<decltype(width)::value>(x, index,
+                                            [&](float value, int, auto) { return value * factor; });
   });
 }
 
 __global__ void count_steps(const FT_GRID_CONSTANT Batch<AdamTensor> batch, const bool* skip) {
   if (!(skip && *skip)) *batch.tensors[threadIdx.x].step += 1;
-}
-
-FT_DEVICE float rounded(float value, DType dtype) {
-  with_element(dtype,
-               [&](auto element) { value = convert<float>(convert<decltype(element)>(value)); });
-  return value;
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -122,20 +131,16 @@ __global__ void __launch_bounds__(kThreads)
   batch.each(slot, wide, [&](auto width, int64_t index) {
     constexpr int kWidth = decltype(width)::value;
     auto mean = load<kWidth>(means, index), square = load<kWidth>(squares, index),
-         weight = load<kWidth>(t.weight, index);
+         master = load_or<kWidth>(masters, index, 0.f);
     const auto grad = load<kWidth>(t.grad, index);
-    if (t.master) {
-      const auto master = load<kWidth>(masters, index);
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i)
-        weight[i] = rounded(master[i], t.weight.dtype) == weight[i] ? master[i] : weight[i];
-    }
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) update(weight[i], grad[i], mean[i], square[i]);
+    change_in_place<kWidth>(t.weight, index, [&](float weight, int i, auto element) {
+      if (!t.master || float(decltype(element)(master[i])) != weight) master[i] = weight;
+      update(master[i], grad[i], mean[i], square[i]);
+      return master[i];
+    });
     store(means, index, mean);
     store(squares, index, square);
-    store(t.weight, index, weight);
-    if (t.master) store(masters, index, weight);
+    if (t.master) store(masters, index, master);
   });
 }
 

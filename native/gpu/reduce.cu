@@ -84,18 +84,23 @@ void launch_reduce(const Context& context, const Reduce& kernel) {
          warps, pieces, partial, context.fault);
 }
 
-// The sum that a bias's gradient is, down dense columns: kWide of them to a thread. A block takes
-// every `pieces`-th band of rows, and writes one row of `out`.
-constexpr int kAlong = 8, kDown = kThreads / kAlong;
-
+// The sum that a bias's gradient is, down dense columns: kWide of them to a thread, and kAlong
+// threads side by side. A block takes every `pieces`-th band of rows, and writes one row of `out`.
+template <int kAlong>
 __global__ void __launch_bounds__(kThreads) sum_columns(const Reduce kernel, int pieces) {
+  constexpr int kDown = kThreads / kAlong, kColumns = kAlong * kWide, kParts = kThreads / kColumns;
+  const uint32_t strips = uint32_t(ceil_div(kernel.inner, kColumns)), strip = blockIdx.x / pieces;
   const int piece = blockIdx.x % pieces, down = threadIdx.x / kAlong;
-  const int64_t column = (int64_t(blockIdx.x / pieces) * kAlong + threadIdx.x % kAlong) * kWide;
+  const int64_t outer = strip / strips, first = int64_t(strip % strips) * kColumns;
+  const int64_t column = first + threadIdx.x % kAlong * kWide;
+  admit_next_kernel();
+  await_last_kernel();
   Pack<float, kWide> sums{};
   if (column < kernel.inner) {
     with_element(kernel.x.dtype, [&](auto element) {
       using Stored = decltype(element);
-      const Stored* const top = static_cast<const Stored*>(kernel.x.data) + column;
+      const Stored* const top =
+          static_cast<const Stored*>(kernel.x.data) + outer * kernel.x.strides[0] + column;
 #pragma unroll 8
       for (int64_t row = piece * kDown + down; row < kernel.length; row += pieces * kDown) {
         const auto pack =
@@ -104,38 +109,56 @@ __global__ void __launch_bounds__(kThreads) sum_columns(const Reduce kernel, int
       }
     });
   }
-  __shared__ Pack<float, kWide> of_thread[kDown][kAlong];
-  of_thread[down][threadIdx.x % kAlong] = sums;
+
+  // From [kDown, kColumns] to [kParts, kColumns], and then to one row.
+  __shared__ Pack<float, kWide> of_thread[kThreads];
+  __shared__ float of_part[kThreads];
+  of_thread[threadIdx.x] = sums;
   __syncthreads();
-  const int64_t own = int64_t(blockIdx.x / pieces) * kAlong * kWide + threadIdx.x;
-  if (threadIdx.x >= kAlong * kWide || own >= kernel.inner) return;
   float sum = 0.f;
-  for (const auto& row : of_thread) sum += row[threadIdx.x / kWide][threadIdx.x % kWide];
-  store_one(kernel.out, piece * kernel.inner + own, sum * kernel.scale);
+  for (int i = threadIdx.x; i < kThreads * kWide; i += kThreads)
+    sum += of_thread[i / kWide][i % kWide];
+  of_part[threadIdx.x] = sum;
+  __syncthreads();
+  if (threadIdx.x >= kColumns || first + threadIdx.x >= kernel.inner) return;
+  for (int part = 1; part < kParts; ++part) sum += of_part[part * kColumns + threadIdx.x];
+  store_one(kernel.out, (outer * pieces + piece) * kernel.inner + first + threadIdx.x,
+            sum * kernel.scale);
 }
 
+constexpr int kUsualAlong = 8, kStripColumns = kUsualAlong * kWide;
+
 bool sums_dense_columns(const Reduce& kernel) {
-  return kernel.kind == ReduceKind::Sum && is_floating(kernel.x.dtype) && kernel.outer == 1 &&
-         kernel.inner >= kAlong * kWide && kernel.x.strides[2] == 1 &&
-         kernel.x.strides[1] % kWide == 0 && is_wide(kernel.inner, kernel.x.data);
+  const bool has_rows = kernel.outer == 1 || kernel.length >= kThreads / kUsualAlong;
+  const int64_t steps = kernel.x.strides[1] | (kernel.outer > 1 ? kernel.x.strides[0] : 0);
+  return kernel.kind == ReduceKind::Sum && is_floating(kernel.x.dtype) && has_rows &&
+         kernel.outer > 0 && kernel.inner >= kStripColumns && kernel.x.strides[2] == 1 &&
+         is_wide(kernel.inner | steps, kernel.x.data);
 }
 
 void launch_sum_columns(const Context& context, const Reduce& kernel) {
   constexpr int kLeastShare = 16;  // Of rows for each thread.
-  const int64_t groups = ceil_div(kernel.inner, kAlong * kWide);
+  const int64_t strips = kernel.outer * ceil_div(kernel.inner, kStripColumns);
+  // A fused kernel's partial sums are few, and a thread's eight floats are a whole sector.
+  if (kernel.x.dtype == DType::Float32 && strips < context.multiprocessors &&
+      kernel.length >= kThreads && kernel.length <= kThreads * kLeastShare)
+    return launch_early(context, sum_columns<1>, {kernel.outer * kernel.inner / kWide, kThreads},
+                        kernel, 1);
   const int pieces =
-      int(std::clamp<int64_t>(kernel.length / (kDown * kLeastShare), 1,
-                              ceil_div<int64_t>(8 * context.multiprocessors, groups)));
-  if (pieces == 1) return launch(context, sum_columns, {groups, kThreads}, kernel, 1);
-  const Array partial{context.scratch.take<float>(pieces * kernel.inner), DType::Float32};
-  launch(context, sum_columns, {groups * pieces, kThreads},
-         Reduce{kernel, ReduceKind::Sum, partial, 1.f}, pieces);
-  launch(context, sum_columns, {groups, kThreads},
-         Reduce{{{partial, {0, kernel.inner, 1}}, 1, pieces, kernel.inner},
-                ReduceKind::Sum,
-                kernel.out,
-                kernel.scale},
-         1);
+      int(std::clamp<int64_t>(kernel.length / (kThreads / kUsualAlong * kLeastShare), 1,
+                              ceil_div<int64_t>(8 * context.multiprocessors, strips)));
+  const auto sum = sum_columns<kUsualAlong>;
+  if (pieces == 1) return launch_early(context, sum, {strips, kThreads}, kernel, 1);
+  const int64_t count = pieces * kernel.inner;
+  const Array partial{context.scratch.take<float>(kernel.outer * count), DType::Float32};
+  launch_early(context, sum, {strips * pieces, kThreads},
+               Reduce{kernel, ReduceKind::Sum, partial, 1.f}, pieces);
+  launch_early(context, sum, {strips, kThreads},
+               Reduce{{{partial, {count, kernel.inner, 1}}, kernel.outer, pieces, kernel.inner},
+                      ReduceKind::Sum,
+                      kernel.out,
+                      kernel.scale},
+               1);
 }
 
 template <class T>

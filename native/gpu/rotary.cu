@@ -36,9 +36,10 @@ __global__ void __launch_bounds__(kThreads) turn(const FT_GRID_CONSTANT Rotary k
   for (int i = 0; i < kWidth; ++i) {
     if (kernel.interleaved) {
       kernel.turn(values[2 * i / kWidth][2 * i % kWidth],
-                  values[(2 * i + 1) / kWidth][(2 * i + 1) % kWidth], cos[i], sin[i]);
+                  values[(2 * i + 1) / kWidth][(2 * i + 1) % kWidth], cos[i],
+                  sin[i] * kernel.direction);
     } else {
-      kernel.turn(values[0][i], values[1][i], cos[i], sin[i]);
+      kernel.turn(values[0][i], values[1][i], cos[i], sin[i] * kernel.direction);
     }
   }
   store(kernel.out, out + near, values[0]);

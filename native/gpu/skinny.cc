@@ -37,7 +37,13 @@ bool has_race(const SkinnyProducts& p) {
   (p.norm.x ? writes : reads).push_back({p.x.data, x_bytes});
   for (const void* gated : {p.gate.activated, p.gate.out})
     writes.push_back({gated, int64_t(p.products[0].n) * size_of(p.x.dtype)});
+  for (const float* angles : {p.turn.cos, p.turn.sin})
+    reads.push_back({angles, p.turn.pairs * int64_t(sizeof(float))});
   std::for_each(p.products, p.products + p.count, [&](const auto& product) {
+    const StoreRow& stored = product.stored;
+    reads.push_back({stored.index, sizeof(int32_t)});
+    writes.push_back({stored.table, ((stored.rows - 1) * stored.pitch + stored.width) * 2});
+    writes.push_back({product.turned, int64_t(product.n) * 2});
     const int64_t groups = p.group ? int64_t(product.n) * ceil_div(p.k, p.group) : 0;
     reads.insert(reads.end(),
                  {{product.weight, (product.n - 1) * product.pitch + p.row_bytes()},
@@ -62,7 +68,7 @@ std::optional<SkinnyProducts> joined(SkinnyProducts held, const SkinnyProducts& 
   const auto shared = [](const SkinnyProducts& p) {
     return std::tie(p.x.data, p.x.dtype, p.x_pitch, p.m, p.k, p.codes, p.group);
   };
-  if (held.count == 0 || held.gate.out || held.count == SkinnyProducts::kMost ||
+  if (held.count == 0 || held.gate.out || held.turn.pairs || held.count == SkinnyProducts::kMost ||
       shared(held) != shared(one))
     return {};
   held.products[held.count++] = one.products[0];
@@ -87,6 +93,29 @@ std::optional<SkinnyProducts> with_norm(SkinnyProducts one, const Norm& norm,
   return has_race(one) ? std::nullopt : std::optional(one);
 }
 
+// Whether it turns dense heads forwards, each as a whole and by the same angles.
+bool turns_one_token(const Rotary& kernel, DType dtype) {
+  int64_t stride = kernel.dims;
+  for (int dim = 2; dim >= 0; stride *= kernel.sizes[dim--]) {
+    if (kernel.sizes[dim] > 1 && (kernel.x.strides[dim] != stride ||
+                                  kernel.out.strides[dim] != stride || kernel.angle_strides[dim]))
+      return false;
+  }
+  return !kernel.interleaved && kernel.direction == 1 && kernel.dims == 2 * kernel.pairs &&
+         kernel.pairs >= SkinnyProducts::Turn::kLeastPairs &&
+         (kernel.pairs & (kernel.pairs - 1)) == 0 && kernel.x.dtype == dtype &&
+         kernel.out.dtype == dtype;
+}
+
+// The product whose last result is these `count` elements, unless that is stored already.
+SkinnyProducts::Product* source_of(SkinnyProducts& p, const void* data, int64_t count) {
+  auto* const found = std::find_if(p.products, p.products + p.count, [&](const auto& product) {
+    return (product.turned ? product.turned : product.out.data) == data && product.n == count &&
+           !product.stored.index;
+  });
+  return found < p.products + p.count ? found : nullptr;
+}
+
 }  // namespace
 
 bool SkinnyQueue::add(const Context& context, const Pointwise& kernel) {
@@ -107,7 +136,7 @@ bool SkinnyQueue::hold_gate(const Context& context, const Pointwise& kernel) {
     return x.data == product.out.data && x.dtype == product.out.dtype && x.dtype == held_.x.dtype &&
            kernel.sizes[0] == product.n;
   };
-  if (held_.count != 2 || held_.m != 1 || held_.gate.out) return false;
+  if (held_.count != 2 || !held_.norm.x || held_.gate.out || held_.turn.pairs) return false;
   if (!activation_) {
     if (kernel.function == ScalarFunction::silu && is_result(kernel.inputs[0], held_.products[0]))
       activation_ = kernel;
@@ -123,7 +152,36 @@ bool SkinnyQueue::hold_gate(const Context& context, const Pointwise& kernel) {
   return held_ = gated, true;
 }
 
-bool SkinnyQueue::add(const Context& context, const Norm& kernel) {
+bool SkinnyQueue::hold_extended(const SkinnyProducts& extended) {
+  return !has_race(extended) && (held_ = extended, true);
+}
+
+bool SkinnyQueue::add(const Context&, const Rotary& kernel) {
+  if (!can_extend() || !turns_one_token(kernel, held_.x.dtype)) return false;
+  SkinnyProducts turned = held_;
+  turned.turn = {kernel.cos, kernel.sin, int32_t(kernel.pairs)};
+  const auto angles = [](const SkinnyProducts& p) {
+    return std::tie(p.turn.cos, p.turn.sin, p.turn.pairs);
+  };
+  const auto is_in_heads = [&](const auto& product) {
+    return product.n % kernel.dims == 0 && product.out.dtype == held_.x.dtype;
+  };
+  auto* const product = source_of(turned, kernel.x.data, kernel.heads() * kernel.dims);
+  if (!product || product->turned || (held_.turn.pairs && angles(held_) != angles(turned)) ||
+      !std::all_of(held_.products, held_.products + held_.count, is_in_heads))
+    return false;
+  product->turned = kernel.out.data;
+  return hold_extended(turned);
+}
+
+bool SkinnyQueue::add(const Context&, const StoreRow& kernel) {
+  if (!can_extend() || !held_.turn.pairs) return false;
+  SkinnyProducts storing = held_;
+  auto* const product = source_of(storing, kernel.row.data, kernel.width);
+  return product && (product->stored = kernel, hold_extended(storing));
+}
+
+bool SkinnyQueue::add(const Context& context, const FusedNorm& kernel) {
   const DType dtype = kernel.out.dtype;
   if (kernel.rows != 1 || kernel.columns > SkinnyProducts::Norm::kMostColumns || kernel.mean ||
       kernel.bias.data || !is_token(kernel.x, dtype) || !is_token(kernel.weight, dtype))

@@ -20,6 +20,9 @@ struct SkinnyProducts {
     const uint8_t* zeros;
     Array bias, out;
     int32_t n;
+    // With `turn`, both optional: the result once it is turned, and a store of the last of the two.
+    void* turned;
+    StoreRow stored;
   };
 
   // With this, x has one token and is a result too: the RMS norm of `x` plus any `addend`, which is
@@ -39,6 +42,15 @@ struct SkinnyProducts {
     void *activated, *out;
   };
 
+  // With this, there is one token, and each product's rows are heads of twice `pairs`, which is a
+  // power of two. A head's two halves are turned as by the Rotary kernel.
+  struct Turn {
+    static constexpr int kLeastPairs = 16;
+
+    const float *cos, *sin;
+    int32_t pairs;
+  };
+
   Array x;
   int64_t x_pitch;  // In elements.
   int32_t m, k;
@@ -48,6 +60,7 @@ struct SkinnyProducts {
   Product products[kMost];
   Norm norm;
   Gate gate;
+  Turn turn;
 
   int64_t row_bytes() const { return codes == DType::Int32 ? k / 2 : int64_t(k) * size_of(codes); }
 };
@@ -57,13 +70,18 @@ bool has_kernel_for(const Context& context, const SkinnyProducts& products);
 void multiply(const Context& context, const SkinnyProducts& products);
 }  // namespace vendor
 
-// Holds skinny products back, so that neighbours which share their input become one launch, with
-// the residual sum and the norm that make that input, and the gate that joins their results.
+void run(const Context& context, const StoreRow& kernel);
+
+// Holds skinny products back, so that neighbours which share their input become one launch. After a
+// FusedNorm they also take on that, the residual sum before it, and what follows them: a gate, or
+// rotary embeddings and writes to a cache.
 class SkinnyQueue {
  public:
   // False for a kernel that it does not take, which may run only after `flush`.
   bool add(const Context& context, const Pointwise& kernel);
-  bool add(const Context& context, const Norm& kernel);
+  bool add(const Context& context, const FusedNorm& kernel);
+  bool add(const Context& context, const Rotary& kernel);
+  bool add(const Context& context, const StoreRow& kernel);
   bool add(const Context& context, const Matmul& kernel);
   bool add(const Context& context, const FusedMatmul& kernel);
   bool add(const Context& context, const QuantizedMatmul& kernel);
@@ -77,6 +95,8 @@ class SkinnyQueue {
  private:
   bool hold(const Context& context, const SkinnyProducts& one);
   bool hold_gate(const Context& context, const Pointwise& kernel);
+  bool can_extend() const { return held_.norm.x && !held_.gate.out && !activation_; }
+  bool hold_extended(const SkinnyProducts& extended);
 
   // In the order that they came. It holds either the first two or the last two.
   std::optional<Pointwise> sum_;

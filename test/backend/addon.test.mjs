@@ -64,6 +64,8 @@ function recordLaunches(device) {
       cacheSeqlens: 1,
       blockTable: ints([[1, 0]]),
     });
+    const row = cache.narrow(0, 0, 1).clone();
+    cache.scatter_(0, ints([1]).expand(row.shape), row);
     const table = ft.ones([2, 2], { device, requiresGrad: true });
     const scoreMod = (score, b, h, qIdx, kvIdx) => score.mul(table.at(h, qIdx.sub(kvIdx).abs()));
     const maskMod = (b, h, qIdx, kvIdx) => qIdx.add(h).ge(kvIdx.remainder(11));
@@ -101,10 +103,11 @@ onEachDevice('the addon', (device) => {
 
   it('runs or refuses launches with a word changed, and stays within their storages', () => {
     const addon = addonOf(device);
-    // The first runs whatever code it is given, and only compiled functions launch the second.
-    // The third needs NCCL.
-    const spared = ['Generated', 'FusedMatmul', 'Collective'];
-    if (device !== 'cpu') spared.push('ClassifyBlocks', 'Interpreted', 'GroupedMatmul');
+    // The first runs whatever code it is given, and the second needs NCCL. Only compiled functions
+    // launch the others.
+    const spared = ['Generated', 'Collective', 'FusedMatmul', 'FusedNorm'];
+    if (device !== 'cpu') spared.push('ClassifyBlocks', 'Interpreted');
+    if (!device.startsWith('cuda')) spared.push('StoreRow');
     const launches = recordLaunches(device).filter(
       (words) => !kernelsIn(words).includes(addon.kernels.indexOf('Generated')),
     );

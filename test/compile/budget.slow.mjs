@@ -157,12 +157,13 @@ onEachDevice('memoryBudget', (device) => {
     const weight = ft.ones([1024], { device, requiresGrad: true });
     const step = (depth) => {
       let x = weight.expand([rows, 1024]);
-      for (let i = 0; i < depth; i++) x = x.sin().softmax();
+      // A scan does not fuse, so no kernel computes its results again unasked.
+      for (let i = 0; i < depth; i++) x = x.sin().cumsum(1);
       return ft.grad(x.sum(), [weight]);
     };
     assert.throws(() => ft.compile(step)(36), {
       code: 'OUT_OF_MEMORY',
-      message: /[MG]iB from .*softmax.*A memoryBudget from \d+ to about \d+ would fit/,
+      message: /[MG]iB from .*cumsum.*A memoryBudget from \d+ to about \d+ would fit/,
     });
   });
 });

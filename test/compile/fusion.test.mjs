@@ -1,7 +1,9 @@
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
 import { gptStep } from '../../bench/models.mjs';
+import { patternsOf } from '../../bench/pattern-list.mjs';
 import { onGpu } from '../support/devices.mjs';
+import { assertFails } from '../support/errors.mjs';
 import { outcomeOf } from '../support/fusable-programs.mjs';
 import {
   codeCounts,
@@ -12,6 +14,7 @@ import {
   withCompiler,
 } from '../support/fusion.mjs';
 import { assertSame, relativeError } from '../support/numbers.mjs';
+import { assertPatternAgrees, patternStep, SIZES } from '../support/patterns.mjs';
 import { inChild } from '../support/process.mjs';
 import { sampler } from '../support/tensors.mjs';
 
@@ -50,10 +53,58 @@ describe('what is fused', () => {
       assert.deepEqual(names(fn, [4, 4]), expected);
   });
 
-  it('is not a reduction along rows that are too long for a block', () => {
+  it('is a reduction along long rows only where there are enough to fill a GPU', () => {
     const centre = (x) => x.sub(x.neg().mean(-1, { keepdim: true }));
     assert.deepEqual(names(centre, [2, 4096]), ['neg+mean+sub']);
     assert.deepEqual(names(centre, [2, 4097]), ['neg', 'mean', 'sub']);
+    assert.deepEqual(names(centre, [64, 4097]), ['neg+mean+sub']);
+  });
+
+  it('is a sum over a middle dim, both parts of a cat, and a gather that follows other work', () => {
+    assert.deepEqual(
+      names((x) => x.exp().sum(1), [3, 64, 16]),
+      ['exp+sum'],
+    );
+    const joined = (x) => ft.cat([x.neg(), x.exp()], 1);
+    assert.deepEqual(names(joined, [4, 8]), ['neg+exp+cat+cat']);
+    const ids = ft.zeros([4, 1], { dtype: 'int32' });
+    assert.deepEqual(
+      names((x) => x.exp().gather(1, ids).neg(), [4, 8]),
+      ['exp+takeAlong+neg'],
+    );
+    assert.deepEqual(
+      names((x) => x.gather(1, ids).neg(), [4, 8]),
+      ['takeAlong', 'neg'],
+    );
+  });
+
+  it('stores between the passes only what is dearer to compute again', () => {
+    for (const [name, stored] of Object.entries({
+      handWrittenNorm: ['bfloat16'],
+      modulatedNorm: ['bfloat16'],
+      swiglu: ['bfloat16'],
+      flowLoss: ['bfloat16'],
+      logprobs: [],
+      entropy: [],
+    })) {
+      const { stores } = planOf(ft.compile(patternStep(name, {}, { dtype: 'bfloat16' })));
+      assert.deepEqual(stores[0], stored, name);
+    }
+  });
+
+  it('is never computed again from an input that has changed', () => {
+    const stores = (change) =>
+      planFor(
+        (x) => {
+          const wide = x.exp();
+          const product = wide.neg().matmul(x);
+          change(x);
+          return wide.mul(product);
+        },
+        [[4, 4]],
+      ).stores[0];
+    assert.equal(stores(() => {}).length, 1);
+    assert.equal(stores((x) => x.transpose(0, 1).narrow(0, 0, 1).zero_()).length, 2);
   });
 
   it("is, in a GPT's step, the norms with their neighbours and the products with theirs", () => {
@@ -101,10 +152,10 @@ describe('what is fused', () => {
 withCompiler('generated source', () => {
   it('compiles for the oldest chip and for Hopper', () => {
     const sources = everyPrimitiveSources();
-    assert.equal(sources.length, 1);
+    assert.equal(sources.length, 2);
     for (const architecture of ['sm_75', 'sm_90']) {
-      const [{ image }] = modulesOf(sources, { backend: 'cuda', architecture });
-      assert.equal(Buffer.from(image).toString('latin1', 1, 4), 'ELF');
+      for (const { image } of modulesOf(sources, { backend: 'cuda', architecture }))
+        assert.equal(Buffer.from(image).toString('latin1', 1, 4), 'ELF');
     }
   });
 });
@@ -117,6 +168,8 @@ onGpu('fused kernels', (device) => {
     [3, 7, 1001],
     [2, 2, 4096],
     [2, 2, 4104],
+    [2, 32, 4104],
+    [4, 16, 4099],
     [5, 700, 8],
   ];
 
@@ -140,6 +193,40 @@ onGpu('fused kernels', (device) => {
       }
     });
   }
+
+  it("agree with eager on the benchmark's patterns, in both passes", () => {
+    for (const name of Object.keys(patternsOf(SIZES))) {
+      for (const sizes of [{}, { length: 300, width: 1028, vocabulary: 9001 }])
+        for (const dtype of ['float32', 'bfloat16'])
+          ft.scope(() => assertPatternAgrees(name, sizes, { dtype, device }));
+    }
+  });
+
+  it("divide by one number for a row with eager's bits, at every magnitude", () => {
+    ft.manualSeed(1);
+    const scaled = (shape, most) =>
+      ft
+        .randn(shape, { device })
+        .mul(ft.randint(-most, most, [shape[0], 1], { device }).to('float32').exp());
+    const divide = (x, by) => x.div(by).neg();
+    for (const most of [1, 30, 100]) {
+      const [x, by] = [scaled([4096, 1024], most), scaled([4096, 1], most)];
+      [0, -0, NaN, Infinity].forEach(
+        (value, i) => (x.select(0, i).select(0, 3).fill_(value), by.select(0, 4 + i).fill_(value)),
+      );
+      const [actual, expected] = [ft.compile(divide), divide].map((fn) => fn(x, by).dataSync());
+      assert.ok(actual.every((value, i) => Object.is(value, expected[i])));
+    }
+  });
+
+  it("report a row's index that is out of range", () => {
+    const x = ft.ones([64, 5000], { device });
+    for (const index of [-1, 5000]) {
+      const ids = ft.full([64, 1], index, { dtype: 'int32', device });
+      for (const fn of [() => x.exp().gather(1, ids), () => x.exp().scatter(1, ids, 0)])
+        assertFails(() => ft.compile(fn)().dataSync(), 'INDEX_OUT_OF_RANGE', /less than 5000/);
+    }
+  });
 
   it('serve an argument wherever it starts, and a new length with no new code', () => {
     const fn = (x) => ft.layerNorm(x.add(1)).mul(x);

@@ -24,38 +24,26 @@ onEachDevice('mixExperts', (device) => {
     actual.forEach((result, i) => assertClose(result.dataSync(), expected[i].dataSync()));
   });
 
-  it('gives the same bits with the experts grouped, where no gradient is needed', () => {
-    const [x, weights, matrices, biases] = [
-      draw(70, 40),
-      draw(70, 2),
-      draw(5, 33, 40),
-      draw(5, 33),
-    ];
+  it('gives the same with the experts grouped, in one graph, and to the second derivative', () => {
+    const leaves = [draw(70, 40), draw(70, 2), draw(5, 33, 40), draw(5, 33)];
+    const [x, weights, matrices, biases] = leaves;
     const routing = { indices: ft.randint(1, 4, [70, 2], { device }), weights };
-    let calls = 0;
-    const grouped = (rows, offsets) => {
-      calls += 1;
-      return ft.groupedMatmul(rows, matrices.transpose(1, 2), offsets, biases);
+    const grouped = (rows, offsets) =>
+      ft.groupedMatmul(rows, matrices.transpose(1, 2), offsets, biases);
+    const step = (options) => {
+      const out = ft.mixExperts(x, routing, [matrices, biases], ft.linear, options);
+      const grads = ft.grad(out.square().mean(), leaves, { createGraph: true });
+      const penalty = grads.map((grad) => grad.square().sum()).reduce((a, b) => a.add(b));
+      return [out, ...grads, ...ft.grad(penalty, leaves)].map((result) => result.detach());
     };
-    const mix = () => ft.mixExperts(x, routing, [matrices, biases], ft.linear, { grouped });
-    assert.deepEqual(ft.noGrad(mix).toArray(), mix().toArray());
-    assert.equal(calls, device === 'cpu' ? 1 : 0);
+    const compiled = ft.compile(() => step({ grouped }), { fullgraph: true });
+    const expected = step();
+    for (const results of [step({ grouped }), compiled()])
+      results.forEach((result, i) =>
+        ft.assertClose(result, expected[i], { rtol: 1e-4, atol: 1e-4 }),
+      );
     routing.indices.add_(2);
-    assertFails(() => ft.noGrad(mix).toArray(), 'INDEX_OUT_OF_RANGE');
-  });
-
-  it('multiplies groups with a bias alike with and without a gradient', () => {
-    const [x, matrices, biases] = [draw(9, 4), draw(3, 4, 5), draw(3, 5)];
-    const offsets = ft.tensor([2, 2, 7], { dtype: 'int32', device });
-    const expected = ft.cat([
-      x.slice(0, 0, 2).matmul(matrices.at(0)).add(biases.at(0)),
-      x.slice(0, 2, 7).matmul(matrices.at(2)).add(biases.at(2)),
-      ft.zeros([2, 5], { device }),
-    ]);
-    const product = () => ft.groupedMatmul(x, matrices, offsets, biases);
-    for (const out of [product(), ft.noGrad(product)]) ft.assertClose(out, expected);
-    const [[actual], [wanted]] = [product(), expected].map((out) => ft.grad(out.sum(), [biases]));
-    ft.assertClose(actual, wanted);
+    assertFails(() => step({ grouped })[0].toArray(), 'INDEX_OUT_OF_RANGE');
   });
 
   it('takes no tokens, and refuses bad arguments by name', () => {

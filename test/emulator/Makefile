@@ -14,7 +14,7 @@ ifeq ($(VENDOR),amd)
 else
   CHIP := -DEMULATED_LANES=32 -DEMULATED_SHARED_KB=163
   LANGUAGE := -D__CUDACC__ -D__CUDA_ARCH__=900 -include cuda_runtime.h
-  OWN := $(filter-out %/mods.cu,$(call sources_in,native/cuda/mma native/cuda/decode native/cuda/skinny)) \
+  OWN := $(filter-out %/mods.cu,$(call sources_in,native/cuda/mma native/cuda/decode native/cuda/skinny native/cuda/grouped)) \
     native/cuda/paths.cc $(HERE)/nvidia/absent.cc
   WITH_PTX := $(shell cd native && grep -lw asm cuda/*.cuh cuda/mma/*.cuh cuda/decode/*.cuh cuda/skinny/*.cuh)
   ADDONS := $(OUT)/addon.node

@@ -4,6 +4,7 @@ import * as ft from 'flashtrace';
 import { verifyMods } from '../support/attention-mods.mjs';
 import { codeCounts } from '../support/fusion.mjs';
 import { relativeError } from '../support/numbers.mjs';
+import { assertPatternAgrees } from '../support/patterns.mjs';
 import { CASES, verify } from '../support/pytorch-ops.mjs';
 import { sampler } from '../support/tensors.mjs';
 
@@ -28,6 +29,22 @@ describe("generated kernels on the emulated 'hip'", () => {
     const x = ft.ones([2], { dtype: 'int32', device: 'hip' });
     assert.throws(() => x.scatterAdd(0, x.add(1), x).toArray(), { code: 'INDEX_OUT_OF_RANGE' });
   });
+
+  for (const name of [
+    'handWrittenNorm',
+    'rotary',
+    'modulatedNorm',
+    'combine',
+    'logprobs',
+    'entropy',
+  ])
+    it(`run both passes of ${name}`, () => {
+      for (const sizes of [
+        { width: 512, length: 4 },
+        { width: 516, length: 9, vocabulary: 4099 },
+      ])
+        assertPatternAgrees(name, sizes, { dtype: 'float32', device: 'hip' });
+    });
 
   it('fuse a chain with sums over part of a wavefront, a whole one and several', () => {
     const chain = (x) => {

@@ -22,6 +22,9 @@ extern thread_local char memory[] __attribute__((alias("shared_memory")));
 namespace ft::portable::decoding {
 extern thread_local char memory[] __attribute__((alias("shared_memory")));
 }
+namespace ft::grouped {
+extern thread_local char memory[] __attribute__((alias("shared_memory")));
+}
 namespace ft::skinny {
 extern thread_local char memory[] __attribute__((alias("shared_memory")));
 }
@@ -33,6 +36,7 @@ extern thread_local char memory[] __attribute__((alias("shared_memory")));
 extern "C" void _ZTHN2ft8portable6memoryE() {}
 extern "C" void _ZTHN2ft8portable8decoding6memoryE() {}
 extern "C" void _ZTHN2ft3mma6memoryE() {}
+extern "C" void _ZTHN2ft7grouped6memoryE() {}
 extern "C" void _ZTHN2ft6skinny6memoryE() {}
 
 // swapcontext makes a system call, and a product of two blocks switches 128 times.

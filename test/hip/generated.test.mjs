@@ -49,10 +49,10 @@ for (const architecture of RTC_CHIPS) {
       assert.deepEqual([name, chip], ['modded', architecture]);
     });
 
-    it('compiles a fused chain', () => {
+    it('compiles fused chains, over short rows and long ones', () => {
       assert.deepEqual(
         kernelsOf(everyPrimitiveSources()).map(({ name, chip, spills }) => [name, chip, spills]),
-        ['dense', 'strided'].map((name) => [name, architecture, 0]),
+        ['dense', 'strided', 'dense', 'strided'].map((name) => [name, architecture, 0]),
       );
     });
 

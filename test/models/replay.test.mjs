@@ -98,3 +98,15 @@ onEachDevice("an engine's decoding steps", (device) => {
     assert.equal(calls, 12);
   });
 });
+
+it("nn.isBuiltIn tells a layer of the package from one whose forward is a program's", () => {
+  class Doubled extends ft.nn.Linear {
+    forward(x) {
+      return super.forward(x).mul(2);
+    }
+  }
+  const replaced = Object.assign(new ft.nn.ReLU(), { forward: (x) => x });
+  const layers = [new ft.nn.Linear(2, 2), new Doubled(2, 2), replaced];
+  assert.deepEqual(layers.map(ft.nn.isBuiltIn), [true, false, false]);
+  assert.throws(() => ft.nn.isBuiltIn({}), /layer must be an object with a forward method/);
+});

@@ -150,4 +150,23 @@ onEachDevice('matrix products', (device) => {
       ],
     );
   });
+
+  it('takes a transposed weight under autocast, and gives it a gradient in its own layout', () => {
+    const [x, weight] = [
+      [5, 3],
+      [4, 3],
+    ].map((shape) =>
+      Object.assign(ft.randint(-3, 4, shape).to('float32').to(device), { requiresGrad: true }),
+    );
+    const transposed = weight.transpose(0, 1);
+    const [grad] = ft.grad(x.matmul(transposed).sum(), [transposed]);
+    assert.deepEqual(grad.strides, transposed.strides);
+    const [actual, expected] = [() => x.matmul(transposed), () => ft.linear(x, weight)].map(
+      (fn) => {
+        const out = ft.autocast('bfloat16', fn);
+        return [out, ...ft.grad(out.sum(), [x, weight])].map((result) => result.toArray());
+      },
+    );
+    assert.deepEqual(actual, expected);
+  });
 });

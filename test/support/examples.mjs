@@ -173,6 +173,17 @@ export const DIFFERENTIABLE = {
     { x: m.float([2, 2, 3]), weight: m.float([4, 3]), bias: m.float([4]) },
     { x: m.float([3]), weight: m.float([2, 3]) },
   ],
+  groupedMatmul: (m) => [
+    {
+      x: m.float([5, 3]),
+      weights: m.float([2, 3, 4]),
+      offsets: m.indices([1, 4]),
+      bias: m.float([2, 4]),
+    },
+  ],
+  groupedOuterSum: (m) => [
+    { x: m.float([5, 3]), y: m.float([5, 2]), offsets: m.indices([1, 1, 4]) },
+  ],
   ...each('layerNorm rmsNorm', (m) => [
     { x: m.float([2, 5]), weight: m.float([5]), bias: m.float([5]), eps: 0.1 },
     { x: m.float([2, 5]), eps: 0.1 },
@@ -191,16 +202,6 @@ export const DIFFERENTIABLE = {
 export const DIFFERENTIABLE_OUTPUTS = { layerNorm: 1, rmsNorm: 1, crossEntropy: 1 };
 
 export const WITHOUT_DERIVATIVE = {
-  // It refuses a GPU's tensors.
-  multiplyGroupsOnCpu: (m) => {
-    const placed = (tensor) => (m.device === 'meta' ? tensor : tensor.to('cpu'));
-    const [x, weights, bias] = [
-      [5, 3],
-      [2, 3, 4],
-      [2, 4],
-    ].map((shape) => placed(m.float(shape)));
-    return [{ x, weights, offsets: placed(m.indices([1, 4])), bias }];
-  },
   ...each('eq ne lt le gt ge and or', (m) => withNumberAndTensor(m, m.float([2, 1]), m.float([3]))),
   ...each('copy_ add_ sub_ mul_ div_', (m) => [{ x: m.dense([2, 3]), y: m.float([3]) }]),
   ...each('rand randn', (m) => [{ state: m.ints([4], 99), shape: [2, 3], dtype: m.dtype }]),

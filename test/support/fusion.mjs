@@ -9,6 +9,7 @@ const { planFusion } = load('compile/fusion/fuse');
 const { schedule } = load('compile/fusion/schedule');
 const { withoutJoins } = load('compile/passes/joins');
 const { withRecomputation } = load('compile/passes/recompute');
+const { viewsBy } = load('ir/expr');
 export const { codeCounts, modulesOf } = load('backend/code');
 
 function whyNoCompiler() {
@@ -37,6 +38,9 @@ function intercepting(change, fn) {
   }
 }
 
+const wholeStoresOf = (expression) =>
+  viewsBy(expression, 'write').flatMap(({ dtype, strides }) => (strides.at(-1) ? dtype : []));
+
 /** What a GPU would run for the graphs that `fn` compiles on the CPU. */
 export function planOf(fn) {
   const plan = [];
@@ -46,19 +50,28 @@ export function planOf(fn) {
   }, fn);
   return {
     names: plan.map(({ name, group }) => name ?? group.name),
+    /** For each generated kernel, the dtypes of the whole tensors that it stores. */
+    stores: plan.flatMap(({ code }) => (code ? [wholeStoresOf(code.expression)] : [])),
     sources: plan.flatMap(({ source }) => source ?? []),
   };
 }
 
-/** Of one chain that uses every primitive of native/gpu/fused.cuh. */
+/** Of two chains that use every primitive of native/gpu/fused.cuh. */
 export function everyPrimitiveSources() {
-  const everyPrimitive = (x, state) => {
+  const inRegisters = (x, state) => {
     const dropped = ft.dropout(x.to('bfloat16').softmax().to('float16'), { p: 0.5 });
     const least = dropped.min(-1, { keepdim: true });
     const counts = dropped.gt(least).add(state.to('int32'));
-    return [least, counts, ft.rmsNorm(dropped), dropped.sum(0), dropped.sum()];
+    return [least, counts, ft.rmsNorm(dropped), dropped.sum(1), dropped.sum()];
   };
-  return planOf(() => ft.compile(everyPrimitive)(ft.ones([4, 8]), ft.ones([4, 8]))).sources;
+  const inPasses = (x, ids) => {
+    const logs = x.logSoftmax();
+    return [logs.gather(1, ids), logs.scatter(1, ids, 0)];
+  };
+  return planOf(() => {
+    ft.compile(inRegisters)(ft.ones([2, 128, 8]), ft.ones([2, 128, 8]));
+    ft.compile(inPasses)(ft.ones([64, 4104]), ft.zeros([64, 1], { dtype: 'int32' }));
+  }).sources;
 }
 
 /** Calls `fn`, with the CPU running its graphs' ops in the order that fusion would put them in. */

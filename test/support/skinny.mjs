@@ -2,6 +2,7 @@
 import assert from 'node:assert/strict';
 import fc from 'fast-check';
 import * as ft from 'flashtrace';
+import { assertFails } from './errors.mjs';
 
 export function skinnyProducts(device) {
   /** Small whole numbers, whose sums are exact in any order. */
@@ -148,6 +149,69 @@ export function skinnyProducts(device) {
       const [compiled, expected] = [ft.compile(mlp), valuesOf(mlp)];
       for (let call = 0; call < 3; call++) assert.deepEqual(valuesOf(compiled), expected);
       assert.equal(ft.explain(mlp)().kernelsPerGraph[0].length, 1);
+    }
+  });
+
+  it("takes one token's rotary embeddings and writes to a cache", () => {
+    for (const [dtype, dims, heads, k, format] of [
+      ['bfloat16', 32, 3, 96, undefined],
+      ['float16', 128, 2, 1088, undefined],
+      ['bfloat16', 256, 1, 8192, 'int4'],
+      ['bfloat16', 64, 40, 128, 'float8'],
+      ['float16', 48, 2, 128, undefined],
+    ]) {
+      const a = ft.randint(0, 2, [1, 1, k]).mul(2).sub(1).to(dtype).to(device);
+      const [gain, bias] = [ft.full([k], 2 ** -5, { dtype, device }), ints([heads * dims], dtype)];
+      const weights = [2 * heads * dims, heads * dims, heads * dims].map((n) =>
+        format ? exactlyQuantised(n, k, format === 'int4', 128) : ints([n, k], dtype),
+      );
+      const [cos, sin] = [0, 1].map(() => ft.randn([1, 1, dims / 2], { device }));
+      const slot = ft.zeros([], { dtype: 'int32', device });
+      const product = format ? ft.quantizedLinear : ft.linear;
+      const layer = (caches) => {
+        const x = ft.rmsNorm(a, undefined, { weight: gain, eps: 0 });
+        const plain = weights.map((weight, i) =>
+          product(x, weight, i === 1 ? bias : undefined).view([1, 1, -1, dims]),
+        );
+        const [q, keys] = plain.slice(0, 2).map((each) => ft.rotary(each, cos, sin));
+        [keys, plain[2]].forEach((row, i) => caches[i].scatter_(1, slot.expand(row.shape), row));
+        return [...plain, q, keys, ...caches];
+      };
+      const [compiled, eager] = [ft.compile(layer), layer].map((fn) => {
+        const caches = [0, 1].map(() => ft.zeros([1, 5, heads, dims], { dtype, device }));
+        return () => fn(caches).map((out) => out.dataSync());
+      });
+      for (const place of [4, 0, 2]) {
+        slot.fill_(place);
+        const [, , , , keys, cache] = eager();
+        assert.deepEqual(cache.slice(place * keys.length, (place + 1) * keys.length), keys);
+        assert.deepEqual(compiled(), eager());
+      }
+      const caches = [0, 1].map(() => ft.zeros([1, 5, heads, dims], { dtype, device }));
+      assert.equal(ft.explain(layer)(caches).kernelsPerGraph[0].length, 1);
+      slot.fill_(5);
+      for (const fn of [compiled, eager])
+        assertFails(fn, 'INDEX_OUT_OF_RANGE', /index 5 .* than 5/);
+    }
+  });
+
+  it("leaves a norm and a gate apart under setDeterministic, for eager mode's bits", () => {
+    const random = (...shape) => ft.randn(shape, { device }).to('bfloat16');
+    const [gain, ...weights] = [random(4096), random(512, 4096), random(512, 4096)];
+    const mlp = (a) => {
+      const x = ft.rmsNorm(a, undefined, { weight: gain });
+      const [gate, up] = weights.map((weight) => ft.linear(x, weight));
+      const activated = ft.silu(gate);
+      return [x, gate, up, activated, activated.mul(up)];
+    };
+    ft.setDeterministic(true);
+    try {
+      for (const compiled of new Array(6).fill(ft.compile(mlp))) {
+        const a = random(1, 4096);
+        assert.deepEqual(...[compiled, mlp].map((fn) => fn(a).map((out) => out.dataSync())));
+      }
+    } finally {
+      ft.setDeterministic(false);
     }
   });
 

@@ -91,6 +91,7 @@ export const KERNELS = {
   Cumsum: { x: 'tensor', out: 'tensor', reverse: 'flag' },
   TopK: { x: 'tensor', values: 'tensor', indices: 'tensor', k: 'size' },
   Matmul: { a: 'tensor', b: 'tensor', bias: 'tensor?', out: 'tensor' },
+  GroupedMatmul: { a: 'tensor', b: 'tensor', bias: 'tensor?', ends: 'tensor', out: 'tensor' },
   Dequantize: { weight: 'Weight', out: 'tensor' },
   QuantizedMatmul: { weight: 'Weight', x: 'tensor', bias: 'tensor?', out: 'tensor' },
   Softmax: { x: 'tensor', out: 'tensor', log: 'flag' },
@@ -140,7 +141,7 @@ export const KERNELS = {
   },
   Sample: { logits: 'tensor', settings: 'tensor', out: 'tensor' },
   Gather: LOOKUP,
-  ScatterSum: LOOKUP,
+  ScatterSum: { ...LOOKUP, distinct: 'flag' },
   NextRandomState: { generator: 'tensor', state: 'tensor' },
   Random: { kind: 'RandomKind', state: 'tensor', out: 'tensor', low: 'number?', high: 'number?' },
   Dropout: { x: 'tensor', state: 'tensor', out: 'tensor', p: 'number' },
@@ -190,7 +191,6 @@ export const KERNELS = {
 
   // For the CPU alone.
   Interpreted: { shape: 'int[]', tensors: 'tensor[]', steps: 'Step[]', ordered: 'flag' },
-  GroupedMatmul: { a: 'tensor', b: 'tensor', bias: 'tensor?', ends: 'tensor', out: 'tensor' },
 
   // For a GPU alone.
   Generated: {
@@ -203,6 +203,8 @@ export const KERNELS = {
     parameters: 'Parameter[]',
   },
   FusedMatmul: { product: 'Matmul', activation: 'Activation', before: 'tensor?' },
+  FusedNorm: { norm: 'Norm' },
+  StoreRow: { row: 'tensor', index: 'tensor', table: 'tensor' },
   Collective: {
     kind: 'CollectiveKind',
     source: 'tensor',

@@ -7,23 +7,17 @@ import { read, rounded, traceElements, write, type Scalar } from '../../ir/trace
 import { type StorageTest } from '../passes/task';
 import type { Group } from './group';
 
-export interface Composition {
-  readonly expression: Expression;
-  readonly stored: readonly View[];
-}
-
 /**
  * It stores only what `isWanted` elsewhere. Every load comes first, so that all are in flight at once,
  * and every store last.
  */
-export function compose({ shape, parts }: Group, isWanted: StorageTest): Composition {
+export function compose({ shape, parts }: Group, isWanted: StorageTest): Expression {
   const members = parts.map(({ member }) => member);
-  const latest = new Map<Storage, View>(
-    members.flatMap(({ writes }) => writes.map((view) => [view.storage, view] as const)),
-  );
-  const stored = [...latest.values()].filter(({ storage }) => isWanted(storage));
+  const stored = members
+    .flatMap(({ writes }) => writes.filter(({ storage }) => isWanted(storage)))
+    .filter((view, i, all) => all.findIndex((other) => sameView(other, view)) === i);
 
-  const expression = traceElements(shape, () => {
+  return traceElements(shape, () => {
     const known: { view: View; value: Scalar }[] = [];
     const valueOf = (view: View): Scalar | undefined =>
       known.findLast((entry) => sameView(entry.view, view))?.value;
@@ -41,5 +35,4 @@ export function compose({ shape, parts }: Group, isWanted: StorageTest): Composi
     }
     for (const view of stored) write(view, valueOf(view) as Scalar);
   });
-  return { expression, stored };
 }

@@ -3,12 +3,12 @@
 import { viewsOf } from '../../backend/kernels/launch';
 import { fitsInt32 } from '../../core/dtype';
 import { countOf } from '../../core/shape';
-import { isFallible, type Expression } from '../../ir/expr';
+import { isFallible, viewsBy, type Expression } from '../../ir/expr';
 import { isElementwise } from '../../ir/launch';
+import { memberOf, type Member } from '../../ir/member';
 import { programOf } from '../../ir/program';
 import { soleLaunch, taskOf, type StorageTest, type Task } from '../passes/task';
 import { compose } from './compose';
-import { memberOf, type Member } from './member';
 import { schedule, wantedOutside } from './schedule';
 
 /** Smaller tensors stay in the cache between ops anyway. */
@@ -19,7 +19,7 @@ const LEAST_COLUMNS = 128;
 function pointwiseMember(task: Task): Member | undefined {
   const isPointwise = soleLaunch(task, 'Pointwise') ?? task.launches.some(isElementwise);
   const isLarge = isPointwise && countOf(viewsOf(task.launches)[0].shape) >= LEAST_ELEMENTS;
-  return isLarge ? memberOf(task) : undefined;
+  return isLarge ? memberOf(task.launches) : undefined;
 }
 
 /** An op's own kernel is quicker on a transposed tensor, and reports a fault before a later op writes. */
@@ -38,9 +38,9 @@ export function fusedOnCpu(given: readonly Task[], isLocal: StorageTest): Task[]
   const isWanted = wantedOutside(units, isLocal);
   return units.flatMap(({ tasks, group }) => {
     if (!group || tasks.length === 1) return tasks;
-    const { expression, stored } = compose(group, isWanted);
+    const expression = compose(group, isWanted);
     if (!suitsInterpreter(expression)) return tasks;
-    const written = stored.map(({ storage }) => storage);
+    const written = viewsBy(expression, 'write').map(({ storage }) => storage);
     return [taskOf(group.name, 'cpu', [programOf(expression)], written)];
   });
 }

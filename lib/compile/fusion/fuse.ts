@@ -9,8 +9,9 @@ import { withRecomputation } from '../passes/recompute';
 import { withSkinnyRuns } from '../passes/skinny';
 import { joinedTask, type StorageTest, type Task } from '../passes/task';
 import type { Temporaries } from '../passes/temporaries';
+import { expressionsOf } from './expressions';
 import { FusedKernel } from './kernel';
-import { schedule, wantedOutside } from './schedule';
+import { schedule } from './schedule';
 
 /** In the order to run them: a kernel for each group, and the tasks that stay as they are. */
 export function planFusion(
@@ -21,10 +22,11 @@ export function planFusion(
 ): (Task | FusedKernel)[] {
   const recomputed = withRecomputation(withoutJoins(tasks, isLocal), temporaries, isLocal);
   const units = schedule(withSkinnyRuns(withEpilogues(recomputed, isLocal)));
-  const isWanted = wantedOutside(units, isLocal);
-  return units.map(({ tasks, group }) =>
-    tasks.length > 1 && group ? new FusedKernel(group, isWanted, specialised) : tasks[0],
-  );
+  return expressionsOf(units, temporaries, isLocal).flatMap<Task | FusedKernel>((own, place) => {
+    const { tasks, group } = units[place];
+    if (!own || !group) return tasks;
+    return own.steps.length > 0 ? new FusedKernel(group, own, specialised) : [];
+  });
 }
 
 const withoutCompiler = new Set<Device>();

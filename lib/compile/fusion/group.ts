@@ -1,16 +1,18 @@
 // Members that can run as one kernel: over one shape, and where one reads what another wrote, each
 // thread reads only what it wrote itself.
 import { sameView, viewOf, type Shape, type View } from '../../backend/view';
-import { countOf, repeatsElements, viewStrides } from '../../core/shape';
-import { RANK } from '../../ir/emit-rows';
-import { type Task } from '../passes/task';
-import type { Member, Sum } from './member';
+import { countOf, keepsElementsApart, repeatsElements, sameShape } from '../../core/shape';
+import { MAX_COLUMNS } from '../../ir/emit-rows';
+import { swapped, type Member } from '../../ir/member';
+import type { Sum } from '../../ir/rows';
+import { coarsest, commonRefinement, fitsKernel, MAX_LOADS, seenAs } from '../../ir/shapes';
+import type { Task } from '../passes/task';
 
-/** Each load holds eight registers, and a kernel's parameters may take 4 KB. */
-const MAX_LOADS = 12;
 export const MAX_MEMBERS = 40;
-/** A kernel counts its rows, and a grid its blocks, in 31 bits. */
-const MAX_ROWS = 2 ** 31;
+/** A grid's last dim has 16 bits. */
+const MOST_BATCHED_COLUMNS = 2 ** 26;
+/** In a batch, where another sum is over all rows, and so has a partial one for each batch. */
+const LEAST_MIXED_ROWS = 64;
 
 /** A task and its member. The member's views are over the group's shape. */
 export interface Part {
@@ -18,51 +20,38 @@ export interface Part {
   readonly member: Member;
 }
 
-function reshaped(member: Member, shape: Shape, strides: (view: View) => Shape): Member {
-  const seen = (view: View): View => viewOf(view, { shape, strides: strides(view) });
-  return { ...member, shape, reads: member.reads.map(seen), writes: member.writes.map(seen) };
+function reshaped(member: Member, shape: Shape, see = seenAs): Member {
+  return { ...swapped(member, (view) => see(view, shape)), shape };
 }
 
-/** The shape whose dims can be merged into those of each of `shapes`, which have one count. */
-function commonRefinement(shapes: readonly Shape[]): Shape | undefined {
-  const cuts = new Set([1]);
-  for (const shape of shapes)
-    shape.reduceRight((inner, size) => (cuts.add(inner * size), inner * size), 1);
-  const sorted = [...cuts].sort((a, b) => b - a);
-  const sizes = sorted.slice(1).map((cut, i) => sorted[i] / cut);
-  return sizes.every(Number.isInteger) ? sizes : undefined;
-}
+/** Whether two views of one storage are alike but share no element, as the parts of a `cat` are. */
+const areApart = (a: View, b: View): boolean =>
+  a.storage === b.storage &&
+  sameShape(a.strides, b.strides) &&
+  keepsElementsApart([2, ...a.shape], [Math.abs(a.offset - b.offset), ...a.strides]);
 
-/** Merges the adjacent dims that are contiguous in every view, but keeps the `columns` apart from the rows. */
-function coarsest(shape: Shape, views: readonly View[], columns?: number): Shape {
-  const merged: number[] = [];
-  shape.forEach((size, dim) => {
-    const merges =
-      dim > 0 &&
-      countOf(shape.slice(dim)) !== columns &&
-      views.every(({ strides }) => strides[dim - 1] === strides[dim] * size);
-    merged.push(merges ? (merged.pop() ?? 1) * size : size);
-  });
-  return merged;
-}
+/** As against a gain or a value for each row, which are too small to be worth sharing. */
+const isMatrix = ({ strides }: View): boolean =>
+  strides.at(-1) !== 0 && strides.slice(0, -1).some(Boolean);
 
 /** Whether each thread sees what it would have seen with the members run one after another. */
 function isRaceFree(parts: readonly Part[]): boolean {
-  const written = new Map<number, View>();
-  const loads: View[] = [];
+  const [loads, stores]: View[][] = [[], []];
+  const within = (views: View[], { storage }: View): View[] =>
+    views.filter((view) => view.storage.serial === storage.serial);
   for (const { member } of parts) {
     for (const view of member.reads) {
-      const write = written.get(view.storage.serial);
-      if (write && !sameView(write, view)) return false;
-      if (!write && !loads.some((load) => sameView(load, view))) loads.push(view);
+      const written = within(stores, view);
+      if (written.some((store) => !sameView(store, view))) return false;
+      if (written.length === 0 && !loads.some((load) => sameView(load, view))) loads.push(view);
     }
     for (const view of member.writes) {
-      const { serial } = view.storage;
-      const earlier = loads.filter(({ storage }) => storage.serial === serial);
       // One thread of a row could store the element before another has loaded it.
-      if (earlier.some((load) => !sameView(load, view) || repeatsElements(load))) return false;
-      if (!sameView(written.get(serial) ?? view, view)) return false;
-      written.set(serial, view);
+      if (within(loads, view).some((load) => !sameView(load, view) || repeatsElements(load)))
+        return false;
+      if (within(stores, view).some((store) => !sameView(store, view) && !areApart(store, view)))
+        return false;
+      stores.push(view);
     }
   }
   // A sum is whole only after the kernel, and dropout's state is read outside of the members' views.
@@ -101,27 +90,30 @@ export class Group {
     const [columns, other] = new Set(given.flatMap(({ member }) => member.columns ?? []));
     const fine = commonRefinement(given.map(({ member }) => member.shape));
     if (!fine || other !== undefined) return undefined;
-    const refined = given.map(({ member }) =>
-      reshaped(member, fine, (view) => viewStrides(view, fine) as Shape),
-    );
+    const refined = given.map(({ member }) => reshaped(member, fine));
     const views = refined.flatMap(({ reads, writes }) => [...reads, ...writes]);
-    const coarse = coarsest(fine, views, columns);
-    const shape = coarse.length > 0 ? coarse : [1];
-    const parts = given.map(({ task }, i) => ({
-      task,
-      member: reshaped(refined[i], shape, (view) => viewStrides(view, shape) as Shape),
-    }));
+    const shape = coarsest(fine, views, columns);
+    const parts = given.map(({ task }, i) => ({ task, member: reshaped(refined[i], shape) }));
     const group = new Group(parts, shape);
-    const fits =
-      shape.length <= RANK &&
-      group.rows < MAX_ROWS &&
-      group.columns < MAX_ROWS * 256 &&
-      (columns ?? group.columns) === group.columns;
-    return fits && isRaceFree(parts) ? group : undefined;
+    const fits = fitsKernel(shape) && (columns ?? group.columns) === group.columns;
+    return fits && group.canSum() && isRaceFree(parts) ? group : undefined;
+  }
+
+  /** A thread keeps the sums of its own columns, and a block takes rows of only one batch. */
+  private canSum(): boolean {
+    const counts = new Set(this.sums.map(({ batches }) => batches));
+    const isMixed = counts.delete(1) && counts.size > 0;
+    const [batches = 1, other] = counts;
+    const hasPasses =
+      this.columns > MAX_COLUMNS && this.parts.some(({ member }) => member.reducesRows);
+    if (hasPasses && this.sums.some(({ of }) => of === 'columns')) return false;
+    if (batches > 1 && this.columns > MOST_BATCHED_COLUMNS) return false;
+    return other === undefined && !(isMixed && this.rows < batches * LEAST_MIXED_ROWS);
   }
 
   /** This group and then a `later` one as one, if they share data and can be one kernel. */
   joinedWith(later: Group): Group | undefined {
+    if (this.parts[0].member.isSparse) return undefined;
     const [first, second] = [this.spreadOver(later), later.spreadOver(this)];
     if (countOf(first[0].member.shape) !== countOf(second[0].member.shape)) return undefined;
     const joined = Group.of([...first, ...second]);
@@ -137,7 +129,9 @@ export class Group {
     if (!isPerRow) return this.parts;
     return this.parts.map(({ task, member }) => ({
       task,
-      member: reshaped(member, [...member.shape, columns], ({ strides }) => [...strides, 0]),
+      member: reshaped(member, [...member.shape, columns], (view, shape) =>
+        viewOf(view, { shape, strides: [...view.strides, 0] }),
+      ),
     }));
   }
 
@@ -146,7 +140,7 @@ export class Group {
     const [before, after] = [this.parts.slice(0, split), this.parts.slice(split)];
     const offered = before.flatMap(({ member: { reads, writes } }) => [
       ...writes,
-      ...reads.filter((view) => !repeatsElements(view)),
+      ...reads.filter((view) => !repeatsElements(view) || isMatrix(view)),
     ]);
     return after.some(({ member }) =>
       member.reads.some((read) => offered.some((view) => sameView(view, read))),

@@ -1,8 +1,8 @@
 // Gathers tasks into groups, and reorders the rest around them.
+import { memberOf } from '../../ir/member';
 import { usesByStorage } from '../../memory/uses';
 import { Footprint, type StorageTest, type Task, type Touches } from '../passes/task';
 import { Group, MAX_MEMBERS } from './group';
-import { memberOf } from './member';
 
 /** How many units back a task looks for a group to join. Moving work further would keep memory for longer. */
 const WINDOW = 24;
@@ -47,7 +47,10 @@ function joinEarlier(units: Unit[], place: number): number | undefined {
 }
 
 /** `describe` says which tasks can join a group. */
-export function schedule(tasks: readonly Task[], describe = memberOf): Unit[] {
+export function schedule(
+  tasks: readonly Task[],
+  describe = (task: Task) => memberOf(task.launches),
+): Unit[] {
   const units: Unit[] = [];
   for (const task of tasks) {
     const member = describe(task);

@@ -1,11 +1,21 @@
-// Products of one token take on the residual sum and the RMS norm before them, and a SwiGLU after them
-// (native/gpu/skinny.h). As one task these stay neighbours, and none reuses another's memory.
+// Products of one token take on the residual sum and the RMS norm before them, and after them a SwiGLU,
+// or rotary embeddings and writes to a cache (native/gpu/skinny.h). As one task these stay neighbours,
+// and none reuses another's memory.
 import { backendOf } from '../../backend/device';
+import type { Launch } from '../../backend/kernels/launch';
 import { BYTES } from '../../backend/view';
 import { countOf } from '../../core/shape';
-import { joinedTask, soleLaunch, type Task } from './task';
+import { isWhole, joinedTask, soleLaunch, type Task } from './task';
 
 const PRODUCTS = ['Matmul', 'FusedMatmul', 'QuantizedMatmul'];
+
+/** Whether the task turns or stores the whole of a result of one of `earlier`. */
+function finishes(task: Task | undefined, earlier: readonly Task[]): boolean {
+  const rotary = task && soleLaunch(task, 'Rotary');
+  const turns = rotary && !rotary.interleaved && rotary.x.shape[3] === 2 * rotary.cos.shape[3];
+  const input = turns ? rotary.x : task && soleLaunch(task, 'StoreRow')?.row;
+  return !!input && isWhole(input) && earlier.some(({ writes }) => writes.includes(input.storage));
+}
 
 /** The tasks around a norm at `place` that are to be one. */
 function runAt(tasks: readonly Task[], place: number): [start: number, end: number] | undefined {
@@ -21,7 +31,10 @@ function runAt(tasks: readonly Task[], place: number): [start: number, end: numb
   const hasSum = feeds(place - 1, place) && fnAt(place - 1) === 'add';
   const hasGate = feeds(place + 1, end) && feeds(end, end + 1) && feeds(place + 2, end + 1);
   const isSwiglu = hasGate && end === place + 3 && fnAt(end) === 'silu' && fnAt(end + 1) === 'mul';
-  return [place - Number(hasSum), isSwiglu ? end + 2 : end];
+  if (isSwiglu) end += 2;
+  else if (tasks[end]?.launches[0]?.kernel === 'Rotary')
+    while (finishes(tasks[end], tasks.slice(place + 1, end))) end += 1;
+  return [place - Number(hasSum), end];
 }
 
 export function withSkinnyRuns(given: readonly Task[]): Task[] {
@@ -30,7 +43,10 @@ export function withSkinnyRuns(given: readonly Task[]): Task[] {
     const [start, end] = runAt(tasks, place) ?? [];
     if (start === undefined) continue;
     const members = tasks.slice(start, end);
-    tasks.splice((place = start), members.length, joinedTask(members));
+    const launches = members
+      .flatMap((member) => member.launches)
+      .map((norm): Launch => (norm.kernel === 'Norm' ? { kernel: 'FusedNorm', norm } : norm));
+    tasks.splice((place = start), members.length, joinedTask(members, launches));
   }
   return tasks;
 }

@@ -3,7 +3,6 @@
 // releases the handles that it frees. A storage that no handle is left on is a temporary of the graph.
 import { FlashtraceError } from '../../backend/errors';
 import { Storage } from '../../backend/storage';
-import { viewOf } from '../../backend/view';
 import { moveTo, type Scope } from '../../core/lifetime';
 import { sameShape } from '../../core/shape';
 import { Tensor } from '../../core/tensor';
@@ -136,7 +135,8 @@ export class Liveness {
     for (const tensor of dropped) {
       const error = this.wrongPrediction.bind(this, graphs.path, tensor.storage.slot);
       tensor.setOrigin(undefined);
-      tensor.point({ ...viewOf(tensor), storage: new Storage(tensor.device, 0, { error }) });
+      tensor.storage.release();
+      tensor.storage = new Storage(tensor.device, 0, { error }).retain();
     }
     return true;
   }

@@ -82,6 +82,7 @@ function hasSameTensors(args: Arguments, changes: Arguments): boolean {
   for (const name in changes) {
     const [before, after] = [args[name], changes[name]];
     if (before === after) continue;
+    if (after instanceof Tensor) return false;
     const [old, now] = [before, after].map((value) => tensorsOf({ value }));
     if (old.length !== now.length || old.some(({ tensor }, i) => tensor !== now[i].tensor))
       return false;

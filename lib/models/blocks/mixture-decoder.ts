@@ -23,11 +23,6 @@ export class MixtureDecoder extends Decoder {
     this.#names = names;
   }
 
-  /** The groups' sizes are read to the host and differ on each call, so no trace would be used twice. */
-  override compiled<F>(fn: F): F {
-    return fn;
-  }
-
   /** DeepSeek's files go on past the last layer, with those that guess further tokens. */
   override nameOf(stored: string): string | undefined {
     const layer = Number(/^model\.layers\.(\d+)\./.exec(stored)?.[1]);

@@ -68,8 +68,7 @@ function arraysOf(
 export class PagedModel {
   /** Each layer's keys and values, as `[pages, pageSize, kvHeads, dim]` and as one row of slots. */
   readonly #pool: { pages: ft.Tensor; slots: ft.Tensor }[][];
-  /** Undefined for a model that is not compiled. */
-  readonly #replayed: Replayed<keyof Inputs, [drawn: ft.Tensor]> | undefined;
+  readonly #replayed: Replayed<keyof Inputs, [drawn: ft.Tensor]>;
   /** The model as the last decoding step found it. */
   #snapshot: Snapshot | undefined;
   /** A row that stands for no sequence. It writes to a page past the others. */
@@ -89,9 +88,7 @@ export class PagedModel {
       }),
     );
     for (const tensor of this.#tensors()) ft.keep(tensor);
-    const forward = (inputs: Inputs, drawn: ft.Tensor): ft.Tensor => this.#forward(inputs, drawn);
-    const compiled = model.compiled(forward);
-    this.#replayed = compiled === forward ? undefined : new Replayed(compiled);
+    this.#replayed = new Replayed(ft.compile(this.#forward.bind(this)));
     this.#padding = { pages: [pageCount], start: 0, ids: [0], length: 1 };
   }
 
@@ -109,8 +106,7 @@ export class PagedModel {
     const { device } = drawn;
     const inputsOf = (rows: readonly Chunk[]): Packed<keyof Inputs> =>
       new Packed(arraysOf(rows, prompts, this.pageSize), device);
-    if (prompts.length > 0 || !this.#replayed)
-      return this.#forward(inputsOf(decoded).views(), drawn);
+    if (prompts.length > 0) return this.#forward(inputsOf(decoded).views(), drawn);
     if (!this.#snapshot?.isCurrent) {
       this.#replayed.forget();
       this.#snapshot = new Snapshot(this.model);
@@ -123,7 +119,7 @@ export class PagedModel {
   }
 
   dispose(): void {
-    this.#replayed?.forget();
+    this.#replayed.forget();
     for (const tensor of this.#tensors()) tensor.dispose();
   }
 

@@ -9,11 +9,7 @@ export type Penalties<T> = Record<
   T
 >;
 
-export function penalise(
-  scores: ft.Tensor,
-  by: Penalties<ft.Tensor>,
-  drawn: ft.Tensor,
-): ft.Tensor {
+export function penalise(scores: ft.Tensor, by: Penalties<ft.Tensor>, drawn: ft.Tensor): ft.Tensor {
   const places = ft.arange(by.tokens.shape[1], { device: scores.device });
   const last = withUnread(by.last.to('int32'), drawn);
   const tokens = ft.where(places.eq(by.lengths.sub(1)), last, by.tokens.to('int32'));

@@ -14,9 +14,7 @@ interface Last<Args> {
 export class Replayed<Name extends string, Args extends unknown[]> {
   #last: Last<Args> | undefined;
 
-  constructor(
-    readonly compiled: (arrays: Record<Name, ft.Tensor>, ...args: Args) => ft.Tensor,
-  ) {}
+  constructor(readonly compiled: (arrays: Record<Name, ft.Tensor>, ...args: Args) => ft.Tensor) {}
 
   /** A replay gives the same tensor as before, with new values. */
   run(packed: Packed<Name>, ...args: Args): ft.Tensor {

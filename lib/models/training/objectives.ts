@@ -32,7 +32,7 @@ function differentiated<T>(
   model: PretrainedModel,
   loss: (inputs: T) => ft.Tensor,
 ): (inputs: T, scale?: number) => ft.Tensor {
-  const learn = model.compiled((inputs: T, scale: ft.Tensor) => {
+  const learn = ft.compile((inputs: T, scale: ft.Tensor) => {
     const sum = loss(inputs);
     sum.mul(scale).backward();
     return sum.detach();

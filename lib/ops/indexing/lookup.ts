@@ -73,7 +73,7 @@ export const gather = register({
 /** The transpose of `gather`: a table of `shape`, each row the sum of the `rows` that index it. */
 export const scatterSum = register({
   name: 'scatterSum',
-  schema: { rows: 'tensor', indices: 'tensors', shape: 'shape' },
+  schema: { rows: 'tensor', indices: 'tensors', shape: 'shape', distinct: 'boolean?' },
   prepare: ({ rows, indices }) => ({ rows: dense(rows), indices: denseIndices(indices) }),
   meta({ rows, indices, shape }) {
     expectFloating('scatterSum', 'rows', rows);
@@ -90,7 +90,13 @@ export const scatterSum = register({
       sums: 'index',
     };
   }),
-  launches: ({ rows, indices }, out) => ({ kernel: 'ScatterSum', table: out, rows, indices }),
+  launches: ({ rows, indices, distinct = false }, out) => ({
+    kernel: 'ScatterSum',
+    table: out,
+    rows,
+    indices,
+    distinct,
+  }),
   saves: ['indices'],
   backward: (grad, { indices }): { rows: Tensor } => ({ rows: gather({ table: grad, indices }) }),
 });

@@ -1,7 +1,8 @@
 // Reading and writing along one dim, at an index for each element.
+import { backendOf } from '../../backend/device';
 import { formatShape } from '../../backend/errors';
 import type { Launch } from '../../backend/kernels/launch';
-import type { DType, View } from '../../backend/view';
+import { BYTES, viewOf, type DType, type View } from '../../backend/view';
 import { expect, expectDtype, KINDS, oneOf, readOptions } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
 import type { Spec } from '../../core/dispatch/registry';
@@ -9,16 +10,17 @@ import { isFloating, isInteger, RANGES } from '../../core/dtype';
 import { expectNotCopy } from '../../core/guards/lost-writes';
 import { withMode } from '../../core/mode';
 import { temporaries } from '../../core/scope';
-import { axis } from '../../core/shape';
+import { axis, countOf, isContiguous, sameShape, spanOf } from '../../core/shape';
 import { defineMethods, type Tensor } from '../../core/tensor';
-import { scatterLaunch } from '../../ir/launch';
-import { checked, load, store, update, type Point } from '../../ir/trace';
+import { described } from '../../ir/bundle';
+import { eachPoint, scatterLaunch } from '../../ir/launch';
+import { fusible, pickingMember, placingMember } from '../../ir/member';
+import { checked, load, store, trace, update, type Point } from '../../ir/trace';
 import { constantLike } from '../creation';
 import { where } from '../pointwise/binary';
 import { expectWritable, isTracked, replaceWith } from '../pointwise/in-place';
 import { numbered } from '../sharding/labels';
 import { byDims } from '../sharding/rules';
-import { registerBody } from '../shared/bodies';
 import { copy, expectHeld, type Operand } from '../shared/elementwise';
 import { dimOf, expectLayout, indexOperand, operand } from '../shared/operands';
 
@@ -50,12 +52,21 @@ const indexSharding = byDims<Indexing<Tensor> & { src?: Tensor }>(({ x, dim, ind
   return { args: { x: labels, index: labels, src: labels }, out: labels };
 });
 
-const takeAlong = registerBody({
+/** With one index for each whole row of floats, as for a token's log-probability, the op can fuse. */
+function isByRow({ x, dim, index }: Indexing<View>): boolean {
+  const isLast = dim === -1 || dim === x.shape.length - 1;
+  return isLast && isFloating(x.dtype) && sameShape(index.shape, x.shape.with(-1, 1));
+}
+
+const takeAlong = register({
   name: 'takeAlong',
   schema: { x: 'tensor', dim: 'int', index: 'tensor' },
   meta: (args) => (expectIndex('gather', args), { shape: args.index.shape, dtype: args.x.dtype }),
   sharding: indexSharding,
-  body: (args, at) => load(args.x, indexedPoint(args, at)),
+  launches(args, out) {
+    const own = eachPoint(out.shape, (at) => store(out, at, load(args.x, indexedPoint(args, at))));
+    return isByRow(args) ? fusible(own, () => pickingMember(args.x, args.index, out)) : own;
+  },
   saves: ['index'],
   backward(grad, { x, dim, index }): { x: Tensor } {
     const zeros = constantLike(grad, 0, x.shape);
@@ -97,17 +108,46 @@ function exactScatterSpec(name: string, args: Indexing<Tensor> & { src: Tensor }
   return spec;
 }
 
-/** Stores `src` in `out`, or with `fn` combines the two. */
-function writeLaunches(args: Indexing<View> & { src: View }, out: View, fn?: string): Launch[] {
-  const { x, dim, index, src } = args;
-  return scatterLaunch(index, dim < 0 ? dim + x.shape.length : dim, (at) => {
-    const [target, value] = [indexedPoint(args, at), load(src, at)];
+type Scattering = Indexing<View> & { src: View };
+
+const writer =
+  (args: Scattering, out: View, fn?: string) =>
+  (at: Point): void => {
+    const [target, value] = [indexedPoint(args, at), load(args.src, at)];
     if (fn) update(out, target, fn, value);
     else store(out, target, value);
+  };
+
+/** Stores `src` in `out`, or with `fn` combines the two. */
+function writeLaunches(args: Scattering, out: View, fn?: string): Launch[] {
+  const { x, dim, index } = args;
+  return scatterLaunch(index, dim < 0 ? dim + x.shape.length : dim, writer(args, out, fn));
+}
+
+/** One token's write to a cache has a kernel of its own, which the product before it can take on. */
+function storeRowLaunch(args: Scattering): Launch | undefined {
+  const { x, dim, index, src } = args;
+  const [along, width] = [dim < 0 ? dim + x.shape.length : dim, countOf(src.shape)];
+  const row = viewOf(x, { shape: x.shape.with(along, 1) });
+  const isOneRow = sameShape(row.shape, src.shape) && spanOf(index.shape, index.strides) === 1;
+  const suits = backendOf(x.storage.device) === 'cuda' && BYTES[x.dtype] === 2 && width > 1;
+  if (!suits || !isOneRow || !isContiguous(row) || !isContiguous(src)) return undefined;
+  const table = viewOf(x, { shape: [x.shape[along], width], strides: [x.strides[along], 1] });
+  const launch = {
+    kernel: 'StoreRow',
+    row: src,
+    index: viewOf(index, { shape: [1], strides: [1] }),
+    table,
+  } as const;
+  return described(launch, (tensors) => {
+    const [from, at, to] = [src, index, x].map(({ shape, strides }, i) =>
+      viewOf(tensors[i], { shape, strides }),
+    );
+    return trace(from.shape, writer({ x: to, dim, index: at, src: from }, to));
   });
 }
 
-function scatterLaunches(args: Indexing<View> & { src: View }, out: View, fn?: string): Launch[] {
+function scatterLaunches(args: Scattering, out: View, fn?: string): Launch[] {
   return [copy(out, args.x), ...writeLaunches(args, out, fn)];
 }
 
@@ -121,7 +161,7 @@ const scatterInPlace = register({
     expectWritable('scatter_', args.x);
     return [];
   },
-  launches: (args) => writeLaunches(args, args.x),
+  launches: (args) => storeRowLaunch(args) ?? writeLaunches(args, args.x),
 });
 
 const scatter = register({
@@ -129,7 +169,10 @@ const scatter = register({
   schema: SCATTER,
   meta: (args) => exactScatterSpec('scatter', args),
   sharding: indexSharding,
-  launches: (args, out) => scatterLaunches(args, out),
+  launches(args, out) {
+    const [{ x, index, src }, own] = [args, scatterLaunches(args, out)];
+    return isByRow(args) ? fusible(own, () => placingMember(x, index, src, out)) : own;
+  },
   saves: ['index'],
   backward: (grad, { dim, index }, needs) => ({
     x: needs.x && grad.scatter(dim, index, 0),

@@ -176,13 +176,8 @@ const topk = register({
       chosen.view(shape),
       arange(inner, { device }),
     ];
-    return {
-      x:
-        grad &&
-        scatterSum({ rows: grad.reshape(shape), indices, shape: [outer, length, inner] }).view(
-          x.shape,
-        ),
-    };
+    const places = { indices, shape: [outer, length, inner], distinct: true };
+    return { x: grad && scatterSum({ rows: grad.reshape(shape), ...places }).view(x.shape) };
   },
 });
 

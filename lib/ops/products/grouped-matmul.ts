@@ -1,114 +1,116 @@
+// Products by groups of rows, whose sizes stay on the device. The two ops are each other's derivatives.
+import { viewOf, type View } from '../../backend/view';
 import { expectDtype, expectShape } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
-import { temporaries } from '../../core/scope';
 import { broadcastView } from '../../core/shape';
 import type { Tensor } from '../../core/tensor';
-import { arange } from '../creation';
-import { checkedBelow } from '../shared/bounds';
-import { searchsorted } from '../indexing/sorting';
+import { constantLike } from '../creation';
 import { dense } from '../layout/copies';
-import { pad } from '../layout/padding';
-import { where } from '../pointwise/binary';
-import { isTracked } from '../pointwise/in-place';
-import { expectLayout, floatOperand, indexOperand } from '../shared/operands';
+import { byDims } from '../sharding/rules';
+import { expectLayout, floatOperand, indexOperand, laidOutLike } from '../shared/operands';
 import { lowered } from '../shared/precision';
 
-interface Operands {
-  readonly x: Tensor;
-  readonly weights: Tensor;
-  readonly offsets: Tensor;
-  readonly bias?: Tensor;
-}
+const batched = (matrix: View): View => broadcastView(matrix, [1, ...matrix.shape]);
 
-function expectOperands({ x, weights, offsets, bias }: Operands): void {
-  const name = 'groupedMatmul';
+/** Gives the count of groups. */
+function expectGrouped(name: string, x: Tensor, offsets: Tensor): number {
   expectLayout(name, 'x', x, floatOperand(name, 'x', x).ndim === 2, '[rows, k]');
-  const [, k] = x.shape;
-  const [groups, depth, n] = floatOperand(name, 'weights', weights, x).shape;
-  const fits = weights.ndim === 3 && groups > 0 && depth === k;
-  expectLayout(name, 'weights', weights, fits, `[groups, ${k}, n], with at least one group`);
-  const isList = indexOperand(name, 'offsets', offsets, x).ndim === 1 && offsets.numel() === groups;
-  expectLayout(name, 'offsets', offsets, isList, `a vector of the ends of the ${groups} groups`);
-  if (bias !== undefined)
-    expectShape(name, 'bias', floatOperand(name, 'bias', bias, x), [groups, n]);
+  const isList = indexOperand(name, 'offsets', offsets, x).ndim === 1 && offsets.numel() > 0;
+  expectLayout(name, 'offsets', offsets, isList, "a vector of one or more groups' ends");
+  return offsets.numel();
 }
 
-/** Each row has the bits that `linear` gives it. */
 const multiplyGroups = register({
-  name: 'multiplyGroupsOnCpu',
+  name: 'groupedMatmul',
   schema: { x: 'tensor', weights: 'tensor', offsets: 'tensor', bias: 'tensor?' },
   prepare: ({ x, weights, offsets, bias }) => ({
     x: lowered(x),
     weights: lowered(weights),
     offsets: dense(offsets),
-    bias: bias && dense(lowered(bias)),
+    bias: dense(lowered(bias)),
   }),
-  meta(args) {
-    const { x, weights, bias } = args;
-    expectOperands(args);
-    expectLayout('multiplyGroupsOnCpu', 'x', x, ['cpu', 'meta'].includes(x.device), 'on the CPU');
-    expectDtype('groupedMatmul', 'weights', weights, x.dtype, 'x');
-    if (bias) expectDtype('groupedMatmul', 'bias', bias, x.dtype, 'x');
-    return { shape: [x.shape[0], weights.shape[2]], dtype: x.dtype };
+  meta({ x, weights, offsets, bias }) {
+    const name = 'groupedMatmul';
+    const [groups, [rows, k], [, , n]] = [expectGrouped(name, x, offsets), x.shape, weights.shape];
+    const fits = weights.ndim === 3 && weights.shape[0] === groups && weights.shape[1] === k;
+    expectLayout(name, 'weights', weights, fits, `[${groups}, ${k}, n], for ${groups} offsets`);
+    expectDtype(name, 'weights', weights, x.dtype, 'x');
+    if (bias) expectShape(name, 'bias', bias, [groups, n]);
+    if (bias) expectDtype(name, 'bias', bias, x.dtype, 'x');
+    return { shape: [rows, n], dtype: x.dtype };
   },
+  sharding: byDims(({ bias }) => {
+    // Each rank would add the bias to its part of a sum.
+    const inner = bias ? undefined : 'inner';
+    return {
+      args: { x: [undefined, inner], weights: [undefined, inner, 'n'], bias: [undefined, 'n'] },
+      out: [undefined, 'n'],
+      sums: inner,
+      gathers: 'lowered',
+    };
+  }),
   launches: ({ x, weights, offsets, bias }, out) => ({
     kernel: 'GroupedMatmul',
-    a: broadcastView(x, [1, ...x.shape]),
+    a: batched(x),
     b: weights,
     bias,
     ends: offsets,
     out,
   }),
+  saves: (needs) => ['offsets', needs.x && 'weights', needs.weights && 'x'],
+  backward(
+    grad,
+    { x, weights, offsets },
+    needs,
+  ): Partial<Record<'x' | 'weights' | 'bias', Tensor | false>> {
+    const summed = (left: Tensor, right: Tensor): Tensor =>
+      sumGroups({ x: left, y: right, offsets });
+    return {
+      x: needs.x && multiplyGroups({ x: grad, weights: weights.transpose(1, 2), offsets }),
+      weights: needs.weights && laidOutLike(weights, x, grad, summed),
+      bias: needs.bias && summed(constantLike(grad, 1, [grad.shape[0], 1]), grad).squeeze(1),
+    };
+  },
 });
 
-/** @internal Whether a grouped product of these tensors is one kernel, with no padding and no copies. */
-export const isOneKernel = (tensors: readonly (Tensor | undefined)[]): boolean =>
-  tensors.every((t) => !t || (t.device === 'cpu' && !t.sharding && !isTracked('groupedMatmul', t)));
+/** For each group, the transpose of its rows of `x` times its rows of `y`. */
+const sumGroups = register({
+  name: 'groupedOuterSum',
+  schema: { x: 'tensor', y: 'tensor', offsets: 'tensor' },
+  prepare: ({ offsets }) => ({ offsets: dense(offsets) }),
+  meta({ x, y, offsets }) {
+    const name = 'groupedOuterSum';
+    const [groups, [rows, k]] = [expectGrouped(name, x, offsets), x.shape];
+    expectLayout(name, 'y', y, y.ndim === 2 && y.shape[0] === rows, `[${rows}, n]`);
+    expectDtype(name, 'y', y, x.dtype, 'x');
+    return { shape: [groups, k, y.shape[1]], dtype: x.dtype };
+  },
+  sharding: byDims(() => ({
+    args: { x: [undefined, 'k'], y: [undefined, 'n'] },
+    out: [undefined, 'k', 'n'],
+  })),
+  launches: ({ x, y, offsets }, out) => ({
+    kernel: 'GroupedMatmul',
+    a: batched(viewOf(x, { shape: x.shape.toReversed(), strides: x.strides.toReversed() })),
+    b: batched(y),
+    ends: offsets,
+    out,
+  }),
+  saves: (needs) => ['offsets', needs.x && 'y', needs.y && 'x'],
+  backward: (grad, { x, y, offsets }, needs): Partial<Record<'x' | 'y', Tensor | false>> => ({
+    x: needs.x && multiplyGroups({ x: y, weights: grad.transpose(1, 2), offsets }),
+    y: needs.y && multiplyGroups({ x, weights: grad, offsets }),
+  }),
+});
 
 /**
  * Multiplies each group of the rows of `x`, `[rows, k]`, by its own matrix of `weights`,
  * `[groups, k, n]`, and adds its row of `bias`, `[groups, n]`. `offsets` is int32 `[groups]`: the row
  * at which each group ends. Rows after the last group give zeros.
  *
- * It reads nothing to the host. On a GPU, or for a gradient, it runs as one batched product over
- * padded groups, which does up to about twice the arithmetic, and copies the weights up to twice.
+ * It reads nothing to the host, in either pass, and a row's result depends on no other row. A GPU first
+ * copies an operand whose rows are not multiples of 8 elements.
  */
 export function groupedMatmul(x: Tensor, weights: Tensor, offsets: Tensor, bias?: Tensor): Tensor {
-  expectOperands({ x, weights, offsets, bias });
-  if (isOneKernel([x, weights, offsets, bias]))
-    return multiplyGroups({ x, weights, offsets, bias });
-  const [[rows], [groups], { device }] = [x.shape, weights.shape, x];
-
-  // Each group is padded to whole tiles, and the tiles are one batched product. However the rows
-  // fall, there are at most twice as many tiles as groups.
-  const height = Math.max(Math.ceil(rows / groups / 8) * 8, 8);
-  const tiles = Math.floor((rows + groups * (height - 1)) / height);
-  return temporaries(() => {
-    const ends = checkedBelow(offsets, rows + 1);
-    const starts = pad(ends, [1, -1]);
-    const counts = checkedBelow(ends.sub(starts), rows + 1)
-      .add(height - 1)
-      .floorDiv(height);
-    const tileEnds = counts.cumsum(0);
-    /** How far each group's rows move on. */
-    const shifts = tileEnds.sub(counts).mul(height).sub(starts);
-    const groupOf = (bounds: Tensor, places: Tensor): Tensor =>
-      searchsorted(bounds, places, { right: true }).minimum(groups - 1);
-
-    const owners = groupOf(tileEnds, arange(tiles, { device }));
-    const slots = arange(tiles * height, { device }).view([tiles, height]);
-    const sources = slots.sub(shifts.at(owners).unsqueeze(1));
-    const isUsed = sources.lt(ends.at(owners).unsqueeze(1));
-    const padded = pad(lowered(x), [0, 0, 0, 1]).at(where(isUsed, sources, rows));
-    const tiled = padded.matmul(lowered(weights).at(owners));
-    const products = (bias ? tiled.add(lowered(bias).at(owners).unsqueeze(1)) : tiled).flatten(
-      0,
-      1,
-    );
-
-    const all = arange(rows, { device });
-    const isGrouped = all.lt(ends.select(0, -1));
-    const places = where(isGrouped, all.add(shifts.at(groupOf(ends, all))), 0);
-    return where(isGrouped.unsqueeze(1), products.at(places), 0);
-  });
+  return multiplyGroups({ x, weights, offsets, bias });
 }

@@ -8,6 +8,7 @@ import { defineMethods, type Tensor } from '../../core/tensor';
 import { dense } from '../layout/copies';
 import { broadcasting, numbered } from '../sharding/labels';
 import { byDims } from '../sharding/rules';
+import { laidOutLike } from '../shared/operands';
 import { lowered } from '../shared/precision';
 
 /** The kernel's [batch, rows, columns], from a stack of matrices. */
@@ -77,7 +78,7 @@ const matmul = register({
   saves: (needs) => [needs.x && 'y', needs.y && 'x'],
   backward: (grad, { x, y }, needs) => ({
     x: needs.x && grad.matmul(y.transpose(-1, -2)),
-    y: needs.y && x.transpose(-1, -2).matmul(grad),
+    y: needs.y && laidOutLike(y, x, grad, (a, b) => a.transpose(-1, -2).matmul(b)),
   }),
 });
 

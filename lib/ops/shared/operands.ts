@@ -65,3 +65,20 @@ export function expectLayout(
   const text = typeof expected === 'string' ? expected : expected();
   throw badArgument(where, name, text, tensor, 'SHAPE_MISMATCH');
 }
+
+/** Whether its matrices lie by columns. */
+export const isTransposed = ({ strides }: Tensor): boolean =>
+  strides.at(-2) === 1 && strides[strides.length - 1] > 1;
+
+/**
+ * The gradient of a product's `weight`, where `product` multiplies the transpose of its first operand by
+ * its second. That of a transposed weight is transposed too, and so reaches its parameter with no copy.
+ */
+export function laidOutLike(
+  weight: Tensor,
+  input: Tensor,
+  grad: Tensor,
+  product: (a: Tensor, b: Tensor) => Tensor,
+): Tensor {
+  return isTransposed(weight) ? product(grad, input).transpose(-1, -2) : product(input, grad);
+}

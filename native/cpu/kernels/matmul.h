@@ -143,17 +143,25 @@ inline void run(Context& context, const GroupedMatmul& all) {
   int64_t first = 0;
   for (int64_t group = 0; group < all.batch; ++group) {
     const int32_t end = all.ends[group];
-    if (end < first || end > all.m) raise_fault(Fault::Index, end, all.m + 1);
+    if (end < first || end > all.places()) raise_fault(Fault::Index, end, all.places() + 1);
     Matmul one = all;
-    one.batch = 1, one.m = end - first;
-    one.a.data = advance(all.a, first * all.a.strides[1]).data;
-    one.b.data = advance(all.b, group * all.b.strides[0]).data;
-    if (all.bias.data) one.bias = advance(all.bias, group * all.n);
-    one.out = advance(all.out, first * all.n);
+    one.batch = 1;
+    if (all.along_depth) {
+      one.k = end - first;
+      one.a.data = advance(all.a, first * all.a.strides[2]).data;
+      one.b.data = advance(all.b, first * all.b.strides[1]).data;
+      one.out = advance(all.out, group * all.m * all.n);
+    } else {
+      one.m = end - first;
+      one.a.data = advance(all.a, first * all.a.strides[1]).data;
+      one.b.data = advance(all.b, group * all.b.strides[0]).data;
+      if (all.bias.data) one.bias = advance(all.bias, group * all.n);
+      one.out = advance(all.out, first * all.n);
+    }
     run(context, one);
     first = end;
   }
-  const int64_t left = (all.m - first) * all.n * size_of(all.out.dtype);
+  const int64_t left = all.along_depth ? 0 : (all.m - first) * all.n * size_of(all.out.dtype);
   if (left > 0) std::memset(advance(all.out, first * all.n).data, 0, left);
 }
 

@@ -22,10 +22,11 @@ inline void run(Context& context, const Rotary& rotary) {
     const float *const cos = rotary.cos + angle, *const sin = rotary.sin + angle;
     if (rotary.interleaved) {
       for (int64_t i = 0; i < pairs; ++i)
-        rotary.turn(values[2 * i], values[2 * i + 1], cos[i], sin[i]);
+        rotary.turn(values[2 * i], values[2 * i + 1], cos[i], sin[i] * rotary.direction);
     } else {
       FT_INDEPENDENT
-      for (int64_t i = 0; i < pairs; ++i) rotary.turn(values[i], values[pairs + i], cos[i], sin[i]);
+      for (int64_t i = 0; i < pairs; ++i)
+        rotary.turn(values[i], values[pairs + i], cos[i], sin[i] * rotary.direction);
     }
     commit(rotary.out, out, dims, values);
   });

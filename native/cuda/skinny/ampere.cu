@@ -21,8 +21,7 @@ bool has_constant_weights(const gpu::Context& context, const Params& p) {
   });
 }
 
-// With a gate, each block takes the same rows of both products.
-int count_teams(const Params& p) { return p.gate.out ? 2 : 1; }
+int count_teams(const Params& p) { return p.gate.out || p.turn.pairs ? 2 : 1; }
 
 int32_t count_blocks(const Params& p) {
   int32_t blocks = 0;
@@ -37,6 +36,10 @@ void share_rows(const gpu::Context& context, Params& p, int step) {
   for (int i = 0; i < p.count; ++i) rows += int64_t(p.products[i].n) * p.passes;
   p.block_rows = int32_t(round_up(ceil_div(rows / count_teams(p), places), step));
   while (count_blocks(p) > places) p.block_rows += step;
+  if (!p.turn.pairs) return;
+  // A team's rows lie within half a head.
+  p.block_rows = lesser(p.block_rows, p.turn.pairs);
+  while (p.turn.pairs % p.block_rows) p.block_rows += step;
 }
 
 // Shared memory has the rings, then the partial sums, and then a norm's result.
@@ -83,6 +86,7 @@ void launch_one_token(const gpu::Context& context, const Params& given, int stri
   share_rows(context, p, kStepRows);
   const int row_bytes = count_teams(p) * strips * sizeof(float);
   p.block_rows = count_held_rows(p, kRingBytes, row_bytes, kStepRows);
+  while (p.turn.pairs % p.block_rows) p.block_rows -= kStepRows;
   const int turns = lesser(kMostWarps / count_teams(p) / strips, p.block_rows / kStepRows);
   p.team_warps = turns * strips;
   p.row_step = turns * kStepRows;
@@ -92,6 +96,7 @@ void launch_one_token(const gpu::Context& context, const Params& given, int stri
 template <class Format>
 void launch(const gpu::Context& context, const gpu::SkinnyProducts& products) {
   Params p{products};
+  p.fault = context.fault;
   p.passes = ceil_div(p.m, kTokens);
   p.row_length = int32_t(p.row_bytes());
   p.has_constant_weights = has_constant_weights(context, p);

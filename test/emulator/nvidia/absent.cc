@@ -2,6 +2,7 @@
 #include "common/compiler.h"
 #include "common/libraries.h"
 #include "cuda/decode/chips.h"
+#include "cuda/grouped/chips.h"
 #include "cuda/mma/families.h"
 #include "cuda/sm90/attention.h"
 #include "gpu/blas.h"
@@ -51,6 +52,9 @@ void sm90::general_forward(const gpu::Context&, const AttentionForward&) { lack(
 void sm90::general_backward(const gpu::Context&, const AttentionBackward&) { lack("wgmma"); }
 void sm90::modded_forward(const gpu::Context&, const AttentionForward&) { lack("wgmma"); }
 void sm90::modded_backward(const gpu::Context&, const AttentionBackward&) { lack("wgmma"); }
+
+// Unlike attention, this has no option that picks another path.
+void grouped::on_hopper(const gpu::Context& context, const Problem& p) { on_ampere(context, p); }
 
 void mma::modded(const gpu::Context&, const AttentionForward&) { lack("NVRTC"); }
 void mma::modded(const gpu::Context&, const AttentionBackward&) { lack("NVRTC"); }

@@ -1,28 +1,22 @@
 // The built-in kernels that can join a fused one, each as work on the elements of one shape.
-import { viewsOf, type Kernel, type Launch } from '../../backend/kernels/launch';
-import { FLOAT8, viewOf, type Shape, type View } from '../../backend/view';
-import { isFloating } from '../../core/dtype';
-import { broadcastView, countOf, denseStrides } from '../../core/shape';
-import { MAX_COLUMNS } from '../../ir/geometry';
-import { isElementwise, type ElementwiseLaunch } from '../../ir/launch';
-import { alongRow, dropped, inverseRootMeanSquare, multiplyAdd } from '../../ir/rows';
-import { apply, float, int, type Scalar } from '../../ir/trace';
-import { isView } from '../graph/node';
-import type { Task } from '../passes/task';
-
-/** A sum that a second kernel finishes: of each column, or of everything. */
-export interface Sum {
-  readonly out: View;
-  readonly of: 'columns' | 'all';
-  readonly scale: number;
-}
+import { viewsOf, type Kernel, type Launch } from '../backend/kernels/launch';
+import { FLOAT8, viewOf, type Shape, type View } from '../backend/view';
+import { fitsInt32, isFloating } from '../core/dtype';
+import { broadcastView, countOf, denseStrides } from '../core/shape';
+import { MAX_COLUMNS } from './emit-rows';
+import { isElementwise, type ElementwiseLaunch } from './launch';
+import { alongRow, dropped, inverseRootMeanSquare, multiplyAdd } from './rows';
+import { atColumn, column, sumOfExponentials, type Sum } from './rows';
+import { apply, checked, float, int, select, type Scalar } from './trace';
 
 export interface Member {
   readonly shape: Shape;
   /** Set where it matters which elements form a row: the last dim's size. */
   readonly columns?: number;
-  /** Whether it reduces along rows, which must then fit a block. */
+  /** Whether it reduces along rows. */
   readonly reducesRows?: boolean;
+  /** Whether it needs so little of what it reads that it may only follow work that reads the rest. */
+  readonly isSparse?: boolean;
   /** Whether it depends on each element's position. */
   readonly positional?: boolean;
   /** All of `shape`. One with a last stride of 0 has a value for each row. */
@@ -35,6 +29,8 @@ export interface Member {
 
 type Tensors = readonly (View | undefined)[];
 type Describe<K extends Kernel> = (launch: Launch<K>) => Member | undefined;
+
+const isView = (input: View | number): input is View => typeof input !== 'number';
 
 const present = <T>(items: readonly (T | undefined)[]): T[] =>
   items.filter((item) => item !== undefined);
@@ -50,9 +46,15 @@ function perRow(view: View | undefined, shape: Shape): View | undefined {
   return view && viewOf(view, { shape, strides: [...denseStrides(shape.slice(0, -1)), 0] });
 }
 
+/** A long row takes a whole block, so fewer of them would leave most of a GPU idle. */
+const LEAST_LONG_ROWS = 64;
+/** Of elements, for a sum over each batch of rows, which also takes a block. */
+const LEAST_BATCH = 1024;
+
 function alongRows(shape: Shape, member: Omit<Member, 'shape'>): Member | undefined {
   const columns = shape[shape.length - 1];
-  if (columns < 2 || columns > MAX_COLUMNS) return undefined;
+  if (columns < 2 || !fitsInt32(columns)) return undefined;
+  if (columns > MAX_COLUMNS && countOf(shape) < LEAST_LONG_ROWS * columns) return undefined;
   return { shape, columns, reducesRows: true, ...member };
 }
 
@@ -62,7 +64,10 @@ const pointwise: Describe<'Pointwise'> = ({ fn, exact, out, inputs }) => ({
   writes: [out],
   body(...loaded) {
     const terms = inputs.map((input) => (isView(input) ? (loaded.shift() as Scalar) : input));
-    return [apply(fn, ...terms.map(exact ? int : float))];
+    const [first, ...others] = terms.map(exact ? int : float);
+    // The same bits, without the general power's code and registers.
+    const isSquare = fn === 'pow' && !exact && inputs[1] === 2;
+    return [isSquare ? first.mul(first) : apply(fn, first, ...others)];
   },
 });
 
@@ -86,13 +91,13 @@ const reduce: Describe<'Reduce'> = ({ kind, x, out, scale }) => {
   const [outer, length, inner] = x.shape;
   const combine = COMBINES[kind];
   if (!combine || !isFloating(x.dtype)) return undefined;
-  if (combine === 'Sum' && outer === 1) {
+  if (combine === 'Sum' && (outer === 1 || (inner > 1 && length * inner >= LEAST_BATCH))) {
     return {
       shape: x.shape,
       columns: inner > 1 ? inner : undefined,
       reads: [x],
       writes: [],
-      sums: [{ out, of: inner > 1 ? 'columns' : 'all', scale }],
+      sums: [{ out, of: inner > 1 ? 'columns' : 'all', batches: outer, scale }],
       body: (value) => [value],
     };
   }
@@ -110,9 +115,11 @@ const softmax: Describe<'Softmax'> = ({ x, out, log }) => {
     reads: [x],
     writes: [out],
     body(value) {
-      const shifted = value.sub(alongRow('Max', value));
+      const peak = alongRow('Max', value);
+      const shifted = value.sub(peak);
       const weights = shifted.exp();
-      const sum = alongRow('Sum', weights);
+      const isLong = x.shape[x.shape.length - 1] > MAX_COLUMNS;
+      const sum = isLong ? sumOfExponentials(value, peak) : alongRow('Sum', weights);
       return [log ? shifted.sub(sum.log()) : weights.mul(float(1).div(sum))];
     },
   });
@@ -152,7 +159,7 @@ const normBackward: Describe<'NormBackward'> = (launch) => {
   return alongRows(shape, {
     reads: present(reads),
     writes: [dx],
-    sums: present([dWeight, dBias]).map((out) => ({ out, of: 'columns', scale: 1 })),
+    sums: present([dWeight, dBias]).map((out) => ({ out, of: 'columns', batches: 1, scale: 1 })),
     body(x, grad, scale, ...optional) {
       const [gain, centre] = aligned([weight, mean], optional);
       const y = (centre ? x.sub(centre) : x).mul(scale);
@@ -173,11 +180,62 @@ const KERNELS: { readonly [K in Kernel]?: Describe<K> } = {
   NormBackward: normBackward,
 };
 
-export function memberOf({ launches }: Task): Member | undefined {
-  if (launches.length !== 1) return undefined;
+/** `x`'s element of each row at that row's `index`, as `gather` along the last dim gives it. */
+export function pickingMember(x: View, index: View, out: View): Member | undefined {
+  const { shape } = x;
+  return alongRows(shape, {
+    isSparse: true,
+    reads: [x, broadcastView(index, shape)],
+    writes: [broadcastView(out, shape)],
+    body: (value, place) => [atColumn(value, checked(place, shape[shape.length - 1]))],
+  });
+}
+
+/** `x` with each row's `src` at that row's `index`, as `scatter` along the last dim gives it. */
+export function placingMember(x: View, index: View, src: View, out: View): Member | undefined {
+  const { shape } = x;
+  const columns = shape[shape.length - 1];
+  if (columns < 2 || !fitsInt32(columns)) return undefined;
+  return {
+    shape,
+    columns,
+    positional: true,
+    reads: [x, ...[index, src].map((view) => broadcastView(view, shape))],
+    writes: [out],
+    body: (value, place, placed) => [select(column().eq(checked(place, columns)), placed, value)],
+  };
+}
+
+export function swapped(member: Member, swap: (view: View) => View): Member {
+  return { ...member, reads: member.reads.map(swap), writes: member.writes.map(swap) };
+}
+
+type AsMember = (launches: readonly Launch[]) => Member | undefined;
+
+/** The same launches, which fuse as what `describe` gives. Passes may have moved their tensors by then. */
+export function fusible(launches: Launch[], describe: () => Member | undefined): Launch[] {
+  const asMember: AsMember = (now) => {
+    const [before, after, member] = [viewsOf(launches), viewsOf(now), describe()];
+    const moved = new Map(before.map(({ storage }, i) => [storage, after[i].storage]));
+    const swap = (view: View): View => ({
+      ...viewOf(view),
+      storage: moved.get(view.storage) ?? view.storage,
+    });
+    return member && swapped(member, swap);
+  };
+  return launches.map((launch) => ({ ...launch, asMember }));
+}
+
+function describedBy(launches: readonly Launch[]): Member | undefined {
   const [launch] = launches;
+  if ('asMember' in launch) return (launch.asMember as AsMember)(launches);
+  if (launches.length > 1) return undefined;
   if (isElementwise(launch)) return elementwise(launch);
-  if (viewsOf(launches).some(({ dtype }) => dtype === FLOAT8)) return undefined;
-  const member = (KERNELS[launch.kernel] as Describe<Kernel> | undefined)?.(launch);
+  return (KERNELS[launch.kernel] as Describe<Kernel> | undefined)?.(launch);
+}
+
+export function memberOf(launches: readonly Launch[]): Member | undefined {
+  const hasFloat8 = viewsOf(launches).some(({ dtype }) => dtype === FLOAT8);
+  const member = launches.length > 0 && !hasFloat8 ? describedBy(launches) : undefined;
   return member && countOf(member.shape) > 0 ? member : undefined;
 }

@@ -1,0 +1,100 @@
+// A grouped product as its kernels see it. A small kernel first lists the tiles of rows, so that
+// the groups' sizes never leave the device. No sum is split, and so a row's bits depend on no
+// other.
+#pragma once
+
+#include <type_traits>
+
+#include "common/dtype.h"
+#include "gpu/context.h"
+
+namespace ft::grouped {
+
+inline constexpr int kTileRows = 128;
+
+// How the operands lie: a is [m, k], and b is [n, k] or [k, n]; or a is [k, m], and b is [k, n].
+enum class Layout { ByTransposed, ByPlain, AlongDepth };
+
+// Each row starts at a multiple of 16 bytes, and is filled up to one. An operand's is with zeros.
+struct Matrices {
+  void* data;
+  int64_t group_stride, pitch;
+};
+
+// Up to kTileRows rows of one group, or along the depth all of its terms. The rows that follow the
+// last group have group -1.
+struct Span {
+  int32_t group, first, end;
+};
+
+// A tile of the result, and the terms that it sums.
+struct Job {
+  int32_t group, row, end_row, column, depth, end_depth;
+};
+
+struct Problem {
+  DType dtype;
+  Layout layout;
+  Matrices a, b, out, bias;  // The last is optional, and has a row for each group.
+  int32_t groups, m, n, k;
+  Span* spans;
+  int32_t* span_count;
+  int32_t most_spans;
+
+  FT_INLINE int32_t tiles_in_span() const {
+    return layout == Layout::AlongDepth ? ceil_div(m, kTileRows) : 1;
+  }
+
+  template <class T>
+  FT_INLINE const T* bias_of(const Job& job) const {
+    if (!bias.data || job.group < 0) return nullptr;
+    return static_cast<const T*>(bias.data) + job.group * bias.pitch;
+  }
+
+  int64_t most_jobs(int columns) const {
+    return int64_t(most_spans) * tiles_in_span() * ceil_div(n, columns);
+  }
+};
+
+// The tiles of kColumns, in bands of a few tiles of rows, so that those in flight share operands.
+template <Layout kLayout, int kColumns>
+class Jobs {
+ public:
+  FT_INLINE explicit Jobs(const Problem& p)
+      : p_(p), down_(*p.span_count * p.tiles_in_span()), across_(ceil_div(p.n, kColumns)) {}
+
+  FT_INLINE uint32_t count() const { return down_ * across_; }
+
+  FT_INLINE Job at(uint32_t index) const {
+    constexpr uint32_t kBand = 8;
+    const uint32_t top = index / across_ / kBand * kBand, within = index - top * across_;
+    const uint32_t height = lesser(kBand, down_ - top), tile = top + within % height;
+    const int32_t column = within / height * kColumns;
+    if constexpr (kLayout == Layout::AlongDepth) {
+      const uint32_t tiles = p_.tiles_in_span();
+      const Span span = p_.spans[tile / tiles];
+      return {span.group, int32_t(tile % tiles * kTileRows), p_.m, column, span.first, span.end};
+    } else {
+      const Span span = p_.spans[tile];
+      return {span.group, span.first, span.end, column, 0, span.group < 0 ? 0 : p_.k};
+    }
+  }
+
+ private:
+  const Problem& p_;
+  const uint32_t down_, across_;
+};
+
+// Calls `visit` with the layout as a constant.
+template <class Visitor>
+void with_layout(Layout layout, Visitor visit) {
+  if (layout == Layout::ByTransposed)
+    return visit(std::integral_constant<Layout, Layout::ByTransposed>{});
+  if (layout == Layout::ByPlain) return visit(std::integral_constant<Layout, Layout::ByPlain>{});
+  visit(std::integral_constant<Layout, Layout::AlongDepth>{});
+}
+
+// Each vendor defines this.
+void multiply(const gpu::Context& context, const Problem& problem);
+
+}  // namespace ft::grouped
