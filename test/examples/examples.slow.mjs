@@ -27,7 +27,7 @@ onEachDevice('examples/small-step.mjs', (device) => {
   });
 });
 
-for (const name of ['gpt-muon.mjs', 'flow-dit.mjs']) {
+for (const name of ['gpt-muon.mjs', 'experts.mjs', 'vit.mjs', 'flow-dit.mjs']) {
   onEachDevice(`examples/${name}`, (device) => {
     it('learns, in one trace with fullgraph', () => {
       const output = outputOf(name, device);
