@@ -77,6 +77,19 @@ export const LLAMA = {
   rank: 16,
 };
 
+/** Changes to LLAMA for a mixture of 1.3 billion parameters, of which a token uses a third. */
+export const MIXTURE = {
+  model_type: 'mixtral',
+  vocab_size: 49152,
+  hidden_size: 1024,
+  intermediate_size: 512,
+  num_hidden_layers: 24,
+  num_attention_heads: 16,
+  num_local_experts: 32,
+  num_experts_per_tok: 8,
+  rank: 0,
+};
+
 /** Each of these gives a step, and the arguments to call it with. */
 export function gptStep(device, sizes = GPT2) {
   return languageStep(new Gpt(sizes, { device }), 6e-4, sizes, device);

@@ -82,16 +82,46 @@ class Projection(nn.Linear):
         return y + self.lora_up(self.lora_down(x) * 2) if self.rank else y
 
 
+class GatedMlp(nn.Module):
+    def __init__(self, sizes):
+        super().__init__()
+        self.gate, self.up = (Projection(sizes.hidden_size, sizes.intermediate_size, sizes) for _ in range(2))
+        self.down = Projection(sizes.intermediate_size, sizes.hidden_size, sizes)
+
+    def forward(self, x):
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class Mixture(nn.Module):
+    def __init__(self, sizes):
+        super().__init__()
+        width, inner, self.count = sizes.hidden_size, sizes.intermediate_size, sizes.num_local_experts
+        self.chosen = sizes.num_experts_per_tok
+        self.router = nn.Linear(width, self.count, bias=False)
+        self.gate_up = nn.Parameter(0.02 * torch.randn(self.count, 2 * inner, width))
+        self.down = nn.Parameter(0.02 * torch.randn(self.count, width, inner))
+
+    def forward(self, x):
+        tokens = x.flatten(0, 1).bfloat16()
+        weights, experts = self.router(tokens).float().softmax(-1).topk(self.chosen)
+        experts, order = experts.flatten().sort(stable=True)
+        ends = torch.searchsorted(experts, torch.arange(self.count, device=x.device), right=True).int()
+        gate, up = torch._grouped_mm(tokens[order // self.chosen], self.gate_up.bfloat16().mT, ends).chunk(2, -1)
+        results = torch._grouped_mm(F.silu(gate) * up, self.down.bfloat16().mT, ends)
+        places = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
+        shares = weights / weights.sum(-1, keepdim=True)
+        return (results[places].view(len(tokens), self.chosen, -1) * shares[..., None]).sum(1).view_as(x)
+
+
 class LlamaLayer(nn.Module):
     def __init__(self, sizes):
         super().__init__()
-        width, inner, self.head_dim = sizes.hidden_size, sizes.intermediate_size, sizes.head_dim
+        width, self.head_dim = sizes.hidden_size, sizes.head_dim
         queries, keys = sizes.num_attention_heads * self.head_dim, sizes.num_key_value_heads * self.head_dim
         self.norms = nn.ModuleList([nn.RMSNorm(width, sizes.rms_norm_eps, dtype=sizes.dtype) for _ in range(2)])
         self.qkv = nn.ModuleList([Projection(width, size, sizes) for size in (queries, keys, keys)])
         self.mix = Projection(queries, width, sizes)
-        self.gate, self.up = (Projection(width, inner, sizes) for _ in range(2))
-        self.down = Projection(inner, width, sizes)
+        self.mlp = Mixture(sizes) if sizes.model_type == "mixtral" else GatedMlp(sizes)
 
     def forward(self, x, cos, sin):
         def turn(heads):
@@ -103,8 +133,7 @@ class LlamaLayer(nn.Module):
         q, k, v = (heads.transpose(1, 2) for heads in (turn(q), turn(k), v))
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        hidden = self.norms[1](x)
-        return x + self.down(F.silu(self.gate(hidden)) * self.up(hidden))
+        return x + self.mlp(self.norms[1](x))
 
 
 class Llama(nn.Module):
@@ -223,6 +252,7 @@ CASES = {
     "llama-lora": lambda: llama(compiled_by_layer),
     "llama-full-eager": lambda: llama(eager, rank=0),
     "llama-lora-eager": lambda: llama(eager),
+    "llama-mixture": lambda: llama(compiled_by_layer),
     "small-bfloat16": lambda: small(True),
     "small-float32": lambda: small(False),
     "tiny-call": tiny_call,

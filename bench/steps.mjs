@@ -11,7 +11,7 @@ import { join, resolve } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { parseArgs } from 'node:util';
 import * as ft from 'flashtrace';
-import { gptStep, LLAMA, llamaStep, smallStep } from './models.mjs';
+import { gptStep, LLAMA, llamaStep, MIXTURE, smallStep } from './models.mjs';
 import { table } from './report.mjs';
 import { median } from './timing.mjs';
 
@@ -73,7 +73,7 @@ function llama(compiles, changes) {
   return (device, sizes) => train(device, llamaStep(device, { ...sizes, ...changes }), compiles, 3);
 }
 
-/** What we run, and what the peer is called. */
+/** What we run, what the peer is called, and any changes to LLAMA. */
 const CASES = {
   'gpt2-compiled': [(device) => train(device, gptStep(device), true, 8), 'torch.compile'],
   'gpt2-eager': [(device) => train(device, gptStep(device), false, 8), 'eager'],
@@ -81,12 +81,15 @@ const CASES = {
   'llama-lora': [llama(true), 'torch.compile by layer'],
   'llama-full-eager': [llama(false, { rank: 0 }), 'eager'],
   'llama-lora-eager': [llama(false), 'eager'],
+  'llama-mixture': [llama(true), 'torch.compile by layer', MIXTURE],
   'small-bfloat16': [(on) => train(on, smallStep(on, 'bfloat16'), true, 200), 'CUDA graph'],
   'small-float32': [(on) => train(on, smallStep(on, 'float32'), true, 200), 'CUDA graph'],
   'tiny-call': [tinyCall, 'eager'],
   'tiny-op': [tinyOp, 'eager'],
   'new-length': [newLengths],
 };
+
+const sizesOf = (name, changes) => ({ ...LLAMA, ...CASES[name][2], ...changes });
 
 function inFreshProcess(command, script, ...args) {
   const cache = mkdtempSync(join(tmpdir(), 'flashtrace-bench-'));
@@ -116,7 +119,8 @@ function describe({ ms, firstSeconds, peakGib, worstMs }, tokens) {
 }
 
 /** Another copy of the package has a LLAMA of its own, so it gets only the `changes` to that. */
-function row(name, { withPeer, against, device, sizes, changes }) {
+function row(name, { withPeer, against, device, changes }) {
+  const sizes = sizesOf(name, changes);
   const tokens = name.startsWith('llama') && sizes.batch * sizes.length;
   // A side that fails has printed why, and the other figures are still worth having.
   const run = (command, script, given, ...first) => {
@@ -159,20 +163,19 @@ if (unknown) {
   process.exit(1);
 }
 const changes = JSON.parse(flags.sizes);
-const sizes = { ...LLAMA, ...changes };
-const stray = Object.keys(sizes).find((name) => !Object.hasOwn(LLAMA, name));
+const stray = Object.keys(changes).find((name) => !Object.hasOwn(LLAMA, name));
 if (stray) {
   console.error(`The sizes are ${Object.keys(LLAMA).join(', ')}, but got ${stray}.`);
   process.exit(1);
 }
 if (flags.alone) {
-  console.log(JSON.stringify(CASES[chosen[0]][0](flags.device, sizes)));
+  console.log(JSON.stringify(CASES[chosen[0]][0](flags.device, sizesOf(chosen[0], changes))));
 } else {
   console.log(`${ft.deviceInfo(flags.device).name}\n`);
   const names = chosen.length > 0 ? chosen : Object.keys(CASES);
   const { against, device } = flags;
   const rows = names.map((name) =>
-    row(name, { withPeer: !flags['no-peers'], against, device, sizes, changes }),
+    row(name, { withPeer: !flags['no-peers'], against, device, changes }),
   );
   console.log(
     table(['case', 'flashtrace', ...(against ? [against] : []), 'PyTorch', 'speed-up'], rows),
