@@ -81,6 +81,14 @@ export function patternsOf({ batch, length, heads, width, few, vocabulary }) {
   };
 }
 
+export function inputsOf(specs, dtype, device) {
+  return specs.map((spec) =>
+    spec.below
+      ? ft.randint(0, spec.below, spec.shape, { device })
+      : ft.randn(spec.shape ?? spec, { dtype, device, requiresGrad: !spec.shape }),
+  );
+}
+
 /** Gives the result, and the floating inputs' gradients from `dOut`. */
 export const bothPasses = (fn, inputs, dOut) => () => {
   const out = fn(...inputs);

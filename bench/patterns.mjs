@@ -4,21 +4,13 @@
 // torch.compile. Each is first checked against the peer's values and gradients, small and in float32.
 import { parseArgs } from 'node:util';
 import * as ft from 'flashtrace';
-import { bothPasses, heldApart, patternsOf } from './pattern-list.mjs';
+import { bothPasses, heldApart, inputsOf, patternsOf } from './pattern-list.mjs';
 import { startPeer } from './peer.mjs';
 import { geometricMean, table } from './report.mjs';
 import { medianMilliseconds } from './timing.mjs';
 
 const SIZES = { batch: 16, length: 1024, heads: 16, width: 1024, few: 1024, vocabulary: 131072 };
 const SMALL = { batch: 2, length: 3, heads: 2, width: 8, few: 3, vocabulary: 11 };
-
-function inputsOf(specs, dtype, device) {
-  return specs.map((spec) =>
-    spec.below
-      ? ft.randint(0, spec.below, spec.shape, { device })
-      : ft.randn(spec.shape ?? spec, { dtype, device, requiresGrad: !spec.shape }),
-  );
-}
 
 /** A call that gives the result and the floating inputs' gradients, and the gradient that it starts from. */
 function compiledCall(fn, inputs) {

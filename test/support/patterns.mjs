@@ -1,7 +1,7 @@
 // The benchmark's patterns, compiled with their two passes held apart, against eager mode.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { bothPasses, heldApart, patternsOf } from '../../bench/pattern-list.mjs';
+import { bothPasses, heldApart, inputsOf, patternsOf } from '../../bench/pattern-list.mjs';
 import { relativeError } from './numbers.mjs';
 
 export const SIZES = { batch: 2, length: 40, heads: 2, width: 48, few: 64, vocabulary: 4200 };
@@ -10,11 +10,7 @@ export const SIZES = { batch: 2, length: 40, heads: 2, width: 48, few: 64, vocab
 export function patternStep(name, sizes, { dtype, device } = {}) {
   const [fn, ...specs] = patternsOf({ ...SIZES, ...sizes })[name];
   ft.manualSeed(1);
-  const inputs = specs.map((spec) =>
-    spec.below
-      ? ft.randint(0, spec.below, spec.shape, { device })
-      : ft.randn(spec.shape ?? spec, { dtype, device, requiresGrad: !spec.shape }),
-  );
+  const inputs = inputsOf(specs, dtype, device);
   const dOut = ft.noGrad(() => ft.randnLike(fn(...inputs)));
   return bothPasses(heldApart(fn, dOut), inputs, dOut);
 }
