@@ -7,8 +7,10 @@
 namespace ft::vendor {
 namespace {
 
+// The shortest sequences would leave three quarters of even one wgmma's rows empty.
 bool takes_wgmma(const AttentionProblem& p) {
-  return p.path == AttentionPath::Sm90 && p.dtype != DType::Float32;
+  if (p.path != AttentionPath::Sm90 || p.dtype == DType::Float32) return false;
+  return p.mods || p.dtype == DType::Float8 || !mma::fits_one_warp(p, 1);
 }
 
 template <class Problem>
@@ -36,6 +38,12 @@ bool has_path(const gpu::Context& context, AttentionPath path) {
 bool needs_packed_keys(const AttentionProblem& p) {
   return takes_wgmma(p) && p.is_ragged() && !sm90::has_ragged_maps(p);
 }
+
+bool reads_pages(const AttentionProblem& p) {
+  return takes_wgmma(p) && sm90::is_only_ragged(p) && sm90::reaches_pages(p);
+}
+
+bool has_tall_tiles(const AttentionProblem& p) { return takes_wgmma(p); }
 
 // Hopper's kernels take an approximate tanh, whose error the cap multiplies.
 bool scores_as_decoding_does(const AttentionProblem& p) {

@@ -66,6 +66,16 @@ T* take_zeros(const Context& context, size_t count) {
 inline constexpr uint32_t kDefaultSharedBytes = 48 * 1024;
 void reserve_shared(const Context& context, const void* kernel, size_t bytes);
 
+// How many of a kernel's blocks fit a multiprocessor.
+inline int count_resident_blocks(const Context& context, const void* kernel, int threads,
+                                 size_t shared_bytes) {
+  if (shared_bytes > kDefaultSharedBytes) reserve_shared(context, kernel, shared_bytes);
+  int count;
+  check(GPU(OccupancyMaxActiveBlocksPerMultiprocessor)(&count, kernel, threads, shared_bytes),
+        "asking a kernel's occupancy");
+  return count;
+}
+
 struct Grid {
   int64_t blocks;
   int threads;

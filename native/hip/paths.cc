@@ -21,6 +21,10 @@ bool vendor::has_path(const gpu::Context&, AttentionPath path) {
 
 bool vendor::needs_packed_keys(const AttentionProblem&) { return false; }
 
+bool vendor::reads_pages(const AttentionProblem&) { return false; }
+
+bool vendor::has_tall_tiles(const AttentionProblem&) { return false; }
+
 bool vendor::scores_as_decoding_does(const AttentionProblem&) { return true; }
 
 void vendor::forward(const gpu::Context& context, const AttentionForward& problem) {

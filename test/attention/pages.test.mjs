@@ -60,6 +60,13 @@ onEachDevice('attention over a paged cache', (device) => {
     }
   });
 
+  it('reports a bad page under a long chunk', () => {
+    const draw = (...shape) => ft.zeros(shape, { dtype: 'bfloat16', device });
+    const [q, cache] = [draw(1, 40, 1, 8), draw(3, 16, 1, 8)];
+    const read = () => ft.attention(q, cache, cache, { blockTable: ints([[0, 3, 1]]) }).toArray();
+    assertFails(read, 'INDEX_OUT_OF_RANGE', /blockTable/);
+  });
+
   it('refuses what does not fit, by name', () => {
     const [q, blockTable] = [zeros(1, 1, 1, 1), ints([[0, 1]])];
     const call = (x, options) => () => ft.attention(x, ...caches(), { blockTable, ...options });

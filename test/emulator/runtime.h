@@ -119,6 +119,7 @@ DOES(StreamDestroy, (emulator::Stream* stream), delete stream)
 DOES(StreamSynchronize, (emulator::Stream* stream),
      if (stream->capture) emulator::fail("a stream was awaited during its capture");
      stream->deferred->finish(stream->deferred->queued))
+DOES(OccupancyMaxActiveBlocksPerMultiprocessor, (int* count, const void*, int, size_t), *count = 3)
 DOES(MemsetAsync, (void* to, int byte, size_t bytes, emulator::Stream* stream),
      stream->queue([=] { std::memset(to, byte, bytes); }))
 DOES(MemcpyAsync, (void* to, const void* from, size_t bytes, int, emulator::Stream* stream),

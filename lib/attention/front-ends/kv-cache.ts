@@ -210,10 +210,10 @@ function appendAndAttend(q: Tensor, kCache: Tensor, vCache: Tensor, options: Opt
  * It has no gradient, and under autocast it works in the caches' dtype.
  *
  * On a GPU, a long chunk of queries over a paged cache first copies its keys and values to
- * contiguous memory, where the kernels are about three times as fast. That happens only while the
- * block table spans at most 1 GiB, so keep the table no wider than the batch needs. A cache whose
- * head dim is not a multiple of 8, or whose rows are not aligned to 16 bytes, is copied on every
- * call.
+ * contiguous memory, where the kernels are a fifth faster on Hopper and about three times as fast
+ * elsewhere. That happens only while the block table spans at most 1 GiB, so keep the table no wider
+ * than the batch needs. A cache whose head dim is not a multiple of 8, or whose rows are not aligned
+ * to 16 bytes, is copied on every call.
  */
 export function flashAttnWithKvcache<const O extends KvcacheOptions>(
   q: Tensor,

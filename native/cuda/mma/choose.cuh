@@ -23,8 +23,17 @@ void launch_ampere(const gpu::Context& context, const Problem& p) {
       : launch_family<T, AttentionPath::PortableSm80, Variant>(context, p);
 }
 
+template <class T, class Problem>
+void launch_short(const gpu::Context& context, const Problem& p) {
+  using Variant = portable::GeneralVariant<Ampere<T>>;
+  greater(p.head_dim, p.value_dim) <= 64
+      ? portable::launch<Ampere<T>, Shape<Dim<64>, OneWarp>, Variant, kSm86Bytes>(context, p)
+      : portable::launch<Ampere<T>, Shape<Dim<128>, OneWarp>, Variant, kSm86Bytes>(context, p);
+}
+
 template <class T>
 void launch_ampere_half(const gpu::Context& context, const AttentionForward& p) {
+  if (fits_one_warp(p, 2)) return launch_short<T>(context, p);
   using Plain = portable::PlainVariant<Ampere<T>>;
   Plain::serves(p) ? portable::launch_padded<Ampere<T>, PlainForward, Plain>(context, p)
                    : launch_ampere<T>(context, p);
@@ -33,6 +42,7 @@ void launch_ampere_half(const gpu::Context& context, const AttentionForward& p) 
 // Only the largest tiles have a plain variant, which keeps the build short.
 template <class T>
 void launch_ampere_half(const gpu::Context& context, const AttentionBackward& p) {
+  if (fits_one_warp(p, 2)) return launch_short<T>(context, p);
   using Plain = portable::PlainVariant<Ampere<T>>;
   p.path != AttentionPath::PortableSm86&& Plain::serves(p)
       ? portable::launch_padded<Ampere<T>, PlainBackward, Plain>(context, p)

@@ -7,6 +7,12 @@
 
 namespace ft::mma {
 
+// Whether a 16-bit problem is at most so many tiles long in the kernels that have a warp to a
+// block.
+inline bool fits_one_warp(const AttentionProblem& p, int tiles) {
+  return greater(p.queries, p.keys) <= 16 * tiles && greater(p.head_dim, p.value_dim) <= 128;
+}
+
 #define FT_DECLARE_FAMILY(name)                                            \
   void name(const gpu::Context& context, const AttentionForward& problem); \
   void name(const gpu::Context& context, const AttentionBackward& problem);

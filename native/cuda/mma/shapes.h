@@ -41,6 +41,10 @@ using Sm86Backward = Shapes<kSm86Bytes,
     Shape<Queries<64>, Keys<64>, Warps<8>, Buffers<2>>,
     Shape<Queries<32>, Keys<32>, Warps<4>, Buffers<3>>>;
 
+// For sequences that would leave those tiles mostly padding. A block is one warp, and many share a
+// multiprocessor, whose loads then overlap.
+using OneWarp = Shape<Queries<16>, Keys<16>, Warps<1>, Buffers<3>>;
+
 // Float32, from sm_80. Three products to each load leave no need for 32 rows.
 using FloatForward = Shapes<kSm86Bytes,
     Shape<Queries<64>, Keys<32>, Warps<4>>,

@@ -1,45 +1,49 @@
 // The two memory-bound kernels before and after the backward pass. Each has a block per query tile.
 #pragma once
 
-#include "cuda/sm90/backward_fused.cuh"
+#include "cuda/sm90/backward_keys.cuh"
 
 namespace ft::sm90 {
 
 inline constexpr int kEdgeThreads = 2 * kWarpgroupThreads;
 
-template <int kQueries, class Variant>
+template <class Shape, class Variant>
 struct EdgeParams {
+  static constexpr int kQueries = Shape::kQueries;
+
   AttentionBackward problem;
   Variant variant;  // Its jobs are the query tiles.
   QuerySlots<kQueries> slots;
   RowStatistics<kQueries>* statistics;
-  void* dq_sums;  // Null where another kernel makes dQ.
+  QuerySums<Shape> dq;
   FarTiles far_tiles;
 };
 
 // A block's query tile. Blocks run over heads fastest, which in the usual layout is memory's order.
 struct EdgeTile {
-  Corner corner;
+  Sequence sequence;
+  int head, position;
   int rows = 0;  // 0 for a spare block.
   int slot;
 
-  template <int kQueries, class Variant>
-  FT_DEVICE explicit EdgeTile(const EdgeParams<kQueries, Variant>& params) {
+  template <class Shape, class Variant>
+  FT_DEVICE explicit EdgeTile(const EdgeParams<Shape, Variant>& params) {
     const Variant& variant = params.variant;
     const int heads = params.problem.heads, index = blockIdx.x / heads;
     const Ticket ticket{index / variant.tiles, int(blockIdx.x % heads), index % variant.tiles};
     if (!variant.has_work(ticket)) return;
     const typename Variant::Job job = variant.job(ticket);
-    const Sequence sequence = variant.sequence(job);
-    corner = {sequence.entry, job.head, sequence.first_query + job.position};
-    rows = min(kQueries, sequence.band.queries - job.position);
-    slot = params.slots.of(sequence, job.head, job.position / kQueries);
+    sequence = variant.sequence(job), head = job.head, position = job.position;
+    rows = min(Shape::kQueries, sequence.band.queries - position);
+    slot = params.slots.of(sequence, head, position / Shape::kQueries);
   }
+
+  FT_DEVICE int first_row() const { return sequence.first_query + position; }
 
   template <class T>
   FT_DEVICE uint4& chunk(const HeadTensor& tensor, int row, int column) const {
-    T* start = static_cast<T*>(tensor.data) +
-               tensor.offset(corner.batch, corner.position + row, corner.head);
+    T* start =
+        static_cast<T*>(tensor.data) + tensor.offset(sequence.entry, first_row() + row, head);
     return *reinterpret_cast<uint4*>(start + column);
   }
 };
@@ -56,11 +60,26 @@ FT_DEVICE float dot(uint4 left, uint4 right) {
   return sum;
 }
 
-// Fills `softmax_d` and the tile's statistics, and clears its dQ sums if there are any.
-template <class T, int kDim, int kQueries, class Variant>
+// Leaves a tile's dQ as the pass over keys expects to find it. In turn, no job writes the rows of a
+// tile that sees no key.
+template <class T, class Shape, class Variant>
+FT_DEVICE void prepare_dq(const EdgeParams<Shape, Variant>& params, const EdgeTile& tile) {
+  using Dq = DqTile<Shape>;
+  const int part = threadIdx.x / kWarpgroupThreads;
+  if (part >= Dq::kParts || (!params.dq.tiles && !params.dq.turns)) return;
+  typename Dq::Part zeros{};
+  if (!params.dq.turns) return params.dq.tiles[tile.slot].put(part, zeros);
+  if (threadIdx.x == 0) params.dq.turns[tile.slot] = 0;
+  if (tile.sequence.band.keys_of({tile.position, tile.position + tile.rows}).empty())
+    Dq::template deliver<T>(part, zeros, params.problem, tile.sequence, tile.head, tile.position);
+}
+
+// Fills `softmax_d` and the tile's statistics.
+template <class T, class Shape, class Variant>
 __global__ void __launch_bounds__(kEdgeThreads)
-    prepare_backward(const __grid_constant__ EdgeParams<kQueries, Variant> params) {
-  constexpr int kRowLanes = kDim / 8, kRowsAtOnce = kEdgeThreads / kRowLanes;
+    prepare_backward(const __grid_constant__ EdgeParams<Shape, Variant> params) {
+  constexpr int kQueries = Shape::kQueries;
+  constexpr int kRowLanes = Shape::kValueDim / 8, kRowsAtOnce = kEdgeThreads / kRowLanes;
   constexpr int kRounds = (kQueries + kRowsAtOnce - 1) / kRowsAtOnce;
   const AttentionBackward& problem = params.problem;
   const EdgeTile tile(params);
@@ -71,7 +90,7 @@ __global__ void __launch_bounds__(kEdgeThreads)
 
   const int own_row = threadIdx.x;
   const int64_t index =
-      problem.row_index(tile.corner.batch, tile.corner.head, tile.corner.position + own_row);
+      problem.row_index(tile.sequence.entry, tile.head, tile.first_row() + own_row);
   const Lse lse = own_row < tile.rows ? problem.load_lse(index) : Lse::none();
   uint4 outs[kRounds], d_outs[kRounds];
 #pragma unroll
@@ -81,11 +100,7 @@ __global__ void __launch_bounds__(kEdgeThreads)
     outs[round] = inside ? tile.chunk<T>(problem.out, row, column) : uint4{};
     d_outs[round] = inside ? tile.chunk<T>(problem.d_out, row, column) : uint4{};
   }
-  if (auto* dq_sums = static_cast<float4*>(params.dq_sums)) {
-    constexpr int kQuads = kQueries * kDim / 4;
-    for (int i = threadIdx.x; i < kQuads; i += kEdgeThreads)
-      dq_sums[int64_t(tile.slot) * kQuads + i] = {};
-  }
+  prepare_dq<T>(params, tile);
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     float sum = dot<T>(outs[round], d_outs[round]);
@@ -109,34 +124,17 @@ __global__ void __launch_bounds__(kEdgeThreads)
   if (own_row == 0) statistics.has_origins = has_origins;
 }
 
-// Scales the summed dQ, narrows it, and puts it back in rows.
-template <class T, int kDim, int kQueries, class Variant>
+// Scales and narrows a dQ that was summed in any order.
+template <class T, class Shape, class Variant>
 __global__ void __launch_bounds__(kEdgeThreads)
-    finish_dq(const __grid_constant__ EdgeParams<kQueries, Variant> params) {
-  using Dq = DqTile<kDim, kQueries>;
-  const AttentionBackward& problem = params.problem;
+    finish_dq(const __grid_constant__ EdgeParams<Shape, Variant> params) {
+  using Dq = DqTile<Shape>;
   const EdgeTile tile(params);
-  if (tile.rows == 0) return;
-  const int group = threadIdx.x / kWarpgroupThreads;
-  __shared__ SharedTile<T, kQueries, kDim> staging;
-
-  Fragments<T, Dq::kShare> dq;
-#pragma unroll
-  for (int quad = 0; quad < Dq::kShare / 8; ++quad) {
-    const float4 sums = static_cast<const Dq*>(params.dq_sums)[tile.slot]
-                            .parts[group][warp_in_group()]
-                            .quads[quad][lane_index()];
-    dq.words[2 * quad] = pack<T>(sums.x * problem.scale, sums.y * problem.scale);
-    dq.words[2 * quad + 1] = pack<T>(sums.z * problem.scale, sums.w * problem.scale);
-  }
-  store_transposed(staging, Dq::first_query(group), Dq::panel(group), dq);
-  __syncthreads();
-
-  const int column = threadIdx.x % (kDim / 8) * 8;
-  if (column >= problem.head_dim) return;
-  for (int row = threadIdx.x / (kDim / 8); row < tile.rows; row += kEdgeThreads / (kDim / 8)) {
-    tile.chunk<T>(problem.dq, row, column) = staging.chunk(row, column);
-  }
+  const int part = threadIdx.x / kWarpgroupThreads;
+  if (tile.rows == 0 || part >= Dq::kParts) return;
+  typename Dq::Part sums;
+  params.dq.tiles[tile.slot].get(part, sums);
+  Dq::template deliver<T>(part, sums, params.problem, tile.sequence, tile.head, tile.position);
 }
 
 }  // namespace ft::sm90

@@ -7,8 +7,9 @@
 namespace ft::sm90 {
 
 template <class T, class Shape, class Variant>
-struct BackwardOverQueries {
-  static constexpr int kConsumers = Shape::kConsumers, kDim = Shape::kDim;
+struct BackwardOverQueries : Roles {
+  static constexpr int kConsumers = Shape::kConsumers;
+  static constexpr int kDim = Shape::kDim, kValueDim = Shape::kValueDim;
   static constexpr int kQueries = kConsumers * kGroupRows, kKeys = Shape::kKeys;
   static constexpr bool kDefers = kDefersDp<Variant, kDim / 2>;
   using Job = typename Variant::Job;
@@ -22,8 +23,10 @@ struct BackwardOverQueries {
   };
 
   struct Shared {
-    SharedTile<T, kQueries, kDim> q[Shape::kResidentStages], d_out[Shape::kResidentStages];
-    SharedTile<T, kKeys, kDim> k[Shape::kKeyStages], v[Shape::kValueStages];
+    SharedTile<T, kQueries, kDim> q[Shape::kResidentStages];
+    SharedTile<T, kQueries, kValueDim> d_out[Shape::kResidentStages];
+    SharedTile<T, kKeys, kDim> k[Shape::kKeyStages];
+    SharedTile<T, kKeys, kValueDim> v[Shape::kValueStages];
     WorkPipe<Job, Shape::kResidentStages> work;
     Pipe<Shape::kKeyStages> keys;
     Pipe<Shape::kValueStages> values;
@@ -46,7 +49,7 @@ struct BackwardOverQueries {
     for (JobWriter work(params.schedule, variant, shared.work); work.next();) {
       const Job& job = work.job();
       const Box queries = variant.template box<Axis::Queries>(job, job.head, job.position);
-      Barrier& filled = work.commit(2 * sizeof(shared.q[0]));
+      Barrier& filled = work.commit(sizeof(shared.q[0]) + sizeof(shared.d_out[0]));
       shared.q[work.stage].load(params.q, queries, filled);
       shared.d_out[work.stage].load(params.d_out, queries, filled);
       const Span steps = steps_of(params, job);

@@ -10,7 +10,7 @@ namespace ft::sm90 {
 // A thread's weights go to the thread in the same place of the other warpgroup, in register order.
 template <int kQueries, bool kWithSlopes>
 struct Handover {
-  static constexpr int kWords = kQueries / 16;
+  static constexpr int kWords = kQueries / 16, kPooledTiles = 0, kAssistants = 0, kHelpers = 0;
   using Parcel = uint4[kWords][kWarpgroupThreads];
 
   Parcel parcels[2][1 + kWithSlopes];
@@ -73,35 +73,34 @@ struct BackwardSplit
       Accumulator<kDim> gradient;
       gradient.clear();
 
-      Base::each_query_tile(
-          params, job, uniform<Variant>(Base::steps_of(params, job)), [&](int head, int step) {
-            const int stage = queries.acquire();
-            const auto q = shared.q[stage].all(), d_out = shared.d_out[stage].all();
-            Accumulator<kQueries> product;  // S or dP.
-            Fragments<T, kQueries> factor;  // P or dS.
-            typename Base::TileWeights weights;
+#pragma unroll 1
+      for (QueryWalk at = Base::walk_of(params, job); at.goes_on(); at.advance()) {
+        const int stage = queries.acquire();
+        const auto q = shared.q[stage].all(), d_out = shared.d_out[stage].all();
+        Accumulator<kQueries> product;  // S or dP.
+        Fragments<T, kQueries> factor;  // P or dS.
+        typename Base::TileWeights weights;
 
-            mma_async<Overwrite>(product, resident, transposed(makes_dv ? q : d_out));
-            auto visit = variant.template visit<Axis::Keys, kQueries>(
-                job, head, job.position, Base::listed_at(shared, stage, step));
-            const Patch patch{head, job.position, visit.tile * kQueries};
-            finish(product);
-            if (makes_dv) {
-              weights.modify(product, variant, job, patch, visit, shared.statistics[stage],
-                             any_far);
-              weights.recompute(product, variant, job, patch, visit, shared.statistics[stage]);
-              shared.exchange.send(outgoing, weights);
-              if constexpr (Variant::kDrops) weights.apply_dropout();
-              factor = weights.values;
-            } else {
-              shared.exchange.receive(incoming, weights);
-              Base::differentiate(factor, product, weights, params, job, patch, visit,
-                                  shared.statistics[stage]);
-            }
-            mma_async<Accumulate>(gradient, factor, makes_dv ? d_out : q);
-            finish(gradient, factor);
-            queries.release();
-          });
+        mma_async<Overwrite>(product, resident, transposed(makes_dv ? q : d_out));
+        auto visit = variant.template visit<Axis::Keys, kQueries>(
+            job, at.head, job.position, Base::listed_at(shared, stage, at.step));
+        const Patch patch{at.head, job.position, visit.tile * kQueries};
+        finish(product);
+        if (makes_dv) {
+          weights.modify(product, variant, job, patch, visit, shared.statistics[stage], any_far);
+          weights.recompute(product, variant, job, patch, visit, shared.statistics[stage]);
+          shared.exchange.send(outgoing, weights);
+          if constexpr (Variant::kDrops) weights.apply_dropout();
+          factor = weights.values;
+        } else {
+          shared.exchange.receive(incoming, weights);
+          Base::differentiate(factor, product, weights, params, job, patch, visit,
+                              shared.statistics[stage]);
+        }
+        mma_async<Accumulate>(gradient, factor, makes_dv ? d_out : q);
+        finish(gradient, factor);
+        queries.release();
+      }
       work.release();
 
       const float scale = makes_dv ? variant.value_scale(job) : problem.scale;
@@ -113,7 +112,7 @@ struct BackwardSplit
 };
 
 template <class T, class Shape, class Variant, bool kWithDq>
-using OverKeysKernel = Conditional<(Shape::kDim > 128), BackwardSplit<T, Shape, Variant>,
+using OverKeysKernel = Conditional<(Shape::kDim > 192), BackwardSplit<T, Shape, Variant>,
                                    BackwardFused<T, Shape, Variant, kWithDq>>;
 
 }  // namespace ft::sm90

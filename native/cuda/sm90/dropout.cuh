@@ -55,6 +55,17 @@ class Dropped {
   uint32_t bits_[kColumns / 64] = {};
 };
 
+// For a variant in which dropout may be off. Calls drop(weight) on each that it takes.
+template <Axis kDown, int kColumns, class Drop>
+FT_DEVICE void draw_and_drop(Accumulator<kColumns>& weights, const AttentionDropout& dropout,
+                             int sequence, Patch patch, Drop drop) {
+  if (!dropout.state) return;
+  patch = opaque(patch);
+  Dropped<kColumns> dropped;
+  dropped.template draw<kDown>(DropoutMask(dropout, sequence, patch.head), patch);
+  dropped.each(weights, drop);
+}
+
 // A draw needs no score, so this variant makes them while the tile's products run.
 struct DropoutVariant : PlainVariant {
   static constexpr bool kDrops = true;

@@ -29,10 +29,12 @@ CUtensorMap encode_map(const HeadTensor& tensor, DType dtype, int batch, int pos
   }
   const cuuint32_t box[] = {128u / bytes, cuuint32_t(rows), 1, 1, 1}, ones[] = {1, 1, 1, 1, 1};
   static const auto encoder = FT_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
+  const CUtensorMapDataType type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                   : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   CUtensorMap map;
   const CUresult status =
-      encoder(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
-              tensor.data, sizes, strides, box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      encoder(&map, type, 5, tensor.data, sizes, strides, box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE,
               CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {

@@ -1,22 +1,28 @@
 // The forward pass. A tile of queries stays resident while keys and values stream past it.
 #pragma once
 
+#include "cuda/sm90/bias_ring.cuh"
+#include "cuda/sm90/outbox.cuh"
+#include "cuda/sm90/plain_variant.cuh"
 #include "cuda/sm90/softmax.cuh"
 #include "cuda/sm90/values.cuh"
-#include "cuda/sm90/variant.cuh"
 
 namespace ft::sm90 {
 
 template <class T, class Shape, class Variant>
-struct Forward {
-  static constexpr int kConsumers = Shape::kConsumers, kDim = Shape::kDim;
+struct Forward : Roles {
+  static constexpr int kBlocks = Shape::kBlocks, kConsumers = Shape::kConsumers;
+  static constexpr int kHelpers = Variant::kRagged ? 2 : 0,
+                       kProducerRegisters = Variant::kRagged ? 56 : 24;
+  static constexpr int kDim = Shape::kDim, kValueDim = Shape::kValueDim;
   static constexpr int kQueries = kConsumers * kGroupRows, kKeys = Shape::kKeys;
   using Job = typename Variant::Job;
-  using Values = ValueFormat<T, kKeys, kDim>;
+  using Values = ValueFormat<T, kKeys, kValueDim>;
+  using Bias = BiasRing<kQueries, kKeys, Shape::kBiasPanels>;
   using Scores = Accumulator<kKeys>;
 
   struct Params {
-    CUtensorMap q, k;
+    CUtensorMap q, k, out;
     typename Values::Source v;
     AttentionForward problem;
     Variant variant;
@@ -37,14 +43,20 @@ struct Forward {
     SharedTile<T, kQueries, kDim> q[Shape::kResidentStages];
     SharedTile<T, kKeys, kDim> k[Shape::kStages];
     typename Values::Tile v[Shape::kStages];
+    typename Bias::Panels bias;
+    Optional<Outbox<T, kValueDim>, Shape::kHasOutbox * kConsumers> outboxes;
     WorkPipe<Job, Shape::kResidentStages> work;
     Share shares[decltype(work)::kSlots];
     Pipe<Shape::kStages> keys, values;
+    typename Bias::Signals terms;
+    Barrier last_keys;  // From a helper, which is about to load them.
 
     FT_DEVICE void init() {
-      work.init(1, kConsumers);
+      work.init(1, kConsumers, kHelpers);
       keys.init(1, kConsumers);
       values.init(1, kConsumers);
+      if (Variant::kRagged) last_keys.init(32);
+      terms.init(1, kConsumers);
     }
   };
 
@@ -58,16 +70,23 @@ struct Forward {
   static FT_DEVICE void produce(const Params& params, Shared& shared) {
     const Variant& variant = params.variant;
     Writer keys(shared.keys), values(shared.values);
+    typename Bias::Filler bias(shared.bias, shared.terms);
+    [[maybe_unused]] uint32_t jobs = 0;
     for (JobWriter work(params.schedule, variant, shared.work); work.next();) {
       const Job& job = work.job();
       const Span steps =
           (shared.shares[work.slot] = share_of(params, job, work.ticket.share)).steps;
       const Box queries = variant.template box<Axis::Queries>(job, job.head, job.position);
       shared.q[work.stage].load(params.q, queries, work.commit(sizeof(shared.q[0])));
+      if (Variant::kRagged && params.problem.pages.table) {
+        shared.last_keys.wait(jobs++ % 2);
+        continue;
+      }
       const Box origin = variant.template box<Axis::Keys>(job, job.head / params.group_size, 0);
       Box box = origin.moved(job.tile_at(steps.end - 1) * kKeys);
       // Keys run one tile ahead of values, as the consumers use them.
       keys.load(shared.k, params.k, box);
+      bias.load(variant, job, steps.end - 1, job.head, job.position, box.position);
 #pragma unroll 1
       for (int step = steps.end - 1; step >= steps.begin; --step) {
         const Box trailing = box;
@@ -78,12 +97,34 @@ struct Forward {
           work.claim();
         }
         values.load(shared.v, params.v, trailing);
+        if (step > steps.begin)
+          bias.load(variant, job, step - 1, job.head, job.position, box.position);
       }
     }
   }
 
+  // Over pages, one helper loads the keys and the other the values.
+  static FT_DEVICE void help(const Params& params, Shared& shared, int helper) {
+    const bool of_keys = helper == 0;
+    Writer writer(of_keys ? shared.keys : shared.values);
+    for (JobReader work(shared.work); work.next();) {
+      const Job& job = work.job();
+      const Span steps = uniform<Variant>(shared.shares[work.slot()].steps);
+      const int key_head = warp_uniform(job.head / params.group_size);
+      work.release();
+      if (!params.problem.pages.table) continue;
+      params.variant.load_pages(writer, of_keys ? shared.k : shared.v, of_keys, job, key_head,
+                                steps, [&] {
+                                  if (of_keys) shared.last_keys.arrive();
+                                });
+    }
+  }
+
   static FT_DEVICE void consume(const Params& params, Shared& shared, int group) {
-    Ends ends{JobReader(shared.work), Reader(shared.keys), Reader(shared.values)};
+    Ends ends{JobReader(shared.work),
+              Reader(shared.keys),
+              Reader(shared.values),
+              {shared.bias, shared.terms}};
     if constexpr (sizeof(T) == 2) {
       const Turns<kConsumers> turns(group);
       while (ends.work.next()) {
@@ -91,22 +132,28 @@ struct Forward {
         Rows rows(params, shared, ends, job, group);
         rows.exist() ? rows.overlap(turns) : rows.idle(turns);
       }
+      if constexpr (Shape::kHasOutbox) await_stored_boxes();
     } else {
       while (ends.work.next()) Rows(params, shared, ends, ends.work.job(), group).alternate();
     }
   }
 
  private:
+  // The other variants say which tiles they leave untouched.
+  static constexpr bool kAlwaysModifies = Variant::kGeneral && !Variant::kRagged;
+
   struct Ends {
     JobReader<Job, Shape::kResidentStages> work;
     Reader<Shape::kStages, TensorCores> keys, values;
+    typename Bias::Adder bias;
   };
 
   // A warpgroup's share of one job. Steps count down.
   class Rows {
    public:
     FT_DEVICE Rows(const Params& params, Shared& shared, Ends& ends, const Job& job, int group)
-        : problem_(params.problem),
+        : out_(params.out),
+          problem_(params.problem),
           variant_(params.variant),
           shared_(shared),
           ends_(ends),
@@ -117,8 +164,8 @@ struct Forward {
           share_(shared.shares[ends.work.slot()]),
           steps_{warp_uniform(share_.steps.begin), warp_uniform(share_.steps.end)},
           softmax_(variant_.score_scale(job), variant_.sink(job.head)) {
-      if constexpr (!Variant::kGeneral)
-        untouched_ = variant_.template untouched<kKeys>(job, first_query_);
+      if constexpr (!kAlwaysModifies)
+        untouched_ = uniform<Variant>(variant_.template untouched<kKeys>(job, first_query_));
     }
 
     // The weights trail the scores by a tile, so each softmax runs under the last tile's product.
@@ -131,6 +178,7 @@ struct Forward {
       });
       finish(opening);
       release_keys(steps_.end - 1);
+      add_bias(opening, steps_.end - 1);
       modify(opening, first_visit);
       softmax_.follow(opening);
       weigh(opening, first_visit);
@@ -148,6 +196,7 @@ struct Forward {
         });
         finish<1>(scores);
         release_keys(step);
+        add_bias(scores, step);
         modify_and_rescale(scores, step, visit);
         weigh(scores, visit);
         // This wait also ends a basic block. Left to itself, ptxas would wait for the value product
@@ -175,6 +224,7 @@ struct Forward {
         ends_.keys.acquire();
         release_keys(step);
         if (step < steps_.end - 1) turns.wait(), turns.pass();
+        ends_.bias.pass(variant_, job_, step);
         ends_.values.acquire();
         ends_.values.release();
       }
@@ -240,6 +290,10 @@ struct Forward {
 
     FT_DEVICE Patch patch_of(int tile) const { return {job_.head, first_query_, tile * kKeys}; }
 
+    FT_DEVICE void add_bias(Scores& scores, int step) {
+      ends_.bias.template add<Axis::Queries>(scores, variant_, job_, step, group_);
+    }
+
     // From products to scores.
     template <class Visit>
     FT_DEVICE void modify(Scores& scores, Visit& visit) const {
@@ -251,10 +305,10 @@ struct Forward {
     // neither, as most do, costs one branch for both.
     template <class Visit>
     FT_DEVICE void modify_and_rescale(Scores& scores, int step, Visit& visit) {
-      if constexpr (Variant::kGeneral) modify(scores, visit);
+      if constexpr (kAlwaysModifies) modify(scores, visit);
       const bool touched = uint32_t(step - untouched_.begin) >= uint32_t(untouched_.size());
-      if (!softmax_.lags(scores, !Variant::kGeneral && touched)) return;
-      if constexpr (!Variant::kGeneral) modify(scores, visit);
+      if (!softmax_.lags(scores, !kAlwaysModifies && touched)) return;
+      if constexpr (!kAlwaysModifies) modify(scores, visit);
       const RowPair decay = softmax_.follow(scores);
       if constexpr (sizeof(T) == 2) finish(output_);
       scale_rows(output_, decay);
@@ -292,11 +346,17 @@ struct Forward {
     }
 
     FT_DEVICE void store(RowPair normaliser) {
-      store_rows<typename Values::Out, Axis::Queries>(problem_.out, results(), job_.head,
-                                                      first_query_, problem_.value_dim, output_,
-                                                      normaliser);
+      if constexpr (Shape::kHasOutbox) {
+        const Box box{first_query_, job_.head, warp_uniform(share_.result_entry), 0};
+        shared_.outboxes.at[group_].send(out_, box, output_, normaliser);
+      } else {
+        store_rows<typename Values::Out, Axis::Queries>(problem_.out, results(), job_.head,
+                                                        first_query_, problem_.value_dim, output_,
+                                                        normaliser);
+      }
     }
 
+    const CUtensorMap& out_;
     const AttentionForward& problem_;
     const Variant& variant_;
     Shared& shared_;
@@ -307,7 +367,7 @@ struct Forward {
     const Span steps_;
     Span untouched_{0, 0};
     OnlineSoftmax<T> softmax_;
-    Accumulator<kDim> output_;
+    Accumulator<kValueDim> output_;
     Fragments<T, kKeys> weights_;
   };
 };

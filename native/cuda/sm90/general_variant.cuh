@@ -3,19 +3,14 @@
 #pragma once
 
 #include "common/score.h"
+#include "cuda/sm90/bias_gradient.cuh"
 #include "cuda/sm90/dropout.cuh"
 
 namespace ft::sm90 {
 
-// Hides a value from the optimiser. Otherwise it works out an option's addresses ahead of the main
-// loop, and holds them in registers whether the option is on or not.
-FT_DEVICE Patch opaque(Patch patch) {
-  asm volatile("" : "+r"(patch.head), "+r"(patch.first_row));
-  return patch;
-}
-
 struct GeneralVariant {
-  static constexpr bool kGeneral = true, kGenerated = false, kDrops = true, kHasSlopes = true;
+  static constexpr bool kGeneral = true, kGenerated = false, kBiased = false, kRagged = false;
+  static constexpr bool kAddsTerms = true, kDrops = true, kHasSlopes = true;
   using Slope = gpu::Float16;
 
   struct Job : gpu::PlannedTile {
@@ -98,17 +93,7 @@ struct GeneralVariant {
   FT_DEVICE void modify(Accumulator<kColumns>& scores, Fragments<Slope, kColumns>& slopes,
                         const Job& job, Patch patch, Visit) const {
     const Sequence& sequence = job.sequence;
-    if (p.softcap != 0) {
-      scores.each([&](float& score, int, int) { score = tanh_approx(score * cap_scale); });
-#pragma unroll
-      for (int i = 0; i < slopes.kCount; ++i) {
-        const float low = scores.values[2 * i], high = scores.values[2 * i + 1];
-        slopes.words[i] = pack<gpu::Float16>(1.f - low * low, 1.f - high * high);
-      }
-    }
-    if (factor != 1.f)
-      scores.each([&](float& score, int, int) { score = __fmul_rn(score, factor); });
-    if (p.slopes) apply_alibi<kDown>(scores, sequence, opaque(patch));
+    cap_and_slope<kDown>(scores, slopes, sequence, patch);
     if (p.bias.data) apply_bias<kDown>(scores, sequence, opaque(patch));
     if (patch.first_column < job.unmixed.begin || patch.first_column + kColumns > job.unmixed.end) {
       apply_segments<kDown>(scores, sequence, opaque(patch));
@@ -123,34 +108,34 @@ struct GeneralVariant {
   template <Axis kDown, int kColumns, class AnyVisit, class Drop>
   FT_DEVICE void each_dropped(Accumulator<kColumns>& weights, const gpu::PlannedTile& job,
                               Patch patch, const AnyVisit&, Drop drop) const {
-    if (!p.dropout.state) return;
-    patch = opaque(patch);
-    Dropped<kColumns> dropped;
-    dropped.template draw<kDown>(DropoutMask(p.dropout, job.sequence.index, patch.head), patch);
-    dropped.each(weights, drop);
+    draw_and_drop<kDown>(weights, p.dropout, job.sequence.index, patch, drop);
   }
 
   // The pass over keys makes the bias's.
   template <Axis kDown, int kColumns>
   FT_DEVICE void add_gradients(const AttentionBackward& problem, Accumulator<kColumns>& d_scores,
                                const Job& job, Patch patch, Visit) const {
-    const ScoreTensor& d_bias = problem.d_bias;
-    if (kDown != Axis::Keys || !d_bias.data) return;
-    patch = opaque(patch);
-    const Sequence& s = job.sequence;
-    const int key = patch.first_row + thread_row(), query = patch.first_column + thread_column();
-    float* corner = static_cast<float*>(d_bias.data) +
-                    d_bias.offset(s.entry, patch.head, s.first_query + query, s.first_key + key);
-    const int keys_left = s.band.keys - key, queries_left = s.band.queries - query;
-    d_scores.each([&](float gradient, int half, int column) {
-      if (8 * half < keys_left && column < queries_left && gradient != 0.f) {
-        add_atomically(corner[8 * half * d_bias.key_stride + column * d_bias.query_stride],
-                       gradient);
-      }
-    });
+    if (kDown == Axis::Keys) add_bias_gradient(problem.d_bias, d_scores, job.sequence, patch);
   }
 
  protected:
+  // The options that read no tensor for each score.
+  template <Axis kDown, int kColumns>
+  FT_DEVICE void cap_and_slope(Accumulator<kColumns>& scores, Fragments<Slope, kColumns>& slopes,
+                               const Sequence& sequence, Patch patch) const {
+    if (p.softcap != 0) {
+      scores.each([&](float& score, int, int) { score = tanh_approx(score * cap_scale); });
+#pragma unroll
+      for (int i = 0; i < slopes.kCount; ++i) {
+        const float low = scores.values[2 * i], high = scores.values[2 * i + 1];
+        slopes.words[i] = pack<gpu::Float16>(1.f - low * low, 1.f - high * high);
+      }
+    }
+    if (factor != 1.f)
+      scores.each([&](float& score, int, int) { score = __fmul_rn(score, factor); });
+    if (p.slopes) apply_alibi<kDown>(scores, sequence, opaque(patch));
+  }
+
   // A thread's rows and columns as positions in the tensors, clamped so that padding reads in
   // bounds.
   template <Axis kDown>

@@ -30,19 +30,11 @@ struct Lookahead : Reader<kStages, TensorCores> {
   }
 };
 
-template <class T, int kRows, int kColumns>
-FT_DEVICE void load_from(SharedTile<T, kRows, kColumns>& tile, const CUtensorMap& map, int column,
-                         Box box, Barrier& done) {
-#pragma unroll
-  for (int panel = 0; panel < kColumns / kPanelColumns<T>; ++panel)
-    load_box(tile.panels[panel], map, column + panel * kPanelColumns<T>, box, done);
-}
-
 template <class T, Layout kLayout, int kColumns>
-struct Grouped {
+struct Grouped : Roles {
   static constexpr bool kAlongDepth = kLayout == Layout::AlongDepth;
   static constexpr bool kByTransposed = kLayout == Layout::ByTransposed;
-  static constexpr int kConsumers = 2, kStages = kColumns > 128 ? 4 : 8;
+  static constexpr int kStages = kColumns > 128 ? 4 : 8;
   using Params = GroupedParams;
   using Jobs = grouped::Jobs<kLayout, kColumns>;
 
@@ -54,12 +46,12 @@ struct Grouped {
     FT_DEVICE void load(const Params& params, const Job& job, int depth, Barrier& done) {
       if constexpr (kAlongDepth) {
         const Box terms = ragged_box(0, job.depth, job.end_depth - job.depth, depth - job.depth);
-        load_from(a, params.a, job.row, terms, done);
-        load_from(b, params.b, job.column, terms, done);
+        a.load(params.a, terms, done, job.row);
+        b.load(params.b, terms, done, job.column);
       } else {
-        load_from(a, params.a, depth, ragged_box(0, job.row, job.end_row - job.row, 0), done);
-        load_from(b, params.b, kByTransposed ? depth : job.column,
-                  {kByTransposed ? job.column : depth, job.group}, done);
+        a.load(params.a, ragged_box(0, job.row, job.end_row - job.row, 0), done, depth);
+        b.load(params.b, {kByTransposed ? job.column : depth, job.group}, done,
+               kByTransposed ? depth : job.column);
       }
     }
 

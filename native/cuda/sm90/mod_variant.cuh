@@ -102,6 +102,7 @@ struct ModVariant : GeneralVariant {
   using Score = typename Mods::Score;
   using Slope = typename Mods::Element;
   static constexpr bool kGenerated = true, kDrops = Mods::kDrops, kHasSlopes = Score::kHasSlope;
+  static constexpr bool kAddsTerms = Score::kExists;
 
   struct Job : gpu::SparseTile {
     int head;

@@ -6,7 +6,8 @@
 
 namespace ft::sm90 {
 
-inline constexpr size_t kSharedBytesLimit = 227 * 1024;
+// A multiprocessor's shared memory, and what the system keeps of it for each block.
+inline constexpr size_t kSharedBytes = 228 * 1024, kReservedBytes = 1024;
 
 // Who reads a stage. After the tensor cores, one lane releases it for its warp. After ordinary
 // loads each thread does so for itself, since an arrival orders only the accesses of the thread
@@ -17,10 +18,11 @@ template <int kStages, ReadBy kReadBy = TensorCores>
 struct Pipe {
   Barrier filled[kStages], drained[kStages];
 
-  FT_DEVICE void init(int writers, int reading_warpgroups) {
+  FT_DEVICE void init(int writers, int reading_warpgroups, int other_warps = 0) {
+    const int warps = 4 * reading_warpgroups + other_warps;
     for (int stage = 0; stage < kStages; ++stage) {
       filled[stage].init(writers);
-      drained[stage].init(reading_warpgroups * (kReadBy == Threads ? kWarpgroupThreads : 4));
+      drained[stage].init(warps * (kReadBy == Threads ? 32 : 1));
     }
   }
 };
@@ -64,6 +66,13 @@ struct Writer : PipeEnd<kStages, kReadBy> {
     ++this->steps_;
   }
 
+  // The same for a whole warp, as one writer.
+  FT_DEVICE void commit_for_warp() {
+    gpu::sync_warp();
+    if (elect_lane()) this->pipe_.filled[this->stage()].arrive();
+    ++this->steps_;
+  }
+
   template <class Tile, class Source>
   FT_DEVICE void load(Tile (&stages)[kStages], const Source& source, Box box) {
     Tile& tile = stages[acquire()];
@@ -95,27 +104,50 @@ class Turns {
     if (group == kGroups - 1) pass();
   }
 
-  FT_DEVICE void wait() const { barrier_sync(1 + group_, 2 * kWarpgroupThreads); }
+  FT_DEVICE void wait() const {
+    if (kGroups > 1) barrier_sync(1 + group_, 2 * kWarpgroupThreads);
+  }
 
   FT_DEVICE void pass() const {
-    barrier_arrive(group_ == kGroups - 1 ? 1 : 2 + group_, 2 * kWarpgroupThreads);
+    if (kGroups > 1) barrier_arrive(group_ == kGroups - 1 ? 1 : 2 + group_, 2 * kWarpgroupThreads);
   }
 
  private:
   int group_;
 };
 
-// The block of any attention kernel. `Kernel` gives kConsumers, Params, Shared (with `init`), and
-// the two roles, `produce` and `consume`. The producer's warpgroup gives up its registers.
+// The warps of a kernel's block, unless it says otherwise. It also gives Params, Shared (with
+// `init`), and the function that each runs.
+struct Roles {
+  static constexpr int kBlocks = 1;      // That share a multiprocessor.
+  static constexpr int kConsumers = 2;   // Warpgroups that run `consume`.
+  static constexpr int kAssistants = 0;  // A warpgroup with few registers, which runs `assist`.
+  static constexpr int kHelpers = 0;     // Warps beside the one in `produce`, which run `help`.
+  static constexpr int kProducerRegisters = 24;  // The least that those two need.
+};
+
 template <class Kernel>
-inline constexpr int kBlockThreads = (1 + Kernel::kConsumers) * kWarpgroupThreads;
+inline constexpr int kBlockThreads =
+    (1 + Kernel::kConsumers + Kernel::kAssistants) * kWarpgroupThreads;
+
+// A block starts with an even share of its registers in each thread. The consumers then take what
+// the others can spare. ptxas keeps 26 of a thread's registers from wgmma.
+template <class Kernel>
+struct Registers {
+  static constexpr int kGroups = kBlockThreads<Kernel> / kWarpgroupThreads, kStep = 8;
+  static constexpr int kOfAssistant = 72, kBesideProducts = 26;
+  static constexpr int kShared = 512 / Kernel::kBlocks / kGroups / kStep * kStep * kGroups -
+                                 Kernel::kAssistants * kOfAssistant;
+  static constexpr int kOfConsumer =
+      (kShared - Kernel::kProducerRegisters) / Kernel::kConsumers / kStep * kStep;
+  static constexpr int kOfProducer = kShared - Kernel::kConsumers * kOfConsumer;
+};
 
 template <class Kernel>
 FT_DEVICE void run_roles(const typename Kernel::Params& params) {
   using Shared = typename Kernel::Shared;
-  static_assert(sizeof(Shared) <= kSharedBytesLimit, "the tiles must fit one multiprocessor");
-  static_assert(Kernel::kConsumers == 2 || Kernel::kConsumers == 3,
-                "the register split is for these");
+  static_assert(Kernel::kBlocks * (sizeof(Shared) + kReservedBytes) <= kSharedBytes,
+                "the tiles must fit one multiprocessor");
   extern __shared__ __align__(1024) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
 
@@ -127,16 +159,24 @@ FT_DEVICE void run_roles(const typename Kernel::Params& params) {
 
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {
-    shrink_registers<Kernel::kConsumers == 2 ? 24 : 32>();
-    if (warp_uniform(warp_in_group()) == 0 && elect_lane()) Kernel::produce(params, shared);
-  } else {
-    grow_registers<Kernel::kConsumers == 2 ? 240 : 160>();
+    shrink_registers<Registers<Kernel>::kOfProducer>();
+    const int warp = warp_uniform(warp_in_group());
+    if (warp == 0) {
+      if (elect_lane()) Kernel::produce(params, shared);
+    } else if constexpr (Kernel::kHelpers > 0) {
+      if (warp <= Kernel::kHelpers) Kernel::help(params, shared, warp - 1);
+    }
+  } else if (Kernel::kAssistants == 0 || warpgroup <= Kernel::kConsumers) {
+    grow_registers<Registers<Kernel>::kOfConsumer>();
     Kernel::consume(params, shared, warpgroup - 1);
+  } else if constexpr (Kernel::kAssistants > 0) {
+    shrink_registers<Registers<Kernel>::kOfAssistant>();
+    Kernel::assist(params, shared);
   }
 }
 
 template <class Kernel>
-__global__ void __launch_bounds__(kBlockThreads<Kernel>, 1)
+__global__ void __launch_bounds__(kBlockThreads<Kernel>, Kernel::kBlocks)
     specialised(const __grid_constant__ typename Kernel::Params params) {
   run_roles<Kernel>(params);
 }

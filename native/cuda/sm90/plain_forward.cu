@@ -1,5 +1,5 @@
 #include "cuda/sm90/attention.h"
-#include "cuda/sm90/launch.cuh"
+#include "cuda/sm90/launch_forward.cuh"
 #include "cuda/sm90/plain_variant.cuh"
 
 void ft::sm90::plain_forward(const gpu::Context& context, const AttentionForward& problem) {

@@ -6,7 +6,10 @@ namespace ft::sm90 {
 
 // Dense, causal and windowed attention over whole tensors.
 struct PlainVariant {
-  static constexpr bool kGeneral = false, kGenerated = false, kDrops = false, kHasSlopes = false;
+  static constexpr bool kGeneral = false, kGenerated = false, kBiased = false, kRagged = false;
+  // Whether scores may be more than scaled products, which takes registers.
+  static constexpr bool kAddsTerms = false;
+  static constexpr bool kDrops = false, kHasSlopes = false;
   using Slope = gpu::Float16;
 
   struct Job {

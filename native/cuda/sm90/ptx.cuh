@@ -67,6 +67,13 @@ FT_DEVICE float sqrt_approx(float x) {
   return result;
 }
 
+// Of each 16-bit half, as an unsigned number.
+FT_DEVICE uint32_t greater_halves(uint32_t a, uint32_t b) {
+  uint32_t pair;
+  asm("max.u16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
 // Fills each 16-bit half with its own sign bit.
 FT_DEVICE uint32_t spread_signs(uint32_t pair) {
   uint32_t signs;
@@ -83,7 +90,8 @@ FT_DEVICE void barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-// Makes this thread's ordinary writes to shared memory visible to wgmma and to the copy engine.
+// Orders this thread's ordinary reads and writes of shared memory before what wgmma and the copy
+// engine do next.
 FT_DEVICE void publish_to_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // An mbarrier. A phase ends when all arrivals, and all the bytes that they announced, are in.
@@ -133,6 +141,21 @@ FT_DEVICE void load_box(void* shared, const CUtensorMap& map, int dim, Box box, 
       : "memory");
 }
 
+// Starts the reverse copy, which drops what lies outside the map.
+FT_DEVICE void store_box(const void* shared, const CUtensorMap& map, int dim, Box box) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(dim), "r"(box.position), "r"(box.head), "r"(box.batch), "r"(box.shift),
+      "r"(shared_address(shared))
+      : "memory");
+}
+
+// Waits until this thread's stores have read their shared memory.
+FT_DEVICE void await_stored_boxes() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 template <class T>
 FT_DEVICE void load_bulk(T& shared, const T& global, Barrier& done) {
   static_assert(sizeof(T) % 16 == 0 && alignof(T) >= 16, "bulk copies move 16-byte units");
@@ -141,6 +164,24 @@ FT_DEVICE void load_bulk(T& shared, const T& global, Barrier& done) {
           "r"(shared_address(&shared)),
       "l"(&global), "n"(sizeof(T)), "r"(done.address())
       : "memory");
+}
+
+// Starts to copy 16 bytes, without TMA. If they are not wanted it writes zeros and reads nothing.
+FT_DEVICE void copy_chunk(uint32_t shared, const void* global, bool wanted) {
+  asm volatile(
+      "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(
+          shared),
+      "l"(global), "r"(int(wanted))
+      : "memory");
+}
+
+FT_DEVICE void await_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Written as a branch, each store may take all the work on its address in with it.
+FT_DEVICE void store_if(bool wanted, void* global, uint2 words) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}" ::"r"(
+                   int(wanted)),
+               "l"(global), "r"(words.x), "r"(words.y));
 }
 
 // Adds four floats to global memory, each atomically, and does not wait.
@@ -154,7 +195,39 @@ FT_DEVICE void add_atomically(float& global, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(&global), "f"(value) : "memory");
 }
 
-// Stores four 8 x 8 matrices, each transposed. Lane l names row l % 8 of matrix l / 8.
+// Raises a counter to `value`. Whoever acquires that, anywhere on the GPU, sees what came before.
+FT_DEVICE void raise_and_release(int& global, int value) {
+  asm volatile("red.release.gpu.global.max.s32 [%0], %1;" ::"l"(&global), "r"(value) : "memory");
+}
+
+FT_DEVICE int load_and_acquire(const int& global) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(&global) : "memory");
+  return value;
+}
+
+// Each of these moves four 8 x 8 matrices. Lane l names row l % 8 of matrix l / 8.
+template <bool kTransposed>
+FT_DEVICE void load_matrices(uint32_t* matrices, uint32_t address) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
+FT_DEVICE void store_matrices(uint32_t address, const uint32_t* matrices) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
+}
+
 FT_DEVICE void store_matrices_transposed(uint32_t address, const uint32_t* matrices) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),

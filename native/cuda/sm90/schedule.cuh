@@ -21,10 +21,16 @@ struct Schedule {
   uint32_t batch;
   uint32_t heads, tiles;            // Of one batch entry; of one head.
   uint32_t section, first_section;  // In heads. The odd one goes first, where it costs no balance.
-  bool last_first;
+  bool last_first = false;
+  // Whether jobs wait for earlier ones. Blocks then claim even their first, so that no job belongs
+  // to a block that has not started.
+  bool is_chained = false;
 
-  // There is one claim for each tile, so the last claim of a launch wraps the counter back to 0.
-  FT_DEVICE uint32_t claim() const { return gridDim.x + atomicInc(counter, total - 1); }
+  // Each block goes on until a claim fails, and the last claim of all wraps the counter back to 0.
+  FT_DEVICE uint32_t claim() const {
+    const uint32_t given = is_chained ? 0 : gridDim.x;
+    return given + atomicInc(counter, total - given + gridDim.x - 1);
+  }
 
   FT_DEVICE Ticket locate(uint32_t index) const {
     const uint32_t slot = index / tiles;
@@ -58,7 +64,11 @@ class JobWriter : Writer<kStages, Threads> {
 
   FT_DEVICE JobWriter(const Schedule& schedule, const Variant& variant,
                       WorkPipe<Job, kStages>& pipe)
-      : Writer<kStages, Threads>(pipe), schedule_(schedule), variant_(variant), jobs_(pipe.jobs) {}
+      : Writer<kStages, Threads>(pipe),
+        schedule_(schedule),
+        variant_(variant),
+        jobs_(pipe.jobs),
+        has_claim_(!schedule.is_chained) {}
 
   // Tells the consumers of the next job, or that there is none.
   FT_DEVICE bool next() {
@@ -91,7 +101,7 @@ class JobWriter : Writer<kStages, Threads> {
   const Variant& variant_;
   Job *jobs_, *job_;
   uint32_t claimed_ = blockIdx.x;
-  bool has_claim_ = true;
+  bool has_claim_;
 };
 
 // A consumer's view of the same walk.

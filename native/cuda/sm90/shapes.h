@@ -1,11 +1,19 @@
-// Tile shapes by padded head dim, each the fastest that was measured on the dense grid. The limits
-// are 227 KB of shared memory, and 240 registers a thread with two consumers or 160 with three.
+// Tile shapes by padded head dim, each the fastest that was measured. The limits are 227 KB of
+// shared memory, and the registers that pipeline.cuh leaves to a consumer.
 //
 // A resident stage holds what stays while a tile is worked on; a second one lets the next tile's
 // arrive meanwhile. The other stages hold what streams past.
 #pragma once
 
 namespace ft::sm90 {
+
+template <int kOfKeys, int kOfValues = kOfKeys>
+struct Dims {
+  static constexpr int kDim = kOfKeys, kValueDim = kOfValues;
+  // Unless a shape says otherwise:
+  static constexpr int kBlocks = 1, kConsumers = 2, kBiasPanels = 0;
+  static constexpr bool kHasOutbox = false;
+};
 
 // Options need registers of their own, so with them (kGeneral) the tiles of scores are smaller.
 template <int kPaddedDim, bool kGeneral>
@@ -14,48 +22,101 @@ struct Shapes;
 template <bool kGeneral>
 struct Shapes<64, kGeneral> {
   // Softmax costs as much as the products here, so a third warpgroup helps to cover it.
-  struct Forward {
-    static constexpr int kDim = 64, kConsumers = kGeneral ? 2 : 3, kKeys = 128;
+  struct Forward : Dims<64> {
+    static constexpr int kConsumers = kGeneral ? 2 : 3, kKeys = 128;
     static constexpr int kResidentStages = 2, kStages = 4;
+    static constexpr bool kHasOutbox = !kGeneral;
   };
-  struct OverKeys {
-    static constexpr int kDim = 64, kQueries = kGeneral ? 64 : 128, kKeys = 128;
-    static constexpr int kResidentStages = 2, kStages = 2;
+  struct OverKeys : Dims<64> {
+    static constexpr int kQueries = kGeneral ? 64 : 128, kKeys = 128;
+    static constexpr int kResidentStages = 2, kStages = kGeneral ? 4 : 2;
   };
-  struct OverQueries {
-    static constexpr int kDim = 64, kConsumers = kGeneral ? 2 : 3, kKeys = 64;
-    static constexpr int kResidentStages = 2, kKeyStages = 4, kValueStages = 4;
+  struct OverQueries : Dims<64> {
+    static constexpr int kKeys = 64, kResidentStages = 2, kKeyStages = 4, kValueStages = 4;
   };
 };
 
 template <bool kGeneral>
 struct Shapes<128, kGeneral> {
-  struct Forward {
-    static constexpr int kDim = 128, kConsumers = 2, kKeys = 128, kResidentStages = 2, kStages = 2;
+  struct Forward : Dims<128> {
+    static constexpr int kKeys = 128, kResidentStages = 2, kStages = 2;
+    static constexpr bool kHasOutbox = !kGeneral;
   };
   // dK and dV take 128 registers, and S and dP one for each query.
-  struct OverKeys {
-    static constexpr int kDim = 128, kQueries = 64, kKeys = 128, kResidentStages = 1, kStages = 3;
+  struct OverKeys : Dims<128> {
+    static constexpr int kQueries = 64, kKeys = 128, kResidentStages = 1, kStages = 3;
   };
-  struct OverQueries {
-    static constexpr int kDim = 128, kConsumers = 2, kKeys = kGeneral ? 64 : 128;
-    static constexpr int kResidentStages = 1, kKeyStages = 3, kValueStages = 2;
+  struct OverQueries : Dims<128> {
+    static constexpr int kKeys = 64, kResidentStages = 1, kKeyStages = 3, kValueStages = 2;
   };
 };
 
 // Shared memory sets all of these.
 template <bool kGeneral>
 struct Shapes<256, kGeneral> {
-  struct Forward {
-    static constexpr int kDim = 256, kConsumers = 2, kKeys = kGeneral ? 64 : 80;
-    static constexpr int kResidentStages = 1, kStages = 2;
+  struct Forward : Dims<256> {
+    static constexpr int kKeys = kGeneral ? 64 : 80, kResidentStages = 1, kStages = 2;
   };
-  struct OverKeys {
-    static constexpr int kDim = 256, kQueries = 64, kKeys = 64, kResidentStages = 1, kStages = 2;
+  struct OverKeys : Dims<256> {
+    static constexpr int kQueries = 64, kKeys = 64, kResidentStages = 1, kStages = 2;
   };
-  struct OverQueries {
-    static constexpr int kDim = 256, kConsumers = 2, kKeys = 64;
-    static constexpr int kResidentStages = 1, kKeyStages = 2, kValueStages = 1;
+  struct OverQueries : Dims<256> {
+    static constexpr int kKeys = 64, kResidentStages = 1, kKeyStages = 2, kValueStages = 1;
+  };
+};
+
+// For heads whose values are narrower than their keys, as latent attention's are.
+struct UnequalShapes {
+  struct Forward : Dims<192, 128> {
+    static constexpr int kKeys = 128, kResidentStages = 1, kStages = 2;
+  };
+  struct OverKeys : Dims<192, 128> {
+    static constexpr int kQueries = 64, kKeys = 128, kResidentStages = 1, kStages = 3;
+  };
+  struct OverQueries : Dims<192, 128> {
+    static constexpr int kKeys = 64, kResidentStages = 1, kKeyStages = 3, kValueStages = 3;
+  };
+};
+
+// For short sequences, which would leave the tiles above mostly padding. A job has too few steps to
+// overlap them, so a block has one consumer, and several blocks share a multiprocessor.
+template <int kPaddedDim, bool kBiased, bool kGeneral = false>
+struct SmallShapes {
+  struct Forward : Dims<kPaddedDim> {
+    static constexpr int kBlocks = kPaddedDim == 64 && !kGeneral ? 3 : 2, kConsumers = 1,
+                         kKeys = 64;
+    static constexpr int kResidentStages = kPaddedDim == 64 ? 2 : 1, kStages = 2;
+    static constexpr int kBiasPanels = kBiased ? 2 : 0;
+    static constexpr bool kHasOutbox = !kGeneral && (kPaddedDim == 64 || !kBiased);
+  };
+  // Head dim 64 only.
+  struct OverKeys : Dims<kPaddedDim> {
+    static constexpr int kBlocks = 2, kConsumers = 1, kQueries = 64, kKeys = 64;
+    static constexpr int kResidentStages = 2, kStages = 2, kBiasPanels = kBiased ? 2 : 0;
+  };
+};
+
+// A tile of float32 bias takes a panel for each 32 keys.
+template <int kPaddedDim>
+struct BiasedShapes;
+
+// A block has no registers for a third consumer, and without one the small blocks are always
+// faster.
+template <>
+struct BiasedShapes<64> {
+  using Forward = SmallShapes<64, true>::Forward;
+  struct OverKeys : Shapes<64, true>::OverKeys {
+    static constexpr int kStages = 3, kBiasPanels = 8;
+  };
+};
+
+template <>
+struct BiasedShapes<128> {
+  struct Forward : Dims<128> {
+    static constexpr int kKeys = 128, kResidentStages = 1, kStages = 2, kBiasPanels = 4;
+  };
+  struct OverKeys : Shapes<128, true>::OverKeys {
+    static constexpr int kBiasPanels = 4;
   };
 };
 
@@ -65,13 +126,13 @@ struct Float8Shape;
 
 // Softmax costs as much as the products, as at head dim 64 in 16 bits.
 template <>
-struct Float8Shape<128> {
-  static constexpr int kDim = 128, kConsumers = 3, kKeys = 128, kResidentStages = 1, kStages = 4;
+struct Float8Shape<128> : Dims<128> {
+  static constexpr int kConsumers = 3, kKeys = 128, kResidentStages = 1, kStages = 4;
 };
 
 template <>
-struct Float8Shape<256> {
-  static constexpr int kDim = 256, kConsumers = 2, kKeys = 128, kResidentStages = 1, kStages = 3;
+struct Float8Shape<256> : Dims<256> {
+  static constexpr int kKeys = 128, kResidentStages = 1, kStages = 3;
 };
 
 }  // namespace ft::sm90

@@ -53,18 +53,24 @@ class OnlineSoftmax {
   }
 
   // Whether a row of this warp may need `follow`, or `anyway`. Hopper has a maximum of three
-  // integers, but not of three floats; as integers, floats still compare rightly with a positive
-  // one.
+  // integers, but not of three floats. As integers, floats compare rightly with a positive one;
+  // with a negative one they compare the wrong way round, if unsigned.
   template <int kColumns>
   FT_DEVICE bool lags(const Accumulator<kColumns>& scores, bool anyway) const {
-    bool passed = anyway;
+    bool passed = anyway, is_unsure = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto bits = [&](int i) { return __float_as_int(scores.values[i + 2 * half]); };
-      int peak = max(bits(0), bits(1));
+      const int limit = __float_as_int(limit_.half[half]);
+      const int peak = across_row<int>(scores, half, [](int a, int b) { return max(a, b); });
+      passed |= limit >= 0 && peak > limit, is_unsure |= limit < 0;
+    }
+    if (!__any_sync(~0u, passed || is_unsure)) return false;
 #pragma unroll
-      for (int i = 4; i < scores.kCount; i += 4) peak = max(max(peak, bits(i)), bits(i + 1));
-      passed |= limit_.half[half] <= 0.f || peak > __float_as_int(limit_.half[half]);
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t limit = __float_as_uint(limit_.half[half]);
+      const uint32_t peak =
+          across_row<uint32_t>(scores, half, [](uint32_t a, uint32_t b) { return min(a, b); });
+      passed |= int(limit) < 0 && peak < limit;
     }
     return __any_sync(~0u, passed);
   }
@@ -139,6 +145,16 @@ class OnlineSoftmax {
   }
 
  private:
+  // Combines the bits of the thread's scores in one row.
+  template <class Bits, int kColumns, class Combine>
+  static FT_DEVICE Bits across_row(const Accumulator<kColumns>& scores, int half, Combine combine) {
+    const auto bits = [&](int i) { return Bits(__float_as_uint(scores.values[i + 2 * half])); };
+    Bits all = combine(bits(0), bits(1));
+#pragma unroll
+    for (int i = 4; i < scores.kCount; i += 4) all = combine(combine(all, bits(i)), bits(i + 1));
+    return all;
+  }
+
   FoldedScale scale_;
   RowPair reference_, sum_;
   RowPair offset_{{-kInfinity, -kInfinity}};  // Of the reference's Baseline, with the lift.

@@ -23,6 +23,9 @@ template <class T, int kRows, int kColumns, int kPanelBytes, bool kTransposed>
 struct SharedMatrix {
   uint32_t address;
 
+  // With a 0 that is found anew on each step, the descriptors are too, and hold no registers.
+  FT_DEVICE SharedMatrix after(uint32_t zero) const { return {address + 16 * zero}; }
+
   // From depth kStepDepth * step. Offsets are in 16-byte units: the panel pitch is the leading
   // offset, eight rows are the stride offset, and bit 62 selects the 128-byte swizzle.
   template <bool kAcross>
@@ -71,12 +74,21 @@ struct alignas(1024) SharedTile {
 
   FT_DEVICE auto all() const { return rows<kRows>(0); }
 
-  FT_DEVICE void load(const CUtensorMap& map, Box box, Barrier& done) {
+  FT_DEVICE void load(const CUtensorMap& map, Box box, Barrier& done, int first_column = 0) {
 #pragma unroll
     for (int index = 0; index < kColumns / kPanelColumns<T>; ++index)
-      load_box(panels[index], map, index * kPanelColumns<T>, box, done);
+      load_box(panels[index], map, first_column + index * kPanelColumns<T>, box, done);
   }
 };
+
+// An array that some kernels do without.
+template <class Tile, int kCount>
+struct Optional {
+  Tile at[kCount];
+};
+
+template <class Tile>
+struct Optional<Tile, 0> {};
 
 // [64, kColumns] floats across a warpgroup. A thread holds two rows, 8 apart, and of each the same
 // two neighbours in every 8 columns; the four lanes of a quad share their rows.
@@ -222,23 +234,34 @@ FT_DEVICE void finish(Results&... results) {
   (results.pin(), ...);
 }
 
-// Writes the transpose of `from` into one panel of `to`, from row `first_row`.
-template <class T, int kRows, int kColumns, int kCount>
-FT_DEVICE void store_transposed(SharedTile<T, kRows, kColumns>& to, int first_row, int panel,
-                                const Fragments<T, kCount>& from) {
-  const int lane = lane_index();
-  const uint32_t address =
-      shared_address(&to.chunk(first_row + lane / 16 * 8 + lane % 8,
-                               panel * kPanelColumns<T> + warp_in_group() * 16 + lane / 8 % 2 * 8));
-#pragma unroll
-  for (int step = 0; step < kCount / 16; ++step) {
-    store_matrices_transposed(address + step * 16 * kPanelRowBytes, from.words + 4 * step);
-  }
-}
+// Writes the transposes of a warpgroup's fragments into one panel of a tile.
+template <class T, int kRows, int kColumns>
+class Transposer {
+ public:
+  using Tile = SharedTile<T, kRows, kColumns>;
 
-// Writes what lies from 0 up to `positions` and `dims` straight from registers. That needs no
-// shared memory and no barrier, so the next tile's loads run under it. Neighbouring lanes trade a
-// pair of columns, so that each has four in a row and a quad fills a 32-byte sector.
+  FT_DEVICE Transposer(Tile& first, int panel) {
+    const int lane = lane_index();
+    address_ = shared_address(
+        &first.chunk(lane / 16 * 8 + lane % 8,
+                     panel * kPanelColumns<T> + warp_in_group() * 16 + lane / 8 % 2 * 8));
+  }
+
+  // `tile` counts from the first.
+  FT_DEVICE void store(int tile, const Fragments<T, kRows>& from) const {
+#pragma unroll
+    for (int step = 0; step < kRows / 16; ++step)
+      store_matrices_transposed(address_ + tile * sizeof(Tile) + step * 16 * kPanelRowBytes,
+                                from.words + 4 * step);
+  }
+
+ private:
+  uint32_t address_;
+};
+
+// Writes what lies from 0 up to `positions` and `dims` straight from registers, with no shared
+// memory and no barrier. Neighbouring lanes trade a pair of columns, so that each has four in a row
+// and a quad fills a 32-byte sector.
 template <class T, int kColumns>
 FT_DEVICE void store_rows(const HeadTensor& to, Corner corner, int positions, int dims,
                           const Accumulator<kColumns>& from, RowPair factors) {
@@ -257,8 +280,7 @@ FT_DEVICE void store_rows(const HeadTensor& to, Corner corner, int positions, in
     for (int column = 0; column < kColumns; column += 16) {
       const uint32_t left = pair_at(column), right = pair_at(column + 8);
       const uint32_t traded = gpu::shuffle_xor(is_odd ? left : right, 1);
-      if (column < limit)
-        *reinterpret_cast<uint2*>(row + column) = {is_odd ? traded : left, is_odd ? right : traded};
+      store_if(column < limit, row + column, {is_odd ? traded : left, is_odd ? right : traded});
     }
   }
   // Or ptxas takes the whole loop over jobs for divergent, and gives it no uniform registers.

@@ -4,12 +4,10 @@
 #pragma once
 
 #include "cuda/sm90/schedule.cuh"
+#include "cuda/sm90/tiling.h"
 #include "gpu/attention/folded_scale.cuh"
-#include "gpu/attention/plan.h"
 
 namespace ft::sm90 {
-
-using gpu::Axis;
 
 // A warpgroup's tile of scores. Its rows run along an Axis: the backward pass over keys is
 // transposed.
@@ -17,12 +15,12 @@ struct Patch {
   int head, first_row, first_column;
 };
 
-// Jobs are tiles of `length` along `axis`, and visit tiles of `other_length`.
-struct Tiling {
-  Axis axis;
-  int length, other_length;
-  int lead = 0;  // How far before position 0 the first job may start.
-};
+// Hides a value from the optimiser. Otherwise it works out an option's addresses ahead of the main
+// loop, and holds them in registers whether the option is on or not.
+FT_DEVICE Patch opaque(Patch patch) {
+  asm volatile("" : "+r"(patch.head), "+r"(patch.first_row));
+  return patch;
+}
 
 // What a variant makes ready for a tile, while the tile's products are still running.
 struct Visit {

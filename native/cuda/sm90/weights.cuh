@@ -33,7 +33,7 @@ struct OwnStatistics {
 
 // Whether dP starts only after `modify`, which the general variant's options have no room beside.
 template <class Variant, int kHeldFloats>
-inline constexpr bool kDefersDp = Variant::kGeneral && !Variant::kGenerated && kHeldFloats >= 128;
+inline constexpr bool kDefersDp = Variant::kAddsTerms && !Variant::kGenerated && kHeldFloats >= 128;
 
 template <class T, Axis kDown, int kColumns, class Variant>
 struct Weights {

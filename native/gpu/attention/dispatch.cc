@@ -1,4 +1,5 @@
 // Chooses attention's kernels, and runs them on tensors that they can read.
+#include "gpu/attention/costs.h"
 #include "gpu/attention/mods/exact_gradients.h"
 #include "gpu/attention/outside.h"
 #include "gpu/attention/pages.h"
@@ -26,7 +27,7 @@ bool has_scores(const AttentionProblem& p) {
   return p.sequences > 0 && p.queries > 0 && p.keys > 0;
 }
 
-// Whether the decoding kernels have the problem's options. Only they read pages.
+// Whether the decoding kernels have the problem's options.
 bool can_decode(const AttentionProblem& p) {
   if (p.dtype == DType::Float8 || p.bias.data || p.query_segments || p.dropout.state) return false;
   if (p.mods) return p.mods->decodes && p.queries <= 16 && !p.query_offsets;
@@ -36,6 +37,8 @@ bool can_decode(const AttentionProblem& p) {
 // Where a tile of queries would be mostly padding, and there are keys enough to share out. They
 // also have the only batch-invariant form.
 bool is_decoding(const Context& context, const AttentionProblem& p) {
+  constexpr int64_t kLeastPagedQueries =
+      32;  // As a mean, where prompts and decoding share a batch.
   if (context.batch_invariant && !p.dropout.state) {
     require(p.dtype != DType::Float8 && !p.bias.data && !p.mods,
             "no float8, bias or mod, for batch invariance");
@@ -43,8 +46,29 @@ bool is_decoding(const Context& context, const AttentionProblem& p) {
   }
   if (!can_decode(p)) return false;
   if (p.mods) return true;
-  if (p.pages.table) return !is_worth_gathering(p);
-  return p.queries <= 16 && p.keys >= 256 && vendor::scores_as_decoding_does(p);
+  if (!p.pages.table) return p.queries <= 16 && p.keys >= 256 && vendor::scores_as_decoding_does(p);
+  return vendor::reads_pages(p)
+             ? p.queries < kLeastPagedQueries * (p.query_offsets ? p.sequences : 1)
+             : !is_worth_gathering(p);
+}
+
+// A lone query that sees all its keys has nothing that tells the heads of a group apart. So a large
+// group can stand as the queries of one head, and fill a tall tile; `lse` lies the same either way.
+// That takes more launches than decoding does, which only long caches repay.
+bool take_group_as_queries(const Context& context, AttentionForward& p) {
+  constexpr double kLeastGroup = 16, kLeastBytesOfAllHeads = 2e9;
+  const int group = p.group_size();
+  const bool has_like_heads = p.queries == 1 && !p.query_offsets && !p.reach.top_left &&
+                              p.reach.left >= p.keys && !p.slopes && !p.sinks && !p.mods;
+  if (!has_like_heads || group < kLeastGroup ||
+      group * key_and_value_bytes(p) < kLeastBytesOfAllHeads || context.batch_invariant ||
+      !can_decode(p) || !(p.pages.table ? vendor::reads_pages(p) : vendor::has_tall_tiles(p)))
+    return false;
+  for (HeadTensor* tensor : {&p.q, &p.out})
+    tensor->position_stride = tensor->head_stride, tensor->head_stride *= group;
+  p.queries = group, p.heads = p.kv_heads;
+  p.reach = {kMaxSequence, kMaxSequence, false};
+  return true;
 }
 
 void take_keys(Repacker& repacker, AttentionProblem& p, bool decoding) {
@@ -61,11 +85,13 @@ Array floats(const float* data) { return {const_cast<float*>(data), DType::Float
 void run(const Context& context, const AttentionForward& given) {
   AttentionForward p = given;
   expect_path(context, p);
+  const bool decoding =
+      has_scores(p) && !take_group_as_queries(context, p) && is_decoding(context, p);
   Repacker repacker(context, dim_step(p));
   repacker.output(out_of(p));
   if (has_scores(p)) {
     repacker.input(like_q(p, p.q, p.head_dim));
-    take_keys(repacker, p, is_decoding(context, p));
+    take_keys(repacker, p, decoding);
   } else {
     repacker.clear(out_of(p));
     copy<3>(context, {p.batch, p.heads, p.queries},
@@ -74,12 +100,13 @@ void run(const Context& context, const AttentionForward& given) {
     copy<1>(context, {p.row_index(p.batch, 0, 0)}, {floats(p.lse_residual), {1}}, {});
   }
   pad_dims(p);
-  if (has_scores(p) && is_decoding(context, p)) {
+  if (decoding) {
     portable::decode(context, p);
     if (p.query_offsets) fill_outside(context, p);
   } else {
     fill_outside(context, p);
-    if (has_scores(p) && p.pages.table) gather_pages(context, p);
+    if (has_scores(p) && p.pages.table && (!vendor::reads_pages(p) || is_worth_gathering(p)))
+      gather_pages(context, p);
     if (has_scores(p)) vendor::forward(context, p);
   }
   repacker.finish();

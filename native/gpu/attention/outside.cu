@@ -69,12 +69,16 @@ __global__ void __launch_bounds__(kThreads)
     const Fault fault = sequence_fault(problem, thread_index());
     if (fault.kind != Fault::None) report(record, fault);
   }
-  fill_gaps(problem, slices);
+  if (slices > 0) fill_gaps(problem, slices);
 }
 
 template <class Problem>
 void launch_outside(const Context& context, const Problem& problem) {
   if (!problem.is_ragged()) return;
+  // Where only the keys are ragged, the forward pass writes every row.
+  if (kIsSame<Problem, AttentionForward> && !problem.query_offsets)
+    return launch(context, outside<Problem>, thread_for_each(problem.sequences), problem, 0,
+                  context.fault);
   const int64_t gaps = int64_t(problem.sequences) + 1;
   const int slices = int(std::max<int64_t>(8 * context.multiprocessors / gaps, 16));
   launch(context, outside<Problem>, {gaps * slices, kThreads}, problem, slices, context.fault);

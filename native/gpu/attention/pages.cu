@@ -1,6 +1,7 @@
 #include "gpu/attention/costs.h"
 #include "gpu/attention/decode/splits.h"
 #include "gpu/attention/pages.h"
+#include "gpu/attention/paths.h"
 #include "gpu/attention/places.cuh"
 
 namespace ft::gpu {
@@ -43,12 +44,13 @@ __global__ void __launch_bounds__(kThreads)
 
 // The copy has room for all that the table spans, so that is bounded.
 bool is_worth_gathering(const AttentionProblem& p) {
-  constexpr int kLeastQueries = 64;    // Fewer would leave the tiles mostly padding.
-  constexpr double kLeastReads = 384;  // Of each key, by a query, for its copy to pay.
+  constexpr int kLeastQueries = 64;  // Fewer would leave the tiles mostly padding.
   constexpr double kMostBytes = 1 << 30;
+  // Of each key, by a query, for its copy to pay.
+  const double least_reads = vendor::reads_pages(p) ? 1536 : 384;
   const double sharing = p.query_offsets ? p.sequences : 1, queries = p.queries / sharing;
   const double scores = queries * p.group_size() * portable::decoding::most_visible(p);
-  return queries >= kLeastQueries && scores >= kLeastReads * p.keys &&
+  return queries >= kLeastQueries && scores >= least_reads * p.keys &&
          sharing * key_and_value_bytes(p) <= kMostBytes;
 }
 

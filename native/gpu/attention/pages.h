@@ -1,6 +1,7 @@
-// Only the decoding kernels read pages, and they are slow with many queries. Those problems, and
-// the ones with options that they lack, have their keys and values copied out of the pages, once,
-// for the other kernels.
+// The decoding kernels read any pages, but are slow with many queries and lack some options.
+// Hopper's kernel reads them too, a fifth slower than it reads whole tensors. So problems with
+// those options, or with many queries for each key, have their keys and values copied out of the
+// pages, once.
 #pragma once
 
 #include "common/attention.h"

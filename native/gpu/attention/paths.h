@@ -22,7 +22,12 @@ bool needs_packed_keys(const AttentionProblem& problem);
 // use its `lse`.
 bool scores_as_decoding_does(const AttentionProblem& problem);
 
-// No pages. They run the family that `problem.path` names.
+// Whether `forward` can read the problem's pages where they lie.
+bool reads_pages(const AttentionProblem& problem);
+// Whether it has tiles of 64 rows or more, which run at several times the decoding kernels' speed.
+bool has_tall_tiles(const AttentionProblem& problem);
+
+// They run the family that `problem.path` names.
 void forward(const gpu::Context& context, const AttentionForward& problem);
 void backward(const gpu::Context& context, const AttentionBackward& problem);
 

@@ -48,6 +48,10 @@ void sm90::plain_backward(const gpu::Context&, const AttentionBackward&) { lack(
 void sm90::float8_forward(const gpu::Context&, const AttentionForward&) { lack("wgmma"); }
 void sm90::dropout_forward(const gpu::Context&, const AttentionForward&) { lack("wgmma"); }
 void sm90::dropout_backward(const gpu::Context&, const AttentionBackward&) { lack("wgmma"); }
+bool sm90::streams_bias(const AttentionProblem&) { lack("wgmma"); }
+void sm90::bias_forward(const gpu::Context&, const AttentionForward&) { lack("wgmma"); }
+void sm90::bias_backward(const gpu::Context&, const AttentionBackward&) { lack("wgmma"); }
+void sm90::ragged_forward(const gpu::Context&, const AttentionForward&) { lack("wgmma"); }
 void sm90::general_forward(const gpu::Context&, const AttentionForward&) { lack("wgmma"); }
 void sm90::general_backward(const gpu::Context&, const AttentionBackward&) { lack("wgmma"); }
 void sm90::modded_forward(const gpu::Context&, const AttentionForward&) { lack("wgmma"); }

@@ -66,11 +66,26 @@ int32_t count_row_tiles_of(const AttentionProblem& p) {
   return int32_t(row_tiles);
 }
 
+// How many blocks a multiprocessor holds. A generated kernel is taken to have the usual two.
+template <class Shape>
+int count_resident(const gpu::Context& context) {
+  if constexpr (Shape::Variant::kGenerated) {
+    return 2;
+  } else {
+    static const int count =
+        gpu::count_resident_blocks(context, reinterpret_cast<const void*>(attend_split<Shape>),
+                                   Shape::kThreads, sizeof(SharedMemory<Shape>));
+    return count;
+  }
+}
+
 template <class Chip, class Shape>
 void launch_shape(const gpu::Context& context, const AttentionForward& p) {
   const int32_t row_tiles = count_row_tiles_of<Chip, Shape>(p);
   const int64_t blocks = int64_t(row_tiles) * p.batch * p.kv_heads;
-  launch_splits<Shape>(context, p, row_tiles, count_splits(p, blocks, context.multiprocessors));
+  launch_splits<Shape>(
+      context, p, row_tiles,
+      count_splits(p, blocks, context.multiprocessors, count_resident<Shape>(context)));
 }
 
 // Calls `visit` with a value of the elements' type, and with the padded head dim as a constant.

@@ -30,7 +30,14 @@ struct AnyMods {
   static constexpr bool kDrops = false;
 
   struct Score {
-    static constexpr bool kHasSlope = false;
+    static constexpr bool kExists = true, kHasSlope = false;
+  };
+};
+
+// The same where there is no score mod, for the kernels whose blocks differ then.
+struct AnyMaskMod : AnyMods {
+  struct Score : AnyMods::Score {
+    static constexpr bool kExists = false;
   };
 };
 

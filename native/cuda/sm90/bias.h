@@ -1,0 +1,29 @@
+// Makes a bias ready for TMA, and finds the tiles in which a mask has nothing to add.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/sm90/tiling.h"
+#include "gpu/context.h"
+
+namespace ft::sm90 {
+
+// Swaps a bias whose rows TMA cannot read for a copy in scratch memory.
+void align_bias(const gpu::Context& context, AttentionProblem& problem);
+
+CUtensorMap map_of_bias(const AttentionProblem& problem, int rows);
+
+// Of the tiles that a job could visit: the least range that holds all that the bias does not hide,
+// and a range in which it is 0, or true, throughout.
+struct Survey {
+  Span visible, clear;
+};
+
+// A bias that the heads share is most often a mask, and costs little to read once more.
+bool is_worth_surveying(const AttentionProblem& problem);
+
+// One for each job of each batch entry that has a bias of its own. Null where it is not worth it.
+const Survey* survey_bias(const gpu::Context& context, const AttentionProblem& problem,
+                          Tiling tiling);
+
+}  // namespace ft::sm90
