@@ -43,7 +43,8 @@ export interface AttentionOptions {
   /**
    * Broadcasts to `[B, H, Sq, Sk]`. A bool bias keeps the scores where it is true. A float bias is
    * added, and has a gradient. Values below -1e38 count as -∞. In deterministic mode, the gradient
-   * of a bias that broadcasts needs a whole float32 `[B, H, Sq, Sk]` buffer.
+   * of a bias that broadcasts needs a whole float32 `[B, H, Sq, Sk]` buffer. On Hopper, a mask that all
+   * heads share skips the tiles that it hides at the start and the end of each row.
    */
   bias?: Tensor;
   /** `[H]`: one more logit in each row's denominator, with no value. It has a gradient. */
@@ -78,7 +79,8 @@ export interface AttentionOptions {
    * int32 `[B, Sq, n]`, or `[B, Sq, Hkv, n]` for each key head: the keys that each query attends to, as
    * in top-k sparse attention. A negative entry chooses none, and a key that is listed twice counts
    * twice. It goes with `layout` (not `'thd'`), `scale`, `causal`, `window`, `softcap`, `kvLengths` and
-   * `deterministic`. Time grows with `n` and not with the number of keys.
+   * `deterministic`. Time grows with `n` and not with the number of keys. Without gradients the keys
+   * are read in place. With them, or at head dims above 256, they are gathered first, which is much slower.
    */
   keyIndices?: Tensor;
   /**

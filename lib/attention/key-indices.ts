@@ -1,7 +1,10 @@
-// Attention to the keys that each query chose. A block of queries gathers its keys and values, and each
-// query is then one entry of a batch, whose rows are the query heads that share a key head.
+// Attention to the keys that each query chose. Each query is one entry of a batch, whose rows are the
+// query heads that share a key head. Its keys are read in place, as a cache with pages of one key.
+// Pages have no gradient, so for one a block of queries at a time gathers its keys and values.
 import { badArgument, formatShape } from '../backend/errors';
 import { expectDtype, expectTensor } from '../core/checks';
+import { register } from '../core/dispatch/dispatch';
+import type { Spec } from '../core/dispatch/registry';
 import { refuseFloat8 } from '../core/float8';
 import { mode } from '../core/mode';
 import { temporaries } from '../core/scope';
@@ -9,12 +12,13 @@ import { sameShape } from '../core/shape';
 import type { Tensor } from '../core/tensor';
 import { where } from '../ops/pointwise/binary';
 import { arange } from '../ops/creation';
+import { dense } from '../ops/layout/copies';
 import { cat } from '../ops/layout/joins';
 import { lowered } from '../ops/shared/precision';
 import { checkpoint } from '../recompute';
 import { attend } from './forward';
 import type { AttentionPart } from './merge';
-import { expectProblem, type Problem } from './problem';
+import { expectProblem, MAX_FUSED_DIM, widestDim, type Problem } from './problem';
 
 type Chosen = Problem & { readonly keyIndices: Tensor };
 
@@ -50,27 +54,61 @@ function readProblem(tensors: Record<'q' | 'k' | 'v', Tensor>, options: object):
   return { ...problem, keyIndices: keyIndices.ndim === 3 ? keyIndices.unsqueeze(2) : keyIndices };
 }
 
-/** Which of a block's `indices` count. Its first query is `start`. */
-function visibleOf(problem: Chosen, indices: Tensor, start: number): Tensor {
+/** The first key that each query may see, and the end of those, as `[batch, queries]`. */
+function boundsOf(problem: Chosen): [firsts: Tensor, ends: Tensor] {
   const { q, k, causal, window: [left, right] = [-1, -1], kvLengths } = problem;
-  const length = kvLengths?.view([-1, 1, 1, 1]);
-  const query = arange(start, start + indices.shape[1], 1, { device: q.device }).view([-1, 1, 1]);
-  const diagonal = causal === 'top-left' ? query : query.sub(q.shape[1]).add(length ?? k.shape[1]);
-  const apart = indices.maximum(0).sub(diagonal);
-  let visible = indices.ge(0);
-  if (length) visible = visible.and(indices.lt(length));
-  if (left >= 0) visible = visible.and(apart.ge(-Math.min(left, 2 ** 30)));
-  if (causal || right >= 0) visible = visible.and(apart.le(causal ? 0 : Math.min(right, 2 ** 30)));
-  return visible;
+  const [[batch, queries], keys] = [q.shape, k.shape[1]];
+  const query = arange(queries, { device: q.device });
+  const length = kvLengths?.view([-1, 1]) ?? query.newFull([], keys);
+  const diagonal = causal === 'top-left' ? query : query.sub(queries).add(length);
+  const reach = (side: number): number => Math.min(side, keys + queries);
+  const firsts = left < 0 ? query.newFull([], 0) : diagonal.sub(reach(left)).maximum(0);
+  const ends =
+    causal || right >= 0 ? diagonal.add(causal ? 1 : reach(right) + 1).minimum(length) : length;
+  return [firsts.expand([batch, queries]), ends.expand([batch, queries])];
+}
+
+/** Gives a block table with a row for each row of `indices`, and the rows' lengths. */
+const listKeys = register({
+  name: 'attentionListKeys',
+  schema: { indices: 'tensor', firsts: 'tensor', ends: 'tensor', keys: 'size' },
+  prepare: (args) => ({
+    indices: dense(args.indices),
+    firsts: dense(args.firsts),
+    ends: dense(args.ends),
+  }),
+  meta({ indices: { shape } }): Spec[] {
+    const rows = shape[0] * shape[1] * shape[2];
+    return [[rows, shape[3]], [rows]].map((sizes) => ({ shape: sizes, dtype: 'int32' }));
+  },
+  launches: (args, [table, lengths]) => ({ kernel: 'ListKeys', ...args, table, lengths }),
+});
+
+/** Gives what `attendBlock` does, for all the queries. */
+function attendInPlace(problem: Chosen): Tensor[] {
+  const { q, keyIndices: indices, scale, softcap } = problem;
+  const [batch, queries, heads, dims] = q.shape;
+  const [, keys, kvHeads, valueDims] = problem.v.shape;
+  const sets = indices.shape[2];
+  const [firsts, ends] = boundsOf(problem);
+  const [blockTable, kvLengths] = listKeys({ indices, firsts, ends, keys });
+  const [k, v] = [problem.k, problem.v].map((x) => x.reshape([-1, 1, kvHeads / sets, x.shape[3]]));
+  const [out, lse, , lseResidual] = attend({
+    ...{ q: q.reshape([-1, 1, heads / sets, dims]), k, v },
+    ...{ blockTable, kvLengths, scale, softcap },
+  });
+  const statistics = [lse, lseResidual].map((x) => x.view([batch, queries, heads]));
+  return [out.reshape([batch, queries, heads, valueDims]), ...statistics];
 }
 
 /** Gives `out` as `[batch, rows, heads, dims]`, and `lse` and its residual as `[batch, rows, heads]`. */
-function attendBlock(problem: Chosen, q: Tensor, start: number): Tensor[] {
+function attendBlock(problem: Chosen, bounds: Tensor[], q: Tensor, start: number): Tensor[] {
   const { scale, softcap, deterministic } = problem;
   const [batch, rows, heads, dims] = q.shape;
   const [, , kvHeads, valueDims] = problem.v.shape;
   const indices = problem.keyIndices.narrow(1, start, rows);
-  const visible = visibleOf(problem, indices, start);
+  const [firsts, ends] = bounds.map((x) => x.narrow(1, start, rows).unsqueeze(2).unsqueeze(3));
+  const visible = indices.ge(firsts).and(indices.lt(ends));
   const along = (dim: number, size: number): Tensor =>
     arange(size, { device: q.device }).view([1, 1, 1, 1].with(dim, size));
   const [k, v] = [problem.k, problem.v].map((x) => {
@@ -86,29 +124,43 @@ function attendBlock(problem: Chosen, q: Tensor, start: number): Tensor[] {
   return [out.reshape([batch, rows, heads, valueDims]), ...statistics];
 }
 
+function attendInBlocks(problem: Chosen): Tensor[] {
+  const { q, keyIndices } = problem;
+  // The blocks' gradients are then summed in float32.
+  const [k, v] = [problem.k, problem.v].map((x) =>
+    mode.grad && x.requiresGrad ? x.to('float32') : x,
+  );
+  const perQuery = q.shape[0] * k.shape[2] * keyIndices.shape[3] * (k.shape[3] + v.shape[3]);
+  const fitting = BLOCK_ELEMENTS[q.device === 'cpu' ? 'cpu' : 'gpu'] / Math.max(perQuery, 1);
+  const rows = Math.ceil(fitting);
+  const bounds = boundsOf(problem);
+  const parts = q
+    .split(rows, 1)
+    .map((block, i) =>
+      checkpoint(() => attendBlock({ ...problem, k, v }, bounds, block, i * rows)),
+    );
+  return [0, 1, 2].map((i) =>
+    cat(
+      parts.map((part) => part[i]),
+      1,
+    ),
+  );
+}
+
 export function attendToChosen(
   tensors: Record<'q' | 'k' | 'v', Tensor>,
   options: object,
 ): Required<AttentionPart> {
   return temporaries(() => {
     const problem = readProblem(tensors, options);
-    const { q, keyIndices, layout } = problem;
-    // The blocks' gradients are then summed in float32.
-    const [k, v] = [problem.k, problem.v].map((x) =>
-      mode.grad && x.requiresGrad ? x.to('float32') : x,
-    );
-    const perQuery = q.shape[0] * k.shape[2] * keyIndices.shape[3] * (k.shape[3] + v.shape[3]);
-    const fitting = BLOCK_ELEMENTS[q.device === 'cpu' ? 'cpu' : 'gpu'] / Math.max(perQuery, 1);
-    const rows = Math.ceil(fitting);
-    const parts = q
-      .split(rows, 1)
-      .map((block, i) => checkpoint(() => attendBlock({ ...problem, k, v }, block, i * rows)));
-    const [out, ...statistics] = [0, 1, 2].map((i) =>
-      cat(
-        parts.map((part) => part[i]),
-        1,
-      ),
-    );
+    const { q, k, v, keyIndices, layout } = problem;
+    const learns = mode.grad && [q, k, v].some((x) => x.requiresGrad);
+    const fitsPages =
+      widestDim(problem) <= MAX_FUSED_DIM &&
+      keyIndices.numel() * k.numel() > 0 &&
+      !q.sharding &&
+      !k.sharding;
+    const [out, ...statistics] = (fitsPages && !learns ? attendInPlace : attendInBlocks)(problem);
     const [lse, lseResidual] = statistics.map((x) => x.transpose(1, 2).contiguous());
     return { out: layout === 'bhsd' ? out.transpose(1, 2) : out, lse, lseResidual };
   });

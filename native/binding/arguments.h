@@ -373,6 +373,16 @@ struct ClassifyBlocks {
   Mods mods = reader.read<Mods>();
 };
 
+struct ListKeys {
+  Reader& reader;
+  TensorView indices = reader.read<TensorView>();
+  TensorView firsts = reader.read<TensorView>();
+  TensorView ends = reader.read<TensorView>();
+  int32_t keys = reader.read<int32_t>();
+  TensorView table = reader.read<TensorView>();
+  TensorView lengths = reader.read<TensorView>();
+};
+
 struct CacheAppend {
   Reader& reader;
   TensorView fresh = reader.read<TensorView>();

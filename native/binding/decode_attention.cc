@@ -144,6 +144,22 @@ void decode(const args::ClassifyBlocks& given, ClassifyBlocks& p) {
   require(p.mods->mask.step_count > 0, "a mask mod");
 }
 
+void decode(const args::ListKeys& given, ListKeys& p) {
+  const TensorView& indices = given.indices;
+  require(indices.rank == 4, "indices of rank 4");
+  p.batch = bounded(indices.sizes[0], 0, INT32_MAX);
+  p.queries = bounded(indices.sizes[1], 0, kMaxSequence);
+  p.sets = bounded(indices.sizes[2], 1, INT32_MAX);
+  p.count = bounded(indices.sizes[3], 1, kMaxSequence);
+  p.keys = bounded(given.keys, 0, kMaxSequence);
+  require(double(p.batch) * p.keys * p.sets <= INT32_MAX, "fewer than 2^31 keys in all");
+  p.indices = ints(indices, indices.count());
+  p.firsts = ints(given.firsts, p.rows() / p.sets);
+  p.ends = ints(given.ends, p.rows() / p.sets);
+  p.table = ints(given.table, indices.count());
+  p.lengths = ints(given.lengths, p.rows());
+}
+
 void decode(const args::CacheAppend& given, CacheAppend& p) {
   const TensorView &fresh = given.fresh, &cache = given.cache;
   require(fresh.rank == 4 && cache.rank == 4 && is_floating(fresh.dtype),

@@ -211,6 +211,27 @@ struct AttentionWeights : AttentionProblem {
 // lengths.
 struct ClassifyBlocks : AttentionProblem {};
 
+// Turns the keys that queries chose into a block table over pages of one key, for a cache of
+// [batch * keys * sets]. Each row keeps those from its query's `firsts` up to its `ends`, in order,
+// and is then filled with -1. An index past the keys is a Fault::Index.
+struct ListKeys {
+  int32_t batch, queries, sets, count, keys;
+  const int32_t* indices;        // [batch, queries, sets, count], dense.
+  const int32_t *firsts, *ends;  // [batch, queries]
+  int32_t *table, *lengths;      // Like `indices`, and one for each of its rows.
+
+  FT_INLINE int64_t rows() const { return int64_t(batch) * queries * sets; }
+
+  FT_INLINE Span visible(int64_t row) const {
+    return Span{0, keys}.part(firsts[row / sets], ends[row / sets]);
+  }
+
+  // Key i of the row is on page `first_page(row) + i * sets`.
+  FT_INLINE int32_t first_page(int64_t row) const {
+    return int32_t(row / sets / queries * keys * sets + row % sets);
+  }
+};
+
 // Copies `fresh` [batch, count, heads, dims] into `cache`, from position lengths[b] of each
 // sequence. Without pages the cache is [batch, capacity, heads, dims]. A row whose position is
 // outside [0, capacity) is a Fault::Length; it and a row on a bad page are not written.

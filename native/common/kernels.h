@@ -334,6 +334,7 @@ struct Adam {
   X(AttentionBackward)    \
   X(AttentionWeights)     \
   X(ClassifyBlocks)       \
+  X(ListKeys)             \
   X(CacheAppend)
 
 }  // namespace ft

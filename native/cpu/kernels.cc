@@ -10,6 +10,7 @@
 #include "cpu/kernels/cache.h"
 #include "cpu/kernels/cross_entropy.h"
 #include "cpu/kernels/interpreted.h"
+#include "cpu/kernels/list_keys.h"
 #include "cpu/kernels/lookup.h"
 #include "cpu/kernels/matmul.h"
 #include "cpu/kernels/norm.h"

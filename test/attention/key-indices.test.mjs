@@ -44,6 +44,14 @@ onEachDevice('attention to chosen keys', (device) => {
       const keyIndices = heads === 1 ? indices.squeeze(2) : indices;
       for (const run of [passes, ft.compile(passes, { fullgraph: true })])
         assertNear(run({ keyIndices }), passes({ bias }), name, 2 ** -16);
+      // With no gradient to make, the keys are read in place.
+      const forward = (given) =>
+        ft.noGrad(() => {
+          const { out, lse } = ft.attentionWithLse(...xs, { ...options, ...given });
+          return [out, ft.where(lse.eq(-Infinity), 7, lse)];
+        });
+      for (const run of [forward, ft.compile(forward, { fullgraph: true })])
+        assertNear(run({ keyIndices }), forward({ bias }), name, 2 ** -16);
     });
   }
 
@@ -58,6 +66,11 @@ onEachDevice('attention to chosen keys', (device) => {
     const call = (indices, options) => () =>
       ft.attention(q, q, q, { keyIndices: ints(indices), ...options }).toArray();
     assertFails(call([[[0], [2]]]), 'INDEX_OUT_OF_RANGE');
+    const two = ft.zeros([2, 1, 1, 4], { device });
+    assertFails(
+      () => ft.attention(two, two, two, { keyIndices: ints([[[1]], [[0]]]) }).toArray(),
+      'INDEX_OUT_OF_RANGE',
+    );
     assertFails(
       call([[0], [1]]),
       'SHAPE_MISMATCH',

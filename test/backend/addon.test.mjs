@@ -64,6 +64,7 @@ function recordLaunches(device) {
       cacheSeqlens: 1,
       blockTable: ints([[1, 0]]),
     });
+    ft.attention(cache, cache, cache, { keyIndices: ints([1, -1]).expand([2, 2, 2]) });
     const row = cache.narrow(0, 0, 1).clone();
     cache.scatter_(0, ints([1]).expand(row.shape), row);
     const table = ft.ones([2, 2], { device, requiresGrad: true });

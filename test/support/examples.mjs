@@ -321,6 +321,14 @@ const ATTENTION = {
   attentionCacheAppend: (m) => [
     { fresh: m.float([2, 1, 2, 8]), cache: m.dense([2, 4, 2, 8]), lengths: m.ints([2], 3) },
   ],
+  attentionListKeys: (m) => [
+    {
+      indices: m.ints([2, 3, 2, 5], 9),
+      firsts: m.ints([2, 3], 3),
+      ends: m.ints([2, 3], 12),
+      keys: 9,
+    },
+  ],
   attentionBackward: (m) =>
     attentionProblems(m).map((problem) => {
       const [out, lse, rngState] = ft.ops.attentionForward(problem);

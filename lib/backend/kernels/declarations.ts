@@ -187,6 +187,14 @@ export const KERNELS = {
     sequences: 'Sequences',
     mods: 'Mods',
   },
+  ListKeys: {
+    indices: 'tensor',
+    firsts: 'tensor',
+    ends: 'tensor',
+    keys: 'int',
+    table: 'tensor',
+    lengths: 'tensor',
+  },
   CacheAppend: { fresh: 'tensor', cache: 'tensor', lengths: 'tensor', blockTable: 'tensor?' },
 
   // For the CPU alone.
