@@ -3,7 +3,16 @@ import * as ft from 'flashtrace';
 import { measureFloat8 } from './float8.mjs';
 import { measureDocuments, modOptions } from './mods.mjs';
 import { check } from './plain.mjs';
+import { measureSparse } from './sparse.mjs';
 import { medianMilliseconds } from './timing.mjs';
+
+/** A bias for each head's scores, or a mask of up to half of each sequence's last keys. */
+function biasOf({ bias, batch, heads, length, keys, dtype }, device) {
+  if (bias === 'dense') return ft.randn([1, heads, length, keys], { dtype, device });
+  const lengths = Array.from({ length: batch }, (_, i) => keys - ((613 * i) % (keys >> 1)));
+  const limits = ft.tensor(lengths, { dtype: 'int32', device }).view([batch, 1, 1, 1]);
+  return ft.arange(keys, { device }).lt(limits);
+}
 
 function optionsOf(w, device) {
   const options = {
@@ -11,6 +20,7 @@ function optionsOf(w, device) {
     dropout: w.dropout,
     softcap: w.softcap,
     window: w.window && [w.window, 0],
+    bias: w.bias && biasOf(w, device),
   };
   if (w.segmentLength) {
     const ids = ft
@@ -52,15 +62,16 @@ function paged({ batch, keys, pageSize }, tensors) {
 export function measure(w, setting, device) {
   ft.setAttentionPath(setting === 'portable' ? 'portable' : 'auto');
   if (w.suite === 'documents') return { times: measureDocuments(w, device) };
+  if (w.suite === 'sparse') return ft.scope(() => measureSparse(w, setting, device));
   if (w.suite === 'float8') return ft.scope(() => measureFloat8(w, device));
   return ft.scope(() => {
-    const draw = (length, heads) =>
-      ft.randn([...(w.lengths ? [] : [w.batch]), length, heads, w.dim], { dtype: w.dtype, device });
+    const draw = (length, heads, dim) =>
+      ft.randn([...(w.lengths ? [] : [w.batch]), length, heads, dim], { dtype: w.dtype, device });
     const [q, dOut, k, v] = [
-      draw(w.length, w.heads),
-      draw(w.length, w.heads),
-      draw(w.keys, w.kvHeads),
-      draw(w.keys, w.kvHeads),
+      draw(w.length, w.heads, w.dim),
+      draw(w.length, w.heads, w.valueDim),
+      draw(w.keys, w.kvHeads, w.dim),
+      draw(w.keys, w.kvHeads, w.valueDim),
     ];
     if (w.decode) {
       const cacheSeqlens = w.withLengths

@@ -4,6 +4,7 @@ a workload and a peer's name, with a line of milliseconds. The method is bench/t
 import itertools
 import json
 import sys
+import warnings
 
 import torch
 import torch.nn.functional as F
@@ -44,8 +45,17 @@ def flex(w):
     return lambda *qkv: kernel(*qkv, score_mod=capped, block_mask=mask, enable_gqa=True)
 
 
+def bias(w):
+    if w["bias"] == "dense":
+        return torch.randn(1, w["heads"], w["length"], w["keys"], dtype=getattr(torch, w["dtype"]))
+    lengths = w["keys"] - 613 * torch.arange(w["batch"]) % (w["keys"] // 2)
+    return torch.arange(w["keys"]) < lengths.view(-1, 1, 1, 1)
+
+
 def sdpa(w, peer):
     options = dict(is_causal=w["causal"], dropout_p=w["dropout"], enable_gqa=w["kvHeads"] != w["heads"])
+    if "bias" in w:
+        options["attn_mask"] = bias(w)
 
     def attend(*qkv):
         with sdpa_kernel(BACKENDS[peer]):
@@ -55,8 +65,8 @@ def sdpa(w, peer):
 
 
 def measure(w, peer):
-    sizes = [(w["length"], w["heads"])] + 2 * [(w["keys"], w["kvHeads"])]
-    inputs = [torch.randn(w["batch"], *size, w["dim"], dtype=getattr(torch, w["dtype"])) for size in sizes]
+    sizes = [(w["length"], w["heads"], w["dim"])] + [(w["keys"], w["kvHeads"], w[dim]) for dim in ("dim", "valueDim")]
+    inputs = [torch.randn(w["batch"], *size, dtype=getattr(torch, w["dtype"])) for size in sizes]
     inputs = [x[0] if "lengths" in w else x.transpose(1, 2) for x in inputs]
     if w["suite"] == "documents":
         return {"forward": mod_peers.documents(w, inputs)}
@@ -76,7 +86,18 @@ def measure(w, peer):
     }
 
 
+def unless_refused(w, peer):
+    try:
+        return measure(w, peer)
+    except RuntimeError as error:
+        if "No available kernel" not in str(error):
+            raise
+        return None
+
+
+# PyTorch warns of each reason for which a backend refuses a call.
+warnings.simplefilter("ignore", UserWarning)
 print(json.dumps({"torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}), flush=True)
 for line in sys.stdin:
     request = json.loads(line)
-    print(json.dumps(measure(request["workload"], request["peer"])), flush=True)
+    print(json.dumps(unless_refused(request["workload"], request["peer"])), flush=True)

@@ -21,6 +21,10 @@ export function plainAttention(w, inputs, { options, kept } = {}) {
   const [q, k, v] = inputs.map((x) => x.to('float32').transpose(0, 1));
   let scores = q.matmul(k.transpose(1, 2)).mul(w.dim ** -0.5);
   if (w.softcap) scores = scores.div(w.softcap).tanh().mul(w.softcap);
+  if (w.bias) {
+    const bias = options.bias.select(0, -1).narrow(0, 0, w.bias === 'dense' ? q.shape[0] : 1);
+    scores = bias.dtype === 'bool' ? ft.where(bias, scores, -Infinity) : scores.add(bias);
+  }
   if (w.causal) {
     const key = ft.arange(k.shape[1], { device: q.device });
     const query = key.unsqueeze(1);

@@ -1,6 +1,11 @@
 // The benchmark's results as Markdown.
 
-const OURS = { auto: 'flashtrace', portable: 'portable', deterministic: 'deterministic' };
+const OURS = {
+  auto: 'flashtrace',
+  portable: 'portable',
+  deterministic: 'deterministic',
+  dense: 'dense',
+};
 const PEERS = { cudnn: 'cuDNN', fa2: 'FA2', efficient: 'memory-efficient', flex: 'FlexAttention' };
 export const TITLES = { ...OURS, ...PEERS };
 
@@ -36,12 +41,31 @@ export const geometricMean = (ratios) =>
   Math.exp(ratios.reduce((sum, ratio) => sum + Math.log(ratio), 0) / ratios.length);
 const least = (ratios) => Math.min(...ratios);
 
+/** Each row beside its fastest peer, for each pass on its own. */
+function overFastest(rows, peers) {
+  const ratio = ({ times }, pass) =>
+    least(peers.filter((peer) => times[peer]).map((peer) => times[peer][pass] / times.auto[pass]));
+  const combined = (some, combine) =>
+    ['forward', 'backward']
+      .map((pass) => some.filter(({ times }) => times.auto[pass]).map((row) => ratio(row, pass)))
+      .filter((ratios) => ratios.length > 0)
+      .map((ratios) => `${combine(ratios).toFixed(2)}×`)
+      .join(' / ');
+  const summary = [combined(rows, geometricMean), combined(rows, least)];
+  return { each: rows.map((row) => combined([row], least)), summary };
+}
+
 function section(suite, rows) {
   const present = (names) =>
     Object.keys(names).filter((name) => rows.some(({ times }) => times[name]));
   const [columns, peers] = [present(TITLES), present(PEERS)];
   const header = ['workload', ...columns.map((column) => TITLES[column])];
   const cells = (row) => [row.name, ...columns.map((column) => figure(row, column))];
+  if (['models', 'drawn'].includes(suite) && peers.length > 0) {
+    const { each, summary } = overFastest(rows, peers);
+    const lines = rows.map((row, i) => [...cells(row), each[i]]);
+    return `${suite}: milliseconds, forward / backward\n\n${table([...header, 'over the fastest'], lines)}\n\n${table(['geometric mean', 'worst row'], [summary])}`;
+  }
   if (!rows[0].flops) {
     const ratios = (row) =>
       peers

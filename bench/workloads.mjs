@@ -1,4 +1,5 @@
 // What is timed. bench/peers.py gets these same workloads, as JSON.
+import { DRAWN, MODELS } from './model-shapes.mjs';
 
 const dense = [64, 128, 256].flatMap((dim) =>
   [false, true].flatMap((causal) =>
@@ -28,8 +29,6 @@ const offTheTile = [
   [4, 4096, 16, 80],
   [4, 4096, 16, 96],
 ];
-
-const model = (name, shape, kvHeads, rest) => causal(name, shape, { kvHeads, ...rest });
 
 const decode = (batch, keys, withLengths) => ({
   name: `batch ${batch}, ${keys} keys${withLengths ? ', ours given lengths' : ''}`,
@@ -67,26 +66,8 @@ const GPU_SUITES = {
     causal('dropout', [4, 4096, 16, 128], { dropout: 0.1 }),
     ...offTheTile.map((shape) => causal(`off the tile [${shape.join(', ')}]`, shape)),
   ],
-  models: [
-    model('Llama-8B, one sequence', [1, 2048, 32, 128], 8),
-    model('Qwen, 2 key heads', [1, 4096, 16, 128], 2),
-    model('one key head', [1, 4096, 32, 128], 1),
-    model('Perceiver, 64 queries', [4, 64, 8, 64], 8, { keys: 50176, causal: false }),
-    model('chunk of 128 on 32k', [1, 128, 32, 128], 8, {
-      keys: 32768,
-      causal: false,
-      forwardOnly: true,
-    }),
-    model('chunk of 2048 on 16k, our pages of 64', [1, 2048, 32, 128], 8, {
-      keys: 16384,
-      causal: false,
-      decode: true,
-      withLengths: true,
-      pageSize: 64,
-    }),
-    model('ViT-B/16', [256, 197, 12, 64], 12, { causal: false }),
-    model('BERT 128', [256, 128, 12, 64], 12, { causal: false }),
-  ],
+  models: MODELS,
+  drawn: DRAWN,
   options: [
     {
       name: 'float32',
@@ -117,6 +98,14 @@ const GPU_SUITES = {
     documents('first call, the second figure including the first', { firstCall: true }),
     documents('the same from the disk cache', { firstCall: true, cached: true }),
   ],
+  sparse: [
+    causal('2,048 of 65,536 keys', [1, 65536, 64, 128], {
+      kvHeads: 1,
+      chosen: 2048,
+      ours: ['auto', 'dense'],
+      peers: [],
+    }),
+  ],
   decode: [false, true].flatMap((withLengths) => [
     decode(1, 32768, withLengths),
     decode(32, 8192, withLengths),
@@ -134,6 +123,7 @@ export const WORKLOADS = Object.entries(GPU_SUITES).flatMap(([suite, workloads])
       dtype: 'bfloat16',
       keys: length,
       kvHeads: workload.heads,
+      valueDim: workload.dim,
       causal: false,
       dropout: 0,
       ours: ['auto'],
