@@ -1,5 +1,5 @@
 import { ENUMS } from './kernels/enums';
-import type { Storage } from './storage';
+import { Storage } from './storage';
 import type { Sharding } from './world/mesh';
 
 export const FLOAT8 = 'float8_e4m3';
@@ -79,4 +79,8 @@ export function sameView(a: View, b: View): boolean {
       (size, dim) => size === b.shape[dim] && (size === 1 || a.strides[dim] === b.strides[dim]),
     )
   );
+}
+
+export function isView(value: unknown): value is View {
+  return (value as Partial<View> | undefined)?.storage instanceof Storage;
 }

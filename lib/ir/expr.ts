@@ -74,16 +74,25 @@ export function perRowSteps({ shape, tensors, steps }: Expression): boolean[] {
   return isPerRow;
 }
 
-/** The numbers of `roots` and of all that they need, in order. Steps that `areKnown` are left out. */
-export function neededSteps(
-  { steps }: Expression,
+/** The numbers of `roots` and of all that they need. Steps that `areKnown` are left out. */
+export function stepsBehind(
+  steps: readonly Pick<Step, 'operands'>[],
   roots: Iterable<number>,
   areKnown: (number: number) => boolean = () => false,
-): number[] {
+): Set<number> {
   const needed = new Set([...roots].filter((number) => !areKnown(number)));
   for (const number of needed)
     for (const operand of steps[number].operands) if (!areKnown(operand)) needed.add(operand);
-  return [...needed].sort((a, b) => a - b);
+  return needed;
+}
+
+/** The same, in order. */
+export function neededSteps(
+  { steps }: Expression,
+  roots: Iterable<number>,
+  areKnown?: (number: number) => boolean,
+): number[] {
+  return [...stepsBehind(steps, roots, areKnown)].sort((a, b) => a - b);
 }
 
 export const viewsBy = ({ tensors, steps }: Expression, kind: 'read' | 'write'): View[] =>

@@ -1,6 +1,6 @@
 // The built-in kernels that can join a fused one, each as work on the elements of one shape.
 import { viewsOf, type Kernel, type Launch } from '../backend/kernels/launch';
-import { FLOAT8, viewOf, type Shape, type View } from '../backend/view';
+import { FLOAT8, isView, viewOf, type Shape, type View } from '../backend/view';
 import { fitsInt32, isFloating } from '../core/dtype';
 import { broadcastView, countOf, denseStrides } from '../core/shape';
 import { MAX_COLUMNS } from './emit-rows';
@@ -29,8 +29,6 @@ export interface Member {
 
 type Tensors = readonly (View | undefined)[];
 type Describe<K extends Kernel> = (launch: Launch<K>) => Member | undefined;
-
-const isView = (input: View | number): input is View => typeof input !== 'number';
 
 const present = <T>(items: readonly (T | undefined)[]): T[] =>
   items.filter((item) => item !== undefined);

@@ -4,6 +4,7 @@ import { createHash } from 'node:crypto';
 import { ENUMS, type Enum } from '../../backend/kernels/enums';
 import { describeLeaf, VALUE_KEY } from '../../core/dispatch/arguments';
 import { sameShape } from '../../core/shape';
+import { stepsBehind } from '../../ir/expr';
 
 /** As in native/common/mods.h. */
 export const LIMITS = { tensors: 8, rank: 5, numbers: 96, steps: 1024 };
@@ -31,13 +32,6 @@ export interface Results {
   /** For a backward pass: the derivative with respect to the score, and those for the tensors. */
   readonly slope?: number;
   readonly partials?: readonly Partial[];
-}
-
-/** The steps that `roots` depend on, themselves included. */
-export function stepsBehind(steps: readonly Step[], roots: readonly number[]): Set<number> {
-  const reached = new Set(roots);
-  for (const index of reached) for (const operand of steps[index].operands) reached.add(operand);
-  return reached;
 }
 
 function rootsOf({ value, slope, partials = [] }: Results): number[] {

@@ -1,7 +1,8 @@
 // A mod as GPU source: a class of the form that native/gpu/attention/mods/mod.cuh describes. Only the
 // expression's structure and its tensors' dtypes and layouts go into it, and never a user's text.
 import type { DType, View } from '../../backend/view';
-import { INPUTS, isOne, stepsBehind, type Expression, type Step } from './expression';
+import { stepsBehind } from '../../ir/expr';
+import { INPUTS, isOne, type Expression, type Step } from './expression';
 import { fallibleSteps } from './ranges';
 
 /** Neither a problem with mods nor what they capture is ever float8. */

@@ -6,7 +6,8 @@ import { check } from '../../core/checks';
 import { mode } from '../../core/mode';
 import { captureSite, userLine, type Site } from '../../core/site';
 import { Tensor } from '../../core/tensor';
-import { LIMITS, stepsBehind, type Expression, type InputName, type Results } from './expression';
+import { stepsBehind } from '../../ir/expr';
+import { LIMITS, type Expression, type InputName, type Results } from './expression';
 import { Scalars, siteOf, type Call } from './scalars';
 
 /**

@@ -2,8 +2,8 @@
 // and a mutation is an op that writes one, so order alone keeps the meaning of both.
 import { createHash } from 'node:crypto';
 import type { Device } from '../../backend/device';
-import { Storage } from '../../backend/storage';
-import { viewOf, type View } from '../../backend/view';
+import type { Storage } from '../../backend/storage';
+import { isView, viewOf, type View } from '../../backend/view';
 import type { Arguments, Op } from '../../core/dispatch/registry';
 
 export interface OpCall {
@@ -18,10 +18,6 @@ export interface GraphNode extends OpCall {
   /** Every storage that it touches, and those of them that it writes. */
   readonly uses: readonly Storage[];
   readonly writes: readonly Storage[];
-}
-
-export function isView(value: unknown): value is View {
-  return (value as Partial<View> | undefined)?.storage instanceof Storage;
 }
 
 /** Replaces the views in an argument or a result, which may be an array of them. */

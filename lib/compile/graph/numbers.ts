@@ -3,12 +3,12 @@
 import type { Device } from '../../backend/device';
 import type { Launch } from '../../backend/kernels/launch';
 import { Storage } from '../../backend/storage';
-import type { View } from '../../backend/view';
+import { isView, type View } from '../../backend/view';
 import { launchesOf } from '../../core/dispatch/kernels';
 import type { Op } from '../../core/dispatch/registry';
 import { exactness } from '../../core/mode';
 import { broadcastView } from '../../core/shape';
-import { isView, nodeOf, type GraphNode, type OpCall } from './node';
+import { nodeOf, type GraphNode, type OpCall } from './node';
 import { textOf } from './text';
 
 /** A call as text, without its tensors' addresses. The numbers that may become inputs are kept apart. */

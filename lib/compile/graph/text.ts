@@ -1,8 +1,7 @@
 // An op's arguments as text, for keys and for messages.
-import type { View } from '../../backend/view';
+import { isView, type View } from '../../backend/view';
 import { isPlainObject } from '../../core/checks';
 import { describeLeaf } from '../../core/dispatch/arguments';
-import { isView } from './node';
 
 /** An argument or a result in full, with every size and number. */
 export function textOf(value: unknown, describeView: (view: View) => string): string {

@@ -2,11 +2,11 @@
 import type { Device } from '../../backend/device';
 import { mapViews, viewsOf, type Kernel, type Launch } from '../../backend/kernels/launch';
 import type { Storage } from '../../backend/storage';
-import { BYTES, type View } from '../../backend/view';
+import { isView, BYTES, type View } from '../../backend/view';
 import { isNative, launchesOf } from '../../core/dispatch/kernels';
 import { countOf, isContiguous } from '../../core/shape';
 import { isElementwise } from '../../ir/launch';
-import { isView, renamed, type GraphNode } from '../graph/node';
+import { renamed, type GraphNode } from '../graph/node';
 
 export interface Task {
   readonly name: string;
