@@ -121,11 +121,12 @@ void align_bias(const gpu::Context& context, AttentionProblem& p) {
       {given, {given.batch_stride, given.head_stride, given.query_stride, given.key_stride}});
 }
 
-// A row that all queries share is read once for each, through a stride of 0.
+// A row that all queries share is read through a stride of 0.
 CUtensorMap map_of_bias(const AttentionProblem& p, int rows) {
   const Extents sizes(p);
   return encode_map({p.bias.data, p.bias.batch_stride, p.bias.query_stride, p.bias.head_stride},
-                    p.bias.dtype, sizes.entries, p.queries, sizes.heads, p.keys, rows, false);
+                    p.bias.dtype, sizes.entries, rows == kSharedRows ? rows : p.queries,
+                    sizes.heads, p.keys, rows, false);
 }
 
 bool is_worth_surveying(const AttentionProblem& p) {

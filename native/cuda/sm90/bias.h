@@ -11,6 +11,16 @@ namespace ft::sm90 {
 // Swaps a bias whose rows TMA cannot read for a copy in scratch memory.
 void align_bias(const gpu::Context& context, AttentionProblem& problem);
 
+// All the blocks at work would ask one slice of L2 for a row that the queries share, once for each
+// query. So where that is simple, a panel gets only so many copies, which the swizzle spans.
+inline constexpr int kSharedRows = 8;
+
+// Of the panels for a pass.
+inline int count_bias_rows(const AttentionProblem& p, Tiling tiling) {
+  if (tiling.axis == Axis::Keys) return tiling.other_length;
+  return p.bias.query_stride ? tiling.length : kSharedRows;
+}
+
 CUtensorMap map_of_bias(const AttentionProblem& problem, int rows);
 
 // Of the tiles that a job could visit: the least range that holds all that the bias does not hide,

@@ -26,10 +26,12 @@ struct BiasRing {
                         int key) {
       if (job.clear.contains(step)) return;
       const Box box = variant.bias_box(job, head, query);
+      const int bytes =
+          variant.row_mask < 0 ? sizeof(Panel) : (variant.row_mask + 1) * kPanelRowBytes;
 #pragma unroll 1
       for (int panel = 0; panel < count_panels(variant.bias_bytes); ++panel) {
         Panel& to = panels_.at[writer_.acquire()];
-        to.load(variant.bias, box, writer_.commit(sizeof(Panel)), key + panel * variant.panel_keys);
+        to.load(variant.bias, box, writer_.commit(bytes), key + panel * variant.panel_keys);
       }
     }
 
@@ -49,10 +51,13 @@ struct BiasRing {
       if (variant.factor != 1.f)
         scores.each([&](float& score, int, int) { score = __fmul_rn(score, variant.factor); });
       if (job.clear.contains(step)) return;
-      if (variant.bias_dtype == DType::Bool) return add_as<kDown, uint8_t>(scores, group);
-      if (variant.bias_dtype == DType::Float16) return add_as<kDown, gpu::Float16>(scores, group);
-      variant.bias_dtype == DType::BFloat16 ? add_as<kDown, gpu::BFloat16>(scores, group)
-                                            : add_as<kDown, float>(scores, group);
+      if (variant.bias_dtype == DType::Bool)
+        return add_as<kDown, uint8_t>(scores, group, variant.row_mask);
+      if (variant.bias_dtype == DType::Float16)
+        return add_as<kDown, gpu::Float16>(scores, group, variant.row_mask);
+      variant.bias_dtype == DType::BFloat16
+          ? add_as<kDown, gpu::BFloat16>(scores, group, variant.row_mask)
+          : add_as<kDown, float>(scores, group, variant.row_mask);
     }
 
     // For a warpgroup that has no rows.
@@ -72,7 +77,7 @@ struct BiasRing {
 
     // Down queries, a thread has keys in every panel. Down keys, it has two keys of one panel.
     template <Axis kDown, class Term, int kColumns>
-    FT_DEVICE void add_as(Accumulator<kColumns>& scores, int group) {
+    FT_DEVICE void add_as(Accumulator<kColumns>& scores, int group, int row_mask) {
       constexpr int kWidth = kPanelColumns<Term>, kCount = (kKeys + kWidth - 1) / kWidth;
       constexpr int kAtOnce = kDown == Axis::Queries ? lesser(kWidth, kColumns) : kColumns;
       const int before =
@@ -80,7 +85,8 @@ struct BiasRing {
       if constexpr (kDown == Axis::Keys) skip(before);
 #pragma unroll
       for (int column = 0; column < kColumns; column += kAtOnce) {
-        const Terms<kDown, Term, kAtOnce> terms(panels_.at[reader_.acquire()], group * kGroupRows);
+        const Terms<kDown, Term, kAtOnce> terms(panels_.at[reader_.acquire()], group * kGroupRows,
+                                                row_mask);
         release();
         terms.add_to(scores.values + column / 2);
       }

@@ -10,14 +10,15 @@ template <Axis kDown, class Term, int kColumns, bool kInPairs = sizeof(Term) == 
 class Terms {
  public:
   template <class Panel>
-  FT_DEVICE Terms(Panel& panel, int first_row) {
+  FT_DEVICE Terms(Panel& panel, int first_row, int row_mask) {
     const uint32_t row = opaque({0, first_row + thread_row()}).first_row;
 #pragma unroll
     for (int i = 0; i < kColumns / 2; i += 2) {
       const int half = Sums::half_of(i), column = Sums::column_of(i);
       if constexpr (kDown == Axis::Queries) {
         const auto pair = *reinterpret_cast<const gpu::Pack<Term, 2>*>(
-            find(panel, row, column + thread_column()) + 8 * half * kPanelColumns<Term>);
+            find(panel, row & row_mask, column + thread_column()) +
+            (8 * half & row_mask) * kPanelColumns<Term>);
         terms_[i] = pair[0], terms_[i + 1] = pair[1];
       } else {
         terms_[i] = find(panel, thread_column(), row + 8 * half)[column * kPanelColumns<Term>];
@@ -56,15 +57,16 @@ template <Axis kDown, class Term, int kColumns>
 class Terms<kDown, Term, kColumns, true> {
  public:
   template <class Panel>
-  FT_DEVICE Terms(Panel& panel, int first_row) {
+  FT_DEVICE Terms(Panel& panel, int first_row, int row_mask) {
     const uint32_t lane = opaque({0, lane_index()}).first_row,
                    row = first_row + 16 * warp_in_group();
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
-      const uint4& chunk = kDown == Axis::Queries
-                               ? panel.chunk(row + lane % 16, 2 * (column + lane / 16 * 8))
-                               : panel.chunk(column + lane / 16 * 8 + lane % 8,
-                                             2 * (row + lane / 8 % 2 * 8) % kPanelRowBytes);
+      const uint4& chunk =
+          kDown == Axis::Queries
+              ? panel.chunk((row + lane % 16) & row_mask, 2 * (column + lane / 16 * 8))
+              : panel.chunk(column + lane / 16 * 8 + lane % 8,
+                            2 * (row + lane / 8 % 2 * 8) % kPanelRowBytes);
       load_matrices<kDown == Axis::Keys>(pairs_.words + column / 4, shared_address(&chunk));
     }
   }

@@ -20,6 +20,7 @@ struct BiasVariant : PlainVariant {
   };
 
   CUtensorMap bias;
+  int row_mask;  // Gives a query's row of a panel, down queries.
   DType bias_dtype;
   int bias_bytes, panel_keys;
   int by_entry, by_head;  // 0 where the bias broadcasts, and otherwise 1.
@@ -30,8 +31,8 @@ struct BiasVariant : PlainVariant {
 
   BiasVariant(const gpu::Context& context, const AttentionProblem& problem, Tiling tiling)
       : PlainVariant(context, problem, tiling),
-        bias(map_of_bias(problem,
-                         tiling.axis == Axis::Queries ? tiling.length : tiling.other_length)),
+        bias(map_of_bias(problem, count_bias_rows(problem, tiling))),
+        row_mask(count_bias_rows(problem, tiling) == kSharedRows ? kSharedRows - 1 : -1),
         bias_dtype(problem.bias.dtype),
         bias_bytes(size_of(bias_dtype)),
         panel_keys(kPanelRowBytes / bias_bytes),
@@ -60,7 +61,7 @@ struct BiasVariant : PlainVariant {
   }
 
   FT_DEVICE Box bias_box(const Job& job, int head, int query) const {
-    return {query, head * by_head, job.entry * by_entry, 0};
+    return {row_mask < 0 ? query : 0, head * by_head, job.entry * by_entry, 0};
   }
 
   FT_DEVICE bool drops() const { return dropout.state; }
