@@ -96,20 +96,26 @@ export function gptStep(device, sizes = GPT2) {
 }
 
 /** With a rank of 0, all the weights learn. */
-export function llamaStep(device, { batch, length, rank, ...config }) {
+export function llamaStep(device, { batch, length, rank, ...config }, autocast) {
   const placement = { device, dtype: rank ? 'bfloat16' : 'float32' };
   const model = createModel({ ...config, max_position_embeddings: length }, placement);
   ft.nn.init.normal_(model.model.embed_tokens.weight, { std: 0.02 });
   if (rank) addLora(model, { rank });
-  return languageStep(model, 1e-4, { vocabulary: config.vocab_size, batch, length }, device);
+  return languageStep(
+    model,
+    1e-4,
+    { vocabulary: config.vocab_size, batch, length },
+    device,
+    autocast,
+  );
 }
 
-function languageStep(model, lr, sizes, device) {
+function languageStep(model, lr, sizes, device, autocast = 'bfloat16') {
   const parameters = model.parameters().filter(({ requiresGrad }) => requiresGrad);
   const optimizer = new ft.optim.AdamW(parameters, { lr });
   const step = (ids, targets) => {
     optimizer.zeroGrad();
-    const loss = ft.autocast('bfloat16', () => ft.crossEntropy(model.forward(ids), targets));
+    const loss = ft.autocast(autocast, () => ft.crossEntropy(model.forward(ids), targets));
     loss.backward();
     ft.optim.clipGradNorm(parameters, 1);
     optimizer.step();

@@ -249,6 +249,7 @@ CASES = {
     "gpt2-compiled": lambda: gpt2(compiled),
     "gpt2-eager": lambda: gpt2(eager),
     "llama-full": lambda: llama(compiled_by_layer, rank=0),
+    "llama-float8": lambda: llama(compiled_by_layer, rank=0),
     "llama-lora": lambda: llama(compiled_by_layer),
     "llama-full-eager": lambda: llama(eager, rank=0),
     "llama-lora-eager": lambda: llama(eager),

@@ -69,8 +69,9 @@ function newLengths(device) {
   return { ms: median(times), worstMs: Math.max(...times) };
 }
 
-function llama(compiles, changes) {
-  return (device, sizes) => train(device, llamaStep(device, { ...sizes, ...changes }), compiles, 3);
+function llama(compiles, changes, autocast) {
+  return (device, sizes) =>
+    train(device, llamaStep(device, { ...sizes, ...changes }, autocast), compiles, 3);
 }
 
 /** What we run, what the peer is called, and any changes to LLAMA. */
@@ -78,6 +79,7 @@ const CASES = {
   'gpt2-compiled': [(device) => train(device, gptStep(device), true, 8), 'torch.compile'],
   'gpt2-eager': [(device) => train(device, gptStep(device), false, 8), 'eager'],
   'llama-full': [llama(true, { rank: 0 }), 'torch.compile by layer'],
+  'llama-float8': [llama(true, { rank: 0 }, 'float8_e4m3'), 'torch.compile by layer, in bfloat16'],
   'llama-lora': [llama(true), 'torch.compile by layer'],
   'llama-full-eager': [llama(false, { rank: 0 }), 'eager'],
   'llama-lora-eager': [llama(false), 'eager'],

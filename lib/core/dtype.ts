@@ -15,7 +15,7 @@ export function holdsFloats(dtype: DType): boolean {
   return dtype !== 'bool' && !isInteger(dtype);
 }
 
-/** The floats that ops compute on and that have gradients, which float8 is not among. */
+/** The floats that ops compute on, which float8 is not among. */
 export function isFloating(dtype: DType): boolean {
   return holdsFloats(dtype) && dtype !== FLOAT8;
 }

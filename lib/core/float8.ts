@@ -1,4 +1,4 @@
-// float8 is for storage and for attention's forward pass. These are its refusals everywhere else.
+// float8 tensors are for storage and for attention. These are their refusals, and their gradients' dtype.
 import { badArgument, FlashtraceError } from '../backend/errors';
 import { FLOAT8, type DType, type View } from '../backend/view';
 import { mode } from './mode';
@@ -12,21 +12,25 @@ export function refuseFloat8(where: string, name: string, value: View | DType): 
   throw badArgument(
     where,
     name,
-    `of a dtype other than ${FLOAT8}, which is only for storage and the forward pass of attention() (${remedy})`,
+    `of a dtype other than ${FLOAT8}, which is only for storage and attention() (${remedy})`,
     value,
     'DTYPE_MISMATCH',
   );
 }
 
-/** For what goes into float8, where dropping its history would leave a model silently untrained. */
+/** Gradients span more than float8 does. */
+export const gradientDtype = (dtype: DType): DType => (dtype === FLOAT8 ? 'float32' : dtype);
+
+/** For where dropping a tensor's history would leave a model silently untrained. */
 export function refuseGradient(
   where: string,
   name: string,
   tensor: { requiresGrad: boolean },
+  through: string,
 ): void {
   if (!mode.grad || !tensor.requiresGrad) return;
   throw new FlashtraceError(
     'AUTOGRAD',
-    `${where}: ${name} has requiresGrad, but no gradient passes through ${FLOAT8}. Use detach() or noGrad()`,
+    `${where}: ${name} has requiresGrad, but no gradient passes through ${through}. Use detach() or noGrad()`,
   );
 }

@@ -1,11 +1,14 @@
 // The settings under which ops run. Each JavaScript thread has its own.
 import { chooseInvariantKernels } from '../backend/device';
 import { badArgument } from '../backend/errors';
+import { FLOAT8 } from '../backend/view';
 
 /** recorders.ts adds the fields that take tensors. */
 export interface Mode {
   grad: boolean;
   autocast: 'float16' | 'bfloat16' | undefined;
+  /** Whether autocast, if it is on, puts large matrix products in float8. */
+  float8: boolean;
   deterministic: boolean;
   batchInvariant: boolean;
   /** Raised when any other setting that an op reads changes, such as the attention path. */
@@ -15,6 +18,7 @@ export interface Mode {
 export const mode: Mode = {
   grad: true,
   autocast: undefined,
+  float8: false,
   deterministic: false,
   batchInvariant: false,
   revision: 0,
@@ -25,16 +29,17 @@ export const mode: Mode = {
 
 /** @internal */
 export function withMode<T>(
-  changes: Partial<Pick<Mode, 'grad' | 'autocast' | 'tracer' | 'tape'>>,
+  changes: Partial<Pick<Mode, 'grad' | 'autocast' | 'float8' | 'tracer' | 'tape'>>,
   fn: () => T,
 ): T {
-  const { grad, autocast, tracer, tape } = mode;
+  const { grad, autocast, float8, tracer, tape } = mode;
   Object.assign(mode, changes);
   try {
     return fn();
   } finally {
     mode.grad = grad;
     mode.autocast = autocast;
+    mode.float8 = float8;
     mode.tracer = tracer;
     mode.tape = tape;
   }
@@ -82,15 +87,37 @@ export function enableGrad<T>(fn: () => T): T {
  * Runs `fn` in mixed precision, on any device. Matrix products and attention use `dtype`, while
  * softmax, norms, sums, `exp`, `log`, powers and losses use float32. `'float32'` turns autocast
  * off. `fn` must be synchronous.
+ *
+ * `'float8_e4m3'` is `'bfloat16'` with these differences:
+ *
+ * - `linear`, and `matmul` by a matrix, round their operands to float8 where the rows and both
+ *   counts of features are each 256 or more. So do the two products of their backward pass.
+ * - Every 128 terms of a sum share a scale, which is a power of two. In the weight, and in the input
+ *   to the weight's gradient, a square of 128 × 128 does. An infinity makes its block NaN.
+ * - It is faster only on Hopper, where it needs cuBLASLt 12.9. Other devices multiply the same
+ *   rounded numbers in a wider dtype.
+ * - Those products refuse `createGraph`, `jvp` and `setBatchInvariant(true)`.
  */
-export function autocast<T>(dtype: 'float16' | 'bfloat16' | 'float32', fn: () => T): T {
-  if (!['float16', 'bfloat16', 'float32'].includes(dtype)) {
-    throw badArgument('autocast', 'dtype', "'float16', 'bfloat16' or 'float32'", dtype);
+export function autocast<T>(
+  dtype: 'float16' | 'bfloat16' | 'float8_e4m3' | 'float32',
+  fn: () => T,
+): T {
+  if (!['float16', 'bfloat16', FLOAT8, 'float32'].includes(dtype)) {
+    throw badArgument(
+      'autocast',
+      'dtype',
+      `'float16', 'bfloat16', '${FLOAT8}' or 'float32'`,
+      dtype,
+    );
   }
-  return withMode({ autocast: dtype === 'float32' ? undefined : dtype }, () =>
-    callSync('autocast', fn),
-  );
+  const float8 = dtype === FLOAT8;
+  const autocast = float8 ? 'bfloat16' : dtype === 'float32' ? undefined : dtype;
+  return withMode({ autocast, float8 }, () => callSync('autocast', fn));
 }
+
+/** @internal */
+export const autocastName = (): string =>
+  mode.autocast && mode.float8 ? FLOAT8 : (mode.autocast ?? 'off');
 
 /**
  * Makes every op give identical bits on each run, on one device and build, and makes compiled

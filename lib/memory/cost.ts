@@ -14,6 +14,8 @@ function multiplyAddsOf(launch: Launch): number {
       return countOf(launch.a.shape) * launch.b.shape[2];
     case 'FusedMatmul':
       return multiplyAddsOf({ ...launch.product, kernel: 'Matmul' });
+    case 'Float8Matmul':
+      return (countOf(launch.out.shape) * launch.a.codes.shape[1]) / 2;
     case 'QuantizedMatmul':
       return countOf(launch.out.shape) * launch.x.shape[launch.x.shape.length - 1];
     case 'AttentionForward': {

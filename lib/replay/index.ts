@@ -4,7 +4,7 @@ import { badArgument, FlashtraceError } from '../backend/errors';
 import { nextSerial, type Storage } from '../backend/storage';
 import { compilerOf } from '../compile/compile';
 import type { Run } from '../compile/trace/tracer';
-import { exactness, mode, noGrad, untraced } from '../core/mode';
+import { autocastName, exactness, mode, noGrad, untraced } from '../core/mode';
 import { moves } from '../core/tensor';
 
 /** What `capture` gives. */
@@ -23,7 +23,8 @@ export interface Capture<Result> extends Disposable {
 }
 
 /** While this is unchanged, the same ops on the same tensors take the same kernels and memory. */
-const settingsNow = (): string => `${exactness()} ${mode.revision} ${mode.autocast} ${moves.count}`;
+const settingsNow = (): string =>
+  `${exactness()} ${mode.revision} ${autocastName()} ${moves.count}`;
 
 function expectOutside(where: string): void {
   if (!mode.tracer && !mode.tape) return;

@@ -14,6 +14,13 @@ struct Weight {
   int32_t group_size = reader.read<int32_t>();
 };
 
+struct Float8Blocks {
+  Reader& reader;
+  TensorView codes = reader.read<TensorView>();
+  TensorView scales = reader.read<TensorView>();
+  bool has_squares = reader.read<bool>();
+};
+
 struct AdamTensor {
   Reader& reader;
   TensorView weight = reader.read<TensorView>();
@@ -190,6 +197,21 @@ struct QuantizedMatmul {
   Reader& reader;
   Weight weight = reader.read<Weight>();
   TensorView x = reader.read<TensorView>();
+  OptionalTensor bias = reader.read<OptionalTensor>();
+  TensorView out = reader.read<TensorView>();
+};
+
+struct ToFloat8Blocks {
+  Reader& reader;
+  TensorView x = reader.read<TensorView>();
+  std::optional<Float8Blocks> by_row = reader.read<std::optional<Float8Blocks>>();
+  std::optional<Float8Blocks> by_column = reader.read<std::optional<Float8Blocks>>();
+};
+
+struct Float8Matmul {
+  Reader& reader;
+  Float8Blocks a = reader.read<Float8Blocks>();
+  Float8Blocks b = reader.read<Float8Blocks>();
   OptionalTensor bias = reader.read<OptionalTensor>();
   TensorView out = reader.read<TensorView>();
 };

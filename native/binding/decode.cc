@@ -59,6 +59,16 @@ void decode_weight(const args::Weight& given, QuantizedWeight& weight) {
   weight.zeros = static_cast<uint8_t*>(typed(zeros, DType::UInt8, count).data);
 }
 
+Float8Blocks decode_blocks(const args::Float8Blocks& given, int64_t lines, int64_t length) {
+  constexpr int64_t kPadding = Float8Blocks::kPadding;
+  Float8Blocks blocks{nullptr, nullptr, round_up(lines, kPadding), round_up(length, kPadding),
+                      given.has_squares};
+  require(given.codes.has_shape({blocks.lines, blocks.length}), "a code for each padded element");
+  blocks.codes = static_cast<Float8*>(typed(given.codes, DType::Float8, given.codes.count()).data);
+  blocks.scales = floats(given.scales, blocks.count_scales());
+  return blocks;
+}
+
 }  // namespace
 
 void decode(const args::Pointwise& given, Pointwise& kernel) {
@@ -198,6 +208,28 @@ void decode(const args::QuantizedMatmul& given, QuantizedMatmul& kernel) {
   kernel.x = floating(x, kernel.m * kernel.k);
   kernel.bias = typed(bias, x.dtype, kernel.n);
   kernel.out = typed(out, x.dtype, out.count());
+}
+
+void decode(const args::ToFloat8Blocks& given, ToFloat8Blocks& kernel) {
+  require(given.x.rank == 2, "a matrix");
+  const int64_t rows = given.x.sizes[0], columns = given.x.sizes[1];
+  kernel = {floating(given.x, given.x.count()), rows, columns, {}, {}};
+  if (given.by_row) kernel.by_row = decode_blocks(*given.by_row, rows, columns);
+  if (given.by_column) kernel.by_column = decode_blocks(*given.by_column, columns, rows);
+}
+
+void decode(const args::Float8Matmul& given, Float8Matmul& kernel) {
+  const TensorView& out = given.out;
+  require(out.rank >= 1 && out.count() > 0 && given.a.codes.rank == 2 && given.a.codes.count() > 0,
+          "matrices that are not empty");
+  require(out.dtype == DType::BFloat16 || (out.dtype == DType::Float32 && !given.bias),
+          "a result in bfloat16, or in float32 with no bias");
+  kernel.n = out.sizes[out.rank - 1], kernel.m = out.count() / kernel.n;
+  kernel.a = decode_blocks(given.a, kernel.m, given.a.codes.sizes[1]);
+  kernel.b = decode_blocks(given.b, kernel.n, kernel.a.length);
+  require(kernel.a.has_squares != kernel.b.has_squares, "squares in just one operand");
+  kernel.bias = typed(given.bias, out.dtype, kernel.n);
+  kernel.out = dense(out, out.count());
 }
 
 void decode(const args::Softmax& given, Softmax& kernel) {

@@ -12,6 +12,8 @@ namespace {
 template <class Kernel>
 constexpr bool kKnowsFloat8 =
     std::is_same_v<Kernel, Pointwise> || std::is_same_v<Kernel, AttentionForward> ||
+    std::is_same_v<Kernel, CacheAppend> || std::is_same_v<Kernel, Gather> ||
+    std::is_same_v<Kernel, ToFloat8Blocks> || std::is_same_v<Kernel, Float8Matmul> ||
     std::is_base_of_v<QuantizedWeight, Kernel>;
 
 template <class Arguments, class Kernel>

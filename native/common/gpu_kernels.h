@@ -21,6 +21,9 @@ struct Generated {
 struct FusedMatmul : Matmul {
   Activation activation;
   Array before;  // Optional, with GeluTanh: what the activation was given.
+  // For float8 operands, as in Float8Blocks.
+  const float *a_scales = nullptr, *b_scales = nullptr;
+  bool a_has_squares = false;  // Or else `b` has.
 };
 
 // A norm that the products after it may take on, as gpu/skinny.h says. They sum in another order.

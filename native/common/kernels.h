@@ -11,7 +11,7 @@
 #include "common/adam.h"
 #include "common/attention.h"
 #include "common/dtype.h"
-#include "common/float8.h"
+#include "common/float8_blocks.h"
 #include "common/philox.h"
 #include "common/scalar.h"
 
@@ -315,6 +315,8 @@ struct Adam {
   X(GroupedMatmul)        \
   X(Dequantize)           \
   X(QuantizedMatmul)      \
+  X(ToFloat8Blocks)       \
+  X(Float8Matmul)         \
   X(Softmax)              \
   X(Norm)                 \
   X(NormBackward)         \

@@ -9,6 +9,7 @@
 #include "cpu/kernels/attention_weights.h"
 #include "cpu/kernels/cache.h"
 #include "cpu/kernels/cross_entropy.h"
+#include "cpu/kernels/float8_blocks.h"
 #include "cpu/kernels/interpreted.h"
 #include "cpu/kernels/list_keys.h"
 #include "cpu/kernels/lookup.h"

@@ -20,8 +20,9 @@ function(compile_for source virtual)
     if(chip IN_LIST FLASHTRACE_CHIPS)
       string(REPLACE "sm_ptx" "compute_${virtual}" code "sm_${chip}")
       set(arch ${virtual})
-      # These kernels start early on Hopper, and only compute_90 has the instruction that they wait with.
-      if(chip STREQUAL "90" AND source MATCHES "/(tile_lists|rotary|reduce|skinny/ampere|decode/ampere)\\.cu$")
+      # These kernels start early on Hopper, and only compute_90 has the instruction that they wait with,
+      # or those that convert float8.
+      if(chip STREQUAL "90" AND source MATCHES "/(tile_lists|rotary|reduce|float8_blocks|skinny/ampere|decode/ampere(_float8)?)\\.cu$")
         set(arch 90)
       endif()
       list(APPEND codes "-gencode=arch=compute_${arch},code=${code}")

@@ -20,6 +20,9 @@ constexpr int64_t kBatchLimit = 65535;
 constexpr int64_t kInvariantRows = 512;
 // The library's number for its family of wgmma kernels.
 constexpr int32_t kWgmmaFamily = 66;
+// Scales for every 128 terms came with 12.9, so older headers have no names for these.
+constexpr size_t kBlockScalesVersion = 120900;
+constexpr int32_t kScaleModeOfA = 31, kScaleModeOfB = 32, kScalesByLine = 4, kScalesBySquare = 5;
 
 struct Api {
   Library library{{"cuBLASLt", "FLASHTRACE_CUBLASLT", usable_files("libcublasLt"), kLibraryFolders,
@@ -62,6 +65,7 @@ uint32_t alignment_of(const void* data) {
 }
 
 cudaDataType type_of(DType dtype) {
+  if (dtype == DType::Float8) return CUDA_R_8F_E4M3;
   return dtype == DType::Float32 ? CUDA_R_32F : dtype == DType::Float16 ? CUDA_R_16F : CUDA_R_16BF;
 }
 
@@ -112,7 +116,7 @@ void multiply_in_steps(Blas& blas, const Context& context, const FusedMatmul& ke
     rest.bias = {};
     blas.multiply(context, rest);
     apply(context, kernel, ScalarFunction::add, kernel.out, kernel.bias);
-  } else if (kernel.out.dtype != kernel.a.dtype) {
+  } else if (kernel.out.dtype != kernel.a.dtype && !kernel.a_scales) {
     const int64_t bytes = kernel.batch * kernel.m * kernel.n * size_of(kernel.a.dtype);
     rest.out = {context.scratch.take<char>(bytes), kernel.a.dtype};
     blas.multiply(context, rest);
@@ -149,7 +153,7 @@ void multiply_in_parts(Blas& blas, const Context& context, const FusedMatmul& ke
 struct Blas::State {
   const Api api;
   cublasLtHandle_t handle;
-  std::map<std::array<int64_t, 17>, Plan> plans;
+  std::map<std::array<int64_t, 18>, Plan> plans;
 
   State() { api.check(api.Create(&handle)); }
   ~State() { api.Destroy(handle); }
@@ -160,6 +164,21 @@ struct Blas::State {
             kernel.bias.data);
     api.set(api.MatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER,
             kernel.before.data);
+    if (!kernel.a_scales) return;
+    api.set(api.MatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
+            kernel.b_scales);
+    api.set(api.MatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
+            kernel.a_scales);
+  }
+
+  void describe_scales(Plan& plan, const FusedMatmul& kernel) const {
+    if (api.library.find<size_t()>("cublasLtGetVersion")() < kBlockScalesVersion)
+      throw Error("MISSING_LIBRARY", "Products in float8 need cuBLASLt 12.9 or later");
+    for (const int32_t mode : {kScaleModeOfA, kScaleModeOfB}) {
+      const bool has_squares = kernel.a_has_squares == (mode == kScaleModeOfB);
+      api.set(api.MatmulDescSetAttribute, plan.operation, cublasLtMatmulDescAttributes_t(mode),
+              has_squares ? kScalesBySquare : kScalesByLine);
+    }
   }
 
   // With no choice of a kernel yet.
@@ -194,6 +213,7 @@ struct Blas::State {
       api.set(api.MatmulDescSetAttribute, plan.operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD,
               kernel.n);
     }
+    if (kernel.a_scales) describe_scales(plan, kernel);
     point(plan, kernel);
     return plan;
   }
@@ -257,7 +277,7 @@ struct Blas::State {
   Plan& plan_for(const Context& context, const FusedMatmul& kernel, const Operand& a,
                  const Operand& b) {
     const bool invariant = context.batch_invariant;
-    const std::array<int64_t, 17> key{int64_t(kernel.a.dtype),
+    const std::array<int64_t, 18> key{int64_t(kernel.a.dtype),
                                       int64_t(kernel.out.dtype),
                                       kernel.batch,
                                       kernel.m,
@@ -273,6 +293,7 @@ struct Blas::State {
                                       b.batch_stride,
                                       alignment_of(b.data),
                                       alignment_of(kernel.out.data),
+                                      kernel.a_has_squares,
                                       invariant};
     if (const auto found = plans.find(key); found != plans.end()) return found->second;
     if (plans.size() == kPlanLimit) plans.clear();

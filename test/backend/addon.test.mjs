@@ -4,7 +4,7 @@ import * as ft from 'flashtrace';
 import { addonOf } from '../support/addon.mjs';
 import { launchEveryElementwiseStep } from '../support/bodies.mjs';
 import { onEachDevice } from '../support/devices.mjs';
-import { EXAMPLES, examplesOf } from '../support/examples.mjs';
+import { EXAMPLES, examplesOf, IN_FLOAT8 } from '../support/examples.mjs';
 import { seeded } from '../../selftest/random.mjs';
 import { wrongValues } from '../support/wrong-values.mjs';
 
@@ -38,7 +38,7 @@ const FOR_THE_VENDOR = {
 /** The words of a launch of each kernel, as the ops write them. */
 function recordLaunches(device) {
   const addon = addonOf(device);
-  const examples = Object.keys(EXAMPLES).flatMap((name) =>
+  const examples = Object.keys({ ...EXAMPLES, ...IN_FLOAT8 }).flatMap((name) =>
     examplesOf(name, device).map((args) => [name, args]),
   );
   const q = ft.ones([1, 2, 2, 8], { device, dtype: 'float16', requiresGrad: true });

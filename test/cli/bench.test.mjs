@@ -6,7 +6,7 @@ import { fails, MAIN, succeeds } from './support.mjs';
 describe('flashtrace bench', () => {
   it('lists the suites in its help, and exits with 2 on what it does not take', () => {
     assert.match(succeeds(['bench', '--help']), /^Usage: flashtrace bench[^]*suites are dense, /);
-    fails(['bench', 'sparse'], 2, /SUITE must be one of dense.*sparse/);
+    fails(['bench', 'fastest'], 2, /SUITE must be one of dense.*fastest/);
     fails(['bench', '--fast'], 2, /--fast/);
     fails(['bench', '--json', '/nonexistent/times.json'], 2, /--json must be/);
   });

@@ -45,6 +45,25 @@ describe('flashtrace train', () => {
       // Guessing would give ln 24 = 3.2.
       assert.ok(Number(/^Validation loss (.*)$/m.exec(report)[1]) < 0.3, report);
     });
+
+    it('learns it in float8, at a width whose products are rounded', () => {
+      const sizes = [
+        '--layers',
+        '1',
+        '--heads',
+        '4',
+        '--width',
+        '256',
+        '--context',
+        '16',
+        '--batch',
+        '16',
+      ];
+      const run = ['--device', device, '--dtype', 'float8_e4m3', '--steps', '100', '--sample', '9'];
+      const report = succeeds(['train', file(TEXT), ...sizes, ...run]);
+      assert.match(report, /^Device .* in float8_e4m3$/m);
+      assert.ok(Number(/^Validation loss (.*)$/m.exec(report)[1]) < 0.3, report);
+    });
   });
 
   it('trains on its own source by default, and says why it is not on a GPU', () => {

@@ -10,4 +10,17 @@ withMpi('a sharded parameter', () => {
       }
     }
   });
+
+  it('is multiplied in float8 as a whole one is', () => {
+    const norm = (values) => Math.hypot(...values);
+    for (const [whole, ...split] of onRanks(2, 'derivatives.float8Layer')) {
+      for (const results of split) {
+        results.forEach((values, i) => {
+          // In bfloat16 they would be 3% apart.
+          const error = norm(values.map((value, at) => value - whole[i][at])) / norm(whole[i]);
+          assert.ok(error < 2 ** -7, `result ${i} is off by ${error}`);
+        });
+      }
+    }
+  });
 });

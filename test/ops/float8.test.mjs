@@ -174,7 +174,6 @@ describe('float8', () => {
     assertRefused(() => ft.autocast('bfloat16', () => x.matmul(x)));
     assertRefused(() => ft.crossEntropy(x, indices));
     assertRefused(() => ft.where(wide.gt(0), x, 0));
-    assertRefused(() => x.at(indices));
     assertRefused(() => x.clamp(0, 1));
     assertRefused(() => wide.sum(0, { dtype: FLOAT8 }));
     assertRefused(() => ft.compile((given) => given.add(1))(x));
@@ -198,14 +197,45 @@ describe('float8', () => {
       assertRefused(() => ft.attention(q, q, q, { scoreMod }));
   });
 
-  it('has no gradient, and drops none silently', () => {
+  it('is looked up as its values would be', () => {
+    assertSame(x.at(indices), wide.at(indices).to(FLOAT8));
+  });
+
+  it('passes gradients on in float32, through views, joins and lookups', () => {
+    const leaf = ft.ones([2, 2], { requiresGrad: true });
+    const rearranged = (all) => {
+      const [first] = ft.cat([all.transpose(0, 1), all]).split([3, 1]);
+      return first.narrow(1, 1, 1).at(ft.tensor([2, 0, 2], { dtype: 'int32' }));
+    };
+    const gradOutputs = ft.tensor([[1e-9], [1001], [3e9]]);
+    const [actual, expected] = [leaf.to(FLOAT8), leaf].map(
+      (from) => ft.grad(rearranged(from), [leaf], { gradOutputs })[0],
+    );
+    assertSame(actual, expected);
+  });
+
+  it("has a custom function's gradient, as its result and as its argument", () => {
+    const leaf = ft.ones([2], { requiresGrad: true });
+    const [narrow, widen] = [FLOAT8, 'float32'].map((dtype) =>
+      ft.customGradient(
+        (given) => given.to(dtype),
+        (grad) => grad.mul(2 ** -20),
+      ),
+    );
+    assertSame(ft.grad(widen(narrow(leaf)).sum(), [leaf])[0], ft.full([2], 2 ** -40));
+  });
+
+  it('is never a leaf, and drops no gradient silently', () => {
     assertRefused(() => (x.requiresGrad = true));
     assertRefused(() => ft.zeros([2], { dtype: FLOAT8, requiresGrad: true }));
     const leaf = ft.ones([2, 2], { requiresGrad: true });
-    for (const narrow of [() => leaf.to(FLOAT8), () => x.clone().copy_(leaf)]) {
-      assertFails(narrow, 'AUTOGRAD', /no gradient passes through float8_e4m3. Use detach/);
-      assertSame(ft.noGrad(narrow), x);
+    for (const write of [() => x.clone().copy_(leaf), () => leaf.to(FLOAT8).fill_(1)]) {
+      assertFails(write, 'AUTOGRAD', /no gradient passes through a write to float8_e4m3/);
+      assertSame(ft.noGrad(write), x);
     }
+    const codes = ft.ones([1, 8], { requiresGrad: true }).to(FLOAT8);
+    const weight = { codes, scales: ft.ones([1, 1]), groupSize: 8 };
+    assertFails(() => ft.dequantize(weight), 'AUTOGRAD', /codes has requiresGrad/);
   });
 
   it("may be a module's buffer, and none of what it learns", () => {

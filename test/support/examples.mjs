@@ -338,9 +338,42 @@ const ATTENTION = {
 };
 
 /** What the fuzzers start from. They make their own attention calls. */
+const blocksOf = (x, form) => ft.noGrad(() => ft.ops.float8Blocks(x, form)).slice(0, 2);
+
+/** Rounding makes these flat, so their derivative has tests of its own. */
+export const IN_FLOAT8 = {
+  float8Blocks: (m) => [
+    { x: m.float([3, 130]), byRow: 'squares', byColumn: 'lines' },
+    { x: m.float([17, 8]), byColumn: 'squares' },
+  ],
+  float8Product(m) {
+    const lines = blocksOf(m.float([3, 130]), 'lines');
+    const operands = {
+      lines,
+      squares: blocksOf(m.float([16, 130]), 'squares'),
+      m: 3,
+      n: 16,
+      k: 130,
+    };
+    return [
+      { ...operands, dtype: 'bfloat16' },
+      { ...operands, dtype: 'float32', transposed: true },
+    ];
+  },
+  float8Linear(m) {
+    const [x, weight] = [m.float([16, 20]), m.float([16, 20])];
+    const blocks = {
+      xRows: blocksOf(x, 'lines'),
+      xColumns: blocksOf(x.transpose(0, 1), 'squares'),
+      weightRows: blocksOf(weight, 'squares'),
+    };
+    return [{ x, weight, bias: m.float([16]).to('bfloat16'), ...blocks }];
+  },
+};
+
 export const EXAMPLES = { ...DIFFERENTIABLE, ...WITHOUT_DERIVATIVE };
 
-export const ALL_EXAMPLES = { ...EXAMPLES, ...ATTENTION };
+export const ALL_EXAMPLES = { ...EXAMPLES, ...ATTENTION, ...IN_FLOAT8 };
 
 /** Fresh arguments for an op: one object for each of its examples. */
 export function examplesOf(name, device, { dtype = 'float32', layout = 'dense' } = {}) {

@@ -8,6 +8,7 @@
 /** The groups of fields that kernels share, or that they have lists of. */
 export const RECORDS = {
   Weight: { codes: 'tensor', scales: 'tensor', zeros: 'tensor?', groupSize: 'int' },
+  Float8Blocks: { codes: 'tensor', scales: 'tensor', hasSquares: 'flag' },
   AdamTensor: {
     weight: 'tensor',
     grad: 'tensor',
@@ -94,6 +95,8 @@ export const KERNELS = {
   GroupedMatmul: { a: 'tensor', b: 'tensor', bias: 'tensor?', ends: 'tensor', out: 'tensor' },
   Dequantize: { weight: 'Weight', out: 'tensor' },
   QuantizedMatmul: { weight: 'Weight', x: 'tensor', bias: 'tensor?', out: 'tensor' },
+  ToFloat8Blocks: { x: 'tensor', byRow: 'Float8Blocks?', byColumn: 'Float8Blocks?' },
+  Float8Matmul: { a: 'Float8Blocks', b: 'Float8Blocks', bias: 'tensor?', out: 'tensor' },
   Softmax: { x: 'tensor', out: 'tensor', log: 'flag' },
   Norm: {
     x: 'tensor',

@@ -13,12 +13,16 @@ import { Progress } from './progress';
 import { agreedExitCode, joinRanks } from './ranks';
 import { expectSavable, moveGenerator, readSavedRun, sparePath, type SavedRun } from './saved-run';
 import { makeOptimizer, sample, train, validate } from './trainer';
+import { activationDtype, type Precision } from './precision';
 
 /** The GPU if this model's matrix products and attention run on it; else the CPU, and why. */
 function chooseDevice(flags: Flags): { device: ft.Device; why?: string } {
   if (flags.device) return { device: flags.device };
   const { device, obstacle } = deviceThatRuns((gpu) => {
-    const x = ft.zeros([1, 8, 8, 8], { device: gpu, dtype: chooseDtype(flags, gpu) });
+    const x = ft.zeros([1, 8, 8, 8], {
+      device: gpu,
+      dtype: activationDtype(chooseDtype(flags, gpu)),
+    });
     ft.attention(x.matmul(x), x, x);
   });
   if (device !== 'cpu') return { device: backendOf(device) };
@@ -26,7 +30,7 @@ function chooseDevice(flags: Flags): { device: ft.Device; why?: string } {
 }
 
 /** Neither the CPU nor Turing multiplies bfloat16 any faster than float32. */
-function chooseDtype({ dtype }: Flags, device: ft.Device): 'float32' | 'bfloat16' {
+function chooseDtype({ dtype }: Flags, device: ft.Device): Precision {
   const isSlow = device === 'cpu' || ft.deviceInfo(device).architecture === 'sm_75';
   return dtype ?? (isSlow ? 'float32' : 'bfloat16');
 }

@@ -5,6 +5,7 @@ import type { Device } from '../../backend/device';
 import { isPlainObject, KINDS } from '../../core/checks';
 import { MAX_FILE_BYTES } from './corpus';
 import { badFlag, deviceFlag, numberFlag, splitArguments, UsageError } from '../usage';
+import { isPrecision, type Precision } from './precision';
 
 /** The defaults train in well under a minute on two cores. */
 const NUMBERS = {
@@ -43,7 +44,7 @@ export interface Flags {
   readonly given: Partial<Settings>;
   readonly file?: string;
   readonly device?: Device;
-  readonly dtype?: 'float32' | 'bfloat16';
+  readonly dtype?: Precision;
   readonly save?: string;
   readonly saveEvery?: number;
   readonly resume?: string;
@@ -61,7 +62,7 @@ export const USAGE = [
       `  ${`--${name} N`.padEnd(17)}${help}${initial === undefined ? '' : ` (${initial})`}`,
   ),
   '  --device D       cpu, cuda, cuda:N, hip or hip:N (a GPU where one works)',
-  '  --dtype T        float32 or bfloat16 (bfloat16 on a GPU since Ampere)',
+  '  --dtype T        float32, bfloat16 or float8_e4m3 (bfloat16 on a GPU since Ampere)',
   '  --deterministic  the same bits on each run, and after --resume',
   '  --save PATH      write a checkpoint there at the end, and when stopped',
   '  --save-every N   and every N steps',
@@ -93,8 +94,8 @@ export function parseFlags(args: string[]): Flags {
   const { dtype, help } = values;
   if (positionals.length > 1) throw badFlag('train', 'FILE', 'one file', positionals);
   const device = deviceFlag('train', values);
-  if (dtype !== undefined && dtype !== 'float32' && dtype !== 'bfloat16')
-    throw badFlag('train', '--dtype', 'float32 or bfloat16', dtype);
+  if (dtype !== undefined && !isPrecision(dtype))
+    throw badFlag('train', '--dtype', 'float32, bfloat16 or float8_e4m3', dtype);
   if ('save-every' in values && !('save' in values))
     throw new UsageError('--save-every needs --save');
 

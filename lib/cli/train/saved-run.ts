@@ -7,6 +7,7 @@ import { canonical, isDevice } from '../../backend/device';
 import { isPlainObject, KINDS } from '../../core/checks';
 import { accessing, badFile } from '../../io/files';
 import { isSettings, pathFrom, type Flags, type Settings } from './flags';
+import { isPrecision, type Precision } from './precision';
 
 export interface SavedRun {
   readonly command: 'train';
@@ -14,7 +15,7 @@ export interface SavedRun {
   /** The steps taken. The batches come from the generator, so with it this is the data's position. */
   readonly step: number;
   readonly device: ft.Device;
-  readonly dtype: 'float32' | 'bfloat16';
+  readonly dtype: Precision;
   /** A `file` of null is the package's own text. */
   readonly text: {
     readonly file: string | null;
@@ -31,7 +32,7 @@ function isSavedRun(data: unknown): data is SavedRun {
     isSettings(data.settings) &&
     KINDS.size.test(data.step) &&
     isDevice(data.device) &&
-    (data.dtype === 'float32' || data.dtype === 'bfloat16') &&
+    isPrecision(data.dtype) &&
     [file ?? '', sha256, alphabet].every((text) => KINDS.string.test(text))
   );
 }

@@ -1,12 +1,13 @@
 // The training loop of `flashtrace train`, and the example of one.
 import * as ft from '../..';
 import type { Gpt } from './gpt';
+import { activationDtype, type Precision } from './precision';
 
 export interface TrainingConfig {
   readonly batch: number;
   readonly steps: number;
   readonly lr: number;
-  readonly dtype: 'float32' | 'bfloat16';
+  readonly dtype: Precision;
 }
 
 /** A short warm-up, then half a cosine down to a tenth. */
@@ -108,7 +109,7 @@ export async function sample(
   { dtype }: TrainingConfig,
 ): Promise<number[]> {
   const { context } = model.config;
-  const cache = model.eval().makeCache(1, dtype);
+  const cache = model.eval().makeCache(1, activationDtype(dtype));
   const { device } = cache.slots;
   const draw = ft.compile((unseen: ft.Tensor) => {
     const logits = ft.noGrad(() => ft.autocast(dtype, () => model.forward(unseen, cache)));

@@ -4,7 +4,7 @@ import type { View } from '../../backend/view';
 import { describeSharding } from '../../backend/world/mesh';
 import { isPlainObject } from '../../core/checks';
 import { describeLeaf } from '../../core/dispatch/arguments';
-import { mode } from '../../core/mode';
+import { autocastName, mode } from '../../core/mode';
 import { Tensor } from '../../core/tensor';
 import { changed, textOf } from '../graph/text';
 import { MAX_RECORDINGS } from './recordings';
@@ -54,7 +54,7 @@ export function factsOf(args: readonly unknown[], settings: Map<string, unknown>
   }
   layouts
     .set('grad mode', mode.grad ? 'on' : 'off')
-    .set('autocast', mode.autocast ?? 'off')
+    .set('autocast', autocastName())
     .set('setDeterministic', String(mode.deterministic))
     .set('setBatchInvariant', String(mode.batchInvariant));
   for (const [name, value] of settings) layouts.set(name, describe(value));

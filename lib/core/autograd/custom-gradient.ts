@@ -2,7 +2,8 @@
 import { badArgument, FlashtraceError } from '../../backend/errors';
 import { expect, expectTensor, KINDS } from '../checks';
 import { listOf } from '../dispatch/arguments';
-import { isFloating } from '../dtype';
+import { holdsFloats } from '../dtype';
+import { gradientDtype } from '../float8';
 import { expectSyncFunction, expectSyncResult, mode } from '../mode';
 import { tensorsIn } from '../scope';
 import { Tensor } from '../tensor';
@@ -43,7 +44,7 @@ export function recordFunction(
     saved,
     isUsers ? guardedDerivative(derivative) : derivative,
   );
-  outputs.forEach((output, i) => isFloating(output.dtype) && output.setOrigin(node.outputs[i]));
+  outputs.forEach((output, i) => holdsFloats(output.dtype) && output.setOrigin(node.outputs[i]));
 }
 
 // A function of its own, so that the closure cannot hold the real inputs and outputs.
@@ -89,7 +90,7 @@ function ownResult(result: Tensor): Tensor {
 function readGradients(given: unknown, args: readonly unknown[]): Gradient[] {
   const where = `${WHERE}'s backward`;
   const all = listOf(expectSyncResult(where, given));
-  const count = args.findLastIndex((arg) => arg instanceof Tensor && isFloating(arg.dtype)) + 1;
+  const count = args.findLastIndex((arg) => arg instanceof Tensor && holdsFloats(arg.dtype)) + 1;
   if (given === undefined || all.length < count || all.length > args.length) {
     const expected = `a gradient or null for each of the ${args.length} arguments`;
     throw badArgument(where, 'the result', expected, given);
@@ -113,7 +114,10 @@ function usersBackward(
     let next = 0;
     const args = given.map((arg) => (arg === Tensor ? inputs[next++] : arg));
     // Copies, since other gradients may share their memory.
-    const own = outputs.map((output, i) => grads[i]?.clone() ?? output.newFull(output.shape, 0));
+    const own = outputs.map(
+      (output, i) =>
+        grads[i]?.clone() ?? output.newFull(output.shape, 0).to(gradientDtype(output.dtype)),
+    );
     const [grad, result] = isList ? [own, outputs] : [own[0], outputs[0]];
     return readGradients(backward(grad as never, args as never, result as never), args);
   };

@@ -4,6 +4,7 @@ import { BYTES, localShape } from '../../backend/view';
 import { check, expect, expectShape, expectTensor, KINDS, readOptions } from '../checks';
 import { listOf } from '../dispatch/arguments';
 import { currentScope } from '../lifetime';
+import { gradientDtype } from '../float8';
 import { withMode } from '../mode';
 import { temporaries } from '../scope';
 import { sameShape } from '../shape';
@@ -42,7 +43,7 @@ function rootOf(
       throw badArgument(where, 'the gradient', `on ${output.device}`, grad, 'DEVICE_MISMATCH');
   }
   const seed = withMode({ grad: createGraph }, () => {
-    const whole = grad?.to(output.dtype) ?? output.newFull(output.shape, 1);
+    const whole = grad?.to(gradientDtype(output.dtype)) ?? output.newFull(output.shape, 1);
     if (!whole.sharding && !output.sharding) return whole;
     const shard = output.newFull(localShape(output), 0);
     wholeOf(shard, output.sharding).copy_(whole);

@@ -1,7 +1,7 @@
 // A backward pass with `createGraph` is recorded like any other ops. These give the tensors that its
 // derivatives read their place in the history.
 import { FlashtraceError } from '../../backend/errors';
-import { isFloating } from '../dtype';
+import { holdsFloats } from '../dtype';
 import { mode } from '../mode';
 import type { Source, Tensor } from '../tensor';
 import { inputOf, isLeaf, Node, unchanged, type Derivative } from './history';
@@ -22,7 +22,7 @@ export function withHistory(x: Tensor, source: Source): Tensor {
 /** A saved tensor with the history that it had as an `input` or `output` of `node`. An unused index is negative. */
 export function withSavedHistory(saved: Tensor, node: Node, input: number, output: number): Tensor {
   if (input >= 0) return withHistory(saved, node.inputs[input].source);
-  const hasOrigin = output >= 0 && isFloating(saved.dtype);
+  const hasOrigin = output >= 0 && holdsFloats(saved.dtype);
   return hasOrigin ? withHistory(saved, node.outputs[output]) : saved.detach();
 }
 

@@ -1,7 +1,7 @@
 // Which of a call's tensors autograd tracks and saves. It is worked out once for each signature.
 import type { NamedTensor } from '../dispatch/arguments';
 import type { Arguments, Op } from '../dispatch/registry';
-import { isFloating } from '../dtype';
+import { holdsFloats } from '../dtype';
 import type { TensorType } from '../tensor-type';
 
 /** A place is an index into the call's inputs followed by its outputs. */
@@ -23,7 +23,8 @@ export function planHistory(
   inputs: readonly NamedTensor[],
 ): HistoryPlan | undefined {
   const tracked = [...inputs.keys()].filter((place) => inputs[place].tensor.requiresGrad);
-  if (tracked.length === 0 || !outputs.some(({ type }) => isFloating(type.dtype))) return undefined;
+  if (tracked.length === 0 || !outputs.some(({ type }) => holdsFloats(type.dtype)))
+    return undefined;
   const needs = needsOf(tracked.map((place) => inputs[place]));
   const wanted = typeof op.saves === 'function' ? op.saves(needs) : (op.saves ?? []);
   const results = outputs.map((_, index) => ({ name: 'out', index: several ? index : undefined }));

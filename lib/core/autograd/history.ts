@@ -1,5 +1,6 @@
 // The record that autograd walks back through.
 import { FlashtraceError } from '../../backend/errors';
+import { gradientDtype } from '../float8';
 import { localShape, type DType, type Shape } from '../../backend/view';
 import type { Signature } from '../dispatch/signature';
 import { mode } from '../mode';
@@ -29,7 +30,7 @@ export interface Input {
 }
 
 export function inputOf(tensor: Tensor): Input {
-  return { source: tensor.source(), shape: localShape(tensor), dtype: tensor.dtype };
+  return { source: tensor.source(), shape: localShape(tensor), dtype: gradientDtype(tensor.dtype) };
 }
 
 /** Something that the derivative reads, and the version that it had. */

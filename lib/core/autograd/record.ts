@@ -1,7 +1,7 @@
 // Turns an op that has just run into a node of its outputs' history.
 import { FlashtraceError } from '../../backend/errors';
 import type { Signature } from '../dispatch/signature';
-import { isFloating } from '../dtype';
+import { holdsFloats } from '../dtype';
 import { mode } from '../mode';
 import { keep } from '../scope';
 import { placeholderOf, Tensor } from '../tensor';
@@ -56,7 +56,7 @@ export function recordHistory(
   if (op.custom) node.derivative = guardedDerivative(derivative);
   else node.signature = signature;
   for (let i = 0; i < outputs.length; i++)
-    if (isFloating(outputs[i].dtype)) outputs[i].setOrigin(node.outputs[i]);
+    if (holdsFloats(outputs[i].dtype)) outputs[i].setOrigin(node.outputs[i]);
 }
 
 // A function of its own, so that the closure cannot hold the op's real inputs and outputs.

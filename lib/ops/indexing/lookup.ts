@@ -49,6 +49,7 @@ function gatheredShape(table: Shape, indices: readonly Tensor[]): Shape {
 export const gather = register({
   name: 'gather',
   schema: { table: 'tensor', indices: 'tensors' },
+  takesFloat8: ['table'],
   prepare: ({ table, indices }) => ({ table: dense(table), indices: denseIndices(indices) }),
   meta: ({ table, indices }) => ({
     shape: gatheredShape(table.shape, indices),

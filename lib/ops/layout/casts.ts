@@ -4,7 +4,6 @@ import { FLOAT8, type DType } from '../../backend/view';
 import { expectDtype, expectFloating } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
 import { holdsFloats, isInteger, RANGES } from '../../core/dtype';
-import { refuseGradient } from '../../core/float8';
 import { mode } from '../../core/mode';
 import { temporaries } from '../../core/scope';
 import type { Tensor } from '../../core/tensor';
@@ -16,10 +15,7 @@ export const cast = register({
   name: 'cast',
   schema: { x: 'tensor', dtype: 'dtype' },
   takesFloat8: ['x', 'dtype'],
-  meta({ x, dtype }) {
-    if (dtype === FLOAT8) refuseGradient('to', 'the tensor', x);
-    return { shape: x.shape, dtype };
-  },
+  meta: ({ x, dtype }) => ({ shape: x.shape, dtype }),
   sharding: elementwise,
   launches: ({ x }, out) => copy(out, x),
   backward: (grad) => ({ x: grad }),

@@ -197,7 +197,9 @@ const split = register({
   sharding: alongDim,
   backward: (grads, { out, dim }) => ({
     x: cat(
-      grads.map((grad, i) => grad ?? out[i].newFull([], 0).expand(out[i].shape)),
+      grads.map(
+        (grad, i) => grad ?? (grads.find(Boolean) ?? out[i]).newFull([], 0).expand(out[i].shape),
+      ),
       dim,
     ),
   }),

@@ -93,8 +93,10 @@ function inPlace(fn: Update): (x: Tensor, y: Operand) => Tensor {
   return (x, y) => {
     expectTensor(name, 'the target', x);
     expect(name, 'y', y, KINDS.operand);
-    if (fn === 'copy' && x.dtype === FLOAT8 && y instanceof Tensor)
-      refuseGradient(name, 'source', y);
+    if (fn === 'copy' && x.dtype === FLOAT8) {
+      refuseGradient(name, 'the target', x, `a write to ${FLOAT8}`);
+      if (y instanceof Tensor) refuseGradient(name, 'source', y, `a write to ${FLOAT8}`);
+    }
     if (!isFloating(x.dtype) || !isTracked(name, x, y))
       return (withMode({ grad: false }, () => op({ x, y })), x);
     validate({ x, y });

@@ -10,6 +10,7 @@ import { broadcasting, numbered } from '../sharding/labels';
 import { byDims } from '../sharding/rules';
 import { laidOutLike } from '../shared/operands';
 import { lowered } from '../shared/precision';
+import { float8Linear, multipliesInFloat8 } from './float8-linear';
 
 /** The kernel's [batch, rows, columns], from a stack of matrices. */
 function asBatch({ shape }: Layout): Shape {
@@ -120,7 +121,7 @@ const linearOp = register({
     if (bias) expectDtype('linear', 'bias', bias, weight.dtype, 'weight');
     return { shape: x.shape.with(-1, outFeatures), dtype: x.dtype };
   },
-  sharding: byDims(({ x }) => {
+  sharding: byDims(({ x, weight }) => {
     const rows = numbered(x.shape.slice(0, -1));
     return {
       args: { x: [...rows, 'in'], weight: ['out', 'in'], bias: ['out'] },
@@ -130,7 +131,8 @@ const linearOp = register({
       // Of the terms that the ranks add up, only the first has the bias.
       run({ call, args: { bias }, splitOf }) {
         const terms = splitOf('in');
-        return call({ bias: terms ? bias?.mul(terms.index === 0 ? 1 : 0) : bias });
+        const own = terms ? bias?.mul(terms.index === 0 ? 1 : 0) : bias;
+        return call({ bias: own }, multipliesInFloat8(x, weight, 1) ? float8Linear : undefined);
       },
     };
   }),
@@ -160,7 +162,9 @@ const linearOp = register({
 
 /** `x` times the transpose of `weight`, which is `[outFeatures, inFeatures]`, plus `bias`. */
 export function linear(x: Tensor, weight: Tensor, bias?: Tensor | null): Tensor {
-  return linearOp({ x, weight, bias: bias ?? undefined });
+  const args = { x, weight, bias: bias ?? undefined };
+  const isLocal = !x?.sharding && !weight?.sharding && !bias?.sharding;
+  return isLocal && multipliesInFloat8(x, weight, 1) ? float8Linear(args) : linearOp(args);
 }
 
 declare module '../../core/tensor' {
@@ -179,6 +183,7 @@ defineMethods({
           .matmul(y)
           .squeeze(y.ndim === 1 ? -1 : -2);
       if (y.ndim === 1) return this.matmul(y.unsqueeze(1)).squeeze(-1);
+      if (multipliesInFloat8(this, y, 0)) return linear(this, y.transpose(0, 1));
       if (y.ndim > 2 || this.ndim === 2 || this.sharding?.slice(1, -1).some(Boolean))
         return matmul({ x: this, y });
       // One tall product beats a batch of short ones, and its gradient needs no sum.

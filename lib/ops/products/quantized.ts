@@ -13,6 +13,7 @@ import {
 } from '../../core/checks';
 import { register } from '../../core/dispatch/dispatch';
 import type { ArgumentsOf } from '../../core/dispatch/registry';
+import { refuseGradient } from '../../core/float8';
 import { Tensor } from '../../core/tensor';
 import { ones } from '../creation';
 import { dense } from '../layout/copies';
@@ -64,6 +65,7 @@ function shapeOf(where: string, { codes, scales, zeros, groupSize }: Weight): [n
       codes,
       'DTYPE_MISMATCH',
     );
+  refuseGradient(where, 'codes', codes, "a weight's codes");
   const [rows, columns] = [codes.shape[0], codes.shape[1] * (zeros ? 8 : 1)];
   const fits = codes.ndim === 2 && GROUP_SIZE.test(columns);
   expectLayout(where, 'codes', codes, fits, 'a matrix for a multiple of 8 inFeatures');

@@ -20,8 +20,8 @@ type Result = Tensor | Tensor[];
 
 /** What `run` is told. */
 export interface Shards<Args> {
-  /** The op itself, on the shards, with any arguments replaced. */
-  readonly call: (changes?: Partial<Args>) => Result;
+  /** The op itself, or its `standIn`, on the shards, with any arguments replaced. */
+  readonly call: (changes?: Partial<Args>, standIn?: (args: Args) => Result) => Result;
   readonly args: Args;
   readonly splitOf: (label: Label | undefined) => Split | undefined;
 }
@@ -97,8 +97,9 @@ export function byDims<Args>(describe: (args: Args) => Dims<Args>): ShardingRule
     const local = mapTensors(args, ({ tensor }, place) =>
       shardAs(tensor, operands[place].labels.map(splitOf), varying, mesh, gatherer),
     );
-    const call = (changes?: Partial<Args>): Result => {
-      const result = ops[op.name]({ ...local, ...changes });
+    const call: Shards<Args>['call'] = (changes, standIn) => {
+      const own = { ...local, ...changes };
+      const result = standIn ? standIn(own as Args) : ops[op.name](own);
       const node = listOf(result)[0]?.origin?.node;
       if (node) for (const gathering of gatherings) regatherFor(node, gathering);
       return result;
