@@ -58,7 +58,14 @@ function paged({ batch, keys, pageSize }, tensors) {
   return { caches, blockTable: order.view([batch, -1]) };
 }
 
-/** `setting` is 'auto', 'portable' or 'deterministic'. Gives `times`, and for float8 `errors` too. */
+/** It also rounds `x` in place, for the check. */
+function inFloat8(x) {
+  const codes = x.to('float8_e4m3');
+  x.copy_(codes);
+  return codes;
+}
+
+/** `setting` is 'auto', 'portable', 'deterministic' or, for a cache, 'float8'. Gives `times`, and for float8 `errors` too. */
 export function measure(w, setting, device) {
   ft.setAttentionPath(setting === 'portable' ? 'portable' : 'auto');
   if (w.suite === 'documents') return { times: measureDocuments(w, device) };
@@ -77,7 +84,8 @@ export function measure(w, setting, device) {
       const cacheSeqlens = w.withLengths
         ? ft.full([w.batch], w.keys, { dtype: 'int32', device })
         : undefined;
-      const { caches, blockTable } = w.pageSize ? paged(w, [k, v]) : { caches: [k, v] };
+      const stored = setting === 'float8' ? [k, v].map(inFloat8) : [k, v];
+      const { caches, blockTable } = w.pageSize ? paged(w, stored) : { caches: stored };
       const decode = () => ft.flashAttnWithKvcache(q, ...caches, { cacheSeqlens, blockTable });
       ft.scope(() => check(w, [q, k, v, dOut], [decode()]));
       return { times: { forward: medianMilliseconds(decode, device) } };

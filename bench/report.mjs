@@ -5,6 +5,7 @@ const OURS = {
   portable: 'portable',
   deterministic: 'deterministic',
   dense: 'dense',
+  float8: 'float8 cache',
 };
 const PEERS = { cudnn: 'cuDNN', fa2: 'FA2', efficient: 'memory-efficient', flex: 'FlexAttention' };
 export const TITLES = { ...OURS, ...PEERS };

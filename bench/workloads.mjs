@@ -40,6 +40,7 @@ const decode = (batch, keys, withLengths) => ({
   kvHeads: 8,
   dim: 128,
   decode: true,
+  ours: ['auto', 'float8'],
   peers: ['cudnn', 'fa2'],
 });
 

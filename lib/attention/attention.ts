@@ -100,7 +100,7 @@ export interface AttentionOptions {
   blockMask?: BlockMask;
   /** The same bits on each run, gradients included. */
   deterministic?: boolean;
-  /** For float8 inputs, whose result is bfloat16. */
+  /** For float8 inputs, or a float8 cache. */
   descale?: Descale;
   /** How to split q, k, v and the result: over their own mesh if they are sharded, else over the global one. */
   partitionSpec?: PartitionSpec;
@@ -158,7 +158,7 @@ export function attentionWithLse(
   const given = readOptions('attention', options, OPTIONS);
   const { segmentIds, cuSeqlens, scoreMod, maskMod, blockMask, descale, partitionSpec, ...rest } =
     given;
-  if (q instanceof Tensor) expectSuitedOptions(q, given);
+  if (q instanceof Tensor && k instanceof Tensor) expectSuitedOptions(q, k, given);
   if (given.keyIndices) return attendToChosen({ q, k, v }, given);
   if (partitionSpec) {
     return temporaries(() => {

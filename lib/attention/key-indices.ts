@@ -37,7 +37,8 @@ function readProblem(tensors: Record<'q' | 'k' | 'v', Tensor>, options: object):
   const [q, k, v] = (['q', 'k', 'v'] as const).map((name) =>
     lowered(expectTensor('attention', name, tensors[name])),
   );
-  refuseFloat8('attention with keyIndices', 'q', q);
+  for (const [name, x] of Object.entries({ q, k }))
+    refuseFloat8('attention with keyIndices', name, x);
   expectProblem({ ...given, q, k, v });
   const ordered = (x: Tensor): Tensor => (given.layout === 'bhsd' ? x.transpose(1, 2) : x);
   const problem = { ...given, q: ordered(q), k: ordered(k), v: ordered(v) };

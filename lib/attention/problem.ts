@@ -17,7 +17,7 @@ import { broadcastsTo, sameShape } from '../core/shape';
 import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/layout/copies';
 import { DROPOUT_P } from '../ops/random/dropout';
-import { expectSuitedOptions, prepareFloat8, type DESCALE_SCHEMA } from './float8';
+import { expectDescales, expectSuitedOptions, readsFloat8, type DESCALE_SCHEMA } from './float8';
 import {
   AXIS_NAMES,
   inKernelOrder,
@@ -147,13 +147,19 @@ function expectAgreement(where: string, tensors: Qkv, layout: AttentionLayout): 
     );
   }
   if (q.dtype !== FLOAT8) expectFloating(where, 'q', q);
-  expectDtype(where, 'k', k, q.dtype, 'q');
-  expectDtype(where, 'v', v, q.dtype, 'q');
+  if (k.dtype !== FLOAT8) expectDtype(where, 'k', k, q.dtype, 'q');
+  expectDtype(where, 'v', v, k.dtype, k.dtype === q.dtype ? 'q' : 'k');
 }
 
-/** For the front ends, none of which takes float8. */
-export function expectQkv(where: string, tensors: Qkv, layout: AttentionLayout): void {
+/** For the front ends. Only one that `hasCache` takes float8, for k and v. */
+export function expectQkv(
+  where: string,
+  tensors: Qkv,
+  layout: AttentionLayout,
+  hasCache = false,
+): void {
   refuseFloat8(where, 'q', tensors.q);
+  if (!hasCache) refuseFloat8(where, 'k', tensors.k);
   expectAgreement(where, tensors, layout);
 }
 
@@ -267,11 +273,12 @@ function expectOptions(problem: Problem, { batch, sequences, heads, queries, key
 /** Checks all that the host can see, without launching anything, and gives the path that will run. */
 export function expectProblem(problem: Problem): AttentionPath {
   expectAgreement('attention', problem, problem.layout ?? 'bshd');
-  expectSuitedOptions(problem.q, problem);
+  expectSuitedOptions(problem.q, problem.k, problem);
   expectPacking(problem);
   const sizes = sizesOf(problem);
   expectPages(problem, sizes);
   expectOptions(problem, sizes);
+  expectDescales(problem, sizes.sequences, keySizes(problem.k, problem)[2]);
   return problem.path ?? pathFor(problem.q.device);
 }
 
@@ -286,10 +293,15 @@ export function lengthsInPages({ blockTable, cuSeqlensKv, kvLengths }: Problem):
 export function prepareProblem(problem: Problem): Partial<Problem> {
   const path = expectProblem(problem);
   if (widestDim(problem) > MAX_FUSED_DIM) {
-    const expected = `at most ${MAX_FUSED_DIM} in ${FLOAT8} and in the raw ops`;
+    const expected = `at most ${MAX_FUSED_DIM} in the raw ops`;
     throw badArgument('attention', 'the head dim', expected, widestDim(problem), 'SHAPE_MISMATCH');
   }
-  if (problem.q.dtype === FLOAT8) return { path, ...prepareFloat8(problem, path) };
+  if (problem.k.dtype === FLOAT8 && !readsFloat8(problem, path)) {
+    throw new FlashtraceError(
+      'NOT_SUPPORTED',
+      `attentionForward: no kernel on the path '${path}' reads ${FLOAT8} with these arguments. attention() converts them`,
+    );
+  }
   const prepared: { -readonly [Name in keyof Problem]?: Problem[Name] } = { path };
   const { alibiSlopes, sinks } = problem;
   const sizes = sizesOf(problem);
@@ -301,6 +313,9 @@ export function prepareProblem(problem: Problem): Partial<Problem> {
     'kvLengths',
     'kvStarts',
     'blockTable',
+    'descaleQ',
+    'descaleK',
+    'descaleV',
   ] as const) {
     if (problem[name]) prepared[name] = dense(problem[name]);
   }

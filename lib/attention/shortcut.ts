@@ -2,7 +2,7 @@
 // call that is just like one which passed them goes straight to the launch that that one made.
 import { PreparedLaunch } from '../backend/launch';
 import { Storage } from '../backend/storage';
-import { BYTES, viewOf, type View } from '../backend/view';
+import { BYTES, FLOAT8, viewOf, type View } from '../backend/view';
 import { isPlainObject, KINDS } from '../core/checks';
 import { mode } from '../core/mode';
 import { recording } from '../core/dispatch/recorder';
@@ -21,6 +21,7 @@ function isPlain(x: unknown): x is Tensor {
     x instanceof Tensor &&
     !x.disposed &&
     !x.sharding &&
+    x.dtype !== FLOAT8 &&
     !x.storage.fake &&
     !x.storage.pendingOps &&
     x.dtype === (mode.autocast ?? x.dtype) &&

@@ -76,6 +76,7 @@ void decode_problem(const args::Attention& given, AttentionProblem& p, bool forw
               (is_floating(q.dtype) || q.dtype == DType::Float8),
           "floating q, k and v of rank 4");
   p.dtype = q.dtype;
+  p.has_float8_cache = k.dtype == DType::Float8 && size_of(q.dtype) == 2;
   p.batch = bounded(q.sizes[0], 0, INT32_MAX);
   p.queries = bounded(q.sizes[1], 0, kMaxSequence);
   p.heads = bounded(q.sizes[2], 1, INT32_MAX);
@@ -84,8 +85,8 @@ void decode_problem(const args::Attention& given, AttentionProblem& p, bool forw
   p.head_dim = bounded(q.sizes[3], 1, kMaxHeadDim);
   p.value_dim = bounded(v.sizes[3], 1, kMaxHeadDim);
   p.q = head_tensor(q, p.dtype, {p.batch, p.queries, p.heads, p.head_dim});
-  p.k = head_tensor(k, p.dtype, {k.sizes[0], k.sizes[1], p.kv_heads, p.head_dim});
-  p.v = head_tensor(v, p.dtype, {k.sizes[0], k.sizes[1], p.kv_heads, p.value_dim});
+  p.k = head_tensor(k, p.key_dtype(), {k.sizes[0], k.sizes[1], p.kv_heads, p.head_dim});
+  p.v = head_tensor(v, p.key_dtype(), {k.sizes[0], k.sizes[1], p.kv_heads, p.value_dim});
   p.out =
       head_tensor(given.out, p.out_dtype(), {p.batch, p.queries, p.heads, p.value_dim}, forward);
   p.lse = floats(given.lse, row_count(p));
@@ -93,7 +94,8 @@ void decode_problem(const args::Attention& given, AttentionProblem& p, bool forw
   const TensorView& table = given.block_table;
   decode_sequences(given.sequences, p, bool(table));
   p.keys = decode_pages(table, k, table ? p.sequences : p.batch, p.pages);
-  require(forward || !p.pages.table, "pages only in the forward pass");
+  require(forward || (!p.pages.table && p.key_dtype() != DType::Float8),
+          "pages and float8 only in the forward pass");
   decode_options(given, p);
 }
 
@@ -102,11 +104,20 @@ void decode_problem(const args::Attention& given, AttentionProblem& p, bool forw
 void decode(const args::AttentionForward& given, AttentionForward& p) {
   decode_problem(given.problem, p, true);
   if (given.mods) decode_mods(*given.mods, p, false);
-  if (p.dtype != DType::Float8) return;
-  const int64_t factors = int64_t(p.batch) * p.kv_heads;
+  if (p.key_dtype() != DType::Float8) return;
+  const int64_t factors = int64_t(p.sequences) * p.kv_heads;
   p.descale = {floats(given.descale_q, factors), floats(given.descale_k, factors),
                floats(given.descale_v, factors)};
-  require(p.is_plain() && !p.mods, "float8 with no option but the band");
+  require(!p.mods, "float8 with no mods");
+  if (p.has_float8_cache) {
+    require(p.path == AttentionPath::Sm90 || p.path == AttentionPath::PortableSm80 ||
+                p.path == AttentionPath::PortableSm86,
+            "a path that decodes a float8 cache");
+  } else {
+    require(
+        !p.has_score_terms() && !p.query_segments && !p.sinks && !p.pages.table && !p.dropout.state,
+        "float8 with no option but the band and ragged sequences");
+  }
 }
 
 void decode(const args::AttentionBackward& given, AttentionBackward& p) {
@@ -162,7 +173,8 @@ void decode(const args::ListKeys& given, ListKeys& p) {
 
 void decode(const args::CacheAppend& given, CacheAppend& p) {
   const TensorView &fresh = given.fresh, &cache = given.cache;
-  require(fresh.rank == 4 && cache.rank == 4 && is_floating(fresh.dtype),
+  require(fresh.rank == 4 && cache.rank == 4 &&
+              (is_floating(fresh.dtype) || fresh.dtype == DType::Float8),
           "floating tensors of rank 4");
   p.dtype = fresh.dtype;
   p.batch = bounded(fresh.sizes[0], 0, INT32_MAX);

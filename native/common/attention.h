@@ -64,8 +64,8 @@ struct AttentionDropout {
   int32_t first_sequence, first_head;  // Of a shard, in the whole.
 };
 
-// What the elements of Float8 q, k and v stand to be multiplied by. Each is [batch, kv_heads] and
-// dense, or null for 1, and may hold any finite numbers.
+// What the elements of Float8 q, k and v stand to be multiplied by. Each is [sequences, kv_heads]
+// and dense, or null for 1, and may hold any finite numbers.
 struct Descale {
   const float *q, *k, *v;
 };
@@ -79,7 +79,7 @@ struct Mods;  // In common/mods.h.
 // Rows outside a sequence's lengths may hold NaN, and must not reach its results.
 struct AttentionProblem {
   // Of every HeadTensor; but Float8 is that of q, k and v, and `out` is then BFloat16. A Float8
-  // problem is an AttentionForward that `is_plain`, with no mods.
+  // problem is an AttentionForward with no option but the band, or on Hopper ragged sequences.
   DType dtype;
   AttentionPath path;
   int32_t batch, queries,
@@ -107,8 +107,12 @@ struct AttentionProblem {
   Pages pages;  // Forward only. Where queries are packed, never with segments or a bias.
   // In host memory. Never with softcap, slopes or a bias.
   const Mods* mods;
-  Descale descale;  // Only with Float8.
+  Descale descale;  // Only for what is Float8.
+  // Whether k and v are Float8 under 16-bit queries. Only NVIDIA's decoding kernels since Ampere
+  // take that, with no mods.
+  bool has_float8_cache;
 
+  FT_INLINE DType key_dtype() const { return has_float8_cache ? DType::Float8 : dtype; }
   FT_INLINE DType out_dtype() const { return dtype == DType::Float8 ? DType::BFloat16 : dtype; }
 
   FT_INLINE int32_t group_size() const { return heads / kv_heads; }
@@ -155,6 +159,17 @@ struct AttentionProblem {
     columns =
         columns.part(key_starts ? key_starts[index] : 0, key_lengths ? key_lengths[index] : keys);
     return sequence_over(index, rows, columns);
+  }
+
+  // The last sequence whose `start` is at most `place`, or else the first.
+  template <class Start>
+  FT_INLINE Sequence last_sequence_by(int32_t place, Start start) const {
+    int32_t found = 0;
+    for (int32_t end = sequences; end - found > 1;) {
+      const int32_t middle = found + (end - found) / 2;
+      (start(sequence(middle)) <= place ? found : end) = middle;
+    }
+    return sequence(found);
   }
 };
 

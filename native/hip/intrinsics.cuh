@@ -69,6 +69,12 @@ FT_DEVICE T shuffle_xor(T value, int lanes) {
   return __shfl_xor(value, lanes);
 }
 
+FT_DEVICE uint64_t shuffle(uint64_t value, int lane) {
+  const int apart = lane ^ threadIdx.x % kWarpSize;
+  return uint64_t(shuffle_xor(uint32_t(value >> 32), apart)) << 32 |
+         shuffle_xor(uint32_t(value), apart);
+}
+
 // No kernel starts early here.
 FT_DEVICE void prefetch(const void*) {}
 FT_DEVICE void admit_next_kernel() {}

@@ -4,7 +4,7 @@ import * as ft from 'flashtrace';
 import { onEachDevice, onGpu } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { FLOAT8, PRECISIONS, referenceRows } from '../support/float8.mjs';
-import { assertSame, spacing } from '../support/numbers.mjs';
+import { assertSame, relativeError, spacing } from '../support/numbers.mjs';
 import { inChild } from '../support/process.mjs';
 import { LAYOUTS, sampler } from '../support/tensors.mjs';
 
@@ -25,8 +25,10 @@ function problemOn(device, description = {}, seed = 1) {
   };
 }
 
-function verify([q, k, v], options) {
-  const { out, lse } = ft.attentionWithLse(q, k, v, options);
+const rowOf = (descale, b) =>
+  Object.fromEntries(Object.entries(descale).map(([name, x]) => [name, x.narrow(0, b, 1)]));
+
+function verify([q, k, v], options, { out, lse } = ft.attentionWithLse(q, k, v, options)) {
   const [[batch, queries, heads], dims] = [q.shape, v.shape[3]];
   assert.deepEqual([out.dtype, out.shape], ['bfloat16', [batch, queries, heads, dims]]);
   assert.deepEqual([lse.dtype, lse.shape], ['float32', [batch, heads, queries]]);
@@ -176,6 +178,55 @@ onEachDevice('attention on float8', (device) => {
     }
   });
 
+  for (const [dim, lengths, keyLengths = lengths] of [
+    [64, [130, 1, 0, 257, 128, 5]],
+    [128, [3, 200, 7, 1], [300, 129, 0, 900]],
+    [256, [129, 40], [131, 260]],
+    [40, [1, 1], [3000, 2500]],
+  ]) {
+    it(`takes packed sequences of ${lengths} on ${keyLengths} keys, at head dim ${dim}`, () => {
+      const offsets = (sizes) => sizes.reduce((all, size) => [...all, all.at(-1) + size], [2]);
+      const [ofQ, ofKv] = [lengths, keyLengths].map(offsets);
+      const heads = { heads: 4, kvHeads: 2, dim };
+      const sizes = { batch: 1, queries: ofQ.at(-1) + 3, keys: ofKv.at(-1) + 3 };
+      const { descale } = problemOn(device, { ...heads, batch: lengths.length });
+      const [q, k, v] = problemOn(device, { ...heads, ...sizes }).inputs.map((x) => x.at(0));
+      for (const x of [q, k, v]) for (const row of [0, 1, -3, -1]) x.at(row).fill_(NaN);
+      const [cuQ, cuKv] = [ofQ, ofKv].map((all) => ft.tensor(all, { dtype: 'int32', device }));
+      const packing = { layout: 'thd', cuSeqlens: { q: cuQ, kv: cuKv }, descale };
+      for (const options of [{ causal: true }, { window: [140, 3] }]) {
+        const { out, lse } = ft.attentionWithLse(q, k, v, { ...options, ...packing });
+        lengths.forEach((length, i) => {
+          const own = (x, starts) => x.narrow(0, starts[i], starts[i + 1] - starts[i]).unsqueeze(0);
+          const results = { out: own(out, ofQ), lse: lse.narrow(1, ofQ[i], length).unsqueeze(0) };
+          const inputs = [own(q, ofQ), own(k, ofKv), own(v, ofKv)];
+          verify(inputs, { ...options, descale: rowOf(descale, i) }, results);
+        });
+        for (const row of [0, 1, -3, -1]) assert.equal(out.at(row).abs().max().item(), 0);
+      }
+    });
+  }
+
+  it('takes lengths, past which the keys and values may be NaN', () => {
+    const lengths = [150, 0, 128, 7];
+    const { inputs, descale } = problemOn(device, { batch: 4 });
+    const [q, k, v] = inputs;
+    for (const x of [k, v])
+      lengths.forEach((n, b) =>
+        x
+          .at(b)
+          .narrow(0, n, 150 - n)
+          .fill_(NaN),
+      );
+    const kvLengths = ft.tensor(lengths, { dtype: 'int32', device });
+    const { out, lse } = ft.attentionWithLse(q, k, v, { causal: true, kvLengths, descale });
+    lengths.forEach((length, b) => {
+      const own = (x) => x.narrow(0, b, 1);
+      const parts = [own(q), own(k).narrow(1, 0, length), own(v).narrow(1, 0, length)];
+      verify(parts, { causal: true, descale: rowOf(descale, b) }, { out: own(out), lse: own(lse) });
+    });
+  });
+
   it('repeats its bits, under autocast too', () => {
     const sample = sampler(device);
     const inputs = [0, 1, 2].map(() => sample([2, 40, 2, 32], { dtype: FLOAT8 }));
@@ -212,6 +263,59 @@ onEachDevice('attention on float8', (device) => {
   }
 });
 
+onEachDevice('attention on float8, by way of a wider dtype', (device) => {
+  const meaningOf = (x, factors) => {
+    const [batch, length, , dim] = x.shape;
+    const groups = x.to('float32').view([batch, length, factors.shape[1], -1]);
+    return groups.mul(factors.view([batch, 1, -1, 1])).view([batch, length, -1, dim]);
+  };
+  const assertNear = (actual, expected) => {
+    const error = relativeError(actual, expected);
+    assert.ok(error < 2 ** -7, `off by ${error} of the norm`);
+  };
+
+  it('has the gradients of attention on the rounded inputs, eager and compiled', () => {
+    const { inputs, descale } = problemOn(device, { heads: 4, kvHeads: 2, keys: 70 });
+    const factors = Object.values(descale);
+    const leaves = inputs.map((x, i) => meaningOf(x, factors[i]));
+    for (const leaf of leaves) leaf.requiresGrad = true;
+    // Gradients this small would all be 0 in float8.
+    const gradOutputs = sampler(device, 2)(leaves[0].shape, { dtype: 'bfloat16' }).mul(2 ** -20);
+    const passes = (out) => [out, ...ft.grad(out, leaves, { gradOutputs })];
+    const options = { causal: true, window: [50, 0] };
+    const expected = passes(ft.attention(...leaves, options));
+    const narrowed = () => leaves.map((x, i) => meaningOf(x, factors[i].pow(-1)).to(FLOAT8));
+    const cuSeqlens = ft.tensor([0, 70, 140], { dtype: 'int32', device });
+    const packing = { layout: 'thd', cuSeqlens: { q: cuSeqlens, kv: cuSeqlens } };
+    const whole = () => passes(ft.attention(...narrowed(), { ...options, descale }));
+    const packed = () => {
+      const tokens = narrowed().map((x) => x.flatten(0, 1));
+      const out = ft.attention(...tokens, { ...options, ...packing, descale });
+      return passes(out.view(gradOutputs.shape));
+    };
+    for (const run of [whole, packed, ft.compile(whole, { fullgraph: true })])
+      run().forEach((result, i) => assertNear(result, expected[i]));
+  });
+
+  it('serves every path, pages, and head dims above 256', () => {
+    const blockTable = ft.tensor([[0], [1]], { dtype: 'int32', device });
+    const paths = ft.attentionPaths(device).filter((path) => path.startsWith('portable'));
+    for (const [path, dim, options] of [
+      ['auto', 264],
+      ['auto', 32, { blockTable }],
+      ...paths.map((own) => [own, 32]),
+    ]) {
+      ft.setAttentionPath(path);
+      const { inputs, descale } = problemOn(device, { dim, queries: 9 });
+      const out = ft.attention(...inputs, { ...options, descale });
+      assert.equal(out.dtype, 'bfloat16');
+      assertNear(out, ft.attention(...inputs.map((x, i) => meaningOf(x, descale['qkv'[i]]))));
+    }
+  });
+
+  afterEach(() => ft.setAttentionPath('auto'));
+});
+
 onEachDevice('attention on float8 refuses', (device) => {
   const zeros = (shape, options) => ft.zeros(shape, { device, ...options });
   const input = (dtype = FLOAT8) => zeros([2, 3, 4, 16], { dtype });
@@ -226,19 +330,16 @@ onEachDevice('attention on float8 refuses', (device) => {
       bias: zeros([3, 3]),
       sinks: zeros([4]),
       segmentIds: { q: ints(2, 3), kv: ints(2, 3) },
-      cuSeqlens: { q: ints(3), kv: ints(3) },
-      kvLengths: ints(2),
       dropout: 0.1,
       scoreMod: (score) => score,
       maskMod,
       blockMask: ft.createBlockMask(maskMod, { qLen: 3, kvLen: 3 }),
-      deterministic: true,
       partitionSpec: [null, null, null, null],
     };
     for (const [name, value] of Object.entries(options))
       assertFails(attend({ [name]: value }), 'NOT_SUPPORTED', RegExp(`: ${name} does not go with`));
     const [q, k, v] = [input(), input(), input()];
-    const raw = { returnSDmask: true, kvStarts: ints(2), blockTable: ints(2, 1), dropout: 0.1 };
+    const raw = { returnSDmask: true, dropout: 0.1 };
     for (const [name, value] of Object.entries(raw)) {
       const call = () => ft.ops.attentionForward({ q, k, v, [name]: value });
       assertFails(call, 'NOT_SUPPORTED', RegExp(`: ${name} does not go with`));
@@ -248,7 +349,7 @@ onEachDevice('attention on float8 refuses', (device) => {
   it('inputs of mixed dtypes, and descales for others', () => {
     const [narrow, wide] = [input(), input('bfloat16')];
     assertFails(() => ft.attention(narrow, narrow, wide), 'DTYPE_MISMATCH', /v must be float8/);
-    assertFails(() => ft.attention(wide, narrow, wide), 'DTYPE_MISMATCH', /k must be bfloat16/);
+    assertFails(() => ft.attention(wide, wide, narrow), 'DTYPE_MISMATCH', /v must be bfloat16/);
     const descale = { q: zeros([2, 4]) };
     assertFails(
       () => ft.attention(wide, wide, wide, { descale }),
@@ -275,14 +376,16 @@ onEachDevice('attention on float8 refuses', (device) => {
       'DTYPE_MISMATCH',
       /descale.v must be float32/,
     );
+    const elsewhere = { q: zeros([2, 4], { device: 'meta' }) };
+    assertFails(attend({ descale: elsewhere }), 'DEVICE_MISMATCH', /descale.q must be on/);
   });
 
-  it('gradients', () => {
+  it("a descale's gradient, and the raw backward op", () => {
     const descale = { q: zeros([2, 4], { requiresGrad: true }) };
     assertFails(attend({ descale }), 'AUTOGRAD', /descale.q has requiresGrad/);
     const [q, out, lse] = [input(), input('bfloat16'), zeros([2, 4, 3])];
     const backward = () => ft.ops.attentionBackward({ dOut: out, q, k: q, v: q, out, lse });
-    assertFails(backward, 'DTYPE_MISMATCH', /attentionBackward: q .* forward pass/);
+    assertFails(backward, 'DTYPE_MISMATCH', /attentionBackward: q .* storage and attention/);
   });
 
   it('the front ends', () => {
@@ -317,11 +420,15 @@ onGpu('attention on float8, on a GPU', (device) => {
     assert.equal(misaligned - aligned, 2 ** 20);
   });
 
-  it('is refused on each path but sm90', () => {
+  it('is refused by the raw op on each path but sm90', () => {
     const q = ft.zeros([1, 3, 2, 16], { dtype: FLOAT8, device });
     for (const path of ft.attentionPaths(device).filter((name) => name !== 'sm90')) {
       ft.setAttentionPath(path);
-      assertFails(() => ft.attention(q, q, q), 'NOT_SUPPORTED', RegExp(`'sm90'.* is on '${path}'`));
+      assertFails(
+        () => ft.ops.attentionForward(q, q, q),
+        'NOT_SUPPORTED',
+        RegExp(`path '${path}' reads`),
+      );
     }
   });
 });

@@ -5,6 +5,7 @@ import * as ft from 'flashtrace';
 import { verify } from '../../selftest/attention.mjs';
 import { problemOf } from '../../selftest/problems.mjs';
 import { onGpu } from '../support/devices.mjs';
+import { relativeError } from '../support/numbers.mjs';
 
 const titleOf = (description) => inspect(description, { breakLength: Infinity, compact: true });
 const dtypeAt = (i) => (i % 2 ? 'float16' : 'bfloat16');
@@ -34,6 +35,12 @@ const SIZES = {
   'values narrower than keys': [
     { batch: 1, queries: 300, dim: 192, valueDim: 128, causal: true },
     { batch: 2, queries: 70, keys: 400, heads: 2, kvHeads: 1, dim: 136, valueDim: 40, scale: -0.1 },
+  ],
+  'a bias that all queries share': [
+    { batch: 2, queries: 3, keys: 40, heads: 2, bias: [-1, 1, 1, -1] },
+    { batch: 2, queries: 200, keys: 264, bias: [-1, -1, 1, -1], causal: true },
+    { batch: 3, queries: 130, keys: 150, dim: 128, bias: [-1, 1, 1, -1], biasDtype: 'float32' },
+    { batch: 9, queries: 320, heads: 8, dim: 32, bias: [-1, 1, 1, -1], biasDtype: 'bool' },
   ],
   'a bias for each head': [
     { batch: 2, queries: 200, keys: 392, bias: [-1, -1, -1] },
@@ -79,6 +86,27 @@ onGpu("attention's choice of tiles", (device) => {
       it(`skips what a ${biasDtype} mask hides, with ${name}: ${titleOf(description)}`, () =>
         verify(masked(mask, biasDtype, description, dtypeAt(i)), device));
     });
+  });
+
+  it('decodes in several waves of blocks what it does a sequence at a time', () => {
+    for (const [batch, dim] of [
+      [64, 128],
+      [100, 128],
+      [90, 64],
+    ]) {
+      ft.scope(() => {
+        const draw = (length, heads) =>
+          ft.randn([batch, length, heads, dim], { dtype: 'bfloat16', device });
+        const inputs = [draw(1, 16), draw(1100, 8), draw(1100, 8)];
+        const kvLengths = ft.randint(1, 1101, [batch], { device });
+        const all = ft.attention(...inputs, { kvLengths });
+        for (const entry of [0, batch >> 1, batch - 1]) {
+          const own = (x) => x.narrow(0, entry, 1);
+          const alone = ft.attention(...inputs.map(own), { kvLengths: own(kvLengths) });
+          assert.ok(relativeError(own(all), alone) < 2 ** -7);
+        }
+      });
+    }
   });
 
   it('gives the same bits on each run, with more jobs than the GPU holds', () => {

@@ -1,5 +1,6 @@
 // flash-attn's call for decoding: append to a cache in place, then attend over it.
 import { badArgument } from '../../backend/errors';
+import { FLOAT8 } from '../../backend/view';
 import {
   expectDtype,
   expectShape,
@@ -16,6 +17,7 @@ import type { Tensor } from '../../core/tensor';
 import { dense } from '../../ops/layout/copies';
 import { arange, full } from '../../ops/creation';
 import { rotary } from '../../ops/layers/rotary';
+import { DESCALE, type Descale } from '../float8';
 import { moddedProblem } from '../mods/problem';
 import { MASK_MOD, SCORE_MOD, type MaskMod, type ScoreMod } from '../mods/trace';
 import { attend } from '../forward';
@@ -44,6 +46,11 @@ export interface KvcacheOptions extends FlashScoreOptions {
   /** As for `attention`. Positions count from the first query and from the sequence's first key. */
   scoreMod?: ScoreMod;
   maskMod?: MaskMod;
+  /**
+   * For caches in float8, as {@link Descale} describes. The new k and v have q's dtype, and are
+   * divided by their factors as they are written. What then lies beyond ±448 is stored as ±448.
+   */
+  descale?: Descale;
   /** Accepted for flash-attn's sake. The kernel chooses its own. */
   numSplits?: number;
   /** Gives `[out, lse]`. */
@@ -66,6 +73,7 @@ const OPTIONS = {
   sinks: tensor,
   scoreMod: SCORE_MOD,
   maskMod: MASK_MOD,
+  descale: DESCALE,
   numSplits: KINDS.size,
   returnSoftmaxLse: KINDS.boolean,
 };
@@ -74,6 +82,7 @@ type Options = Checked<typeof OPTIONS>;
 const cacheAppend = register({
   name: 'attentionCacheAppend',
   schema: { fresh: 'tensor', cache: 'tensor', lengths: 'tensor', blockTable: 'tensor?' },
+  takesFloat8: ['fresh', 'cache'],
   mutates: ['cache'],
   prepare: ({ fresh, cache, lengths, blockTable }) => ({
     fresh: fresh.storage.serial === cache.storage.serial ? fresh.clone() : fresh,
@@ -92,7 +101,12 @@ function expectTogether(options: Options, first: keyof Options, second: keyof Op
 /** Checks all that the host can see, so that a refused call leaves the caches as they were. */
 function expectConsistent(q: Tensor, kCache: Tensor, vCache: Tensor, options: Options): void {
   const { k, v, cacheSeqlens, cacheBatchIdx, cacheLeftpad, blockTable } = options;
-  expectQkv(WHERE, { q, k: kCache, v: vCache, blockTable: blockTable ?? cacheBatchIdx }, 'bshd');
+  expectQkv(
+    WHERE,
+    { q, k: kCache, v: vCache, blockTable: blockTable ?? cacheBatchIdx },
+    'bshd',
+    true,
+  );
   const needs = [
     ['k', 'v'],
     ['v', 'k'],
@@ -129,7 +143,7 @@ function expectConsistent(q: Tensor, kCache: Tensor, vCache: Tensor, options: Op
     ['v', v, vCache],
   ] as const) {
     if (!fresh) continue;
-    expectDtype(WHERE, name, fresh, cache.dtype, `${name}Cache`);
+    expectDtype(WHERE, name, fresh, q.dtype, cache.dtype === FLOAT8 ? 'q' : `${name}Cache`);
     expectShape(
       WHERE,
       name,
@@ -165,6 +179,7 @@ function appendAndAttend(q: Tensor, kCache: Tensor, vCache: Tensor, options: Opt
     cacheSeqlens,
     causal,
     windowSize: window,
+    descale,
   } = options;
   const { device } = q;
   const lengths =
@@ -194,12 +209,17 @@ function appendAndAttend(q: Tensor, kCache: Tensor, vCache: Tensor, options: Opt
     softcap: options.softcap,
     alibiSlopes: options.alibiSlopes,
     sinks: options.sinks,
+    ...{ descaleQ: descale?.q, descaleK: descale?.k, descaleV: descale?.v },
   };
   const problem = options.scoreMod || options.maskMod ? moddedProblem(plain, options) : plain;
   if (k && v && lengths) {
     expectProblem(problem);
-    cacheAppend({ fresh: turned(k, true), cache: kCache, lengths, blockTable });
-    cacheAppend({ fresh: v, cache: vCache, lengths, blockTable });
+    const append = (x: Tensor, cache: Tensor, factors?: Tensor): void => {
+      const scaled = factors ? x.div(factors.unsqueeze(1).unsqueeze(3)) : x;
+      cacheAppend({ fresh: scaled.to(cache.dtype), cache, lengths, blockTable });
+    };
+    append(turned(k, true), kCache, descale?.k);
+    append(v, vCache, descale?.v);
   }
   return attend(problem);
 }
@@ -207,7 +227,7 @@ function appendAndAttend(q: Tensor, kCache: Tensor, vCache: Tensor, options: Opt
 /**
  * Writes the new `k` and `v` into the caches, and then attends over the caches, as in decoding. q
  * is `[batch, queries, heads, headDim]`, and the caches are `[batch, capacity, kvHeads, headDim]`.
- * It has no gradient, and under autocast it works in the caches' dtype.
+ * It has no gradient, and under autocast it works in the caches' dtype, unless that is float8.
  *
  * On a GPU, a long chunk of queries over a paged cache first copies its keys and values to
  * contiguous memory, where the kernels are a fifth faster on Hopper and about three times as fast
@@ -235,11 +255,10 @@ export function flashAttnWithKvcache(
     if (!tensor.test(value) || value.device === kCache.device) continue;
     throw badArgument(WHERE, name, `on ${kCache.device}, like kCache`, value, 'DEVICE_MISMATCH');
   }
-  const casts = mode.autocast !== undefined;
+  const dtype = mode.autocast && (kCache.dtype === FLOAT8 ? mode.autocast : kCache.dtype);
   return withMode({ grad: false, autocast: undefined }, () =>
     temporaries(() => {
-      const cast = <T extends Tensor | undefined>(x: T): T =>
-        casts && x ? (x.to(kCache.dtype) as T) : x;
+      const cast = <T extends Tensor | undefined>(x: T): T => (dtype && x ? (x.to(dtype) as T) : x);
       const [q, ready] = [cast(given), { ...read, k: cast(read.k), v: cast(read.v) }];
       expectConsistent(q, kCache, vCache, ready);
       const [out, lse] = appendAndAttend(q, kCache, vCache, ready);

@@ -66,6 +66,7 @@ class WidenedHeads {
 
 inline void attend_widened(Context& context, const AttentionForward& p,
                            void (*attend)(Context&, const AttentionForward&)) {
+  require(p.is_plain() && !p.has_float8_cache, "float8 with no option but the band");
   const auto descale = [&](const float* factors, int32_t entry, int32_t head) {
     return factors ? factors[int64_t(entry) * p.kv_heads + head / p.group_size()] : 1.f;
   };

@@ -152,7 +152,7 @@ class ForwardBlock {
 };
 
 inline void run(Context& context, const AttentionForward& problem) {
-  if (problem.dtype == DType::Float8) return attend_widened(context, problem, run);
+  if (problem.key_dtype() == DType::Float8) return attend_widened(context, problem, run);
   check_sequences(problem);
   for_padding_queries(problem, [&](Span rows) {
     for (int32_t head = 0; head < problem.heads; ++head) {

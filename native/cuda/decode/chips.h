@@ -7,6 +7,7 @@ namespace ft::portable::decoding {
 
 void launch_turing(const gpu::Context& context, const AttentionForward& problem);
 void launch_ampere(const gpu::Context& context, const AttentionForward& problem);
+void launch_ampere_float8(const gpu::Context& context, const AttentionForward& problem);
 void launch_ampere_invariant(const gpu::Context& context, const AttentionForward& problem);
 void launch_modded(const gpu::Context& context, const AttentionForward& problem);
 

@@ -40,10 +40,11 @@ struct Ampere {
       policy_ = evict_first ? first : usual;
     }
 
+    // A whole warp calls this.
     FT_DEVICE void copy(void* to, const void* from, bool wanted) const {
       asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
                    :
-                   : "r"(mma::shared_address(to)), "l"(from), "r"(wanted ? 16 : 0), "l"(policy_));
+                   : "r"(mma::hinted_address(to)), "l"(from), "r"(wanted ? 16 : 0), "l"(policy_));
     }
 
    private:

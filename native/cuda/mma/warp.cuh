@@ -62,6 +62,13 @@ struct Warp {
   }
 };
 
+// The target of a copy that has a cache hint, for each lane of a whole warp. The shuffle hides how
+// it is made up: given a part of it in a uniform register, ptxas 13.0 writes an illegal
+// instruction.
+FT_DEVICE uint32_t hinted_address(const void* to) {
+  return __shfl_sync(~0u, shared_address(to), threadIdx.x % 32);
+}
+
 // From sm_80.
 struct AsyncCopies {
   static FT_DEVICE void copy(void* to, const void* from, bool wanted) {

@@ -94,11 +94,9 @@ struct Task {
 FT_DEVICE int quad() { return threadIdx.x % 32 / 4; }
 FT_DEVICE int member() { return threadIdx.x % 4; }
 
-// The shared address of the lane's first chunk in a slot. The shuffle hides how it is made up:
-// given a part of it in a uniform register, ptxas 13.0 writes an illegal copy instruction.
+// The shared address of the lane's first chunk in a slot.
 FT_DEVICE uint32_t own_address(const void* slot) {
-  const uint32_t lane = threadIdx.x % 32;
-  return __shfl_sync(~0u, mma::shared_address(static_cast<const Words*>(slot) + lane), lane);
+  return mma::hinted_address(static_cast<const Words*>(slot) + threadIdx.x % 32);
 }
 
 // To the lane's ith chunk from there. L2 gives these bytes up first, and so keeps the norms'

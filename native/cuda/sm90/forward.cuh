@@ -12,8 +12,11 @@ namespace ft::sm90 {
 template <class T, class Shape, class Variant>
 struct Forward : Roles {
   static constexpr int kBlocks = Shape::kBlocks, kConsumers = Shape::kConsumers;
-  static constexpr int kHelpers = Variant::kRagged ? 2 : 0,
-                       kProducerRegisters = Variant::kRagged ? 56 : 24;
+  static constexpr int kHelpers = Variant::kRagged ? 2 : 0;
+  // Pages take more, and so does a job that has both a plan and float8's scales.
+  static constexpr int kProducerRegisters = Variant::kRagged                      ? 56
+                                            : Variant::kGeneral && sizeof(T) == 1 ? 32
+                                                                                  : 24;
   static constexpr int kDim = Shape::kDim, kValueDim = Shape::kValueDim;
   static constexpr int kQueries = kConsumers * kGroupRows, kKeys = Shape::kKeys;
   using Job = typename Variant::Job;
@@ -67,6 +70,12 @@ struct Forward : Roles {
             params.problem.result_entry(params.variant.sequence(job), index)};
   }
 
+  static FT_DEVICE Box transposed_box(const Params& params, const Job& job, int head, int step) {
+    const Sequence& sequence = params.variant.sequence(job);
+    const int first = Variant::kGeneral ? first_value_tile<kKeys>(params.problem, sequence) : 0;
+    return {first + step, head, sequence.entry, 0};
+  }
+
   static FT_DEVICE void produce(const Params& params, Shared& shared) {
     const Variant& variant = params.variant;
     Writer keys(shared.keys), values(shared.values);
@@ -89,7 +98,7 @@ struct Forward : Roles {
       bias.load(variant, job, steps.end - 1, job.head, job.position, box.position);
 #pragma unroll 1
       for (int step = steps.end - 1; step >= steps.begin; --step) {
-        const Box trailing = box;
+        const Box trailing = sizeof(T) == 2 ? box : transposed_box(params, job, box.head, step);
         if (step > steps.begin) {
           box = origin.moved(job.tile_at(step - 1) * kKeys);
           keys.load(shared.k, params.k, box);
@@ -140,7 +149,7 @@ struct Forward : Roles {
 
  private:
   // The other variants say which tiles they leave untouched.
-  static constexpr bool kAlwaysModifies = Variant::kGeneral && !Variant::kRagged;
+  static constexpr bool kAlwaysModifies = Variant::kGeneral && !Variant::kRagged && sizeof(T) == 2;
 
   struct Ends {
     JobReader<Job, Shape::kResidentStages> work;

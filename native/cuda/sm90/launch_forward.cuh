@@ -13,7 +13,7 @@ template <class T, class Shape>
 auto source_of_values(const gpu::Context& context, const AttentionForward& problem) {
   if constexpr (kIsSame<T, Float8>) {
     using Tile = TransposedTile<Shape::kKeys, Shape::kDim>;
-    const int tiles = ceil_div(problem.keys, Shape::kKeys);
+    const int tiles = count_value_tiles<Shape::kKeys>(problem);
     const int64_t count = int64_t(problem.batch) * problem.kv_heads * tiles;
     const TransposedValues to{context.scratch.take<uint4>(count * sizeof(Tile) / sizeof(uint4)),
                               problem.kv_heads, tiles};

@@ -3,6 +3,7 @@
 
 #include "common/attention.h"
 #include "cuda/sm90/wgmma.cuh"
+#include "gpu/float8.cuh"
 
 namespace ft::sm90 {
 
@@ -184,12 +185,7 @@ FT_DEVICE void narrow(Fragments<Float8, kColumns>& to, const Accumulator<kColumn
 #pragma unroll
   for (int i = 0; i < to.kCount; ++i) {
     const float* pair = from.values + i / 2 * 8 + i % 2 * 2;
-    asm("{.reg .b16 low, high;\n"
-        "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
-        "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
-        "mov.b32 %0, {low, high};}"
-        : "=r"(to.words[i])
-        : "f"(pair[0]), "f"(pair[1]), "f"(pair[4]), "f"(pair[5]));
+    to.words[i] = gpu::pack_float8(pair[0], pair[1], pair[4], pair[5]);
   }
 }
 

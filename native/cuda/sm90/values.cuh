@@ -19,15 +19,26 @@ struct TransposedValues {
   int heads, tiles;
 };
 
+// A sequence's tiles count from its first key. Each packed one leaves a spare, so none overlap.
+template <int kKeys>
+FT_INLINE int first_value_tile(const AttentionProblem& p, const Sequence& sequence) {
+  return p.query_offsets ? sequence.first_key / kKeys + sequence.index : 0;
+}
+
+template <int kKeys>
+FT_INLINE int count_value_tiles(const AttentionProblem& p) {
+  return ceil_div(p.keys, kKeys) + (p.query_offsets ? p.sequences : 0);
+}
+
 template <int kKeys, int kDim>
 struct TransposedTile : SharedTile<Float8, kDim, kKeys> {
   static constexpr int kThreads = kKeys / 16 * (kDim / 4);
   static constexpr int kChunks = sizeof(TransposedTile::panels) / sizeof(uint4);
   using Image = uint4[kChunks];
 
+  // The box's position counts tiles.
   FT_DEVICE void load(const TransposedValues& from, Box box, Barrier& done) {
-    const int64_t index =
-        (int64_t(box.batch) * from.heads + box.head) * from.tiles + box.position / kKeys;
+    const int64_t index = (int64_t(box.batch) * from.heads + box.head) * from.tiles + box.position;
     load_bulk(reinterpret_cast<Image&>(this->panels),
               reinterpret_cast<const Image*>(from.chunks)[index], done);
   }
@@ -41,14 +52,19 @@ __global__ void __launch_bounds__(TransposedTile<kKeys, kDim>::kThreads)
   const int tile = blockIdx.x % to.tiles, slice = blockIdx.x / to.tiles;
   const int first_dim = threadIdx.x % (kDim / 4) * 4, column = threadIdx.x / (kDim / 4) * 16;
   __shared__ Tile staging;
+  const auto first_tile = [&](const Sequence& of) { return first_value_tile<kKeys>(problem, of); };
+  const Sequence sequence = problem.query_offsets ? problem.last_sequence_by(tile, first_tile)
+                                                  : problem.sequence(slice / to.heads);
+  const Span keys{0, sequence.band.keys};
 
   uint32_t of_dim[4][4] = {};
 #pragma unroll
   for (int place = 0; place < 16; ++place) {
-    const int key = tile * kKeys + column + float8_column_at(place);
-    const Float8* row = static_cast<const Float8*>(problem.v.data) +
-                        problem.v.offset(slice / to.heads, key, slice % to.heads);
-    const uint32_t word = key < problem.keys && first_dim < problem.value_dim
+    const int key = (tile - first_tile(sequence)) * kKeys + column + float8_column_at(place);
+    const Float8* row =
+        static_cast<const Float8*>(problem.v.data) +
+        problem.v.offset(sequence.entry, sequence.first_key + key, slice % to.heads);
+    const uint32_t word = keys.contains(key) && first_dim < problem.value_dim
                               ? *reinterpret_cast<const uint32_t*>(row + first_dim)
                               : 0;
 #pragma unroll

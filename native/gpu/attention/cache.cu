@@ -36,7 +36,11 @@ __global__ void append(const FT_GRID_CONSTANT CacheAppend p, int64_t count, Faul
 
 void run(const Context& context, const CacheAppend& kernel) {
   const int64_t count = int64_t(kernel.batch) * kernel.count * kernel.heads * kernel.dims;
-  launch(context, size_of(kernel.dtype) == 2 ? append<uint16_t> : append<uint32_t>,
+  const int bytes = size_of(kernel.dtype);
+  launch(context,
+         bytes == 1   ? append<uint8_t>
+         : bytes == 2 ? append<uint16_t>
+                      : append<uint32_t>,
          thread_for_each(count), kernel, count, context.fault);
 }
 

@@ -10,7 +10,7 @@ namespace ft::gpu {
 namespace {
 
 // What head dims are padded to a multiple of. A row of float8 needs more to fill 16 bytes.
-int dim_step(const AttentionProblem& p) { return p.dtype == DType::Float8 ? 16 : 8; }
+int dim_step(const AttentionProblem& p) { return p.key_dtype() == DType::Float8 ? 16 : 8; }
 
 // lib/attention/paths.ts words these refusals for users.
 void expect_path(const Context& context, const AttentionProblem& p) {
@@ -86,7 +86,10 @@ void run(const Context& context, const AttentionForward& given) {
   AttentionForward p = given;
   expect_path(context, p);
   const bool decoding =
-      has_scores(p) && !take_group_as_queries(context, p) && is_decoding(context, p);
+      has_scores(p) &&
+      (p.has_float8_cache || (!take_group_as_queries(context, p) && is_decoding(context, p)));
+  require(!p.has_float8_cache || (can_decode(p) && !context.batch_invariant),
+          "a float8 cache only where it can be decoded");
   Repacker repacker(context, dim_step(p));
   repacker.output(out_of(p));
   if (has_scores(p)) {

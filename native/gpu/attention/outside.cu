@@ -26,7 +26,7 @@ class Gap {
   }
 
   FT_DEVICE void clear(const HeadTensor& tensor, int heads, int dims) const {
-    const int size = size_of(p_.dtype), chunks = dims * size / sizeof(uint4);
+    const int size = size_of(p_.out_dtype()), chunks = dims * size / sizeof(uint4);
     for (int64_t i = first_thread_; i < (end_ - begin_) * heads * chunks; i += threads_) {
       const int64_t row = begin_ + i / chunks / heads;
       char* start = static_cast<char*>(tensor.data) +

@@ -3,7 +3,8 @@
 //   - there is at least one sequence, one query and one key in the tensors;
 //   - `head_dim` and `value_dim` are multiples of 8, and every HeadTensor has a `dim_stride` of 1
 //     and rows that start on 16 bytes, with no stride of 0 along a dim of more than one;
-//   - with Float8, the path is Sm90, and the two dims are multiples of 16, in `out` too;
+//   - with Float8 queries, the path is Sm90; with Float8 keys, the two dims are multiples of 16, in
+//   `out` too;
 //   - bad offsets and lengths are reported, and the rows outside every sequence are filled.
 //
 // So a path writes exactly the rows within each sequence's lengths, and checks only pages.

@@ -24,7 +24,7 @@ inline Operand out_of(AttentionProblem& p) {
 
 inline Operand like_k(const AttentionProblem& p, HeadTensor& tensor, int dims) {
   return {tensor,
-          p.dtype,
+          p.key_dtype(),
           {p.pages.table ? p.pages.count : p.batch, p.pages.table ? p.pages.size : p.keys,
            p.kv_heads, dims}};
 }

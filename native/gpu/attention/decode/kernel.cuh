@@ -31,7 +31,7 @@ template <class Shape>
 union SharedMemory {
   struct {
     typename Shape::template Tile<Shape::kRows> queries;
-    typename TileRing<Shape>::Slot slots[Shape::kSlots];
+    typename TileRing<Shape>::Memory ring;
   } tiles;
   Merger<Shape> merger;
   struct {
@@ -46,7 +46,7 @@ FT_DEVICE void attend_task(const AttentionForward& p, const Plan<Shape>& plan,
   extern __shared__ __align__(128) uint4 memory[];
   auto& shared = *reinterpret_cast<SharedMemory<Shape>*>(memory);
 
-  TileRing<Shape> ring(shared.tiles.slots, p, task, plan.evict_first,
+  TileRing<Shape> ring(shared.tiles.ring, p, task, plan.evict_first,
                        [&] { load_queries(shared.tiles.queries, p, task); });
   WarpRows<Shape> rows(p, task);
   task.report_sequence(p, plan.fault);
@@ -55,15 +55,16 @@ FT_DEVICE void attend_task(const AttentionForward& p, const Plan<Shape>& plan,
   const int own_key = Shape::first_warp_key();
   // A warp with no rows only helps to copy.
   const bool has_rows = Shape::kSharesKeys || task.has_rows_from(Shape::first_warp_row());
+  ring.await_start();
   for (int32_t key = task.keys.begin; key < task.keys.end; key += Shape::kKeys) {
     typename WarpRows<Shape>::Scores scores{};
-    const auto keys = ring.next().from(own_key, 0);
+    const auto keys = ring.template next<Half::Keys>().from(own_key, 0);
     if (has_rows) {
       add_product<Shape::kDim>(scores, queries, keys.transposed());
       rows.score(scores, task.keys_at({key, task.keys.end}).begin + own_key);
       rows.absorb(scores);
     }
-    const auto values = ring.next().from(own_key, 0);
+    const auto values = ring.template next<Half::Values>().from(own_key, 0);
     if (has_rows) add_product(rows.sums, scores, values);
   }
 

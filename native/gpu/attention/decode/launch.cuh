@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <type_traits>
 
 #include "gpu/attention/decode/kernel.cuh"
@@ -16,8 +17,8 @@ namespace ft::portable::decoding {
 // are better off without it.
 inline bool should_evict_first(const AttentionProblem& p, int32_t row_tiles) {
   constexpr double kLongReadBytes = 256 << 20;
-  const double key_bytes = double(p.kv_heads) * (p.head_dim + p.value_dim) * size_of(p.dtype);
-  return row_tiles == 1 && key_bytes * p.sequences * most_visible(p) < kLongReadBytes;
+  return row_tiles == 1 &&
+         key_bytes(p) * p.kv_heads * p.sequences * most_visible(p) < kLongReadBytes;
 }
 
 inline bool has_constant_places(const gpu::Context& context, const AttentionProblem& p) {
@@ -28,7 +29,7 @@ inline bool has_constant_places(const gpu::Context& context, const AttentionProb
 
 template <class Shape>
 void launch_splits(const gpu::Context& context, const AttentionForward& p, int32_t row_tiles,
-                   int32_t splits) {
+                   int32_t splits, size_t shared_bytes) {
   using Mma = typename Shape::Mma;
   const int64_t blocks = int64_t(p.batch) * p.kv_heads * row_tiles * splits;
   const int64_t parts = p.row_index(p.batch, 0, 0) * splits, panels = count_panels(p);
@@ -41,7 +42,7 @@ void launch_splits(const gpu::Context& context, const AttentionForward& p, int32
       plan.last_blocks = {uint32_t(panels), context.work_counter};
     }
   }
-  const gpu::Grid grid{blocks, Shape::kThreads, sizeof(SharedMemory<Shape>)};
+  const gpu::Grid grid{blocks, Shape::kThreads, shared_bytes};
   if constexpr (Shape::Variant::kGenerated) {
     // One tile list serves all of a sequence's queries, which are at most a block of them.
     plan.arguments = gpu::mod_arguments(context, p,
@@ -79,13 +80,27 @@ int count_resident(const gpu::Context& context) {
   }
 }
 
+// Blocks whose warps share out the rows are bound by their products, so only all that fit are
+// enough.
+template <class Shape>
+Residency residency_of(const gpu::Context& context, const AttentionProblem& p) {
+  constexpr double kBytesInFlight = 64 << 10;
+  const double own = greater(Shape::kSlots - 1, 1) * Shape::kKeys * key_bytes(p) / 2;
+  const int most = greater(count_resident<Shape>(context), 1);
+  const int busy = greater(int(std::ceil(kBytesInFlight / own)), 2);
+  return {Shape::kSharesKeys ? lesser(busy, most) : most, most};
+}
+
 template <class Chip, class Shape>
 void launch_shape(const gpu::Context& context, const AttentionForward& p) {
   const int32_t row_tiles = count_row_tiles_of<Chip, Shape>(p);
   const int64_t blocks = int64_t(row_tiles) * p.batch * p.kv_heads;
-  launch_splits<Shape>(
-      context, p, row_tiles,
-      count_splits(p, blocks, context.multiprocessors, count_resident<Shape>(context)));
+  const Residency residency = residency_of<Shape>(context, p);
+  const Waves waves = plan_waves(p, blocks, context.multiprocessors, residency);
+  // Shared memory that no block uses keeps further ones out.
+  const size_t padded = sizeof(SharedMemory<Shape>) * residency.most / waves.resident;
+  launch_splits<Shape>(context, p, row_tiles, waves.splits,
+                       lesser<size_t>(padded, Chip::kSharedBytes));
 }
 
 // Calls `visit` with a value of the elements' type, and with the padded head dim as a constant.
@@ -108,9 +123,11 @@ void launch(const gpu::Context& context, const AttentionForward& p) {
   with_element_and_dim(p, [&](auto element, auto dim) {
     using T = decltype(element);
     constexpr int kDim = decltype(dim)::value;
-    if (packed_rows(p) <= kBlock && !p.query_offsets)
-      return launch_shape<Chip, Shape<Chip, T, kDim, WarpsShare::Keys, Variant>>(context, p);
-    launch_shape<Chip, Shape<Chip, T, kDim, WarpsShare::Rows, Variant>>(context, p);
+    if constexpr (sizeof(T) == 2 || !Variant::kHasFloat8Cache) {
+      if (packed_rows(p) <= kBlock && !p.query_offsets)
+        return launch_shape<Chip, Shape<Chip, T, kDim, WarpsShare::Keys, Variant>>(context, p);
+      launch_shape<Chip, Shape<Chip, T, kDim, WarpsShare::Rows, Variant>>(context, p);
+    }
   });
 }
 

@@ -15,10 +15,16 @@ class WarpRows {
   using Sums = Accumulator<Mma, kBlock, Shape::kDim>;
   static constexpr int kLaneRows = Mma::kLaneRows;
   static constexpr bool kGenerated = Shape::Variant::kGenerated;
+  static constexpr bool kHasDescales = Shape::Variant::kHasFloat8Cache;
 
   Sums sums{};  // Of the values, weighted against each row's maximum so far.
 
   FT_DEVICE WarpRows(const AttentionProblem& p, const Task<Shape>& task) : p_(p), task_(task) {
+    if constexpr (kHasDescales) {
+      const int64_t index = int64_t(task.sequence.index) * p.kv_heads + task.kv_head;
+      if (p.descale.k) of_keys_ = p.descale.k[index];
+      if (p.descale.v) of_values_ = p.descale.v[index];
+    }
     unrolled<kLaneRows>([&](int i) {
       rows_[i] = task.row(Shape::first_warp_row() + Mma::row(i));
       slopes_[i] =
@@ -30,7 +36,7 @@ class WarpRows {
   // Turns the products with the keys from `first_key` on into `score_of` them.
   FT_DEVICE void score(Scores& scores, int32_t first_key) const {
     const Sequence& sequence = task_.sequence;
-    scores.scale(p_.scale);
+    scores.scale(p_.scale * of_keys_);
     if (!kGenerated && p_.softcap != 0) {
       const float inverse = __fdividef(1.f, p_.softcap);
       scores.each([&](float& score, int) {
@@ -67,10 +73,13 @@ class WarpRows {
       score = weight_of<Mma>(score, masses_[i].maximum);
       masses_[i].total += score;
     });
-    sums.scale_rows(decays);
+    bool has_moved = false;
+    unrolled<kLaneRows>([&](int i) { has_moved |= decays.at[i] != 1.f; });
+    if (gpu::lanes_where(has_moved)) sums.scale_rows(decays);
   }
 
   FT_DEVICE void settle() {
+    if constexpr (kHasDescales) sums.scale(of_values_);
     unrolled<kLaneRows>([&](int i) {
       masses_[i].total = Mma::across_row(masses_[i].total, [](float a, float b) { return a + b; });
     });
@@ -131,6 +140,7 @@ class WarpRows {
   const AttentionProblem& p_;
   const Task<Shape>& task_;
   Row rows_[kLaneRows];
+  float of_keys_ = 1, of_values_ = 1;  // A float8 cache's descales.
   float slopes_[kLaneRows];
   Mass<Mma> masses_[kLaneRows];
 };

@@ -17,6 +17,7 @@ template <class Chip, class Element, int kPaddedDim, WarpsShare kShare, class It
 struct Shape {
   using Variant = ItsVariant;
   using T = Element;
+  using Cached = Conditional<Variant::kHasFloat8Cache, Float8, T>;
   using Mma = typename Chip::template Mma<T>;
   using CacheCopier = typename Chip::CacheCopier;
   using Counter = typename Chip::Counter;

@@ -26,6 +26,8 @@ struct Row {
 
 // For a variant that takes all of a task's queries at once, and reads its tiles whole.
 struct WholeTask {
+  static constexpr bool kHasFloat8Cache = false;
+
   FT_DEVICE bool has_query(int32_t) const { return true; }
   FT_DEVICE bool reads_key(int32_t) const { return true; }
 };
@@ -53,6 +55,11 @@ struct BuiltInVariant : WholeTask {
   FT_DEVICE void modify(Scores&, const Row*, int32_t) const {}
 };
 
+struct Float8CacheVariant : BuiltInVariant {
+  static constexpr bool kHasFloat8Cache = true;
+  using BuiltInVariant::BuiltInVariant;
+};
+
 template <class Shape>
 struct Task {
   typename Shape::Variant variant;
@@ -77,7 +84,7 @@ struct Task {
     int32_t tile = Shape::kSharesKeys ? 0 : row_tiles - 1 - take(row_tiles);
     split = take(splits);
     if (!Shape::kSharesKeys && p.query_offsets) {
-      sequence = owner_of(p, tile);
+      sequence = p.last_sequence_by(tile, [&](const Sequence& of) { return first_tile(of); });
       tile = tile < first_tile(sequence) ? row_tiles : tile - first_tile(sequence);
     } else {
       sequence = p.sequence(index);
@@ -120,16 +127,6 @@ struct Task {
  private:
   FT_DEVICE int32_t first_tile(const Sequence& packed) const {
     return int32_t(uint32_t(packed.first_query) * group_ / Shape::kRows) + packed.index;
-  }
-
-  // The last packed sequence that starts at or before a tile, or else the first.
-  FT_DEVICE Sequence owner_of(const AttentionProblem& p, int32_t tile) const {
-    int32_t owner = 0;
-    for (int32_t end = p.sequences; end - owner > 1;) {
-      const int32_t middle = owner + (end - owner) / 2;
-      (first_tile(p.sequence(middle)) <= tile ? owner : end) = middle;
-    }
-    return p.sequence(owner);
   }
 
   // Whole tiles, counted from the first visible key so that none before it is ever read.
