@@ -66,6 +66,12 @@ FT_DEVICE T shuffle_xor(T value, int lanes) {
 
 FT_DEVICE uint64_t shuffle(uint64_t value, int lane) { return __shfl_sync(~0u, value, lane); }
 
+// The same address. The compiler cannot merge the sum that made it with later ones.
+FT_DEVICE const void* opaque_address(const void* address) {
+  asm("mov.u64 %0, %0;" : "+l"(address));
+  return address;
+}
+
 // Asks L2 for the line. That is safe whatever may yet write it.
 FT_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -75,6 +75,8 @@ FT_DEVICE uint64_t shuffle(uint64_t value, int lane) {
          shuffle_xor(uint32_t(value), apart);
 }
 
+FT_DEVICE const void* opaque_address(const void* address) { return address; }
+
 // No kernel starts early here.
 FT_DEVICE void prefetch(const void*) {}
 FT_DEVICE void admit_next_kernel() {}

@@ -28,6 +28,20 @@ describe("a mod's source", () => {
     );
     assert.deepEqual(first, second);
   });
+
+  it('wraps only an index that can be negative', () => {
+    const [k, table] = [ft.zeros([1, 8, 1, 8]), ft.zeros([8])];
+    const isWrapped = (index) => {
+      const scoreMod = (score, b, h, qIdx, kvIdx) => score.add(table.at(index(qIdx.sub(kvIdx))));
+      const problem = { ...moddedProblem({ q: k, k, v: k }, { scoreMod }), path: 'portable-sm80' };
+      return !/load<.*uint32_t\(/.test(sourcesOf(select(problem, false), problem)[0].text);
+    };
+    assert.deepEqual([(x) => x, (x) => x.abs(), (x) => x.abs().neg()].map(isWrapped), [
+      true,
+      false,
+      true,
+    ]);
+  });
 });
 
 withCompiler("a mod's source, with NVRTC", () => {

@@ -75,10 +75,12 @@ onEachDevice('a mod', (device) => {
 
   it('reports an index out of range at a score that counts', () => {
     const short = ft.zeros([LENGTH - 1], { device });
+    const rows = ft.zeros([2, LENGTH - 1], { device });
     const message = /scoreMod or maskMod, at's index (39|-\d+) is out of range.*less than 39/;
     for (const options of [
       { scoreMod: (score, b, h, q, k) => score.add(short.at(k)) },
       { scoreMod: (score, b, h, q, k) => score.add(short.at(q.sub(k))), causal: true },
+      { scoreMod: (score, b, h, q, k) => score.add(rows.at(h, q.sub(k).abs())) },
       { maskMod: (b, h, q) => short.at(q.sub(LENGTH)).eq(0) },
     ]) {
       assertFails(() => attend(options), 'INDEX_OUT_OF_RANGE', message);

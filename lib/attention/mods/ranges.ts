@@ -1,4 +1,5 @@
-// Which of a mod's int32 steps can fault. Those that cannot, such as `qIdx - kvIdx`, cost no check.
+// The values that a mod's int32 steps can take. A step that cannot fault, such as `qIdx - kvIdx`, costs
+// no check, and an index that cannot be negative is not wrapped.
 import { DIVISIONS, FALLIBLE_IN_INT32 } from '../../core/faults';
 import { INPUTS, type InputName, type Step } from './expression';
 
@@ -35,11 +36,16 @@ function resultRange(fn: string, [x, y]: readonly Range[]): Range | undefined {
   }
 }
 
+export interface StepRanges {
+  readonly fallible: ReadonlySet<number>;
+  readonly ranges: readonly Range[];
+}
+
 /** `holdsFlags` says whether the captured tensor at a place is bool. */
-export function fallibleSteps(
+export function rangesOf(
   steps: readonly Step[],
   holdsFlags: (place: number) => boolean,
-): Set<number> {
+): StepRanges {
   const fallible = new Set<number>();
   const ranges: Range[] = [];
   const rangeOf = ({ kind, slot, isFloat, operands }: Step): Range | undefined => {
@@ -61,5 +67,5 @@ export function fallibleSteps(
     if (!isSafe) fallible.add(index);
     ranges.push(isSafe ? range : ANY);
   });
-  return fallible;
+  return { fallible, ranges };
 }

@@ -3,7 +3,7 @@
 import type { DType, View } from '../../backend/view';
 import { stepsBehind } from '../../ir/expr';
 import { INPUTS, isOne, type Expression, type Step } from './expression';
-import { fallibleSteps } from './ranges';
+import { rangesOf, type StepRanges } from './ranges';
 
 /** Neither a problem with mods nor what they capture is ever float8. */
 export const ELEMENT_TYPES: Readonly<Partial<Record<DType, string>>> = {
@@ -55,7 +55,7 @@ class ModWriter {
   private readonly stages: number[] = [];
   /** The steps that must be computed as the CPU would. */
   private readonly exact: ReadonlySet<number>;
-  private readonly fallible: ReadonlySet<number>;
+  private readonly known: StepRanges;
   /** Those behind the result. Each pass must round them alike, so no product joins a sum. */
   private readonly unfused: ReadonlySet<number>;
   /** What the query and the key each bring to the functions of a score. */
@@ -78,7 +78,7 @@ class ModWriter {
       [...needed].filter((i) => this.stages[i] === stage && steps[i].kind !== 'input');
     this.hoisted = { [QUERY]: brought(QUERY), [KEY]: brought(KEY) };
     this.exact = exactSteps(steps);
-    this.fallible = fallibleSteps(steps, (place) => tensors[place].dtype === 'bool');
+    this.known = rangesOf(steps, (place) => tensors[place].dtype === 'bool');
     this.unfused = stepsBehind(steps, [value]);
   }
 
@@ -89,7 +89,7 @@ class ModWriter {
     const divisors = perScore.filter((step) => this.dividesByConstant(step));
     const shifts = divisors.map(({ operands }) => `is_power_of_two(${nameOf(operands[1])})`);
     const faultsByScore = this.inStage(SCORE).some(
-      (i) => this.steps[i].kind === 'load' || this.fallible.has(i),
+      (i) => this.steps[i].kind === 'load' || this.known.fallible.has(i),
     );
     const members = this.inStage(HEAD).map((i) => `${typeOf(this.steps[i])} ${nameOf(i)};`);
     const assignments = this.inStage(HEAD).map((i) => `${nameOf(i)} = ${this.sourceOf(i)};`);
@@ -189,7 +189,7 @@ ${terms.map((term, i) => this.partial(i, term.load, term.derivative)).join('\n')
 
   private sourceOf(index: number): string {
     const source = this.uncheckedSourceOf(index);
-    if (!this.fallible.has(index)) return source;
+    if (!this.known.fallible.has(index)) return source;
     const { slot, operands } = this.steps[index];
     const counts = this.stages[index] === SCORE ? 'counts' : 'true';
     return `checked<ScalarFunction::${slot}>(${[source, counts, ...operands.map(nameOf)].join(', ')})`;
@@ -213,7 +213,10 @@ ${terms.map((term, i) => this.partial(i, term.load, term.derivative)).join('\n')
         const table = this.tensors[+slot];
         const form = `${ELEMENT_TYPES[table.dtype]}, ${isDenseAt(table, operands.length - 1)}`;
         const reader = this.stages[index] in this.hoisted ? ', Reader' : '';
-        return `load<${form}${reader}>(${[slot, perScore ? 'counts' : 'true', ...operands].join(', ')})`;
+        const indices = step.operands.map((i) =>
+          this.known.ranges[i][0] < 0 ? nameOf(i) : `uint32_t(${nameOf(i)})`,
+        );
+        return `load<${form}${reader}>(${[slot, perScore ? 'counts' : 'true', ...indices].join(', ')})`;
       }
       case 'apply':
         if (this.stages[index] !== HEAD && this.dividesByConstant(step))

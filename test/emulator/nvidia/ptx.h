@@ -15,6 +15,7 @@ inline void atom(const char*, uint32_t& former, uint32_t* count, uint32_t highes
 inline void griddepcontrol(const char*) {}
 inline void createpolicy(const char*, uint64_t& policy) { policy = 0; }
 
+inline void mov(const char*, const void*) {}
 inline void prefetch(const char*, const void*) {}
 
 inline void prmt(const char*, uint32_t& result, uint32_t a, uint32_t b, uint32_t choices) {

@@ -75,15 +75,19 @@ class Mod {
   const Captures& captures;
 
  protected:
-  // With kDense, the last index has a stride of 1.
+  // With kDense, the last index has a stride of 1. An index that cannot be negative is unsigned.
   template <class T, bool kDense, class Reader = FreeReader, class... Indices>
   FT_DEVICE auto load(int table, bool counts, Indices... indices) {
     const T* from = static_cast<const T*>(captures.tables[table].data);
     [[maybe_unused]] int dim = 0;
-    [[maybe_unused]] const auto descend = [&](int32_t given) {
-      const uint32_t index = wrapped_index(given, captures.tables[table].sizes[dim]);
-      if (counts) highest_[table][dim] = greater(highest_[table][dim], index);
+    [[maybe_unused]] const auto descend = [&](auto given) {
+      const uint32_t index = kIsSame<decltype(given), uint32_t>
+                                 ? given
+                                 : wrapped_index(given, captures.tables[table].sizes[dim]);
+      highest_[table][dim] = greater(highest_[table][dim], counts ? index : 0);
       const bool is_dense = kDense && dim + 1 == sizeof...(indices);
+      // Scores that share a row then share its address, and each adds its index in one instruction.
+      if (is_dense && dim > 0) from = static_cast<const T*>(opaque_address(from));
       from += lesser(index, last_index(table, dim)) *
               (is_dense ? 1 : captures.tables[table].strides[dim]);
       ++dim;
