@@ -1,7 +1,8 @@
-// npm run bench -- [SUITE...] [--json FILE] [--no-peers]
+// npm run bench -- [SUITE...] [--runs N] [--json FILE] [--no-peers]
 //
 // Times our attention and PyTorch's, turn about, and prints Markdown tables. bench/workloads.mjs has
-// the suites. The peers need a python3 (or $PYTHON) that has PyTorch, with CUDA for all but `cpu`.
+// the suites. With --runs, a GPU row is measured that many times, and each side's median counts.
+// The peers need a python3 (or $PYTHON) that has PyTorch, with CUDA for all but `cpu`.
 import { writeFileSync } from 'node:fs';
 import { parseArgs } from 'node:util';
 import * as ft from 'flashtrace';
@@ -9,6 +10,7 @@ import { measureCpu, reportCpu } from './cpu.mjs';
 import { measure } from './measure.mjs';
 import { startPeer } from './peer.mjs';
 import { report } from './report.mjs';
+import { medianTimes } from './timing.mjs';
 import { SUITES, WORKLOADS } from './workloads.mjs';
 
 function fail(message) {
@@ -16,7 +18,7 @@ function fail(message) {
   process.exit(1);
 }
 
-async function measureGpu(suites, withPeers) {
+async function measureGpu(suites, withPeers, runs) {
   const device = ft.bestDevice();
   if (device === 'cpu') fail('The benchmark needs a GPU for all but `cpu`, and none works here.');
   const peers = withPeers
@@ -26,12 +28,15 @@ async function measureGpu(suites, withPeers) {
   for (const workload of WORKLOADS.filter(({ suite }) => suites.includes(suite))) {
     const { suite, name, flops } = workload;
     if (process.stderr.isTTY) console.error(`${suite}: ${name}`);
-    const row = { suite, name, flops, times: {} };
-    for (const setting of workload.ours)
-      ({ times: row.times[setting], errors: row.errors } = measure(workload, setting, device));
-    for (const peer of peers ? workload.peers : [])
-      row.times[peer] = await peers.ask({ workload, peer });
-    rows.push(row);
+    const eachRun = Array.from({ length: runs }, () => ({}));
+    let errors;
+    for (const times of eachRun) {
+      for (const setting of workload.ours)
+        ({ times: times[setting], errors } = measure(workload, setting, device));
+      for (const peer of peers ? workload.peers : [])
+        times[peer] = await peers.ask({ workload, peer });
+    }
+    rows.push({ suite, name, flops, times: medianTimes(eachRun), errors });
   }
   peers?.stop();
   return { gpu: ft.deviceInfo(device).name, ...peers?.greeting, rows };
@@ -39,10 +44,16 @@ async function measureGpu(suites, withPeers) {
 
 const { values: flags, positionals: chosen } = parseArgs({
   allowPositionals: true,
-  options: { json: { type: 'string' }, 'no-peers': { type: 'boolean' } },
+  options: {
+    runs: { type: 'string', default: '1' },
+    json: { type: 'string' },
+    'no-peers': { type: 'boolean' },
+  },
 });
 for (const suite of chosen)
   if (!SUITES.includes(suite)) fail(`The suites are ${SUITES.join(', ')}, but got ${suite}.`);
+if (!/^[1-9]\d*$/.test(flags.runs))
+  fail(`--runs must be a positive integer, but got ${flags.runs}.`);
 const suites = chosen.length > 0 ? chosen : SUITES;
 const peers = !flags['no-peers'];
 
@@ -53,7 +64,7 @@ function keep(part, text) {
 }
 
 if (suites.some((suite) => suite !== 'cpu')) {
-  const gpu = await measureGpu(suites, peers);
+  const gpu = await measureGpu(suites, peers, Number(flags.runs));
   keep(gpu, report(gpu));
 }
 if (suites.includes('cpu')) {

@@ -4,7 +4,7 @@ import { measureFloat8 } from './float8.mjs';
 import { measureDocuments, modOptions } from './mods.mjs';
 import { check } from './plain.mjs';
 import { measureSparse } from './sparse.mjs';
-import { medianMilliseconds } from './timing.mjs';
+import { medianMilliseconds, sustainedMilliseconds } from './timing.mjs';
 
 /** A bias for each head's scores, or a mask of up to half of each sequence's last keys. */
 function biasOf({ bias, batch, heads, length, keys, dtype }, device) {
@@ -65,7 +65,7 @@ function inFloat8(x) {
   return codes;
 }
 
-/** `setting` is 'auto', 'portable', 'deterministic' or, for a cache, 'float8'. Gives `times`, and for float8 `errors` too. */
+/** `setting` is 'auto', 'portable', 'deterministic' or, for a cache, 'float8' or 'unpaged'. Gives `times`, and for float8 `errors` too. */
 export function measure(w, setting, device) {
   ft.setAttentionPath(setting === 'portable' ? 'portable' : 'auto');
   if (w.suite === 'documents') return { times: measureDocuments(w, device) };
@@ -85,7 +85,8 @@ export function measure(w, setting, device) {
         ? ft.full([w.batch], w.keys, { dtype: 'int32', device })
         : undefined;
       const stored = setting === 'float8' ? [k, v].map(inFloat8) : [k, v];
-      const { caches, blockTable } = w.pageSize ? paged(w, stored) : { caches: stored };
+      const isPaged = w.pageSize && setting !== 'unpaged';
+      const { caches, blockTable } = isPaged ? paged(w, stored) : { caches: stored };
       const decode = () => ft.flashAttnWithKvcache(q, ...caches, { cacheSeqlens, blockTable });
       ft.scope(() => check(w, [q, k, v, dOut], [decode()]));
       return { times: { forward: medianMilliseconds(decode, device) } };
@@ -99,12 +100,10 @@ export function measure(w, setting, device) {
       const out = forward();
       check(w, [q, k, v, dOut], [out, ...backward(out)], { options, kept });
     });
-    if (w.forwardOnly) return { times: { forward: medianMilliseconds(forward, device) } };
+    const time = (fn) =>
+      w.loadMs ? sustainedMilliseconds(fn, device, w.loadMs) : medianMilliseconds(fn, device);
+    if (w.forwardOnly) return { times: { forward: time(forward) } };
     const out = forward();
-    const times = {
-      forward: medianMilliseconds(forward, device),
-      backward: medianMilliseconds(() => backward(out), device),
-    };
-    return { times };
+    return { times: { forward: time(forward), backward: time(() => backward(out)) } };
   });
 }

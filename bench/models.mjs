@@ -1,27 +1,42 @@
-// The training steps that bench/steps.mjs times. bench/step_peers.py has their twins in PyTorch.
+// The language models' training steps that bench/steps.mjs times. bench/step_models.py has the same
+// models in PyTorch.
 import * as ft from 'flashtrace';
 import { addLora, createModel } from 'flashtrace/models';
 
 const { Embedding, LayerNorm, Linear, Module, Sequential } = ft.nn;
 
-class Block extends Module {
-  constructor(width, heads, options) {
+/** A transformer's layer without its norms, which differ between models. */
+export class Sublayers extends Module {
+  constructor({ width, heads, causal = false }, options) {
     super();
     this.heads = heads;
-    this.norms = [new LayerNorm(width, options), new LayerNorm(width, options)];
+    this.causal = causal;
     this.qkv = new Linear(width, 3 * width, options);
     this.mix = new Linear(width, width, options);
     this.up = new Linear(width, 4 * width, options);
     this.down = new Linear(4 * width, width, options);
   }
 
-  forward(x) {
+  attend(x) {
     const [batch, length] = x.shape;
-    const projected = this.qkv.forward(this.norms[0].forward(x));
-    const [q, k, v] = projected.view([batch, length, 3, this.heads, -1]).unbind(2);
-    x = x.add(this.mix.forward(ft.attention(q, k, v, { causal: true }).reshape(x.shape)));
-    const hidden = this.up.forward(this.norms[1].forward(x));
-    return x.add(this.down.forward(ft.gelu(hidden, { approximate: 'tanh' })));
+    const [q, k, v] = this.qkv.forward(x).view([batch, length, 3, this.heads, -1]).unbind(2);
+    return this.mix.forward(ft.attention(q, k, v, { causal: this.causal }).reshape(x.shape));
+  }
+
+  mlp(x) {
+    return this.down.forward(ft.gelu(this.up.forward(x), { approximate: 'tanh' }));
+  }
+}
+
+export class Block extends Sublayers {
+  constructor(sizes, options) {
+    super(sizes, options);
+    this.norms = [new LayerNorm(sizes.width, options), new LayerNorm(sizes.width, options)];
+  }
+
+  forward(x) {
+    x = x.add(this.attend(this.norms[0].forward(x)));
+    return x.add(this.mlp(this.norms[1].forward(x)));
   }
 }
 
@@ -31,8 +46,8 @@ class Gpt extends Module {
     this.tokens = new Embedding(vocabulary, width, options);
     this.positions = new Embedding(length, width, options);
     ft.nn.init.normal_(this.tokens.weight, { std: 0.02 });
-    const blocks = Array.from({ length: layers }, () => new Block(width, heads, options));
-    this.blocks = new Sequential(...blocks);
+    const block = () => new Block({ width, heads, causal: true }, options);
+    this.blocks = new Sequential(...Array.from({ length: layers }, block));
     this.norm = new LayerNorm(width, options);
   }
 
@@ -110,19 +125,24 @@ export function llamaStep(device, { batch, length, rank, ...config }, autocast) 
   );
 }
 
-function languageStep(model, lr, sizes, device, autocast = 'bfloat16') {
+/** Mixed precision, clipping and AdamW around `lossOf`, which takes the step's arguments. */
+export function trainingStep(model, lr, lossOf, autocast = 'bfloat16') {
   const parameters = model.parameters().filter(({ requiresGrad }) => requiresGrad);
   const optimizer = new ft.optim.AdamW(parameters, { lr });
-  const step = (ids, targets) => {
+  return function step(...batch) {
     optimizer.zeroGrad();
-    const loss = ft.autocast(autocast, () => ft.crossEntropy(model.forward(ids), targets));
+    const loss = ft.autocast(autocast, () => lossOf(...batch));
     loss.backward();
     ft.optim.clipGradNorm(parameters, 1);
     optimizer.step();
     return loss;
   };
+}
+
+function languageStep(model, lr, sizes, device, autocast) {
+  const lossOf = (ids, targets) => ft.crossEntropy(model.forward(ids), targets);
   const draw = () => ft.randint(0, sizes.vocabulary, [sizes.batch, sizes.length], { device });
-  return [step, [draw(), draw()]];
+  return [trainingStep(model, lr, lossOf, autocast), [draw(), draw()]];
 }
 
 export function smallStep(device, dtype) {

@@ -5,6 +5,7 @@ import itertools
 import json
 import sys
 import warnings
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import mod_peers
-from timing import median_milliseconds
+from timing import median_milliseconds, sustained_milliseconds
 
 BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -75,14 +76,15 @@ def measure(w, peer):
         # The better of the two layouts of the cache.
         layouts = inputs, [x.contiguous() for x in inputs]
         return {"forward": min(median_milliseconds(lambda: attend(*layout)) for layout in layouts)}
+    time = partial(sustained_milliseconds, load_ms=w["loadMs"]) if "loadMs" in w else median_milliseconds
     if w.get("forwardOnly"):
-        return {"forward": median_milliseconds(lambda: attend(*inputs))}
+        return {"forward": time(lambda: attend(*inputs))}
     inputs = [x.requires_grad_() for x in inputs]
     out = attend(*inputs)
     grad = torch.randn_like(out)
     return {
-        "forward": median_milliseconds(lambda: attend(*inputs)),
-        "backward": median_milliseconds(lambda: torch.autograd.grad(out, inputs, grad, retain_graph=True)),
+        "forward": time(lambda: attend(*inputs)),
+        "backward": time(lambda: torch.autograd.grad(out, inputs, grad, retain_graph=True)),
     }
 
 

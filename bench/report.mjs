@@ -6,6 +6,7 @@ const OURS = {
   deterministic: 'deterministic',
   dense: 'dense',
   float8: 'float8 cache',
+  unpaged: 'without pages',
 };
 const PEERS = { cudnn: 'cuDNN', fa2: 'FA2', efficient: 'memory-efficient', flex: 'FlexAttention' };
 export const TITLES = { ...OURS, ...PEERS };

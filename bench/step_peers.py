@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import statistics
 import time
 from types import SimpleNamespace
@@ -11,10 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from step_models import Dit, Gpt, Llama, Vit
+
 parser = argparse.ArgumentParser()
 parser.add_argument("case")
 parser.add_argument("--device", type=torch.device, default="cuda")
-parser.add_argument("--sizes", type=json.loads, help="LLAMA of bench/models.mjs")
+parser.add_argument("--sizes", type=json.loads, help="those of the case's model, if it has any")
+parser.add_argument("--mode", default="default", help="torch.compile's")
 flags = parser.parse_args()
 torch.set_default_device(flags.device)
 backend = torch.get_device_module(flags.device)
@@ -33,142 +35,14 @@ def each_call(call, calls):
     return statistics.median([wall_milliseconds(call, calls) for _ in range(6)][1:])
 
 
-class Block(nn.Module):
-    def __init__(self, width, heads):
-        super().__init__()
-        self.heads = heads
-        self.norms = nn.ModuleList([nn.LayerNorm(width), nn.LayerNorm(width)])
-        self.qkv = nn.Linear(width, 3 * width)
-        self.mix = nn.Linear(width, width)
-        self.up = nn.Linear(width, 4 * width)
-        self.down = nn.Linear(4 * width, width)
-
-    def forward(self, x):
-        projected = self.qkv(self.norms[0](x)).view(*x.shape[:2], 3, self.heads, -1)
-        attended = F.scaled_dot_product_attention(*projected.permute(2, 0, 3, 1, 4), is_causal=True)
-        x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        return x + self.down(F.gelu(self.up(self.norms[1](x)), approximate="tanh"))
-
-
-class Gpt(nn.Module):
-    """With its loss, so that torch.compile can fuse that too."""
-
-    def __init__(self, vocabulary=50304, length=1024, layers=12, heads=12, width=768):
-        super().__init__()
-        self.tokens = nn.Embedding(vocabulary, width)
-        self.positions = nn.Embedding(length, width)
-        nn.init.normal_(self.tokens.weight, std=0.02)
-        self.blocks = nn.Sequential(*[Block(width, heads) for _ in range(layers)])
-        self.norm = nn.LayerNorm(width)
-
-    def forward(self, ids, targets):
-        x = self.blocks(self.tokens(ids) + self.positions.weight)
-        return F.cross_entropy(F.linear(self.norm(x), self.tokens.weight).flatten(0, 1), targets.flatten())
-
-
-class Projection(nn.Linear):
-    """With a rank, its weight is frozen, and it has the adapter of lib/models/lora.ts."""
-
-    def __init__(self, inputs, outputs, sizes):
-        super().__init__(inputs, outputs, bias=False, dtype=sizes.dtype)
-        self.rank = sizes.rank
-        if self.rank:
-            self.lora_down = nn.Linear(inputs, self.rank, bias=False)
-            self.lora_up = nn.Linear(self.rank, outputs, bias=False)
-            nn.init.zeros_(self.lora_up.weight)
-
-    def forward(self, x):
-        y = super().forward(x)
-        return y + self.lora_up(self.lora_down(x) * 2) if self.rank else y
-
-
-class GatedMlp(nn.Module):
-    def __init__(self, sizes):
-        super().__init__()
-        self.gate, self.up = (Projection(sizes.hidden_size, sizes.intermediate_size, sizes) for _ in range(2))
-        self.down = Projection(sizes.intermediate_size, sizes.hidden_size, sizes)
-
-    def forward(self, x):
-        return self.down(F.silu(self.gate(x)) * self.up(x))
-
-
-class Mixture(nn.Module):
-    def __init__(self, sizes):
-        super().__init__()
-        width, inner, self.count = sizes.hidden_size, sizes.intermediate_size, sizes.num_local_experts
-        self.chosen = sizes.num_experts_per_tok
-        self.router = nn.Linear(width, self.count, bias=False)
-        self.gate_up = nn.Parameter(0.02 * torch.randn(self.count, 2 * inner, width))
-        self.down = nn.Parameter(0.02 * torch.randn(self.count, width, inner))
-
-    def forward(self, x):
-        tokens = x.flatten(0, 1).bfloat16()
-        weights, experts = self.router(tokens).float().softmax(-1).topk(self.chosen)
-        experts, order = experts.flatten().sort(stable=True)
-        ends = torch.searchsorted(experts, torch.arange(self.count, device=x.device), right=True).int()
-        gate, up = torch._grouped_mm(tokens[order // self.chosen], self.gate_up.bfloat16().mT, ends).chunk(2, -1)
-        results = torch._grouped_mm(F.silu(gate) * up, self.down.bfloat16().mT, ends)
-        places = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
-        shares = weights / weights.sum(-1, keepdim=True)
-        return (results[places].view(len(tokens), self.chosen, -1) * shares[..., None]).sum(1).view_as(x)
-
-
-class LlamaLayer(nn.Module):
-    def __init__(self, sizes):
-        super().__init__()
-        width, self.head_dim = sizes.hidden_size, sizes.head_dim
-        queries, keys = sizes.num_attention_heads * self.head_dim, sizes.num_key_value_heads * self.head_dim
-        self.norms = nn.ModuleList([nn.RMSNorm(width, sizes.rms_norm_eps, dtype=sizes.dtype) for _ in range(2)])
-        self.qkv = nn.ModuleList([Projection(width, size, sizes) for size in (queries, keys, keys)])
-        self.mix = Projection(queries, width, sizes)
-        self.mlp = Mixture(sizes) if sizes.model_type == "mixtral" else GatedMlp(sizes)
-
-    def forward(self, x, cos, sin):
-        def turn(heads):
-            a, b = heads.chunk(2, -1)
-            return torch.cat([a * cos - b * sin, a * sin + b * cos], -1).to(heads.dtype)
-
-        hidden = self.norms[0](x)
-        q, k, v = (project(hidden).view(*x.shape[:2], -1, self.head_dim) for project in self.qkv)
-        q, k, v = (heads.transpose(1, 2) for heads in (turn(q), turn(k), v))
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        return x + self.mlp(self.norms[1](x))
-
-
-class Llama(nn.Module):
-    def __init__(self, sizes):
-        super().__init__()
-        self.tokens = nn.Embedding(sizes.vocab_size, sizes.hidden_size, dtype=sizes.dtype)
-        nn.init.normal_(self.tokens.weight, std=0.02)
-        self.layers = nn.ModuleList([LlamaLayer(sizes) for _ in range(sizes.num_hidden_layers)])
-        self.norm = nn.RMSNorm(sizes.hidden_size, sizes.rms_norm_eps, dtype=sizes.dtype)
-
-        rope = SimpleNamespace(**sizes.rope_scaling)
-        frequencies = sizes.rope_theta ** (-torch.arange(0, sizes.head_dim, 2) / sizes.head_dim)
-        turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
-        kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
-        angles = torch.arange(sizes.length)[:, None, None] * frequencies * (kept + (1 - kept) / rope.factor)
-        self.cos, self.sin = angles.cos(), angles.sin()
-
-    def forward(self, ids, targets):
-        x = self.tokens(ids)
-        for layer in self.layers:
-            x = layer(x, self.cos, self.sin)
-        return self.loss(x, targets)
-
-    def loss(self, x, targets):
-        return F.cross_entropy(F.linear(self.norm(x), self.tokens.weight).flatten(0, 1), targets.flatten())
-
-
 def compiled(model):
-    return torch.compile(model, fullgraph=True)
+    return torch.compile(model, fullgraph=True, mode=flags.mode)
 
 
 def compiled_by_layer(llama):
     """The layers share their code, so this takes a fraction of the time that the whole model does."""
     for layer in llama.layers:
-        layer.compile(fullgraph=True)
+        layer.compile(fullgraph=True, mode=flags.mode)
     llama.loss = compiled(llama.loss)
     return llama
 
@@ -177,30 +51,34 @@ def eager(model):
     return model
 
 
-def language_model(model, wrap, batch, lr, calls):
+def peak_gib():
+    """PyTorch does not count the CPU's memory."""
+    return torch.cuda.max_memory_allocated(flags.device) / 2**30 if flags.device.type == "cuda" else None
+
+
+def train(model, wrap, batch, lr, calls):
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     forward, optimizer = wrap(model), torch.optim.AdamW(parameters, lr, fused=True)
 
     def step():
+        torch.compiler.cudagraph_mark_step_begin()
         optimizer.zero_grad()
         with torch.autocast(flags.device.type, torch.bfloat16):
             loss = forward(*batch)
         loss.backward()
         nn.utils.clip_grad_norm_(parameters, 1)
         optimizer.step()
-        losses.append(loss.detach())
+        losses.append(loss.detach().clone())  # A CUDA graph's next run overwrites its results.
 
     losses = []
     figures = {"firstSeconds": wall_milliseconds(step) / 1000, "ms": each_call(step, calls)}
     if not losses[-1] < losses[0]:
         raise ValueError(f"The loss did not fall from {losses[0]}")
-    if flags.device.type == "cuda":  # PyTorch does not count the CPU's memory.
-        figures["peakGib"] = torch.cuda.max_memory_allocated(flags.device) / 2**30
-    return figures
+    return figures | {"peakGib": peak_gib()}
 
 
 def gpt2(wrap):
-    return language_model(Gpt(), wrap, torch.randint(50304, (2, 16, 1024)), 6e-4, 8)
+    return train(Gpt(), wrap, torch.randint(50304, (2, 16, 1024)), 6e-4, 8)
 
 
 def llama(wrap, **changes):
@@ -209,7 +87,31 @@ def llama(wrap, **changes):
     model = Llama(sizes)
     for name, parameter in model.named_parameters():
         parameter.requires_grad = not sizes.rank or "lora_" in name
-    return language_model(model, wrap, torch.randint(sizes.vocab_size, (2, sizes.batch, sizes.length)), 1e-4, 3)
+    return train(model, wrap, torch.randint(sizes.vocab_size, (2, sizes.batch, sizes.length)), 1e-4, 3)
+
+
+def image_model(kind, wrap):
+    sizes = SimpleNamespace(**flags.sizes)
+    images = torch.randn(sizes.batch, sizes.channels, sizes.side, sizes.side)
+    batch = [images, torch.randint(sizes.classes, (sizes.batch,))]
+    if kind is Dit:
+        batch += [torch.randn_like(images), torch.rand(sizes.batch)]
+    return train(kind(sizes), wrap, batch, 1e-4, 4)
+
+
+def output_layer():
+    sizes = SimpleNamespace(**flags.sizes)
+    hidden = torch.randn(sizes.tokens, sizes.width, dtype=torch.bfloat16, requires_grad=True)
+    weight = torch.randn(sizes.classes, sizes.width, dtype=torch.bfloat16).mul_(0.02).requires_grad_()
+    targets = torch.randint(sizes.classes, (sizes.tokens,))
+    loss = compiled(lambda: F.cross_entropy(F.linear(hidden, weight).float(), targets))
+
+    def gradients():
+        torch.compiler.cudagraph_mark_step_begin()
+        torch.autograd.grad(loss(), [hidden, weight])
+
+    ms, peak = each_call(gradients, 3), peak_gib()
+    return {"ms": ms, "extraGib": peak and peak - 2 * (hidden.nbytes + weight.nbytes) / 2**30}
 
 
 def small(lowered):
@@ -254,6 +156,12 @@ CASES = {
     "llama-full-eager": lambda: llama(eager, rank=0),
     "llama-lora-eager": lambda: llama(eager),
     "llama-mixture": lambda: llama(compiled_by_layer),
+    "vit-compiled": lambda: image_model(Vit, compiled),
+    "vit-eager": lambda: image_model(Vit, eager),
+    "dit-compiled": lambda: image_model(Dit, compiled),
+    "dit-eager": lambda: image_model(Dit, eager),
+    "loss-in-blocks": output_layer,
+    "loss-whole": output_layer,
     "small-bfloat16": lambda: small(True),
     "small-float32": lambda: small(False),
     "tiny-call": tiny_call,

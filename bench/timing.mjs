@@ -13,6 +13,15 @@ export function median(values) {
   return values.toSorted((a, b) => a - b)[values.length >> 1];
 }
 
+/** Runs' times, by side and then by pass, as one. A side that refuses the call has null in every run. */
+export function medianTimes(runs) {
+  const [first] = runs;
+  if (first === null) return null;
+  if (typeof first === 'number') return median(runs);
+  const entries = Object.keys(first).map((key) => [key, medianTimes(runs.map((run) => run[key]))]);
+  return Object.fromEntries(entries);
+}
+
 /** The median milliseconds of `fn` between two device events, over about `budget` milliseconds of runs. */
 export function medianMilliseconds(fn, device, budget = 80) {
   const { addon, ordinal } = runtimeOf(device);
@@ -39,4 +48,19 @@ export function medianMilliseconds(fn, device, budget = 80) {
       return median(spans);
     });
   return time(Math.min(Math.max(Math.round(budget / time(3)), 5), 100));
+}
+
+/**
+ * The mean milliseconds of `fn` over the last third of about `loadMs` of runs with nothing between
+ * them. By then the card's clock has fallen to what its power limit allows.
+ */
+export function sustainedMilliseconds(fn, device, loadMs) {
+  const { addon, ordinal } = runtimeOf(device);
+  const runs = Math.ceil(loadMs / 3 / medianMilliseconds(fn, device));
+  for (const count of [2 * runs, runs]) {
+    for (let run = 0; run < count; run++) ft.scope(() => void fn());
+    addon.mark(ordinal);
+  }
+  const [start, end] = addon.takeMarks(ordinal);
+  return (end - start) / runs;
 }

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from functools import partial
 from time import perf_counter
 
 import torch
@@ -19,9 +18,16 @@ class HostEvent:
         return 1000 * (end.seconds - self.seconds)
 
 
+def event():
+    return torch.cuda.Event(enable_timing=True) if torch.get_default_device().type == "cuda" else HostEvent()
+
+
+def synchronize():
+    torch.get_device_module(torch.get_default_device()).synchronize()
+
+
 def median_milliseconds(fn, budget=80):
     flush = torch.empty(64 << 20)
-    event = partial(torch.cuda.Event, enable_timing=True) if flush.is_cuda else HostEvent
     flushes = 1
 
     def time(runs):
@@ -40,7 +46,18 @@ def median_milliseconds(fn, budget=80):
             queueing.append(1000 * (perf_counter() - began))
         if flush.is_cuda:
             flushes = max(math.ceil(statistics.median_high(queueing) / LEAST_FLUSH_MS) - HEAD_START, 1)
-        torch.get_device_module(flush.device).synchronize()
+        synchronize()
         return statistics.median_high(start.elapsed_time(end) for start, end in marks)
 
     return time(min(max(round(budget / time(3)), 5), 100))
+
+
+def sustained_milliseconds(fn, load_ms):
+    runs = math.ceil(load_ms / 3 / median_milliseconds(fn))
+    start, end = event(), event()
+    for count, mark in [(2 * runs, start), (runs, end)]:
+        for _ in range(count):
+            fn()
+        mark.record()
+    synchronize()
+    return start.elapsed_time(end) / runs

@@ -1,17 +1,17 @@
 // What is timed. bench/peers.py gets these same workloads, as JSON.
 import { DRAWN, MODELS } from './model-shapes.mjs';
 
-const dense = [64, 128, 256].flatMap((dim) =>
-  [false, true].flatMap((causal) =>
-    [1024, 4096, 16384].map((length) => ({
-      name: `head dim ${dim}, ${causal ? 'causal' : 'no mask'}, length ${length}`,
-      ...{ batch: 16384 / length, length, heads: 2048 / dim, dim, causal },
-      flops: (4 * 16384 * length * 2048) / (causal ? 2 : 1),
-      ours: ['auto', 'portable', 'deterministic'],
-      peers: ['cudnn', 'fa2'],
-    })),
-  ),
-);
+const grid = (lengths) =>
+  [64, 128, 256].flatMap((dim) =>
+    [false, true].flatMap((causal) =>
+      lengths.map((length) => ({
+        name: `head dim ${dim}, ${causal ? 'causal' : 'no mask'}, length ${length}`,
+        ...{ batch: 16384 / length, length, heads: 2048 / dim, dim, causal },
+        flops: (4 * 16384 * length * 2048) / (causal ? 2 : 1),
+        peers: ['cudnn'],
+      })),
+    ),
+  );
 
 const causal = (name, [batch, length, heads, dim], rest) => ({
   name,
@@ -44,6 +44,15 @@ const decode = (batch, keys, withLengths) => ({
   peers: ['cudnn', 'fa2'],
 });
 
+const prefill = (pageSize) => ({
+  ...decode(1, 16384, true),
+  name: `2,048 queries on 16,384 keys, pages of ${pageSize}`,
+  length: 2048,
+  pageSize,
+  ours: ['auto', 'unpaged'],
+  peers: [],
+});
+
 const GALLERY = 'document prefix sliding dilated neighbourhood table alibi softcap'.split(' ');
 const modded = (name, mod) =>
   causal(name, [2, 8192, 16, 128], { causal: false, mod, peers: ['flex'] });
@@ -58,10 +67,15 @@ const documents = (name, rest) => ({
 });
 
 const GPU_SUITES = {
-  dense,
-  float8: dense
-    .filter(({ dim, length }) => dim >= 128 && length === 16384)
-    .map((workload) => ({ ...workload, ours: ['auto'], peers: ['cudnn'], forwardOnly: true })),
+  dense: grid([1024, 4096, 16384]).map((workload) => ({
+    ...workload,
+    ours: ['auto', 'portable', 'deterministic'],
+    peers: ['cudnn', 'fa2'],
+  })),
+  sustained: grid([8192]).map((workload) => ({ ...workload, loadMs: 3000 })),
+  float8: grid([16384])
+    .filter(({ dim }) => dim >= 128)
+    .map((workload) => ({ ...workload, forwardOnly: true })),
   shapes: [
     causal('grouped', [2, 8192, 32, 128], { kvHeads: 8 }),
     causal('dropout', [4, 4096, 16, 128], { dropout: 0.1 }),
@@ -107,6 +121,7 @@ const GPU_SUITES = {
       peers: [],
     }),
   ],
+  prefill: [16, 64, 256].map(prefill),
   decode: [false, true].flatMap((withLengths) => [
     decode(1, 32768, withLengths),
     decode(32, 8192, withLengths),
