@@ -1,4 +1,4 @@
-// What bench/steps.mjs times. Each case takes a device and its sizes, and gives its figures.
+// What bench/steps.mjs times. A case's `measure` takes a device and its sizes, and gives its figures.
 import * as ft from 'flashtrace';
 import { DIT, ditStep, VIT, vitStep } from './image-models.mjs';
 import { gptStep, LLAMA, llamaStep, MIXTURE, smallStep } from './models.mjs';
@@ -74,6 +74,7 @@ function halfBudget(device, sizes) {
     const before = allocated();
     const run = ft.compile(step, { fullgraph: true, memoryBudget });
     const ms = eachCall(() => ft.scope(() => void run(...args)), 3);
+    // While `run` is held, no collection can free its block during the next count.
     return { run, ms, bytes: allocated() - before };
   };
   ft.scope(() => void step(...args)); // The gradients and the optimizer's state are no temporaries.
@@ -103,37 +104,57 @@ function outputLayer(lossOf) {
 
 const wholeLoss = (hidden, weight, targets) => ft.crossEntropy(ft.linear(hidden, weight), targets);
 
-function llama(compiles, changes, autocast) {
-  return (device, sizes) =>
-    train(device, llamaStep(device, { ...sizes, ...changes }, autocast), compiles, 3);
-}
-
-function images(stepOf, compiles) {
-  return (device, sizes) => train(device, stepOf(device, sizes), compiles, 4);
-}
-
 const BY_LAYER = 'torch.compile by layer';
 
-/** What we run, what the peer is called, and the sizes that `--sizes` can change. */
+const gpt2 = (compiles) => ({
+  measure: (device) => train(device, gptStep(device), compiles, 8),
+  peer: compiles ? 'torch.compile' : 'eager',
+});
+
+const llama = (compiles, changes, autocast) => ({
+  measure: (device, sizes) =>
+    train(device, llamaStep(device, { ...sizes, ...changes }, autocast), compiles, 3),
+  peer: compiles ? BY_LAYER : 'eager',
+  sizes: LLAMA,
+});
+
+const images = (stepOf, defaults, compiles) => ({
+  measure: (device, sizes) => train(device, stepOf(device, sizes), compiles, 4),
+  peer: compiles ? 'torch.compile' : 'eager',
+  sizes: defaults,
+});
+
+const lossCase = (lossOf) => ({
+  measure: outputLayer(lossOf),
+  peer: 'torch.compile',
+  sizes: OUTPUT_LAYER,
+});
+
+const small = (dtype) => ({
+  measure: (device) => train(device, smallStep(device, dtype), true, 200),
+  peer: 'CUDA graph',
+});
+
+/** `peer` is what PyTorch's side is called, if there is one, and `--sizes` can change `sizes`. */
 export const CASES = {
-  'gpt2-compiled': [(device) => train(device, gptStep(device), true, 8), 'torch.compile'],
-  'gpt2-eager': [(device) => train(device, gptStep(device), false, 8), 'eager'],
-  'llama-full': [llama(true, { rank: 0 }), BY_LAYER, LLAMA],
-  'llama-float8': [llama(true, { rank: 0 }, 'float8_e4m3'), `${BY_LAYER}, in bfloat16`, LLAMA],
-  'llama-lora': [llama(true), BY_LAYER, LLAMA],
-  'llama-full-eager': [llama(false, { rank: 0 }), 'eager', LLAMA],
-  'llama-lora-eager': [llama(false), 'eager', LLAMA],
-  'llama-mixture': [llama(true), BY_LAYER, { ...LLAMA, ...MIXTURE }],
-  'llama-budget': [halfBudget, undefined, LLAMA],
-  'vit-compiled': [images(vitStep, true), 'torch.compile', VIT],
-  'vit-eager': [images(vitStep, false), 'eager', VIT],
-  'dit-compiled': [images(ditStep, true), 'torch.compile', DIT],
-  'dit-eager': [images(ditStep, false), 'eager', DIT],
-  'loss-in-blocks': [outputLayer(ft.linearCrossEntropy), 'torch.compile', OUTPUT_LAYER],
-  'loss-whole': [outputLayer(wholeLoss), 'torch.compile', OUTPUT_LAYER],
-  'small-bfloat16': [(on) => train(on, smallStep(on, 'bfloat16'), true, 200), 'CUDA graph'],
-  'small-float32': [(on) => train(on, smallStep(on, 'float32'), true, 200), 'CUDA graph'],
-  'tiny-call': [tinyCall, 'eager'],
-  'tiny-op': [tinyOp, 'eager'],
-  'new-length': [newLengths],
+  'gpt2-compiled': gpt2(true),
+  'gpt2-eager': gpt2(false),
+  'llama-full': llama(true, { rank: 0 }),
+  'llama-float8': { ...llama(true, { rank: 0 }, 'float8_e4m3'), peer: `${BY_LAYER}, in bfloat16` },
+  'llama-lora': llama(true),
+  'llama-full-eager': llama(false, { rank: 0 }),
+  'llama-lora-eager': llama(false),
+  'llama-mixture': { ...llama(true), sizes: { ...LLAMA, ...MIXTURE } },
+  'llama-budget': { measure: halfBudget, sizes: LLAMA },
+  'vit-compiled': images(vitStep, VIT, true),
+  'vit-eager': images(vitStep, VIT, false),
+  'dit-compiled': images(ditStep, DIT, true),
+  'dit-eager': images(ditStep, DIT, false),
+  'loss-in-blocks': lossCase(ft.linearCrossEntropy),
+  'loss-whole': lossCase(wholeLoss),
+  'small-bfloat16': small('bfloat16'),
+  'small-float32': small('float32'),
+  'tiny-call': { measure: tinyCall, peer: 'eager' },
+  'tiny-op': { measure: tinyOp, peer: 'eager' },
+  'new-length': { measure: newLengths },
 };

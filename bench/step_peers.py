@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from step_models import Dit, Gpt, Llama, Vit
+from timing import synchronize
 
 parser = argparse.ArgumentParser()
 parser.add_argument("case")
@@ -19,15 +20,14 @@ parser.add_argument("--sizes", type=json.loads, help="those of the case's model,
 parser.add_argument("--mode", default="default", help="torch.compile's")
 flags = parser.parse_args()
 torch.set_default_device(flags.device)
-backend = torch.get_device_module(flags.device)
 
 
 def wall_milliseconds(call, calls=1):
-    backend.synchronize(flags.device)
+    synchronize()
     start = time.perf_counter()
     for _ in range(calls):
         call()
-    backend.synchronize(flags.device)
+    synchronize()
     return 1000 * (time.perf_counter() - start) / calls
 
 

@@ -15,12 +15,12 @@ import * as ft from 'flashtrace';
 import { table } from './report.mjs';
 import { CASES } from './step-cases.mjs';
 
-const defaultsOf = (name) => CASES[name][2] ?? {};
+const defaultsOf = (name) => CASES[name].sizes ?? {};
 const changesFor = (name, changes) =>
   Object.fromEntries(
     Object.entries(changes).filter(([size]) => Object.hasOwn(defaultsOf(name), size)),
   );
-const sizesOf = (name, changes) => ({ ...defaultsOf(name), ...changesFor(name, changes) });
+const sizesOf = (name, changes) => ({ ...defaultsOf(name), ...changes });
 
 function inFreshProcess(command, script, ...args) {
   const cache = mkdtempSync(join(tmpdir(), 'flashtrace-bench-'));
@@ -54,8 +54,8 @@ function describe(figures, tokens) {
 }
 
 /** Another copy of the package has sizes of its own, so it gets only the changes to them. */
-function row(name, { withPeer, autotune, against, device, changes: allChanges }) {
-  const [sizes, changes] = [sizesOf(name, allChanges), changesFor(name, allChanges)];
+function row(name, { withPeer, autotune, against, device, changes }) {
+  const sizes = sizesOf(name, changes);
   const tokens = name.startsWith('llama') && sizes.batch * sizes.length;
   // A side that fails has printed why, and the other figures are still worth having.
   const run = (command, script, given, ...first) => {
@@ -75,7 +75,7 @@ function row(name, { withPeer, autotune, against, device, changes: allChanges })
   const other = against
     ? [run(process.execPath, resolve(against, 'bench/steps.mjs'), changes, '--alone').text]
     : [];
-  const [, peer] = CASES[name];
+  const { peer } = CASES[name];
   if (!peer || !withPeer) return [name, ours.text, ...other, '', ''];
   const runPeer = (label, mode) => {
     const side = run(process.env.PYTHON ?? 'python3', 'step_peers.py', sizes, '--mode', mode);
@@ -114,12 +114,18 @@ if (stray) {
   process.exit(1);
 }
 if (flags.alone) {
-  console.log(JSON.stringify(CASES[chosen[0]][0](flags.device, sizesOf(chosen[0], changes))));
+  console.log(JSON.stringify(CASES[chosen[0]].measure(flags.device, sizesOf(chosen[0], changes))));
 } else {
   console.log(`${ft.deviceInfo(flags.device).name}\n`);
   const { autotune, against, device } = flags;
   const rows = names.map((name) =>
-    row(name, { withPeer: !flags['no-peers'], autotune, against, device, changes }),
+    row(name, {
+      withPeer: !flags['no-peers'],
+      autotune,
+      against,
+      device,
+      changes: changesFor(name, changes),
+    }),
   );
   console.log(
     table(['case', 'flashtrace', ...(against ? [against] : []), 'PyTorch', 'speed-up'], rows),

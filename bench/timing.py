@@ -23,7 +23,8 @@ def event():
 
 
 def synchronize():
-    torch.get_device_module(torch.get_default_device()).synchronize()
+    device = torch.get_default_device()
+    torch.get_device_module(device).synchronize(device)
 
 
 def median_milliseconds(fn, budget=80):

@@ -62,7 +62,7 @@ onEachDevice("the benchmark's image models", (device) => {
 
 describe('the benchmark', () => {
   it('gives Llama a budget of half its temporaries', () => {
-    const [measure, , sizes] = CASES['llama-budget'];
+    const { measure, sizes } = CASES['llama-budget'];
     const deep = {
       num_hidden_layers: 6,
       num_attention_heads: 2,
