@@ -14,7 +14,6 @@ import { MASK_MOD, SCORE_MOD, type MaskMod, type ScoreMod } from './mods/trace';
 import { attend } from './forward';
 import { CAUSAL, LAYOUT, SOFTCAP, WINDOW } from './problem';
 import { partitioned } from './sharding';
-import { byShortcut } from './shortcut';
 
 /** One tensor for the queries and one for the keys. */
 export interface TensorPair {
@@ -143,34 +142,23 @@ const OPTIONS = {
   partitionSpec: PARTITION_SPEC,
 };
 
-/**
- * Like {@link attention}, and also returns `lse`, the natural log of each query's softmax
- * denominator. It is float32 `[B, H, Sq]`, or `[H, T]` for packed sequences. Both results are
- * differentiable. A query that sees no key has an `lse` of -∞, or of its sink if there is one.
- * The third result, `lseResidual`, is for {@link mergeAttention}.
- */
-export function attentionWithLse(
+/** What the forward op gives, which unless it `needsLse` may be only the output. */
+function attended(
   q: Tensor,
   k: Tensor,
   v: Tensor,
-  options?: AttentionOptions,
-): Required<AttentionPart> {
+  options: AttentionOptions | undefined,
+  needsLse: boolean,
+): Tensor[] {
   const given = readOptions('attention', options, OPTIONS);
   const { segmentIds, cuSeqlens, scoreMod, maskMod, blockMask, descale, partitionSpec, ...rest } =
     given;
   if (q instanceof Tensor && k instanceof Tensor) expectSuitedOptions(q, k, given);
   if (given.keyIndices) return attendToChosen({ q, k, v }, given);
   if (partitionSpec) {
-    return temporaries(() => {
-      const split = partitioned(
-        'attention',
-        'partitionSpec',
-        { q, k, v },
-        partitionSpec,
-        rest.layout ?? 'bshd',
-      );
-      return attentionWithLse(split.q, split.k, split.v, { ...options, partitionSpec: undefined });
-    });
+    const layout = rest.layout ?? 'bshd';
+    const split = partitioned('attention', 'partitionSpec', { q, k, v }, partitionSpec, layout);
+    return attended(split.q, split.k, split.v, { ...options, partitionSpec: undefined }, needsLse);
   }
   const problem = {
     q,
@@ -185,13 +173,29 @@ export function attentionWithLse(
     descaleV: descale?.v,
     ...rest,
   };
-  const [out, lse, rngState, lseResidual] =
-    scoreMod || maskMod || blockMask
-      ? temporaries(() => attend(moddedProblem(problem, { scoreMod, maskMod, blockMask })))
-      : attend(problem);
-  const result = { out, lse, lseResidual: lseResidual.detach() };
-  for (const tensor of [rngState, lseResidual]) tensor.dispose();
-  return result;
+  const hasMods = scoreMod ?? maskMod ?? blockMask;
+  return attend(
+    hasMods ? moddedProblem(problem, { scoreMod, maskMod, blockMask }) : problem,
+    needsLse,
+  );
+}
+
+/**
+ * Like {@link attention}, and also returns `lse`, the natural log of each query's softmax
+ * denominator. It is float32 `[B, H, Sq]`, or `[H, T]` for packed sequences. Both results are
+ * differentiable. A query that sees no key has an `lse` of -∞, or of its sink if there is one.
+ * The third result, `lseResidual`, is for {@link mergeAttention}.
+ */
+export function attentionWithLse(
+  q: Tensor,
+  k: Tensor,
+  v: Tensor,
+  options?: AttentionOptions,
+): Required<AttentionPart> {
+  return temporaries(() => {
+    const [out, lse, ...rest] = attended(q, k, v, options, true);
+    return { out, lse, lseResidual: rest[rest.length - 1].detach() };
+  });
 }
 
 /**
@@ -219,7 +223,5 @@ export function attentionWithLse(
  *   float32 ops and skip no masked scores, so they are much slower.
  */
 export function attention(q: Tensor, k: Tensor, v: Tensor, options?: AttentionOptions): Tensor {
-  return byShortcut([q, k, v], options, () =>
-    temporaries(() => attentionWithLse(q, k, v, options).out),
-  );
+  return temporaries(() => attended(q, k, v, options, false)[0]);
 }

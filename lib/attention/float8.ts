@@ -64,7 +64,7 @@ const OPTIONS = [
   ...['deterministic', 'descale'],
 ];
 const RAW_ARGUMENTS = [
-  ...['q', 'k', 'v', 'topLeft', 'path', 'cuSeqlensQ', 'cuSeqlensKv', 'kvStarts'],
+  ...['q', 'k', 'v', 'topLeft', 'path', 'cuSeqlensQ', 'cuSeqlensKv', 'kvStarts', 'outputOnly'],
   ...Object.keys(DESCALE_SCHEMA),
 ];
 

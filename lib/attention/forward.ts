@@ -9,17 +9,21 @@ import { MAX_FUSED_DIM, widestDim, type Problem } from './problem';
 import { attendWidely } from './unfused/wide';
 import { needsWidening, widenedProblem } from './widen';
 
-/** Gives what the forward op does. */
-export function attend(problem: Problem & { readonly returnSDmask?: boolean }): Tensor[] {
+/** Gives what the forward op does, which unless it `needsLse` may be only the output. */
+export function attend(
+  problem: Problem & { readonly returnSDmask?: boolean },
+  needsLse = true,
+): Tensor[] {
   const { q, k, v } = problem;
-  if (![q, k, v].every((x) => x instanceof Tensor)) return attentionForward(problem);
+  if (!(q instanceof Tensor && k instanceof Tensor && v instanceof Tensor))
+    return attentionForward(problem);
   const isWide = widestDim(problem) > MAX_FUSED_DIM;
   expectInvariant(problem, isWide);
   if (k.dtype !== FLOAT8 || k.sharding || !needsWidening(problem))
-    return isWide ? attendWidely(problem) : attentionForward(problem);
+    return isWide ? attendWidely(problem) : attentionForward({ outputOnly: !needsLse, ...problem });
   return temporaries(() => {
     const widened = widenedProblem(problem);
-    const [out, ...rest] = withMode({ autocast: undefined }, () => attend(widened));
+    const [out, ...rest] = withMode({ autocast: undefined }, () => attend(widened, needsLse));
     return [q.dtype === FLOAT8 ? out.to('bfloat16') : out, ...rest];
   });
 }

@@ -17,7 +17,6 @@ import { cat } from '../ops/layout/joins';
 import { lowered } from '../ops/shared/precision';
 import { checkpoint } from '../recompute';
 import { attend } from './forward';
-import type { AttentionPart } from './merge';
 import { expectProblem, MAX_FUSED_DIM, widestDim, type Problem } from './problem';
 
 type Chosen = Problem & { readonly keyIndices: Tensor };
@@ -148,10 +147,11 @@ function attendInBlocks(problem: Chosen): Tensor[] {
   );
 }
 
+/** Gives what the forward op does, but for dropout's state. */
 export function attendToChosen(
   tensors: Record<'q' | 'k' | 'v', Tensor>,
   options: object,
-): Required<AttentionPart> {
+): Tensor[] {
   return temporaries(() => {
     const problem = readProblem(tensors, options);
     const { q, k, v, keyIndices, layout } = problem;
@@ -163,6 +163,6 @@ export function attendToChosen(
       !k.sharding;
     const [out, ...statistics] = (fitsPages && !learns ? attendInPlace : attendInBlocks)(problem);
     const [lse, lseResidual] = statistics.map((x) => x.transpose(1, 2).contiguous());
-    return { out: layout === 'bhsd' ? out.transpose(1, 2) : out, lse, lseResidual };
+    return [layout === 'bhsd' ? out.transpose(1, 2) : out, lse, lseResidual];
   });
 }

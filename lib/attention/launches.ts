@@ -17,8 +17,8 @@ export function overScores(view: View | undefined, problem: Views): View | undef
 
 interface Results {
   readonly out: View;
-  readonly lse: View;
-  readonly lseResidual: View;
+  readonly lse?: View;
+  readonly lseResidual?: View;
   readonly rngState?: View;
 }
 

@@ -4,6 +4,7 @@ import { badArgument, FlashtraceError } from '../backend/errors';
 import type { Launch } from '../backend/kernels/launch';
 import type { View } from '../backend/view';
 import { expectDtype, expectShape } from '../core/checks';
+import { tensorsOf } from '../core/dispatch/arguments';
 import { register } from '../core/dispatch/dispatch';
 import { isFloating } from '../core/dtype';
 import { mode, withMode } from '../core/mode';
@@ -127,7 +128,7 @@ export const attentionBackward = register({
       ...sums.map((sum) => copy(sum, 0)),
       {
         kernel: 'AttentionBackward',
-        problem: problemOf(args, { ...args, lseResidual: args.lseResidual as View }),
+        problem: problemOf(args, args),
         mods: modsOfProblem(args, sums),
         dOut: seen(args.dOut),
         dLse: args.dLse,
@@ -161,6 +162,8 @@ export const attentionForward = register({
     ...OPTIONS_SCHEMA,
     blockTable: 'tensor?',
     returnSDmask: 'boolean?',
+    /** Gives `[out]` alone, unless a backward pass or dropout needs the rest. */
+    outputOnly: 'boolean?',
     maxSeqlenQ: 'size?',
     maxSeqlenK: 'size?',
     /** The state that dropout takes its offset from: by default, the device's. */
@@ -172,14 +175,17 @@ export const attentionForward = register({
   prepare(args) {
     const inputs = { q: lowered(args.q), k: lowered(args.k), v: lowered(args.v) };
     const generator = args.dropout ? (args.generator ?? generatorOn(args.q.device)) : undefined;
+    const hasHistory = mode.grad && tensorsOf(args).some(({ tensor }) => tensor.requiresGrad);
     return {
       ...inputs,
       ...prepareProblem({ ...args, ...inputs }),
       generator,
+      outputOnly: (args.outputOnly && !hasHistory && !generator && !args.returnSDmask) || undefined,
     };
   },
   meta(args): Spec[] {
     const [out, lse] = describeResults(args);
+    if (args.outputOnly) return [out];
     const results = [out, lse, stateSpec(args)];
     if (!args.returnSDmask) return [...results, lse];
     if (args.blockTable)
@@ -205,7 +211,7 @@ export const attentionForward = register({
   sharding: attentionSharding,
   launches(args, [out, lse, rngState, ...rest]): Launch[] {
     const { generator, returnSDmask } = args;
-    const results = { out, lse, rngState, lseResidual: rest[rest.length - 1] };
+    const results = { out, lse, rngState, lseResidual: rest.at(-1) };
     const launches = [forwardLaunch(args, results)];
     if (generator) launches.unshift({ kernel: 'NextRandomState', generator, state: rngState });
     if (returnSDmask)

@@ -3,7 +3,7 @@ import { backendOf, canonical, runtimeOf, type Device } from '../backend/device'
 import { FlashtraceError } from '../backend/errors';
 import { ENUMS } from '../backend/kernels/enums';
 import { expect, KINDS, oneOf } from '../core/checks';
-import { mode } from '../core/mode';
+import { mode, setInEveryMode } from '../core/mode';
 
 export const PATHS = ENUMS.AttentionPath;
 /**
@@ -59,7 +59,7 @@ export function attentionPaths(device: Device = 'cpu'): AttentionPath[] {
 export function setAttentionPath(path: PathSetting): void {
   setting = expect('setAttentionPath', 'path', path, SETTING);
   chosen.clear();
-  mode.revision += 1;
+  setInEveryMode({ revision: mode.revision + 1 });
 }
 
 const chosen = new Map<Device, AttentionPath>();

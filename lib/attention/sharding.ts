@@ -16,7 +16,7 @@ import { extentOf } from './mods/problem';
 import { sizesOf, type Problem } from './problem';
 import { expectRingOptions, ringAttention } from './ring';
 
-type Args = Problem & { readonly returnSDmask?: boolean };
+type Args = Problem & { readonly returnSDmask?: boolean; readonly outputOnly?: boolean };
 type Qkv = Record<'q' | 'k' | 'v', Tensor>;
 
 const UNSHARDED = ['blockTable', 'returnSDmask'] as const;
@@ -46,7 +46,7 @@ function attend({ call }: Shards<Args>, problem: Args): Tensor[] {
   const own =
     blocks?.contiguous() ??
     (expression && sharedBlocks({ expression, tensors }, extentOf(problem)));
-  return call({ ...problem, blocks: own }) as Tensor[];
+  return call({ ...problem, blocks: own, outputOnly: undefined }) as Tensor[];
 }
 
 function allSegmentIds({ segmentIdsQ: q, segmentIdsKv: kv }: Args, sequence: Split): Partial<Args> {

@@ -1,48 +1,50 @@
-// The settings under which ops run. Each JavaScript thread has its own.
+// The stack of modes, whose top says how ops run and who sees them. Each JavaScript thread has its own.
 import { chooseInvariantKernels } from '../backend/device';
 import { badArgument } from '../backend/errors';
 import { FLOAT8 } from '../backend/view';
 
-/** recorders.ts adds the fields that take tensors. */
+/** recorders.ts adds the fields that see ops. */
 export interface Mode {
-  grad: boolean;
-  autocast: 'float16' | 'bfloat16' | undefined;
+  readonly grad: boolean;
+  readonly autocast: 'float16' | 'bfloat16' | undefined;
   /** Whether autocast, if it is on, puts large matrix products in float8. */
-  float8: boolean;
-  deterministic: boolean;
-  batchInvariant: boolean;
+  readonly float8: boolean;
+  readonly deterministic: boolean;
+  readonly batchInvariant: boolean;
   /** Raised when any other setting that an op reads changes, such as the attention path. */
-  revision: number;
+  readonly revision: number;
 }
 
-export const mode: Mode = {
+/** The top of the stack. */
+export let mode: Mode = {
   grad: true,
   autocast: undefined,
   float8: false,
   deterministic: false,
   batchInvariant: false,
   revision: 0,
-  tracer: undefined,
-  tape: undefined,
   mod: undefined,
+  tape: undefined,
+  tracer: undefined,
+  timer: undefined,
 };
 
-/** @internal */
-export function withMode<T>(
-  changes: Partial<Pick<Mode, 'grad' | 'autocast' | 'float8' | 'tracer' | 'tape'>>,
-  fn: () => T,
-): T {
-  const { grad, autocast, float8, tracer, tape } = mode;
-  Object.assign(mode, changes);
+let below: Mode[] = [];
+
+/** @internal Calls `fn` in a mode that has these changes. */
+export function withMode<T>(changes: Partial<Mode>, fn: () => T): T {
+  below.push(mode);
+  mode = Object.assign({ ...mode }, changes);
   try {
     return fn();
   } finally {
-    mode.grad = grad;
-    mode.autocast = autocast;
-    mode.float8 = float8;
-    mode.tracer = tracer;
-    mode.tape = tape;
+    mode = below.pop() as Mode;
   }
+}
+
+/** @internal For a setting that outlasts the calls in progress. */
+export function setInEveryMode(changes: Partial<Mode>): void {
+  [mode, ...below] = [mode, ...below].map((each) => ({ ...each, ...changes }));
 }
 
 /** Runs the ops of `fn` at once and records none of them, so that they are no part of any graph. */
@@ -128,7 +130,7 @@ export function setDeterministic(enabled: boolean): void {
     throw badArgument('setDeterministic', 'enabled', 'a boolean', enabled);
   if (enabled === mode.deterministic) return;
   breakGraph('setDeterministic');
-  mode.deterministic = enabled;
+  setInEveryMode({ deterministic: enabled });
 }
 
 /**
@@ -146,7 +148,7 @@ export function setBatchInvariant(enabled: boolean): void {
     throw badArgument('setBatchInvariant', 'enabled', 'a boolean', enabled);
   if (enabled === mode.batchInvariant) return;
   breakGraph('setBatchInvariant');
-  mode.batchInvariant = enabled;
+  setInEveryMode({ batchInvariant: enabled });
   chooseInvariantKernels(enabled);
 }
 

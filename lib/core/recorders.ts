@@ -1,5 +1,7 @@
 // What later layers implement in order to see each op, and their fields in the mode.
+import type { Device } from '../backend/device';
 import type { PendingOps } from '../backend/storage';
+import type { View } from '../backend/view';
 import type { BackwardPass } from './autograd/backward';
 import type { Arguments, Op } from './dispatch/registry';
 import type { Signature } from './dispatch/signature';
@@ -38,11 +40,26 @@ export interface ModTracer {
   hostRead(what: string): never;
 }
 
+/** Work that is queued on one device as a whole: an op, or a fused kernel of a compiled function. */
+export interface Work {
+  readonly name: string;
+  readonly device: Device;
+  readonly inputs: readonly Pick<View, 'shape' | 'dtype'>[];
+}
+
+/** A profile in progress. lib/profiler has the implementation. */
+export interface Timer {
+  /** Calls `run`, which queues the work, and times it on the host and on the device. */
+  time(work: Work, run: () => void): void;
+}
+
 declare module './mode' {
+  /** An op meets these in this order. */
   interface Mode {
-    tracer: Tracer | undefined;
+    readonly mod: ModTracer | undefined;
     /** The innermost `checkpoint` in progress. */
-    tape: OpRecorder | undefined;
-    mod: ModTracer | undefined;
+    readonly tape: OpRecorder | undefined;
+    readonly tracer: Tracer | undefined;
+    readonly timer: Timer | undefined;
   }
 }

@@ -5,7 +5,7 @@ import type { Device } from '../backend/device';
 import { viewsOf, type Launch } from '../backend/kernels/launch';
 import { sameView, type View } from '../backend/view';
 import { countOf, sameShape } from '../core/shape';
-import { compiledLaunch } from './emit';
+import { compiledLaunch } from './emit-points';
 import type { Expression } from './expr';
 
 /** Past this many points, a hand-written kernel's wide loads save more than its launch costs. */
@@ -22,8 +22,8 @@ export const described = (launch: Launch, describe: Describe): Launch =>
   Object.assign(launch, { describe });
 
 /** An upper bound. */
-const parameterBytes = ({ tensors, steps }: Expression): number =>
-  80 +
+const parameterBytes = ({ shape, tensors, steps }: Expression): number =>
+  16 * (shape.length + 1) +
   tensors.reduce((sum, { shape }) => sum + 8 + 16 * shape.length, 0) +
   4 * steps.filter(({ kind }) => kind === 'constant' || kind === 'loop').length;
 

@@ -1,11 +1,12 @@
-// An expression over [rows, columns] as CUDA or HIP source, in the primitives of native/gpu/fused.cuh.
-// No number is ever written into the text, so that other numbers need no other code.
+// An expression over [rows, columns] as a kernel in which a team of threads shares each row, with the
+// loads, stores and reductions of native/gpu/fused.cuh.
 import type { SourceFile } from '../backend/addon-types';
 import type { Parameter } from '../backend/generated-launch';
 import type { Shape, View } from '../backend/view';
 import { countOf } from '../core/shape';
-import { int64s, STORED } from './emit';
-import { hasEffect, isFallible, neededSteps, noForm, perRowSteps, reducesRow } from './expr';
+import { divisorOf, divisorParameters, Emitter, int64s, nameOf, namesOf } from './emitter';
+import { Parameters, STORED, type Applied } from './emitter';
+import { hasEffect, neededSteps, noForm, perRowSteps, reducesRow } from './expr';
 import type { Expression, Step } from './expr';
 import { batchesOf, type Sum } from './rows';
 
@@ -39,7 +40,7 @@ interface Reduction {
  * Each pass over a long row computes again what its reductions need, and the last has the effects.
  * Values that are the same all along the row are computed once, between the passes.
  */
-function inPasses(expression: Expression, texts: readonly (string[] | Reduction)[]): string[] {
+function inPasses(expression: Expression, texts: readonly (string | Reduction)[]): string[] {
   const { steps } = expression;
   const isPerRow = perRowSteps(expression);
   /** How many passes come before each step can run. */
@@ -50,7 +51,7 @@ function inPasses(expression: Expression, texts: readonly (string[] | Reduction)
   }
   const pass = (opening: string, roots: readonly number[], last: readonly string[]): string[] => {
     const needed = neededSteps(expression, roots, (number) => isPerRow[number]);
-    const body = [...needed.flatMap((number) => texts[number] as string[]), ...last];
+    const body = [...needed.map((number) => texts[number] as string), ...last];
     return body.length > 0 ? [`${opening}[&] {`, ...body.map((line) => `  ${line}`), '});'] : [];
   };
   const reduce = (opening: string, numbers: readonly number[]): string[] => {
@@ -68,9 +69,9 @@ function inPasses(expression: Expression, texts: readonly (string[] | Reduction)
     return [
       ...reduce('walk.each_part(', whole),
       ...picks.flatMap((pick) => reduce(`walk.part_with(v${steps[pick].operands[1]}, `, [pick])),
-      ...own.flatMap((number) => {
+      ...own.map((number) => {
         const text = texts[number];
-        return 'finish' in text ? text.finish : text;
+        return typeof text === 'string' ? text : text.finish;
       }),
     ];
   });
@@ -78,20 +79,17 @@ function inPasses(expression: Expression, texts: readonly (string[] | Reduction)
   return [...statements.flat(), ...pass('walk.each_part(', effects, [])];
 }
 
-export class RowKernel {
+export class RowKernel extends Emitter {
   readonly source: SourceFile;
   /** For each `accumulate` step, a pointer to its partial sums or a `ColumnSums` must follow these. */
-  readonly parameters: Parameter[] = [];
+  readonly parameters = new Parameters();
   /** Whether a block passes over each row several times, since it cannot hold one. */
   readonly hasPasses: boolean;
   /** How many of a row's elements each thread holds. */
   readonly lanes: number;
   /** Whether its strides allow the dense entry. */
   isDense: boolean;
-  private readonly declarations: string[] = [];
-  private readonly isPerRow: readonly boolean[];
   private accumulated = 0;
-  private faultRecord: string | undefined;
 
   /** With `specialised`, the sizes are part of the source. */
   constructor(
@@ -99,109 +97,105 @@ export class RowKernel {
     readonly sums: readonly Sum[],
     specialised: boolean,
   ) {
+    super(expression.steps, expression.tensors);
     const { shape, steps } = expression;
     const columns = shape[shape.length - 1];
     this.isDense = columns % WIDE === 0;
-    this.isPerRow = perRowSteps(expression);
     this.hasPasses = columns > MAX_COLUMNS && steps.some(reducesRow);
     // Smaller teams repeat less of a row's own work, which pays unless the registers run short.
-    const loads = steps.filter(({ kind }, i) => kind === 'read' && !this.isPerRow[i]).length;
+    const isPerRow = perRowSteps(expression);
+    const loads = steps.filter(({ kind }, i) => kind === 'read' && !isPerRow[i]).length;
     const isLight = steps.some(reducesRow) && !this.hasPasses && loads + sums.length <= LIGHT;
     this.lanes = isLight ? 2 * WIDE : WIDE;
-    const sizes = padded(shape, 1).with(0, countOf(shape.slice(0, -1)));
-    const space = specialised ? `{${sizes.join(', ')}}` : this.declare('Space', ...int64s(sizes));
-    const texts = steps.map((step, number) => this.textOf(step, `v${number}`));
+    const space = this.spaceOf(shape, specialised);
+    const texts = steps.map((step, number) => this.textOf(step, number));
     const statements = this.hasPasses
       ? inPasses(expression, texts)
-      : texts.flatMap((text) => ('start' in text ? [text.start, text.absorb, text.finish] : text));
+      : texts.flatMap((text) =>
+          typeof text === 'string' ? text : [text.start, text.absorb, text.finish],
+        );
 
     const targets = sums.map(({ of, out }) =>
-      of === 'all' ? 'float*' : `ColumnSums<${STORED[out.dtype]}>`,
+      this.parameters.declare(of === 'all' ? 'TotalSums' : `ColumnSums<${STORED[out.dtype]}>`),
     );
-    const declarations = [...this.declarations, ...targets.map((type, i) => `${type} target${i}`)];
-    const names = declarations.map((declaration) => declaration.split(' ').at(-1));
+    const [declarations, names] = [this.parameters.declarations, this.parameters.names].map(
+      (list) => list.join(', '),
+    );
     const lines = [
       `#define FT_LANES ${this.lanes}`,
       '#include "gpu/fused.cuh"',
       'namespace ft::gpu::fused {',
       'template <bool kDense>',
-      `FT_DEVICE void run(${declarations.join(', ')}) {`,
+      `FT_DEVICE void run(${declarations}) {`,
       `  Walk<kDense, ${batchesOf(sums) > 1}, ${shape.length - 1}> walk(${space});`,
       ...sums.map((_, i) => `  Lanes<float> sum${i}{};`),
       '  while (walk.next_row()) {',
       ...statements.map((statement) => `    ${statement}`),
       '  }',
-      ...sums.map(
-        ({ of }, i) =>
-          `  walk.${of === 'all' ? 'finish_total' : 'finish_columns'}(target${i}, sum${i});`,
-      ),
+      ...targets.map((target, i) => `  walk.finish(${target}, sum${i});`),
       '}',
       ...ENTRIES.map(
         (entry) =>
-          `extern "C" __global__ void __launch_bounds__(kMaxThreads) ${entry}(${declarations.join(', ')}) { run<${entry === 'dense'}>(${names.join(', ')}); }`,
+          `extern "C" __global__ void __launch_bounds__(kMaxThreads) ${entry}(${declarations}) { run<${entry === 'dense'}>(${names}); }`,
       ),
       '}',
     ];
     this.source = { name: 'fused.cu', text: lines.join('\n') };
   }
 
-  /** Declares a parameter of the kernel, whose fields are `fields`, and gives its name. */
-  private declare(type: string, ...fields: Parameter[]): string {
-    const name = `p${this.declarations.length}`;
-    this.declarations.push(`${type} ${name}`);
-    this.parameters.push(...fields);
-    return name;
+  protected override checked(result: string, { fn, operands }: Applied): string {
+    return `walk.template checked<ScalarFunction::${fn}>(${result}, ${this.parameters.faults()}, ${namesOf(operands)})`;
   }
 
-  private faults(): string {
-    return (this.faultRecord ??= this.declare('Fault*', ['faultRecord']));
+  protected override fetched(step: Step): string {
+    const { parameters, tensors } = this;
+    const operands = namesOf(step.operands);
+    switch (step.kind) {
+      case 'constant':
+        return parameters.number(step.value, step.exact);
+      case 'read':
+        return `${this.access('load', tensors[step.tensor])})`;
+      case 'column':
+        return 'walk.columns()';
+      case 'check':
+        return `walk.checked_index(${operands}, ${parameters.faults()})`;
+      case 'dropout': {
+        const settings = [
+          parameters.declare('RandomState*', ['pointer', tensors[step.tensor]]),
+          parameters.declare('uint32_t', ['int32', Math.floor(step.p * 2 ** 32)]),
+          parameters.number(1 / (1 - step.p), false),
+        ];
+        return `walk.drop(${operands}, ${settings.join(', ')})`;
+      }
+      default:
+        throw noForm(step);
+    }
   }
 
-  private textOf(step: Step, name: string): string[] | Reduction {
-    const type = step.exact ? 'int32_t' : 'float';
-    const operands = step.operands.map((operand) => `v${operand}`).join(', ');
-    const define = (value: string): string[] => [`const auto ${name} = ${value};`];
-    const [state, [first, second]] = [`${name}_state`, step.operands];
+  private spaceOf(shape: Shape, specialised: boolean): string {
+    const [, middle, inner, columns] = padded(shape, 1);
+    const [sizes, dims] = [
+      [countOf(shape.slice(0, -1)), columns],
+      [middle, inner],
+    ];
+    return specialised
+      ? `{${[...sizes, ...dims.flatMap(divisorOf)].join(', ')}}`
+      : this.parameters.declare('Space', ...int64s(sizes), ...dims.flatMap(divisorParameters));
+  }
+
+  private textOf(step: Step, number: number): string | Reduction {
+    const operands = namesOf(step.operands);
+    const [state, [first, second]] = [`${nameOf(number)}_state`, step.operands.map(nameOf)];
     const reduction = (start: string, absorb: string, result: string): Reduction => ({
       start: `auto ${state} = ${start};`,
       absorb: `walk.${absorb};`,
-      finish: define(`walk.${result}`)[0],
+      finish: this.definitionOf(number, `walk.${result}`),
     });
-    const { tensors } = this.expression;
     switch (step.kind) {
-      case 'constant':
-        return define(
-          `spread(${this.declare(type, [step.exact ? 'int32' : 'float32', step.value])})`,
-        );
-      case 'apply': {
-        if (step.fn === 'div' && !step.exact && this.isPerRow[second] && !this.isPerRow[first])
-          return define(`divide_by_one(${operands})`);
-        const apply = step.operands.every((i) => this.isPerRow[i]) ? 'apply_once' : 'apply';
-        const value = define(`${apply}<ScalarFunction::${step.fn}, ${type}>(${operands})`);
-        if (!isFallible(step)) return value;
-        return [
-          `walk.template check<ScalarFunction::${step.fn}>(${this.faults()}, ${operands});`,
-          ...value,
-        ];
-      }
-      case 'convert':
-        return define(`apply<ScalarFunction::copy, ${type}>(${operands})`);
-      case 'round':
-        return define(`rounded<${STORED[step.dtype]}>(${operands})`);
-      case 'read':
-        return define(`${this.access('load', tensors[step.tensor])})`);
-      case 'write': {
-        // A store rounds too, and once is enough.
-        const [view, value] = [tensors[step.tensor], this.expression.steps[first]];
-        const isRounded = value.kind === 'round' && value.dtype === view.dtype;
-        return [`${this.access('store', view)}, v${isRounded ? value.operands[0] : first});`];
-      }
-      case 'multiplyAdd':
-        return define(`multiply_add(${operands})`);
-      case 'column':
-        return define('walk.columns()');
-      case 'check':
-        return define(`walk.check_index(${this.faults()}, ${operands})`);
+      case 'write':
+        return `${this.access('store', this.tensors[step.tensor])}, ${first});`;
+      case 'accumulate':
+        return `walk.accumulate(sum${this.accumulated++}, ${operands});`;
       case 'alongRow':
         return reduction(
           `${step.combine}::kStart`,
@@ -217,27 +211,17 @@ export class RowKernel {
       case 'sumOfExponentials':
         return reduction(
           'Exponentials{}',
-          `absorb_exponentials(${state}, v${first})`,
-          `template along_row<Sum>(${state}.sum_below(v${second}[0]))`,
+          `absorb_exponentials(${state}, ${first})`,
+          `template along_row<Sum>(${state}.sum_below(${second}))`,
         );
       case 'inverseRootMeanSquare':
         return reduction(
           'Squares::kStart',
           `absorb_squares(${state}, ${operands})`,
-          `inverse_root_mean_square(${state}, ${this.declare('float', ['float32', step.eps])})`,
+          `inverse_root_mean_square(${state}, ${this.parameters.number(step.eps, false)})`,
         );
-      case 'dropout': {
-        const settings = [
-          this.declare('const RandomState*', ['pointer', tensors[step.tensor]]),
-          this.declare('uint32_t', ['int32', Math.floor(step.p * 2 ** 32)]),
-          this.declare('float', ['float32', 1 / (1 - step.p)]),
-        ];
-        return define(`walk.drop(${operands}, ${settings.join(', ')})`);
-      }
-      case 'accumulate':
-        return [`walk.accumulate(sum${this.accumulated++}, ${operands});`];
       default:
-        throw noForm(step);
+        return this.definitionOf(number);
     }
   }
 
@@ -253,7 +237,8 @@ export class RowKernel {
         strides[RANK - 1] === 1 && strides.slice(0, -1).every((stride) => stride % WIDE === 0);
     }
     const pointer: Parameter = [perRow ? 'pointer' : 'widePointer', view];
-    const operand = this.declare(`Operand<${STORED[view.dtype]}>`, pointer, ...int64s(strides));
+    const type = `Operand<${STORED[view.dtype]}>`;
+    const operand = this.parameters.declare(type, pointer, ...int64s(strides));
     return `walk.${action}${perRow ? '_row' : ''}(${operand}`;
   }
 }

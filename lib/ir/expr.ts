@@ -1,11 +1,13 @@
 // A kernel as a list of typed steps, run once for each point of a shape.
+import type { Enum } from '../backend/kernels/enums';
 import type { DType, Shape, View } from '../backend/view';
 import { FALLIBLE_IN_INT32 } from '../core/faults';
 
 export type Operation =
   /** The point's place along `dim`. */
   | { readonly kind: 'coordinate'; readonly dim: number }
-  | { readonly kind: 'constant'; readonly value: number }
+  /** A constant is a parameter of the code, and a literal is a small whole number within it. */
+  | { readonly kind: 'constant' | 'literal'; readonly value: number }
   /** A function of native/common/scalar.h, whose operands have the step's type. */
   | { readonly kind: 'apply'; readonly fn: string }
   /** From the other type. */
@@ -38,7 +40,13 @@ export type RowOperation =
   | { readonly kind: 'dropout'; readonly tensor: number; readonly p: number }
   | { readonly kind: 'accumulate'; readonly of: 'columns' | 'all' };
 
-export type Step = (Operation | RowOperation) & {
+/** What only a mod has, whose points are attention's scores. */
+export type ModOperation =
+  | { readonly kind: 'input'; readonly input: Enum<'ModInput'> }
+  /** Like a load, but a negative index counts from the end, and one out of range is a fault. */
+  | { readonly kind: 'lookup'; readonly tensor: number };
+
+export type Step = (Operation | RowOperation | ModOperation) & {
   /** Whether its value is int32, or else float32. */
   readonly exact: boolean;
   /** The numbers of earlier steps. */

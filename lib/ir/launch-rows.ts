@@ -61,7 +61,11 @@ export function rowLaunches(
   const { grid, block } = geometryOf(code, device, kernel.registers);
   const [columns, bands] = [code.expression.shape.at(-1) as number, batchesOf(code.sums) * grid[1]];
 
-  const [parameters, partials, finishes] = [[...code.parameters], [] as View[], [] as Launch[]];
+  const [parameters, partials, finishes] = [
+    [...code.parameters.values],
+    [] as View[],
+    [] as Launch[],
+  ];
   for (const { of, out, batches, scale } of code.sums) {
     const shape = of === 'all' ? [1, countOf(grid), 1] : [batches, bands / batches, columns];
     const isWhole = of === 'columns' && shape[1] === 1;

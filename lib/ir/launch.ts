@@ -7,7 +7,7 @@ import { fitsInt32 } from '../core/dtype';
 import { mode } from '../core/mode';
 import { broadcastView, countOf, viewStrides } from '../core/shape';
 import { described } from './bundle';
-import { compiledLaunch } from './emit';
+import { compiledLaunch } from './emit-points';
 import type { Expression } from './expr';
 import { programOf } from './program';
 import {

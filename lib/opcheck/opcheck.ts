@@ -2,7 +2,7 @@ import { badArgument } from '../backend/errors';
 import { check, isPlainObject, KINDS, readOptions } from '../core/checks';
 import { checked } from '../core/dispatch/arguments';
 import { definitions, type Arguments, type Op, type OpFunction } from '../core/dispatch/registry';
-import { breakGraph, mode, withMode } from '../core/mode';
+import { breakGraph, withMode } from '../core/mode';
 import { temporaries } from '../core/scope';
 import type { Tensor } from '../core/tensor';
 import { valuesOf } from './compare';
@@ -78,12 +78,11 @@ export function opcheck<Args>(
     if (reference) checkReference(subject, real, reference);
     checkCompiled(subject, checkDerivative(subject, differentiableOutputs ?? [...real.keys()]));
   };
-  const { deterministic } = mode;
-  mode.deterministic = true;
   try {
-    withMode({ grad: true, autocast: undefined, tracer: undefined }, () => temporaries(runChecks));
+    withMode({ grad: true, autocast: undefined, deterministic: true, tracer: undefined }, () =>
+      temporaries(runChecks),
+    );
   } finally {
-    mode.deterministic = deterministic;
     subject.rewind();
   }
 }

@@ -1,8 +1,7 @@
 import { writeFileSync } from 'node:fs';
 import { FlashtraceError } from '../backend/errors';
 import { expect, KINDS } from '../core/checks';
-import { recording } from '../core/dispatch/recorder';
-import { callSync } from '../core/mode';
+import { callSync, mode, withMode } from '../core/mode';
 import { chromeTraceOf } from './chrome-trace';
 import { measuringAlone } from './clock';
 import { rowsOf, type ProfileOptions, type ProfileRow } from './rows';
@@ -60,11 +59,9 @@ export function profile<T>(fn: () => T): Profile<T> {
     const session = new Session();
     let result: T;
     let timeline: Timeline;
-    recording.recorder = session;
     try {
-      result = callSync('profile', fn);
+      result = withMode({ timer: session }, () => callSync('profile', fn));
     } finally {
-      recording.recorder = undefined;
       timeline = session.finish();
     }
     return new Profile(timeline, result);
@@ -78,7 +75,7 @@ export function profile<T>(fn: () => T): Profile<T> {
  */
 export function recordFunction<T>(name: string, fn: () => T): T {
   expect('recordFunction', 'name', name, KINDS.string);
-  const { recorder } = recording;
-  if (!(recorder instanceof Session)) return callSync('recordFunction', fn);
-  return recorder.range(name, () => callSync('recordFunction', fn));
+  const { timer } = mode;
+  if (!(timer instanceof Session)) return callSync('recordFunction', fn);
+  return timer.range(name, () => callSync('recordFunction', fn));
 }

@@ -1,7 +1,7 @@
 // Collects what happens during one profile.
 import { runtimeOf, startedRuntimes, type Device, type Runtime } from '../backend/device';
 import { formatShape } from '../backend/errors';
-import type { Recorder, Work } from '../core/dispatch/recorder';
+import type { Timer, Work } from '../core/recorders';
 import { DeviceClock } from './clock';
 
 /** In milliseconds from the start of the profile. */
@@ -37,7 +37,7 @@ interface PendingOp extends Omit<OpEvent, 'onDevice'> {
   readonly marks: readonly [number, number];
 }
 
-export class Session implements Recorder {
+export class Session implements Timer {
   private readonly clocks = new Map<Runtime, DeviceClock>(
     Array.from(startedRuntimes(), (runtime) => [runtime, new DeviceClock(runtime)]),
   );

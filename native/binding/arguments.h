@@ -42,6 +42,7 @@ struct Step {
   std::optional<int32_t> tensor = reader.read<std::optional<int32_t>>();
   std::optional<int32_t> count = reader.read<std::optional<int32_t>>();
   std::optional<DType> dtype = reader.read<std::optional<DType>>();
+  std::optional<ModInput> input = reader.read<std::optional<ModInput>>();
 };
 
 struct Parameter {
@@ -64,8 +65,8 @@ struct Attention {
   TensorView k = reader.read<TensorView>();
   TensorView v = reader.read<TensorView>();
   TensorView out = reader.read<TensorView>();
-  TensorView lse = reader.read<TensorView>();
-  TensorView lse_residual = reader.read<TensorView>();
+  OptionalTensor lse = reader.read<OptionalTensor>();
+  OptionalTensor lse_residual = reader.read<OptionalTensor>();
   OptionalTensor block_table = reader.read<OptionalTensor>();
   Sequences sequences = reader.read<Sequences>();
   OptionalTensor segment_ids_q = reader.read<OptionalTensor>();
@@ -85,15 +86,6 @@ struct Attention {
   int32_t head_offset = reader.read<int32_t>();
 };
 
-struct ModStep {
-  Reader& reader;
-  ModStepKind kind = reader.read<ModStepKind>();
-  bool is_float = reader.read<bool>();
-  std::vector<int32_t> operands = reader.read<std::vector<int32_t>>();
-  std::optional<int32_t> slot = reader.read<std::optional<int32_t>>();
-  std::optional<ScalarFunction> fn = reader.read<std::optional<ScalarFunction>>();
-};
-
 struct ModTable {
   Reader& reader;
   TensorView values = reader.read<TensorView>();
@@ -108,8 +100,7 @@ struct ModPartial {
 
 struct Mod {
   Reader& reader;
-  std::vector<ModStep> steps = reader.read<std::vector<ModStep>>();
-  std::vector<double> numbers = reader.read<std::vector<double>>();
+  std::vector<Step> steps = reader.read<std::vector<Step>>();
   std::vector<ModTable> tables = reader.read<std::vector<ModTable>>();
   int32_t value = reader.read<int32_t>();
   std::optional<int32_t> slope = reader.read<std::optional<int32_t>>();

@@ -91,6 +91,8 @@ void decode_problem(const args::Attention& given, AttentionProblem& p, bool forw
       head_tensor(given.out, p.out_dtype(), {p.batch, p.queries, p.heads, p.value_dim}, forward);
   p.lse = floats(given.lse, row_count(p));
   p.lse_residual = floats(given.lse_residual, row_count(p));
+  require(!given.lse == !given.lse_residual && (forward || given.lse),
+          "both parts of lse, which only a forward pass may leave out");
   const TensorView& table = given.block_table;
   decode_sequences(given.sequences, p, bool(table));
   p.keys = decode_pages(table, k, table ? p.sequences : p.batch, p.pages);

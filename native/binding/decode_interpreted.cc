@@ -1,30 +1,23 @@
 // The decoding of common/interpreted.h.
 #include <algorithm>
 
-#include "binding/operands.h"
+#include "binding/decode_steps.h"
 
 namespace ft {
 namespace {
 
-class StepDecoder {
-  using Step = Interpreted::Step;
-
+class KernelDecoder : StepDecoder {
  public:
-  StepDecoder(const args::Interpreted& given, Interpreted& kernel)
-      : kernel_(kernel),
-        tensors_(given.reader.make<Tensors>(given.tensors.size())),
-        steps_(given.reader.make<Steps>(bounded(given.steps.size(), 0, Interpreted::kMaxSteps))) {
+  KernelDecoder(const args::Interpreted& given, Interpreted& kernel)
+      : StepDecoder(given.reader, given.steps, Interpreted::kMaxSteps),
+        kernel_(kernel),
+        tensors_(given.reader.make<Tensors>(given.tensors.size())) {
     kernel.tensors = tensors_.data();
-    kernel.steps = steps_.data();
     kernel.ordered = given.ordered;
     for (size_t i = 0; i < tensors_.size(); ++i) decode_tensor(given.tensors[i], tensors_[i]);
     decode_space(given.shape);
-    for (const args::Step& step : given.steps) {
-      decode_step(step, steps_[kernel.step_count]);
-      require(steps_[kernel.step_count].operand_count == int(step.operands.size()),
-              "the operands that a step takes");
-      ++kernel.step_count;
-    }
+    decode_steps(given.steps);
+    kernel.steps = steps_.data(), kernel.step_count = count_;
     require(!loop_, "an end for each loop");
   }
 
@@ -51,27 +44,12 @@ class StepDecoder {
     }
   }
 
-  void decode_step(const args::Step& given, Step& step) {
-    step.kind = given.kind;
-    step.exact = given.exact;
+  void decode_access(const args::Step& given, Step& step) override {
     switch (step.kind) {
       case StepKind::Coordinate:
         require(step.exact, "an int32 coordinate");
         step.dim = bounded(needed(given.dim), 0, kernel_.rank - 1);
         return;
-      case StepKind::Constant:
-        step.constant = step.exact ? int32_of(needed(given.value)) : needed(given.value);
-        return;
-      case StepKind::Apply:
-        step.function = needed(given.fn);
-        return take_operands(given, step, inputs_of(step.function, step.exact), step.exact);
-      case StepKind::Convert:
-        return take_operands(given, step, 1, !step.exact);
-      case StepKind::Round:
-        step.dtype = needed(given.dtype);
-        require(step.dtype != DType::Float8 && is_floating(step.dtype) != step.exact,
-                "a dtype that is computed in the step's type");
-        return take_operands(given, step, 1, std::nullopt);
       case StepKind::Read:
         require(is_floating(own_tensor(given, step).dtype) != step.exact,
                 "a read in its tensor's type");
@@ -83,14 +61,14 @@ class StepDecoder {
         require(step.exact, "an int32 index");
         return take_operands(given, step, 2, true);
       case StepKind::Load:
-        return decode_access(given, step);
+        return decode_indices(given, step);
       case StepKind::Update:
         step.function = needed(given.fn);
         require(inputs_of(step.function, step.exact) == 2, "a function of two operands");
         [[fallthrough]];
       case StepKind::Store:
         take_operands(given, step, 1, step.exact);
-        return decode_access(given, step);
+        return decode_indices(given, step);
       case StepKind::Variable:
         return take_operands(given, step, 1, step.exact);
       case StepKind::Assign:
@@ -103,21 +81,11 @@ class StepDecoder {
         return;
       case StepKind::End:
         require(loop_ != nullptr, "a loop to end");
-        loop_->end = kernel_.step_count;
+        loop_->end = count_;
         loop_ = nullptr;
-    }
-  }
-
-  // The next `count` of the step's operands, which must be of the type that `exact` says, if any.
-  void take_operands(const args::Step& given, Step& step, int count, std::optional<bool> exact) {
-    require(step.operand_count + count <= int(given.operands.size()),
-            "the operands that a step takes");
-    for (int i = 0; i < count; ++i, ++step.operand_count) {
-      const int32_t operand =
-          bounded(given.operands[step.operand_count], 0, kernel_.step_count - 1);
-      require(!exact.has_value() || steps_[operand].exact == *exact,
-              "an operand of the matching type");
-      step.operands[step.operand_count] = operand;
+        return;
+      default:
+        require(false, "a step that is not a mod's");
     }
   }
 
@@ -135,7 +103,7 @@ class StepDecoder {
     return tensor;
   }
 
-  void decode_access(const args::Step& given, Step& step) {
+  void decode_indices(const args::Step& given, Step& step) {
     const Interpreted::Tensor& tensor = tensor_of(given, step);
     require(step.kind != StepKind::Update || tensor.dtype == (step.exact ? kInt : kFloat),
             "an update of float32 or int32, in that type");
@@ -143,17 +111,15 @@ class StepDecoder {
   }
 
   using Tensors = std::vector<Interpreted::Tensor>;
-  using Steps = std::vector<Step>;
 
   Interpreted& kernel_;
   Tensors& tensors_;
-  Steps& steps_;
   int64_t largest_ = 1;  // Bounds the points and the loops, so that a bad size cannot hang.
   Step* loop_ = nullptr;
 };
 
 }  // namespace
 
-void decode(const args::Interpreted& given, Interpreted& kernel) { StepDecoder{given, kernel}; }
+void decode(const args::Interpreted& given, Interpreted& kernel) { KernelDecoder{given, kernel}; }
 
 }  // namespace ft

@@ -1,7 +1,7 @@
 // The mods' share of decode.cc. lib/attention/mods/launches.ts writes them.
 #include "binding/decode_mods.h"
 
-#include "binding/operands.h"
+#include "binding/decode_steps.h"
 #include "common/mods.h"
 
 namespace ft {
@@ -19,91 +19,63 @@ Table decode_table(const args::ModTable& given, bool has_scores) {
   return table;
 }
 
-class ExpressionDecoder {
+class ModDecoder : StepDecoder {
  public:
-  ExpressionDecoder(const args::Mod& given, Expression& expression)
-      : given_(given), expression_(expression) {}
+  ModDecoder(const args::Mod& given, Expression& expression, bool is_score)
+      : StepDecoder(given.reader, given.steps, kMaxSteps),
+        given_(given),
+        expression_(expression),
+        is_score_(is_score) {}
 
-  void decode(bool has_scores, bool is_score, bool differentiated) {
+  void decode(bool has_scores, bool differentiated) {
+    Captures& captures = expression_.captures;
     const int32_t tables = bounded(given_.tables.size(), 0, kMaxTables);
     for (int i = 0; i < tables; ++i)
-      expression_.captures.tables[i] = decode_table(given_.tables[i], has_scores);
-    require(given_.numbers.size() <= kMaxNumbers, "fewer numbers in a mod");
-    const int32_t steps = bounded(given_.steps.size(), 1, kMaxSteps);
-    for (int32_t& i = expression_.step_count; i < steps; ++i)
-      decode_step(given_.steps[i], expression_.steps[i], is_score);
-    expression_.value = earlier_step(given_.value, is_score);
-    if (!differentiated) return;
-    expression_.slope = earlier_step(needed(given_.slope), true);
-    expression_.partial_count = bounded(given_.partials.size(), 0, kMaxSteps);
-    for (int i = 0; i < expression_.partial_count; ++i) {
-      const args::ModPartial& partial = given_.partials[i];
-      expression_.partials[i] = {earlier_step(partial.load, true),
-                                 earlier_step(partial.derivative, true)};
-      const Step& load = expression_.steps[partial.load];
-      require(load.kind == ModStepKind::Load && expression_.captures.tables[load.slot].sums,
-              "a gradient for each load that has a derivative");
+      captures.tables[i] = decode_table(given_.tables[i], has_scores);
+    decode_steps(given_.steps);
+    int numbers = 0;
+    for (const Step& step : steps_) {
+      if (step.kind == StepKind::Constant)
+        captures.numbers[bounded(numbers++, 0, kMaxNumbers - 1)] = step.value;
     }
+    expression_.steps = steps_.data(), expression_.step_count = count_;
+    expression_.value = earlier_step(given_.value, !is_score_);
+    if (differentiated) decode_derivatives();
   }
 
  private:
-  int32_t earlier_step(int32_t index, bool is_float) {
-    const Step& step = expression_.steps[bounded(index, 0, expression_.step_count - 1)];
-    require(step.is_float == is_float, "a step of the matching type");
-    return index;
-  }
-
-  void decode_step(const args::ModStep& given, Step& step, bool is_score) {
-    step.kind = given.kind;
-    step.is_float = given.is_float;
-    bool takes_floats = step.is_float;
-    switch (step.kind) {
-      case ModStepKind::Input:
-        step.slot = bounded(needed(given.slot), !is_score, Choices<ModInput>::kCount - 1);
-        decode_input(ModInput(step.slot), step);
-        break;
-      case ModStepKind::Number:
-        step.slot = bounded(needed(given.slot), 0, int32_t(given_.numbers.size()) - 1);
-        expression_.captures.numbers[step.slot] = word(given_.numbers[step.slot], step.is_float);
-        break;
-      case ModStepKind::Literal:
-        step.slot = bounded(needed(given.slot), 0, kMaxSteps);
-        break;
-      case ModStepKind::Load:
-        step.slot = bounded(needed(given.slot), 0, int32_t(given_.tables.size()) - 1);
-        require(is_floating(expression_.captures.tables[step.slot].dtype) == step.is_float,
-                "a load of its table's type");
-        step.operand_count = bounded(given.operands.size(), 0, kMaxTableRank);
-        takes_floats = false;
-        break;
-      case ModStepKind::Convert:
-        step.operand_count = 1;
-        takes_floats = !step.is_float;
-        break;
-      case ModStepKind::Apply:
-        step.slot = int32_t(needed(given.fn));
-        step.operand_count = inputs_of(*given.fn, !step.is_float);
+  void decode_derivatives() {
+    expression_.slope = earlier_step(needed(given_.slope), false);
+    auto& partials = given_.reader.make<std::vector<Partial>>();
+    for (const args::ModPartial& given : given_.partials) {
+      partials.push_back({earlier_step(given.load, false), earlier_step(given.derivative, false)});
+      const Step& load = steps_[given.load];
+      require(load.kind == StepKind::Lookup && expression_.captures.tables[load.tensor].sums,
+              "a gradient for each load that has a derivative");
     }
-    require(int(given.operands.size()) == step.operand_count, "the operands that a step takes");
-    for (int i = 0; i < step.operand_count; ++i) {
-      step.operands[i] = earlier_step(given.operands[i], takes_floats);
-      step.by_query |= expression_.steps[step.operands[i]].by_query;
-      step.by_key |= expression_.steps[step.operands[i]].by_key;
+    expression_.partials = partials.data();
+    expression_.partial_count = bounded(partials.size(), 0, kMaxSteps);
+  }
+
+  void decode_access(const args::Step& given, Step& step) override {
+    if (step.kind == StepKind::Input) {
+      step.input = needed(given.input);
+      const bool is_score = step.input == ModInput::Score;
+      require(step.exact != is_score && (is_score_ || !is_score), "an input that the mod has");
+      step.by_query = is_score || step.input == ModInput::Query;
+      step.by_key = is_score || step.input == ModInput::Key;
+      return;
     }
-  }
-
-  static void decode_input(ModInput input, Step& step) {
-    require(step.is_float == (input == ModInput::Score), "an input of its own type");
-    step.by_query = input == ModInput::Score || input == ModInput::Query;
-    step.by_key = input == ModInput::Score || input == ModInput::Key;
-  }
-
-  static Word word(double number, bool is_float) {
-    return is_float ? Word{float(number)} : bit_cast<Word>(int32_of(number));
+    require(step.kind == StepKind::Lookup, "a step that a mod may have");
+    step.tensor = bounded(needed(given.tensor), 0, int32_t(given_.tables.size()) - 1);
+    require(is_floating(expression_.captures.tables[step.tensor].dtype) != step.exact,
+            "a load of its table's type");
+    take_operands(given, step, bounded(given.operands.size(), 0, kMaxTableRank), true);
   }
 
   const args::Mod& given_;
   Expression& expression_;
+  const bool is_score_;
 };
 
 BlockTable decode_blocks(const args::BlockTable& given, const AttentionProblem& p) {
@@ -126,8 +98,8 @@ void decode_mods(const args::Mods& given, AttentionProblem& p, bool backward) {
   require(!p.has_score_terms(), "mods without softcap, slopes or a bias");
   Mods& mods = given.reader.make<Mods>();
   const bool has_scores = p.sequences > 0 && p.queries > 0 && p.keys > 0;
-  if (given.score) ExpressionDecoder(*given.score, mods.score).decode(has_scores, true, backward);
-  if (given.mask) ExpressionDecoder(*given.mask, mods.mask).decode(has_scores, false, false);
+  if (given.score) ModDecoder(*given.score, mods.score, true).decode(has_scores, backward);
+  if (given.mask) ModDecoder(*given.mask, mods.mask, false).decode(has_scores, false);
   require(!given.blocks == !given.mask, "a block mask with each mask mod");
   if (given.blocks) mods.blocks = decode_blocks(*given.blocks, p);
   mods.decodes = given.decodes;

@@ -190,8 +190,8 @@ struct KeyShares {
   }
 };
 
-// Fills `out` and `lse`. A query that sees no key gets 0, and -infinity or its sink. A packed row
-// that belongs to no sequence gets 0 and -infinity.
+// Fills `out`, and `lse` unless that is null. A query that sees no key gets 0, and -infinity or its
+// sink. A packed row that belongs to no sequence gets 0 and -infinity.
 struct AttentionForward : AttentionProblem {
   KeyShares shares;  // Set only by gpu/attention/splits.h. Each has a batch of results of its own.
 

@@ -29,17 +29,14 @@ template <> struct Choices<CollectiveKind> { static constexpr int kCount = 6; };
 enum class ParameterKind : int32_t { Pointer, WidePointer, Bool, Int32, Int64, Float32, Float64, FaultRecord };
 template <> struct Choices<ParameterKind> { static constexpr int kCount = 8; };
 
-enum class StepKind : int32_t { Coordinate, Constant, Apply, Convert, Round, Check, Read, Write, Load, Store, Update, Variable, Assign, Loop, End };
-template <> struct Choices<StepKind> { static constexpr int kCount = 15; };
+enum class StepKind : int32_t { Coordinate, Constant, Apply, Convert, Round, Check, Read, Write, Load, Store, Update, Variable, Assign, Loop, End, Literal, Input, Lookup };
+template <> struct Choices<StepKind> { static constexpr int kCount = 18; };
 
 enum class AttentionPath : int32_t { Cpu, Sm90, PortableSm80, PortableSm86, PortableSm75, PortableMfma };
 template <> struct Choices<AttentionPath> { static constexpr int kCount = 6; };
 
 enum class BlockKind : int32_t { Empty, Partial, Full };
 template <> struct Choices<BlockKind> { static constexpr int kCount = 3; };
-
-enum class ModStepKind : int32_t { Input, Number, Literal, Load, Convert, Apply };
-template <> struct Choices<ModStepKind> { static constexpr int kCount = 6; };
 
 enum class ModInput : int32_t { Score, Sequence, Head, Query, Key, FirstQuery, FirstKey, Diagonal };
 template <> struct Choices<ModInput> { static constexpr int kCount = 8; };

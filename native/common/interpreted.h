@@ -2,26 +2,18 @@
 #pragma once
 
 #include "common/kernels.h"
+#include "common/step.h"
 
 namespace ft {
 
 // A kernel that lib/ir describes, which a GPU compiles from source instead.
 //
-// Runs `steps` once for each point of `sizes`. A step's value goes by the step's own number, and
-// its operands are earlier steps. Every index is tested against its tensor as it is used, so no
-// list of steps can reach other memory: a load outside gives 0, and a write outside is dropped.
+// Runs `steps` once for each point of `sizes`. Every index is tested against its tensor as it is
+// used, so no list of steps can reach other memory: a load outside gives 0, and a write outside is
+// dropped.
 struct Interpreted {
   static constexpr int kMaxSteps = 1 << 14;
-
-  struct Step {
-    StepKind kind;  // lib/ir/expr.ts says what each does.
-    bool exact;     // Whether the value is int32, or else float.
-    ScalarFunction function;
-    DType dtype;
-    int32_t dim, tensor, count, end;
-    double constant;
-    int32_t operand_count, operands[1 + kMaxRank];
-  };
+  static_assert(Step::kMaxOperands == 1 + kMaxRank, "a store takes a value and its indices");
 
   struct Tensor : Strided<kMaxRank> {
     int32_t rank;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/attention.h"
+#include "common/step.h"
 
 namespace ft {
 
@@ -26,29 +27,12 @@ struct Table {
   }
 };
 
-// A float, or an int32, which also holds a bool.
-union Word {
-  float real;
-  int32_t whole;
-};
-
 struct Captures {
   Table tables[kMaxTables];
-  Word numbers[kMaxNumbers];
+  Word numbers[kMaxNumbers];  // The values of its Constants, in order.
 };
 
-// One value of an expression. Its operands are earlier steps.
-struct Step {
-  ModStepKind kind;
-  // An Input's ModInput, a Number's place among the numbers, a Literal's value, a Load's table, or
-  // an Apply's ScalarFunction. A Load has an operand for each index.
-  int32_t slot;
-  int32_t operand_count, operands[kMaxTableRank];
-  bool is_float;
-  bool by_query, by_key;  // What it varies with, within one head.
-};
-
-// The derivative of a score with respect to the element that a Load reads.
+// The derivative of a score with respect to the element that a Lookup reads.
 struct Partial {
   int32_t load, derivative;
 };
@@ -56,12 +40,12 @@ struct Partial {
 struct Expression {
   Captures captures;
   int32_t step_count;  // 0 for no mod.
-  Step steps[kMaxSteps];
+  const Step* steps;
   int32_t value;  // It needs no later step.
   // For the backward pass: the derivative with respect to the score, and those for the tables.
   int32_t slope;
   int32_t partial_count;
-  Partial partials[kMaxSteps];
+  const Partial* partials;
 };
 
 // What a mask mod leaves of each block of scores, as the dense [sequences, heads, rows, columns].

@@ -66,10 +66,36 @@ FT_DEVICE T shuffle_xor(T value, int lanes) {
 
 FT_DEVICE uint64_t shuffle(uint64_t value, int lane) { return __shfl_sync(~0u, value, lane); }
 
+// a b + c, for two values of a 16-bit type in each word. It needs Ampere or later.
+template <class T>
+FT_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  if constexpr (kIsSame<T, Float16>) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  }
+  return result;
+}
+
 // The same address. The compiler cannot merge the sum that made it with later ones.
 FT_DEVICE const void* opaque_address(const void* address) {
   asm("mov.u64 %0, %0;" : "+l"(address));
   return address;
+}
+
+// Of 8 bytes or a multiple of 16, to global memory. Within a loop, nvcc splits a plain assignment
+// into a store for each word.
+template <class Words>
+FT_DEVICE void store_words(void* to, const Words& words) {
+  if constexpr (sizeof(Words) == 8) {
+    __stwb(static_cast<uint64_t*>(to), bit_cast<uint64_t>(words));
+  } else {
+#pragma unroll
+    for (int i = 0; i < sizeof(Words) / 4; i += 4)
+      __stwb(static_cast<uint4*>(to) + i / 4,
+             uint4{words[i], words[i + 1], words[i + 2], words[i + 3]});
+  }
 }
 
 // Asks L2 for the line. That is safe whatever may yet write it.

@@ -1,18 +1,19 @@
-// The primitives of the kernels that lib/ir/emit.ts writes. lib/ir/expr.ts says what each
-// means.
+// The points and tensors of the kernels that lib/ir/emit-points.ts writes.
 #pragma once
 
-#include "gpu/apply.cuh"
-#include "gpu/report.cuh"
+#include "gpu/values.cuh"
 
 namespace ft::gpu::expression {
 
-// As in lib/ir/emit.ts.
+using namespace values;
+
+// As in lib/ir/emit-points.ts.
 inline constexpr int kThreads = 256;
 
 template <int kRank>
 struct Space {
-  int64_t count, sizes[kRank];
+  int64_t count;
+  Divisor dims[kRank];
 
   // Gives the coordinates of this thread's point, or false where it has none, once the kernel may
   // touch memory.
@@ -24,13 +25,16 @@ struct Space {
     return point < count;
   }
 
-  // Division in 32 bits is several times cheaper.
   template <class Word>
   FT_DEVICE void split(Word point, int32_t (&at)[kRank]) const {
 #pragma unroll
     for (int dim = kRank - 1; dim > 0; --dim) {
-      at[dim] = int32_t(point % Word(sizes[dim]));
-      point /= Word(sizes[dim]);
+      if constexpr (kIsSame<Word, uint32_t>) {
+        at[dim] = dims[dim].take_digit(point);
+      } else {
+        at[dim] = int32_t(point % dims[dim].size);
+        point /= dims[dim].size;
+      }
     }
     at[0] = int32_t(point);
   }
@@ -44,9 +48,8 @@ struct Tensor {
 
   using Index = int32_t[kRank];
 
-  template <class T>
-  FT_DEVICE T load(const Index& index) const {
-    return holds(index) ? convert<T>(element(index)) : T();
+  FT_DEVICE Computed<Stored> load(const Index& index) const {
+    return holds(index) ? Computed<Stored>(element(index)) : 0;
   }
 
   template <class T>
@@ -92,16 +95,5 @@ struct Tensor {
     return data[offset];
   }
 };
-
-FT_DEVICE int32_t check(int32_t index, int32_t limit, Fault* record) {
-  if (index < 0 || index >= limit) report(record, {Fault::Index, index, limit});
-  return index;
-}
-
-template <ScalarFunction kFunction>
-FT_DEVICE int32_t apply_reporting(Fault* record, int32_t a, int32_t b = 0) {
-  report(record, fault_of<kFunction>(a, b));
-  return apply_one<kFunction, int32_t>(a, b);
-}
 
 }  // namespace ft::gpu::expression

@@ -1,4 +1,4 @@
-// The primitives of the kernels that lib/ir/emit-rows.ts writes.
+// The loads, stores and reductions of the kernels that lib/ir/emit-rows.ts writes.
 //
 // A fused kernel walks [rows, columns]. The threads of one threadIdx.y share a row, and each holds
 // kLanes of its elements from the first load to the last store. A row that is reduced along, and is
@@ -6,18 +6,21 @@
 #pragma once
 
 #include "common/philox.h"
-#include "gpu/apply.cuh"
-#include "gpu/report.cuh"
 #include "gpu/squares.cuh"
+#include "gpu/values.cuh"
 
 namespace ft::gpu::fused {
+
+using namespace values;
 
 // The source defines FT_LANES, as a multiple of kWide. The other is as in lib/ir/emit-rows.ts.
 inline constexpr int kLanes = FT_LANES, kMaxThreads = 4096 / kLanes;
 
-// The rows are up to three dims: as many as it takes, then of three `middle`, then `inner`.
+// The rows are up to three dims: as many as it takes, then if there are three `middle`, then
+// `inner`.
 struct Space {
-  int64_t rows, middle, inner, columns;
+  int64_t rows, columns;
+  Divisor middle, inner;
 };
 
 template <class T>
@@ -35,101 +38,16 @@ struct ColumnSums {
   float scale;
 };
 
+struct TotalSums {
+  float* partial;
+};
+
 template <class T>
 using Lanes = Pack<T, kLanes>;
-
-template <class Function, class... T>
-FT_DEVICE auto each(Function function, const Lanes<T>&... operands) {
-  Lanes<decltype(function(operands[0]...))> result;
-#pragma unroll
-  for (int i = 0; i < kLanes; ++i) result[i] = function(operands[i]...);
-  return result;
-}
-
-template <class T>
-FT_DEVICE Lanes<T> spread(T value) {
-  return Lanes<T>::of(value);
-}
 
 // What a thread moves at once. As words, it stays packed in its registers.
 template <class T>
 using Run = Pack<uint32_t, kWide * sizeof(T) / 4>;
-
-using Pairs = Pack<uint32_t, kLanes / 2>;
-
-// Registers hold floats or int32s.
-template <class T>
-FT_DEVICE auto widened(const Lanes<T>& stored) {
-  if constexpr (kIsInteger<T>) {
-    return each([](T value) { return int32_t(value); }, stored);
-  } else if constexpr (kIsSame<T, BFloat16>) {
-    const Pairs pairs = bit_cast<Pairs>(stored);
-    Lanes<float> values;
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i)
-      values[i] = bit_cast<float>(i % 2 ? pairs[i / 2] & 0xFFFF0000u : pairs[i / 2] << 16);
-    return values;
-  } else {
-    return each([](T value) { return float(value); }, stored);
-  }
-}
-
-template <class Stored, class T>
-FT_DEVICE Lanes<Stored> narrowed(const Lanes<T>& values) {
-#if __CUDA_ARCH__ >= 800
-  // The instruction for two floats is several times as fast as that for one.
-  if constexpr (sizeof(Stored) == 2 && kIsSame<T, float>) {
-    Pairs pairs;
-#pragma unroll
-    for (int i = 0; i < kLanes; i += 2) {
-      pairs[i / 2] = kIsSame<Stored, Float16> ? __floats2half2_rn(values[i], values[i + 1])
-                                              : __floats2bfloat162_rn(values[i], values[i + 1]);
-    }
-    return bit_cast<Lanes<Stored>>(pairs);
-  }
-#endif
-  return each([](T value) { return convert<Stored>(value); }, values);
-}
-
-// What storing `values` and loading them again would give.
-template <class Stored, class T>
-FT_DEVICE auto rounded(const Lanes<T>& values) {
-  return widened(narrowed<Stored>(values));
-}
-
-template <ScalarFunction kFunction, class T, class... From>
-FT_DEVICE Lanes<T> apply(const Lanes<From>&... operands) {
-  return each([](From... values) { return apply_one<kFunction, T>(T(values)...); }, operands...);
-}
-
-// For operands that are the same in every lane.
-template <ScalarFunction kFunction, class T, class... From>
-FT_DEVICE Lanes<T> apply_once(const Lanes<From>&... operands) {
-  return spread(apply_one<kFunction, T>(T(operands[0])...));
-}
-
-// For a divisor that is the same in every lane. With its reciprocal, one correction gives the
-// rounded quotient (Brisebarre, Muller and Raina, 2004), so long as nothing underflows or
-// overflows.
-FT_DEVICE Lanes<float> divide_by_one(const Lanes<float>& values, const Lanes<float>& divisors) {
-  const float divisor = divisors[0], reciprocal = 1.f / divisor;
-  float least = fabsf(divisor), most = least;
-  for (const float value : values.values)
-    least = fminf(least, fabsf(value)), most = fmaxf(most, fabsf(value));
-  if (least < 0x1p-50f || most > 0x1p50f)
-    return apply<ScalarFunction::div, float>(values, divisors);
-  return each(
-      [&](float value) {
-        const float near = __fmul_rn(value, reciprocal);
-        return fmaf(fmaf(-divisor, near, value), reciprocal, near);
-      },
-      values);
-}
-
-FT_DEVICE Lanes<float> multiply_add(const Lanes<float>& a, const Lanes<float>& b,
-                                    const Lanes<float>& c) {
-  return each([](float x, float y, float z) { return fmaf(x, y, z); }, a, b, c);
-}
 
 // Each starts from what leaves any value as it is.
 struct Sum {
@@ -184,8 +102,8 @@ class Walk {
     row_ = next_ + threadIdx.y;
     next_ += gridDim.y * blockDim.y;
     place_[0] = row_;
-    if constexpr (kRowDims > 1) place_[2] = take_digit(space_.inner);
-    if constexpr (kRowDims > 2) place_[1] = take_digit(space_.middle);
+    if constexpr (kRowDims > 1) place_[2] = space_.inner.take_digit(place_[0]);
+    if constexpr (kRowDims > 2) place_[1] = space_.middle.take_digit(place_[0]);
     return true;
   }
 
@@ -199,8 +117,8 @@ class Walk {
 
   // Likewise, but only where the block holds that column.
   template <class Visitor>
-  FT_DEVICE void part_with(const Lanes<int32_t>& column, Visitor visit) {
-    move_to(uint32_t(column[0]) / (blockDim.x * kLanes));
+  FT_DEVICE void part_with(int32_t column, Visitor visit) {
+    move_to(uint32_t(column) / (blockDim.x * kLanes));
     visit();
     move_to(0);
   }
@@ -231,22 +149,23 @@ class Walk {
   // Of an operand that is the same all along a row.
   template <class T>
   FT_DEVICE auto load_row(const Operand<T>& operand) const {
-    return widened(spread(row_ < end_ ? *start(operand) : T{}));
+    return widened(row_ < end_ ? *start(operand) : T{});
   }
 
-  template <class T, class From>
-  FT_DEVICE void store(const Operand<T>& operand, const Lanes<From>& values) const {
+  template <class T, class Value>
+  FT_DEVICE void store(const Operand<T>& operand, const Value& values) const {
     if (row_ < end_) store_columns(start(operand), operand.strides[3], values);
   }
 
-  template <class T, class From>
-  FT_DEVICE void store_row(const Operand<T>& operand, const Lanes<From>& values) const {
-    if (first_ == 0 && row_ < end_) *start(operand) = convert<T>(values[0]);
+  template <class T, class Value>
+  FT_DEVICE void store_row(const Operand<T>& operand, const Value& value) const {
+    if (first_ == 0 && row_ < end_) *start(operand) = convert<T>(lane(value, 0));
   }
 
   // As the Dropout kernel, whose elements are in this same order.
-  FT_DEVICE Lanes<float> drop(const Lanes<float>& values, const RandomState* state,
-                              uint32_t threshold, float scale) const {
+  template <class Value>
+  FT_DEVICE Lanes<float> drop(const Value& values, const RandomState* state, uint32_t threshold,
+                              float scale) const {
     Lanes<float> result;
     RandomWords words;
 #pragma unroll
@@ -254,69 +173,69 @@ class Walk {
       const uint64_t index = row_ * space_.columns + column(i);
       if (!kDense || i % 4 == 0) words = philox(*state, index / 4);
       const uint32_t word = words.word[kDense ? i % 4 : index % 4];
-      result[i] = word >= threshold ? __fmul_rn(values[i], scale) : 0.f;
+      result[i] = word >= threshold ? __fmul_rn(lane(values, i), scale) : 0.f;
     }
     return result;
   }
 
-  // A reduction along a row absorbs the thread's values into a state. Then every lane gets the
+  // A reduction along a row absorbs the thread's values into a state. Then every thread gets the
   // result.
-  template <class Combine>
-  FT_DEVICE void absorb(float& state, const Lanes<float>& values) const {
-    each_held([&](int i) { state = Combine::of(state, values[i]); });
+  template <class Combine, class Value>
+  FT_DEVICE void absorb(float& state, const Value& values) const {
+    each_held([&](int i) { state = Combine::of(state, lane(values, i)); });
   }
 
   template <class Combine>
-  FT_DEVICE Lanes<float> along_row(float state) {
-    return spread(across<Combine>(state, blockDim.x));
+  FT_DEVICE float along_row(float state) {
+    return across<Combine>(state, blockDim.x);
   }
 
-  FT_DEVICE void absorb_column(float& state, const Lanes<float>& values,
-                               const Lanes<int32_t>& wanted) const {
-    each_held([&](int i) { state = int32_t(column(i)) == wanted[0] ? values[i] : state; });
+  template <class Value>
+  FT_DEVICE void absorb_column(float& state, const Value& values, int32_t wanted) const {
+    each_held([&](int i) { state = int32_t(column(i)) == wanted ? lane(values, i) : state; });
   }
 
-  FT_DEVICE void absorb_squares(float& state, const Lanes<float>& values) const {
-    state = Squares::of(
-        state, Squares::over([&](auto visit) { each_held([&](int i) { visit(values[i]); }); }));
+  template <class Value>
+  FT_DEVICE void absorb_squares(float& state, const Value& values) const {
+    const auto walk = [&](auto visit) { each_held([&](int i) { visit(lane(values, i)); }); };
+    state = Squares::of(state, Squares::over(walk));
   }
 
   // 1 / sqrt(the mean of the row's squares + epsilon)
-  FT_DEVICE Lanes<float> inverse_root_mean_square(float state, float epsilon) {
-    return spread(
-        Squares::inverse_root_mean(across<Squares>(state, blockDim.x), space_.columns, epsilon));
+  FT_DEVICE float inverse_root_mean_square(float state, float epsilon) {
+    return Squares::inverse_root_mean(along_row<Squares>(state), space_.columns, epsilon);
   }
 
-  FT_DEVICE void absorb_exponentials(Exponentials& state, const Lanes<float>& values) const {
+  template <class Value>
+  FT_DEVICE void absorb_exponentials(Exponentials& state, const Value& values) const {
     float peak = state.peak;
-    each_held([&](int i) { peak = fmaxf(peak, values[i]); });
+    each_held([&](int i) { peak = fmaxf(peak, lane(values, i)); });
     state = {peak, state.sum_below(peak)};
-    each_held([&](int i) { state.sum += Exponentials::weight(values[i], peak); });
+    each_held([&](int i) { state.sum += Exponentials::weight(lane(values, i), peak); });
   }
 
-  // For an index that is the same all along a row.
-  FT_DEVICE Lanes<int32_t> check_index(Fault* record, const Lanes<int32_t>& index,
-                                       const Lanes<int32_t>& limit) const {
-    if (row_ < end_ && (index[0] < 0 || index[0] >= limit[0]))
-      report(record, {Fault::Index, index[0], limit[0]});
-    return index;
+  // As those of gpu/values.cuh, for the elements that the thread holds.
+  FT_DEVICE int32_t checked_index(int32_t index, int32_t limit, Fault* record) const {
+    return row_ < end_ ? gpu::values::checked_index(index, limit, record) : index;
   }
 
-  // Reports what is wrong with the int32 function's results for these operands.
-  template <ScalarFunction kFunction, class... T>
-  FT_DEVICE void check(Fault* record, const Lanes<T>&... operands) const {
+  template <ScalarFunction kFunction, class Result, class... Values>
+  FT_DEVICE Result checked(const Result& result, Fault* record, const Values&... operands) const {
     int32_t fault = Fault::None;
-    each_held([&](int i) { fault = greater<int32_t>(fault, fault_of<kFunction>(operands[i]...)); });
+    each_held(
+        [&](int i) { fault = greater<int32_t>(fault, fault_of<kFunction>(lane(operands, i)...)); });
     report(record, Fault::Kind(fault));
+    return result;
   }
 
-  FT_DEVICE void accumulate(Lanes<float>& sums, const Lanes<float>& values) const {
-    each_held([&](int i) { sums[i] += values[i]; });
+  template <class Value>
+  FT_DEVICE void accumulate(Lanes<float>& sums, const Value& values) const {
+    each_held([&](int i) { sums[i] += lane(values, i); });
   }
 
   // The block's share of each column's sum, as a row of the dense [batches, gridDim.y, columns].
   template <class T>
-  FT_DEVICE void finish_columns(const ColumnSums<T>& to, Lanes<float> sums) const {
+  FT_DEVICE void finish(const ColumnSums<T>& to, Lanes<float> sums) const {
     __shared__ Lanes<float> of_thread[kMaxThreads];
     __syncthreads();
     of_thread[thread()] = sums;
@@ -328,16 +247,16 @@ class Walk {
     const int64_t row = int64_t(kBatched ? blockIdx.x : 0) * gridDim.y + blockIdx.y;
     if (!to.is_whole) return store_columns(to.partial + row * space_.columns, 1, sums);
     store_columns(to.out + row * space_.columns, 1,
-                  apply<ScalarFunction::mul, float>(sums, spread(to.scale)));
+                  apply<ScalarFunction::mul, float>(sums, to.scale));
   }
 
   // The block's share of the sum of everything, in the dense [gridDim.z, gridDim.y, gridDim.x].
-  FT_DEVICE void finish_total(float* partial, const Lanes<float>& sums) {
+  FT_DEVICE void finish(const TotalSums& to, const Lanes<float>& sums) {
     float total = 0.f;
     for (const float sum : sums.values) total += sum;
     total = across<Sum>(total, blockDim.x * blockDim.y);
     if (thread() == 0)
-      partial[(int64_t(blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x] = total;
+      to.partial[(int64_t(blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x] = total;
   }
 
  private:
@@ -347,23 +266,17 @@ class Walk {
     return first_ + (kDense ? lane / kWide * kWide * blockDim.x + lane % kWide : lane * blockDim.x);
   }
 
-  FT_DEVICE uint32_t take_digit(uint32_t size) {
-    const uint32_t whole = place_[0];
-    place_[0] = whole / size;
-    return whole - place_[0] * size;
-  }
-
   FT_DEVICE void move_to(uint32_t part) {
     first_ = int64_t(part) * blockDim.x * kLanes + threadIdx.x * (kDense ? kWide : 1);
   }
 
-  template <class T, class From>
-  FT_DEVICE void store_columns(T* row, int64_t stride, const Lanes<From>& values) const {
-    const Lanes<T> stored = narrowed<T>(values);
+  template <class T, class Value>
+  FT_DEVICE void store_columns(T* row, int64_t stride, const Value& values) const {
+    const Lanes<T> stored = narrowed<T, kLanes>(values);
     if constexpr (kDense) {
       const auto runs = bit_cast<Pack<Run<T>, kLanes / kWide>>(stored);
       each_run([&](int i) {
-        if (is_in_row(i)) *reinterpret_cast<Run<T>*>(row + column(i)) = runs[i / kWide];
+        if (is_in_row(i)) store_words(row + column(i), runs[i / kWide]);
       });
     } else {
 #pragma unroll
@@ -407,8 +320,7 @@ class Walk {
   FT_DEVICE float across(float value, int team) {
 #pragma unroll
     for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2) {
-      const float other = shuffle_xor(value, lanes);
-      if (lanes < team) value = Combine::of(value, other);
+      if (lanes < team) value = Combine::of(value, shuffle_xor(value, lanes));
     }
     if (team <= kWarpSize) return value;
     float* const of_warp = exchange(turn_ ^= 1);

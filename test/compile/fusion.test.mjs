@@ -14,6 +14,7 @@ import {
   withCompiler,
 } from '../support/fusion.mjs';
 import { assertSame, relativeError } from '../support/numbers.mjs';
+import { assertPairsAgree } from '../support/pairs.mjs';
 import { assertPatternAgrees, patternStep, SIZES } from '../support/patterns.mjs';
 import { inChild } from '../support/process.mjs';
 import { sampler } from '../support/tensors.mjs';
@@ -40,6 +41,18 @@ describe('what is fused', () => {
       return x.mul(scale).mul(gain).view([-1]).neg();
     };
     assert.deepEqual(names(norm, [2, 3, 8], [8]), ['pow+mean+add+rsqrt+mul+mul+neg']);
+  });
+
+  it('has no check for faults in logic on comparisons, and has one for a sum of integers', () => {
+    const checks = (fn) => planFor(fn, [[4, 8]]).sources[0].text.includes('checked<');
+    assert.equal(
+      checks((x) => x.gt(0).and(x.lt(2)).or(x.eq(5))),
+      false,
+    );
+    assert.equal(
+      checks((x) => x.to('int32').add(1).neg()),
+      true,
+    );
   });
 
   it('is never work that needs what another thread computes', () => {
@@ -217,6 +230,10 @@ onGpu('fused kernels', (device) => {
       const [actual, expected] = [ft.compile(divide), divide].map((fn) => fn(x, by).dataSync());
       assert.ok(actual.every((value, i) => Object.is(value, expected[i])));
     }
+  });
+
+  it("keep eager's bits in 16-bit arithmetic, at every magnitude", () => {
+    for (const dtype of ['float16', 'bfloat16']) assertPairsAgree(4096, dtype, device);
   });
 
   it("report a row's index that is out of range", () => {

@@ -4,6 +4,7 @@ import * as ft from 'flashtrace';
 import { verifyMods } from '../support/attention-mods.mjs';
 import { codeCounts } from '../support/fusion.mjs';
 import { relativeError } from '../support/numbers.mjs';
+import { assertPairsAgree } from '../support/pairs.mjs';
 import { assertPatternAgrees } from '../support/patterns.mjs';
 import { CASES, verify } from '../support/pytorch-ops.mjs';
 import { sampler } from '../support/tensors.mjs';
@@ -45,6 +46,10 @@ describe("generated kernels on the emulated 'hip'", () => {
       ])
         assertPatternAgrees(name, sizes, { dtype: 'float32', device: 'hip' });
     });
+
+  it("keep eager's bits in 16-bit arithmetic", () => {
+    for (const dtype of ['float16', 'bfloat16']) assertPairsAgree(16, dtype, 'hip');
+  });
 
   it('fuse a chain with sums over part of a wavefront, a whole one and several', () => {
     const chain = (x) => {

@@ -84,6 +84,10 @@ inline uint32_t atomicInc(uint32_t* count, uint32_t highest) {
 }
 
 template <class T>
+void __stwb(T* to, T value) {
+  *to = value;
+}
+template <class T>
 T __ldg(const T* from) {
   return *from;
 }

@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { mode } from '../../dist/core/mode.js';
+import modes from '../../dist/core/mode.js';
 import { customOp, likeX } from '../support/custom-ops.mjs';
 import { onEachDevice } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
@@ -178,7 +178,7 @@ onEachDevice('opcheck', (device) => {
   });
 
   it('finds what differs only when compiled', () => {
-    const isTraced = () => mode.tracer !== undefined;
+    const isTraced = () => modes.mode.tracer !== undefined;
     const meta = ({ x }) => ({ shape: x.shape, dtype: x.dtype, strides: isTraced() ? [2] : [1] });
     assertFinds(
       customOp({ meta }),
@@ -219,11 +219,11 @@ describe('opcheck', () => {
   it('runs in deterministic mode, and restores the setting even where it throws', () => {
     const seen = new Set();
     assertFinds(
-      customOp({ kernel: () => void seen.add(mode.deterministic) }),
+      customOp({ kernel: () => void seen.add(modes.mode.deterministic) }),
       [ft.ones([1])],
       /unwritten/,
     );
-    assert.deepEqual([[...seen], mode.deterministic], [[true], false]);
+    assert.deepEqual([[...seen], modes.mode.deterministic], [[true], false]);
   });
 
   it('refuses bad arguments', () => {

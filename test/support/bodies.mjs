@@ -3,7 +3,7 @@ import { createRequire } from 'node:module';
 import * as ft from 'flashtrace';
 
 const load = (path) => createRequire(import.meta.url)(`../../dist/${path}.js`);
-const [program, { emit }] = [load('ir/program'), load('ir/emit')];
+const [program, { emit }] = [load('ir/program'), load('ir/emit-points')];
 
 /** The distinct sources that a GPU would compile for the bodies that `fn` runs for the first time. */
 export function bodySourcesOf(fn) {

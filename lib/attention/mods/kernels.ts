@@ -21,6 +21,7 @@ export function sourcesOf(selection: Selection, mods: ViewsOf<Mods>): SourceFile
 namespace ft::generated {
 
 namespace math = ${math};
+using gpu::values::apply, gpu::values::converted;
 
 struct Mods {
   using Element = ${ELEMENT_TYPES[dtype]};

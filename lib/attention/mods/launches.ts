@@ -17,12 +17,7 @@ function modOf(
   const differentiated = expression.differentiated();
   const { value, slope, partials = [] } = expression.results;
   return {
-    steps: expression.steps.map(({ kind, isFloat, operands, slot }) =>
-      typeof slot === 'string'
-        ? { kind, isFloat, operands, fn: slot }
-        : { kind, isFloat, operands, slot },
-    ),
-    numbers: expression.numbers,
+    steps: expression.steps as readonly Fields<'Step'>[],
     tables: captured.map((values, i) => ({
       values,
       gradient: gradients[differentiated.indexOf(i)],

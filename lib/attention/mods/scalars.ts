@@ -10,14 +10,15 @@ import { listOf } from '../../core/dispatch/arguments';
 import { expectDtype } from '../../core/checks';
 import { isFloating } from '../../core/dtype';
 import { refuseFloat8 } from '../../core/float8';
-import { mode } from '../../core/mode';
+import { mode, withMode } from '../../core/mode';
 import type { ModTracer } from '../../core/recorders';
 import { ops, type Arguments, type Op, type Spec } from '../../core/dispatch/registry';
 import { countOf, denseStrides } from '../../core/shape';
 import { captureSite } from '../../core/site';
 import { Tensor } from '../../core/tensor';
-import { INPUTS, LIMITS, StepList, type InputName, type Partial, type Results } from './expression';
+import { LIMITS, type InputName, type Partial, type Results } from './expression';
 import { MAX_ROW, noScalarForm, Rows, type Elements } from './rows';
+import { StepList } from './step-list';
 
 const COMPARISONS = ['eq', 'ne', 'lt', 'le', 'gt', 'ge', 'logicalAnd', 'logicalOr'];
 
@@ -51,12 +52,12 @@ export class Scalars implements ModTracer, Elements {
 
   /** Calls `body` with every op coming here. */
   run<T>(body: () => T): T {
-    return withMod(this, body);
+    return withMode({ mod: this }, body);
   }
 
   input(name: InputName): Tensor {
     const isScore = name === 'score';
-    const step = this.list.add('input', isScore, INPUTS.indexOf(name));
+    const step = this.list.add({ kind: 'input', input: name, exact: !isScore, operands: [] });
     const input = this.scalar(step, isScore ? 'float32' : 'int32');
     if (isScore && mode.grad) this.tracked.add(input.storage);
     return input;
@@ -84,7 +85,7 @@ export class Scalars implements ModTracer, Elements {
     // A view of a captured tensor is captured in its turn, and so is the data of `tensor`.
     const base = op.aliases && (args[op.aliases] as Tensor);
     if (op.name === 'empty' || (base && !this.steps.has(base.storage)))
-      return withMod(undefined, () => ops[op.name](args));
+      return withMode({ mod: undefined }, () => ops[op.name](args));
     if (op.mutates || op.prepare || op.custom) throw noScalarForm(op.name);
 
     const own = mapTensors(args, (tensor) => this.own(tensor, op.name));
@@ -108,7 +109,7 @@ export class Scalars implements ModTracer, Elements {
   }
 
   place(index: number): Tensor {
-    return this.scalar(this.list.add('literal', false, index), 'int32');
+    return this.scalar(this.list.literal(index, true), 'int32');
   }
 
   hostRead(what: string): never {
@@ -120,7 +121,7 @@ export class Scalars implements ModTracer, Elements {
 
   /** The derivatives of `result` with respect to `score` and to each load that wants a gradient. */
   differentiate(result: Tensor, score: Tensor): Omit<Results, 'value'> {
-    const literal = (value: number): number => this.list.add('literal', true, value);
+    const literal = (value: number): number => this.list.literal(value, false);
     const grads = new Map<Storage, Tensor>();
     const deliver = (to: unknown, grad: unknown): void => {
       if (!this.isTracked(to) || !(grad instanceof Tensor)) return;
@@ -139,7 +140,7 @@ export class Scalars implements ModTracer, Elements {
     }
     const derivativeBy = (storage: Storage): number => {
       const grad = grads.get(storage);
-      return grad ? this.list.converted(this.stepOf(grad), true) : literal(0);
+      return grad ? this.list.converted(this.stepOf(grad), false) : literal(0);
     };
     return {
       slope: derivativeBy(score.storage),
@@ -171,12 +172,12 @@ export class Scalars implements ModTracer, Elements {
   private pointwise({ fn, exact, inputs }: Launch<'Pointwise'>, dtype: DType): number {
     const { list } = this;
     const operands = inputs.map((input) =>
-      typeof input === 'number' ? list.number(input, !exact) : this.stepOf(input),
+      typeof input === 'number' ? list.constant(input, exact) : this.stepOf(input),
     );
-    let step = list.apply(fn, !exact, operands);
+    let step = list.apply(fn, exact, operands);
     if (dtype === 'bool' && !COMPARISONS.includes(fn))
-      step = list.apply('ne', !exact, [step, list.add('literal', !exact, 0)]);
-    return list.converted(step, isFloating(dtype));
+      step = list.apply('ne', exact, [step, list.literal(0, exact)]);
+    return list.converted(step, !isFloating(dtype));
   }
 
   private gather(op: Op, args: Arguments): Tensor {
@@ -208,8 +209,8 @@ export class Scalars implements ModTracer, Elements {
       throw badArgument('at', 'a captured tensor', expected, table, 'SHAPE_MISMATCH');
     }
     if (!this.tensors.includes(table)) this.tensors.push(table);
-    const isFloat = isFloating(table.dtype);
-    const step = this.list.add('load', isFloat, this.tensors.indexOf(table), indices);
+    const [tensor, exact] = [this.tensors.indexOf(table), !isFloating(table.dtype)];
+    const step = this.list.add({ kind: 'lookup', tensor, exact, operands: indices });
     const isCut = !mode.grad && table.requiresGrad && this.tracked.size > 0;
     const loaded = this.scalar(isCut ? this.list.detached(step) : step, table.dtype, shape);
     if (mode.grad && table.requiresGrad) {
@@ -222,16 +223,6 @@ export class Scalars implements ModTracer, Elements {
 
 export function siteOf({ out }: Call): NonNullable<Fake['site']> {
   return (out.storage.fake as Fake).site ?? {};
-}
-
-function withMod<T>(mod: ModTracer | undefined, body: () => T): T {
-  const outer = mode.mod;
-  mode.mod = mod;
-  try {
-    return body();
-  } finally {
-    mode.mod = outer;
-  }
 }
 
 function viewAs(scalar: Tensor, shape: Shape): Tensor {

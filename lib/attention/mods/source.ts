@@ -1,9 +1,10 @@
 // A mod as GPU source: a class of the form that native/gpu/attention/mods/mod.cuh describes. Only the
 // expression's structure and its tensors' dtypes and layouts go into it, and never a user's text.
 import type { DType, View } from '../../backend/view';
-import { stepsBehind } from '../../ir/expr';
-import { INPUTS, isOne, type Expression, type Step } from './expression';
-import { rangesOf, type StepRanges } from './ranges';
+import { DIVISIONS } from '../../core/faults';
+import { Emitter, nameOf, namesOf, typeOf, type Applied } from '../../ir/emitter';
+import { noForm, stepsBehind, type Step } from '../../ir/expr';
+import { isOne, tableOf, type Expression, type InputName } from './expression';
 
 /** Neither a problem with mods nor what they capture is ever float8. */
 export const ELEMENT_TYPES: Readonly<Partial<Record<DType, string>>> = {
@@ -17,7 +18,7 @@ export const ELEMENT_TYPES: Readonly<Partial<Record<DType, string>>> = {
 /** Where a step is computed: the first stage that has all it varies with. Each is a set of bits. */
 const [HEAD, QUERY, KEY, SCORE] = [0, 1, 2, 3];
 
-const INPUT_SOURCES: Record<(typeof INPUTS)[number], readonly [stage: number, source: string]> = {
+const INPUT_SOURCES: Record<InputName, readonly [stage: number, source: string]> = {
   score: [SCORE, 'score'],
   sequence: [HEAD, 'sequence.index'],
   head: [HEAD, 'head'],
@@ -27,9 +28,6 @@ const INPUT_SOURCES: Record<(typeof INPUTS)[number], readonly [stage: number, so
   firstKey: [HEAD, 'sequence.first_key'],
   diagonal: [HEAD, 'sequence.diagonal'],
 };
-
-const typeOf = ({ isFloat }: Step): string => (isFloat ? 'float' : 'int32_t');
-const nameOf = (index: number): string => `v${index}`;
 
 /** Whether the last of a load's indices has a stride of 1, which saves each score a product. */
 export function isDenseAt({ shape, strides }: View, dim: number): boolean {
@@ -42,20 +40,18 @@ export function isDenseAt({ shape, strides }: View, dim: number): boolean {
  */
 function exactSteps(steps: readonly Step[]): Set<number> {
   const fromScore: boolean[] = [];
-  for (const { kind, isFloat, operands } of steps)
-    fromScore.push((kind === 'input' && isFloat) || operands.some((i) => fromScore[i]));
-  const jumps = ({ isFloat, slot }: Step): boolean =>
-    !isFloat || ['sign', 'floorDiv', 'truncDiv', 'remainder'].includes(String(slot));
+  for (const { kind, exact, operands } of steps)
+    fromScore.push((kind === 'input' && !exact) || operands.some((i) => fromScore[i]));
+  const jumps = (step: Step): boolean =>
+    step.exact || (step.kind === 'apply' && ['sign', ...DIVISIONS].includes(step.fn));
   const roots = [...steps.keys()].filter((index) => jumps(steps[index]) && !fromScore[index]);
   return stepsBehind(steps, roots);
 }
 
-class ModWriter {
-  private readonly steps: readonly Step[];
+class ModEmitter extends Emitter {
   private readonly stages: number[] = [];
   /** The steps that must be computed as the CPU would. */
   private readonly exact: ReadonlySet<number>;
-  private readonly known: StepRanges;
   /** Those behind the result. Each pass must round them alike, so no product joins a sum. */
   private readonly unfused: ReadonlySet<number>;
   /** What the query and the key each bring to the functions of a score. */
@@ -63,13 +59,13 @@ class ModWriter {
 
   constructor(
     private readonly expression: Expression,
-    private readonly tensors: readonly View[],
+    tensors: readonly View[],
   ) {
+    super(expression.steps, tensors);
     const { steps, results } = expression;
-    this.steps = steps;
-    for (const { kind, slot, operands } of steps) {
-      const own = kind === 'input' ? INPUT_SOURCES[INPUTS[+slot]][0] : HEAD;
-      this.stages.push(operands.reduce((stage, operand) => stage | this.stages[operand], own));
+    for (const step of steps) {
+      const own = step.kind === 'input' ? INPUT_SOURCES[step.input][0] : HEAD;
+      this.stages.push(step.operands.reduce((stage, operand) => stage | this.stages[operand], own));
     }
     const { value, slope = value, partials = [] } = results;
     const roots = partials.flatMap(({ load, derivative }) => [derivative, ...steps[load].operands]);
@@ -78,7 +74,6 @@ class ModWriter {
       [...needed].filter((i) => this.stages[i] === stage && steps[i].kind !== 'input');
     this.hoisted = { [QUERY]: brought(QUERY), [KEY]: brought(KEY) };
     this.exact = exactSteps(steps);
-    this.known = rangesOf(steps, (place) => tensors[place].dtype === 'bool');
     this.unfused = stepsBehind(steps, [value]);
   }
 
@@ -89,10 +84,10 @@ class ModWriter {
     const divisors = perScore.filter((step) => this.dividesByConstant(step));
     const shifts = divisors.map(({ operands }) => `is_power_of_two(${nameOf(operands[1])})`);
     const faultsByScore = this.inStage(SCORE).some(
-      (i) => this.steps[i].kind === 'load' || this.known.fallible.has(i),
+      (i) => this.steps[i].kind === 'lookup' || this.known.fallible.has(i),
     );
     const members = this.inStage(HEAD).map((i) => `${typeOf(this.steps[i])} ${nameOf(i)};`);
-    const assignments = this.inStage(HEAD).map((i) => `${nameOf(i)} = ${this.sourceOf(i)};`);
+    const assignments = this.inStage(HEAD).map((i) => `${nameOf(i)} = ${this.valueOf(i)};`);
     const terms = withPartials ? partials : [];
     const result = isMask
       ? nameOf(value)
@@ -135,13 +130,9 @@ ${terms.map((term, i) => this.partial(i, term.load, term.derivative)).join('\n')
     return stepsBehind(cut, roots);
   }
 
-  private declare(index: number, source = this.sourceOf(index)): string {
-    return `const ${typeOf(this.steps[index])} ${nameOf(index)} = ${source};`;
-  }
-
   private position(type: string, stage: number): string {
     const name = type.toLowerCase();
-    const lines = this.inStage(stage).map((index) => this.declare(index));
+    const lines = this.inStage(stage).map((index) => this.definitionOf(index));
     const words = this.hoisted[stage].map((index) => `bit_cast<int32_t>(${nameOf(index)})`);
     return `
   template <class Reader>
@@ -161,14 +152,14 @@ ${terms.map((term, i) => this.partial(i, term.load, term.derivative)).join('\n')
         const word = this.hoisted[stage]?.indexOf(index) ?? -1;
         const held = `${stage === QUERY ? 'query' : 'key'}.words[${word}]`;
         return word < 0
-          ? this.declare(index)
-          : this.declare(index, `bit_cast<${typeOf(this.steps[index])}>(${held})`);
+          ? this.definitionOf(index)
+          : this.definitionOf(index, `bit_cast<${typeOf(this.steps[index])}>(${held})`);
       });
     return lines.join('\n    ');
   }
 
   private partial(nth: number, load: number, derivative: number): string {
-    const { slot, operands } = this.steps[load];
+    const [slot, { operands }] = [tableOf(this.steps[load]), this.steps[load]];
     const varies = [QUERY, KEY].map((bit) => Boolean(this.stages[load] & bit));
     return `
   FT_DEVICE gpu::Term<${slot}, ${varies.join(', ')}> partial(gpu::Nth<${nth}>, const Query& query, const Key& key, float score) {
@@ -178,56 +169,55 @@ ${terms.map((term, i) => this.partial(i, term.load, term.derivative)).join('\n')
   }`;
   }
 
-  private dividesByConstant({ slot, isFloat, operands }: Step): boolean {
-    const divides = !isFloat && (slot === 'floorDiv' || slot === 'remainder');
-    return divides && this.stages[operands[1]] === HEAD;
+  private dividesByConstant(step: Step): boolean {
+    if (step.kind !== 'apply' || !step.exact) return false;
+    return ['floorDiv', 'remainder'].includes(step.fn) && this.stages[step.operands[1]] === HEAD;
   }
 
-  private product(index: number, x: string, y: string): string {
-    return this.unfused.has(index) ? `__fmul_rn(${x}, ${y})` : `${x} * ${y}`;
+  /** Whether a fault of the step is reported. */
+  private counts(index: number): string {
+    return this.stages[index] === SCORE ? 'counts' : 'true';
   }
 
-  private sourceOf(index: number): string {
-    const source = this.uncheckedSourceOf(index);
-    if (!this.known.fallible.has(index)) return source;
-    const { slot, operands } = this.steps[index];
-    const counts = this.stages[index] === SCORE ? 'counts' : 'true';
-    return `checked<ScalarFunction::${slot}>(${[source, counts, ...operands.map(nameOf)].join(', ')})`;
+  protected override checked(result: string, { fn, operands }: Applied, index: number): string {
+    return `checked<ScalarFunction::${fn}>(${result}, ${this.counts(index)}, ${namesOf(operands)})`;
   }
 
-  private uncheckedSourceOf(index: number): string {
-    const step = this.steps[index];
-    const { kind, slot, isFloat } = step;
-    const operands = step.operands.map(nameOf);
-    const perScore = this.stages[index] === SCORE;
-    switch (kind) {
-      case 'input':
-        return INPUT_SOURCES[INPUTS[+slot]][1];
-      case 'number':
-        return `captures.numbers[${slot}].${isFloat ? 'real' : 'whole'}`;
-      case 'literal':
-        return String(slot);
-      case 'convert':
-        return `gpu::convert<${typeOf(step)}>(${operands[0]})`;
-      case 'load': {
-        const table = this.tensors[+slot];
-        const form = `${ELEMENT_TYPES[table.dtype]}, ${isDenseAt(table, operands.length - 1)}`;
-        const reader = this.stages[index] in this.hoisted ? ', Reader' : '';
-        const indices = step.operands.map((i) =>
-          this.known.ranges[i][0] < 0 ? nameOf(i) : `uint32_t(${nameOf(i)})`,
-        );
-        return `load<${form}${reader}>(${[slot, perScore ? 'counts' : 'true', ...indices].join(', ')})`;
-      }
-      case 'apply':
-        if (this.stages[index] !== HEAD && this.dividesByConstant(step))
-          return `${slot}<${perScore ? 'kShifts' : 'false'}>(${operands.join(', ')})`;
-        if (slot === 'mul' && isFloat) return this.product(index, operands[0], operands[1]);
-        if (this.exact.has(index)) return `scalar::${slot}(${operands.join(', ')})`;
-        // The compiler then takes one reciprocal for all of a thread's scores.
-        if (perScore && slot === 'div' && this.stages[step.operands[1]] !== SCORE)
-          return this.product(index, operands[0], `math::div(1.f, ${operands[1]})`);
-        return `math::${slot}(${operands.join(', ')})`;
+  protected override fetched(step: Step, index: number): string {
+    if (step.kind === 'input') return INPUT_SOURCES[step.input][1];
+    if (step.kind === 'constant') {
+      const place = this.steps.slice(0, index).filter(({ kind }) => kind === 'constant').length;
+      return `captures.numbers[${place}].${step.exact ? 'whole' : 'real'}`;
     }
+    if (step.kind !== 'lookup') throw noForm(step);
+    const table = this.tensors[step.tensor];
+    const form = `${ELEMENT_TYPES[table.dtype]}, ${isDenseAt(table, step.operands.length - 1)}`;
+    const reader = this.stages[index] in this.hoisted ? ', Reader' : '';
+    const indices = step.operands.map((i) =>
+      this.known.ranges[i][0] < 0 ? nameOf(i) : `uint32_t(${nameOf(i)})`,
+    );
+    return `load<${form}${reader}>(${[step.tensor, this.counts(index), ...indices].join(', ')})`;
+  }
+
+  /** A score's functions may be the kernel's own approximate ones. */
+  protected override applied(step: Applied, index: number): string {
+    const [x, y] = step.operands.map(nameOf);
+    const [perScore, operands] = [this.stages[index] === SCORE, namesOf(step.operands)];
+    const product = (factor: string): string =>
+      this.unfused.has(index) ? `__fmul_rn(${x}, ${factor})` : `${x} * ${factor}`;
+    if (this.stages[index] !== HEAD && this.dividesByConstant(step))
+      return `${step.fn}<${perScore ? 'kShifts' : 'false'}>(${operands})`;
+    if (step.fn === 'mul' && !step.exact) return product(y);
+    if (this.exact.has(index)) return super.applied(step, index);
+    // The compiler then takes one reciprocal for all of a thread's scores.
+    if (perScore && step.fn === 'div' && this.stages[step.operands[1]] !== SCORE)
+      return product(`math::div(1.f, ${y})`);
+    return `math::${step.fn}(${operands})`;
+  }
+
+  /** A lookup of bools gives a byte. */
+  protected override definitionOf(index: number, value = this.valueOf(index)): string {
+    return `const ${typeOf(this.steps[index])} ${nameOf(index)} = ${value};`;
   }
 }
 
@@ -243,7 +233,7 @@ struct ${name} : gpu::NoMod {
 
 export function maskSource(mask: Expression | undefined, tensors: readonly View[] = []): string {
   if (!mask) return identity('Mask', 'bool', 'true');
-  return new ModWriter(mask, tensors).write('Mask', true, false);
+  return new ModEmitter(mask, tensors).write('Mask', true, false);
 }
 
 export function scoreSource(
@@ -252,5 +242,5 @@ export function scoreSource(
   withPartials = false,
 ): string {
   if (!score) return identity('Score', 'gpu::Modified', '{score, 1.f}');
-  return new ModWriter(score, tensors).write('Score', false, withPartials);
+  return new ModEmitter(score, tensors).write('Score', false, withPartials);
 }

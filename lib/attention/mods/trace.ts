@@ -206,7 +206,7 @@ export function traceScore(body: (score: Tensor, input: Inputs) => Tensor, devic
   return traceWith(device, (scalars, input) => {
     const score = input('score');
     const result = body(score, input);
-    const value = scalars.list.converted(scalars.stepOf(result), true);
+    const value = scalars.list.converted(scalars.stepOf(result), false);
     const derivatives = mode.grad ? scalars.differentiate(result, score) : {};
     return finish('scoreMod', scalars, { value, ...derivatives });
   });

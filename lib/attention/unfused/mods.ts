@@ -2,11 +2,12 @@
 import { FlashtraceError } from '../../backend/errors';
 import { ops } from '../../core/dispatch/registry';
 import type { Tensor } from '../../core/tensor';
+import { noForm, type Step } from '../../ir/expr';
 import { where } from '../../ops/pointwise/binary';
 import { cast } from '../../ops/layout/casts';
 import { full } from '../../ops/creation';
 import type { Operand } from '../../ops/shared/elementwise';
-import { INPUTS, type Expression, type InputName, type Step } from '../mods/expression';
+import type { Expression, InputName } from '../mods/expression';
 
 /** Where a scalar function's op has another name. */
 const OP_NAMES: Partial<Record<string, string>> = { logicalAnd: 'and', logicalOr: 'or' };
@@ -24,13 +25,13 @@ function applied(fn: string, first: Tensor, rest: readonly Operand[]): Tensor {
 
 /** The `inputs` broadcast against each other. What a mod does outside `visible` has no effect. */
 export function evaluate(
-  { steps, numbers, results }: Expression,
+  { steps, results }: Expression,
   tables: readonly Tensor[],
   inputs: Partial<Record<InputName, Tensor>>,
   visible: Tensor,
 ): Tensor {
   const values: Operand[] = [];
-  const dtypeOf = ({ isFloat }: Step): 'float32' | 'int32' => (isFloat ? 'float32' : 'int32');
+  const dtypeOf = ({ exact }: Step): 'float32' | 'int32' => (exact ? 'int32' : 'float32');
   const tensorAt = (place: number): Tensor => {
     const value = values[place];
     if (typeof value !== 'number') return value;
@@ -47,15 +48,15 @@ export function evaluate(
     return inside.length > 0 ? elements.at(...inside) : elements;
   };
   const valueOf = (step: Step): Operand => {
-    const { kind, slot, operands } = step;
-    if (kind === 'number') return numbers[slot as number];
-    if (kind === 'literal') return slot as number;
-    if (kind === 'input') return gradientMasked(inputs[INPUTS[slot as number]] as Tensor);
-    if (kind === 'load') return gradientMasked(load(tables[slot as number], operands));
+    const { operands } = step;
+    if (step.kind === 'constant' || step.kind === 'literal') return step.value;
+    if (step.kind === 'input') return gradientMasked(inputs[step.input] as Tensor);
+    if (step.kind === 'lookup') return gradientMasked(load(tables[step.tensor], operands));
     // Unchecked, as in the kernels.
-    if (kind === 'convert') return cast({ x: tensorAt(operands[0]), dtype: dtypeOf(step) });
+    if (step.kind === 'convert') return cast({ x: tensorAt(operands[0]), dtype: dtypeOf(step) });
+    if (step.kind !== 'apply') throw noForm(step);
     const rest = operands.slice(1).map((place) => values[place]);
-    return applied(slot as string, tensorAt(operands[0]), rest);
+    return applied(step.fn, tensorAt(operands[0]), rest);
   };
   for (const step of steps) {
     const value = valueOf(step);

@@ -16,6 +16,7 @@ export const ENUMS = {
   StepKind: [
     ...(['coordinate', 'constant', 'apply', 'convert', 'round', 'check', 'read'] as const),
     ...(['write', 'load', 'store', 'update', 'variable', 'assign', 'loop', 'end'] as const),
+    ...(['literal', 'input', 'lookup'] as const),
   ],
   /** lib/attention/paths.ts says which chips each is for. */
   AttentionPath: [
@@ -24,7 +25,6 @@ export const ENUMS = {
   ],
   /** What a mask mod leaves of a block of scores. */
   BlockKind: ['empty', 'partial', 'full'],
-  ModStepKind: ['input', 'number', 'literal', 'load', 'convert', 'apply'],
   ModInput: [
     ...(['score', 'sequence', 'head', 'query', 'key'] as const),
     // Where a packed sequence starts in the tensors, and key - query on its diagonal.

@@ -5,7 +5,8 @@ import { launch, Program, type Place, type ProgramBuffer } from '../../backend/l
 import type { Storage } from '../../backend/storage';
 import { BYTES, viewOf, type View } from '../../backend/view';
 import { runTypeScriptKernel } from '../../core/dispatch/kernels';
-import { recording, type Recorder } from '../../core/dispatch/recorder';
+import { mode } from '../../core/mode';
+import type { Timer } from '../../core/recorders';
 import { temporaries } from '../../core/scope';
 import { Tensor } from '../../core/tensor';
 import { mapArguments, mapViews, type GraphNode } from '../graph/node';
@@ -67,7 +68,7 @@ export class NativeStep implements Step {
   }
 
   run(places: Places, arena: ArenaOf): void {
-    if (recording.recorder) return this.runTimed(recording.recorder, places, arena);
+    if (mode.timer) return this.runTimed(mode.timer, places, arena);
     this.program.run([
       { storage: arena(this.device), byteOffset: 0 },
       ...this.bound.map((storage) => boundPlace(storage, places)),
@@ -75,11 +76,11 @@ export class NativeStep implements Step {
   }
 
   /** The same kernels one by one, since a graph has no place for timers between them. */
-  private runTimed(recorder: Recorder, places: Places, arena: ArenaOf): void {
+  private runTimed(timer: Timer, places: Places, arena: ArenaOf): void {
     const { device, plan } = this;
     for (const { name, launches, writes } of this.tasks) {
       const inputs = viewsOf(launches).filter(({ storage }) => !writes.includes(storage));
-      recorder.time({ name, device, inputs }, () =>
+      timer.time({ name, device, inputs }, () =>
         launch(device, launches, (storage) => placeOf(storage, plan, places, arena)),
       );
     }

@@ -5,11 +5,10 @@ import { FlashtraceError } from '../../backend/errors';
 import type { Launch } from '../../backend/kernels/launch';
 import { launch } from '../../backend/launch';
 import type { View } from '../../backend/view';
-import { withMode } from '../mode';
+import { mode, withMode } from '../mode';
 import { temporaries } from '../scope';
 import type { Tensor } from '../tensor';
 import { listOf, tensorsOf } from './arguments';
-import { recording } from './recorder';
 import type { Arguments, Launcher, Op } from './registry';
 
 export function runKernel(
@@ -22,9 +21,8 @@ export function runKernel(
   const launches = isNative(op, device) ? launchesOf(op, args, out, device) : undefined;
   const run = (): void =>
     launches ? launch(device, launches) : runTypeScriptKernel(op, args, out, device);
-  const { recorder } = recording;
-  if (!recorder) return run();
-  recorder.time(
+  if (!mode.timer) return run();
+  mode.timer.time(
     { name: op.name, device, inputs: tensorsOf(args).map(({ tensor }) => tensor) },
     run,
   );

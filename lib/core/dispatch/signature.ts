@@ -12,7 +12,6 @@ import { placeholderOf, type Tensor } from '../tensor';
 import { typeFor, type TensorType } from '../tensor-type';
 import { commonDevice, listOf, mapTensors, type NamedTensor } from './arguments';
 import { isNative, launchesOf, runKernel } from './kernels';
-import { recording } from './recorder';
 import type { Arguments, Op } from './registry';
 
 export interface Output {
@@ -83,7 +82,7 @@ export class Signature {
     this.offsets = offsets;
     if (!isRepeat) this.launch = undefined;
     else if (!this.launch && isNative(op, device)) this.launch = this.prepare(inputs, outputs);
-    if (this.launch && !recording.recorder) this.launch.run(inputs, outputs);
+    if (this.launch && !mode.timer) this.launch.run(inputs, outputs);
     else runKernel(op, this.argumentsWith(inputs), this.resultOf(outputs), device);
   }
 

@@ -62,10 +62,13 @@ function normOf(x: Tensor, p: number, dims: number[], count: number): Tensor {
   if (p === 0) return where(x.isnan(), 1, x.sign().abs()).sum(dims, KEEP);
   if (p === 1 || count === 0) return x.abs().sum(dims, KEEP);
   if (!Number.isFinite(p)) return x.abs()[p > 0 ? 'max' : 'min'](dims, KEEP);
+  if (p === 2) {
+    // A product costs less than a quotient, and a unit within these bounds has a normal reciprocal.
+    const unit = unitOf(x, p, dims).clamp(2 ** -126, 2 ** 126);
+    return rootOf(x.mul(unit.reciprocal()).square().sum(dims, KEEP), p).mul(unit);
+  }
   const unit = unitOf(x, p, dims);
-  const scaled = x.div(unit);
-  const powers = p === 2 ? scaled.square() : rootOf(scaled.abs(), 1 / p);
-  return rootOf(powers.sum(dims, KEEP), p).mul(unit);
+  return rootOf(rootOf(x.div(unit).abs(), 1 / p).sum(dims, KEEP), p).mul(unit);
 }
 
 const ORDER = numberThat('a number other than NaN', (p) => !Number.isNaN(p));

@@ -140,7 +140,8 @@ class ForwardBlock {
                      problem_.value_dim, spare_);
     const int64_t first_row = head.row_index(queries.begin);
     for (int32_t i = 0; i < queries.size(); ++i)
-      problem_.store_lse(first_row + i, Lse::of(panel.maximum[i], logf(panel.total[i])));
+      if (problem_.lse)
+        problem_.store_lse(first_row + i, Lse::of(panel.maximum[i], logf(panel.total[i])));
   }
 
   const AttentionForward& problem_;
@@ -157,7 +158,7 @@ inline void run(Context& context, const AttentionForward& problem) {
   for_padding_queries(problem, [&](Span rows) {
     for (int32_t head = 0; head < problem.heads; ++head) {
       clear_rows(problem.out, problem.dtype, 0, rows, head, problem.value_dim);
-      for (int32_t query = rows.begin; query < rows.end; ++query)
+      for (int32_t query = rows.begin; problem.lse && query < rows.end; ++query)
         problem.store_lse(problem.row_index(0, head, query), Lse::none());
     }
   });

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cpu/kernels/attention_tiles.h"
-#include "cpu/kernels/pointwise.h"
+#include "cpu/kernels/steps.h"
 
 namespace ft::cpu::FT_ISA {
 
@@ -28,7 +28,7 @@ class Interpreter {
       const int32_t count = step.by_query ? queries.size()
                             : step.by_key ? keys.size()
                                           : greater(queries.size(), keys.size());
-      if (step.kind == ModStepKind::Input) {
+      if (step.kind == StepKind::Input) {
         read_input(index, head, step.by_key ? keys.begin : queries.begin, count);
       } else {
         compute(index, count, -1, nullptr);
@@ -41,7 +41,7 @@ class Interpreter {
     for (int32_t index = 0; index <= last; ++index) {
       const Step& step = expression_->steps[index];
       if (!step.by_query || !step.by_key) continue;
-      if (step.kind == ModStepKind::Input) {
+      if (step.kind == StepKind::Input) {
         if (scores) __builtin_memcpy(lines_[index], scores, queries * sizeof(float));
       } else {
         compute(index, queries, key, scores);
@@ -66,7 +66,7 @@ class Interpreter {
     fill<int64_t>(offsets, count, 0);
     for (int dim = 0; dim < load.operand_count; ++dim) {
       const int32_t* const indices = along_queries<int32_t>(load.operands[dim], key);
-      const int32_t size = expression_->captures.tables[load.slot].sizes[dim];
+      const int32_t size = expression_->captures.tables[load.tensor].sizes[dim];
       const uint32_t last = size - 1;
       const int64_t stride = strides[dim];
       uint32_t highest = 0;
@@ -98,42 +98,28 @@ class Interpreter {
     const int32_t firsts[] = {
         0,           s.index,   head.index, first_position, first_position, s.first_query,
         s.first_key, s.diagonal};
-    const int32_t first = firsts[step.slot], rise = step.by_query || step.by_key;
+    const int32_t first = firsts[int(step.input)], rise = step.by_query || step.by_key;
     for (int32_t i = 0; i < count; ++i) line<int32_t>(index)[i] = first + rise * i;
   }
 
   void compute(int32_t index, int32_t count, int32_t key, const float* scores) const {
-    expression_->steps[index].is_float ? compute_as<float, int32_t>(index, count, key, scores)
-                                       : compute_as<int32_t, float>(index, count, key, scores);
-  }
-
-  template <class T, class Other>
-  void compute_as(int32_t index, int32_t count, int32_t key, const float* scores) const {
     const Step& step = expression_->steps[index];
-    T* const out = line<T>(index);
-    switch (step.kind) {
-      case ModStepKind::Number:
-        return fill(out, count, bit_cast<T>(expression_->captures.numbers[step.slot]));
-      case ModStepKind::Literal:
-        return fill(out, count, T(step.slot));
-      case ModStepKind::Load:
-        return gather(out, step, count, key, scores);
-      case ModStepKind::Convert:
-        return convert_line(out, along_queries<Other>(step.operands[0], key), count);
-      default:
-        return apply(out, step, count, key, scores);
-    }
+    step.exact ? compute(step, line<int32_t>(index), count, key, scores)
+               : compute(step, line<float>(index), count, key, scores);
   }
 
   template <class T>
-  void apply(T* out, const Step& step, int32_t count, int32_t key, const float* scores) const {
-    const T* operands[3] = {out, out, out};  // Those past the function's own are not read.
-    for (int i = 0; i < step.operand_count; ++i)
-      operands[i] = along_queries<T>(step.operands[i], key, i);
-    const PointwiseLoop<T> loop = loop_of<T>(ScalarFunction(step.slot));
+  void compute(const Step& step, T* out, int32_t count, int32_t key, const float* scores) const {
+    if (step.kind == StepKind::Lookup) return gather(out, step, count, key, scores);
+    StepOperands operands{{out, out, out}};
+    for (int i = 0; i < step.operand_count; ++i) {
+      const int32_t operand = step.operands[i];
+      operands.lines[i] = expression_->steps[operand].exact
+                              ? static_cast<const void*>(along_queries<int32_t>(operand, key, i))
+                              : along_queries<float>(operand, key, i);
+    }
     const auto over = [&](int32_t first, int32_t length) {
-      return loop(out + first, operands[0] + first, operands[1] + first, operands[2] + first,
-                  length);
+      return compute_line(expression_->steps, step, out + first, operands.from(first), length);
     };
     if (over(0, count) == Fault::None || !faults_) return;
     for (int32_t i = 0; i < count; ++i) {
@@ -143,7 +129,7 @@ class Interpreter {
 
   template <class T>
   void gather(T* out, const Step& load, int32_t count, int32_t key, const float* scores) const {
-    const Table& table = expression_->captures.tables[load.slot];
+    const Table& table = expression_->captures.tables[load.tensor];
     int64_t offsets[kPanelQueries];
     locate(offsets, load, table.strides, count, key, scores);
     with_elements({const_cast<void*>(table.data), table.dtype}, [&](auto* elements) {

@@ -116,7 +116,7 @@ class ModTile {
   void add_gradient(const TableGradients& tables, Partial partial, const float* d_scores,
                     int32_t count, int32_t key) const {
     const Step& load = mods_->score.steps[partial.load];
-    const Table& table = mods_->score.captures.tables[load.slot];
+    const Table& table = mods_->score.captures.tables[load.tensor];
     int64_t strides[kMaxTableRank], elements[kPanelQueries];
     for (int64_t dim = kMaxTableRank - 1, stride = 1; dim >= 0; stride *= table.sizes[dim--])
       strides[dim] = stride;
@@ -126,7 +126,7 @@ class ModTile {
     for (int32_t i = 0; i < count; ++i) {
       sum += terms[i];
       if (i + 1 < count && elements[i + 1] == elements[i]) continue;
-      tables.add(load.slot, elements[i], sum);
+      tables.add(load.tensor, elements[i], sum);
       sum = 0;
     }
   }

@@ -20,8 +20,7 @@ class PointBlock {
       const Step& step = kernel.steps[number];
       void* const row = memory.values[number] = memory.rows + plan[number].row * plan.row_stride();
       if (step.kind != StepKind::Constant) continue;
-      step.exact ? fill(static_cast<int32_t*>(row), plan.points(), int32_t(step.constant))
-                 : fill(static_cast<float*>(row), plan.points(), float(step.constant));
+      fill(static_cast<int32_t*>(row), plan.points(), step.value.whole);
     }
   }
 
@@ -56,7 +55,6 @@ class PointBlock {
   }
 
  private:
-  using Step = Interpreted::Step;
   static constexpr int64_t kOutside = -1;
 
   template <class T>
@@ -106,14 +104,6 @@ class PointBlock {
         return count_along(step.dim, out);
       case StepKind::Constant:
         return;
-      case StepKind::Apply:
-        return faults_.report(loop_of<T>(step.function)(out, a, b, row<T>(operands[2]), count_));
-      case StepKind::Convert:
-        return copy(out, row<Conditional<kIsFloating<T>, int32_t, float>>(operands[0]));
-      case StepKind::Round:
-        if (kernel_.steps[operands[0]].exact)
-          return round(step.dtype, out, row<int32_t>(operands[0]));
-        return round(step.dtype, out, row<float>(operands[0]));
       case StepKind::Read:
         if (out == dense<T>(step)) return;
         return each_run(step, [&](const Matrix& run, int at, int64_t length) {
@@ -129,7 +119,7 @@ class PointBlock {
           if (a[i] < 0 || a[i] >= b[i])
             faults_.report({Fault::Index, int32_t(a[i]), int64_t(b[i])});
         }
-        return copy(out, a);
+        return convert_line(out, a, count_);
       case StepKind::Load:
         return gather(locate(step, operands), out);
       case StepKind::Store:
@@ -137,18 +127,16 @@ class PointBlock {
       case StepKind::Update:
         return update(locate(step, operands + 1), step.function, a);
       case StepKind::Variable:
-        return copy(out, a);
+        return convert_line(out, a, count_);
       case StepKind::Assign:
-        return copy(row<T>(operands[0]), b);
+        return convert_line(row<T>(operands[0]), b, count_);
       case StepKind::Loop:
       case StepKind::End:
         return;
+      default:
+        return faults_.report(
+            compute_line(kernel_.steps, step, out, {{a, b, row<T>(operands[2])}}, count_));
     }
-  }
-
-  template <class To, class From>
-  void copy(To* to, const From* from) const {
-    for (int i = 0, count = count_; i < count; ++i) to[i] = convert<To>(from[i]);
   }
 
   template <class T>
@@ -169,15 +157,6 @@ class PointBlock {
         left = period;
       }
     }
-  }
-
-  // By the conversions that an op's own kernel would store and load it with.
-  template <class To, class From>
-  void round(DType dtype, To* to, From* from) const {
-    alignas(64) float stored[InterpreterPlan::kMostPoints];
-    const Matrix line{{stored, dtype}, 0, 1};
-    write_block<From>(line, {from, 0}, 1, count_);
-    read_block<To>({to, 0}, line, 1, count_);
   }
 
   // Calls `visit(elements, at, length)` for each run of the block's points that lies in one row of

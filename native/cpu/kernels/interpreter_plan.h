@@ -3,13 +3,13 @@
 #pragma once
 
 #include "common/interpreted.h"
-#include "cpu/kernels/pointwise.h"
+#include "cpu/kernels/steps.h"
 
 namespace ft::cpu::FT_ISA {
 
 class InterpreterPlan {
  public:
-  static constexpr int kMostPoints = 1024, kPointsWithIndices = 256;
+  static constexpr int kPointsWithIndices = 256;
 
   struct Entry {
     int32_t row;        // Of a block's scratch memory.
@@ -23,7 +23,7 @@ class InterpreterPlan {
       : kernel_(kernel), entries_(context, kernel.step_count) {
     int64_t turns = 1;
     for (int number = 0; number < kernel.step_count; ++number) {
-      const Interpreted::Step& step = kernel.steps[number];
+      const Step& step = kernel.steps[number];
       if (step.kind == StepKind::Loop) turns = step.count;
       if (step.kind == StepKind::End) turns = 1;
       steps_run_ += turns;
@@ -36,7 +36,7 @@ class InterpreterPlan {
     }
     rows_ = kernel.step_count;
     points_ =
-        int(lesser<int64_t>(kernel.count, is_elementwise_ ? kMostPoints : kPointsWithIndices));
+        int(lesser<int64_t>(kernel.count, is_elementwise_ ? kLongestLine : kPointsWithIndices));
     // A block that is one row of the points reads a broadcast tensor in place.
     const int64_t columns = kernel.sizes[kernel.rank - 1];
     if (is_elementwise_ && columns >= kPointsWithIndices)
@@ -65,7 +65,7 @@ class InterpreterPlan {
     int32_t free = -1;
     rows_ = 0;
     for (int number = 0; number < kernel_.step_count; ++number) {
-      const Interpreted::Step& step = kernel_.steps[number];
+      const Step& step = kernel_.steps[number];
       if (step.kind == StepKind::Constant || free < 0) {
         entry(number).row = rows_++;
       } else {
@@ -89,7 +89,7 @@ class InterpreterPlan {
     int last = kernel_.step_count - 1;
     while (last >= 0 && kernel_.steps[last].kind == StepKind::Write) --last;
     for (int number = 0; number < kernel_.step_count; ++number) {
-      const Interpreted::Step& step = kernel_.steps[number];
+      const Step& step = kernel_.steps[number];
       if (step.kind != StepKind::Write) continue;
       writes_last_ &= number > last;
       if (number > last && step.operands[0] == last) entry(last).write = number;

@@ -17,16 +17,7 @@ inline constexpr bool kIsFloat16 = kIsSame<T, gpu::Float16>;
 
 FT_DEVICE uint32_t twice(uint32_t bits) { return bits * 0x10001u; }
 
-template <class T>
-FT_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
-  uint32_t result;
-  if constexpr (kIsFloat16<T>) {
-    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  } else {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  }
-  return result;
-}
+using gpu::multiply_add_pairs;
 
 // Each hex digit of `choices` picks a byte of a and b, or from 8 on fills a byte with that one's
 // sign.

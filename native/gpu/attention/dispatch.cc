@@ -85,6 +85,11 @@ Array floats(const float* data) { return {const_cast<float*>(data), DType::Float
 void run(const Context& context, const AttentionForward& given) {
   AttentionForward p = given;
   expect_path(context, p);
+  if (!p.lse) {  // The kernels always write it.
+    const int64_t rows = p.row_index(p.batch, 0, 0);
+    p.lse = context.scratch.take<float>(2 * rows);
+    p.lse_residual = p.lse + rows;
+  }
   const bool decoding =
       has_scores(p) &&
       (p.has_float8_cache || (!take_group_as_queries(context, p) && is_decoding(context, p)));

@@ -14,10 +14,8 @@
 #pragma once
 
 #include "common/exact_sum.h"
-#include "common/scalar.h"
 #include "gpu/attention/mods/arguments.h"
-#include "gpu/pack.cuh"
-#include "gpu/report.cuh"
+#include "gpu/values.cuh"
 
 namespace ft::gpu {
 

@@ -1,7 +1,9 @@
-// The values that a mod's int32 steps can take. A step that cannot fault, such as `qIdx - kvIdx`, costs
+// The values that an expression's int32 steps can take. A step that cannot fault, such as `qIdx - kvIdx`, costs
 // no check, and an index that cannot be negative is not wrapped.
-import { DIVISIONS, FALLIBLE_IN_INT32 } from '../../core/faults';
-import { INPUTS, type InputName, type Step } from './expression';
+import type { Enum } from '../backend/kernels/enums';
+import type { View } from '../backend/view';
+import { DIVISIONS, FALLIBLE_IN_INT32 } from '../core/faults';
+import type { Step } from './expr';
 
 type Range = readonly [least: number, most: number];
 
@@ -10,7 +12,7 @@ const FLAG: Range = [0, 1];
 
 /** No sequence is as long as 2^30, even with its last tile's padding. */
 const LAST = 2 ** 30 - 1;
-const INPUT_RANGES: Partial<Record<InputName, Range>> = {
+const INPUT_RANGES: Partial<Record<Enum<'ModInput'>, Range>> = {
   query: [0, LAST],
   key: [0, LAST],
   diagonal: [-LAST, LAST],
@@ -41,25 +43,33 @@ export interface StepRanges {
   readonly ranges: readonly Range[];
 }
 
-/** `holdsFlags` says whether the captured tensor at a place is bool. */
-export function rangesOf(
-  steps: readonly Step[],
-  holdsFlags: (place: number) => boolean,
-): StepRanges {
+export function rangesOf(steps: readonly Step[], tensors: readonly View[]): StepRanges {
   const fallible = new Set<number>();
   const ranges: Range[] = [];
-  const rangeOf = ({ kind, slot, isFloat, operands }: Step): Range | undefined => {
+  const rangeOf = (step: Step): Range | undefined => {
+    const { exact, operands } = step;
     const given = operands.map((operand) => ranges[operand]);
-    if (kind === 'input') return INPUT_RANGES[INPUTS[+slot]] ?? ANY;
-    if (kind === 'load') return holdsFlags(+slot) ? FLAG : ANY;
-    // A comparison of floats gives a float, which is then converted.
-    if (kind === 'convert') return given[0] === FLAG ? FLAG : ANY;
-    if (kind !== 'apply') return ANY;
-    // The op has refused a number that is 0, which leaves only -2^31 over -1.
-    if (!isFloat && DIVISIONS.includes(String(slot)) && steps[operands[1]].kind === 'number')
-      return slot === 'remainder' || given[0][0] > ANY[0] ? ANY : undefined;
-    const range = resultRange(String(slot), given);
-    return isFloat && range !== FLAG ? ANY : range;
+    switch (step.kind) {
+      case 'input':
+        return INPUT_RANGES[step.input] ?? ANY;
+      case 'read':
+      case 'lookup':
+        return tensors[step.tensor].dtype === 'bool' ? FLAG : ANY;
+      case 'round':
+        return step.dtype === 'bool' ? FLAG : ANY;
+      // A comparison of floats gives a float, which is then converted.
+      case 'convert':
+        return given[0] === FLAG ? FLAG : ANY;
+      case 'apply': {
+        // The op has refused a number that is 0, which leaves only -2^31 over -1.
+        if (exact && DIVISIONS.includes(step.fn) && steps[operands[1]].kind === 'constant')
+          return step.fn === 'remainder' || given[0][0] > ANY[0] ? ANY : undefined;
+        const range = resultRange(step.fn, given);
+        return exact || range === FLAG ? range : ANY;
+      }
+      default:
+        return ANY;
+    }
   };
   steps.forEach((step, index) => {
     const range = rangeOf(step);
