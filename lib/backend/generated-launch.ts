@@ -3,10 +3,14 @@ import type { LoadedKernel } from './addon-types';
 import type { Launch } from './kernels/launch';
 import type { View } from './view';
 
-/** A kernel's parameter, or a field of one. A pointer with no view is null, and a `faultRecord` is the device's `Fault*`. */
+/**
+ * A kernel's parameter, or a field of one. A pointer with no view is null, and a `faultRecord` is the
+ * device's `Fault*`. A `tensorMap` is Hopper's, for squares of 64 × 64 from a 16-bit matrix with dense rows.
+ * A kernel that has one takes all of its parameters as one struct.
+ */
 export type Parameter =
   | readonly [kind: 'faultRecord']
-  | readonly [kind: 'pointer' | 'widePointer', view: View | undefined]
+  | readonly [kind: 'pointer' | 'widePointer' | 'tensorMap', view: View | undefined]
   | readonly [kind: 'bool' | 'int32' | 'int64' | 'float32' | 'float64', value: number];
 
 export interface KernelCall {

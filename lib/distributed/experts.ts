@@ -1,7 +1,6 @@
 // Mixtures of experts, on one device or with the experts split over an axis of a mesh.
 import { badArgument } from '../backend/errors';
 import { axesOf, describeSplit, meshOf, shardingOf, type Split } from '../backend/world/mesh';
-import { recordFunction } from '../core/autograd/custom-gradient';
 import { expect, expectDtype, expectFloating, expectShape, expectTensor } from '../core/checks';
 import { check, KINDS, readOptions } from '../core/checks';
 import { expectSyncFunction } from '../core/mode';
@@ -9,15 +8,13 @@ import { temporaries } from '../core/scope';
 import { wholeOf } from '../core/shards';
 import type { Tensor } from '../core/tensor';
 import { allGather, allToAll } from '../ops/collectives';
-import { arange } from '../ops/creation';
-import { searchsorted } from '../ops/indexing/sorting';
-import { checkedBelow } from '../ops/shared/bounds';
 import { lowered } from '../ops/shared/precision';
 import { cat } from '../ops/layout/joins';
 import { tensor } from '../ops/host/data';
 import { embedding } from '../ops/indexing/lookup';
 import { noRule } from '../ops/sharding/labels';
 import { shardAs, summed } from '../ops/sharding/moves';
+import { combined, dispatched, slotsOf, weightedSum } from './expert-slots';
 
 /** Each token's experts, as int32, and their weights. Both are `[tokens, chosen]`. */
 export interface Routing {
@@ -91,36 +88,6 @@ function applyExperts(
   return rowsOf(cat(results), places);
 }
 
-/**
- * The `rows` of `x`, where `places`, `[rows of x, count]`, says where each of its rows goes. So the
- * gradient is a lookup too, where `embedding`'s would have to sort.
- */
-function spreadRows(x: Tensor, rows: Tensor, places: Tensor): Tensor {
-  const out = embedding(rows, x.detach());
-  const backward = ([grad]: readonly (Tensor | null)[], [, saved]: readonly Tensor[]): Tensor[] => {
-    const parts = embedding(saved, grad as Tensor);
-    return [saved.shape[1] === 1 ? parts.squeeze(1) : parts.sum(1)];
-  };
-  recordFunction(WHERE, [x, places], [out], backward, false);
-  return out;
-}
-
-/** `applyExperts`, with the indices left on the device. */
-function applyGrouped(
-  x: Tensor,
-  indices: Tensor,
-  count: number,
-  apply: Required<MixOptions>['grouped'],
-): Tensor {
-  const [{ device }, slots] = [x, indices.numel()];
-  const { values, indices: order } = checkedBelow(indices, count).flatten().sort();
-  const offsets = searchsorted(values, arange(count, { device }), { right: true });
-  const places = order.scatter(0, order, arange(slots, { device }));
-  const rows = spreadRows(lowered(x), order.floorDiv(indices.shape[1]), places.view(indices.shape));
-  const results = expectRows("grouped's result", apply(rows, offsets), slots);
-  return spreadRows(results, places, order.unsqueeze(1));
-}
-
 /** `applyExperts`, where each row goes to the rank that has its expert, and its result comes back. */
 function applyAcross(
   { ranks }: Split,
@@ -182,13 +149,6 @@ function readIndices(indices: Tensor, count: number): Int32Array {
   if (stray === undefined) return experts;
   const expected = `from 0 to ${count - 1}`;
   throw badArgument(WHERE, 'each of routing.indices', expected, stray, 'INDEX_OUT_OF_RANGE');
-}
-
-function weightedSum(results: Tensor, weights: Tensor): Tensor {
-  return results
-    .view([...weights.shape, results.shape[1]])
-    .mul(weights.unsqueeze(-1))
-    .sum(1);
 }
 
 /** How some tensors are split along dim 0, which is the only split that they may have but `fullyShard`'s. */
@@ -253,9 +213,19 @@ export function mixExperts(
     if ([x, indices, weights, ...parameters].some(({ sharding }) => sharding))
       return mixShards(x, routing, parameters, expert).to(x.dtype);
     const [count] = parameters[0].shape;
-    const results = grouped
-      ? applyGrouped(x, indices, count, grouped)
-      : applyExperts(x, indices.shape[1], readIndices(indices, count), parameters, expert);
+    if (grouped) {
+      const slots = slotsOf(indices, count);
+      const results = grouped(dispatched(lowered(x), slots), slots.ends);
+      expectRows("grouped's result", results, indices.numel());
+      return combined(results, weights, slots).to(x.dtype);
+    }
+    const results = applyExperts(
+      x,
+      indices.shape[1],
+      readIndices(indices, count),
+      parameters,
+      expert,
+    );
     return weightedSum(results, weights).to(x.dtype);
   });
 }

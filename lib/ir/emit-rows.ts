@@ -104,7 +104,9 @@ export class RowKernel extends Emitter {
     this.hasPasses = columns > MAX_COLUMNS && steps.some(reducesRow);
     // Smaller teams repeat less of a row's own work, which pays unless the registers run short.
     const isPerRow = perRowSteps(expression);
-    const loads = steps.filter(({ kind }, i) => kind === 'read' && !isPerRow[i]).length;
+    const loads = steps.filter(
+      ({ kind }, i) => ['read', 'gatherRow'].includes(kind) && !isPerRow[i],
+    ).length;
     const isLight = steps.some(reducesRow) && !this.hasPasses && loads + sums.length <= LIGHT;
     this.lanes = isLight ? 2 * WIDE : WIDE;
     const space = this.spaceOf(shape, specialised);
@@ -155,6 +157,16 @@ export class RowKernel extends Emitter {
         return parameters.number(step.value, step.exact);
       case 'read':
         return `${this.access('load', tensors[step.tensor])})`;
+      case 'gatherRow': {
+        const table = tensors[step.tensor];
+        const type = `Operand<${STORED[table.dtype]}>`;
+        const operand = parameters.declare(
+          type,
+          ['widePointer', table],
+          ...int64s(padded(table.strides, 0)),
+        );
+        return `walk.gather(${operand}, ${operands})`;
+      }
       case 'column':
         return 'walk.columns()';
       case 'check':

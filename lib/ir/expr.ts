@@ -38,6 +38,7 @@ export type RowOperation =
   | { readonly kind: 'inverseRootMeanSquare'; readonly eps: number }
   | { readonly kind: 'column' | 'atColumn' | 'sumOfExponentials' | 'multiplyAdd' }
   | { readonly kind: 'dropout'; readonly tensor: number; readonly p: number }
+  | { readonly kind: 'gatherRow'; readonly tensor: number }
   | { readonly kind: 'accumulate'; readonly of: 'columns' | 'all' };
 
 /** What only a mod has, whose points are attention's scores. */
@@ -76,7 +77,8 @@ export function perRowSteps({ shape, tensors, steps }: Expression): boolean[] {
   for (const step of steps) {
     if (step.kind === 'read' || step.kind === 'write')
       isPerRow.push(shape[last] === 1 || tensors[step.tensor].strides[last] === 0);
-    else if (['column', 'dropout', 'accumulate'].includes(step.kind)) isPerRow.push(false);
+    else if (['column', 'dropout', 'gatherRow', 'accumulate'].includes(step.kind))
+      isPerRow.push(false);
     else isPerRow.push(reducesRow(step) || step.operands.every((operand) => isPerRow[operand]));
   }
   return isPerRow;

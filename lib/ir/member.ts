@@ -6,7 +6,7 @@ import { broadcastView, countOf, denseStrides } from '../core/shape';
 import { MAX_COLUMNS } from './emit-rows';
 import { isElementwise, type ElementwiseLaunch } from './launch';
 import { alongRow, dropped, inverseRootMeanSquare, multiplyAdd } from './rows';
-import { atColumn, column, sumOfExponentials, type Sum } from './rows';
+import { atColumn, column, gatherRow, sumOfExponentials, type Sum } from './rows';
 import { apply, checked, float, int, select, type Scalar } from './trace';
 
 export interface Member {
@@ -48,6 +48,8 @@ function perRow(view: View | undefined, shape: Shape): View | undefined {
 const LEAST_LONG_ROWS = 64;
 /** Of elements, for a sum over each batch of rows, which also takes a block. */
 const LEAST_BATCH = 1024;
+/** Of a table's columns. Shorter rows are not worth a team of threads. */
+const LEAST_GATHERED = 8;
 
 function alongRows(shape: Shape, member: Omit<Member, 'shape'>): Member | undefined {
   const columns = shape[shape.length - 1];
@@ -169,9 +171,24 @@ const normBackward: Describe<'NormBackward'> = (launch) => {
   });
 };
 
+const gather: Describe<'Gather'> = ({ table, rows, indices: [index, ...others] }) => {
+  const [count, columns] = [table.shape[0], countOf(table.shape.slice(1))];
+  if (others.length > 0 || columns < LEAST_GATHERED || !fitsInt32(count)) return undefined;
+  const shape = [countOf(index.shape), columns];
+  const matrix = viewOf(table, { shape: [count, columns], strides: [columns, 1] });
+  return {
+    shape,
+    columns,
+    reads: present([perRow(index, shape)]),
+    writes: [viewOf(rows, { shape, strides: [columns, 1] })],
+    body: (row) => [gatherRow(matrix, row)],
+  };
+};
+
 const KERNELS: { readonly [K in Kernel]?: Describe<K> } = {
   Pointwise: pointwise,
   Dropout: dropout,
+  Gather: gather,
   Reduce: reduce,
   Softmax: softmax,
   Norm: norm,

@@ -1,8 +1,9 @@
 // The part of the language that only a fused kernel on a GPU has. Its points are [rows, columns], and
 // a team of threads shares each row.
 import type { View } from '../backend/view';
+import { holdsFloats } from '../core/dtype';
 import type { Combine } from './expr';
-import { float, note, slotOf, type Scalar } from './trace';
+import { checked, float, int, note, slotOf, type Scalar } from './trace';
 
 /** The sum, maximum or minimum of `value` over the point's row. */
 export function alongRow(combine: Combine, value: Scalar): Scalar {
@@ -27,6 +28,13 @@ export function column(): Scalar {
 /** What `value` is in the point's row at `index`, which is the same all along that. */
 export function atColumn(value: Scalar, index: Scalar): Scalar {
   return note({ kind: 'atColumn' }, false, [float(value), index]);
+}
+
+/** The point's column of row `index` of the dense matrix `table`, or 0 if it has no such row. */
+export function gatherRow(table: View, index: Scalar): Scalar {
+  const row = checked(index, table.shape[0]);
+  const operands = [row, int(table.shape[0])];
+  return note({ kind: 'gatherRow', tensor: slotOf(table) }, !holdsFloats(table.dtype), operands);
 }
 
 /** `a * b + c`, with one rounding. */

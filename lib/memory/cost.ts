@@ -24,7 +24,8 @@ function multiplyAddsOf(launch: Launch): number {
       return (countOf(q.shape) + countOf(out.shape)) * keys;
     }
     default:
-      return 0;
+      // A generated product says so itself.
+      return 'multiplyAdds' in launch ? (launch.multiplyAdds as number) : 0;
   }
 }
 

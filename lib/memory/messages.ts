@@ -2,6 +2,7 @@
 import { FlashtraceError } from '../backend/errors';
 import type { Storage } from '../backend/storage';
 import type { Work } from './candidates';
+import { peakOf } from './packing';
 import { usesByStorage } from './uses';
 
 type Tasks = readonly (Work & { readonly name: string })[];
@@ -19,16 +20,7 @@ function describePeak(tasks: Tasks, isTemporary: StorageTest): string {
   const lives = [...usesByStorage(tasks)]
     .filter(([storage]) => isTemporary(storage))
     .map(([{ bytes }, places]) => ({ bytes, first: places[0], last: places[places.length - 1] }));
-  const changes = new Float64Array(tasks.length + 1);
-  for (const { bytes, first, last } of lives) {
-    changes[first] += bytes;
-    changes[last + 1] -= bytes;
-  }
-  let [live, most, peak] = [0, 0, 0];
-  changes.forEach((change, place) => {
-    if ((live += change) > most) [most, peak] = [live, place];
-  });
-
+  const peak = peakOf(lives);
   const held = new Map<string, number>();
   for (const { bytes, first, last } of lives) {
     const { name } = tasks[first];

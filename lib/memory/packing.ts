@@ -1,6 +1,6 @@
 // Packs buffers with known lifetimes into one block of memory, in near-linear time.
 
-const ALIGNMENT = 512;
+export const ALIGNMENT = 512;
 
 /**
  * How many runs of taken bytes all the searches for gaps may step over, shared equally, and the least
@@ -16,6 +16,20 @@ export interface LiveRange {
   readonly first: number;
   last: number;
   offset: number;
+}
+
+/** The first time at which the most bytes are alive. */
+export function peakOf(ranges: readonly Omit<LiveRange, 'offset'>[]): number {
+  const changes = new Float64Array(ranges.reduce((end, { last }) => Math.max(end, last + 2), 0));
+  for (const { bytes, first, last } of ranges) {
+    changes[first] += bytes;
+    changes[last + 1] -= bytes;
+  }
+  let [peak, most, alive] = [0, 0, 0];
+  changes.forEach((change, time) => {
+    if ((alive += change) > most) [peak, most] = [time, alive];
+  });
+  return peak;
 }
 
 /** Taken bytes, as runs in order, with those that touch merged. */

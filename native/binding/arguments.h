@@ -340,6 +340,7 @@ struct Adam {
   std::vector<AdamTensor> tensors = reader.read<std::vector<AdamTensor>>();
   TensorView lr = reader.read<TensorView>();
   OptionalTensor skip = reader.read<OptionalTensor>();
+  OptionalTensor grad_scale = reader.read<OptionalTensor>();
   double beta1 = reader.read<double>();
   double beta2 = reader.read<double>();
   double eps = reader.read<double>();

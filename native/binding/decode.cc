@@ -273,7 +273,7 @@ void decode(const args::CrossEntropyBackward& given, CrossEntropyBackward& kerne
   kernel.targets = ints(given.targets, kernel.rows);
   kernel.d_losses = floats(given.d_losses, kernel.rows);
   kernel.lse = floats(given.lse, kernel.rows);
-  kernel.dx = floating(given.d_logits, count);
+  kernel.dx = typed(given.d_logits, kernel.x.dtype, count);
   kernel.residuals = floats(given.residuals, kernel.rows);
   kernel.ignore_index = given.ignore_index;
 }
@@ -360,6 +360,8 @@ void decode(const args::ScaleAll& given, ScaleAll& kernel) {
 void decode(const args::Adam& given, Adam& kernel) {
   kernel.rate = floats(given.lr, 1);
   kernel.skip = static_cast<const bool*>(typed(given.skip, DType::Bool, 1).data);
+  kernel.grad_scale = floats(given.grad_scale, 1);
+  require(!kernel.skip || !kernel.grad_scale, "a scale only for a step that cannot be skipped");
   kernel.settings = {float(1 - given.beta1), float(1 - given.beta2), float(given.eps),
                      float(given.weight_decay), given.decoupled};
   for (const args::AdamTensor& one : given.tensors) {

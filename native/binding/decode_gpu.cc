@@ -13,6 +13,17 @@ void append(std::vector<char>& bytes, T value) {
   std::memcpy(&bytes[offset], &value, sizeof(T));
 }
 
+void append_map(Generated& kernel, const TensorView& x) {
+  using Mapped = Generated::Mapped;
+  require(x && x.rank == 2 && size_of(x.dtype) == 2 && x.strides[1] == 1 && x.strides[0] % 8 == 0 &&
+              x.sizes[1] % 8 == 0,
+          "a matrix of dense 16-bit rows, in multiples of 16 bytes");
+  const size_t offset = round_up(kernel.parameters.size(), Mapped::kAlignment);
+  kernel.parameters.resize(offset + Mapped::kBytes);
+  kernel.maps.push_back({x, x.strides[0], bounded(x.sizes[0], 1, INT32_MAX),
+                         bounded(x.sizes[1], 1, INT32_MAX), int32_t(offset)});
+}
+
 }  // namespace
 
 // Only here is an address known. So a launch names two functions, of which the first may assume
@@ -57,8 +68,12 @@ void decode(const args::Generated& given, Generated& kernel) {
       case ParameterKind::FaultRecord:
         append(bytes, uintptr_t(0));
         kernel.fault_offset = int32_t(bytes.size() - sizeof(uintptr_t));
+        break;
+      case ParameterKind::TensorMap:
+        append_map(kernel, needed(value).tensor);
     }
   }
+  if (!kernel.maps.empty()) bytes.resize(round_up(bytes.size(), Generated::Mapped::kAlignment));
   kernel.function = bounded(aligned ? given.aligned : given.unaligned, 0, INT32_MAX);
 }
 

@@ -24,8 +24,32 @@ FT_INLINE float exp(float x) { return expf(x); }
 FT_INLINE float tanh(float x) { return tanhf(x); }
 FT_INLINE float erf(float x) { return erff(x); }
 
+// The hardware's own, where subnormal numbers do not matter. NVIDIA's usual forms spend three more
+// instructions each on those.
+#if defined(__NVCC__) || defined(__CUDACC_RTC__)
+FT_INLINE float quick_exp(float x) {
+  x *= kLog2E;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+FT_INLINE float quick_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#else
+FT_INLINE float quick_exp(float x) { return __expf(x); }
+FT_INLINE float quick_reciprocal(float x) { return __fdividef(1.f, x); }
+#endif
+
+// A division would branch for each value. The quarter keeps the reciprocal a normal number, one
+// Newton step rounds it, and the maximum turns the NaN of an infinite divisor into a number.
+FT_INLINE float sigmoid(float x) {
+  const float divisor = fmaf(expf(-x), 0.25f, 0.25f), near = quick_reciprocal(divisor);
+  return 0.25f * fmaf(near, fmaxf(fmaf(-divisor, near, 1.f), -1.f), near);
+}
+
 // For an argument that has been rounded: the error grows with its size, as that rounding's does.
-FT_INLINE float quick_sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+FT_INLINE float quick_sigmoid(float x) { return quick_reciprocal(1.f + quick_exp(-x)); }
 
 #else
 
@@ -72,7 +96,8 @@ FT_INLINE float exp(float x) {
   return power.mantissa * detail::two_to(half) * last;
 }
 
-FT_INLINE float quick_sigmoid(float x) { return 1.f / (1.f + exp(-x)); }
+FT_INLINE float sigmoid(float x) { return 1.f / (1.f + exp(-x)); }
+FT_INLINE float quick_sigmoid(float x) { return sigmoid(x); }
 
 FT_INLINE float tanh(float x) {
   const float size = lesser(fabsf(x), 10.f), square = size * size;

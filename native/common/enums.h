@@ -26,8 +26,8 @@ template <> struct Choices<Activation> { static constexpr int kCount = 3; };
 enum class CollectiveKind : int32_t { AllReduce, AllGather, ReduceScatter, AllToAll, SendRecv, Wait };
 template <> struct Choices<CollectiveKind> { static constexpr int kCount = 6; };
 
-enum class ParameterKind : int32_t { Pointer, WidePointer, Bool, Int32, Int64, Float32, Float64, FaultRecord };
-template <> struct Choices<ParameterKind> { static constexpr int kCount = 8; };
+enum class ParameterKind : int32_t { Pointer, WidePointer, Bool, Int32, Int64, Float32, Float64, FaultRecord, TensorMap };
+template <> struct Choices<ParameterKind> { static constexpr int kCount = 9; };
 
 enum class StepKind : int32_t { Coordinate, Constant, Apply, Convert, Round, Check, Read, Write, Load, Store, Update, Variable, Assign, Loop, End, Literal, Input, Lookup };
 template <> struct Choices<StepKind> { static constexpr int kCount = 18; };

@@ -14,6 +14,16 @@ struct Generated {
   std::vector<char> parameters;  // Each at its natural alignment.
   int32_t fault_offset = -1;     // Where among them the device's Fault* goes, if anywhere.
   bool starts_early = false;     // As gpu/context.h says.
+
+  // A matrix with dense rows, and where among the parameters its tensor map goes.
+  struct Mapped {
+    static constexpr size_t kBytes = 128, kAlignment = 64;
+
+    Array elements;
+    int64_t pitch;
+    int32_t rows, columns, offset;
+  };
+  std::vector<Mapped> maps;
 };
 
 // out = activation(a b + bias), in the product's own kernel. `out` may be float where the operands

@@ -302,6 +302,8 @@ struct Adam {
   const float* rate;
   const bool* skip;  // Optional. Where it is true nothing changes.
   AdamSettings settings;
+  // Optional, and never with `skip`. The gradients are first scaled by it, as by ScaleAll.
+  const float* grad_scale;
 };
 
 // X(type). lib/ops asks for these by name.

@@ -184,7 +184,7 @@ FT_INLINE float log(float x) { return logf(x); }
 FT_INLINE float sqrt(float x) { return sqrtf(x); }
 FT_INLINE float rsqrt(float x) { return 1.f / sqrtf(x); }
 FT_INLINE float tanh(float x) { return elementary::tanh(x); }
-FT_INLINE float sigmoid(float x) { return 1.f / (1.f + exp(-x)); }
+FT_INLINE float sigmoid(float x) { return elementary::sigmoid(x); }
 FT_INLINE float sin(float x) { return sinf(x); }
 FT_INLINE float cos(float x) { return cosf(x); }
 FT_INLINE float erf(float x) { return elementary::erf(x); }

@@ -1,7 +1,11 @@
 // Loading and launching code that was compiled at run time.
 #include "gpu/modules.h"
 
+#include <cstring>
+
 #include "cuda/driver.h"
+#include "cuda/sm90/encode_map.h"
+#include "gpu/blas.h"
 
 namespace ft::gpu {
 namespace {
@@ -74,6 +78,22 @@ void launch_function(const Context& context, CUfunction function, const Generate
                  "launching a kernel");
 }
 
+// The kernel's parameters, with its tensor maps. A matrix that is not aligned for one is copied
+// first.
+std::vector<char> with_maps(const Context& context, const Generated& kernel) {
+  std::vector<char> parameters = kernel.parameters;
+  for (const auto& [elements, pitch, rows, columns, offset] : kernel.maps) {
+    const Operand x = reinterpret_cast<uintptr_t>(elements.data) % 16 == 0
+                          ? Operand{elements.data, false, pitch}
+                          : pack(context, {elements, {0, pitch, 1}}, 1, rows, columns);
+    if (context.dry_run) continue;
+    const CUtensorMap map = sm90::encode_map({const_cast<void*>(x.data), 0, x.pitch, 0},
+                                             elements.dtype, 1, rows, 1, columns, 64, false);
+    std::memcpy(&parameters[offset], &map, sizeof(map));
+  }
+  return parameters;
+}
+
 }  // namespace
 
 Modules::~Modules() {
@@ -110,10 +130,13 @@ void Modules::launch(const Context& context, const Generated& kernel, const void
         "reserving ", kernel.shared_bytes, " bytes of shared memory");
     function.reserved_bytes = kernel.shared_bytes;
   }
+  std::vector<char> parameters = with_maps(context, kernel);
   if (context.dry_run || !(grid[0] && grid[1] && grid[2])) return;
-  size_t bytes = kernel.parameters.size();
-  void* extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, const_cast<char*>(kernel.parameters.data()),
-                   CU_LAUNCH_PARAM_BUFFER_SIZE, &bytes, CU_LAUNCH_PARAM_END};
+  // With tensor maps it is one struct, which only the driver can place at their alignment.
+  if (!kernel.maps.empty()) whole = parameters.data();
+  size_t bytes = parameters.size();
+  void* extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, parameters.data(), CU_LAUNCH_PARAM_BUFFER_SIZE,
+                   &bytes, CU_LAUNCH_PARAM_END};
   launch_function(context, CUfunction(function.handle), kernel, start, whole ? &whole : nullptr,
                   bytes && !whole ? extra : nullptr);
 }

@@ -34,15 +34,22 @@ struct CrossEntropyBackwardBody {
     const bool counts = target != kernel.ignore_index;
     const float lse = kernel.lse[team.row], residual = kernel.residuals[team.row];
     const float grad = kernel.d_losses[team.row];
-    team.each([&](int64_t column, int64_t index) {
-      auto pack = load<Team::kWidth>(kernel.x, index);
+    team.each_pack(kernel.x, [&](const auto& stored, int64_t column, int64_t index) {
+      using Stored = typename values::Form<std::decay_t<decltype(stored)>>::Element;
+      auto pack = values::converted<float>(values::widened(stored));
       const int lane = int(greater<int64_t>(target - column, -1));  // Of the target, if it is here.
 #pragma unroll
       for (int i = 0; i < Team::kWidth; ++i) {
         const float weight = __expf((pack[i] - lse) - residual);
         pack[i] = counts ? grad * (i == lane ? weight - 1.f : weight) : 0.f;
       }
-      store(kernel.dx, index, pack);
+      Stored* const to = static_cast<Stored*>(kernel.dx.data) + index;
+      if constexpr (Team::kWidth == 1) {
+        *to = convert<Stored>(pack[0]);
+      } else {
+        store_words(to, bit_cast<Pack<uint32_t, sizeof(stored) / 4>>(
+                            values::narrowed<Stored, kWide>(pack)));
+      }
     });
   }
 };

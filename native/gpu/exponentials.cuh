@@ -1,6 +1,7 @@
 #pragma once
 
 #include "gpu/rows.cuh"
+#include "gpu/values.cuh"
 
 namespace ft::gpu {
 
@@ -14,8 +15,8 @@ template <class Team>
 FT_DEVICE Exponentials sum_exponentials(const Team& team, const Array& x) {
   const auto finite = [](float peak) { return peak == -kInfinity ? 0.f : peak; };
   float peak = -kInfinity, sum = 0.f;
-  team.each([&](int64_t, int64_t index) {
-    const auto pack = load<Team::kWidth>(x, index);
+  team.each_pack(x, [&](const auto& stored, int64_t, int64_t) {
+    const auto pack = values::converted<float>(values::widened(stored));
     const float earlier = peak;
     for (const float value : pack.values) peak = fmaxf(peak, value);
     sum *= __expf(earlier - finite(peak));

@@ -132,18 +132,14 @@ class Walk {
 
   template <class T>
   FT_DEVICE auto load(const Operand<T>& operand) const {
-    const T* const row = start(operand);
-    if constexpr (kDense) {
-      Pack<Run<T>, kLanes / kWide> runs{};
-      each_run([&](int i) {
-        if (holds(i)) runs[i / kWide] = *reinterpret_cast<const Run<T>*>(row + column(i));
-      });
-      return widened(bit_cast<Lanes<T>>(runs));
-    } else {
-      Lanes<T> stored{};
-      each_held([&](int i) { stored[i] = row[column(i) * operand.strides[3]]; });
-      return widened(stored);
-    }
+    return load_columns(start(operand), operand.strides[3], true);
+  }
+
+  // Row `index` of a table that has `count` of them, or else zeros.
+  template <class T>
+  FT_DEVICE auto gather(const Operand<T>& table, int32_t index, int32_t count) const {
+    return load_columns(table.data + index * table.strides[0], 1,
+                        uint32_t(index) < uint32_t(count));
   }
 
   // Of an operand that is the same all along a row.
@@ -268,6 +264,23 @@ class Walk {
 
   FT_DEVICE void move_to(uint32_t part) {
     first_ = int64_t(part) * blockDim.x * kLanes + threadIdx.x * (kDense ? kWide : 1);
+  }
+
+  template <class T>
+  FT_DEVICE auto load_columns(const T* row, int64_t stride, bool exists) const {
+    if constexpr (kDense) {
+      Pack<Run<T>, kLanes / kWide> runs{};
+      each_run([&](int i) {
+        if (exists && holds(i)) runs[i / kWide] = *reinterpret_cast<const Run<T>*>(row + column(i));
+      });
+      return widened(bit_cast<Lanes<T>>(runs));
+    } else {
+      Lanes<T> stored{};
+      each_held([&](int i) {
+        if (exists) stored[i] = row[column(i) * stride];
+      });
+      return widened(stored);
+    }
   }
 
   template <class T, class Value>

@@ -120,8 +120,9 @@ __global__ void count_steps(const FT_GRID_CONSTANT Batch<AdamTensor> batch, cons
 
 __global__ void __launch_bounds__(kThreads)
     adam(const FT_GRID_CONSTANT Batch<AdamTensor> batch, AdamSettings settings, const float* rate,
-         const bool* skip) {
+         const bool* skip, const float* grad_scale) {
   if (skip && *skip) return;
+  const float factor = grad_scale ? *grad_scale : 1.f;
   const int slot = batch.find();
   const AdamTensor& t = batch.tensors[slot];
   const Array means{t.mean, DType::Float32}, squares{t.square, DType::Float32},
@@ -132,7 +133,14 @@ __global__ void __launch_bounds__(kThreads)
     constexpr int kWidth = decltype(width)::value;
     auto mean = load<kWidth>(means, index), square = load<kWidth>(squares, index),
          master = load_or<kWidth>(masters, index, 0.f);
-    const auto grad = load<kWidth>(t.grad, index);
+    Pack<float, kWidth> grad;
+    if (factor == 1.f) {
+      grad = load<kWidth>(t.grad, index);
+    } else {
+      change_in_place<kWidth>(t.grad, index, [&](float value, int i, auto element) {
+        return grad[i] = float(decltype(element)(__fmul_rn(value, factor)));
+      });
+    }
     change_in_place<kWidth>(t.weight, index, [&](float weight, int i, auto element) {
       if (!t.master || float(decltype(element)(master[i])) != weight) master[i] = weight;
       update(master[i], grad[i], mean[i], square[i]);
@@ -174,7 +182,7 @@ void run(const Context& context, const Adam& kernel) {
   for (const auto& batch : batches_of(kernel.tensors)) {
     launch(context, count_steps, {1, batch.size}, batch, kernel.skip);
     launch(context, adam, {batch.blocks(), kThreads}, batch, kernel.settings, kernel.rate,
-           kernel.skip);
+           kernel.skip, kernel.grad_scale);
   }
 }
 

@@ -70,7 +70,7 @@ FT_DEVICE auto each(Function function, const Values&... operands) {
 // The value of elements as memory holds them.
 template <class T, int kCount>
 FT_DEVICE auto widened(const Pack<T, kCount>& stored) {
-  if constexpr (kIsHalf<T>) {
+  if constexpr (kIsHalf<T> && kCount > 1) {
     Halves<T, kCount> result{bit_cast<Pack<uint32_t, kCount / 2>>(stored)};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -104,8 +104,9 @@ FT_DEVICE Pack<Stored, kCount> narrowed(const Value& value) {
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
       const float low = lane(value, i), high = lane(value, i + 1);
-      pairs[i / 2] = kIsSame<Stored, Float16> ? __floats2half2_rn(low, high)
-                                              : __floats2bfloat162_rn(low, high);
+      pairs[i / 2] = kIsSame<Stored, Float16>
+                         ? bit_cast<uint32_t>(__floats2half2_rn(low, high))
+                         : bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
     }
     return bit_cast<Pack<Stored, kCount>>(pairs);
 #endif

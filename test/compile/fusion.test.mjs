@@ -43,6 +43,18 @@ describe('what is fused', () => {
     assert.deepEqual(names(norm, [2, 3, 8], [8]), ['pow+mean+add+rsqrt+mul+mul+neg']);
   });
 
+  it("is a gather of a table's rows, unless the kernel also writes the table", () => {
+    const ids = ft.zeros([4], { dtype: 'int32' });
+    assert.deepEqual(
+      names((x) => ft.embedding(ids, x).neg(), [4, 8]),
+      ['gather+neg'],
+    );
+    assert.deepEqual(
+      names((x) => x.add_(ft.embedding(ids, x)), [4, 8]),
+      ['gather', 'add_'],
+    );
+  });
+
   it('has no check for faults in logic on comparisons, and has one for a sum of integers', () => {
     const checks = (fn) => planFor(fn, [[4, 8]]).sources[0].text.includes('checked<');
     assert.equal(
@@ -127,7 +139,7 @@ describe('what is fused', () => {
       'linear+geluTanh',
       'matmul+cast',
       'geluTanh+geluTanhBackward+sum+cast',
-      'normBackward+add+cast+sum+cast',
+      'cast+normBackward+add+cast+sum+cast',
     ])
       assert.ok(names.includes(expected), `${expected} is not among ${names}`);
     assert.ok(!names.some((name) => name.split('+').includes('cat')), `${names}`);
@@ -234,6 +246,22 @@ onGpu('fused kernels', (device) => {
 
   it("keep eager's bits in 16-bit arithmetic, at every magnitude", () => {
     for (const dtype of ['float16', 'bfloat16']) assertPairsAgree(4096, dtype, device);
+  });
+
+  it("gather a table's rows, and report an index outside it", () => {
+    for (const [columns, dtype] of [
+      [8, 'float32'],
+      [13, 'bfloat16'],
+      [1032, 'float16'],
+      [24, 'int32'],
+    ]) {
+      const table = ft.randint(-9, 9, [50, columns], { device }).to(dtype);
+      const fn = (ids) => ft.embedding(ids, table).mul(2).sum(1);
+      const [run, ids] = [ft.compile(fn), ft.randint(0, 50, [300, 4], { device })];
+      assertSame(run(ids), fn(ids));
+      for (const index of [-1, 50])
+        assertFails(() => run(ids.clamp(index, index)).dataSync(), 'INDEX_OUT_OF_RANGE', /than 50/);
+    }
   });
 
   it("report a row's index that is out of range", () => {

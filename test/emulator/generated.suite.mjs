@@ -51,6 +51,15 @@ describe("generated kernels on the emulated 'hip'", () => {
     for (const dtype of ['float16', 'bfloat16']) assertPairsAgree(16, dtype, 'hip');
   });
 
+  it("gather a table's rows, and touch nothing for an index outside it", () => {
+    for (const columns of [13, 136]) {
+      const [table, ids] = [sampler('hip')([5, columns]), ft.randint(0, 5, [9], { device: 'hip' })];
+      const fn = (rows) => ft.embedding(rows, table).neg();
+      assert.ok(ft.equal(ft.compile(fn)(ids), fn(ids)));
+      assert.throws(() => ft.compile(fn)(ids.add(5)).toArray(), { code: 'INDEX_OUT_OF_RANGE' });
+    }
+  });
+
   it('fuse a chain with sums over part of a wavefront, a whole one and several', () => {
     const chain = (x) => {
       const y = ft.layerNorm(x.add(1)).mul(x).softmax();

@@ -220,6 +220,8 @@ export const WITHOUT_DERIVATIVE = {
   checkedBelow: (m) => [{ x: m.ints([5], 3), limit: 3 }],
   oneHot: (m) => [{ x: m.ints([5], 3), numClasses: 3 }],
   searchsorted: (m) => [{ sorted: m.of([-1, 0, 1]), values: m.float([2, 3]), right: true }],
+  countsByChunk: (m) => [{ keys: m.ints([130], 3), values: 3 }],
+  placesByChunk: (m) => [{ keys: m.ints([130], 3), ends: m.ints([3, 2], 99) }],
   mergeRuns: (m) => [
     { keys: m.float([2, 3]), indices: m.ints([2, 3], 9), dim: 1, width: 1, descending: false },
   ],

@@ -8,7 +8,9 @@ const cpuFusion = load('compile/fusion/cpu');
 const { planFusion } = load('compile/fusion/fuse');
 const { schedule } = load('compile/fusion/schedule');
 const { withoutJoins } = load('compile/passes/joins');
+const { withBlockedOutputLayers } = load('compile/passes/output-layer');
 const { withRecomputation } = load('compile/passes/recompute');
+const { Hopper } = load('ir/product');
 const { viewsBy } = load('ir/expr');
 export const { codeCounts, modulesOf } = load('backend/code');
 
@@ -42,18 +44,33 @@ const wholeStoresOf = (expression) =>
   viewsBy(expression, 'write').flatMap(({ dtype, strides }) => (strides.at(-1) ? dtype : []));
 
 /** What a GPU would run for the graphs that `fn` compiles on the CPU. */
-export function planOf(fn) {
+export function planOf(fn, hopperProcessors) {
+  const chip = hopperProcessors && new Hopper(hopperProcessors);
   const plan = [];
   intercepting((tasks, temporaries, specialised) => {
-    plan.push(...planFusion(tasks, temporaries, temporaries.has, specialised));
+    plan.push(...planFusion(tasks, temporaries, temporaries.has, specialised, chip));
     return tasks;
   }, fn);
   return {
-    names: plan.map(({ name, group }) => name ?? group.name),
+    names: plan.map(({ name }) => name),
     /** For each generated kernel, the dtypes of the whole tensors that it stores. */
-    stores: plan.flatMap(({ code }) => (code ? [wholeStoresOf(code.expression)] : [])),
+    stores: plan.flatMap(({ expression }) => (expression ? [wholeStoresOf(expression)] : [])),
     sources: plan.flatMap(({ source }) => source ?? []),
   };
+}
+
+/** Calls `fn`, with Hopper's own product chosen wherever it can run, however small the matrices. */
+export function withOwnProducts(fn) {
+  const { isFilledBy, libraryTimeOf } = Hopper.prototype;
+  Object.assign(Hopper.prototype, {
+    isFilledBy: () => true,
+    libraryTimeOf: ({ terms }) => terms.length * 1e9,
+  });
+  try {
+    return fn();
+  } finally {
+    Object.assign(Hopper.prototype, { isFilledBy, libraryTimeOf });
+  }
 }
 
 /** Of two chains that use every primitive of native/gpu/fused.cuh. */
@@ -66,12 +83,25 @@ export function everyPrimitiveSources() {
   };
   const inPasses = (x, ids) => {
     const logs = x.logSoftmax();
-    return [logs.gather(1, ids), logs.scatter(1, ids, 0)];
+    return [
+      logs.gather(1, ids),
+      logs.scatter(1, ids, 0),
+      logs.add(ft.embedding(ids.view([-1]), x)),
+    ];
   };
   return planOf(() => {
     ft.compile(inRegisters)(ft.ones([2, 128, 8]), ft.ones([2, 128, 8]));
     ft.compile(inPasses)(ft.ones([64, 4104]), ft.zeros([64, 1], { dtype: 'int32' }));
   }).sources;
+}
+
+/** Calls `fn`, with the CPU running output layers in blocks of about `rows`, as a GPU runs large ones. */
+export function inBlocksOf(rows, fn) {
+  const limits = { unit: 1, rows, elements: 1, savedBytes: -Infinity };
+  return intercepting(
+    (tasks, temporaries) => withBlockedOutputLayers(tasks, temporaries, temporaries.has, limits),
+    fn,
+  );
 }
 
 /** Calls `fn`, with the CPU running its graphs' ops in the order that fusion would put them in. */

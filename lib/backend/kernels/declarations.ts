@@ -149,6 +149,7 @@ export const KERNELS = {
     tensors: 'AdamTensor[]',
     lr: 'tensor',
     skip: 'tensor?',
+    gradScale: 'tensor?',
     beta1: 'number',
     beta2: 'number',
     eps: 'number',

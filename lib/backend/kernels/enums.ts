@@ -10,7 +10,7 @@ export const ENUMS = {
   CollectiveKind: ['allReduce', 'allGather', 'reduceScatter', 'allToAll', 'sendRecv', 'wait'],
   ParameterKind: [
     ...(['pointer', 'widePointer', 'bool', 'int32', 'int64', 'float32', 'float64'] as const),
-    'faultRecord',
+    ...(['faultRecord', 'tensorMap'] as const),
   ],
   /** lib/ir/expr.ts says what each does. */
   StepKind: [

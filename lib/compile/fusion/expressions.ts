@@ -10,23 +10,31 @@ import { compose } from './compose';
 import type { Group } from './group';
 import { wantedOutside, type Unit } from './schedule';
 
-/** From this many elements on, a lone reduction along rows or over batches is worth a kernel of its own too. */
+/** From this many elements on, a lone reduction along rows or down columns is worth a kernel of its own too. */
 const LARGE = 2 ** 22;
 
 function gains({ tasks, group }: Unit): boolean {
   const [{ member }] = (group as Group).parts;
   const reduces = member.reducesRows
     ? !member.isSparse
-    : member.sums?.some(({ batches }) => batches > 1);
+    : member.sums?.some(({ of }) => of === 'columns');
   return tasks.length > 1 || (!!reduces && countOf(member.shape) >= LARGE);
 }
 
-/** Undefined for a unit that keeps its own kernel. A later one computes again what is cheaper so. */
+export interface Planned {
+  readonly unit: Unit;
+  /** What a unit that is a group computes. */
+  readonly expression: Expression | undefined;
+  /** Whether that gains nothing as a fused kernel, so that the unit's task may stay. */
+  readonly keepsTask: boolean;
+}
+
+/** A later unit computes again what is cheaper so. */
 export function expressionsOf(
   units: readonly Unit[],
   temporaries: Temporaries,
   isLocal: StorageTest,
-): (Expression | undefined)[] {
+): Planned[] {
   const isWanted = wantedOutside(units, isLocal);
   const expressions = units.map(({ group }) => group && compose(group, isWanted));
   const users = new Map([...usesByStorage(units)].map(([key, places]) => [key, new Set(places)]));
@@ -63,9 +71,10 @@ export function expressionsOf(
       changed.add(source).add(place);
     }
   });
-  return expressions.map((expression, place) =>
-    expression && (changed.has(place) || gains(units[place]))
-      ? pruned(expression, (storage) => isUsedBeyond(storage, place))
-      : undefined,
-  );
+  return units.map((unit, place) => {
+    const own = expressions[place];
+    const keepsTask = !own || !(changed.has(place) || gains(unit));
+    const expression = keepsTask ? own : pruned(own, (storage) => isUsedBeyond(storage, place));
+    return { unit, expression, keepsTask };
+  });
 }

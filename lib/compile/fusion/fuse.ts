@@ -1,31 +1,50 @@
 // Replaces runs of pointwise ops and row reductions by generated kernels.
 import { modulesOf, targetOf } from '../../backend/code';
-import type { Device } from '../../backend/device';
+import { runtimeOf, type Device } from '../../backend/device';
 import { FlashtraceError, warnOnce } from '../../backend/errors';
 import { bundled } from '../../ir/bundle';
+import { RowKernel } from '../../ir/emit-rows';
+import type { Expression } from '../../ir/expr';
+import { rowLaunches } from '../../ir/launch-rows';
+import { Hopper } from '../../ir/product';
 import { withEpilogues } from '../passes/epilogues';
 import { withoutJoins } from '../passes/joins';
+import { withBlockedOutputLayers } from '../passes/output-layer';
+import { withProductSums } from '../passes/product-sums';
 import { withRecomputation } from '../passes/recompute';
 import { withSkinnyRuns } from '../passes/skinny';
 import { joinedTask, type StorageTest, type Task } from '../passes/task';
 import type { Temporaries } from '../passes/temporaries';
 import { expressionsOf } from './expressions';
-import { FusedKernel } from './kernel';
+import type { Group } from './group';
+import { GeneratedKernel } from './kernel';
+import { productKernels } from './products';
 import { schedule } from './schedule';
 
-/** In the order to run them: a kernel for each group, and the tasks that stay as they are. */
+function rowKernel(group: Group, expression: Expression, specialised: boolean): GeneratedKernel {
+  const rows = new RowKernel(expression, group.sums, specialised);
+  const code = { source: rows.source, launches: rowLaunches.bind(undefined, rows) };
+  return new GeneratedKernel(group.name, code, expression, group.sums);
+}
+
+/** In the order to run them: the generated kernels, and the tasks that stay as they are. */
 export function planFusion(
-  tasks: readonly Task[],
+  given: readonly Task[],
   temporaries: Temporaries,
   isLocal: StorageTest,
   specialised: boolean,
-): (Task | FusedKernel)[] {
-  const recomputed = withRecomputation(withoutJoins(tasks, isLocal), temporaries, isLocal);
-  const units = schedule(withSkinnyRuns(withEpilogues(recomputed, isLocal)));
-  return expressionsOf(units, temporaries, isLocal).flatMap<Task | FusedKernel>((own, place) => {
-    const { tasks, group } = units[place];
-    if (!own || !group) return tasks;
-    return own.steps.length > 0 ? new FusedKernel(group, own, specialised) : [];
+  chip: Hopper | undefined,
+): (Task | GeneratedKernel)[] {
+  const blocked = withBlockedOutputLayers(given, temporaries, isLocal);
+  let tasks = withRecomputation(withoutJoins(blocked, isLocal), temporaries, isLocal);
+  if (chip) tasks = withProductSums(tasks, temporaries, isLocal, chip);
+  const units = schedule(withSkinnyRuns(withEpilogues(tasks, isLocal, chip)));
+  const plan = expressionsOf(units, temporaries, isLocal);
+  const products = chip && productKernels(plan, isLocal, chip);
+  return plan.flatMap<Task | GeneratedKernel>(({ unit, expression, keepsTask }, place) => {
+    if (products?.has(place)) return products.get(place) ?? [];
+    if (keepsTask || !expression || !unit.group) return unit.tasks;
+    return expression.steps.length > 0 ? rowKernel(unit.group, expression, specialised) : [];
   });
 }
 
@@ -40,14 +59,16 @@ export function fused(
 ): readonly Task[] {
   const [{ device }] = tasks;
   if (withoutCompiler.has(device)) return tasks;
-  const plan = planFusion(tasks, temporaries, isLocal, specialised);
-  const kernels = plan.filter((item) => item instanceof FusedKernel);
+  const { architecture, processors } = runtimeOf(device).info;
+  const chip = architecture === 'sm_90' ? new Hopper(processors) : undefined;
+  const plan = planFusion(tasks, temporaries, isLocal, specialised, chip);
+  const kernels = plan.filter((item) => item instanceof GeneratedKernel);
   try {
     const sources = kernels.map(({ source }) => source);
     const modules = modulesOf(sources, targetOf(device));
     let next = 0;
-    const ready = (item: Task | FusedKernel): Task =>
-      item instanceof FusedKernel ? item.task(modules[next++], device, temporaries) : item;
+    const ready = (item: Task | GeneratedKernel): Task =>
+      item instanceof GeneratedKernel ? item.task(modules[next++], device, temporaries) : item;
     return bundled(plan.map(ready), joinedTask);
   } catch (error) {
     if (!(error instanceof FlashtraceError) || error.code !== 'MISSING_LIBRARY') throw error;

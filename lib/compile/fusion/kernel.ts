@@ -1,37 +1,39 @@
-// A group's kernel on a GPU, and its launches.
+// A kernel that is yet to be compiled, and the task that it becomes.
 import type { SourceFile } from '../../backend/addon-types';
 import type { Module } from '../../backend/code';
 import type { Device } from '../../backend/device';
-import { RowKernel } from '../../ir/emit-rows';
+import type { Launch } from '../../backend/kernels/launch';
+import type { View } from '../../backend/view';
 import { viewsBy, type Expression } from '../../ir/expr';
-import { rowLaunches } from '../../ir/launch-rows';
+import type { Sum } from '../../ir/rows';
 import { taskOf, type Task } from '../passes/task';
 import type { Temporaries } from '../passes/temporaries';
-import type { Group } from './group';
 
-export class FusedKernel {
+interface Code {
   readonly source: SourceFile;
-  private readonly code: RowKernel;
+  /** `module` is what the source compiled to. The `partials` are new, and have no memory yet. */
+  launches(module: Module, device: Device): { launches: Launch[]; partials: View[] };
+}
 
-  /** With `specialised`, the sizes are part of the source. */
+export class GeneratedKernel {
+  readonly source: SourceFile;
+
   constructor(
-    readonly group: Group,
-    expression: Expression,
-    specialised: boolean,
+    readonly name: string,
+    private readonly code: Code,
+    readonly expression: Expression,
+    private readonly sums: readonly Sum[],
   ) {
-    this.code = new RowKernel(expression, group.sums, specialised);
-    this.source = this.code.source;
+    this.source = code.source;
   }
 
-  /** `module` is what `source` compiled to. */
   task(module: Module, device: Device, temporaries: Temporaries): Task {
-    const { code, group } = this;
-    const { launches, partials } = rowLaunches(code, module, device);
+    const { launches, partials } = this.code.launches(module, device);
     for (const { storage } of partials) temporaries.add(storage);
-    const sums = group.sums.map(({ out }) => out);
-    const written = [...viewsBy(code.expression, 'write'), ...partials, ...sums];
+    const sums = this.sums.map(({ out }) => out);
+    const written = [...viewsBy(this.expression, 'write'), ...partials, ...sums];
     return taskOf(
-      group.name,
+      this.name,
       device,
       launches,
       written.map(({ storage }) => storage),

@@ -6,7 +6,7 @@ import { Storage } from '../../backend/storage';
 import { withinBudget, type Rewritable, type Schedule } from '../../memory/budget';
 import { costOf } from '../../memory/cost';
 import { budgetTooSmall, withAdvice } from '../../memory/messages';
-import { planArena } from '../run/arena';
+import { planArena, type Lifetimes } from '../run/arena';
 import { redirected, type Task } from './task';
 import type { Temporaries } from './temporaries';
 
@@ -14,7 +14,7 @@ export class Budgeter {
   constructor(
     private readonly tasks: readonly Task[],
     private readonly temporaries: Temporaries,
-    private readonly results: ReadonlySet<Storage>,
+    private readonly lifetimes: Lifetimes,
   ) {}
 
   within(budget: number | undefined): readonly Task[] {
@@ -33,15 +33,14 @@ export class Budgeter {
   }
 
   private scheduleFor(budget: number): Schedule<Task> {
-    const { tasks, temporaries, results } = this;
+    const { tasks, temporaries, lifetimes } = this;
     const workload: Rewritable<Task> = {
       tasks,
-      isTemporary: temporaries.has,
-      isResult: (storage) => results.has(storage),
+      ...lifetimes,
       costOf: (task) => (task.unrepeatable ? Infinity : costOf(task.launches)),
       another: ({ device, bytes }) => temporaries.add(new Storage(device, bytes)),
       redirected,
-      bytesOf: (list) => Math.max(0, ...planArena(list, temporaries.has).bytes.values()),
+      bytesOf: (list) => Math.max(0, ...planArena(list, lifetimes).bytes.values()),
     };
     return withinBudget(workload, budget);
   }

@@ -3,7 +3,10 @@ import { backendOf } from '../../backend/device';
 import type { Launch } from '../../backend/kernels/launch';
 import { viewOf, type View } from '../../backend/view';
 import { isFloating } from '../../core/dtype';
+import { memberOf } from '../../ir/member';
+import type { Hopper } from '../../ir/product';
 import { usesByStorage } from '../../memory/uses';
+import { summingOf } from './product-sums';
 import { isWhole, pointwiseViews, soleLaunch, taskOf, type StorageTest, type Task } from './task';
 
 /** A launch that writes `out` as `op` would, and with `keeps` its own result as well. */
@@ -37,12 +40,12 @@ function withEpilogue(
 }
 
 /** `isLocal` says which storages nothing but these tasks looks at. */
-export function withEpilogues(given: readonly Task[], isLocal: StorageTest): Task[] {
+export function withEpilogues(given: readonly Task[], isLocal: StorageTest, chip?: Hopper): Task[] {
   const tasks: (Task | undefined)[] = [...given];
   const uses = usesByStorage(given);
   given.forEach((task, place) => {
     const first = soleLaunch(task, 'Matmul') ?? soleLaunch(task, 'Reduce');
-    if (!first) return;
+    if (!first || !isWhole(first.out)) return;
     const { storage } = first.out;
     const [, next, ...later] = uses.get(storage) ?? [];
     const follower = tasks[next];
@@ -50,6 +53,12 @@ export function withEpilogues(given: readonly Task[], isLocal: StorageTest): Tas
     if (!follower || !out || input?.storage !== storage || !isWhole(input) || !isWhole(out)) return;
     // rocBLAS can widen its result, and has no activations.
     if (backendOf(task.device) === 'hip' && follower.name !== 'cast') return;
+    // The library's GELU is no faster than a kernel of its own, and Hopper's own product hides it.
+    if (chip && follower.name === 'geluTanh' && summingOf(task, chip)) return;
+    // A cast that can join the kernel after it moves half the bytes.
+    const reader = given[uses.get(out.storage)?.[1] ?? -1] as Task | undefined;
+    const castJoins = follower.name === 'cast' && isLocal(out.storage) && reader;
+    if (castJoins && first.kernel === 'Matmul' && memberOf(reader.launches)) return;
     const keeps = later.length > 0 || !isLocal(storage);
     const launch = withEpilogue(first, follower.name, out, keeps);
     if (!launch) return;

@@ -5,6 +5,7 @@ import { usesByStorage } from '../../memory/uses';
 import { fusedOnCpu } from '../fusion/cpu';
 import { fused } from '../fusion/fuse';
 import type { GraphNode } from '../graph/node';
+import { withClippingInAdam } from './clipping';
 import { withOverlap } from './overlap';
 import { lower, type StorageTest, type Task } from './task';
 import type { Temporaries } from './temporaries';
@@ -34,9 +35,10 @@ export function optimise(
     segments.map((segment) => ({ uses: segment.flatMap(({ uses }) => uses) })),
   );
   const isLocal: StorageTest = (storage) => temporaries.has(storage) && !users.get(storage)?.[1];
-  return segments.flatMap((segment) => {
-    const [{ typeScriptNode, device }] = segment;
-    if (typeScriptNode) return segment;
+  return segments.flatMap((given) => {
+    const [{ typeScriptNode, device }] = given;
+    if (typeScriptNode) return given;
+    const segment = withClippingInAdam(given);
     if (backendOf(device) === 'cpu') return fusedOnCpu(segment, isLocal);
     return fused(segment, temporaries, isLocal, specialised);
   });

@@ -55,26 +55,29 @@ export class Executable {
     const before = codeCounts.milliseconds;
     const tasks = optimise(this.nodes, temporaries, !settings.dynamic);
     this.codeTime = codeCounts.milliseconds - before;
-    this.budgeter = new Budgeter(tasks, temporaries, new Set(results));
+    const [made, unwritten] = [new Set(results), new Set(results)];
+    const isResult: StorageTest = (storage) => made.has(storage);
+    const isEarly: StorageTest = ({ slot }) => lastHeadSlot >= 0 && slot <= lastHeadSlot;
+    const lifetimes = { isTemporary: temporaries.has, isResult, isEarly };
+    this.budgeter = new Budgeter(tasks, temporaries, lifetimes);
     const segments = segmentsOf(this.budgeter.within(settings.memoryBudget));
     this.kernels = segments.flat().map(({ name }) => name);
-    this.plan = planArena(segments.flat(), temporaries.has);
+    this.plan = planArena(segments.flat(), lifetimes);
 
     // A temporary that several ops write may owe its value to a later one, which fusion has moved up.
     const writers = usesByStorage(nodes.map(({ writes }) => ({ uses: writes })));
-    const isEarly: StorageTest = (storage) =>
-      storage.slot <= lastHeadSlot &&
+    const isReady: StorageTest = (storage) =>
+      isEarly(storage) &&
       (temporaries.has(storage) ? !writers.get(storage)?.[1] : storage.slot >= 0);
     const isInHead = ({ device, typeScriptNode, ordered, uses, writes }: Task): boolean =>
       !(device === 'cpu' || typeScriptNode || ordered) &&
-      uses.every(isEarly) &&
+      uses.every(isReady) &&
       writes.every(temporaries.has) &&
       writes.some(({ slot }) => slot >= 0);
     const count = segments.at(0)?.findIndex((task) => !isInHead(task)) ?? 0;
     this.hasHead = count > 0;
     if (this.hasHead) segments.splice(0, 1, segments[0].slice(0, count), segments[0].slice(count));
 
-    const unwritten = new Set(results);
     this.steps = segments.map((segment) => {
       const [{ typeScriptNode }] = segment;
       const step = typeScriptNode

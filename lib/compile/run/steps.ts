@@ -28,11 +28,13 @@ function boundPlace(storage: Storage, places: Places): Place {
 
 /** Where `storage` is for this run, with memory. */
 function placeOf(storage: Storage, plan: ArenaPlan, places: Places, arena: ArenaOf): Place {
-  const byteOffset = plan.offsets.get(storage);
-  if (byteOffset !== undefined) return { storage: arena(storage.device), byteOffset };
-  const place = boundPlace(storage, places);
-  place.storage.allocate();
-  return place;
+  const [byteOffset, owner] = [
+    plan.offsets.get(storage) ?? 0,
+    plan.lenders.get(storage) ?? storage,
+  ];
+  if (plan.offsets.has(owner)) return { storage: arena(storage.device), byteOffset };
+  const place = boundPlace(owner, places);
+  return { storage: place.storage.allocate(), byteOffset: place.byteOffset + byteOffset };
 }
 
 export class NativeStep implements Step {
@@ -62,7 +64,7 @@ export class NativeStep implements Step {
     const numbers = new Map(this.bound.map((storage, i) => [storage, i + 1]));
     const launches = tasks.flatMap(({ launches }) => launches);
     this.program = new Program(this.device, launches, buffers, (storage) => ({
-      buffer: numbers.get(storage) ?? 0,
+      buffer: numbers.get(plan.lenders.get(storage) ?? storage) ?? 0,
       byteOffset: plan.offsets.get(storage) ?? 0,
     }));
   }

@@ -57,15 +57,28 @@ function unitOf(x: Tensor, p: number, dims: number[]): Tensor {
   return where(exponent.gt(SAFE_EXPONENT / Math.abs(p)).and(exponent.lt(Infinity)), dominant, 1);
 }
 
+/**
+ * Each line and its 2-norm, in units of at least `least`. A product costs less than a quotient, and
+ * each unit has a normal reciprocal.
+ */
+function inUnits(
+  x: Tensor,
+  dims: number[],
+  least: number,
+): Record<'scaled' | 'length' | 'unit', Tensor> {
+  const unit = unitOf(x, 2, dims).clamp(Math.max(least, 2 ** -126), 2 ** 126);
+  const scaled = x.mul(unit.reciprocal());
+  return { scaled, length: rootOf(scaled.square().sum(dims, KEEP), 2), unit };
+}
+
 function normOf(x: Tensor, p: number, dims: number[], count: number): Tensor {
   // Its gradient is 0, as that of `sign` is.
   if (p === 0) return where(x.isnan(), 1, x.sign().abs()).sum(dims, KEEP);
   if (p === 1 || count === 0) return x.abs().sum(dims, KEEP);
   if (!Number.isFinite(p)) return x.abs()[p > 0 ? 'max' : 'min'](dims, KEEP);
   if (p === 2) {
-    // A product costs less than a quotient, and a unit within these bounds has a normal reciprocal.
-    const unit = unitOf(x, p, dims).clamp(2 ** -126, 2 ** 126);
-    return rootOf(x.mul(unit.reciprocal()).square().sum(dims, KEEP), p).mul(unit);
+    const { length, unit } = inUnits(x, dims, 0);
+    return length.mul(unit);
   }
   const unit = unitOf(x, p, dims);
   return rootOf(rootOf(x.div(unit).abs(), 1 / p).sum(dims, KEEP), p).mul(unit);
@@ -91,7 +104,11 @@ export function normalize(x: Tensor, options?: NormalizeOptions): Tensor {
     expectTensor('normalize', 'x', x),
     dim,
     true,
-    (values, dims, count) => values.div(normOf(values, p, dims, count).clamp(eps)),
+    (values, dims, count) => {
+      if (p !== 2 || count === 0) return values.div(normOf(values, p, dims, count).clamp(eps));
+      const { scaled, length, unit } = inUnits(values, dims, Math.min(eps, 1));
+      return scaled.mul(length.clamp(unit.reciprocal().mul(eps)).reciprocal());
+    },
   );
 }
 

@@ -65,14 +65,18 @@ inline void run(Context& context, const SumSquares& squares) {
   *squares.out = float(squares.root ? sqrt(total) : total);
 }
 
+inline void scale_piece(const Array& tensor, int64_t begin, int64_t count, float factor) {
+  alignas(64) float buffer[Pieces::kLength];
+  float* const x = stage(tensor, begin, count, buffer);
+  for (int64_t i = 0; i < count; ++i) x[i] *= factor;
+  commit(tensor, begin, count, x);
+}
+
 inline void run(Context& context, const ScaleAll& scaling) {
   const float factor = *scaling.factor;
   if (factor == 1.f) return;  // As it is whenever gradient clipping does not bite.
   const auto scale = [factor](const Flat& tensor, int64_t begin, int64_t count, int64_t) {
-    alignas(64) float buffer[Pieces::kLength];
-    float* const x = stage(tensor, begin, count, buffer);
-    for (int64_t i = 0; i < count; ++i) x[i] *= factor;
-    commit(tensor, begin, count, x);
+    scale_piece(tensor, begin, count, factor);
   };
   Pieces(context, scaling.tensors).for_each(scaling.tensors, Pieces::kLength / 2, scale);
 }
@@ -97,6 +101,8 @@ inline void run(Context& context, const Adam& adam) {
       refresh_master(tensor.master + begin, weight, tensor.weight.dtype, count);
       weight = tensor.master + begin;
     }
+    if (adam.grad_scale && *adam.grad_scale != 1.f)
+      scale_piece(tensor.grad, begin, count, *adam.grad_scale);
     const float* const grad = stage(tensor.grad, begin, count, grad_buffer);
     float *const mean = tensor.mean + begin, *const square = tensor.square + begin;
     const AdamUpdate update(adam.settings, *adam.rate, *tensor.step);

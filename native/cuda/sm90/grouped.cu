@@ -19,17 +19,6 @@ struct GroupedParams {
   grouped::Problem problem;
 };
 
-// Acquires a stage while the one before it is still being read. Another reader releases them.
-template <int kStages>
-struct Lookahead : Reader<kStages, TensorCores> {
-  using Reader<kStages, TensorCores>::Reader;
-
-  FT_DEVICE int next() {
-    const int stage = this->acquire();
-    return ++this->steps_, stage;
-  }
-};
-
 template <class T, Layout kLayout, int kColumns>
 struct Grouped : Roles {
   static constexpr bool kAlongDepth = kLayout == Layout::AlongDepth;

@@ -2,7 +2,7 @@
 // compute. Pipes hand the stages of a buffer back and forth between them.
 #pragma once
 
-#include "cuda/sm90/ptx.cuh"
+#include "cuda/sm90/cluster.cuh"
 
 namespace ft::sm90 {
 
@@ -96,6 +96,17 @@ struct Reader : PipeEnd<kStages, kReadBy> {
   }
 };
 
+// Acquires a stage while the one before it is still being read. Another reader releases them.
+template <int kStages>
+struct Lookahead : Reader<kStages, TensorCores> {
+  using Reader<kStages, TensorCores>::Reader;
+
+  FT_DEVICE int next() {
+    const int stage = this->acquire();
+    return ++this->steps_, stage;
+  }
+};
+
 // Makes warpgroups take turns to issue products, so that one's softmax runs under another's wgmma.
 template <int kGroups>
 class Turns {
@@ -124,6 +135,7 @@ struct Roles {
   static constexpr int kAssistants = 0;  // A warpgroup with few registers, which runs `assist`.
   static constexpr int kHelpers = 0;     // Warps beside the one in `produce`, which run `help`.
   static constexpr int kProducerRegisters = 24;  // The least that those two need.
+  static constexpr bool kInPairs = false;        // Whether two blocks form a cluster.
 };
 
 template <class Kernel>
@@ -156,6 +168,7 @@ FT_DEVICE void run_roles(const typename Kernel::Params& params) {
     publish_to_async();
   }
   __syncthreads();
+  if constexpr (Kernel::kInPairs) sync_cluster();
 
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {

@@ -184,6 +184,14 @@ FT_DEVICE void store_if(bool wanted, void* global, uint2 words) {
                "l"(global), "r"(words.x), "r"(words.y));
 }
 
+FT_DEVICE void store_if(bool wanted, void* global, uint4 words) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(
+          int(wanted)),
+      "l"(global), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+      : "memory");
+}
+
 // Adds four floats to global memory, each atomically, and does not wait.
 FT_DEVICE void add_atomically(float4& global, const float* values) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&global), "f"(values[0]),

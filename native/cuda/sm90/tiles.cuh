@@ -276,7 +276,8 @@ FT_DEVICE void store_rows(const HeadTensor& to, Corner corner, int positions, in
     for (int column = 0; column < kColumns; column += 16) {
       const uint32_t left = pair_at(column), right = pair_at(column + 8);
       const uint32_t traded = gpu::shuffle_xor(is_odd ? left : right, 1);
-      store_if(column < limit, row + column, {is_odd ? traded : left, is_odd ? right : traded});
+      store_if(column < limit, row + column,
+               uint2{is_odd ? traded : left, is_odd ? right : traded});
     }
   }
   // Or ptxas takes the whole loop over jobs for divergent, and gives it no uniform registers.

@@ -1,0 +1,159 @@
+// On Hopper, makes a pointwise expression the epilogue of the products that it reads. Two that share an
+// input, as a SwiGLU's do, become one.
+import type { Storage } from '../../backend/storage';
+import { viewOf, type View } from '../../backend/view';
+import { countOf, viewStrides } from '../../core/shape';
+import { canFollowProducts, movedBy, ProductEmitter, type Epilogue } from '../../ir/emit-product';
+import { viewsBy, type Expression, type Step } from '../../ir/expr';
+import { areAlike, operandsOf, type Hopper, type ProductSum } from '../../ir/product';
+import { read, traceElements, write } from '../../ir/trace';
+import { usesByStorage } from '../../memory/uses';
+import { FURTHEST_MOVE, isSumTask, summingOf, type Summing } from '../passes/product-sums';
+import { isWhole, type StorageTest } from '../passes/task';
+import type { Planned } from './expressions';
+import { GeneratedKernel } from './kernel';
+
+/** A product, and the place of its unit. */
+type Source = Summing & { readonly place: number };
+
+/** The same expression with a point for each element of `sum`, if its tensors allow that. */
+function overMatrix(expression: Expression, { shape }: ProductSum): Expression | undefined {
+  const sumsColumns = expression.steps.some(({ kind }) => kind === 'accumulate');
+  if (sumsColumns && expression.shape.at(-1) !== shape[1]) return undefined;
+  const tensors = expression.tensors.flatMap((view) => {
+    const strides = countOf(view.shape) === countOf(shape) && viewStrides(view, shape);
+    return strides ? viewOf(view, { shape, strides }) : [];
+  });
+  return tensors.length === expression.tensors.length
+    ? { ...expression, shape, tensors }
+    : undefined;
+}
+
+/** The same expression, which also stores what it reads of `kept`. */
+function keeping(expression: Expression, kept: readonly Storage[]): Expression {
+  const { steps, tensors } = expression;
+  const stores = kept.map((storage): Step => {
+    const number = steps.findIndex(
+      (step) => step.kind === 'read' && tensors[step.tensor].storage === storage,
+    );
+    return { ...(steps[number] as Step & { tensor: number }), kind: 'write', operands: [number] };
+  });
+  return { ...expression, steps: [...steps, ...stores] };
+}
+
+function storing({ sum: { shape }, out }: Summing): Epilogue {
+  const view = viewOf(out, { shape, strides: [shape[1], 1] });
+  const expression = traceElements(shape, () => write(view, read(view)));
+  return { expression, results: [out.storage], totals: [] };
+}
+
+function touchesOf({ unit, expression }: Planned): Record<'uses' | 'writes', readonly Storage[]> {
+  if (!expression || !unit.group) return unit;
+  const totals = unit.group.sums.map(({ out }) => out);
+  const storagesOf = (views: readonly View[]): Storage[] =>
+    [...views, ...totals].map(({ storage }) => storage);
+  return { uses: storagesOf(expression.tensors), writes: storagesOf(viewsBy(expression, 'write')) };
+}
+
+class Joiner {
+  /** By place: the kernel in a unit's stead, or null for a product that a later one has taken. */
+  readonly kernels = new Map<number, GeneratedKernel | null>();
+  private readonly uses: Map<Storage, number[]>;
+  /** By serial, the place of the last writer so far. */
+  private readonly writers = new Map<number, number>();
+
+  constructor(
+    private readonly plan: readonly Planned[],
+    private readonly isLocal: StorageTest,
+    private readonly chip: Hopper,
+  ) {
+    const touches = plan.map(touchesOf);
+    this.uses = usesByStorage(touches);
+    plan.forEach(({ unit: { tasks }, expression }, place) => {
+      for (const { serial } of touches[place].writes) this.writers.set(serial, place);
+      const [task] = tasks;
+      if (isSumTask(task)) this.add(place, task.name, [task.summing], storing(task.summing));
+      else if (expression) this.join(place, expression);
+    });
+  }
+
+  private add(place: number, name: string, of: readonly Summing[], epilogue: Epilogue): void {
+    const sums = of.map(({ sum }) => sum);
+    const code = new ProductEmitter(sums, epilogue, this.isLocal);
+    this.kernels.set(place, new GeneratedKernel(name, code, epilogue.expression, epilogue.totals));
+  }
+
+  /** The product that filled `storage`, if it could wait until `place`. */
+  private sourceOf(storage: Storage, { tensors }: Expression, at: number): Source | undefined {
+    const uses = this.uses.get(storage) ?? [];
+    const place = uses[uses.indexOf(at) - 1] as number | undefined;
+    if (place === undefined || at - place > FURTHEST_MOVE) return undefined;
+    const summing = summingOf(this.plan[place].unit.tasks[0], this.chip);
+    if (summing?.out.storage !== storage || this.writers.get(storage.serial) !== place) return;
+    const isIntact = operandsOf(summing.sum).every(
+      (view) => (this.writers.get(view.storage.serial) ?? -1) < place,
+    );
+    const isReadWhole = tensors.every((view) => view.storage !== storage || isWhole(view));
+    return isIntact && isReadWhole && this.kernels.get(place) !== null
+      ? { ...summing, place }
+      : undefined;
+  }
+
+  private isWantedAfter(storage: Storage, place: number): boolean {
+    const next = this.uses.get(storage)?.find((later) => later > place);
+    if (next === undefined) return !this.isLocal(storage);
+    const refill = summingOf(this.plan[next].unit.tasks[0], this.chip);
+    return (
+      refill?.out.storage !== storage || operandsOf(refill.sum).some((x) => x.storage === storage)
+    );
+  }
+
+  private epilogueOf(place: number, given: Expression, sources: Source[]): Epilogue | undefined {
+    const expression = overMatrix(given, sources[0].sum);
+    if (!expression) return undefined;
+    const results = sources.map(({ out }) => out.storage);
+    const kept = results.filter((storage) => this.isWantedAfter(storage, place));
+    const totals = this.plan[place].unit.group?.sums ?? [];
+    const epilogue = { expression: keeping(expression, kept), results, totals };
+    return canFollowProducts(epilogue) ? epilogue : undefined;
+  }
+
+  private join(place: number, expression: Expression): void {
+    const { chip, plan } = this;
+    const storages = new Set(viewsBy(expression, 'read').map(({ storage }) => storage));
+    const sources = [...storages].flatMap((each) => this.sourceOf(each, expression, place) ?? []);
+    const choices = sources.flatMap((first, i) => [
+      [first],
+      ...sources
+        .slice(i + 1)
+        .flatMap((other) => (areAlike(first.sum, other.sum) ? [[first, other]] : [])),
+    ]);
+    const timeAlone = (sum: ProductSum): number =>
+      sum.terms.length > 1 ? chip.ownTimeOf([sum]) : chip.libraryTimeOf(sum);
+    let best: { gain: number; chosen: Source[]; epilogue: Epilogue } | undefined;
+    for (const chosen of choices) {
+      const [sums, epilogue] = [
+        chosen.map(({ sum }) => sum),
+        this.epilogueOf(place, expression, chosen),
+      ];
+      if (!epilogue) continue;
+      const apart = sums.reduce((time, sum) => time + timeAlone(sum), chip.timeOf(expression));
+      const gain = apart - chip.ownTimeOf(sums, epilogue.expression, movedBy(epilogue));
+      if (gain > (best?.gain ?? 0)) best = { gain, chosen, epilogue };
+    }
+    if (!best) return;
+    const places = [...best.chosen.map((source) => source.place), place];
+    const names = places.flatMap((each) => plan[each].unit.tasks.map(({ name }) => name));
+    for (const each of places) this.kernels.set(each, null);
+    this.add(place, names.join('+'), best.chosen, best.epilogue);
+  }
+}
+
+/** `isLocal` says which storages nothing but these units looks at. */
+export function productKernels(
+  plan: readonly Planned[],
+  isLocal: StorageTest,
+  chip: Hopper,
+): ReadonlyMap<number, GeneratedKernel | null> {
+  return new Joiner(plan, isLocal, chip).kernels;
+}

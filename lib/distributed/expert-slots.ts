@@ -1,0 +1,77 @@
+// Moves rows to their experts and back, with the indices left on the device. A slot is one token's
+// choice of one expert. Each move's gradient is a lookup too, where `embedding`'s would have to sort.
+import { recordFunction } from '../core/autograd/custom-gradient';
+import { withMode } from '../core/mode';
+import type { Tensor } from '../core/tensor';
+import { arange } from '../ops/creation';
+import { countingSort } from '../ops/indexing/counting-sort';
+import { embedding } from '../ops/indexing/lookup';
+
+const WHERE = 'mixExperts';
+
+/** The slots, in the order of their experts. */
+export interface Slots {
+  /** `[tokens, chosen]`: each slot's place in that order. */
+  readonly places: Tensor;
+  /** For each place, its slot and its token. */
+  readonly order: Tensor;
+  readonly tokens: Tensor;
+  /** The place at which each expert's slots end. */
+  readonly ends: Tensor;
+}
+
+export function slotsOf(indices: Tensor, experts: number): Slots {
+  const { places, ends } = countingSort(indices.flatten(), experts);
+  const order = places.scatter(0, places, arange(places.numel(), { device: places.device }));
+  return {
+    places: places.view(indices.shape),
+    order,
+    tokens: order.floorDiv(indices.shape[1]),
+    ends,
+  };
+}
+
+/** `results` has a row for each slot. */
+export function weightedSum(results: Tensor, weights: Tensor): Tensor {
+  return results
+    .view([...weights.shape, results.shape[1]])
+    .mul(weights.unsqueeze(-1))
+    .sum(1);
+}
+
+type Grads = readonly (Tensor | null)[];
+
+function dispatchedBackward([grad]: Grads, [, places]: readonly Tensor[]): Tensor[] {
+  return [embedding(places, grad as Tensor).sum(1)];
+}
+
+/** The row of `x` for each place. */
+export function dispatched(x: Tensor, { tokens, places }: Slots): Tensor {
+  const out = embedding(tokens, x.detach());
+  recordFunction(WHERE, [x, places], [out], dispatchedBackward, false);
+  return out;
+}
+
+/** It works in the experts' order, so that neither pass has to keep the results in the tokens'. */
+function combinedBackward(
+  [grad]: Grads,
+  [results, weights, places, order, tokens]: readonly Tensor[],
+  _: readonly Tensor[],
+  needed: readonly boolean[],
+): (Tensor | undefined)[] {
+  const byPlace = embedding(order, weights.reshape([-1, 1]));
+  const spread = embedding(tokens, grad as Tensor);
+  const ofResults = needed[0] ? spread.mul(byPlace).to(results.dtype) : undefined;
+  const ofWeights = needed[1] ? spread.mul(results).sum(1, { keepdim: true }) : undefined;
+  return [ofResults, ofWeights && embedding(places, ofWeights).squeeze(2)];
+}
+
+/** Each token's weighted sum of `results`, which has a row for each place. */
+export function combined(results: Tensor, weights: Tensor, slots: Slots): Tensor {
+  const { places, order, tokens } = slots;
+  const out = withMode({ grad: false }, () =>
+    weightedSum(embedding(places.flatten(), results), weights),
+  );
+  recordFunction(WHERE, [results, weights, places, order, tokens], [out], combinedBackward, false);
+  return out;
+}

@@ -1,0 +1,190 @@
+// Sums of matrix products and an expression on them as one kernel of native/cuda/sm90/product.cuh.
+import type { SourceFile } from '../backend/addon-types';
+import type { Module } from '../backend/code';
+import { runtimeOf, type Device } from '../backend/device';
+import { generatedLaunch, type Parameter } from '../backend/generated-launch';
+import type { Launch } from '../backend/kernels/launch';
+import { Storage } from '../backend/storage';
+import { BYTES, type View } from '../backend/view';
+import { countOf, denseStrides, repeatsElements } from '../core/shape';
+import { Emitter, nameOf, Parameters, STORED } from './emitter';
+import { noForm, viewsBy, type Expression, type Step } from './expr';
+import { passesOf, stepDepthOf, tilesOf, type Factor, type ProductSum } from './product';
+import { rangesOf } from './ranges';
+import type { Sum } from './rows';
+
+const [THREADS, FINISHING_WARPS] = [384, 3];
+/** Three stages and a tile of results, then their barriers. The source checks it. */
+const SHARED_BYTES = (3 * 48 + 64 + 1) * 1024;
+/** Of each point, in a batch of rows. Two batches' loads then take 64 registers. */
+const MOST_LOADED_BYTES = 16;
+
+const MOST_BATCH = 4;
+
+const KINDS = ['read', 'write', 'constant', 'apply', 'convert', 'round', 'multiplyAdd'];
+
+export interface Epilogue {
+  /** Over the sums' shape. Where it reads one of `results`, it gets that sum. */
+  readonly expression: Expression;
+  readonly results: readonly Storage[];
+  /** What its `accumulate` steps add to. */
+  readonly totals: readonly Sum[];
+}
+
+const loadsOf = ({ expression, results }: Epilogue): View[] =>
+  viewsBy(expression, 'read').filter(({ storage }) => !results.includes(storage));
+
+const loadedBytes = (epilogue: Epilogue): number =>
+  loadsOf(epilogue).reduce((sum, { dtype, strides }) => sum + (strides[1] && BYTES[dtype]), 0);
+
+/** What the kernel loads and stores after the products. */
+export const movedBy = (epilogue: Epilogue): View[] => [
+  ...loadsOf(epilogue),
+  ...viewsBy(epilogue.expression, 'write'),
+];
+
+export function canFollowProducts(epilogue: Epilogue): boolean {
+  const { expression, totals } = epilogue;
+  const { steps, tensors } = expression;
+  const hasRuns = ({ offset, strides: [pitch, stride] }: View): boolean =>
+    stride === 0 || (stride === 1 && pitch % 8 === 0 && offset % 8 === 0);
+  return (
+    steps.every(({ kind }) => KINDS.includes(kind) || kind === 'accumulate') &&
+    totals.every(({ of, batches }) => of === 'columns' && batches === 1) &&
+    rangesOf(steps, tensors).fallible.size === 0 &&
+    tensors.every(hasRuns) &&
+    !viewsBy(expression, 'write').some(repeatsElements) &&
+    loadedBytes(epilogue) <= MOST_LOADED_BYTES
+  );
+}
+
+export class ProductEmitter extends Emitter {
+  readonly source: SourceFile;
+  private readonly parameters = new Parameters();
+  private readonly cursors: { name: string; matrix: string; isRead: boolean }[] = [];
+  private accumulated = 0;
+
+  /** `isAligned` says which storages are sure to start at a multiple of 16 bytes. */
+  constructor(
+    private readonly sums: readonly ProductSum[],
+    readonly epilogue: Epilogue,
+    private readonly isAligned: (storage: Storage) => boolean,
+  ) {
+    super(epilogue.expression.steps, epilogue.expression.tensors);
+    const batch = Math.min(
+      2 ** Math.floor(Math.log2(MOST_LOADED_BYTES / loadedBytes(epilogue))),
+      MOST_BATCH,
+    );
+    const statements = this.steps.map((step, number) => this.statementOf(step, number));
+    const targets = epilogue.totals.map(() => this.parameters.declare('ColumnSums'));
+    const passes = passesOf(sums).map((pass) => {
+      const mask = pass.rights.reduce((bits, right, sum) => bits | (right ? 1 << sum : 0), 0);
+      const right = pass.rights.find(Boolean) as Factor;
+      return `Pass<${[pass.left.across, right.across, mask, stepDepthOf(pass)].join(', ')}>`;
+    });
+    const [type, hasBias] = [STORED[sums[0].dtype], sums.some(({ bias }) => bias)];
+    const { cursors } = this;
+    const loads = (batches: number): string =>
+      cursors
+        .map(({ name, isRead }) => (isRead ? `${name}.load_ahead(${batches}); ` : ''))
+        .join('');
+    const lines = [
+      '#include "cuda/sm90/product.cuh"',
+      'namespace ft::sm90::product {',
+      `struct Epilogue {`,
+      `  Operands<${type}, ${sums.length}, ${passes.length}> operands;`,
+      ...this.parameters.declarations.map((declaration) => `  ${declaration};`),
+      '  template <class Wait>',
+      `  FT_DEVICE void finish(Tile<${type}, ${sums.length}, ${batch}> tile, Wait await_sums) const {`,
+      ...cursors.map(({ name, matrix }) => `    auto ${name} = tile.cursor(${matrix});`),
+      ...targets.map((_, i) => `    Pack<float, kWide> total${i}{};`),
+      `    ${loads(0)}await_sums();`,
+      `    tile.each_row([&] { ${loads(1)}}, [&](int slot) {`,
+      ...statements.map((statement) => `      ${statement}`),
+      `    }, [&] { ${cursors.map(({ name }) => `${name}.advance(); `).join('')}});`,
+      ...targets.map((target, i) => `    tile.finish(${target}, total${i});`),
+      '  }',
+      '};',
+      `using Kernel = Product<${[type, 'Epilogue', sums.length, hasBias, ...passes].join(', ')}>;`,
+      `static_assert(sizeof(Kernel::Shared) == ${SHARED_BYTES});`,
+      `extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(${THREADS}, 1)`,
+      '    product(const __grid_constant__ Epilogue params) { Kernel::run(params); }',
+      '}',
+    ];
+    this.source = { name: 'product.cu', text: lines.join('\n') };
+  }
+
+  /** `module` is what the source compiled to. The `partials` are new, and have no memory yet. */
+  launches(module: Module, device: Device): { launches: Launch[]; partials: View[] } {
+    const [down, along] = tilesOf(this.sums);
+    const shape = [1, down * FINISHING_WARPS * this.sums.length, this.sums[0].shape[1]];
+    const finishes = this.epilogue.totals.map(({ out, scale }): Launch<'Reduce'> => {
+      const storage = new Storage(device, countOf(shape) * BYTES.float32);
+      const x: View = { storage, dtype: 'float32', offset: 0, shape, strides: denseStrides(shape) };
+      return { kernel: 'Reduce', kind: 'sum', x, out, scale };
+    });
+    const partials = finishes.map(({ x }) => x);
+    const product = generatedLaunch({
+      kernel: module.kernels(device, ['product'])[0],
+      grid: [Math.min(down * along, runtimeOf(device).info.processors & ~1)],
+      block: [THREADS],
+      sharedBytes: SHARED_BYTES,
+      startsEarly: true,
+      parameters: [
+        ...this.operands(),
+        ...this.parameters.values,
+        ...partials.map((x): Parameter => ['pointer', x]),
+      ],
+    });
+    const terms = this.sums.flatMap((sum) => sum.terms);
+    const multiplyAdds =
+      terms.reduce((sum, { depth }) => sum + depth, 0) * countOf(this.sums[0].shape);
+    return { launches: [Object.assign(product, { multiplyAdds }), ...finishes], partials };
+  }
+
+  /** The fields of `Operands`, and the padding that its tensor maps bring. */
+  private operands(): Parameter[] {
+    const passes = passesOf(this.sums);
+    const factors = passes.flatMap(({ left, rights }) => [
+      left,
+      ...rights.map((right) => right ?? (rights.find(Boolean) as Factor)),
+    ]);
+    const sizes = [...this.sums[0].shape, ...passes.map(({ depth }) => depth)];
+    const padding = new Array<number>(16 - 2 * this.sums.length - sizes.length).fill(0);
+    return [
+      ...factors.map(({ view }): Parameter => ['tensorMap', view]),
+      ...this.sums.map(({ bias }): Parameter => ['pointer', bias]),
+      ...[...sizes, ...padding].map((size): Parameter => ['int32', size]),
+    ];
+  }
+
+  protected override checked(_result: string, step: Step): never {
+    throw noForm(step);
+  }
+
+  protected override fetched(step: Step): string {
+    if (step.kind === 'constant') return this.parameters.number(step.value, step.exact);
+    if (step.kind !== 'read') throw noForm(step);
+    const view = this.tensors[step.tensor];
+    const sum = this.epilogue.results.indexOf(view.storage);
+    return sum < 0 ? `${this.cursorOf(view, true)}.value(slot)` : `tile.sum(${sum}, slot)`;
+  }
+
+  private statementOf(step: Step, number: number): string {
+    const value = nameOf(step.operands[0]);
+    if (step.kind === 'write')
+      return `${this.cursorOf(this.tensors[step.tensor], false)}.store(slot, ${value});`;
+    if (step.kind === 'accumulate')
+      return `tile.accumulate(total${this.accumulated++}, slot, ${value});`;
+    return this.definitionOf(number);
+  }
+
+  private cursorOf(view: View, isRead: boolean): string {
+    const [pitch, stride] = view.strides;
+    const type = `Matrix<${STORED[view.dtype]}, ${stride === 0}, ${this.isAligned(view.storage)}>`;
+    const matrix = this.parameters.declare(type, ['pointer', view], ['int64', pitch]);
+    const name = `cursor${this.cursors.length}`;
+    this.cursors.push({ name, matrix, isRead });
+    return name;
+  }
+}

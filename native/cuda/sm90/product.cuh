@@ -1,0 +1,219 @@
+// Sums of matrix products, with an epilogue that lib/ir/emit-product.ts writes.
+//
+// A block stays for many tiles of 128 rows by 256 columns. Two warpgroups multiply, and leave each
+// tile in shared memory, rounded as a product's result is. The three warps beside the producer
+// run the epilogue on it while they multiply the next. A fourth warpgroup would leave too few
+// registers for a wgmma of 256 columns.
+//
+// Two blocks, one above the other, share each load of the right operands.
+#pragma once
+
+#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/product_tile.cuh"
+
+namespace ft::sm90::product {
+
+// As in lib/ir/product.ts. Every operand is loaded in squares of this side.
+inline constexpr int kSide = 64;
+
+// One left operand, times a right operand for each sum whose bit is set in `kItsSums`. One that is
+// "across" has the summed dim as its rows. The depth is at most `kItsDepth` where that is under
+// kSide.
+template <bool kItsLeftAcross, bool kItsRightAcross, int kItsSums, int kItsDepth>
+struct Pass {
+  static constexpr bool kLeftAcross = kItsLeftAcross, kRightAcross = kItsRightAcross;
+  static constexpr int kSums = kItsSums, kDepth = kItsDepth;
+};
+
+// With two sums, a tile has 128 columns of each.
+template <class T, int kSums, int kPasses>
+struct Operands {
+  CUtensorMap maps[kPasses][1 + kSums];
+  const T* biases[kSums];
+  int32_t rows, columns, depths[kPasses];
+};
+
+// `Epilogue` has these `operands`, and `finish(tile, await_sums)`.
+template <class T, class Epilogue, int kSums, bool kHasBias, class... Passes>
+struct Product : Roles {
+  static constexpr int kHelpers = kFinishingWarps, kProducerRegisters = 168, kStages = 3;
+  static constexpr bool kInPairs = true;
+  static constexpr int kSumColumns = kTileColumns / kSums;
+  using Params = Epilogue;
+  using Square = SharedTile<T, kSide, kSide>;
+
+  struct Stage {
+    Square left[kTileRows / kSide], right[kTileColumns / kSide];
+  };
+
+  struct Shared {
+    Stage stages[kStages];
+    SharedTile<T, kTileRows, kTileColumns> result;
+    Pipe<kStages> operands;
+    Pipe<1, Threads> results;
+
+    FT_DEVICE void init() {
+      operands.init(1, 2 * kConsumers);  // A stage is free once both blocks have read it.
+      results.init(4 * kConsumers, 0, kFinishingWarps);
+    }
+  };
+
+  static FT_DEVICE int place_in_pair() { return blockIdx.x % 2; }
+
+  // Calls visit(row, column) for each of the block's tiles. Pairs go down a band of rows and then
+  // along it, so that those which run at once read few operands between them.
+  template <class Visitor>
+  static FT_DEVICE void each_tile(const Params& params, Visitor visit) {
+    constexpr uint32_t kBand = 8;
+    const uint32_t down = ceil_div(params.operands.rows, 2 * kTileRows);
+    const uint32_t along = ceil_div(params.operands.columns, kSumColumns);
+#pragma unroll 1
+    for (uint32_t index = blockIdx.x / 2; index < down * along; index += gridDim.x / 2) {
+      const uint32_t top = index / (kBand * along) * kBand, rest = index - top * along;
+      const uint32_t height = lesser(kBand, down - top);
+      visit(int(2 * (top + rest % height) + place_in_pair()) * kTileRows,
+            int(rest / height) * kSumColumns);
+    }
+  }
+
+  // Calls visit(pass, its place).
+  template <class Visitor>
+  static FT_DEVICE void each_pass(Visitor visit) {
+    int place = 0;
+    (visit(Passes{}, place++), ...);
+  }
+
+  // Each block loads its own rows, and half of the columns for both. A sum that has no part in the
+  // pass gets the zeros from past the last column.
+  template <class ItsPass>
+  static FT_DEVICE void load(Stage& stage, const CUtensorMap* maps, int row, int column, int end,
+                             int depth, Barrier& done) {
+    const int half = place_in_pair(), sum = half % kSums;
+    const int first =
+        ItsPass::kSums >> sum & 1 ? column + half * kTileColumns / 2 % kSumColumns : end;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int down = row + i * kSide, along = first + i * kSide;
+      load_box(&stage.left[i], maps[0], ItsPass::kLeftAcross ? down : depth,
+               {ItsPass::kLeftAcross ? depth : down}, done);
+      load_box_for_pair(&stage.right[2 * half + i], maps[1 + sum],
+                        ItsPass::kRightAcross ? along : depth,
+                        {ItsPass::kRightAcross ? depth : along}, done);
+    }
+  }
+
+  static FT_DEVICE void produce(const Params& params, Shared& shared) {
+    Writer writer(shared.operands);
+    each_tile(params, [&](int row, int column) {
+      each_pass([&](auto pass, int place) {
+#pragma unroll 1
+        for (int depth = 0; depth < params.operands.depths[place]; depth += kSide) {
+          Stage& stage = shared.stages[writer.acquire()];
+          load<decltype(pass)>(stage, params.operands.maps[place], row, column,
+                               round_up(params.operands.columns, kSide), depth,
+                               writer.commit(sizeof(Stage)));
+        }
+      });
+    });
+    // The other block signals this one's barriers until it has read its last stage.
+    for (int stage = 0; stage < kStages; ++stage) writer.acquire(), writer.commit_stores();
+  }
+
+  template <class ItsPass>
+  static FT_DEVICE void multiply(Accumulator<kTileColumns>& sums, const Stage& stage, int group) {
+    constexpr int kDepth = ItsPass::kDepth, kPitch = sizeof(Square);
+    mma_async<Accumulate>(sums,
+                          SharedMatrix<T, kGroupRows, kDepth, kPitch, ItsPass::kLeftAcross>{
+                              own_address(stage.left) + group * kPitch},
+                          SharedMatrix<T, kDepth, kTileColumns, kPitch, !ItsPass::kRightAcross>{
+                              own_address(stage.right)});
+  }
+
+  // A warp loads a tile's biases once. Of each 64 columns, lane l has the pair from 2 l on.
+  struct Biases {
+    uint32_t pairs[kTileColumns / 64];
+
+    FT_DEVICE Biases(const Params& params, int first) {
+#pragma unroll
+      for (int i = 0; kHasBias && i < kTileColumns / 64; ++i) {
+        const auto* const bias =
+            reinterpret_cast<const uint16_t*>(params.operands.biases[64 * i / kSumColumns]);
+        const int column = first + 64 * i % kSumColumns + 2 * lane_index();
+        pairs[i] =
+            bias && column < params.operands.columns ? bias[column] | bias[column + 1] << 16 : 0;
+      }
+    }
+
+    FT_DEVICE void add_to(Accumulator<kTileColumns>& sums) const {
+#pragma unroll
+      for (int column = 0; kHasBias && column < kTileColumns; column += 8) {
+        const float2 pair =
+            unpack<T>(__shfl_sync(~0u, pairs[column / 64], column % 64 / 2 + lane_index() % 4));
+        float* const values = sums.values + column / 2;
+        values[0] += pair.x, values[1] += pair.y, values[2] += pair.x, values[3] += pair.y;
+      }
+    }
+  };
+
+  static FT_DEVICE void hand_over(Shared& shared, const Accumulator<kTileColumns>& sums,
+                                  int group) {
+    const int row = group * kGroupRows + warp_in_group() * 16 + lane_index() % 16;
+#pragma unroll
+    for (int column = 0; column < kTileColumns; column += 16) {
+      uint32_t words[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        words[i] = pack<T>(sums.values[column / 2 + 2 * i], sums.values[column / 2 + 2 * i + 1]);
+      store_matrices(shared_address(&shared.result.chunk(row, column + lane_index() / 16 * 8)),
+                     words);
+    }
+  }
+
+  static FT_DEVICE void consume(const Params& params, Shared& shared, int group) {
+    Lookahead<kStages> operands(shared.operands);
+    Writer results(shared.results);
+    each_tile(params, [&](int, int column) {
+      int last = -1;
+      const auto release_last = [&] {
+        if (last >= 0 && lane_index() < 2)
+          arrive_in_block(shared.operands.drained[last], lane_index());
+      };
+      const Biases biases(params, column);
+      Accumulator<kTileColumns> sums;
+      sums.clear();
+      each_pass([&](auto pass, int place) {
+#pragma unroll 1
+        for (int depth = 0; depth < params.operands.depths[place]; depth += kSide) {
+          const int stage = operands.next();
+          multiply<decltype(pass)>(sums, shared.stages[stage], group);
+          finish<1>();
+          release_last();
+          last = stage;
+        }
+      });
+      finish(sums);
+      release_last();
+      biases.add_to(sums);
+      results.acquire();
+      hand_over(shared, sums, group);
+      results.commit_for_warp();
+    });
+  }
+
+  static FT_DEVICE void help(const Params& params, Shared& shared, int) {
+    Reader results(shared.results);
+    each_tile(params, [&](int row, int column) {
+      params.finish({shared.result, row, column, params.operands.rows, params.operands.columns},
+                    [&] { results.acquire(); });
+      results.release();
+    });
+  }
+
+  static FT_DEVICE void run(const Params& params) {
+    gpu::admit_next_kernel();
+    gpu::await_last_kernel();
+    run_roles<Product>(params);
+  }
+};
+
+}  // namespace ft::sm90::product

@@ -1,0 +1,169 @@
+// What a product's epilogue sees of one tile. As in a fused kernel, a thread takes runs of kWide
+// neighbours, here one from each of its rows.
+#pragma once
+
+#include "cuda/sm90/tiles.cuh"
+#include "gpu/values.cuh"
+
+namespace ft::sm90::product {
+
+using namespace gpu::values;
+using gpu::BFloat16, gpu::Float16, gpu::kWide, gpu::Pack;
+
+// As in lib/ir/product.ts.
+inline constexpr int kTileRows = 128, kTileColumns = 256, kFinishingWarps = 3;
+
+// A matrix of the product's shape. Its rows are dense, unless `kByRow` gives each only one value.
+// One that may not be aligned to 16 bytes is tested as it is used.
+template <class T, bool kByRow, bool kAligned>
+struct Matrix {
+  T* data;
+  int64_t pitch;
+};
+
+// Each team's share of each column's sum, as a dense matrix with a row for each team of each tile.
+struct ColumnSums {
+  float* partial;
+};
+
+// A thread's place in a tile. It takes its rows kBatch at a time, as the `slot`s of a batch.
+template <class T, int kSums, int kBatch>
+class Tile {
+ public:
+  static constexpr int kColumns = kTileColumns / kSums, kTeamSize = kColumns / kWide;
+  // The teams take the rows in turn.
+  static constexpr int kTeams = 32 * kFinishingWarps / kTeamSize, kBatchRows = kBatch * kTeams;
+
+  FT_DEVICE Tile(SharedTile<T, kTileRows, kTileColumns>& sums, int top, int left, int rows,
+                 int columns)
+      : sums_(sums),
+        top_(top),
+        column_(left + own_column()),
+        columns_(columns),
+        held_(column_ < columns ? lesser(rows - top, kTileRows) - team() : 0) {}
+
+  // The thread's elements of a matrix. A warp has no other to hide its waits behind, so it loads
+  // each batch while it works on the one before.
+  template <class Element, bool kByRow, bool kAligned>
+  class Cursor {
+   public:
+    FT_DEVICE Cursor(const Tile& tile, const Matrix<Element, kByRow, kAligned>& matrix)
+        : tile_(tile),
+          first_(matrix.data + (tile.top_ + team()) * matrix.pitch + (kByRow ? 0 : tile.column_)),
+          step_(kTeams * matrix.pitch) {}
+
+    // A warp's loads end in order, so all of a batch's start together.
+    FT_DEVICE void load_ahead(int batches) {
+#pragma unroll
+      for (int slot = 0; slot < kBatch; ++slot) {
+        const int ahead = batches * kBatch + slot;
+        now_[slot] = next_[slot];
+        if (tile_.holds(ahead)) next_[slot] = load(first_ + ahead * step_);
+      }
+    }
+
+    FT_DEVICE auto value(int slot) const {
+      return widened(bit_cast<Conditional<kByRow, Element, Elements>>(now_[slot]));
+    }
+
+    template <class Value>
+    FT_DEVICE void store(int slot, const Value& value) const {
+      const Elements elements = narrowed<Element, kWide>(value);
+      Element* const to = first_ + slot * step_;
+      if constexpr (sizeof(Element) > 1) {
+        if (is_aligned()) {
+          const auto vectors = bit_cast<Pack<uint4, sizeof(Elements) / 16>>(elements);
+#pragma unroll
+          for (int i = 0; i < sizeof(Elements) / 16; ++i)
+            store_if(tile_.holds(slot), reinterpret_cast<uint4*>(to) + i, vectors[i]);
+          return;
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kWide; ++i) {
+        if (tile_.holds(slot)) to[i] = elements[i];
+      }
+    }
+
+    FT_DEVICE void advance() { first_ += kBatch * step_; }
+
+   private:
+    using Elements = Pack<Element, kWide>;
+    using Loaded = Conditional<kByRow, Element, Pack<uint32_t, sizeof(Elements) / 4>>;
+
+    FT_DEVICE bool is_aligned() const {
+      return kAligned || reinterpret_cast<uintptr_t>(first_) % alignof(Elements) == 0;
+    }
+
+    FT_DEVICE Loaded load(const Element* from) const {
+      if constexpr (!kByRow) {
+        if (!is_aligned()) {
+          Elements elements;
+#pragma unroll
+          for (int i = 0; i < kWide; ++i) elements[i] = from[i];
+          return bit_cast<Loaded>(elements);
+        }
+      }
+      return *reinterpret_cast<const Loaded*>(from);
+    }
+
+    const Tile& tile_;
+    Element* first_;
+    const int64_t step_;
+    Loaded now_[kBatch] = {}, next_[kBatch] = {};
+  };
+
+  template <class Element, bool kByRow, bool kAligned>
+  FT_DEVICE auto cursor(const Matrix<Element, kByRow, kAligned>& matrix) const {
+    return Cursor<Element, kByRow, kAligned>(*this, matrix);
+  }
+
+  // Calls `start`, then visit(slot) for each slot, and then `end`, for each batch.
+  template <class Start, class Visitor, class End>
+  FT_DEVICE void each_row(Start start, Visitor visit, End end) {
+#pragma unroll 1
+    for (int row = team(); row < kTileRows + team(); row += kBatchRows, held_ -= kBatchRows) {
+      start();
+#pragma unroll
+      for (int i = 0; i < kBatch * kSums; ++i) {
+        const int own_row = (row + i / kSums * kTeams) % kTileRows;
+        chunks_[i] = sums_.chunk(own_row, i % kSums * kColumns + own_column());
+      }
+#pragma unroll
+      for (int slot = 0; slot < kBatch; ++slot) visit(slot);
+      end();
+    }
+  }
+
+  FT_DEVICE auto sum(int which, int slot) const {
+    return widened(bit_cast<Pack<T, kWide>>(chunks_[slot * kSums + which]));
+  }
+
+  template <class Value>
+  FT_DEVICE void accumulate(Pack<float, kWide>& totals, int slot, const Value& value) const {
+#pragma unroll
+    for (int i = 0; i < kWide; ++i)
+      totals[i] = holds(slot) ? totals[i] + lane(value, i) : totals[i];
+  }
+
+  FT_DEVICE void finish(const ColumnSums& to, const Pack<float, kWide>& totals) const {
+    const int64_t row = top_ / kTileRows * kTeams + team();
+    if (column_ < columns_)
+      gpu::store_words(to.partial + row * columns_ + column_,
+                       bit_cast<Pack<uint32_t, kWide>>(totals));
+  }
+
+ private:
+  static FT_DEVICE int thread() { return threadIdx.x - 32; }
+  static FT_DEVICE int team() { return thread() / kTeamSize; }
+  static FT_DEVICE int own_column() { return thread() % kTeamSize * kWide; }
+  FT_DEVICE bool holds(int slot) const { return slot * kTeams < held_; }
+
+  SharedTile<T, kTileRows, kTileColumns>& sums_;
+  const int top_, column_, columns_;
+  int held_;  // How far the matrix goes on within the tile, from the thread's first row of the
+              // batch.
+  uint4 chunks_[kBatch * kSums];
+};
+
+}  // namespace ft::sm90::product
