@@ -43,6 +43,14 @@ class Dropped {
     for (uint32_t& word : bits_) asm volatile("" : "+r"(word));
   }
 
+  // What uses this comes after every draw.
+  FT_DEVICE uint32_t any() const {
+    uint32_t all = 0;
+#pragma unroll
+    for (const uint32_t word : bits_) all |= word;
+    return all != 0;
+  }
+
   // Calls drop(weight) on each.
   template <class Drop>
   FT_DEVICE void each(Accumulator<kColumns>& weights, Drop drop) const {

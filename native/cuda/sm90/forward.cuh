@@ -150,6 +150,8 @@ struct Forward : Roles {
  private:
   // The other variants say which tiles they leave untouched.
   static constexpr bool kAlwaysModifies = Variant::kGeneral && !Variant::kRagged && sizeof(T) == 2;
+  // They also draw for dropout only after the softmax, if it is on.
+  static constexpr bool kDrawsEarly = Variant::kDrops && !Variant::kGeneral && !Variant::kBiased;
 
   struct Ends {
     JobReader<Job, Shape::kResidentStages> work;
@@ -203,6 +205,9 @@ struct Forward : Roles {
           start_output(ends_.values.acquire());
           turns.pass();
         });
+        // This wait is over at once. Without it, ptxas would wait for the scores before most draws.
+        if constexpr (kDrawsEarly)
+          ends_.keys.acquire(visit.dropped.any() & uint32_t(job_.head) >> 31);
         finish<1>(scores);
         release_keys(step);
         add_bias(scores, step);
