@@ -84,10 +84,8 @@ export class ProductEmitter extends Emitter {
     });
     const [type, hasBias] = [STORED[sums[0].dtype], sums.some(({ bias }) => bias)];
     const { cursors } = this;
-    const loads = (batches: number): string =>
-      cursors
-        .map(({ name, isRead }) => (isRead ? `${name}.load_ahead(${batches}); ` : ''))
-        .join('');
+    const loads = (call: string): string =>
+      cursors.map(({ name, isRead }) => (isRead ? `${name}.${call}; ` : '')).join('');
     const lines = [
       '#include "cuda/sm90/product.cuh"',
       'namespace ft::sm90::product {',
@@ -98,8 +96,8 @@ export class ProductEmitter extends Emitter {
       `  FT_DEVICE void finish(Tile<${type}, ${sums.length}, ${batch}> tile, Wait await_sums) const {`,
       ...cursors.map(({ name, matrix }) => `    auto ${name} = tile.cursor(${matrix});`),
       ...targets.map((_, i) => `    Pack<float, kWide> total${i}{};`),
-      `    ${loads(0)}await_sums();`,
-      `    tile.each_row([&] { ${loads(1)}}, [&](int slot) {`,
+      `    ${loads('start()')}await_sums();`,
+      `    tile.each_row([&] { ${loads('load_ahead(1)')}}, [&](int slot) {`,
       ...statements.map((statement) => `      ${statement}`),
       `    }, [&] { ${cursors.map(({ name }) => `${name}.advance(); `).join('')}});`,
       ...targets.map((target, i) => `    tile.finish(${target}, total${i});`),

@@ -10,14 +10,14 @@ import { compose } from './compose';
 import type { Group } from './group';
 import { wantedOutside, type Unit } from './schedule';
 
-/** From this many elements on, a lone reduction along rows or down columns is worth a kernel of its own too. */
+/** From this many elements on, a lone reduction along rows or over batches is worth a kernel of its own too. */
 const LARGE = 2 ** 22;
 
 function gains({ tasks, group }: Unit): boolean {
   const [{ member }] = (group as Group).parts;
   const reduces = member.reducesRows
     ? !member.isSparse
-    : member.sums?.some(({ of }) => of === 'columns');
+    : member.sums?.some(({ batches }) => batches > 1);
   return tasks.length > 1 || (!!reduces && countOf(member.shape) >= LARGE);
 }
 

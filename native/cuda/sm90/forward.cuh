@@ -150,8 +150,10 @@ struct Forward : Roles {
  private:
   // The other variants say which tiles they leave untouched.
   static constexpr bool kAlwaysModifies = Variant::kGeneral && !Variant::kRagged && sizeof(T) == 2;
-  // They also draw for dropout only after the softmax, if it is on.
-  static constexpr bool kDrawsEarly = Variant::kDrops && !Variant::kGeneral && !Variant::kBiased;
+  // Those with dropout as an option draw after the softmax. At a head dim of 64 the products are
+  // too short to hide every draw.
+  static constexpr bool kDrawsEarly =
+      Variant::kDrops && !Variant::kGeneral && !Variant::kBiased && kDim > 64;
 
   struct Ends {
     JobReader<Job, Shape::kResidentStages> work;

@@ -52,6 +52,18 @@ class Tile {
           first_(matrix.data + (tile.top_ + team()) * matrix.pitch + (kByRow ? 0 : tile.column_)),
           step_(kTeams * matrix.pitch) {}
 
+    // One batch is too short to hide the memory's latency, so L2 is asked for the whole tile. The
+    // threads that share a cache line take its rows in turn.
+    FT_DEVICE void start() {
+      constexpr int kSharing = 128 / sizeof(Elements);
+#pragma unroll
+      for (int row = 0; !kByRow && row * kTeams < kTileRows; row += kSharing) {
+        const int own = row + thread() % kSharing;
+        if (tile_.holds(own)) gpu::prefetch(first_ + own * step_);
+      }
+      load_ahead(0);
+    }
+
     // A warp's loads end in order, so all of a batch's start together.
     FT_DEVICE void load_ahead(int batches) {
 #pragma unroll
