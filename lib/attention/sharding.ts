@@ -4,6 +4,7 @@
 import { FLOAT8 } from '../backend/view';
 import type { Mesh, PartitionSpec, Split } from '../backend/world/mesh';
 import { expectTensor } from '../core/checks';
+import type { ShardingRule } from '../core/dispatch/registry';
 import type { Tensor } from '../core/tensor';
 import { full } from '../ops/creation';
 import { broadcasting, noRule, type Labels } from '../ops/sharding/labels';
@@ -46,7 +47,7 @@ function attend({ call }: Shards<Args>, problem: Args): Tensor[] {
   const own =
     blocks?.contiguous() ??
     (expression && sharedBlocks({ expression, tensors }, extentOf(problem)));
-  return call({ ...problem, blocks: own, outputOnly: undefined }) as Tensor[];
+  return call({ ...problem, blocks: own }) as Tensor[];
 }
 
 function allSegmentIds({ segmentIdsQ: q, segmentIdsKv: kv }: Args, sequence: Split): Partial<Args> {
@@ -77,7 +78,7 @@ function attendInRing(shards: Shards<Args>, sequence: Split): Tensor[] {
   return [out, lse, full([0], 0, { dtype: 'int32', device: out.device }), lseResidual];
 }
 
-export const attentionSharding = byDims<Args>((args) => {
+const byLabels = byDims<Args>((args) => {
   const { layout = 'bshd', k, bias, blocks, alibiSlopes } = args;
   const unsharded = UNSHARDED.find((name) => args[name]);
   if (unsharded) throw noRule('attention', `sharded tensors with ${unsharded}`);
@@ -112,6 +113,10 @@ export const attentionSharding = byDims<Args>((args) => {
     },
   };
 });
+
+/** The ranks trade and merge all of the results. */
+export const attentionSharding: ShardingRule<Args> = (args, op) =>
+  byLabels({ ...args, outputOnly: undefined }, op);
 
 /** q, k and v, each split as `spec` says. `name` is the spec's. */
 export function partitioned(

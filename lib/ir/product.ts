@@ -117,9 +117,11 @@ const bytesOf = (views: readonly View[]): number =>
 export class Hopper {
   constructor(readonly processors: number) {}
 
-  /** A smaller product leaves most multiprocessors idle, and takes too little time to matter. */
-  isFilledBy(sum: ProductSum): boolean {
-    return 2 * countOf(tilesOf([sum])) >= this.processors;
+  /** A smaller product would leave most multiprocessors idle, and one of few rows most of each tile. */
+  isFilledBy({ shape }: ProductSum): boolean {
+    return (
+      shape[0] >= TILE_ROWS && 2 * countOf(shape) >= this.processors * TILE_ROWS * TILE_COLUMNS
+    );
   }
 
   /** Of a kernel that only moves this many bytes. */

@@ -115,6 +115,7 @@ describe("the plan for Hopper's own product", () => {
     const heavy = ({ x, w }) => linear(x, w).sin().erf().exp().tanh().cos().sigmoid();
     assert.deepEqual(names(light, [512, 512, 512], 2), ['linear+mul+neg']);
     assert.deepEqual(names(light, [512, 512, 512], 132), ['linear', 'mul+neg']);
+    assert.deepEqual(names(light, [4, 512, 32768], 2), ['linear', 'mul+neg']);
     assert.equal(names(heavy, [512, 512, 512], 2)[0], 'linear');
   });
 });

@@ -64,6 +64,21 @@ onEachDevice('autograd', (device) => {
     assertFails(() => ft.grad(x.sum(), [x, leaf([1])]), 'AUTOGRAD', /inputs\[1\]/);
   });
 
+  it('keeps a setting that is changed within noGrad, and only that', () => {
+    const kernels = () =>
+      ft.explain((x) => x.neg().exp())(ft.ones([512, 512], { device })).kernelsPerGraph[0];
+    try {
+      ft.noGrad(() => ft.autocast('bfloat16', () => ft.setDeterministic(true)));
+      assert.deepEqual(kernels(), ['neg', 'exp']);
+      const square = ft.ones([2, 2], { device, requiresGrad: true });
+      const product = square.matmul(square);
+      assert.deepEqual([product.dtype, product.requiresGrad], ['float32', true]);
+    } finally {
+      ft.setDeterministic(false);
+    }
+    assert.deepEqual(kernels(), ['neg+exp']);
+  });
+
   it('records nothing under noGrad or past detach, and restores the mode after a throw', () => {
     const x = leaf([2]);
     assertFails(() => ft.noGrad(() => x.mul(2)).backward(), 'AUTOGRAD', /noGrad/);

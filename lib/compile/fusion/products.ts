@@ -93,7 +93,9 @@ class Joiner {
     const isIntact = operandsOf(summing.sum).every(
       (view) => (this.writers.get(view.storage.serial) ?? -1) < place,
     );
-    const isReadWhole = tensors.every((view) => view.storage !== storage || isWhole(view));
+    const isReadWhole = tensors.every(
+      (view) => view.storage !== storage || (isWhole(view) && view.dtype === summing.out.dtype),
+    );
     return isIntact && isReadWhole && this.kernels.get(place) !== null
       ? { ...summing, place }
       : undefined;

@@ -89,7 +89,8 @@ class Finder {
   /** The sum that `input` is, if only the task at `place` wants it, and it could be computed there. */
   private taken(input: View, out: View, place: number): Found | undefined {
     const [found, uses] = [this.latest.get(input.storage), this.uses.get(input.storage) ?? []];
-    if (!found || !isWhole(input) || !sameShape(input.shape, out.shape)) return undefined;
+    if (found?.out.dtype !== input.dtype || !isWhole(input) || !sameShape(input.shape, out.shape))
+      return undefined;
     const isSpent = sameView(input, out) || (this.isLocal(input.storage) && uses.at(-1) === place);
     const isNext = uses[uses.indexOf(place) - 1] === found.places.at(-1);
     const isIntact = found.reads.every(
