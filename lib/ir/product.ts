@@ -101,12 +101,18 @@ const LIBRARY = 1.06;
 /** What the epilogue's warps finish of their instructions in a cycle, counting each lane. */
 const INSTRUCTIONS = 45;
 
-const CHEAP = /^(copy|neg|abs|add|sub|mul|minimum|maximum|clamp|where|eq|ne|[lg][te]|logical.*)$/;
+/** The instructions of a function. The others are long or branch, as `erf` and a division do. */
+const FUNCTIONS: readonly (readonly [RegExp, number])[] = [
+  [/^(copy|neg|abs|add|sub|mul|minimum|maximum|clamp|where|eq|ne|[lg][te]|logical.*)$/, 1],
+  [/^geluTanh/, 10],
+  [/^(silu|sigmoid|exp)/, 20],
+];
+const OTHER_FUNCTIONS = 32;
 
 function instructionsOf({ steps }: Expression): number {
   const counts = steps.map((step): number => {
     if (step.kind !== 'apply') return step.kind === 'constant' ? 0 : 0.75;
-    return CHEAP.test(step.fn) ? 1 : step.fn.startsWith('geluTanh') ? 10 : 20;
+    return FUNCTIONS.find(([names]) => names.test(step.fn))?.[1] ?? OTHER_FUNCTIONS;
   });
   return counts.reduce((sum, count) => sum + count, 0);
 }
