@@ -1,5 +1,7 @@
+import type { Device } from '../backend/device';
 import { badArgument, FlashtraceError, formatShape } from '../backend/errors';
-import { viewOf, type Layout, type Shape, type View } from '../backend/view';
+import { Storage } from '../backend/storage';
+import { BYTES, viewOf, type DType, type Layout, type Shape, type View } from '../backend/view';
 
 export function countOf(shape: Shape): number {
   let count = 1;
@@ -22,6 +24,12 @@ export function denseStrides(shape: Shape, order?: readonly number[]): number[] 
     stride *= Math.max(shape[dim], 1);
   }
   return strides;
+}
+
+/** A dense view of a new storage, which has no memory yet. */
+export function newView(device: Device, shape: Shape, dtype: DType): View {
+  const storage = new Storage(device, countOf(shape) * BYTES[dtype]);
+  return { storage, dtype, offset: 0, shape, strides: denseStrides(shape) };
 }
 
 export function isContiguous({ shape, strides }: Layout): boolean {

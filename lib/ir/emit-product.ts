@@ -4,9 +4,9 @@ import type { Module } from '../backend/code';
 import { runtimeOf, type Device } from '../backend/device';
 import { generatedLaunch, type Parameter } from '../backend/generated-launch';
 import type { Launch } from '../backend/kernels/launch';
-import { Storage } from '../backend/storage';
+import type { Storage } from '../backend/storage';
 import { BYTES, type View } from '../backend/view';
-import { countOf, denseStrides, repeatsElements } from '../core/shape';
+import { countOf, newView, repeatsElements } from '../core/shape';
 import { Emitter, nameOf, Parameters, STORED } from './emitter';
 import { noForm, viewsBy, type Expression, type Step } from './expr';
 import { passesOf, stepDepthOf, tilesOf, type Factor, type ProductSum } from './product';
@@ -21,7 +21,16 @@ const MOST_LOADED_BYTES = 16;
 
 const MOST_BATCH = 4;
 
-const KINDS = ['read', 'write', 'constant', 'apply', 'convert', 'round', 'multiplyAdd'];
+const KINDS = [
+  'read',
+  'write',
+  'constant',
+  'apply',
+  'convert',
+  'round',
+  'multiplyAdd',
+  'accumulate',
+];
 
 export interface Epilogue {
   /** Over the sums' shape. Where it reads one of `results`, it gets that sum. */
@@ -49,7 +58,7 @@ export function canFollowProducts(epilogue: Epilogue): boolean {
   const hasRuns = ({ offset, strides: [pitch, stride] }: View): boolean =>
     stride === 0 || (stride === 1 && pitch % 8 === 0 && offset % 8 === 0);
   return (
-    steps.every(({ kind }) => KINDS.includes(kind) || kind === 'accumulate') &&
+    steps.every(({ kind }) => KINDS.includes(kind)) &&
     totals.every(({ of, batches }) => of === 'columns' && batches === 1) &&
     rangesOf(steps, tensors).fallible.size === 0 &&
     tensors.every(hasRuns) &&
@@ -117,8 +126,7 @@ export class ProductEmitter extends Emitter {
     const [down, along] = tilesOf(this.sums);
     const shape = [1, down * FINISHING_WARPS * this.sums.length, this.sums[0].shape[1]];
     const finishes = this.epilogue.totals.map(({ out, scale }): Launch<'Reduce'> => {
-      const storage = new Storage(device, countOf(shape) * BYTES.float32);
-      const x: View = { storage, dtype: 'float32', offset: 0, shape, strides: denseStrides(shape) };
+      const x = newView(device, shape, 'float32');
       return { kernel: 'Reduce', kind: 'sum', x, out, scale };
     });
     const partials = finishes.map(({ x }) => x);

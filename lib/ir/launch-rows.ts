@@ -3,9 +3,8 @@ import type { Module } from '../backend/code';
 import { backendOf, runtimeOf, type Device } from '../backend/device';
 import { generatedLaunch, type Parameter } from '../backend/generated-launch';
 import type { Launch } from '../backend/kernels/launch';
-import { Storage } from '../backend/storage';
-import { BYTES, type View } from '../backend/view';
-import { countOf, denseStrides } from '../core/shape';
+import type { View } from '../backend/view';
+import { countOf, newView } from '../core/shape';
 import { ENTRIES, MAX_COLUMNS, type RowKernel } from './emit-rows';
 import { batchesOf } from './rows';
 
@@ -71,8 +70,7 @@ export function rowLaunches(
     const isWhole = of === 'columns' && shape[1] === 1;
     let x: View | undefined;
     if (!isWhole) {
-      const storage = new Storage(device, countOf(shape) * BYTES.float32);
-      x = { storage, dtype: 'float32', offset: 0, shape, strides: denseStrides(shape) };
+      x = newView(device, shape, 'float32');
       partials.push(x);
       finishes.push({ kernel: 'Reduce', kind: 'sum', x, out, scale });
     }

@@ -7,9 +7,9 @@ import { countOf, sameShape, spanOf } from '../core/shape';
 import type { Expression } from './expr';
 
 /** As in the kernel. Two blocks take two tiles, one above the other. */
-export const [TILE_ROWS, TILE_COLUMNS, SIDE] = [128, 256, 64];
+const [TILE_ROWS, TILE_COLUMNS, SIDE] = [128, 256, 64];
 /** Each has up to three tensor maps of 128 bytes, and a kernel's parameters may take 4 KB. */
-export const MAX_PASSES = 6;
+const MAX_PASSES = 6;
 
 /** A matrix with dense rows. It is `across` if the summed dim is its first. */
 export interface Factor {

@@ -52,12 +52,12 @@ struct BFloat16 {
   }
 };
 
-// A wavefront's lanes run in step, so this only keeps the compiler from moving memory accesses.
 template <class Words>
 FT_DEVICE void store_words(void* to, const Words& words) {
   *static_cast<Words*>(to) = words;
 }
 
+// A wavefront's lanes run in step, so this only keeps the compiler from moving memory accesses.
 FT_DEVICE void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_wave_barrier();

@@ -15,12 +15,12 @@ export function withClippingInAdam(given: readonly Task[]): readonly Task[] {
     if (!scaling) return;
     const { factor } = scaling;
     const left = new Map(scaling.tensors.map((view) => [view.storage, view]));
-    if (left.size < scaling.tensors.length) return;
     const nextUse = ({ storage }: View): number | undefined =>
       uses.get(storage)?.find((later) => later > place);
+    if (left.size < scaling.tensors.length || nextUse(factor) !== undefined) return;
     for (const next of new Set(scaling.tensors.flatMap((view) => nextUse(view) ?? []))) {
       const adam = soleLaunch(given[next], 'Adam');
-      if (!adam || adam.skip || nextUse(factor) !== undefined) continue;
+      if (!adam || adam.skip) continue;
       const grads = adam.tensors.map(({ grad }) => grad);
       const isScaled = (grad: View): boolean => {
         const scaled = left.get(grad.storage);

@@ -1,9 +1,9 @@
 // Runs an output layer, its cross-entropy and their gradients a block of rows at a time, so that the
 // whole logits never exist. Unlike `linearCrossEntropy`, it computes nothing twice.
 import type { Launch } from '../../backend/kernels/launch';
-import { Storage } from '../../backend/storage';
+import type { Storage } from '../../backend/storage';
 import { BYTES, viewOf, type DType, type Shape, type View } from '../../backend/view';
-import { countOf, denseStrides } from '../../core/shape';
+import { countOf, newView } from '../../core/shape';
 import { usesByStorage } from '../../memory/uses';
 import {
   Footprint,
@@ -103,8 +103,9 @@ function inBlocks(layer: OutputLayer, size: number, temporaries: Temporaries): T
   const { logits, loss, gradient, ofInput, ofWeight, widened } = layer;
   const [{ device }, [, rows, classes]] = [logits.out.storage, logits.out.shape];
   const fresh = (shape: Shape, dtype: DType): View => {
-    const storage = temporaries.add(new Storage(device, countOf(shape) * BYTES[dtype]));
-    return { storage, dtype, offset: 0, shape, strides: denseStrides(shape) };
+    const view = newView(device, shape, dtype);
+    temporaries.add(view.storage);
+    return view;
   };
   const tasks: Task[] = [];
   const add = (name: string, launch: Launch, ...written: View[]): void =>
