@@ -151,33 +151,42 @@ function attended(
   needsLse: boolean,
 ): Tensor[] {
   const given = readOptions('attention', options, OPTIONS);
-  const { segmentIds, cuSeqlens, scoreMod, maskMod, blockMask, descale, partitionSpec, ...rest } =
-    given;
+  const { segmentIds, cuSeqlens, descale, partitionSpec, layout } = given;
   if (q instanceof Tensor && k instanceof Tensor) expectSuitedOptions(q, k, given);
   if (given.keyIndices) return attendToChosen({ q, k, v }, given);
   if (partitionSpec) {
-    const layout = rest.layout ?? 'bshd';
-    const split = partitioned('attention', 'partitionSpec', { q, k, v }, partitionSpec, layout);
+    const qkv = { q, k, v };
+    const split = partitioned('attention', 'partitionSpec', qkv, partitionSpec, layout ?? 'bshd');
     return attended(split.q, split.k, split.v, { ...options, partitionSpec: undefined }, needsLse);
   }
+  // Each field is named, since V8 takes microseconds over a rest pattern or a spread.
   const problem = {
     q,
     k,
     v,
+    layout,
+    scale: given.scale,
+    causal: given.causal,
+    window: given.window,
+    softcap: given.softcap,
+    alibiSlopes: given.alibiSlopes,
+    bias: given.bias,
+    sinks: given.sinks,
     segmentIdsQ: segmentIds?.q,
     segmentIdsKv: segmentIds?.kv,
     cuSeqlensQ: cuSeqlens?.q,
     cuSeqlensKv: cuSeqlens?.kv,
+    kvLengths: given.kvLengths,
+    blockTable: given.blockTable,
+    dropout: given.dropout,
+    deterministic: given.deterministic,
     descaleQ: descale?.q,
     descaleK: descale?.k,
     descaleV: descale?.v,
-    ...rest,
+    outputOnly: !needsLse,
   };
-  const hasMods = scoreMod ?? maskMod ?? blockMask;
-  return attend(
-    hasMods ? moddedProblem(problem, { scoreMod, maskMod, blockMask }) : problem,
-    needsLse,
-  );
+  const hasMods = given.scoreMod ?? given.maskMod ?? given.blockMask;
+  return attend(hasMods ? moddedProblem(problem, given) : problem);
 }
 
 /**

@@ -118,20 +118,18 @@ export function scoreArguments(
   return { scoreMod: score.expression, scoreTensors: score.tensors.map(unsharded) };
 }
 
-/** Call this within `temporaries`. */
+/** Gives `problem` itself, changed, since a compiled function comes here on each call. Call this within `temporaries`. */
 export function moddedProblem(problem: Problem, given: GivenMods): Problem {
   const [q, k, v] = (['q', 'k', 'v'] as const).map((name) =>
     lowered(expectTensor('attention', name, problem[name])),
   );
-  // A compiled function comes here on each call, and V8 is slow to add fields to a spread's result.
-  const ready = Object.assign({}, problem, { q, k, v });
-  expectProblem(ready);
-  Object.assign(ready, lengthsInPages(ready));
-  const { sequences, queries: qLen, keys: kvLen } = sizesOf(ready);
+  expectProblem(Object.assign(problem, { q, k, v }));
+  Object.assign(problem, lengthsInPages(problem));
+  const { sequences, queries: qLen, keys: kvLen } = sizesOf(problem);
   return Object.assign(
-    ready,
-    scoreArguments(ready, given, sequences * qLen * kvLen > 0),
-    maskArguments(ready, given, sequences),
+    problem,
+    scoreArguments(problem, given, sequences * qLen * kvLen > 0),
+    maskArguments(problem, given, sequences),
     { softcap: undefined, alibiSlopes: undefined, bias: undefined },
   );
 }

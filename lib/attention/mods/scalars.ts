@@ -16,6 +16,7 @@ import { ops, type Arguments, type Op, type Spec } from '../../core/dispatch/reg
 import { countOf, denseStrides } from '../../core/shape';
 import { captureSite } from '../../core/site';
 import { Tensor } from '../../core/tensor';
+import { typeFor, type TensorType } from '../../core/tensor-type';
 import { LIMITS, type InputName, type Partial, type Results } from './expression';
 import { MAX_ROW, noScalarForm, Rows, type Elements } from './rows';
 import { StepList } from './step-list';
@@ -39,6 +40,7 @@ export class Scalars implements ModTracer, Elements {
   readonly tensors: Tensor[] = [];
   readonly calls: Call[] = [];
   private readonly rows = new Rows(this);
+  private readonly types: { [Held in DType]?: TensorType } = {};
   private readonly steps = new Map<Storage, number>();
   /** The scalars that gradients can flow back from, and the loads that they end in. */
   private readonly tracked = new Set<Storage>();
@@ -166,7 +168,8 @@ export class Scalars implements ModTracer, Elements {
     });
     this.steps.set(storage, step);
     const held = isFloating(dtype) ? 'float32' : dtype;
-    return new Tensor({ storage, offset: 0, shape, strides: denseStrides(shape), dtype: held });
+    const type = (): TensorType => typeFor(this.device, held, shape, denseStrides(shape));
+    return new Tensor({ storage, offset: 0 }, shape.length ? type() : (this.types[held] ??= type()));
   }
 
   private pointwise({ fn, exact, inputs }: Launch<'Pointwise'>, dtype: DType): number {

@@ -28,7 +28,7 @@ function attendNarrowly(problem: Problem): Tensor[] {
   const [q, k, v] = [problem.q, problem.k, problem.v].map((x) =>
     x.narrow(-1, 0, Math.min(x.shape[x.ndim - 1], FEW_DIMS)),
   );
-  return attentionForward({ ...problem, q, k, v });
+  return attentionForward({ ...problem, q, k, v, outputOnly: false });
 }
 
 /** With each sequence's pages side by side. The table's unused entries may hold anything. */
