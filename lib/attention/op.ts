@@ -176,12 +176,13 @@ export const attentionForward = register({
     const inputs = { q: lowered(args.q), k: lowered(args.k), v: lowered(args.v) };
     const generator = args.dropout ? (args.generator ?? generatorOn(args.q.device)) : undefined;
     const hasHistory = (): boolean =>
- mode.grad && tensorsOf(args).some(({ tensor }) => tensor.requiresGrad);
+      mode.grad && tensorsOf(args).some(({ tensor }) => tensor.requiresGrad);
     return {
       ...inputs,
       ...prepareProblem({ ...args, ...inputs }),
       generator,
-      outputOnly: (args.outputOnly && !hasHistory() && !generator && !args.returnSDmask) || undefined,
+      outputOnly:
+        (args.outputOnly && !hasHistory() && !generator && !args.returnSDmask) || undefined,
     };
   },
   meta(args): Spec[] {

@@ -7,6 +7,7 @@ import { Tensor } from '../core/tensor';
 import { Graph } from './graph/graph';
 import { Arenas } from './run/arena';
 import type { BuildSettings } from './run/executable';
+import { CopyPool } from './run/weight-copies';
 import { Liveness, type CallResult } from './trace/liveness';
 import { EarlyLaunch } from './trace/early-launch';
 import { Recordings } from './trace/recordings';
@@ -40,7 +41,12 @@ export class Compiler {
     observer?: Observer,
   ) {
     const { dynamic = true, verify = false, memoryBudget } = options;
-    const settings: BuildSettings = { dynamic, memoryBudget, arenas: new Arenas() };
+    const settings: BuildSettings = {
+      dynamic,
+      memoryBudget,
+      arenas: new Arenas(),
+      copies: new CopyPool(),
+    };
     this.reasons = new RetraceReasons(
       `compiled ${fn.name.replace(/^bound /, '') || 'function'}`,
       dynamic,

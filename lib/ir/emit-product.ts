@@ -5,12 +5,12 @@ import { runtimeOf, type Device } from '../backend/device';
 import { generatedLaunch, type Parameter } from '../backend/generated-launch';
 import type { Launch } from '../backend/kernels/launch';
 import type { Storage } from '../backend/storage';
-import { BYTES, type View } from '../backend/view';
-import { countOf, newView, repeatsElements } from '../core/shape';
-import { Emitter, nameOf, Parameters, STORED } from './emitter';
-import { noForm, viewsBy, type Expression, type Step } from './expr';
+import type { View } from '../backend/view';
+import { countOf, newView } from '../core/shape';
+import { nameOf, STORED } from './emitter';
+import { viewsBy, type Expression, type Step } from './expr';
+import { bytesAtPoint, MatrixEmitter } from './matrix';
 import { passesOf, stepDepthOf, tilesOf, type Factor, type ProductSum } from './product';
-import { rangesOf } from './ranges';
 import type { Sum } from './rows';
 
 const [THREADS, FINISHING_WARPS] = [384, 3];
@@ -20,17 +20,6 @@ const SHARED_BYTES = (3 * 48 + 64 + 1) * 1024;
 const MOST_LOADED_BYTES = 16;
 
 const MOST_BATCH = 4;
-
-const KINDS = [
-  'read',
-  'write',
-  'constant',
-  'apply',
-  'convert',
-  'round',
-  'multiplyAdd',
-  'accumulate',
-];
 
 export interface Epilogue {
   /** Over the sums' shape. Where it reads one of `results`, it gets that sum. */
@@ -43,8 +32,7 @@ export interface Epilogue {
 const loadsOf = ({ expression, results }: Epilogue): View[] =>
   viewsBy(expression, 'read').filter(({ storage }) => !results.includes(storage));
 
-const loadedBytes = (epilogue: Epilogue): number =>
-  loadsOf(epilogue).reduce((sum, { dtype, strides }) => sum + (strides[1] && BYTES[dtype]), 0);
+const loadedBytes = (epilogue: Epilogue): number => bytesAtPoint(loadsOf(epilogue));
 
 /** What the kernel loads and stores after the products. */
 export const movedBy = (epilogue: Epilogue): View[] => [
@@ -52,34 +40,21 @@ export const movedBy = (epilogue: Epilogue): View[] => [
   ...viewsBy(epilogue.expression, 'write'),
 ];
 
-export function canFollowProducts(epilogue: Epilogue): boolean {
-  const { expression, totals } = epilogue;
-  const { steps, tensors } = expression;
-  const hasRuns = ({ offset, strides: [pitch, stride] }: View): boolean =>
-    stride === 0 || (stride === 1 && pitch % 8 === 0 && offset % 8 === 0);
-  return (
-    steps.every(({ kind }) => KINDS.includes(kind)) &&
-    totals.every(({ of, batches }) => of === 'columns' && batches === 1) &&
-    rangesOf(steps, tensors).fallible.size === 0 &&
-    tensors.every(hasRuns) &&
-    !viewsBy(expression, 'write').some(repeatsElements) &&
-    loadedBytes(epilogue) <= MOST_LOADED_BYTES
-  );
-}
+export const canFollowProducts = (epilogue: Epilogue): boolean =>
+  epilogue.totals.every(({ of, batches }) => of === 'columns' && batches === 1) &&
+  loadedBytes(epilogue) <= MOST_LOADED_BYTES;
 
-export class ProductEmitter extends Emitter {
+export class ProductEmitter extends MatrixEmitter {
   readonly source: SourceFile;
-  private readonly parameters = new Parameters();
   private readonly cursors: { name: string; matrix: string; isRead: boolean }[] = [];
   private accumulated = 0;
 
-  /** `isAligned` says which storages are sure to start at a multiple of 16 bytes. */
   constructor(
     private readonly sums: readonly ProductSum[],
     readonly epilogue: Epilogue,
-    private readonly isAligned: (storage: Storage) => boolean,
+    isAligned: (storage: Storage) => boolean,
   ) {
-    super(epilogue.expression.steps, epilogue.expression.tensors);
+    super(epilogue.expression, isAligned);
     const batch = Math.min(
       2 ** Math.floor(Math.log2(MOST_LOADED_BYTES / loadedBytes(epilogue))),
       MOST_BATCH,
@@ -164,14 +139,7 @@ export class ProductEmitter extends Emitter {
     ];
   }
 
-  protected override checked(_result: string, step: Step): never {
-    throw noForm(step);
-  }
-
-  protected override fetched(step: Step): string {
-    if (step.kind === 'constant') return this.parameters.number(step.value, step.exact);
-    if (step.kind !== 'read') throw noForm(step);
-    const view = this.tensors[step.tensor];
+  protected override loaded(view: View): string {
     const sum = this.epilogue.results.indexOf(view.storage);
     return sum < 0 ? `${this.cursorOf(view, true)}.value(slot)` : `tile.sum(${sum}, slot)`;
   }
@@ -186,9 +154,7 @@ export class ProductEmitter extends Emitter {
   }
 
   private cursorOf(view: View, isRead: boolean): string {
-    const [pitch, stride] = view.strides;
-    const type = `Matrix<${STORED[view.dtype]}, ${stride === 0}, ${this.isAligned(view.storage)}>`;
-    const matrix = this.parameters.declare(type, ['pointer', view], ['int64', pitch]);
+    const matrix = this.declared(view);
     const name = `cursor${this.cursors.length}`;
     this.cursors.push({ name, matrix, isRead });
     return name;

@@ -5,7 +5,7 @@ import type { DType, View } from '../backend/view';
 import type { Step } from './expr';
 import { rangesOf, type StepRanges } from './ranges';
 
-/** No generated kernel has a float8 tensor. */
+/** No step loads or stores float8. */
 export const STORED: Readonly<Partial<Record<DType, string>>> = {
   float32: 'float',
   float16: 'Float16',

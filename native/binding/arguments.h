@@ -28,6 +28,7 @@ struct AdamTensor {
   TensorView mean = reader.read<TensorView>();
   TensorView square = reader.read<TensorView>();
   OptionalTensor master = reader.read<OptionalTensor>();
+  OptionalTensor copy = reader.read<OptionalTensor>();
   TensorView step = reader.read<TensorView>();
 };
 
@@ -288,6 +289,7 @@ struct ScatterSum {
   TensorView rows = reader.read<TensorView>();
   std::vector<TensorView> indices = reader.read<std::vector<TensorView>>();
   bool distinct = reader.read<bool>();
+  bool adds = reader.read<bool>();
 };
 
 struct NextRandomState {

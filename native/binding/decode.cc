@@ -181,7 +181,8 @@ void decode(const args::GroupedMatmul& given, GroupedMatmul& kernel) {
   kernel.along_depth = out.rank == 3;
   kernel.batch = given.ends.count();
   kernel.m = a.sizes[1], kernel.k = a.sizes[2], kernel.n = b.sizes[2];
-  require(is_floating(a.dtype) && b.dtype == a.dtype && out.dtype == a.dtype,
+  require(is_floating(a.dtype) && b.dtype == a.dtype &&
+              (out.dtype == a.dtype || (kernel.along_depth && out.dtype == kFloat)),
           "floating tensors of one dtype");
   require(std::max({kernel.batch, kernel.m, kernel.k, kernel.n}) <= 1 << 30, "dims of up to 2^30");
   require(
@@ -317,7 +318,9 @@ void decode(const args::Gather& given, Gather& kernel) { decode_lookup(given, ke
 void decode(const args::ScatterSum& given, ScatterSum& kernel) {
   decode_lookup(given, kernel);
   require(is_floating(kernel.table.dtype), "a floating table");
-  kernel.distinct = given.distinct;
+  kernel.distinct = given.distinct, kernel.adds = given.adds;
+  require(!kernel.adds || (!kernel.distinct && kernel.table.dtype == kFloat),
+          "a float32 table to add to");
 }
 
 void decode(const args::NextRandomState& given, NextRandomState& kernel) {
@@ -366,9 +369,10 @@ void decode(const args::Adam& given, Adam& kernel) {
                      float(given.weight_decay), given.decoupled};
   for (const args::AdamTensor& one : given.tensors) {
     const int64_t count = one.weight.count();
+    require(!one.copy || one.weight.dtype == kFloat, "a copy only of a float32 weight");
     kernel.tensors.push_back({flat(one.weight), floating(one.grad, count), floats(one.mean, count),
                               floats(one.square, count), floats(one.master, count),
-                              ints(one.step, 1)});
+                              floating(one.copy, count), ints(one.step, 1)});
   }
 }
 

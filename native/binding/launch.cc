@@ -14,7 +14,7 @@ constexpr bool kKnowsFloat8 =
     std::is_same_v<Kernel, Pointwise> || std::is_same_v<Kernel, AttentionForward> ||
     std::is_same_v<Kernel, CacheAppend> || std::is_same_v<Kernel, Gather> ||
     std::is_same_v<Kernel, ToFloat8Blocks> || std::is_same_v<Kernel, Float8Matmul> ||
-    std::is_base_of_v<QuantizedWeight, Kernel>;
+    std::is_same_v<Kernel, Generated> || std::is_base_of_v<QuantizedWeight, Kernel>;
 
 template <class Arguments, class Kernel>
 void decode_and_run(Reader reader, Executor& executor) {

@@ -92,7 +92,8 @@ struct Matmul {
 //
 // The groups divide the `m` rows of `a` and of `out`, [m, n]. Each has its own matrix of `b` and
 // row of `bias`, and later rows give 0. With `along_depth` they divide the `k` terms of the sum
-// instead. Then `b` has no batch dim either, there is no bias, and `out` is [batch, m, n].
+// instead. Then `b` has no batch dim either, there is no bias, and `out` is [batch, m, n]
+// and may be float32.
 struct GroupedMatmul : Matmul {
   const int32_t* ends;
   bool along_depth;
@@ -242,6 +243,7 @@ struct Gather : Lookup {};
 // Fills each row of the floating `table` with the sum of its `rows`, the same bits on each run.
 struct ScatterSum : Lookup {
   bool distinct;  // No table row has two. If one does, it may get any of them.
+  bool adds;      // The sums are added to what the table holds. Never with `distinct`.
 };
 
 // Copies `generator` to `state`, then advances `generator`.
@@ -294,6 +296,7 @@ struct AdamTensor {
   // Optional float copy of a 16-bit weight. An element that does not round to the weight is out of
   // date (the weight was loaded or edited since) and is taken from the weight again.
   float* master;
+  Array copy;     // Optional and floating. It gets the new weight, rounded to its own dtype.
   int32_t* step;  // Raised by one before it is used.
 };
 

@@ -6,7 +6,7 @@
 
 namespace ft::gpu {
 
-#if defined(__NVCC__) && __CUDA_ARCH__ >= 890
+#if (defined(__NVCC__) || defined(__CUDACC_RTC__)) && __CUDA_ARCH__ >= 890
 
 FT_DEVICE uint32_t pack_float8(float a, float b, float c, float d) {
   uint32_t word;

@@ -102,12 +102,15 @@ FT_DEVICE int span_of(const Pair* run, int64_t row) {
   return begin << 16 | count_before(run, row + 1);
 }
 
-// Each `team` neighbouring threads have one table row, and search a run each.
-template <int kWidth>
+// Each `team` neighbouring threads have one table row, and search a run each. With kAdds there is a
+// team for each of `rows` instead, and the first that names a table row does its work.
+template <int kWidth, bool kAdds>
 __global__ void __launch_bounds__(kThreads)
-    sum_runs(const ScatterSum kernel, int64_t elements, const Pair* runs, int team) {
+    sum_runs(const ScatterSum kernel, int64_t elements, const Pair* runs, int team, Fault* fault) {
   const int64_t index = thread_index() * kWidth;
-  const int64_t row = index / kernel.width, column = index % kernel.width;
+  const int64_t given = index / kernel.width, column = index % kernel.width;
+  const int64_t row = index >= elements ? -1 : kAdds ? table_row(kernel, given, fault) : given;
+  bool works = row >= 0;
   const int member = threadIdx.x % team;
   Pack<float, kWidth> total{};
   with_element(kernel.rows.dtype, [&](auto element) {
@@ -115,12 +118,13 @@ __global__ void __launch_bounds__(kThreads)
     const Stored* const rows = static_cast<const Stored*>(kernel.rows.data) + column;
     for (int64_t first = 0; first < kernel.count; first += team * kRun) {
       const int64_t own = first + member * kRun;
-      const int own_span = own < kernel.count && index < elements ? span_of(runs + own, row) : 0;
+      const int own_span = own < kernel.count && works ? span_of(runs + own, row) : 0;
       for (int i = 0; i < team && first + i * kRun < kernel.count; ++i) {
         const int span = shuffle_xor(own_span, member ^ i);
         const int64_t start = first + i * kRun;
+        if (kAdds && span && start + runs[start + (span >> 16)] % kRun < given) works = false;
 #pragma unroll 4
-        for (int place = span >> 16; place < (span & 0xFFFF); ++place) {
+        for (int place = span >> 16; works && place < (span & 0xFFFF); ++place) {
           const auto pack = *reinterpret_cast<const Pack<Stored, kWidth>*>(
               rows + (start + runs[start + place] % kRun) * kernel.width);
           for (int j = 0; j < kWidth; ++j) total[j] += convert<float>(pack[j]);
@@ -128,7 +132,12 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
   });
-  if (index < elements) store(kernel.table, index, total);
+  if (!works) return;
+  if constexpr (kAdds) {
+    const auto held = load<kWidth>(kernel.table, row * kernel.width + column);
+    for (int j = 0; j < kWidth; ++j) total[j] += held[j];
+  }
+  store(kernel.table, row * kernel.width + column, total);
 }
 
 }  // namespace
@@ -140,7 +149,7 @@ void run(const Context& context, const Gather& kernel) {
 
 void run(const Context& context, const ScatterSum& kernel) {
   const int64_t run_count = ceil_div(kernel.count, kRun),
-                elements = kernel.table_rows() * kernel.width;
+                elements = (kernel.adds ? kernel.count : kernel.table_rows()) * kernel.width;
   if (kernel.distinct) {
     copy<1>(context, {elements}, {kernel.table, {1}}, {});
     return launch(context, place_rows, thread_for_each(kernel.count * kernel.width), kernel,
@@ -150,8 +159,10 @@ void run(const Context& context, const ScatterSum& kernel) {
   launch(context, sort_runs, {run_count, kRun / 2}, kernel, runs, context.fault);
   with_width(is_wide(kernel.width, kernel.table.data, kernel.rows.data), [&](auto width) {
     const int64_t threads = kernel.width / width;
-    launch(context, sum_runs<decltype(width)::value>, thread_for_each(elements / width), kernel,
-           elements, runs, int(lesser<int64_t>(threads & -threads, kWarpSize)));
+    constexpr int kWidth = decltype(width)::value;
+    launch(context, kernel.adds ? sum_runs<kWidth, true> : sum_runs<kWidth, false>,
+           thread_for_each(elements / width), kernel, elements, runs,
+           int(lesser<int64_t>(threads & -threads, kWarpSize)), context.fault);
   });
 }
 

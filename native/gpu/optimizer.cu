@@ -128,7 +128,8 @@ __global__ void __launch_bounds__(kThreads)
   const Array means{t.mean, DType::Float32}, squares{t.square, DType::Float32},
       masters{t.master, DType::Float32};
   const AdamUpdate update(settings, *rate, *t.step);
-  const bool wide = is_wide(t.weight.count, t.weight.data, t.grad.data, t.mean, t.square, t.master);
+  const bool wide =
+      is_wide(t.weight.count, t.weight.data, t.grad.data, t.mean, t.square, t.master, t.copy.data);
   batch.each(slot, wide, [&](auto width, int64_t index) {
     constexpr int kWidth = decltype(width)::value;
     auto mean = load<kWidth>(means, index), square = load<kWidth>(squares, index),
@@ -149,6 +150,7 @@ __global__ void __launch_bounds__(kThreads)
     store(means, index, mean);
     store(squares, index, square);
     if (t.master) store(masters, index, master);
+    if (t.copy.data) store(t.copy, index, master);
   });
 }
 

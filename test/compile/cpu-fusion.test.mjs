@@ -3,15 +3,10 @@ import * as ft from 'flashtrace';
 import { outcomeOf } from '../support/fusable-programs.mjs';
 import { assertSame } from '../support/numbers.mjs';
 import { sampler } from '../support/tensors.mjs';
+import { kernelsOf } from './support.mjs';
 
 const LARGE = [256, 256];
 const seedsTo = (count) => Array.from({ length: count }, (_, i) => i + 1);
-
-function kernelsOf(fn, ...args) {
-  return ft
-    .explain(fn)(...args)
-    .kernelsPerGraph.flat();
-}
 
 function assertKeepsBits(fn, makeArguments) {
   const [expected, actual] = [fn, ft.compile(fn)].map((run) => {

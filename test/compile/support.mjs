@@ -44,3 +44,8 @@ export function warningsOf(fn) {
   }
   return messages;
 }
+
+export const kernelsOf = (fn, ...args) =>
+  ft
+    .explain(fn)(...args)
+    .kernelsPerGraph.flat();

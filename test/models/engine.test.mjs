@@ -200,6 +200,8 @@ onEachDevice('Engine', (device) => {
     const run = model.run.bind(model);
     const square = ft.keep(ft.ones(Array(2).fill(device === 'cpu' ? 1024 : 8192), { device }));
     model.run = (ids, pass) => run(ids, pass).add(square.matmul(square).mean().mul(0));
+    // The driver waits for the GPU when it loads a kernel, which it does at the first launch.
+    await new Engine(model).generate(PROMPT, { maxNewTokens: 1 });
     let [turns, isDone] = [0, false];
     const answer = engine.generate(PROMPT, { maxNewTokens: 1 }).finally(() => (isDone = true));
     for (; !isDone; await nextTurn()) turns++;

@@ -167,7 +167,7 @@ onEachDevice("autocast('float8_e4m3')", (device) => {
     );
   });
 
-  it('keeps a byte of each input for the backward pass, and none for a frozen weight', () => {
+  it('keeps a byte of each input and of a float32 weight, and none of the input for a frozen one', () => {
     const { x, weight } = layerOf([512, 256, 256]);
     const keptFor = (own) =>
       ft.scope(() => {
@@ -175,8 +175,9 @@ onEachDevice("autocast('float8_e4m3')", (device) => {
         const out = ft.scope(() => inFloat8(() => ft.linear(x.neg(), own)));
         return ft.memoryStats(device).allocatedBytes - before - 2 * out.numel();
       });
-    assert.equal((keptFor(weight) / x.numel()).toFixed(2), '1.00');
-    assert.equal(keptFor(weight.detach()), 0);
+    assert.equal((keptFor(weight) / (x.numel() + weight.numel())).toFixed(2), '1.00');
+    assert.equal((keptFor(weight.detach()) / weight.numel()).toFixed(2), '1.00');
+    assert.equal(keptFor(weight.detach().to('bfloat16')), 0);
   });
 
   it('gives the same when compiled or checkpointed, and rounds a shared input once', () => {

@@ -11,7 +11,6 @@ const { withoutJoins } = load('compile/passes/joins');
 const { withBlockedOutputLayers } = load('compile/passes/output-layer');
 const { withRecomputation } = load('compile/passes/recompute');
 const { Hopper } = load('ir/product');
-const { viewsBy } = load('ir/expr');
 export const { codeCounts, modulesOf } = load('backend/code');
 
 function whyNoCompiler() {
@@ -40,8 +39,8 @@ function intercepting(change, fn) {
   }
 }
 
-const wholeStoresOf = (expression) =>
-  viewsBy(expression, 'write').flatMap(({ dtype, strides }) => (strides.at(-1) ? dtype : []));
+const wholeStoresOf = (written) =>
+  written.flatMap(({ dtype, strides }) => (strides.at(-1) ? dtype : []));
 
 /** What a GPU would run for the graphs that `fn` compiles on the CPU. */
 export function planOf(fn, hopperProcessors) {
@@ -54,7 +53,7 @@ export function planOf(fn, hopperProcessors) {
   return {
     names: plan.map(({ name }) => name),
     /** For each generated kernel, the dtypes of the whole tensors that it stores. */
-    stores: plan.flatMap(({ expression }) => (expression ? [wholeStoresOf(expression)] : [])),
+    stores: plan.flatMap(({ written }) => (written ? [wholeStoresOf(written)] : [])),
     sources: plan.flatMap(({ source }) => source ?? []),
   };
 }

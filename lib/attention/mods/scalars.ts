@@ -169,7 +169,10 @@ export class Scalars implements ModTracer, Elements {
     this.steps.set(storage, step);
     const held = isFloating(dtype) ? 'float32' : dtype;
     const type = (): TensorType => typeFor(this.device, held, shape, denseStrides(shape));
-    return new Tensor({ storage, offset: 0 }, shape.length ? type() : (this.types[held] ??= type()));
+    return new Tensor(
+      { storage, offset: 0 },
+      shape.length ? type() : (this.types[held] ??= type()),
+    );
   }
 
   private pointwise({ fn, exact, inputs }: Launch<'Pointwise'>, dtype: DType): number {

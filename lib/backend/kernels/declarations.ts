@@ -15,6 +15,7 @@ export const RECORDS = {
     mean: 'tensor',
     square: 'tensor',
     master: 'tensor?',
+    copy: 'tensor?',
     step: 'tensor',
   },
   Step: {
@@ -138,7 +139,7 @@ export const KERNELS = {
   },
   Sample: { logits: 'tensor', settings: 'tensor', out: 'tensor' },
   Gather: LOOKUP,
-  ScatterSum: { ...LOOKUP, distinct: 'flag' },
+  ScatterSum: { ...LOOKUP, distinct: 'flag', adds: 'flag' },
   NextRandomState: { generator: 'tensor', state: 'tensor' },
   Random: { kind: 'RandomKind', state: 'tensor', out: 'tensor', low: 'number?', high: 'number?' },
   Dropout: { x: 'tensor', state: 'tensor', out: 'tensor', p: 'number' },

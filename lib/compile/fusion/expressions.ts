@@ -1,5 +1,6 @@
 // Which units become generated kernels, and what each computes.
 import { Storage } from '../../backend/storage';
+import type { View } from '../../backend/view';
 import { countOf } from '../../core/shape';
 import { viewsBy, type Expression } from '../../ir/expr';
 import { pruned, withRecomputed } from '../../ir/recompute';
@@ -27,6 +28,15 @@ export interface Planned {
   readonly expression: Expression | undefined;
   /** Whether that gains nothing as a fused kernel, so that the unit's task may stay. */
   readonly keepsTask: boolean;
+}
+
+/** What its kernel touches, which may be less than its tasks would. */
+export function touchesOf({ unit, expression }: Planned): Pick<Unit, 'uses' | 'writes'> {
+  if (!expression || !unit.group) return unit;
+  const totals = unit.group.sums.map(({ out }) => out);
+  const storagesOf = (views: readonly View[]): Storage[] =>
+    [...views, ...totals].map(({ storage }) => storage);
+  return { uses: storagesOf(expression.tensors), writes: storagesOf(viewsBy(expression, 'write')) };
 }
 
 /** A later unit computes again what is cheaper so. */

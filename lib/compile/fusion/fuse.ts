@@ -17,14 +17,15 @@ import { joinedTask, type StorageTest, type Task } from '../passes/task';
 import type { Temporaries } from '../passes/temporaries';
 import { expressionsOf } from './expressions';
 import type { Group } from './group';
-import { GeneratedKernel } from './kernel';
+import { GeneratedKernel, writtenBy, type Kernels } from './kernel';
 import { productKernels } from './products';
+import { addRoundingKernels } from './roundings';
 import { schedule } from './schedule';
 
 function rowKernel(group: Group, expression: Expression, specialised: boolean): GeneratedKernel {
   const rows = new RowKernel(expression, group.sums, specialised);
   const code = { source: rows.source, launches: rowLaunches.bind(undefined, rows) };
-  return new GeneratedKernel(group.name, code, expression, group.sums);
+  return new GeneratedKernel(group.name, code, writtenBy(expression, group.sums));
 }
 
 /** In the order to run them: the generated kernels, and the tasks that stay as they are. */
@@ -40,9 +41,10 @@ export function planFusion(
   if (chip) tasks = withProductSums(tasks, temporaries, isLocal, chip);
   const units = schedule(withSkinnyRuns(withEpilogues(tasks, isLocal, chip)));
   const plan = expressionsOf(units, temporaries, isLocal);
-  const products = chip && productKernels(plan, isLocal, chip);
+  const kernels = chip ? productKernels(plan, isLocal, chip) : (new Map() as Kernels);
+  addRoundingKernels(kernels, plan, isLocal);
   return plan.flatMap<Task | GeneratedKernel>(({ unit, expression, keepsTask }, place) => {
-    if (products?.has(place)) return products.get(place) ?? [];
+    if (kernels.has(place)) return kernels.get(place) ?? [];
     if (keepsTask || !expression || !unit.group) return unit.tasks;
     return expression.steps.length > 0 ? rowKernel(unit.group, expression, specialised) : [];
   });

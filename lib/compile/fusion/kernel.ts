@@ -15,14 +15,21 @@ interface Code {
   launches(module: Module, device: Device): { launches: Launch[]; partials: View[] };
 }
 
+/** By a unit's place: the kernel in its stead, or null if another kernel has taken it on. */
+export type Kernels = Map<number, GeneratedKernel | null>;
+
+export const writtenBy = (expression: Expression, sums: readonly Sum[]): View[] => [
+  ...viewsBy(expression, 'write'),
+  ...sums.map(({ out }) => out),
+];
+
 export class GeneratedKernel {
   readonly source: SourceFile;
 
   constructor(
     readonly name: string,
     private readonly code: Code,
-    readonly expression: Expression,
-    private readonly sums: readonly Sum[],
+    readonly written: readonly View[],
   ) {
     this.source = code.source;
   }
@@ -30,8 +37,7 @@ export class GeneratedKernel {
   task(module: Module, device: Device, temporaries: Temporaries): Task {
     const { launches, partials } = this.code.launches(module, device);
     for (const { storage } of partials) temporaries.add(storage);
-    const sums = this.sums.map(({ out }) => out);
-    const written = [...viewsBy(this.expression, 'write'), ...partials, ...sums];
+    const written = [...this.written, ...partials];
     return taskOf(
       this.name,
       device,

@@ -1,33 +1,20 @@
 // On Hopper, makes a pointwise expression the epilogue of the products that it reads. Two that share an
 // input, as a SwiGLU's do, become one.
 import type { Storage } from '../../backend/storage';
-import { viewOf, type View } from '../../backend/view';
-import { countOf, viewStrides } from '../../core/shape';
+import { viewOf } from '../../backend/view';
 import { canFollowProducts, movedBy, ProductEmitter, type Epilogue } from '../../ir/emit-product';
 import { viewsBy, type Expression, type Step } from '../../ir/expr';
+import { overMatrix } from '../../ir/matrix';
 import { areAlike, operandsOf, type Hopper, type ProductSum } from '../../ir/product';
 import { read, traceElements, write } from '../../ir/trace';
 import { usesByStorage } from '../../memory/uses';
 import { FURTHEST_MOVE, isSumTask, summingOf, type Summing } from '../passes/product-sums';
 import { isWhole, type StorageTest } from '../passes/task';
-import type { Planned } from './expressions';
-import { GeneratedKernel } from './kernel';
+import { touchesOf, type Planned } from './expressions';
+import { GeneratedKernel, writtenBy, type Kernels } from './kernel';
 
 /** A product, and the place of its unit. */
 type Source = Summing & { readonly place: number };
-
-/** The same expression with a point for each element of `sum`, if its tensors allow that. */
-function overMatrix(expression: Expression, { shape }: ProductSum): Expression | undefined {
-  const sumsColumns = expression.steps.some(({ kind }) => kind === 'accumulate');
-  if (sumsColumns && expression.shape.at(-1) !== shape[1]) return undefined;
-  const tensors = expression.tensors.flatMap((view) => {
-    const strides = countOf(view.shape) === countOf(shape) && viewStrides(view, shape);
-    return strides ? viewOf(view, { shape, strides }) : [];
-  });
-  return tensors.length === expression.tensors.length
-    ? { ...expression, shape, tensors }
-    : undefined;
-}
 
 /** The same expression, which also stores what it reads of `kept`. */
 function keeping(expression: Expression, kept: readonly Storage[]): Expression {
@@ -47,17 +34,8 @@ function storing({ sum: { shape }, out }: Summing): Epilogue {
   return { expression, results: [out.storage], totals: [] };
 }
 
-function touchesOf({ unit, expression }: Planned): Record<'uses' | 'writes', readonly Storage[]> {
-  if (!expression || !unit.group) return unit;
-  const totals = unit.group.sums.map(({ out }) => out);
-  const storagesOf = (views: readonly View[]): Storage[] =>
-    [...views, ...totals].map(({ storage }) => storage);
-  return { uses: storagesOf(expression.tensors), writes: storagesOf(viewsBy(expression, 'write')) };
-}
-
 class Joiner {
-  /** By place: the kernel in a unit's stead, or null for a product that a later one has taken. */
-  readonly kernels = new Map<number, GeneratedKernel | null>();
+  readonly kernels: Kernels = new Map();
   private readonly uses: Map<Storage, number[]>;
   /** By serial, the place of the last writer so far. */
   private readonly writers = new Map<number, number>();
@@ -80,7 +58,10 @@ class Joiner {
   private add(place: number, name: string, of: readonly Summing[], epilogue: Epilogue): void {
     const sums = of.map(({ sum }) => sum);
     const code = new ProductEmitter(sums, epilogue, this.isLocal);
-    this.kernels.set(place, new GeneratedKernel(name, code, epilogue.expression, epilogue.totals));
+    this.kernels.set(
+      place,
+      new GeneratedKernel(name, code, writtenBy(epilogue.expression, epilogue.totals)),
+    );
   }
 
   /** The product that filled `storage`, if it could wait until `place`. */
@@ -111,7 +92,7 @@ class Joiner {
   }
 
   private epilogueOf(place: number, given: Expression, sources: Source[]): Epilogue | undefined {
-    const expression = overMatrix(given, sources[0].sum);
+    const expression = overMatrix(given, sources[0].sum.shape);
     if (!expression) return undefined;
     const results = sources.map(({ out }) => out.storage);
     const kept = results.filter((storage) => this.isWantedAfter(storage, place));
@@ -156,6 +137,6 @@ export function productKernels(
   plan: readonly Planned[],
   isLocal: StorageTest,
   chip: Hopper,
-): ReadonlyMap<number, GeneratedKernel | null> {
+): Kernels {
   return new Joiner(plan, isLocal, chip).kernels;
 }

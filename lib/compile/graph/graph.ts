@@ -108,10 +108,13 @@ export class Graph {
     return true;
   }
 
-  private placesIn({ storages, starts }: Bindings): Places {
-    const places = new Array<{ storage: Storage; byteOffset: number }>(storages.length);
-    for (const { slot, start } of this.bound)
-      places[slot] = { storage: storages[slot] as Storage, byteOffset: starts[slot] + start };
+  private placesIn({ storages, starts, versions }: Bindings): Places {
+    const places = new Array<Places[number]>(storages.length);
+    for (const { slot, start } of this.bound) {
+      const storage = storages[slot];
+      if (storage)
+        places[slot] = { storage, byteOffset: starts[slot] + start, version: versions[slot] };
+    }
     return places;
   }
 

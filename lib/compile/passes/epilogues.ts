@@ -11,7 +11,7 @@ import { isWhole, pointwiseViews, soleLaunch, taskOf, type StorageTest, type Tas
 
 /** A launch that writes `out` as `op` would, and with `keeps` its own result as well. */
 function withEpilogue(
-  launch: Launch<'Matmul' | 'Reduce'>,
+  launch: Launch<'Matmul' | 'GroupedMatmul' | 'Reduce'>,
   op: string,
   out: View,
   keeps: boolean,
@@ -21,6 +21,9 @@ function withEpilogue(
   const widens = op === 'cast' && out.dtype === 'float32' && isFloating(result.dtype) && !keeps;
   if (retargeted.kernel === 'Reduce')
     return widens && retargeted.kind === 'sum' ? retargeted : undefined;
+  // Only the weights' gradients have a matrix for each group.
+  if (retargeted.kernel === 'GroupedMatmul')
+    return widens && result.shape.length === 3 ? retargeted : undefined;
 
   const [batch, , columns] = result.shape;
   const fits = {
@@ -44,7 +47,8 @@ export function withEpilogues(given: readonly Task[], isLocal: StorageTest, chip
   const tasks: (Task | undefined)[] = [...given];
   const uses = usesByStorage(given);
   given.forEach((task, place) => {
-    const first = soleLaunch(task, 'Matmul') ?? soleLaunch(task, 'Reduce');
+    const first =
+      soleLaunch(task, 'Matmul') ?? soleLaunch(task, 'GroupedMatmul') ?? soleLaunch(task, 'Reduce');
     if (!first || !isWhole(first.out)) return;
     const { storage } = first.out;
     const [, next, ...later] = uses.get(storage) ?? [];

@@ -7,6 +7,7 @@ import { fused } from '../fusion/fuse';
 import type { GraphNode } from '../graph/node';
 import { withClippingInAdam } from './clipping';
 import { withOverlap } from './overlap';
+import { withTableSums } from './table-sums';
 import { lower, type StorageTest, type Task } from './task';
 import type { Temporaries } from './temporaries';
 
@@ -38,7 +39,7 @@ export function optimise(
   return segments.flatMap((given) => {
     const [{ typeScriptNode, device }] = given;
     if (typeScriptNode) return given;
-    const segment = withClippingInAdam(given);
+    const segment = withTableSums(withClippingInAdam(given), isLocal);
     if (backendOf(device) === 'cpu') return fusedOnCpu(segment, isLocal);
     return fused(segment, temporaries, isLocal, specialised);
   });

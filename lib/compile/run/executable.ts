@@ -11,13 +11,16 @@ import { optimise, segmentsOf } from '../passes/optimise';
 import { withoutRepeats } from '../passes/repeats';
 import { type StorageTest, type Task } from '../passes/task';
 import { Temporaries } from '../passes/temporaries';
+import { withWeightCopies } from '../passes/weight-copies';
 import type { Places } from '../trace/bindings';
-import { planArena, type ArenaPlan, type Arenas } from './arena';
+import { planArena, type ArenaPlan, type Arenas, type Lifetimes } from './arena';
 import { NativeStep, TypeScriptStep, type Step } from './steps';
+import { noteCopies, refreshCopies, type CopyPool, type KeptCast } from './weight-copies';
 
 /** What all of one compiled function's executables share. */
 export interface BuildSettings {
   readonly arenas: Arenas;
+  readonly copies: CopyPool;
   /** Without it, generated code may specialise on sizes. */
   readonly dynamic: boolean;
   readonly memoryBudget?: number;
@@ -31,6 +34,28 @@ interface Roles {
   readonly lastHeadSlot: number;
 }
 
+/** What keeping the weights' copies may add to a step's memory, as a share of their own bytes, and in any case. */
+const [ADDED_SHARE, ADDED_BYTES] = [1 / 4, 2 ** 20];
+
+interface Layout {
+  readonly tasks: readonly Task[];
+  readonly plan: ArenaPlan;
+  readonly casts: readonly KeptCast[];
+}
+
+/** A step with few activations has room for the copies in its gradients, and is smaller if it casts them. */
+function layoutOf(tasks: readonly Task[], lifetimes: Lifetimes, settings: BuildSettings): Layout {
+  const plain = { tasks, plan: planArena(tasks, lifetimes), casts: [] };
+  if (settings.memoryBudget !== undefined) return plain;
+  const keeping = withWeightCopies(tasks, lifetimes.isTemporary, settings.copies);
+  if (keeping.casts.length === 0) return plain;
+  const plan = planArena(keeping.tasks, lifetimes);
+  const sum = (bytes: Iterable<number>): number => [...bytes].reduce((a, b) => a + b, 0);
+  const kept = sum(keeping.casts.map(({ copy }) => copy.storage.bytes));
+  const added = kept + sum(plan.bytes.values()) - sum(plain.plan.bytes.values());
+  return added <= Math.max(ADDED_SHARE * kept, ADDED_BYTES) ? { ...keeping, plan } : plain;
+}
+
 export class Executable {
   /** The graph's nodes, but for the repeated. */
   readonly nodes: readonly GraphNode[];
@@ -42,6 +67,7 @@ export class Executable {
   readonly hasHead: boolean;
   private readonly budgeter: Budgeter;
   private readonly plan: ArenaPlan;
+  private readonly casts: readonly KeptCast[];
   private readonly steps: Step[];
 
   constructor(
@@ -60,15 +86,19 @@ export class Executable {
     const isEarly: StorageTest = ({ slot }) => lastHeadSlot >= 0 && slot <= lastHeadSlot;
     const lifetimes = { isTemporary: temporaries.has, isResult, isEarly };
     this.budgeter = new Budgeter(tasks, temporaries, lifetimes);
-    const segments = segmentsOf(this.budgeter.within(settings.memoryBudget));
+    const layout = layoutOf(this.budgeter.within(settings.memoryBudget), lifetimes, settings);
+    const segments = segmentsOf(layout.tasks);
     this.kernels = segments.flat().map(({ name }) => name);
-    this.plan = planArena(segments.flat(), lifetimes);
+    [this.plan, this.casts] = [layout.plan, layout.casts];
 
     // A temporary that several ops write may owe its value to a later one, which fusion has moved up.
     const writers = usesByStorage(nodes.map(({ writes }) => ({ uses: writes })));
-    const isReady: StorageTest = (storage) =>
-      isEarly(storage) &&
-      (temporaries.has(storage) ? !writers.get(storage)?.[1] : storage.slot >= 0);
+    const slotsOfCopies = new Map(this.casts.map(({ copy, slot }) => [copy.storage, slot]));
+    const isReady: StorageTest = (storage) => {
+      if (temporaries.has(storage)) return isEarly(storage) && !writers.get(storage)?.[1];
+      const slot = slotsOfCopies.get(storage) ?? storage.slot;
+      return slot >= 0 && slot <= lastHeadSlot;
+    };
     const isInHead = ({ device, typeScriptNode, ordered, uses, writes }: Task): boolean =>
       !(device === 'cpu' || typeScriptNode || ordered) &&
       uses.every(isReady) &&
@@ -91,7 +121,9 @@ export class Executable {
   /** Gives memory to each result that a kernel writes. */
   run(places: Places, firstStep = 0, endStep = this.steps.length): void {
     const arena = (device: Device): Storage => this.arenaOn(device);
+    refreshCopies(this.casts, places);
     for (let i = firstStep; i < endStep; i++) this.steps[i].run(places, arena);
+    if (endStep === this.steps.length) noteCopies(this.casts, places);
   }
 
   private arenaOn(device: Device): Storage {

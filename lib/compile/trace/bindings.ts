@@ -4,8 +4,8 @@ import type { Place } from '../../backend/launch';
 import { Storage, type PendingOps } from '../../backend/storage';
 import { BYTES, viewOf, type View } from '../../backend/view';
 
-/** Where each of a graph's storages is for one run, by slot. */
-export type Places = readonly (Place | undefined)[];
+/** Where each of a graph's storages is for one run, by slot, and its version before that run. */
+export type Places = readonly ((Place & { readonly version: number }) | undefined)[];
 
 export class Bindings {
   /** A temporary that the body never saw has a slot and no storage. */
@@ -17,6 +17,9 @@ export class Bindings {
    * that slices of a data set share a recording.
    */
   readonly starts: number[] = [];
+
+  /** For each slot, the version that its storage had before these ops. */
+  readonly versions: number[] = [];
 
   private sentinel: object = {};
 
@@ -84,6 +87,7 @@ export class Bindings {
     storage.pendingOps = this.pendingOps;
     this.storages[slot] = storage;
     this.starts[slot] = start;
+    this.versions[slot] = storage.version;
     return (storage.slot = slot);
   }
 }

@@ -97,6 +97,7 @@ export const scatterSum = register({
     rows,
     indices,
     distinct,
+    adds: false,
   }),
   saves: ['indices'],
   backward: (grad, { indices }): { rows: Tensor } => ({ rows: gather({ table: grad, indices }) }),

@@ -117,8 +117,9 @@ const linearOp = register({
   schema: {
     ...({ x: 'tensor', weight: 'tensor', bias: 'tensor?' } as const),
     ...({ xRows: 'tensors', xColumns: 'tensors', weightRows: 'tensors' } as const),
+    weightColumns: 'tensors',
   },
-  takesFloat8: ['xRows', 'xColumns', 'weightRows'],
+  takesFloat8: ['xRows', 'xColumns', 'weightRows', 'weightColumns'],
   prepare: ({ bias, xRows, weightRows }) => ({
     bias: dense(bias),
     xRows: xRows.map(dense),
@@ -134,8 +135,8 @@ const linearOp = register({
     return { shape: x.shape.with(-1, weight.shape[0]), dtype: 'bfloat16' as const };
   },
   launches: (args, out) => productLaunch([args.xRows, args.weightRows], out, args),
-  saves: (needs) => [needs.x && 'weight', needs.weight && 'xColumns'],
-  backward(grad, { x, weight, xColumns }, needs) {
+  saves: (needs) => [needs.x && 'weight', needs.x && 'weightColumns', needs.weight && 'xColumns'],
+  backward(grad, { x, weight, xColumns, weightColumns }, needs) {
     if (mode.grad) {
       const message = `createGraph and jvp cannot follow a product in ${FLOAT8}. Use autocast('bfloat16')`;
       throw new FlashtraceError('NOT_SUPPORTED', message);
@@ -146,7 +147,8 @@ const linearOp = register({
     const forms = [needs.x, needs.weight].map((isNeeded) => (isNeeded ? 'lines' : undefined));
     const [byRow, byColumn] = blocksOf(matrix, ...forms);
     const ofX = (): Tensor => {
-      const [, squares] = blocksOf(weight, undefined, 'squares');
+      const isKept = weightColumns[0].numel() > 0;
+      const squares = isKept ? weightColumns : blocksOf(weight, undefined, 'squares')[1];
       const sizes = { m: rows, n: ins, k: outs };
       return product({ lines: byRow, squares, ...sizes, dtype: 'bfloat16' }).view(x.shape);
     };
@@ -174,12 +176,21 @@ export function multipliesInFloat8(x: unknown, weight: unknown, inner: 0 | 1): b
   return fits && areFloats && Math.min(rows, ...weight.shape) >= LEAST_SIZE;
 }
 
-export function float8Linear(given: { x: Tensor; weight: Tensor; bias?: Tensor }): Tensor {
+/**
+ * A float32 weight is read once for both passes, and its columns are kept meanwhile. One that
+ * `isGathered` from shards is not, since each rank would then hold a whole copy.
+ */
+export function float8Linear(
+  given: { x: Tensor; weight: Tensor; bias?: Tensor },
+  isGathered = false,
+): Tensor {
   return temporaries(() => {
     const [x, weight, bias] = [lowered(given.x), given.weight, lowered(given.bias)];
-    const kept = mode.grad && weight.requiresGrad ? 'squares' : undefined;
-    const [xRows, xColumns] = blocksOf(x.flatten(0, -2), 'lines', kept);
-    const [weightRows] = blocksOf(weight, 'squares');
-    return linearOp({ x, weight, bias, xRows, xColumns, weightRows });
+    const kept = (isWanted: boolean): Form | undefined =>
+      mode.grad && isWanted ? 'squares' : undefined;
+    const [xRows, xColumns] = blocksOf(x.flatten(0, -2), 'lines', kept(weight.requiresGrad));
+    const keepsWeight = x.requiresGrad && weight.dtype === 'float32' && !isGathered;
+    const [weightRows, weightColumns] = blocksOf(weight, 'squares', kept(keepsWeight));
+    return linearOp({ x, weight, bias, xRows, xColumns, weightRows, weightColumns });
   });
 }

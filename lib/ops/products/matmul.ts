@@ -132,7 +132,8 @@ const linearOp = register({
       run({ call, args: { bias }, splitOf }) {
         const terms = splitOf('in');
         const own = terms ? bias?.mul(terms.index === 0 ? 1 : 0) : bias;
-        return call({ bias: own }, multipliesInFloat8(x, weight, 1) ? float8Linear : undefined);
+        if (!multipliesInFloat8(x, weight, 1)) return call({ bias: own });
+        return call({ bias: own }, (local) => float8Linear(local, true));
       },
     };
   }),

@@ -52,6 +52,7 @@ inline void run(Context& context, const ScatterSum& scatter) {
 
   const int64_t cycles = (scatter.count / table_rows + 1) * (width / 2 + 20);
   Team(context, table_rows, cycles).for_each([&](int64_t table_row, int) {
+    if (scatter.adds && first[table_row] == kEnd) return;
     for (int64_t begin = 0; begin < width; begin += kPiece) {
       const int64_t count = lesser(kPiece, width - begin), at = table_row * width + begin;
       alignas(64) float buffer[kPiece];
@@ -62,7 +63,8 @@ inline void run(Context& context, const ScatterSum& scatter) {
         for (int64_t i = 0; i < count; ++i) totals[i] += x[i];
       }
       float* const out = destination(scatter.table, at, buffer);
-      for (int64_t i = 0; i < count; ++i) out[i] = float(totals[i]);
+      for (int64_t i = 0; i < count; ++i)
+        out[i] = scatter.adds ? out[i] + float(totals[i]) : float(totals[i]);
       commit(scatter.table, at, count, out);
     }
   });

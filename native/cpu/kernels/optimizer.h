@@ -109,6 +109,7 @@ inline void run(Context& context, const Adam& adam) {
     FT_INDEPENDENT
     for (int64_t i = 0; i < count; ++i) update(weight[i], grad[i], mean[i], square[i]);
     commit(tensor.weight, begin, count, weight);
+    if (tensor.copy.data) commit(tensor.copy, begin, count, weight);
   };
   pieces.for_each(adam.tensors, 2 * Pieces::kLength, step);
 }

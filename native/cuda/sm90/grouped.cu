@@ -88,6 +88,25 @@ struct Grouped : Roles {
     }
   }
 
+  static FT_DEVICE void store_floats(const grouped::Problem& p, const Job& job, int top,
+                                     const Accumulator<kColumns>& sums) {
+    const int first = job.column + thread_column();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = top + thread_row() + 8 * half;
+      float* const to = static_cast<float*>(p.out.data) + job.group * p.out.group_stride +
+                        row * p.out.pitch + first;
+      const int limit = row < job.end_row ? p.n - first : 0;
+#pragma unroll
+      for (int column = 0; column < kColumns; column += 8) {
+        const float* const pair = sums.values + column / 2 + 2 * half;
+        store_if(column < limit, to + column,
+                 uint2{__float_as_uint(pair[0]), __float_as_uint(pair[1])});
+      }
+    }
+    gpu::sync_warp();
+  }
+
   static FT_DEVICE void consume(const Params& params, Shared& shared, int group) {
     const grouped::Problem& p = params.problem;
     Lookahead<kStages> ahead(shared.pipe);
@@ -114,6 +133,10 @@ struct Grouped : Roles {
       finish(sums);
       if (steps > 0) behind.release();
 
+      if (kAlongDepth && p.widens) {
+        store_floats(p, job, top, sums);
+        continue;
+      }
       const int column = job.column + thread_column();
       if (!kAlongDepth && p.bias_of<T>(job))
         add_bias(sums, p.bias_of<T>(job) + column, p.n - column);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/sm90/tiles.cuh"
-#include "gpu/values.cuh"
+#include "gpu/matrix.cuh"
 
 namespace ft::sm90::product {
 
@@ -12,14 +12,6 @@ using gpu::BFloat16, gpu::Float16, gpu::kWide, gpu::Pack;
 
 // As in lib/ir/product.ts.
 inline constexpr int kTileRows = 128, kTileColumns = 256, kFinishingWarps = 3;
-
-// A matrix of the product's shape. Its rows are dense, unless `kByRow` gives each only one value.
-// One that may not be aligned to 16 bytes is tested as it is used.
-template <class T, bool kByRow, bool kAligned>
-struct Matrix {
-  T* data;
-  int64_t pitch;
-};
 
 // Each team's share of each column's sum, as a dense matrix with a row for each team of each tile.
 struct ColumnSums {
@@ -49,7 +41,7 @@ class Tile {
    public:
     FT_DEVICE Cursor(const Tile& tile, const Matrix<Element, kByRow, kAligned>& matrix)
         : tile_(tile),
-          first_(matrix.data + (tile.top_ + team()) * matrix.pitch + (kByRow ? 0 : tile.column_)),
+          first_(matrix.at(tile.top_ + team(), tile.column_)),
           step_(kTeams * matrix.pitch) {}
 
     // One batch is too short to hide the memory's latency, so L2 is asked for the whole tile. The
@@ -70,20 +62,18 @@ class Tile {
       for (int slot = 0; slot < kBatch; ++slot) {
         const int ahead = batches * kBatch + slot;
         now_[slot] = next_[slot];
-        if (tile_.holds(ahead)) next_[slot] = load(first_ + ahead * step_);
+        if (tile_.holds(ahead)) next_[slot] = Source::load(first_ + ahead * step_);
       }
     }
 
-    FT_DEVICE auto value(int slot) const {
-      return widened(bit_cast<Conditional<kByRow, Element, Elements>>(now_[slot]));
-    }
+    FT_DEVICE auto value(int slot) const { return now_[slot].value(); }
 
     template <class Value>
     FT_DEVICE void store(int slot, const Value& value) const {
       const Elements elements = narrowed<Element, kWide>(value);
       Element* const to = first_ + slot * step_;
       if constexpr (sizeof(Element) > 1) {
-        if (is_aligned()) {
+        if (Source::is_aligned(first_)) {
           const auto vectors = bit_cast<Pack<uint4, sizeof(Elements) / 16>>(elements);
 #pragma unroll
           for (int i = 0; i < sizeof(Elements) / 16; ++i)
@@ -101,28 +91,12 @@ class Tile {
 
    private:
     using Elements = Pack<Element, kWide>;
-    using Loaded = Conditional<kByRow, Element, Pack<uint32_t, sizeof(Elements) / 4>>;
-
-    FT_DEVICE bool is_aligned() const {
-      return kAligned || reinterpret_cast<uintptr_t>(first_) % alignof(Elements) == 0;
-    }
-
-    FT_DEVICE Loaded load(const Element* from) const {
-      if constexpr (!kByRow) {
-        if (!is_aligned()) {
-          Elements elements;
-#pragma unroll
-          for (int i = 0; i < kWide; ++i) elements[i] = from[i];
-          return bit_cast<Loaded>(elements);
-        }
-      }
-      return *reinterpret_cast<const Loaded*>(from);
-    }
+    using Source = Matrix<Element, kByRow, kAligned>;
 
     const Tile& tile_;
     Element* first_;
     const int64_t step_;
-    Loaded now_[kBatch] = {}, next_[kBatch] = {};
+    typename Source::Loaded now_[kBatch] = {}, next_[kBatch] = {};
   };
 
   template <class Element, bool kByRow, bool kAligned>

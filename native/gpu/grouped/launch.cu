@@ -78,7 +78,8 @@ void run(const Context& context, const GroupedMatmul& kernel) {
   const int64_t out_sizes[] = {kernel.along_depth ? groups : 1, m, n};
   if (out_sizes[0] * m * n == 0) return;
 
-  grouped::Problem p{kernel.out.dtype};
+  grouped::Problem p{kernel.a.dtype};
+  p.widens = kernel.out.dtype != p.dtype;
   p.groups = int32_t(groups), p.m = int32_t(m), p.n = int32_t(n), p.k = int32_t(kernel.k);
   if (kernel.bias.data) p.bias = operand(context, {kernel.bias, {0, n, 1}}, {1, groups, n});
   p.layout = kernel.along_depth         ? Layout::AlongDepth

@@ -50,21 +50,22 @@ struct Portable {
   };
 
   // `top` and `left` place the warp's sums in the result.
+  template <class Out>
   static FT_DEVICE void store(const Problem& p, const Job& job, Sums& sums, int top, int left) {
-    T* const out = static_cast<T*>(p.out.data) +
-                   (kLayout == Layout::AlongDepth ? job.group * p.out.group_stride : 0);
+    Out* const out = static_cast<Out*>(p.out.data) +
+                     (kLayout == Layout::AlongDepth ? job.group * p.out.group_stride : 0);
     const T* const bias = p.bias_of<T>(job);
     sums.each_block([&](auto& block, int block_row, int block_column) {
       portable::unrolled<Mma::kLaneRows, Mma::kLaneColumns / 2>([&](int i, int j) {
         const int row = top + block_row + Mma::row(i);
         const int column = left + block_column + Mma::column(2 * j);
         if (row >= job.end_row || column >= p.n) return;
-        gpu::Pack<T, 2> pair;
+        gpu::Pack<Out, 2> pair;
         portable::unrolled<2>([&](int next) {
           const float sum = block.at[i][2 * j + next];
-          pair[next] = T(bias ? sum + float(bias[column + next]) : sum);
+          pair[next] = Out(bias ? sum + float(bias[column + next]) : sum);
         });
-        *reinterpret_cast<gpu::Pack<T, 2>*>(out + row * p.out.pitch + column) = pair;
+        *reinterpret_cast<gpu::Pack<Out, 2>*>(out + row * p.out.pitch + column) = pair;
       });
     });
   }
@@ -88,7 +89,9 @@ struct Portable {
       }
       stage = stage + 1 < kStages ? stage + 1 : 0;
     }
-    store(p, job, sums, job.row + row, job.column + column);
+    if (kLayout == Layout::AlongDepth && p.widens)
+      return store<float>(p, job, sums, job.row + row, job.column + column);
+    store<T>(p, job, sums, job.row + row, job.column + column);
   }
 };
 

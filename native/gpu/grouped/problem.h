@@ -40,6 +40,7 @@ struct Problem {
   Span* spans;
   int32_t* span_count;
   int32_t most_spans;
+  bool widens;  // Only along the depth: `out` is float32, whatever `dtype` is.
 
   FT_INLINE int32_t tiles_in_span() const {
     return layout == Layout::AlongDepth ? ceil_div(m, kTileRows) : 1;

@@ -1,0 +1,49 @@
+// Programs in which a pointwise kernel rounds its results to float8 itself.
+import assert from 'node:assert/strict';
+import * as ft from 'flashtrace';
+import { assertSame } from './numbers.mjs';
+
+const { linear } = ft;
+
+/** Each has a forward pass, whose first result is differentiated, and the kernels that are to round. */
+export const ROUNDINGS = {
+  'a SwiGLU': [
+    ({ x, w, v, down }) => [linear(ft.silu(linear(x, w)).mul(linear(x, v)), down)],
+    ['silu+mul+float8Blocks', 'mul+mul+siluBackward+float8Blocks+float8Blocks'],
+  ],
+  'a result that is also returned': [
+    ({ x, w, byRow }) => {
+      const scaled = x.mul(byRow).to('bfloat16');
+      return [linear(scaled, w), scaled];
+    },
+    ['mul+cast+float8Blocks'],
+  ],
+  'an input that is not aligned': [({ odd, w }) => [linear(odd.neg(), w)], ['neg+float8Blocks']],
+};
+
+export function roundingStep(name, [rows, width], device) {
+  ft.manualSeed(rows);
+  const draw = (...shape) => ft.randn(shape, { device }).div(4);
+  const [w, v, down] = [0, 1, 2].map(() =>
+    Object.assign(draw(width, width), { requiresGrad: true }),
+  );
+  const odd = draw(rows * width + 1)
+    .to('bfloat16')
+    .narrow(0, 1, rows * width)
+    .view([rows, width]);
+  const operands = { w, v, down, odd, x: draw(rows, width), byRow: draw(rows, 1) };
+  return () => {
+    const results = ft.autocast('float8_e4m3', () => ROUNDINGS[name][0](operands));
+    for (const weight of [w, v, down]) weight.grad = null;
+    results[0].backward(results[0].detach());
+    return [...results, ...[w, v, down].flatMap((weight) => weight.grad ?? [])];
+  };
+}
+
+export function assertRoundingAgrees(name, sizes, device) {
+  const step = roundingStep(name, sizes, device);
+  const expected = step();
+  ft.compile(step)().forEach((actual, i) => assertSame(actual, expected[i]));
+  const kernels = ft.explain(step)().kernelsPerGraph.flat();
+  for (const kernel of ROUNDINGS[name][1]) assert.ok(kernels.includes(kernel), `${kernels}`);
+}
