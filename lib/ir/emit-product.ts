@@ -7,7 +7,7 @@ import type { Launch } from '../backend/kernels/launch';
 import type { Storage } from '../backend/storage';
 import type { View } from '../backend/view';
 import { countOf, newView } from '../core/shape';
-import { nameOf, STORED } from './emitter';
+import { int64s, nameOf, STORED } from './emitter';
 import { viewsBy, type Expression, type Step } from './expr';
 import { bytesAtPoint, MatrixEmitter } from './matrix';
 import { passesOf, stepDepthOf, tilesOf, type Factor, type ProductSum } from './product';
@@ -32,7 +32,8 @@ export interface Epilogue {
 const loadsOf = ({ expression, results }: Epilogue): View[] =>
   viewsBy(expression, 'read').filter(({ storage }) => !results.includes(storage));
 
-const loadedBytes = (epilogue: Epilogue): number => bytesAtPoint(loadsOf(epilogue));
+const loadedBytes = (epilogue: Epilogue): number =>
+ bytesAtPoint([...loadsOf(epilogue), ...viewsBy(epilogue.expression, 'readTiled')]);
 
 /** What the kernel loads and stores after the products. */
 export const movedBy = (epilogue: Epilogue): View[] => [
@@ -139,22 +140,30 @@ export class ProductEmitter extends MatrixEmitter {
     ];
   }
 
+  protected override fetched(step: Step): string {
+    if (step.kind === 'rotateHalf')
+      return `tile.rotate_half(${nameOf(step.operands[0])}, ${step.pairs})`;
+    if (step.kind !== 'readTiled') return super.fetched(step);
+    const table = this.tensors[step.tensor];
+    const [matrix, sizes] = [this.declared(table), this.parameters.declare('Repeats', ...int64s(table.shape))];
+    return `${this.cursorAt(`tile.repeated(${matrix}, ${sizes})`, true)}.value(slot)`;
+  }
+
   protected override loaded(view: View): string {
     const sum = this.epilogue.results.indexOf(view.storage);
-    return sum < 0 ? `${this.cursorOf(view, true)}.value(slot)` : `tile.sum(${sum}, slot)`;
+    return sum < 0 ? `${this.cursorAt(this.declared(view), true)}.value(slot)` : `tile.sum(${sum}, slot)`;
   }
 
   private statementOf(step: Step, number: number): string {
     const value = nameOf(step.operands[0]);
     if (step.kind === 'write')
-      return `${this.cursorOf(this.tensors[step.tensor], false)}.store(slot, ${value});`;
+      return `${this.cursorAt(this.declared(this.tensors[step.tensor]), false)}.store(slot, ${value});`;
     if (step.kind === 'accumulate')
       return `tile.accumulate(total${this.accumulated++}, slot, ${value});`;
     return this.definitionOf(number);
   }
 
-  private cursorOf(view: View, isRead: boolean): string {
-    const matrix = this.declared(view);
+  private cursorAt(matrix: string, isRead: boolean): string {
     const name = `cursor${this.cursors.length}`;
     this.cursors.push({ name, matrix, isRead });
     return name;

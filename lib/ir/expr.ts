@@ -41,13 +41,18 @@ export type RowOperation =
   | { readonly kind: 'gatherRow'; readonly tensor: number }
   | { readonly kind: 'accumulate'; readonly of: 'columns' | 'all' };
 
+/** What only a product's epilogue has. The functions of ./rotation.ts say what these do. */
+export type ProductOperation =
+  | { readonly kind: 'rotateHalf'; readonly pairs: number }
+  | { readonly kind: 'readTiled'; readonly tensor: number };
+
 /** What only a mod has, whose points are attention's scores. */
 export type ModOperation =
   | { readonly kind: 'input'; readonly input: Enum<'ModInput'> }
   /** Like a load, but a negative index counts from the end, and one out of range is a fault. */
   | { readonly kind: 'lookup'; readonly tensor: number };
 
-export type Step = (Operation | RowOperation | ModOperation) & {
+export type Step = (Operation | RowOperation | ProductOperation | ModOperation) & {
   /** Whether its value is int32, or else float32. */
   readonly exact: boolean;
   /** The numbers of earlier steps. */
@@ -105,7 +110,7 @@ export function neededSteps(
   return [...stepsBehind(steps, roots, areKnown)].sort((a, b) => a - b);
 }
 
-export const viewsBy = ({ tensors, steps }: Expression, kind: 'read' | 'write'): View[] =>
+export const viewsBy = ({ tensors, steps }: Expression, kind: 'read' | 'readTiled' | 'write'): View[] =>
   steps.flatMap((step) => (step.kind === kind ? [tensors[step.tensor]] : []));
 
 /** Whether it changes memory, or may report a fault. */

@@ -7,7 +7,7 @@ import { countOf, sameShape, spanOf } from '../core/shape';
 import type { Expression } from './expr';
 
 /** As in the kernel. Two blocks take two tiles, one above the other. */
-const [TILE_ROWS, TILE_COLUMNS, SIDE] = [128, 256, 64];
+export const [TILE_ROWS, TILE_COLUMNS, SIDE] = [128, 256, 64];
 /** Each has up to three tensor maps of 128 bytes, and a kernel's parameters may take 4 KB. */
 const MAX_PASSES = 6;
 

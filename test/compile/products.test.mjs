@@ -81,7 +81,32 @@ const planFor = (fn, dtype = 'bfloat16') => {
   return withOwnProducts(() => planOf(() => ft.compile(fn)(operands), 2));
 };
 
+/** A projection to heads and its rotary embedding, with a row of angles for each position or token. */
+function rotation([batch, length, heads, dims], isShared, device, options) {
+  const { x, w, bias } = operandsOf([batch * length, 40, heads * dims], 'bfloat16', device);
+  const angles = ft.randn([...(isShared ? [] : [batch]), length, dims / 2], { device });
+  const [cos, sin] = [angles.cos(), angles.sin()];
+  return () => ft.rotary(linear(x, w, bias).view([batch, length, heads, dims]), cos, sin, options);
+}
+
+/** With whether the sequences share their angles. */
+const ROTATIONS = [
+  [[2, 128, 5, 64], true],
+  [[3, 77, 3, 128], false],
+  [[1, 301, 9, 16], true],
+  [[2, 256, 2, 256], true],
+];
+
+const rotationPlan = (shape, isShared, options) =>
+  withOwnProducts(() => planOf(ft.compile(rotation(shape, isShared, 'cpu', options)), 2));
+
 describe("the plan for Hopper's own product", () => {
+  it('takes on a rotary embedding where each tile has whole heads of one sequence', () => {
+    for (const each of ROTATIONS) assert.deepEqual(rotationPlan(...each).names, ['linear+rotatePairs']);
+    for (const each of [[[2, 100, 2, 64], true], [[2, 128, 2, 96], true], [...ROTATIONS[0], { interleaved: true }]])
+      assert.deepEqual(rotationPlan(...each).names, ['linear', 'rotatePairs']);
+  });
+
   for (const [name, [fn, kernels]] of Object.entries(PROGRAMS))
     it(`is one kernel for ${name}`, () => assert.deepEqual(planFor(fn).names, kernels));
 
@@ -123,6 +148,7 @@ describe("the plan for Hopper's own product", () => {
 withCompiler("Hopper's own product, with NVRTC", () => {
   it('compiles', () => {
     const sources = Object.values(PROGRAMS).flatMap(([fn]) => planFor(fn).sources);
+    sources.push(...rotationPlan(...ROTATIONS[0]).sources);
     for (const { image } of modulesOf(sources, { backend: 'cuda', architecture: 'sm_90' }))
       assert.equal(Buffer.from(image).toString('latin1', 1, 4), 'ELF');
   });
@@ -155,6 +181,11 @@ const isHopper = gpu && ft.deviceInfo(gpu).architecture === 'sm_90';
         ft.scope(() => assertAgrees(fn, sizes, i % 2 ? 'bfloat16' : 'float16')),
       );
     });
+
+  it("has eager mode's bits for a rotary embedding", () => {
+    for (const fn of ROTATIONS.map((each) => rotation(...each, gpu)))
+      assert.ok(ft.equal(withOwnProducts(ft.compile(fn)), fn()));
+  });
 
   it('takes either operand in either layout', () => {
     const [fn] = PROGRAMS['two sums with adapters of their own'];

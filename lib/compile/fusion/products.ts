@@ -1,15 +1,17 @@
 // On Hopper, makes a pointwise expression the epilogue of the products that it reads. Two that share an
 // input, as a SwiGLU's do, become one.
+import type { Launch } from '../../backend/kernels/launch';
 import type { Storage } from '../../backend/storage';
-import { viewOf } from '../../backend/view';
+import { viewOf, type Shape, type View } from '../../backend/view';
 import { canFollowProducts, movedBy, ProductEmitter, type Epilogue } from '../../ir/emit-product';
 import { viewsBy, type Expression, type Step } from '../../ir/expr';
 import { overMatrix } from '../../ir/matrix';
 import { areAlike, operandsOf, type Hopper, type ProductSum } from '../../ir/product';
+import { rotationOver } from '../../ir/rotation';
 import { read, traceElements, write } from '../../ir/trace';
 import { usesByStorage } from '../../memory/uses';
 import { FURTHEST_MOVE, isSumTask, summingOf, type Summing } from '../passes/product-sums';
-import { isWhole, type StorageTest } from '../passes/task';
+import { isWhole, soleLaunch, type StorageTest } from '../passes/task';
 import { touchesOf, type Planned } from './expressions';
 import { GeneratedKernel, writtenBy, type Kernels } from './kernel';
 
@@ -52,6 +54,7 @@ class Joiner {
       const [task] = tasks;
       if (isSumTask(task)) this.add(place, task.name, [task.summing], storing(task.summing));
       else if (expression) this.join(place, expression);
+      else this.rotate(place, soleLaunch(task, 'Rotary'));
     });
   }
 
@@ -65,7 +68,7 @@ class Joiner {
   }
 
   /** The product that filled `storage`, if it could wait until `place`. */
-  private sourceOf(storage: Storage, { tensors }: Expression, at: number): Source | undefined {
+  private sourceOf(storage: Storage, tensors: readonly View[], at: number): Source | undefined {
     const uses = this.uses.get(storage) ?? [];
     const place = uses[uses.indexOf(at) - 1] as number | undefined;
     if (place === undefined || at - place > FURTHEST_MOVE) return undefined;
@@ -91,9 +94,7 @@ class Joiner {
     );
   }
 
-  private epilogueOf(place: number, given: Expression, sources: Source[]): Epilogue | undefined {
-    const expression = overMatrix(given, sources[0].sum.shape);
-    if (!expression) return undefined;
+  private epilogueOf(place: number, expression: Expression, sources: Source[]): Epilogue | undefined {
     const results = sources.map(({ out }) => out.storage);
     const kept = results.filter((storage) => this.isWantedAfter(storage, place));
     const totals = this.plan[place].unit.group?.sums ?? [];
@@ -102,25 +103,42 @@ class Joiner {
   }
 
   private join(place: number, expression: Expression): void {
-    const { chip, plan } = this;
     const storages = new Set(viewsBy(expression, 'read').map(({ storage }) => storage));
-    const sources = [...storages].flatMap((each) => this.sourceOf(each, expression, place) ?? []);
+    const sources = [...storages].flatMap((each) => this.sourceOf(each, expression.tensors, place) ?? []);
     const choices = sources.flatMap((first, i) => [
       [first],
       ...sources
         .slice(i + 1)
         .flatMap((other) => (areAlike(first.sum, other.sum) ? [[first, other]] : [])),
     ]);
+    const over = (shape: Shape): Expression | undefined => overMatrix(expression, shape);
+    this.choose(place, choices, over, this.chip.timeOf(expression));
+  }
+
+  private rotate(place: number, rotary: Launch<'Rotary'> | undefined): void {
+    const source = rotary && this.sourceOf(rotary.x.storage, [rotary.x], place);
+    if (!source) return;
+    const time = this.chip.timeToMove(2 * rotary.x.storage.bytes);
+    this.choose(place, [[source]], (shape) => rotationOver(rotary, shape), time);
+  }
+
+  /** Takes the products that gain most from the unit as their epilogue, if any gain. Alone it takes `time`. */
+  private choose(
+    place: number,
+    choices: readonly Source[][],
+    over: (shape: Shape) => Expression | undefined,
+    time: number,
+  ): void {
+    const { chip, plan } = this;
     const timeAlone = (sum: ProductSum): number =>
       sum.terms.length > 1 ? chip.ownTimeOf([sum]) : chip.libraryTimeOf(sum);
     let best: { gain: number; chosen: Source[]; epilogue: Epilogue } | undefined;
     for (const chosen of choices) {
-      const [sums, epilogue] = [
-        chosen.map(({ sum }) => sum),
-        this.epilogueOf(place, expression, chosen),
-      ];
+      const sums = chosen.map(({ sum }) => sum);
+      const expression = over(sums[0].shape);
+      const epilogue = expression && this.epilogueOf(place, expression, chosen);
       if (!epilogue) continue;
-      const apart = sums.reduce((time, sum) => time + timeAlone(sum), chip.timeOf(expression));
+      const apart = sums.reduce((total, sum) => total + timeAlone(sum), time);
       const gain = apart - chip.ownTimeOf(sums, epilogue.expression, movedBy(epilogue));
       if (gain > (best?.gain ?? 0)) best = { gain, chosen, epilogue };
     }

@@ -18,6 +18,11 @@ struct ColumnSums {
   float* partial;
 };
 
+// The size of a matrix that is repeated down and along. No tile has rows of two repeats.
+struct Repeats {
+  int64_t rows, columns;
+};
+
 // A thread's place in a tile. It takes its rows kBatch at a time, as the `slot`s of a batch.
 template <class T, int kSums, int kBatch>
 class Tile {
@@ -102,6 +107,21 @@ class Tile {
   template <class Element, bool kByRow, bool kAligned>
   FT_DEVICE auto cursor(const Matrix<Element, kByRow, kAligned>& matrix) const {
     return Cursor<Element, kByRow, kAligned>(*this, matrix);
+  }
+
+  // The matrix, moved so that the thread finds its part of the repeat that the tile is in.
+  template <bool kAligned>
+  FT_DEVICE auto repeated(Matrix<float, false, kAligned> matrix, const Repeats& size) const {
+    matrix.data = matrix.at(top_ % int(size.rows) - top_, column_ % int(size.columns) - column_);
+    return matrix;
+  }
+
+  // A team is a warp here, so another lane has the head's other half.
+  FT_DEVICE auto rotate_half(const Halves<T, kWide>& value, int pairs) const {
+    static_assert(kTeamSize == 32);
+    const uint32_t signs = own_column() & pairs ? 0 : 0x80008000;
+    const auto traded = [&](uint32_t pair) { return gpu::shuffle_xor(pair, pairs / kWide) ^ signs; };
+    return widened(bit_cast<Pack<T, kWide>>(each(traded, value.pairs)));
   }
 
   // Calls `start`, then visit(slot) for each slot, and then `end`, for each batch.
