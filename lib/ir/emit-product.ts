@@ -33,7 +33,7 @@ const loadsOf = ({ expression, results }: Epilogue): View[] =>
   viewsBy(expression, 'read').filter(({ storage }) => !results.includes(storage));
 
 const loadedBytes = (epilogue: Epilogue): number =>
- bytesAtPoint([...loadsOf(epilogue), ...viewsBy(epilogue.expression, 'readTiled')]);
+  bytesAtPoint([...loadsOf(epilogue), ...viewsBy(epilogue.expression, 'readTiled')]);
 
 /** What the kernel loads and stores after the products. */
 export const movedBy = (epilogue: Epilogue): View[] => [
@@ -145,13 +145,18 @@ export class ProductEmitter extends MatrixEmitter {
       return `tile.rotate_half(${nameOf(step.operands[0])}, ${step.pairs})`;
     if (step.kind !== 'readTiled') return super.fetched(step);
     const table = this.tensors[step.tensor];
-    const [matrix, sizes] = [this.declared(table), this.parameters.declare('Repeats', ...int64s(table.shape))];
+    const [matrix, sizes] = [
+      this.declared(table),
+      this.parameters.declare('Repeats', ...int64s(table.shape)),
+    ];
     return `${this.cursorAt(`tile.repeated(${matrix}, ${sizes})`, true)}.value(slot)`;
   }
 
   protected override loaded(view: View): string {
     const sum = this.epilogue.results.indexOf(view.storage);
-    return sum < 0 ? `${this.cursorAt(this.declared(view), true)}.value(slot)` : `tile.sum(${sum}, slot)`;
+    return sum < 0
+      ? `${this.cursorAt(this.declared(view), true)}.value(slot)`
+      : `tile.sum(${sum}, slot)`;
   }
 
   private statementOf(step: Step, number: number): string {

@@ -110,8 +110,10 @@ export function neededSteps(
   return [...stepsBehind(steps, roots, areKnown)].sort((a, b) => a - b);
 }
 
-export const viewsBy = ({ tensors, steps }: Expression, kind: 'read' | 'readTiled' | 'write'): View[] =>
-  steps.flatMap((step) => (step.kind === kind ? [tensors[step.tensor]] : []));
+export const viewsBy = (
+  { tensors, steps }: Expression,
+  kind: 'read' | 'readTiled' | 'write',
+): View[] => steps.flatMap((step) => (step.kind === kind ? [tensors[step.tensor]] : []));
 
 /** Whether it changes memory, or may report a fault. */
 export const hasEffect = (step: Step): boolean =>

@@ -11,7 +11,8 @@ const rotateHalf = (value: Scalar, pairs: number): Scalar =>
   note({ kind: 'rotateHalf', pairs }, false, [value]);
 
 /** The point's element of a float32 matrix that is repeated down and along. */
-const readTiled = (table: View): Scalar => note({ kind: 'readTiled', tensor: slotOf(table) }, false);
+const readTiled = (table: View): Scalar =>
+  note({ kind: 'readTiled', tensor: slotOf(table) }, false);
 
 /** Over the product's `shape`, if each tile has whole heads, and tokens of only one sequence. */
 export function rotationOver(rotary: Launch<'Rotary'>, shape: Shape): Expression | undefined {

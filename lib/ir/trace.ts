@@ -1,7 +1,14 @@
 // The language of op bodies. A body is called once, on scalars that note each step that it takes.
 import { viewOf, type DType, type Shape, type View } from '../backend/view';
 import { fitsInt32, holdsFloats } from '../core/dtype';
-import type { Expression, ModOperation, Operation, ProductOperation, RowOperation, Step } from './expr';
+import type {
+  Expression,
+  ModOperation,
+  Operation,
+  ProductOperation,
+  RowOperation,
+  Step,
+} from './expr';
 
 /** A whole number takes the type of the scalars beside it. No number is written into source. */
 export type Term = Scalar | number;

@@ -102,8 +102,13 @@ const rotationPlan = (shape, isShared, options) =>
 
 describe("the plan for Hopper's own product", () => {
   it('takes on a rotary embedding where each tile has whole heads of one sequence', () => {
-    for (const each of ROTATIONS) assert.deepEqual(rotationPlan(...each).names, ['linear+rotatePairs']);
-    for (const each of [[[2, 100, 2, 64], true], [[2, 128, 2, 96], true], [...ROTATIONS[0], { interleaved: true }]])
+    for (const each of ROTATIONS)
+      assert.deepEqual(rotationPlan(...each).names, ['linear+rotatePairs']);
+    for (const each of [
+      [[2, 100, 2, 64], true],
+      [[2, 128, 2, 96], true],
+      [...ROTATIONS[0], { interleaved: true }],
+    ])
       assert.deepEqual(rotationPlan(...each).names, ['linear', 'rotatePairs']);
   });
 

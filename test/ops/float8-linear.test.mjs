@@ -191,8 +191,11 @@ onEachDevice("autocast('float8_e4m3')", (device) => {
     for (const results of [compiled(), compiled(), compiled(), step(() => ft.checkpoint(both))])
       results.forEach((result, i) => assertNear(result, expected[i], 2 ** -9, `result ${i}`));
     const profiled = ft.profile(compiled);
-    // The input, and for each layer its gradient and its weight both ways.
-    assert.equal(profiled.rows().find(({ name }) => name === 'float8Blocks').calls, 7);
+    // The input, and for each layer its gradient and its weight. Some are part of other kernels.
+    const names = profiled
+      .rows()
+      .flatMap(({ name, calls }) => Array(calls).fill(name.split('+')).flat());
+    assert.equal(names.filter((name) => name === 'float8Blocks').length, 5);
   });
 
   it('refuses higher derivatives and batch invariance, by name', () => {

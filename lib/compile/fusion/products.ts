@@ -94,7 +94,11 @@ class Joiner {
     );
   }
 
-  private epilogueOf(place: number, expression: Expression, sources: Source[]): Epilogue | undefined {
+  private epilogueOf(
+    place: number,
+    expression: Expression,
+    sources: Source[],
+  ): Epilogue | undefined {
     const results = sources.map(({ out }) => out.storage);
     const kept = results.filter((storage) => this.isWantedAfter(storage, place));
     const totals = this.plan[place].unit.group?.sums ?? [];
@@ -104,7 +108,9 @@ class Joiner {
 
   private join(place: number, expression: Expression): void {
     const storages = new Set(viewsBy(expression, 'read').map(({ storage }) => storage));
-    const sources = [...storages].flatMap((each) => this.sourceOf(each, expression.tensors, place) ?? []);
+    const sources = [...storages].flatMap(
+      (each) => this.sourceOf(each, expression.tensors, place) ?? [],
+    );
     const choices = sources.flatMap((first, i) => [
       [first],
       ...sources

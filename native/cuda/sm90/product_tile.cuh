@@ -120,7 +120,9 @@ class Tile {
   FT_DEVICE auto rotate_half(const Halves<T, kWide>& value, int pairs) const {
     static_assert(kTeamSize == 32);
     const uint32_t signs = own_column() & pairs ? 0 : 0x80008000;
-    const auto traded = [&](uint32_t pair) { return gpu::shuffle_xor(pair, pairs / kWide) ^ signs; };
+    const auto traded = [&](uint32_t pair) {
+      return gpu::shuffle_xor(pair, pairs / kWide) ^ signs;
+    };
     return widened(bit_cast<Pack<T, kWide>>(each(traded, value.pairs)));
   }
 
