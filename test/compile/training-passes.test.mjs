@@ -220,8 +220,14 @@ describe('an output layer in blocks of rows', () => {
   }
   const plain = (x, weight, bias, wanted) => ft.crossEntropy(ft.linear(x, weight, bias), wanted);
 
-  it('gives the loss and either gradient, with a short last block and ignored targets', () => {
-    for (const learned of [undefined, ([x]) => [x], ([, weight]) => [weight]])
+  it('gives the loss and any of the gradients, with a short last block and ignored targets', () => {
+    for (const learned of [
+      undefined,
+      (leaves) => leaves,
+      ([, , bias]) => [bias],
+      ([x]) => [x],
+      ([, weight]) => [weight],
+    ])
       assert.equal(blocksOf(plain, learned), 3);
     const byMatmul = (x, weight, _, wanted) =>
       ft.crossEntropy(x.matmul(weight.transpose(0, 1).contiguous()), wanted).mul(3);
@@ -230,7 +236,10 @@ describe('an output layer in blocks of rows', () => {
 
   it("sums a float32 weight's gradient where autocast would cast it to", () => {
     const lowered = (...args) => ft.autocast('bfloat16', () => plain(...args));
-    assert.equal(blocksOf(lowered, undefined, 2 ** -7), 3);
+    assert.equal(
+      blocksOf(lowered, (leaves) => leaves, 2 ** -7),
+      3,
+    );
   });
 
   it('stays whole where the logits are wanted, or the gradient needs the losses', () => {
@@ -243,29 +252,19 @@ describe('an output layer in blocks of rows', () => {
       blocksOf((...args) => plain(...args).square()),
       1,
     );
-    assert.equal(
-      blocksOf(plain, (leaves) => leaves),
-      1,
-    );
   });
 });
 
 onGpu('a large output layer', (device) => {
   it('never holds its whole logits, and is as accurate as eager mode', () => {
     const [rows, width, classes] = [16384, 1024, 32768];
-    const [x, weight] = leavesOf(
-      [
-        [rows, width],
-        [classes, width],
-      ],
-      { device },
-    );
+    const [x, weight, bias] = leavesOf([[rows, width], [classes, width], [classes]], { device });
     const targets = ft.randint(0, classes, [rows], { device });
     const step = (dtype) => () => {
       const loss = ft.autocast(dtype, () =>
-        ft.crossEntropy(ft.linear(x, weight.mul(0.05)), targets),
+        ft.crossEntropy(ft.linear(x, weight.mul(0.05), bias), targets),
       );
-      return [loss, ...ft.grad(loss, [x, weight])];
+      return [loss, ...ft.grad(loss, [x, weight, bias])];
     };
     const [exact, eager] = ['float32', 'bfloat16'].map((dtype) => ft.scope(step(dtype)));
     const actual = ft.compile(step('bfloat16'), { memoryBudget: 1.5 * rows * classes })();

@@ -3,7 +3,7 @@
 import type { Launch } from '../../backend/kernels/launch';
 import type { Storage } from '../../backend/storage';
 import { BYTES, viewOf, type DType, type Shape, type View } from '../../backend/view';
-import { countOf, newView } from '../../core/shape';
+import { countOf, newView, sameShape } from '../../core/shape';
 import { usesByStorage } from '../../memory/uses';
 import {
   Footprint,
@@ -36,6 +36,7 @@ interface OutputLayer {
   /** The products that give the input's gradient, and the weight's, which is a sum over the rows. */
   readonly ofInput?: Product;
   readonly ofWeight?: Product;
+  readonly ofBias?: Launch<'Reduce'>;
   /** The float32 tensor that the weight's gradient is cast to, if that is all that it is for. */
   readonly widened?: View;
   /** Of the tasks above. The first three are in order. */
@@ -71,7 +72,11 @@ function layerAt(
   const ofWeight = products.find(
     (each) => isPlain(each) && (hasRowsIn(each.a, 2) || hasRowsIn(each.b, 1)),
   );
-  if (after.length === 0 || [ofInput, ofWeight].filter(Boolean).length < after.length) return;
+  const ofBias = after
+    .flatMap((later) => soleLaunch(tasks[later], 'Reduce') ?? [])
+    .find(({ kind, x }) => kind === 'sum' && isWhole(x) && sameShape(x.shape, [1, rows, classes]));
+  if (after.length === 0 || [ofInput, ofWeight, ofBias].filter(Boolean).length < after.length)
+    return;
   const [, cast, other] =
     (ofWeight && isLocal(ofWeight.out.storage) && uses.get(ofWeight.out.storage)) || [];
   const [out, input] = (tasks[cast]?.name === 'cast' && pointwiseViews(tasks[cast])) || [];
@@ -83,6 +88,7 @@ function layerAt(
     gradient,
     ofInput,
     ofWeight,
+    ofBias,
     widened: isWidened ? out : undefined,
     places,
   };
@@ -100,7 +106,7 @@ function blockRowsOf({ logits, ofWeight }: OutputLayer, limits: BlockLimits): nu
 }
 
 function inBlocks(layer: OutputLayer, size: number, temporaries: Temporaries): Task[] {
-  const { logits, loss, gradient, ofInput, ofWeight, widened } = layer;
+  const { logits, loss, gradient, ofInput, ofWeight, ofBias, widened } = layer;
   const [{ device }, [, rows, classes]] = [logits.out.storage, logits.out.shape];
   const fresh = (shape: Shape, dtype: DType): View => {
     const view = newView(device, shape, dtype);
@@ -127,6 +133,7 @@ function inBlocks(layer: OutputLayer, size: number, temporaries: Temporaries): T
     (widened
       ? viewOf(widened, { shape: term.shape, strides: term.strides })
       : fresh(term.shape, 'float32'));
+  const biasTerms = ofBias && fresh([1, Math.ceil(rows / size), classes], 'float32');
   for (let first = 0; first < rows; first += size) {
     const count = Math.min(size, rows - first);
     const [own, dOwn] = [0, 1].map(() => fresh([1, count, classes], logits.out.dtype));
@@ -151,12 +158,21 @@ function inBlocks(layer: OutputLayer, size: number, temporaries: Temporaries): T
     add('crossEntropyBackward', { ...gradient, ...shared, targets, dLosses, dLogits: dOwn }, dOwn);
     if (ofInput)
       add('matmul', { ...ofInput, a: part(ofInput.a, 1), out: part(ofInput.out, 1) }, ofInput.out);
+    if (ofBias && biasTerms) {
+      const out = viewOf(biasTerms, {
+        offset: (first / size) * classes,
+        shape: [classes],
+        strides: [1],
+      });
+      add('sum', { ...ofBias, x: dOwn, out, scale: 1 }, out);
+    }
     if (!ofWeight || !term || !total) continue;
     add('matmul', { ...ofWeight, a: part(ofWeight.a, 2), b: part(ofWeight.b, 1), out: term }, term);
     if (first === 0) assign('copy', total, term);
     else assign('add', total, total, term);
   }
   if (ofWeight && total && !widened) assign('copy', ofWeight.out, total);
+  if (ofBias && biasTerms) add('sum', { ...ofBias, x: biasTerms }, ofBias.out);
   return tasks;
 }
 
