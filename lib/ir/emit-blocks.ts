@@ -64,6 +64,8 @@ export class BlocksEmitter extends MatrixEmitter {
       'namespace ft::gpu::tiles {',
       `extern "C" __global__ void __launch_bounds__(${THREADS}, 2) blocks(`,
       `    ${parameters.declarations.join(', ')}) {`,
+      '  admit_next_kernel();',
+      '  await_last_kernel();',
       `  const Place place(${extent});`,
       ...roundings.map(({ x }, i) => `  Patch<${STORED[x.dtype]}> patch${i};`),
       '#pragma unroll',
@@ -92,11 +94,15 @@ export class BlocksEmitter extends MatrixEmitter {
 
   launches(module: Module, device: Device): { launches: Launch[]; partials: View[] } {
     const [[kernel], [down, across]] = [module.kernels(device, ['blocks']), this.tiles];
-    const call = { kernel, grid: [down * across], block: [THREADS] };
+    const call = { kernel, grid: [down * across], block: [THREADS], startsEarly: true };
     return {
       launches: [generatedLaunch({ ...call, parameters: this.parameters.values })],
       partials: [],
     };
+  }
+
+  protected override fetched(step: Step): string {
+    return step.kind === 'column' ? 'place.columns()' : super.fetched(step);
   }
 
   protected override loaded(view: View): string {

@@ -43,6 +43,7 @@ export const movedBy = (epilogue: Epilogue): View[] => [
 
 export const canFollowProducts = (epilogue: Epilogue): boolean =>
   epilogue.totals.every(({ of, batches }) => of === 'columns' && batches === 1) &&
+  epilogue.expression.steps.every(({ kind }) => kind !== 'column') &&
   loadedBytes(epilogue) <= MOST_LOADED_BYTES;
 
 export class ProductEmitter extends MatrixEmitter {

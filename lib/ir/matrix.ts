@@ -16,13 +16,14 @@ const KINDS = [
   'round',
   'multiplyAdd',
   'accumulate',
+  'column',
 ];
 
 /** The same expression with a point for each element of a matrix, if such a kernel can run it. */
 export function overMatrix(expression: Expression, shape: Shape): Expression | undefined {
   const { steps } = expression;
-  const sumsColumns = steps.some(({ kind }) => kind === 'accumulate');
-  if (sumsColumns && expression.shape.at(-1) !== shape[1]) return undefined;
+  const hasColumns = steps.some(({ kind }) => kind === 'accumulate' || kind === 'column');
+  if (hasColumns && expression.shape.at(-1) !== shape[1]) return undefined;
   const tensors = expression.tensors.flatMap((view) => {
     const strides = countOf(view.shape) === countOf(shape) && viewStrides(view, shape);
     return strides ? viewOf(view, { shape, strides }) : [];

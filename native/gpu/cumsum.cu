@@ -1,41 +1,106 @@
-// Running sums.
+// Running sums. A long line is cut into segments, whose totals are scanned first. The order of the
+// sums depends only on the length.
 #include "gpu/lines.cuh"
 
 namespace ft::gpu {
 namespace {
 
-// A warp to a line, scanning its width at a time by a butterfly.
+// A thread takes this many neighbours.
+constexpr int kRun = 8;
+
 template <class T>
-__global__ void __launch_bounds__(kThreads) cumsum(const Cumsum kernel, Fault* fault) {
-  const int64_t line = thread_index() / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize;
-  if (line >= kernel.outer * kernel.inner) return;
-  T carried = 0;
-  for (int64_t first = 0; first < kernel.length; first += kWarpSize) {
-    const bool inside = first + lane < kernel.length;
-    const int64_t at = kernel.reverse ? kernel.length - 1 - first - lane : first + lane;
-    const T term =
-        inside ? load<1, T>(kernel.x, line_start(kernel, line) + at * kernel.x.strides[1])[0] : 0;
-    T prefix = term, total = term;
-    for (int lanes = 1; lanes < kWarpSize; lanes *= 2) {
-      const T other = shuffle_xor(total, lanes);
-      if (lane & lanes) prefix = scalar::add(prefix, other);
-      total = scalar::add(total, other);
-    }
-    prefix = scalar::add(carried, prefix);
-    if (inside) store_one(kernel.out, dense_index(kernel, line, at, kernel.length), prefix);
-    // Sums wrap, so those before the first that overflows are right in any order.
-    if constexpr (kIsInteger<T>)
-      report(fault, fault_of<ScalarFunction::add>(scalar::sub(prefix, term), term));
-    carried = scalar::add(carried, total);
+struct Prefix {
+  T before, total;
+};
+
+// The sums of `value` over the team's earlier threads, and over all, by a butterfly in each warp.
+template <int kTeam, class T>
+FT_DEVICE Prefix<T> scan_team(T value) {
+  Prefix<T> sums{0, value};
+#pragma unroll
+  for (int lanes = 1; lanes < kWarpSize; lanes *= 2) {
+    const T other = shuffle_xor(sums.total, lanes);
+    if (threadIdx.x & lanes) sums.before = scalar::add(sums.before, other);
+    sums.total = scalar::add(sums.total, other);
   }
+  if constexpr (kTeam > kWarpSize) {
+    __shared__ T of_warps[kTeam / kWarpSize];
+    const int own = threadIdx.x / kWarpSize;
+    if (threadIdx.x % kWarpSize == 0) of_warps[own] = sums.total;
+    __syncthreads();
+    sums.total = 0;
+    for (int warp = 0; warp < kTeam / kWarpSize; ++warp) {
+      if (warp == own) sums.before = scalar::add(sums.before, sums.total);
+      sums.total = scalar::add(sums.total, of_warps[warp]);
+    }
+  }
+  return sums;
+}
+
+// A team to a segment. `totals` is [lines, segments]. With kScans it has their running sums, and
+// otherwise it only gets each segment's own.
+template <class T, int kTeam, bool kScans>
+__global__ void __launch_bounds__(kThreads)
+    scan_segments(const Cumsum kernel, int64_t segments, T* totals, Fault* fault) {
+  const int64_t segment = thread_index() / kTeam, line = segment / segments;
+  if (line >= kernel.outer * kernel.inner) return;
+  const int64_t first = (segment % segments * kTeam + threadIdx.x % kTeam) * kRun;
+  const auto place = [&](int i) {
+    return kernel.reverse ? kernel.length - 1 - first - i : first + i;
+  };
+  const int64_t start = line_start(kernel, line);
+  T terms[kRun], own = 0;
+#pragma unroll
+  for (int i = 0; i < kRun; ++i)
+    terms[i] = first + i < kernel.length
+                   ? load<1, T>(kernel.x, start + place(i) * kernel.x.strides[1])[0]
+                   : 0;
+  for (const T term : terms) own = scalar::add(own, term);
+  const Prefix<T> sums = scan_team<kTeam>(own);
+  if constexpr (kScans) {
+    const T carried = segment % segments > 0 ? totals[segment - 1] : 0;
+    const int64_t out = dense_index(kernel, line, 0, kernel.length);
+    T within = sums.before;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      // Sums wrap, so those before the first that overflows are right in any order.
+      if constexpr (kIsInteger<T>) {
+        if (fault)
+          report(fault, fault_of<ScalarFunction::add>(scalar::add(carried, within), terms[i]));
+      }
+      within = scalar::add(within, terms[i]);
+      if (first + i < kernel.length)
+        store_one(kernel.out, out + place(i) * kernel.inner, scalar::add(carried, within));
+    }
+  } else if (threadIdx.x % kTeam == 0) {
+    totals[segment] = sums.total;
+  }
+}
+
+template <class T>
+void scan(const Context& context, const Cumsum& kernel, Fault* fault) {
+  const int64_t lines = kernel.outer * kernel.inner;
+  const int64_t segments = ceil_div<int64_t>(kernel.length, kThreads * kRun);
+  T* totals = nullptr;
+  if (kernel.length <= kWarpSize * kRun) {
+    return launch(context, scan_segments<T, kWarpSize, true>,
+                  thread_for_each(lines * segments * kWarpSize), kernel, segments, totals, fault);
+  }
+  const Grid grid{lines * segments, kThreads};
+  if (segments > 1) {
+    totals = context.scratch.take<T>(lines * segments);
+    launch(context, scan_segments<T, kThreads, false>, grid, kernel, segments, totals, fault);
+    const Array array{totals, kIsInteger<T> ? DType::Int32 : DType::Float32};
+    // A segment's total may overflow where no running sum does.
+    scan<T>(context, {{{array, {segments, 1, 1}}, lines, segments, 1}, array, false}, nullptr);
+  }
+  launch(context, scan_segments<T, kThreads, true>, grid, kernel, segments, totals, fault);
 }
 
 }  // namespace
 
 void run(const Context& context, const Cumsum& kernel) {
-  launch(context, is_floating(kernel.x.dtype) ? cumsum<float> : cumsum<int32_t>,
-         thread_for_each(kernel.outer * kernel.inner * kWarpSize), kernel, context.fault);
+  (is_floating(kernel.x.dtype) ? scan<float> : scan<int32_t>)(context, kernel, context.fault);
 }
 
 }  // namespace ft::gpu

@@ -9,6 +9,8 @@ namespace {
 template <class T, bool kIsWide>
 __global__ void __launch_bounds__(tiles::kTileThreads)
     round_tiles(const FT_GRID_CONSTANT ToFloat8Blocks p, int64_t tiles_across) {
+  admit_next_kernel();
+  await_last_kernel();
   using Words = typename tiles::Patch<T>::Words;
   const tiles::Place place({p.rows, p.columns, tiles_across});
   tiles::Patch<T> patch;
@@ -33,8 +35,8 @@ __global__ void __launch_bounds__(tiles::kTileThreads)
 template <class T>
 void launch_rounding(const Context& context, const ToFloat8Blocks& p) {
   const int64_t across = ceil_div(p.columns, tiles::kTile);
-  launch(context, is_wide(p.columns, p.x.data) ? round_tiles<T, true> : round_tiles<T, false>,
-         {ceil_div(p.rows, tiles::kTile) * across, tiles::kTileThreads}, p, across);
+  launch_early(context, is_wide(p.columns, p.x.data) ? round_tiles<T, true> : round_tiles<T, false>,
+               {ceil_div(p.rows, tiles::kTile) * across, tiles::kTileThreads}, p, across);
 }
 
 __global__ void __launch_bounds__(kThreads) widen(const Float8Blocks from, const Array to) {

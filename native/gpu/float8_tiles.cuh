@@ -70,6 +70,13 @@ class Place {
   FT_DEVICE int64_t column() const { return left_ + along(); }
   FT_DEVICE bool holds(int i) const { return row(i) < extent_.rows && column() < extent_.columns; }
 
+  FT_DEVICE Pack<int32_t, kWide> columns() const {
+    Pack<int32_t, kWide> all;
+#pragma unroll
+    for (int i = 0; i < kWide; ++i) all[i] = int32_t(column()) + i;
+    return all;
+  }
+
   // The next three take the patch's row `i`, where the columns are a multiple of kWide. Past the
   // matrix's edges a load gives other elements of it, so that no load needs a branch.
   template <class T, bool kByRow, bool kAligned>

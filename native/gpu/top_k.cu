@@ -26,9 +26,35 @@ __global__ void __launch_bounds__(kThreads) top_k(const TopK kernel, Teams teams
   }
 }
 
+// For short lines, such as a router's. A thread to an element counts those that beat it.
+template <class T>
+__global__ void __launch_bounds__(kThreads) rank_elements(const TopK kernel) {
+  const int64_t line = thread_index() / kernel.length;
+  if (line >= kernel.outer * kernel.inner) return;
+  const int64_t start = line_start(kernel, line);
+  const auto element = [&](int at) {
+    return Best<T>::of(load<1, T>(kernel.x, start + at * kernel.x.strides[1])[0], at);
+  };
+  const Best<T> own = element(int(thread_index() - line * kernel.length));
+  int rank = 0;
+#pragma unroll 4
+  for (int at = 0; at < int(kernel.length); ++at) rank += element(at).beats(own);
+  if (rank >= kernel.k) return;
+  const int64_t index = dense_index(kernel, line, rank, kernel.k);
+  store_one(kernel.values, index, own.value);
+  kernel.indices[index] = own.position;
+}
+
 }  // namespace
 
 void run(const Context& context, const TopK& kernel) {
+  // A pass takes about as long as this many comparisons for each element.
+  constexpr int64_t kPassCost = 8, kShortLine = 256;
+  if (kernel.length <= lesser(kPassCost * kernel.k, kShortLine)) {
+    return launch(context,
+                  is_floating(kernel.x.dtype) ? rank_elements<float> : rank_elements<int32_t>,
+                  thread_for_each(kernel.outer * kernel.inner * kernel.length), kernel);
+  }
   Teams teams{1, false};
   while (teams.size < kThreads && teams.size * 8 < kernel.length) teams.size *= 2;
   launch(context, is_floating(kernel.x.dtype) ? top_k<float> : top_k<int32_t>,

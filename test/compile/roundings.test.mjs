@@ -2,7 +2,13 @@ import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
 import { onGpu } from '../support/devices.mjs';
 import { modulesOf, planOf, withCompiler } from '../support/fusion.mjs';
-import { assertRoundingAgrees, ROUNDINGS, roundingStep } from '../support/roundings.mjs';
+import {
+  assertLossAgrees,
+  assertRoundingAgrees,
+  lossStep,
+  ROUNDINGS,
+  roundingStep,
+} from '../support/roundings.mjs';
 
 const planFor = (name, sizes = [256, 256]) => planOf(ft.compile(roundingStep(name, sizes, 'cpu')));
 
@@ -22,13 +28,24 @@ describe('a rounding to float8', () => {
 
 withCompiler('the kernels that round to float8', () => {
   it("compile for Turing, and for Hopper's own conversion", () => {
-    const sources = planFor('a SwiGLU').sources.filter(({ name }) => name === 'blocks.cu');
+    const plans = [planFor('a SwiGLU'), planOf(ft.compile(lossStep([256, 256], 'cpu')))];
+    const sources = plans
+      .flatMap((plan) => plan.sources)
+      .filter(({ name }) => name === 'blocks.cu');
     for (const architecture of ['sm_75', 'sm_90'])
-      assert.ok(modulesOf(sources, { backend: 'cuda', architecture }).length >= 2);
+      assert.ok(modulesOf(sources, { backend: 'cuda', architecture }).length >= 3);
   });
 });
 
 onGpu('a fused rounding to float8', (device) => {
+  it("takes on cross-entropy's gradient", () => {
+    for (const sizes of [
+      [259, 264],
+      [600, 5000],
+    ])
+      assertLossAgrees(sizes, device);
+  });
+
   for (const name of Object.keys(ROUNDINGS))
     it(`has eager mode's bits for ${name}`, () => {
       for (const sizes of [

@@ -7,7 +7,7 @@ import { relativeError } from '../support/numbers.mjs';
 import { assertPairsAgree } from '../support/pairs.mjs';
 import { assertPatternAgrees } from '../support/patterns.mjs';
 import { CASES, verify } from '../support/pytorch-ops.mjs';
-import { assertRoundingAgrees, ROUNDINGS } from '../support/roundings.mjs';
+import { assertLossAgrees, assertRoundingAgrees, ROUNDINGS } from '../support/roundings.mjs';
 import { sampler } from '../support/tensors.mjs';
 
 describe("generated kernels on the emulated 'hip'", () => {
@@ -50,6 +50,8 @@ describe("generated kernels on the emulated 'hip'", () => {
 
   for (const name of Object.keys(ROUNDINGS))
     it(`round ${name} to float8`, () => assertRoundingAgrees(name, [259, 264], 'hip'));
+
+  it("round cross-entropy's gradient to float8", () => assertLossAgrees([259, 264], 'hip'));
 
   it("keep eager's bits in 16-bit arithmetic", () => {
     for (const dtype of ['float16', 'bfloat16']) assertPairsAgree(16, dtype, 'hip');

@@ -66,6 +66,17 @@ function checkScans(x, dim, k, label) {
 
 onEachDevice('reductions', (device) => {
   for (const dtype of DTYPES) {
+    it('scans lines on either side of each length that a GPU cuts them at, in both directions', () => {
+      for (const length of [256, 257, 2048, 2049, 2048 * 257 + 1, 2048 * 2048 + 5]) {
+        const terms = Array.from({ length }, (_, i) => ((i * 7) % 5) - 2 + Number(i % 1000 === 0));
+        const x = ft.tensor(Float32Array.from(terms), { device, requiresGrad: true });
+        const sums = x.cumsum(0);
+        sums.backward(x.detach());
+        assert.deepEqual(sums.dataSync(), Float32Array.from(running(terms)));
+        assert.deepEqual(x.grad.dataSync(), Float32Array.from(running(terms.reverse())).reverse());
+      }
+    });
+
     it(`match float64 in ${dtype}, along each dim of each layout`, () => {
       const sample = sampler(device);
       for (const shape of [[1], [3, 5, 17], [2, 0, 3]])

@@ -1,7 +1,7 @@
 // Programs in which a pointwise kernel rounds its results to float8 itself.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { assertSame } from './numbers.mjs';
+import { assertSame, relativeError } from './numbers.mjs';
 
 const { linear } = ft;
 
@@ -46,4 +46,26 @@ export function assertRoundingAgrees(name, sizes, device) {
   ft.compile(step)().forEach((actual, i) => assertSame(actual, expected[i]));
   const kernels = ft.explain(step)().kernelsPerGraph.flat();
   for (const kernel of ROUNDINGS[name][1]) assert.ok(kernels.includes(kernel), `${kernels}`);
+}
+
+export function lossStep([rows, classes], device) {
+  ft.manualSeed(rows);
+  const [x, w] = [rows, classes].map((size) => ft.randn([size, 256], { device }).div(4));
+  const drawn = ft.randint(-1, classes, [rows], { device });
+  const targets = drawn.maskedFill(drawn.lt(20), -100);
+  x.requiresGrad = w.requiresGrad = true;
+  return () =>
+    ft.grad(
+      ft.autocast('float8_e4m3', () => ft.crossEntropy(linear(x, w), targets)),
+      [x, w],
+    );
+}
+
+/** The fused kernel has another exponential, so a few of its codes may be the next ones. */
+export function assertLossAgrees(sizes, device) {
+  const step = lossStep(sizes, device);
+  const expected = step();
+  ft.compile(step)().forEach((grad, i) => assert.ok(relativeError(grad, expected[i]) < 2 ** -7));
+  const kernels = ft.explain(step)().kernelsPerGraph.flat();
+  assert.ok(kernels.includes('crossEntropyBackward+float8Blocks'), `${kernels}`);
 }

@@ -2,6 +2,7 @@
 import { viewsOf } from '../../backend/kernels/launch';
 import type { Storage } from '../../backend/storage';
 import { sameShape } from '../../core/shape';
+import { crossEntropyGradient } from '../../ir/cross-entropy';
 import { BlocksEmitter, canPrecedeRoundings, type Rounding } from '../../ir/emit-blocks';
 import { viewsBy, type Expression } from '../../ir/expr';
 import { overMatrix } from '../../ir/matrix';
@@ -35,7 +36,9 @@ export function addRoundingKernels(
       });
     });
 
-  plan.forEach(({ unit, expression: given }, place) => {
+  plan.forEach(({ unit, expression: composed }, place) => {
+    const loss = soleLaunch(unit.tasks[0], 'CrossEntropyBackward');
+    const given = loss ? crossEntropyGradient(loss) : composed;
     if (!given || kernels.has(place) || unit.group?.sums.length) return;
     const places = roundingsOf(given, place);
     const roundings = places.map((at) => roundingAt(at) as Rounding);

@@ -8,7 +8,7 @@ import { registerBody } from '../shared/bodies';
 import { expectLayout, indexOperand } from '../shared/operands';
 
 /** The keys that one thread counts. */
-const CHUNK = 128;
+const CHUNK = 32;
 
 const chunksOf = ({ shape: [length] }: Tensor): number => Math.max(Math.ceil(length / CHUNK), 1);
 
