@@ -61,7 +61,9 @@ export class BlocksEmitter extends MatrixEmitter {
     const eachRow = `for (int i = 0; i < ${batch}; ++i)`;
     const lines = [
       '#include "gpu/float8_tiles.cuh"',
-      'namespace ft::gpu::tiles {',
+      'using namespace ft;',
+      'using namespace ft::gpu;',
+      'using namespace ft::gpu::tiles;',
       `extern "C" __global__ void __launch_bounds__(${THREADS}, 2) blocks(`,
       `    ${parameters.declarations.join(', ')}) {`,
       '  admit_next_kernel();',
@@ -81,7 +83,6 @@ export class BlocksEmitter extends MatrixEmitter {
       '    }',
       '  }',
       ...targets.map((names, i) => `  place.round(patch${i}, ${names.join(', ')});`),
-      '}',
       '}',
     ];
     this.source = { name: 'blocks.cu', text: lines.join('\n') };

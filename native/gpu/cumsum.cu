@@ -44,22 +44,33 @@ __global__ void __launch_bounds__(kThreads)
     scan_segments(const Cumsum kernel, int64_t segments, T* totals, Fault* fault) {
   const int64_t segment = thread_index() / kTeam, line = segment / segments;
   if (line >= kernel.outer * kernel.inner) return;
-  const int64_t first = (segment % segments * kTeam + threadIdx.x % kTeam) * kRun;
-  const auto place = [&](int i) {
-    return kernel.reverse ? kernel.length - 1 - first - i : first + i;
-  };
-  const int64_t start = line_start(kernel, line);
-  T terms[kRun], own = 0;
+  const int lane = threadIdx.x % kWarpSize;
+  const int64_t first = (segment % segments * kTeam + threadIdx.x % kTeam - lane) * kRun + lane;
+  // Calls visit(slot, place) for the lane's elements in memory, where neighbouring lanes have
+  // neighbours. Shared memory turns those into runs, and its padding avoids bank conflicts.
+  __shared__ T of_warps[kThreads / kWarpSize][kRun][kWarpSize + 1];
+  auto& staged = of_warps[threadIdx.x / kWarpSize];
+  T* const run = &staged[lane * kRun / kWarpSize][lane * kRun % kWarpSize];
+  const auto each_element = [&](auto visit) {
 #pragma unroll
-  for (int i = 0; i < kRun; ++i)
-    terms[i] = first + i < kernel.length
-                   ? load<1, T>(kernel.x, start + place(i) * kernel.x.strides[1])[0]
-                   : 0;
+    for (int i = 0; i < kRun; ++i) {
+      const int64_t at = first + i * kWarpSize;
+      if (at < kernel.length) visit(i, kernel.reverse ? kernel.length - 1 - at : at);
+    }
+  };
+  T terms[kRun] = {}, own = 0;
+  with_element<kIsInteger<T>>(kernel.x.dtype, [&](auto element) {
+    const auto* const x =
+        static_cast<const decltype(element)*>(kernel.x.data) + line_start(kernel, line);
+    each_element([&](int i, int64_t at) { terms[i] = convert<T>(x[at * kernel.x.strides[1]]); });
+  });
+  for (int i = 0; i < kRun; ++i) staged[i][lane] = terms[i];
+  sync_warp();
+  for (int i = 0; i < kRun; ++i) terms[i] = run[i];
   for (const T term : terms) own = scalar::add(own, term);
   const Prefix<T> sums = scan_team<kTeam>(own);
   if constexpr (kScans) {
     const T carried = segment % segments > 0 ? totals[segment - 1] : 0;
-    const int64_t out = dense_index(kernel, line, 0, kernel.length);
     T within = sums.before;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
@@ -69,9 +80,16 @@ __global__ void __launch_bounds__(kThreads)
           report(fault, fault_of<ScalarFunction::add>(scalar::add(carried, within), terms[i]));
       }
       within = scalar::add(within, terms[i]);
-      if (first + i < kernel.length)
-        store_one(kernel.out, out + place(i) * kernel.inner, scalar::add(carried, within));
+      run[i] = scalar::add(carried, within);
     }
+    sync_warp();
+    with_element<kIsInteger<T>>(kernel.out.dtype, [&](auto element) {
+      using Stored = decltype(element);
+      Stored* const out =
+          static_cast<Stored*>(kernel.out.data) + dense_index(kernel, line, 0, kernel.length);
+      each_element(
+          [&](int i, int64_t at) { out[at * kernel.inner] = convert<Stored>(staged[i][lane]); });
+    });
   } else if (threadIdx.x % kTeam == 0) {
     totals[segment] = sums.total;
   }

@@ -8,8 +8,9 @@ import { compileKernel } from '../../dist/custom/signature.js';
 import { FLOATS } from '../../selftest/problems.mjs';
 import { everyStepSources } from '../support/bodies.mjs';
 import { assertFails } from '../support/errors.mjs';
-import { everyPrimitiveSources, modulesOf } from '../support/fusion.mjs';
+import { everyPrimitiveSources, modulesOf, planOf } from '../support/fusion.mjs';
 import { assertSoundAttention, kernelsIn, RTC_CHIPS, withHip } from '../support/hip.mjs';
+import { lossStep, roundingStep } from '../support/roundings.mjs';
 
 function problemOf(dtype, queries, dim) {
   const k = ft.zeros([1, 300, 2, dim], { dtype });
@@ -54,6 +55,12 @@ for (const architecture of RTC_CHIPS) {
         kernelsOf(everyPrimitiveSources()).map(({ name, chip, spills }) => [name, chip, spills]),
         ['dense', 'strided', 'dense', 'strided'].map((name) => [name, architecture, 0]),
       );
+    });
+
+    it('compiles the kernels that round to float8', () => {
+      const steps = [roundingStep('a SwiGLU', [256, 256], 'cpu'), lossStep([256, 256], 'cpu')];
+      const kernels = kernelsOf(steps.flatMap((step) => planOf(ft.compile(step)).sources));
+      assert.ok(kernels.filter(({ name }) => name === 'blocks').length >= 3);
     });
 
     it("compiles every kind of step of an op's body", () => {

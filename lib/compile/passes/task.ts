@@ -59,9 +59,8 @@ export function lower(node: GraphNode): Task[] {
     launch.kernel === 'AttentionBackward' ||
     (launch.kernel === 'Generated' && !isElementwise(launch));
   const unrepeatable = ordered || launches.some(mayVary);
-  // An argument may be there only to take a gradient.
-  const touched = new Set([...writes, ...viewsOf(launches).map(({ storage }) => storage)]);
-  return [{ name, device, launches, uses: [...touched], writes, ordered, unrepeatable }];
+  if (op.hasUnreadArguments) return [{ ...taskOf(name, device, launches, writes), unrepeatable }];
+  return [{ name, device, launches, uses, writes, ordered, unrepeatable }];
 }
 
 /** Its launch, if it has just one, of this kernel. */

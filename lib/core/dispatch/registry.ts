@@ -59,6 +59,8 @@ export interface OpDefinition<S extends Schema, M extends Spec | readonly Spec[]
   readonly custom?: boolean;
   /** The tensors and dtypes among its arguments that may be float8, besides what it `aliases`. */
   readonly takesFloat8?: readonly (keyof S & string)[];
+  /** Whether some tensors are there only for its derivative, so that a graph need not compute them for it. */
+  readonly hasUnreadArguments?: boolean;
   /** Replaces arguments by what the kernel can take (a cast, a dense copy), using ordinary ops. */
   prepare?(args: ArgumentsOf<S>): Partial<ArgumentsOf<S>>;
   /** Checks the arguments and describes the outputs. Eager mode allocates from this too. */
@@ -110,6 +112,7 @@ export interface Op {
   readonly custom?: boolean;
   readonly parameters: readonly { name: string; kind: Check<unknown>; optional: boolean }[];
   readonly takesFloat8?: readonly string[];
+  readonly hasUnreadArguments?: boolean;
   readonly prepare?: (args: Arguments) => Arguments;
   readonly meta: (args: Arguments) => Spec | readonly Spec[];
   readonly sharding?: ShardingRule<Arguments>;

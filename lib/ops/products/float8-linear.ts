@@ -120,6 +120,7 @@ const linearOp = register({
     weightColumns: 'tensors',
   },
   takesFloat8: ['xRows', 'xColumns', 'weightRows', 'weightColumns'],
+  hasUnreadArguments: true,
   prepare: ({ bias, xRows, weightRows }) => ({
     bias: dense(bias),
     xRows: xRows.map(dense),
