@@ -368,6 +368,7 @@ export const IN_FLOAT8 = {
       xRows: blocksOf(x, 'lines'),
       xColumns: blocksOf(x.transpose(0, 1), 'squares'),
       weightRows: blocksOf(weight, 'squares'),
+      weightColumns: blocksOf(weight.transpose(0, 1), 'squares'),
     };
     return [{ x, weight, bias: m.float([16]).to('bfloat16'), ...blocks }];
   },
