@@ -7,6 +7,9 @@ const { Bun } = globalThis as { Bun?: { gc(synchronous: boolean): void } };
 
 let gc: ((options?: { type: 'minor' }) => void) | undefined;
 
+/** How many full collections have been forced. Each leaves all that survives in the old generation. */
+export let fullCollections = 0;
+
 /**
  * When it returns, the addons' weak references to what it collected are empty. Under Bun every
  * collection is full, and a stale word on the stack can keep an unreachable object through one.
@@ -17,6 +20,7 @@ export function collect(full: boolean): void {
     setFlagsFromString('--expose-gc');
     gc = runInNewContext('gc') as NonNullable<typeof gc>;
   }
+  fullCollections += Number(full);
   if (full) gc();
   else gc({ type: 'minor' });
 }

@@ -12,7 +12,11 @@ export class Scope {
   members: Scoped[] = [];
   private open = true;
 
-  constructor(readonly parent: Scope | undefined) {}
+  /** One that `isUsers` comes from `ft.scope`, and not from the library's own code. */
+  constructor(
+    readonly parent: Scope | undefined,
+    readonly isUsers = false,
+  ) {}
 
   /** A timer started in a scope can outlast it. */
   nearestOpen(): Scope | undefined {

@@ -20,7 +20,7 @@ export function tensorsIn(root: unknown): Tensor[] {
 }
 
 function scoped<T>(fn: () => T, followsAwait: boolean): T {
-  const scope = new Scope(currentScope());
+  const scope = new Scope(currentScope(), followsAwait);
   const succeed = <R>(result: R): R => (scope.close(tensorsIn(result)), result);
   const fail = (error: unknown): never => {
     scope.close([]);
@@ -39,8 +39,8 @@ function scoped<T>(fn: () => T, followsAwait: boolean): T {
 
 /**
  * Runs `fn`, which may be async, and then frees the tensors that it made. It spares the result,
- * parameters, buffers, gradients, optimizer state and anything passed to `keep`. A scope holds all
- * of its tensors until it ends, so put it inside a loop and not around one.
+ * parameters, buffers, gradients, optimizer state and anything passed to `keep`. Until then it
+ * frees only unreachable ones, and only once it has 512 MiB, so put it inside a loop and not around one.
  *
  * Scopes are optional. Without them the garbage collector frees tensors, and a loop's peak memory
  * is within twice its peak under `scope`, plus 256 MiB.

@@ -20,6 +20,30 @@ onEachDevice('lifetimes', (device) => {
     assert.equal(view.item(), 4);
   });
 
+  it('a large scope frees what nothing reaches, and keeps what a variable or a derivative does', () => {
+    const [count, layers] = [2 ** 23, 48];
+    const gain = ft.ones([1], { device, requiresGrad: true });
+    const before = ft.memoryStats(device).allocatedBytes;
+    const stashed = ft.scope(() => {
+      const seen = [];
+      let x = ft.ones([count], { device }).mul(gain).square();
+      for (let layer = 0; layer < layers; layer++) {
+        x = x.add(1);
+        if (layer % 24 === 0) seen.push(x.narrow(0, 5, 1));
+      }
+      const held = ft.memoryStats(device).allocatedBytes - before;
+      assert.ok(held < (layers / 2) * 4 * count, `${held} bytes`);
+      x.mean().backward();
+      assert.deepEqual(
+        [...seen, gain.grad].map((each) => each.item()),
+        [2, 26, 2],
+      );
+      return () => seen[0];
+    });
+    assertDisposed(stashed());
+    assert.ok(ft.memoryStats(device).allocatedBytes - before < 1024);
+  });
+
   it('a pending read outlives its tensor', async () => {
     const reads = [1, 2, 3, 4, 5, 6].map(
       (value) => ft.scope(() => [ft.full([50_000], value, { device }).data()])[0],

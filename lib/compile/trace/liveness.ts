@@ -5,10 +5,11 @@ import { FlashtraceError } from '../../backend/errors';
 import { Storage } from '../../backend/storage';
 import { moveTo, type Scope } from '../../core/lifetime';
 import { sameShape } from '../../core/shape';
+import { reachableAmong } from '../../core/sweep';
 import { Tensor } from '../../core/tensor';
 import type { Graphs } from '../graph/graph';
 import type { Bindings } from './bindings';
-import { reachableAmong, storagesIn } from './reachable';
+import { storagesIn } from './reachable';
 
 /** Handles that may be garbage are simply written to memory, where they have fewer bytes than this. */
 const CHEAP_BYTES = 1 << 20;

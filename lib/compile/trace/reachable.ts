@@ -1,6 +1,4 @@
-// Which tensor handles JavaScript can still reach.
-import { addonFor } from '../../backend/addon';
-import { awaitOptimiser, collect } from '../../backend/collector';
+// Which storages a call's results and arguments lead to.
 import type { Storage } from '../../backend/storage';
 import { Tensor } from '../../core/tensor';
 
@@ -24,24 +22,4 @@ export function storagesIn(...queue: unknown[]): Set<Storage> | undefined {
     }
   }
   return found;
-}
-
-/**
- * Empties `objects` and runs the collector. Gives those that something else reaches, with holes for the
- * others. A tensor among those is released as if it had been disposed of.
- */
-export function reachableAmong<T extends object>(objects: T[], full: boolean): (T | undefined)[] {
-  const storages = objects.map((object: Partial<Tensor>) => object.storage);
-  const origins = objects.map((object: Partial<Tensor>) => object.origin);
-  const alive = addonFor('cpu').holdWeakly(objects, () => {
-    (objects as unknown[]).fill(undefined);
-    if (full) awaitOptimiser();
-    collect(full);
-  });
-  for (let i = 0; i < alive.length; i++) {
-    if (alive[i]) continue;
-    storages[i]?.release();
-    origins[i]?.node.release();
-  }
-  return alive;
 }

@@ -9,6 +9,7 @@ import { withoutSurplus } from '../guards/arity';
 import { mode } from '../mode';
 import { temporaries } from '../scope';
 import { meshes } from '../shards';
+import { sweepScope } from '../sweep';
 import { Tensor } from '../tensor';
 import { checked, tensorsOf, type NamedTensor } from './arguments';
 import {
@@ -118,7 +119,9 @@ function executeNew(
 /** In a compiled function it gets memory only if it outlives its graph. */
 export function outputStorage(device: Device, bytes: number): Storage {
   const storage = new Storage(device, bytes);
-  return mode.tracer ? storage : storage.allocate();
+  if (mode.tracer) return storage;
+  sweepScope(bytes);
+  return storage.allocate();
 }
 
 function execute(signature: Signature, inputs: readonly Tensor[]): Tensor | Tensor[] {
