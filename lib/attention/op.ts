@@ -175,14 +175,16 @@ export const attentionForward = register({
   prepare(args) {
     const inputs = { q: lowered(args.q), k: lowered(args.k), v: lowered(args.v) };
     const generator = args.dropout ? (args.generator ?? generatorOn(args.q.device)) : undefined;
-    const hasHistory = (): boolean =>
-      mode.grad && tensorsOf(args).some(({ tensor }) => tensor.requiresGrad);
+    const needsRest =
+      !args.outputOnly ||
+      generator ||
+      args.returnSDmask ||
+      (mode.grad && tensorsOf(args).some(({ tensor }) => tensor.requiresGrad));
     return {
       ...inputs,
       ...prepareProblem({ ...args, ...inputs }),
       generator,
-      outputOnly:
-        (args.outputOnly && !hasHistory() && !generator && !args.returnSDmask) || undefined,
+      outputOnly: !needsRest || undefined,
     };
   },
   meta(args): Spec[] {

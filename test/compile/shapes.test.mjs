@@ -1,5 +1,6 @@
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
+import collector from '../../dist/backend/collector.js';
 import { onEachDevice } from '../support/devices.mjs';
 import { smallStep } from '../support/small-step.mjs';
 import { sampler } from '../support/tensors.mjs';
@@ -28,6 +29,7 @@ onEachDevice('100 lengths of the small step', (device) => {
       // On the CPU the kernels are host time too, and both calls run them.
       costs.push(device === 'cpu' ? first - second : first);
     };
+    const collections = collector.fullCollections;
     const warnings = warningsOf(() => {
       for (let length = 101; length > 1; length--) {
         ft.scope(() => visit(length));
@@ -36,6 +38,8 @@ onEachDevice('100 lengths of the small step', (device) => {
     });
     assert.deepEqual([compiled.stats, warnings], [{ calls: 200, traces: 100, compiles: 1 }, []]);
     assert.ok(Math.max(...allocated) <= allocated[0], `bytes: ${allocated}`);
+    // A closure over tensors that only a new trace calls would force one for each length.
+    assert.ok(collector.fullCollections - collections < 25, 'full collections');
     assert.equal(holder.stats.calls, 12);
     const median = costs.sort((a, b) => a - b)[50];
     assert.ok(median <= 20, `${median} ms`);
