@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads)
     }
   };
   T terms[kRun] = {}, own = 0;
-  with_element<kIsInteger<T>>(kernel.x.dtype, [&](auto element) {
+  with_element_like<T>(kernel.x.dtype, [&](auto element) {
     const auto* const x =
         static_cast<const decltype(element)*>(kernel.x.data) + line_start(kernel, line);
     each_element([&](int i, int64_t at) { terms[i] = convert<T>(x[at * kernel.x.strides[1]]); });
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads)
       run[i] = scalar::add(carried, within);
     }
     sync_warp();
-    with_element<kIsInteger<T>>(kernel.out.dtype, [&](auto element) {
+    with_element_like<T>(kernel.out.dtype, [&](auto element) {
       using Stored = decltype(element);
       Stored* const out =
           static_cast<Stored*>(kernel.out.data) + dense_index(kernel, line, 0, kernel.length);

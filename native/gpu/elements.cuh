@@ -43,6 +43,14 @@ FT_DEVICE void with_element(DType dtype, Visitor visit) {
   }
 }
 
+// The same for a dtype that is known to be computed on as `T`. The others then take no code.
+template <class T, class Visitor>
+FT_DEVICE void with_element_like(DType dtype, Visitor visit) {
+  with_element<kIsInteger<T>>(dtype, [&](auto element) {
+    if constexpr (kIsInteger<decltype(element)> == kIsInteger<T>) visit(element);
+  });
+}
+
 // Elements `index` onwards. For a width above 1 they must be aligned as `is_wide` requires.
 template <int kWidth = 1, class T = float, bool kBytes = kIsInteger<T>>
 FT_DEVICE Pack<T, kWidth> load(const Array& array, int64_t index) {

@@ -37,11 +37,6 @@ struct Best {
     if (other.beats(*this)) *this = other;
   }
 
-  // For an element after all those so far, which wins no tie. Most fail this one comparison.
-  FT_DEVICE void absorb_next(T next, int64_t at) {
-    if (position < 0 || !(kLeast ? next >= value : next <= value)) absorb(of(next, at));
-  }
-
   FT_DEVICE void write(const Reduce& kernel, int64_t line, Fault*) const {
     kernel.kind == ReduceKind::ArgMax ? store_one(kernel.out, line, position)
                                       : store_one(kernel.out, line, value);

@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kThreads)
   bool works = row >= 0;
   const int member = threadIdx.x % team;
   Pack<float, kWidth> total{};
-  with_element(kernel.rows.dtype, [&](auto element) {
+  with_element_like<float>(kernel.rows.dtype, [&](auto element) {
     using Stored = decltype(element);
     const Stored* const rows = static_cast<const Stored*>(kernel.rows.data) + column;
     for (int64_t first = 0; first < kernel.count; first += team * kRun) {

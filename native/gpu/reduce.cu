@@ -10,8 +10,8 @@ struct Total {
   Conditional<kIsInteger<T>, uint64_t, float> value;
 
   static FT_DEVICE Total none() { return {0}; }
+  static FT_DEVICE Total of(T value, int64_t) { return {decltype(Total::value)(value)}; }
   FT_DEVICE void absorb(Total other) { value += other.value; }
-  FT_DEVICE void absorb_next(T next, int64_t) { value += decltype(value)(next); }
 
   FT_DEVICE void write(const Reduce& kernel, int64_t line, Fault* fault) const {
     if constexpr (kIsInteger<T>) {
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads)
   const bool exists = line < kernel.outer * kernel.inner;
   State state = State::none();
   if (exists) {
-    with_element<kIsInteger<typename State::Value>>(kernel.x.dtype, [&](auto element) {
+    with_element_like<typename State::Value>(kernel.x.dtype, [&](auto element) {
       const auto* x =
           static_cast<const decltype(element)*>(kernel.x.data) + line_start(kernel, line);
 #pragma unroll 8
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads)
             *reinterpret_cast<const Pack<decltype(element), kWidth>*>(x + at * kernel.x.strides[1]);
 #pragma unroll
         for (int i = 0; i < kWidth; ++i)
-          state.absorb_next(convert<typename State::Value>(run[i]), at + i);
+          state.absorb(State::of(convert<typename State::Value>(run[i]), at + i));
       }
     });
   }
@@ -72,11 +72,13 @@ void launch_reduce(const Context& context, const Reduce& kernel) {
       16;  // Of elements for each thread, below which more threads do not pay.
   const int64_t lines = kernel.outer * kernel.inner;
   if (lines == 0) return;
+  // Only a sum of floats is bound by its loads.
+  constexpr int kRun = kIsSame<State, Total<float>> ? kWide : 1;
   // Alignment would change the order of a sum, which batch invariance forbids.
   const int64_t steps = kernel.length | (kernel.outer > 1 ? kernel.x.strides[0] : 0);
   const bool wide = kernel.inner == 1 && kernel.x.strides[1] == 1 &&
                     is_wide(steps, kernel.x.data) && !context.batch_invariant;
-  const int64_t runs = wide ? kernel.length / kWide : kernel.length;
+  const int64_t runs = wide ? kernel.length / kRun : kernel.length;
   Teams teams{1, kernel.inner >= 16 && kernel.x.strides[2] < kernel.x.strides[1]};
   while (teams.size < (teams.across ? 8 : kThreads) && teams.size * 4 < runs) teams.size *= 2;
   const int64_t groups = ceil_div(lines, teams.per_block());
@@ -85,7 +87,7 @@ void launch_reduce(const Context& context, const Reduce& kernel) {
   const int pieces =
       int(std::clamp<int64_t>(kernel.length / (teams.size * kLeastShare), 1, most_pieces));
   State* partial = pieces > 1 ? context.scratch.take<State>(lines * pieces) : nullptr;
-  launch(context, wide ? reduce<State, kWide> : reduce<State, 1>, {groups * pieces, kThreads},
+  launch(context, wide ? reduce<State, kRun> : reduce<State, 1>, {groups * pieces, kThreads},
          kernel, teams, pieces, partial, context.fault);
   if (pieces == 1) return;
   const Teams warps{kWarpSize, false};
