@@ -18,6 +18,13 @@ export const ROUNDINGS = {
     },
     ['mul+cast+float8Blocks'],
   ],
+  'a float32 weight that is masked': [
+    ({ x, w, v }) => {
+      const mask = v.gt(0);
+      return [linear(x, ft.where(mask, w, 0)), mask];
+    },
+    ['gt+where+float8Blocks'],
+  ],
   'an input that is not aligned': [({ odd, w }) => [linear(odd.neg(), w)], ['neg+float8Blocks']],
 };
 
