@@ -40,7 +40,7 @@ function aligned(views: Tensors, values: readonly Scalar[]): (Scalar | undefined
 }
 
 /** A dense tensor with an element for each row of `shape`, spread along the rows. */
-function perRow(view: View | undefined, shape: Shape): View | undefined {
+export function perRow(view: View | undefined, shape: Shape): View | undefined {
   return view && viewOf(view, { shape, strides: [...denseStrides(shape.slice(0, -1)), 0] });
 }
 

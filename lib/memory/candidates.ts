@@ -1,6 +1,6 @@
 // Finds the temporaries that a list of kernels could free while they are idle, and compute again.
 import type { Storage } from '../backend/storage';
-import { usesByStorage } from './uses';
+import { usesByStorage, writesByStorage } from './uses';
 
 export interface Work {
   /** Every storage that it touches, and those of them that it writes. */
@@ -49,7 +49,7 @@ export class Candidates<T extends Work> {
   constructor(private readonly workload: Workload<T>) {
     const { tasks, isTemporary, isResult, costOf } = workload;
     this.uses = usesByStorage(tasks);
-    this.writes = usesByStorage(tasks.map(({ writes }) => ({ uses: writes })));
+    this.writes = writesByStorage(tasks);
     // A task can run again if all that it writes is new, and nothing else writes that.
     const isOwn = (storage: Storage, place: number): boolean =>
       (isTemporary(storage) || isResult(storage)) &&

@@ -14,3 +14,10 @@ export function usesByStorage(
   });
   return places;
 }
+
+/** The places in `tasks` at which each storage is written, in order. */
+export function writesByStorage(
+  tasks: readonly { readonly writes: readonly Storage[] }[],
+): Map<Storage, number[]> {
+  return usesByStorage(tasks.map(({ writes }) => ({ uses: writes })));
+}

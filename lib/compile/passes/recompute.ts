@@ -3,8 +3,9 @@
 // transformer keeps between the passes.
 import type { Launch } from '../../backend/kernels/launch';
 import { Storage } from '../../backend/storage';
-import { viewOf, type View } from '../../backend/view';
-import { denseStrides, newView, repeatsElements } from '../../core/shape';
+import type { View } from '../../backend/view';
+import { newView, repeatsElements } from '../../core/shape';
+import { perRow } from '../../ir/member';
 import { usesByStorage } from '../../memory/uses';
 import { pointwise } from '../../ops/shared/elementwise';
 import {
@@ -52,12 +53,10 @@ function wholeReads(task: Task): readonly View[] {
 /** A norm's result from its statistics, as pointwise tasks. */
 function normalising(norm: Launch<'Norm'>, temporaries: Temporaries): Task[] {
   const { x, mean, rstd, weight, bias, out } = norm;
-  const [{ device }, shape] = [x.storage, x.shape.with(-1, 1)];
-  const byRow = (view?: View): View | undefined =>
-    view && viewOf(view, { shape, strides: denseStrides(shape) });
+  const { device } = x.storage;
   const all = [
-    ['sub', byRow(mean)],
-    ['mul', byRow(rstd)],
+    ['sub', perRow(mean, x.shape)],
+    ['mul', perRow(rstd, x.shape)],
     ['mul', weight],
     ['add', bias],
   ] as const;

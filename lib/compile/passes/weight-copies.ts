@@ -2,7 +2,7 @@
 import type { Launch } from '../../backend/kernels/launch';
 import type { Storage } from '../../backend/storage';
 import { BYTES, viewOf, type View } from '../../backend/view';
-import { usesByStorage } from '../../memory/uses';
+import { usesByStorage, writesByStorage } from '../../memory/uses';
 import type { CopyPool, KeptCast } from '../run/weight-copies';
 import {
   isWhole,
@@ -20,7 +20,7 @@ function castsIn(
   isTemporary: StorageTest,
 ): Map<Storage, { place: number; out: View }> {
   const uses = usesByStorage(tasks);
-  const writers = usesByStorage(tasks.map(({ writes }) => ({ uses: writes })));
+  const writers = writesByStorage(tasks);
   const updates = new Map<Storage, number>();
   tasks.forEach((task, place) => {
     const weights = soleLaunch(task, 'Adam')?.tensors.map(({ weight }) => weight) ?? [];

@@ -4,7 +4,7 @@ import { codeCounts } from '../../backend/code';
 import type { Device } from '../../backend/device';
 import { FlashtraceError } from '../../backend/errors';
 import type { Storage } from '../../backend/storage';
-import { usesByStorage } from '../../memory/uses';
+import { writesByStorage } from '../../memory/uses';
 import type { GraphNode } from '../graph/node';
 import { Budgeter } from '../passes/budget';
 import { optimise, segmentsOf } from '../passes/optimise';
@@ -92,7 +92,7 @@ export class Executable {
     [this.plan, this.casts] = [layout.plan, layout.casts];
 
     // A temporary that several ops write may owe its value to a later one, which fusion has moved up.
-    const writers = usesByStorage(nodes.map(({ writes }) => ({ uses: writes })));
+    const writers = writesByStorage(nodes);
     const slotsOfCopies = new Map(this.casts.map(({ copy, slot }) => [copy.storage, slot]));
     const isReady: StorageTest = (storage) => {
       if (temporaries.has(storage)) return isEarly(storage) && !writers.get(storage)?.[1];
