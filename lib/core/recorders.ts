@@ -32,6 +32,10 @@ export interface Tracer extends OpRecorder, PendingOps, CompiledCall {
   readonly settings: Map<string, unknown>;
   /** Called before `leaf` lets go of a gradient that users' code has never held. */
   dropsGradient(leaf: Tensor, grad: Tensor): void;
+  /** False where the graph may run again without the body, and so must write its gradients in full. */
+  readonly defersGradients: boolean;
+  /** If the waiting ops cast all of `wide` from 16 bits, and nothing holds those, a handle on them. */
+  beforeWidening(wide: Tensor): Tensor | undefined;
 }
 
 /** Takes every op while a score or mask mod is traced. lib/attention/mods has the implementation. */

@@ -68,7 +68,9 @@ export class Tensor {
   /** @internal For a view that was made with gradients on: see lib/core/autograd/views.ts. */
   viewBase: Tensor | undefined;
   /** @internal */ isLeaf = false;
-  /** @internal */ storedGrad: Tensor | null = null;
+  /** @internal See lib/core/autograd/deferred-gradient.ts. */
+  storedGrad: Tensor | null = null;
+  /** @internal */ gradScale: Tensor | undefined;
   /** @internal Whether users' code has held this gradient, so that it is not ours to free. */
   exposed = false;
 
@@ -185,15 +187,12 @@ export class Tensor {
   }
 
   /** @internal */
-  peekGrad(): Tensor | null {
-    return this.storedGrad?.disposed ? null : this.storedGrad;
-  }
-
-  /** @internal */
   replaceGrad(grad: Tensor | null): void {
     if (grad) moveTo(grad, undefined);
     const old = this.storedGrad;
     this.storedGrad = grad;
+    this.gradScale?.dispose();
+    this.gradScale = undefined;
     if (!old || old.exposed || old.disposed) return;
     mode.tracer?.dropsGradient(this, old);
     old.dispose();

@@ -1,4 +1,5 @@
 // Loading these registers the ops and gives `Tensor` its methods.
+import '../core/autograd/deferred-gradient';
 import '../core/autograd/grad';
 import './layout/arrange';
 import './pointwise/binary';

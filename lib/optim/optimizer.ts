@@ -1,6 +1,12 @@
 import type { Device } from '../backend/device';
 import { badArgument, describe, FlashtraceError } from '../backend/errors';
 import { describeSharding } from '../backend/world/mesh';
+import {
+  narrowedGradient,
+  stampOf,
+  storedGradient,
+  type Stamp,
+} from '../core/autograd/deferred-gradient';
 import { expect, expectFloating, isPlainObject, KINDS } from '../core/checks';
 import { breakGraph, untraced, withMode } from '../core/mode';
 import { temporaries } from '../core/scope';
@@ -48,14 +54,17 @@ export function withoutGradients(state: StateDict): StateDict {
   return Object.fromEntries(Object.entries(state).filter(([key]) => !isGradient(key)));
 }
 
-export function byDevice<T>(items: readonly T[], tensorOf: (item: T) => Tensor): Map<Device, T[]> {
-  const groups = new Map<Device, T[]>();
+export function groupedBy<T, Key>(items: readonly T[], keyOf: (item: T) => Key): Map<Key, T[]> {
+  const groups = new Map<Key, T[]>();
   for (const item of items) {
-    const { device } = tensorOf(item);
-    if (!groups.get(device)?.push(item)) groups.set(device, [item]);
+    const key = keyOf(item);
+    if (!groups.get(key)?.push(item)) groups.set(key, [item]);
   }
   return groups;
 }
+
+export const byDevice = <T>(items: readonly T[], tensorOf: (item: T) => Tensor): Map<Device, T[]> =>
+  groupedBy(items, (item) => tensorOf(item).device);
 
 /**
  * The base class of optimizers. To write one, give this constructor the default of each setting
@@ -76,7 +85,7 @@ export abstract class Optimizer<Settings extends object = object> {
   readonly #states = new Map<Tensor, CachedState>();
   readonly #names: readonly Names[];
   /** Which gradient of each parameter the last step used. */
-  readonly #used = new Map<Tensor, { serial: number; version: number }>();
+  readonly #used = new Map<Tensor, Stamp>();
   #skip: Tensor | undefined;
 
   /**
@@ -144,21 +153,17 @@ export abstract class Optimizer<Settings extends object = object> {
       });
       // All state is made first, so that running out of memory for it leaves no group a step ahead.
       const updatesOf = (group: ParamGroup): Update[] =>
-        group.params
-          .filter((weight) => weight.peekGrad())
-          .map((weight) => ({
-            weight,
-            grad: weight.peekGrad() as Tensor,
-            state: this.#stateOf(weight, group),
-          }));
+        group.params.flatMap((weight) => {
+          const grad = narrowedGradient(weight);
+          return grad ? { weight, grad, state: this.#stateOf(weight, group) } : [];
+        });
       this.paramGroups.map(updatesOf).forEach((updates, i) => {
         const group = this.paramGroups[i];
         for (const [device, local] of byDevice(updates, ({ weight }) => weight)) {
           const settings = group.settingsOn(device) as StepSettings<Settings>;
           temporaries(() => this.updateAll(local, settings, this.#skip?.to(device)));
         }
-        for (const { weight, grad } of updates)
-          this.#used.set(weight, { serial: grad.storage.serial, version: grad.storage.version });
+        for (const { weight, grad } of updates) this.#used.set(weight, stampOf(grad));
       });
     });
   }
@@ -239,10 +244,10 @@ export abstract class Optimizer<Settings extends object = object> {
   pendingGradients(): StateDict {
     return Object.fromEntries(
       this.parameters.flatMap((weight, i) => {
-        const [grad, used] = [weight.peekGrad(), this.#used.get(weight)];
-        const isUsed =
-          grad?.storage.serial === used?.serial && grad?.storage.version === used?.version;
-        return grad && !isUsed ? [[`${i}.grad`, grad.detach()]] : [];
+        const stored = storedGradient(weight);
+        const isPending = stored && stampOf(stored).join() !== this.#used.get(weight)?.join();
+        const grad = isPending && weight.peekGrad();
+        return grad ? [[`${i}.grad`, grad.detach()]] : [];
       }),
     );
   }

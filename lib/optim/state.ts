@@ -2,6 +2,7 @@
 // that a compiled step and a state dict always see the current values.
 import { badArgument, FlashtraceError } from '../backend/errors';
 import { describeSharding } from '../backend/world/mesh';
+import { completed, type StoredGradient } from '../core/autograd/deferred-gradient';
 import { expectShape, expectTensor, isPlainObject } from '../core/checks';
 import { mode, untraced, withMode } from '../core/mode';
 import type { OpRecorder } from '../core/recorders';
@@ -15,7 +16,7 @@ export type OptimizerState = Record<string, Tensor>;
 /** A parameter that has a gradient, with its state and any `masterWeight`. */
 export interface Update {
   readonly weight: Tensor;
-  readonly grad: Tensor;
+  readonly grad: StoredGradient;
   readonly state: Readonly<OptimizerState>;
 }
 
@@ -91,7 +92,7 @@ export function applyUpdate(
   // Where the parameter has been changed from outside, as by a load, its float32 copy is reset to it.
   master?.copy_(select(master.to(weight.dtype).eq(weight), master, weight));
   const changed = { ...state };
-  update(master ?? weight, grad.to('float32'), changed);
+  update(master ?? weight, completed(grad, weight).to('float32'), changed);
   if (master) weight.copy_(master);
 
   const assigned = Object.keys(changed).filter((name) => changed[name] !== state[name]);

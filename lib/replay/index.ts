@@ -85,6 +85,7 @@ export function capture<Args extends unknown[], Result>(
     captured?.dispose();
     captured = undefined;
   };
+  owner.isCaptured = true;
   owner.broke = () => {
     events += 1;
     dispose();
@@ -104,6 +105,6 @@ export function capture<Args extends unknown[], Result>(
     dispose();
     throw error;
   } finally {
-    owner.ran = owner.broke = undefined;
+    owner.ran = owner.broke = owner.isCaptured = undefined;
   }
 }

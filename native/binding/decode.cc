@@ -364,7 +364,6 @@ void decode(const args::Adam& given, Adam& kernel) {
   kernel.rate = floats(given.lr, 1);
   kernel.skip = static_cast<const bool*>(typed(given.skip, DType::Bool, 1).data);
   kernel.grad_scale = floats(given.grad_scale, 1);
-  require(!kernel.skip || !kernel.grad_scale, "a scale only for a step that cannot be skipped");
   kernel.settings = {float(1 - given.beta1), float(1 - given.beta2), float(given.eps),
                      float(given.weight_decay), given.decoupled};
   for (const args::AdamTensor& one : given.tensors) {

@@ -305,7 +305,7 @@ struct Adam {
   const float* rate;
   const bool* skip;  // Optional. Where it is true nothing changes.
   AdamSettings settings;
-  // Optional, and never with `skip`. The gradients are first scaled by it, as by ScaleAll.
+  // Optional. Each gradient is multiplied by it as it is read, and rounded to its weight's dtype.
   const float* grad_scale;
 };
 

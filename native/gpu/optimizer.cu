@@ -134,17 +134,10 @@ __global__ void __launch_bounds__(kThreads)
     constexpr int kWidth = decltype(width)::value;
     auto mean = load<kWidth>(means, index), square = load<kWidth>(squares, index),
          master = load_or<kWidth>(masters, index, 0.f);
-    Pack<float, kWidth> grad;
-    if (factor == 1.f) {
-      grad = load<kWidth>(t.grad, index);
-    } else {
-      change_in_place<kWidth>(t.grad, index, [&](float value, int i, auto element) {
-        return grad[i] = float(decltype(element)(__fmul_rn(value, factor)));
-      });
-    }
+    const auto grad = load<kWidth>(t.grad, index);
     change_in_place<kWidth>(t.weight, index, [&](float weight, int i, auto element) {
       if (!t.master || float(decltype(element)(master[i])) != weight) master[i] = weight;
-      update(master[i], grad[i], mean[i], square[i]);
+      update(master[i], float(decltype(element)(__fmul_rn(grad[i], factor))), mean[i], square[i]);
       return master[i];
     });
     store(means, index, mean);

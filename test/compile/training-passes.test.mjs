@@ -13,52 +13,6 @@ function leavesOf(shapes, options) {
   return shapes.map((shape) => ft.randn(shape, { ...options, requiresGrad: true }));
 }
 
-onEachDevice('clipping before Adam', (device) => {
-  /** Gives the kernels, once the compiled steps have been seen to leave eager mode's weights and gradients. */
-  function kernelsWith(finish, { dtype = 'float32', maxNorm = 0.5 } = {}) {
-    const [eager, compiled, explained] = [0, 1, 2].map(() => {
-      const weights = leavesOf([[40, 8], [13], [5]], { device, dtype });
-      const optimizer = new ft.optim.AdamW([
-        { params: weights.slice(0, 1) },
-        { params: [weights[1]], lr: 0.1 },
-      ]);
-      const step = () => {
-        for (const weight of weights) weight.grad = weight.detach().mul(2);
-        return finish(optimizer, weights, () => ft.optim.clipGradNorm(weights, maxNorm));
-      };
-      return { weights, step };
-    });
-    const run = ft.compile(compiled.step);
-    for (let call = 0; call < 3; call++) {
-      assertSame(run(), eager.step());
-      eager.weights.forEach((weight, i) => {
-        assertSame(compiled.weights[i], weight);
-        assertSame(compiled.weights[i].grad, weight.grad);
-      });
-    }
-    return kernelsOf(explained.step);
-  }
-
-  it("is part of each group's pass, and still scales a gradient that no group has", () => {
-    const plain = (optimizer, _, clip) => [clip(), optimizer.step()][0];
-    for (const options of [{}, { dtype: 'bfloat16' }, { maxNorm: 1e9 }]) {
-      const kernels = kernelsWith(plain, options);
-      assert.deepEqual(
-        [countOf('scaleAll+adamStep', kernels), countOf('scaleAll', kernels)],
-        [2, 1],
-      );
-    }
-  });
-
-  it('keeps its own pass for a gradient that is read before the step', () => {
-    const reading = (optimizer, weights, clip) => {
-      const seen = (clip(), weights[0].grad.clone());
-      return (optimizer.step(), seen);
-    };
-    assert.equal(countOf('scaleAll+adamStep', kernelsWith(reading)), 1);
-  });
-});
-
 onEachDevice("a step's gradients", (device) => {
   it('lend their memory to activations until they are written, and change no result', () => {
     const [x, ...weights] = leavesOf(Array(9).fill([512, 512]), { device });

@@ -91,7 +91,7 @@ onEachDevice("the weights' 16-bit copies", (device) => {
   });
 
   it('are not kept where the gradients would have had room for them', () => {
-    const linears = Array.from({ length: 6 }, () => new ft.nn.Linear(512, 512, { device }));
+    const linears = Array.from({ length: 6 }, () => new ft.nn.Linear(1024, 1024, { device }));
     const model = new ft.nn.Sequential(...linears);
     const optimizer = new ft.optim.AdamW(model.parameters());
     const step = (x) => {
@@ -100,7 +100,7 @@ onEachDevice("the weights' 16-bit copies", (device) => {
       optimizer.step();
     };
     const [plain, budgeted] = [undefined, { memoryBudget: 2 ** 30 }].map((settings) =>
-      kernelsOf(ft.compile(step, settings), ft.ones([2, 512], { device })),
+      kernelsOf(ft.compile(step, settings), ft.ones([2, 1024], { device })),
     );
     assert.deepEqual(plain, budgeted);
   });

@@ -357,10 +357,7 @@ export const IN_FLOAT8 = {
       n: 16,
       k: 130,
     };
-    return [
-      { ...operands, dtype: 'bfloat16' },
-      { ...operands, dtype: 'float32', transposed: true },
-    ];
+    return [operands, { ...operands, transposed: true }];
   },
   float8Linear(m) {
     const [x, weight] = [m.float([16, 20]), m.float([16, 20])];

@@ -9,9 +9,11 @@ import { usesByStorage } from '../../memory/uses';
 import { summingOf } from './product-sums';
 import { isWhole, pointwiseViews, soleLaunch, taskOf, type StorageTest, type Task } from './task';
 
+const KERNELS = ['Matmul', 'Float8Matmul', 'GroupedMatmul', 'Reduce'] as const;
+
 /** A launch that writes `out` as `op` would, and with `keeps` its own result as well. */
 function withEpilogue(
-  launch: Launch<'Matmul' | 'GroupedMatmul' | 'Reduce'>,
+  launch: Launch<(typeof KERNELS)[number]>,
   op: string,
   out: View,
   keeps: boolean,
@@ -21,6 +23,8 @@ function withEpilogue(
   const widens = op === 'cast' && out.dtype === 'float32' && isFloating(result.dtype) && !keeps;
   if (retargeted.kernel === 'Reduce')
     return widens && retargeted.kind === 'sum' ? retargeted : undefined;
+  if (retargeted.kernel === 'Float8Matmul')
+    return widens && !retargeted.bias ? retargeted : undefined;
   // Only the weights' gradients have a matrix for each group.
   if (retargeted.kernel === 'GroupedMatmul')
     return widens && result.shape.length === 3 ? retargeted : undefined;
@@ -47,8 +51,7 @@ export function withEpilogues(given: readonly Task[], isLocal: StorageTest, chip
   const tasks: (Task | undefined)[] = [...given];
   const uses = usesByStorage(given);
   given.forEach((task, place) => {
-    const first =
-      soleLaunch(task, 'Matmul') ?? soleLaunch(task, 'GroupedMatmul') ?? soleLaunch(task, 'Reduce');
+    const first = KERNELS.map((kernel) => soleLaunch(task, kernel)).find(Boolean);
     if (!first || !isWhole(first.out)) return;
     const { storage } = first.out;
     const [, next, ...later] = uses.get(storage) ?? [];
@@ -62,7 +65,8 @@ export function withEpilogues(given: readonly Task[], isLocal: StorageTest, chip
     // A cast that can join the kernel after it moves half the bytes.
     const reader = given[uses.get(out.storage)?.[1] ?? -1] as Task | undefined;
     const castJoins = follower.name === 'cast' && isLocal(out.storage) && reader;
-    if (castJoins && first.kernel === 'Matmul' && memberOf(reader.launches)) return;
+    const isProduct = first.kernel === 'Matmul' || first.kernel === 'Float8Matmul';
+    if (castJoins && isProduct && memberOf(reader.launches)) return;
     const keeps = later.length > 0 || !isLocal(storage);
     const launch = withEpilogue(first, follower.name, out, keeps);
     if (!launch) return;

@@ -5,7 +5,6 @@ import { usesByStorage } from '../../memory/uses';
 import { fusedOnCpu } from '../fusion/cpu';
 import { fused } from '../fusion/fuse';
 import type { GraphNode } from '../graph/node';
-import { withClippingInAdam } from './clipping';
 import { withOverlap } from './overlap';
 import { withTableSums } from './table-sums';
 import { lower, type StorageTest, type Task } from './task';
@@ -39,7 +38,7 @@ export function optimise(
   return segments.flatMap((given) => {
     const [{ typeScriptNode, device }] = given;
     if (typeScriptNode) return given;
-    const segment = withTableSums(withClippingInAdam(given), isLocal);
+    const segment = withTableSums(given, isLocal);
     if (backendOf(device) === 'cpu') return fusedOnCpu(segment, isLocal);
     return fused(segment, temporaries, isLocal, specialised);
   });

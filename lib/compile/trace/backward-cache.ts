@@ -1,7 +1,6 @@
 // Most of a step's ops are its backward pass. Built-in derivatives depend only on what the history
 // holds. So when a history matches an earlier one, the tracer skips the derivatives' JavaScript and
 // jumps to the position in the trie where that earlier pass ended.
-import { Storage } from '../../backend/storage';
 import { BYTES, type View } from '../../backend/view';
 import type { BackwardPass, BackwardStep } from '../../core/autograd/backward';
 import { listOf } from '../../core/dispatch/arguments';
@@ -112,10 +111,8 @@ export class CachedBackward {
     const consumed = targets.map((target) => pending.get(target));
     bindings.extend(this.slots);
     for (const { source, view, type, detached } of this.results) {
-      const { device, bytes, slot } = view.storage;
-      if (!bindings.storages[slot]) bindings.addFresh(new Storage(device, bytes), slot);
-      const storage = bindings.storages[slot] as Storage;
-      const offset = view.offset + bindings.starts[slot] / BYTES[type.dtype];
+      const storage = bindings.storageFor(view.storage);
+      const offset = view.offset + bindings.starts[storage.slot] / BYTES[type.dtype];
       const grad = new Tensor({ storage, offset }, type);
       if (detached) grad.historyVersion = undefined;
       pending.set(targets[source], grad);

@@ -42,6 +42,12 @@ export class Bindings {
     return this.bind(storage, slot, 0);
   }
 
+  /** The storage in a placeholder's slot, which is made if the body never saw it. */
+  storageFor({ device, bytes, slot }: Storage): Storage {
+    if (!this.storages[slot]) this.addFresh(new Storage(device, bytes), slot);
+    return this.storages[slot] as Storage;
+  }
+
   isFresh(storage: Storage): boolean {
     return storage.pendingOps === this.pendingOps && storage.id === 0;
   }

@@ -10,7 +10,8 @@ import { moveTo, type Scope } from '../../core/lifetime';
 import { mode, untraced } from '../../core/mode';
 import type { CompiledCall, Tracer as CoreTracer } from '../../core/recorders';
 import { allocationSite, captureSite, userLine, type Site } from '../../core/site';
-import type { Tensor } from '../../core/tensor';
+import { Tensor } from '../../core/tensor';
+import { typeFor } from '../../core/tensor-type';
 import { Graphs, type Graph } from '../graph/graph';
 import { nodeOf, type OpCall } from '../graph/node';
 import { areAlike, constantsOf, outlineOf, type Constants, type Outline } from '../graph/numbers';
@@ -21,6 +22,7 @@ import type { EarlyLaunch } from './early-launch';
 import { Key } from './key';
 import type { CallResult, Liveness } from './liveness';
 import { Entry, type Position, type Recordings } from './recordings';
+import { wideningsAt } from './widenings';
 
 /** Where a call first left the recordings: at an op, or at the launch of a graph. */
 export interface Divergence {
@@ -39,6 +41,8 @@ export interface TracerOwner {
   readonly cachesBackward: boolean;
   /** Whether a break is allowed even within a function that has `fullgraph`. */
   readonly alwaysBreaks?: boolean;
+  /** Whether the call's graph is kept, to be launched again without the body. */
+  isCaptured?: boolean;
   build(graphs: Graphs, outputs: readonly number[], numbers: readonly Constants[]): Graph;
   ran?: (work: Pick<Executable, 'nodes' | 'kernels'>, milliseconds: number, run?: Run) => void;
   broke?: (what: string) => void;
@@ -118,6 +122,20 @@ export class Tracer implements CoreTracer {
       !this.oldGradients.has(leaf)
     )
       this.oldGradients.set(leaf, storage.retain());
+  }
+
+  get defersGradients(): boolean {
+    return !this.owner.isCaptured;
+  }
+
+  beforeWidening(tensor: Tensor): Tensor | undefined {
+    const { storage: wide, device, shape, strides } = tensor;
+    const { bindings } = this;
+    const narrow = bindings.isFresh(wide) && wideningsAt(this.position).get(wide.slot);
+    if (!narrow) return undefined;
+    const storage = bindings.storageFor(narrow.storage);
+    if (!bindings.isFresh(storage) || storage.refCount > 0) return undefined;
+    return new Tensor({ storage, offset: 0 }, typeFor(device, narrow.dtype, shape, strides), false);
   }
 
   differentiate(pass: BackwardPass): void {

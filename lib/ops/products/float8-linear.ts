@@ -98,15 +98,14 @@ const product = register({
   name: 'float8Product',
   schema: {
     ...({ lines: 'tensors', squares: 'tensors', m: 'size', n: 'size', k: 'size' } as const),
-    dtype: oneOf('bfloat16', 'float32'),
     transposed: 'boolean?',
   },
   takesFloat8: ['lines', 'squares'],
   prepare: ({ lines, squares }) => ({ lines: lines.map(dense), squares: squares.map(dense) }),
-  meta({ lines, squares, m, n, k, dtype, transposed }) {
+  meta({ lines, squares, m, n, k, transposed }) {
     expectBlocks('float8Product', 'lines', lines, [m, k], 'lines');
     expectBlocks('float8Product', 'squares', squares, [n, k], 'squares');
-    return { shape: transposed ? [n, m] : [m, n], dtype };
+    return { shape: transposed ? [n, m] : [m, n], dtype: 'bfloat16' as const };
   },
   launches: (args, out) => productLaunch([args.lines, args.squares], out, args),
 });
@@ -151,12 +150,12 @@ const linearOp = register({
       const isKept = weightColumns[0].numel() > 0;
       const squares = isKept ? weightColumns : blocksOf(weight, undefined, 'squares')[1];
       const sizes = { m: rows, n: ins, k: outs };
-      return product({ lines: byRow, squares, ...sizes, dtype: 'bfloat16' }).view(x.shape);
+      return product({ lines: byRow, squares, ...sizes }).view(x.shape);
     };
     const ofWeight = (): Tensor => {
       const [sizes, transposed] = [{ m: outs, n: ins, k: rows }, isTransposed(weight)];
-      const dtype = weight.dtype === 'bfloat16' ? weight.dtype : 'float32';
-      const result = product({ lines: byColumn, squares: xColumns, ...sizes, dtype, transposed });
+      const operands = { lines: byColumn, squares: xColumns };
+      const result = product({ ...operands, ...sizes, transposed }).to(weight.dtype);
       return transposed ? result.transpose(0, 1) : result;
     };
     return { x: needs.x && ofX(), weight: needs.weight && ofWeight(), bias: matrix };

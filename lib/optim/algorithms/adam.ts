@@ -6,7 +6,7 @@ import { zeros, zerosLike } from '../../ops/creation';
 import { dense } from '../../ops/layout/copies';
 import { shardwise } from '../../ops/sharding/rules';
 import type { ParametersOrGroups } from '../groups';
-import { Optimizer } from '../optimizer';
+import { groupedBy, Optimizer } from '../optimizer';
 import {
   OPTIMIZER_OPTIONS,
   showDefaults,
@@ -33,6 +33,8 @@ const adamStep = register({
     decoupled: 'boolean',
     /** A bool scalar. Where it is true nothing changes. */
     skip: 'tensor?',
+    /** A float32 scalar. Each gradient is multiplied by it, and rounded to its weight's dtype. */
+    gradScale: 'tensor?',
   },
   mutates: ['weights', 'means', 'squares', 'masters', 'steps'],
   prepare: ({ grads }) => ({ grads: grads.map(dense) }),
@@ -112,7 +114,8 @@ export class Adam extends Optimizer<Settings> {
     state: OptimizerState,
     settings: StepSettings<Settings>,
   ): void {
-    this.#launch([{ weight, grad: grad.to(weight.dtype), state }], settings, undefined);
+    const stored = { values: grad.to(weight.dtype), scale: undefined };
+    this.#launch([{ weight, grad: stored, state }], settings, undefined);
   }
 
   /** @internal In one launch, unless a subclass has its own `update`. */
@@ -130,16 +133,16 @@ export class Adam extends Optimizer<Settings> {
     { lr, weightDecay, betas: [beta1, beta2], eps }: StepSettings<Settings>,
     skip: Tensor | undefined,
   ): void {
-    for (const mastered of [false, true]) {
-      const group = updates.filter(({ state }) => 'masterWeight' in state === mastered);
-      if (group.length === 0) continue;
+    const kindOf = ({ grad, state }: Update): number =>
+      2 * (grad.scale?.storage.serial ?? 0) + Number('masterWeight' in state);
+    for (const group of groupedBy(updates, kindOf).values()) {
       const column = (name: string): Tensor[] => group.map(({ state }) => state[name]);
       adamStep({
         weights: group.map(({ weight }) => weight),
-        grads: group.map(({ grad }) => grad),
+        grads: group.map(({ grad }) => grad.values),
         means: column('expAvg'),
         squares: column('expAvgSq'),
-        masters: mastered ? column('masterWeight') : [],
+        masters: 'masterWeight' in group[0].state ? column('masterWeight') : [],
         steps: column('step'),
         lr,
         beta1,
@@ -148,6 +151,7 @@ export class Adam extends Optimizer<Settings> {
         weightDecay,
         decoupled: this instanceof AdamW,
         skip,
+        gradScale: group[0].grad.scale,
       });
     }
   }

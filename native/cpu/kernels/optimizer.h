@@ -65,27 +65,30 @@ inline void run(Context& context, const SumSquares& squares) {
   *squares.out = float(squares.root ? sqrt(total) : total);
 }
 
-inline void scale_piece(const Array& tensor, int64_t begin, int64_t count, float factor) {
-  alignas(64) float buffer[Pieces::kLength];
-  float* const x = stage(tensor, begin, count, buffer);
-  for (int64_t i = 0; i < count; ++i) x[i] *= factor;
-  commit(tensor, begin, count, x);
-}
-
 inline void run(Context& context, const ScaleAll& scaling) {
   const float factor = *scaling.factor;
   if (factor == 1.f) return;  // As it is whenever gradient clipping does not bite.
   const auto scale = [factor](const Flat& tensor, int64_t begin, int64_t count, int64_t) {
-    scale_piece(tensor, begin, count, factor);
+    alignas(64) float buffer[Pieces::kLength];
+    float* const x = stage(tensor, begin, count, buffer);
+    for (int64_t i = 0; i < count; ++i) x[i] *= factor;
+    commit(tensor, begin, count, x);
   };
   Pieces(context, scaling.tensors).for_each(scaling.tensors, Pieces::kLength / 2, scale);
 }
 
+// Gives `values` if they need no rounding, and otherwise `buffer`, which may be the same memory.
+inline const float* rounded_to(DType dtype, const float* values, int64_t count, float* buffer) {
+  if (dtype == DType::Float32) return values;
+  alignas(64) uint16_t narrowed[Pieces::kLength];
+  commit({narrowed, dtype}, 0, count, values);
+  return stage({narrowed, dtype}, 0, count, buffer);
+}
+
 // Replaces each element of `master` that no longer rounds to its weight.
 inline void refresh_master(float* master, const float* weight, DType dtype, int64_t count) {
-  alignas(64) float narrowed[Pieces::kLength], buffer[Pieces::kLength];
-  commit({narrowed, dtype}, 0, count, master);
-  const float* const rounded = stage({narrowed, dtype}, 0, count, buffer);
+  alignas(64) float buffer[Pieces::kLength];
+  const float* const rounded = rounded_to(dtype, master, count, buffer);
   FT_INDEPENDENT
   for (int64_t i = 0; i < count; ++i) master[i] = rounded[i] == weight[i] ? master[i] : weight[i];
 }
@@ -101,9 +104,11 @@ inline void run(Context& context, const Adam& adam) {
       refresh_master(tensor.master + begin, weight, tensor.weight.dtype, count);
       weight = tensor.master + begin;
     }
-    if (adam.grad_scale && *adam.grad_scale != 1.f)
-      scale_piece(tensor.grad, begin, count, *adam.grad_scale);
-    const float* const grad = stage(tensor.grad, begin, count, grad_buffer);
+    const float* grad = stage(tensor.grad, begin, count, grad_buffer);
+    if (const float factor = adam.grad_scale ? *adam.grad_scale : 1.f; factor != 1.f) {
+      for (int64_t i = 0; i < count; ++i) grad_buffer[i] = grad[i] * factor;
+      grad = rounded_to(tensor.weight.dtype, grad_buffer, count, grad_buffer);
+    }
     float *const mean = tensor.mean + begin, *const square = tensor.square + begin;
     const AdamUpdate update(adam.settings, *adam.rate, *tensor.step);
     FT_INDEPENDENT
