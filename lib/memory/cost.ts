@@ -12,6 +12,7 @@ function multiplyAddsOf(launch: Launch): number {
       return countOf(launch.out.shape) * launch.a.shape[2];
     case 'GroupedMatmul':
       return countOf(launch.a.shape) * launch.b.shape[2];
+    case 'AddMatmul':
     case 'FusedMatmul':
       return multiplyAddsOf({ ...launch.product, kernel: 'Matmul' });
     case 'Float8Matmul':

@@ -170,6 +170,11 @@ struct Matmul {
   TensorView out = reader.read<TensorView>();
 };
 
+struct AddMatmul {
+  Reader& reader;
+  Matmul product = reader.read<Matmul>();
+};
+
 struct GroupedMatmul {
   Reader& reader;
   TensorView a = reader.read<TensorView>();
@@ -257,6 +262,13 @@ struct CrossEntropyBackward {
   TensorView residuals = reader.read<TensorView>();
   TensorView d_logits = reader.read<TensorView>();
   int32_t ignore_index = reader.read<int32_t>();
+};
+
+struct CrossEntropyAndGradient {
+  Reader& reader;
+  CrossEntropy loss = reader.read<CrossEntropy>();
+  TensorView d_losses = reader.read<TensorView>();
+  TensorView d_logits = reader.read<TensorView>();
 };
 
 struct Rotary {

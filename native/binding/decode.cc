@@ -174,6 +174,13 @@ void decode(const args::Matmul& given, Matmul& kernel) {
   require(kernel.out.dtype == kernel.a.dtype, "a result in the operands' dtype");
 }
 
+void decode(const args::AddMatmul& given, AddMatmul& kernel) {
+  decode_product(given.product, kernel);
+  require(!kernel.bias.data && (kernel.out.dtype == kernel.a.dtype || kernel.out.dtype == kFloat),
+          "no bias, and a total in the operands' dtype or in float");
+  kernel.adds = true;
+}
+
 void decode(const args::GroupedMatmul& given, GroupedMatmul& kernel) {
   const TensorView &a = given.a, &b = given.b, &out = given.out;
   kernel.a = strided3(a);
@@ -277,6 +284,18 @@ void decode(const args::CrossEntropyBackward& given, CrossEntropyBackward& kerne
   kernel.dx = typed(given.d_logits, kernel.x.dtype, count);
   kernel.residuals = floats(given.residuals, kernel.rows);
   kernel.ignore_index = given.ignore_index;
+}
+
+void decode(const args::CrossEntropyAndGradient& given, CrossEntropyAndGradient& kernel) {
+  const CrossEntropy& loss = kernel.loss;
+  decode(given.loss, kernel.loss);
+  kernel.gradient = {loss,
+                     loss.targets,
+                     floats(given.d_losses, loss.rows),
+                     loss.lse,
+                     loss.residuals,
+                     typed(given.d_logits, loss.x.dtype, loss.rows * loss.columns),
+                     loss.ignore_index};
 }
 
 void decode(const args::Rotary& given, Rotary& kernel) {

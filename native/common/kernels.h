@@ -85,7 +85,11 @@ struct Matmul {
   Strided<3> a, b;
   Array bias, out;
   int64_t batch, m, n, k;
+  bool adds = false;  // As AddMatmul.
 };
+
+// out += a b, rounded once. There is no bias, and `out` may be float where the operands are not.
+struct AddMatmul : Matmul {};
 
 // One product for each of `batch` groups. `ends` has the place at which each group ends, and one
 // that is past the last place, or before the last end, is a Fault::Index. `a` has no batch dim.
@@ -174,6 +178,12 @@ struct CrossEntropyBackward : Rows {
   const float *d_losses, *lse, *residuals;
   Array dx;
   int32_t ignore_index;
+};
+
+// Both of those, for losses whose gradient is known beforehand.
+struct CrossEntropyAndGradient {
+  CrossEntropy loss;
+  CrossEntropyBackward gradient;
 };
 
 // Turns the first `pairs` pairs of each head's dims, and copies the rest. A pair is two neighbours
@@ -310,38 +320,40 @@ struct Adam {
 };
 
 // X(type). lib/ops asks for these by name.
-#define FT_KERNELS(X)     \
-  X(Pointwise)            \
-  X(Arange)               \
-  X(Reduce)               \
-  X(Cumsum)               \
-  X(TopK)                 \
-  X(Matmul)               \
-  X(GroupedMatmul)        \
-  X(Dequantize)           \
-  X(QuantizedMatmul)      \
-  X(ToFloat8Blocks)       \
-  X(Float8Matmul)         \
-  X(Softmax)              \
-  X(Norm)                 \
-  X(NormBackward)         \
-  X(CrossEntropy)         \
-  X(CrossEntropyBackward) \
-  X(Rotary)               \
-  X(Sample)               \
-  X(Gather)               \
-  X(ScatterSum)           \
-  X(NextRandomState)      \
-  X(Random)               \
-  X(Dropout)              \
-  X(SumSquares)           \
-  X(ScaleAll)             \
-  X(Adam)                 \
-  X(AttentionForward)     \
-  X(AttentionBackward)    \
-  X(AttentionWeights)     \
-  X(ClassifyBlocks)       \
-  X(ListKeys)             \
+#define FT_KERNELS(X)        \
+  X(Pointwise)               \
+  X(Arange)                  \
+  X(Reduce)                  \
+  X(Cumsum)                  \
+  X(TopK)                    \
+  X(Matmul)                  \
+  X(AddMatmul)               \
+  X(GroupedMatmul)           \
+  X(Dequantize)              \
+  X(QuantizedMatmul)         \
+  X(ToFloat8Blocks)          \
+  X(Float8Matmul)            \
+  X(Softmax)                 \
+  X(Norm)                    \
+  X(NormBackward)            \
+  X(CrossEntropy)            \
+  X(CrossEntropyBackward)    \
+  X(CrossEntropyAndGradient) \
+  X(Rotary)                  \
+  X(Sample)                  \
+  X(Gather)                  \
+  X(ScatterSum)              \
+  X(NextRandomState)         \
+  X(Random)                  \
+  X(Dropout)                 \
+  X(SumSquares)              \
+  X(ScaleAll)                \
+  X(Adam)                    \
+  X(AttentionForward)        \
+  X(AttentionBackward)       \
+  X(AttentionWeights)        \
+  X(ClassifyBlocks)          \
+  X(ListKeys)                \
   X(CacheAppend)
 
 }  // namespace ft

@@ -92,13 +92,17 @@ struct Plan {
   bool found;
 };
 
-// out = function(x, y), over the product's [batch * m, n] elements. `y` is one row, or else 0.
+// out = function(x, y), over the product's [batch * m, n] elements. With no `y` it takes 0.
 void apply(const Context& context, const Matmul& product, ScalarFunction function, const Array& x,
-           const Array& y = {}) {
+           const Array& y = {}, int64_t y_pitch = 0) {
   const int64_t rows = product.batch * product.m, n = product.n;
-  run(context,
-      Pointwise{
-          function, false, 2, {rows, n}, {product.out, {n, 1}}, {{x, {n, 1}}, {y, {0, 1}}}, {}});
+  run(context, Pointwise{function,
+                         false,
+                         2,
+                         {rows, n},
+                         {product.out, {n, 1}},
+                         {{x, {n, 1}}, {y, {y_pitch, 1}}},
+                         {}});
 }
 
 // For where the library has no kernel, as for some epilogues before Ampere. It takes one part off
@@ -119,7 +123,10 @@ void multiply_in_steps(Blas& blas, const Context& context, const FusedMatmul& ke
   } else if (kernel.out.dtype != kernel.a.dtype && !kernel.a_scales) {
     const int64_t bytes = kernel.batch * kernel.m * kernel.n * size_of(kernel.a.dtype);
     rest.out = {context.scratch.take<char>(bytes), kernel.a.dtype};
+    rest.adds = false;
     blas.multiply(context, rest);
+    if (kernel.adds)
+      return apply(context, kernel, ScalarFunction::add, rest.out, kernel.out, kernel.n);
     apply(context, kernel, ScalarFunction::copy, rest.out);
   } else {
     throw Error("DEVICE_ERROR", "cuBLASLt has no kernel for a product of ", kernel.m, " by ",
@@ -331,10 +338,10 @@ void Blas::multiply(const Context& context, const FusedMatmul& given) {
   if (context.dry_run) return;
 
   const Api& api = state_->api;
-  const float one = 1.f, zero = 0.f;
+  const float alpha = 1.f, beta = kernel.adds ? 1.f : 0.f;
   state_->point(plan, kernel);
-  api.check(api.Matmul(state_->handle, &plan.operation, &one, b.data, &plan.b, a.data, &plan.a,
-                       &zero, kernel.out.data, &plan.out, kernel.out.data, &plan.out,
+  api.check(api.Matmul(state_->handle, &plan.operation, &alpha, b.data, &plan.b, a.data, &plan.a,
+                       &beta, kernel.out.data, &plan.out, kernel.out.data, &plan.out,
                        &plan.choice.algo, workspace, workspace_bytes, context.stream));
 }
 

@@ -29,4 +29,8 @@ void run(const Context& context, const Matmul& kernel) {
           {kernel.bias, {0, 1}});
 }
 
+void run(const Context& context, const AddMatmul& kernel) {
+  if (kernel.k > 0) context.blas->multiply(context, {kernel, Activation::None, {}});
+}
+
 }  // namespace ft::gpu

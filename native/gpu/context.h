@@ -32,6 +32,7 @@ struct Gpu {
   Stream stream;
   int capability;  // 90 for sm_90.
   int multiprocessors;
+  size_t shared_bytes;     // The most that a block can ask for.
   Fault* fault;            // Host memory that kernels can write.
   uint32_t* work_counter;  // For persistent kernels, which find it 0 and leave it 0.
   Blas* blas;

@@ -47,6 +47,7 @@ class GpuDevice final : public Device {
         gpu_{stream_.get(),
              properties.major * 10 + properties.minor,
              properties.multiProcessorCount,
+             std::max(properties.sharedMemPerBlock, properties.sharedMemPerBlockOptin),
              fault_.get(),
              counter_.get(),
              &blas_,

@@ -103,17 +103,17 @@ void with_width(bool wide, Visitor visit) {
 // Combines a value over a team, which is a warp or the block, in a fixed order. All get the result.
 template <int kTeam, class Combine>
 FT_DEVICE float across_team(float value, Combine combine) {
-  static_assert(kTeam == kWarpSize || kTeam == kThreads, "a team is a warp or a block");
+  static_assert(kTeam == kWarpSize || kTeam >= kThreads, "a team is a warp or a block");
 #pragma unroll
   for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2)
     value = combine(value, shuffle_xor(value, lanes));
   if constexpr (kTeam > kWarpSize) {
-    __shared__ float of_warp[kThreads / kWarpSize];
+    __shared__ float of_warp[kTeam / kWarpSize];
     __syncthreads();
     if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = value;
     __syncthreads();
     value = of_warp[0];
-    for (int warp = 1; warp < kThreads / kWarpSize; ++warp) value = combine(value, of_warp[warp]);
+    for (int warp = 1; warp < kTeam / kWarpSize; ++warp) value = combine(value, of_warp[warp]);
   }
   return value;
 }

@@ -26,31 +26,35 @@ struct RowTeam {
     }
   }
 
-  // Calls visit(pack, column, index) for each of this thread's packs of the floating `x`, as
-  // stored. Several are loaded at once, since one would leave the memory idle while the thread
-  // works on it.
+  // Calls visit(pack, column, index) for each of this thread's packs of `x`, from column `start`
+  // on. Several are loaded at once, since one would leave the memory idle while the thread works on
+  // it.
+  template <class T, class Visitor>
+  FT_DEVICE void each_pack_of(const T* x, Visitor visit, int64_t start = 0) const {
+    constexpr int kAtOnce = 4, kStride = kTeam * kWidth;
+    using Stored = Pack<T, kWidth>;
+    const T* const own = x + row * columns;
+    for (int64_t first = start + threadIdx.x % kTeam * kWidth; first < columns;
+         first += kAtOnce * kStride) {
+      Stored packs[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i * kStride < columns)
+          packs[i] = *reinterpret_cast<const Stored*>(own + first + i * kStride);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int64_t column = first + i * kStride;
+        if (column < columns) visit(packs[i], column, row * columns + column);
+      }
+    }
+  }
+
+  // The same for any floating `x`, whose packs come as they are stored.
   template <class Visitor>
   FT_DEVICE void each_pack(const Array& x, Visitor visit) const {
-    constexpr int kAtOnce = 4, kStride = kTeam * kWidth;
-    with_element(x.dtype, [&](auto element) {
-      using Stored = Pack<decltype(element), kWidth>;
-      if constexpr (!kIsInteger<decltype(element)>) {
-        const auto* const own = static_cast<const decltype(element)*>(x.data) + row * columns;
-        for (int64_t first = threadIdx.x % kTeam * kWidth; first < columns;
-             first += kAtOnce * kStride) {
-          Stored packs[kAtOnce];
-#pragma unroll
-          for (int i = 0; i < kAtOnce; ++i) {
-            if (first + i * kStride < columns)
-              packs[i] = *reinterpret_cast<const Stored*>(own + first + i * kStride);
-          }
-#pragma unroll
-          for (int i = 0; i < kAtOnce; ++i) {
-            const int64_t column = first + i * kStride;
-            if (column < columns) visit(packs[i], column, row * columns + column);
-          }
-        }
-      }
+    with_element_like<float>(x.dtype, [&](auto element) {
+      each_pack_of(static_cast<const decltype(element)*>(x.data), visit);
     });
   }
 

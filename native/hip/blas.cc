@@ -88,7 +88,7 @@ void Blas::multiply(const Context& context, const FusedMatmul& kernel) {
   if (context.dry_run) return;
 
   const Api& api = state_->api;
-  const float alpha = 1.f, beta = kernel.bias.data ? 1.f : 0.f;
+  const float alpha = 1.f, beta = kernel.bias.data || kernel.adds ? 1.f : 0.f;
   const rocblas::Datatype given = type_of(kernel.a.dtype), made = type_of(kernel.out.dtype);
   // clang-format off
   api.check(api.gemm_strided_batched_ex(

@@ -167,10 +167,8 @@ describe('an output layer in blocks of rows', () => {
     inBlocksOf(3, ft.compile(step)).forEach((actual, i) =>
       assert.ok(relativeError(actual, expected[i]) < bound, `result ${i}`),
     );
-    return countOf(
-      'crossEntropy',
-      inBlocksOf(3, () => kernelsOf(step)),
-    );
+    const kernels = inBlocksOf(3, () => kernelsOf(step));
+    return kernels.filter((name) => /^crossEntropy\b/.test(name)).length;
   }
   const plain = (x, weight, bias, wanted) => ft.crossEntropy(ft.linear(x, weight, bias), wanted);
 

@@ -22,6 +22,25 @@ function assertNear(actual, expected, bound, label) {
   });
 }
 
+onEachDevice('cross-entropy and its gradient in one kernel', (device) => {
+  it('gives what the two do, whether all of a row, a half or a part fits shared memory', () => {
+    for (const classes of [7, 16384, 16392, 50304, 100000, 128256]) {
+      const logits = ft.randn([4, classes], { device, dtype: 'bfloat16' }).mul(3);
+      const targets = ft.tensor([0, classes - 1, -100, classes >> 1], { dtype: 'int32', device });
+      const [grad, common] = [ft.randn([4], { device }), { targets, ignoreIndex: -100 }];
+      const [losses, lse, residuals] = ft.ops.crossEntropy({ logits, ...common });
+      const expected = ft.ops.crossEntropyBackward({ logits, grad, lse, residuals, ...common });
+      const actual = ft.ops.crossEntropyInPlace({ logits, grad, ...common });
+      assertNear(actual.slice(0, 2), [losses, lse], 1e-6, `${classes}`);
+      const isNear = logits
+        .sub(expected)
+        .abs()
+        .le(expected.abs().mul(2 ** -7));
+      assert.ok(isNear.all().item(), `${classes}`);
+    }
+  });
+});
+
 onEachDevice('linearCrossEntropy', (device) => {
   /** A fifth of the targets are `ignored`. */
   function problem(shape, classes, ignored = -100) {
@@ -56,6 +75,88 @@ onEachDevice('linearCrossEntropy', (device) => {
       }
     });
   }
+
+  describe('on enough rows to compute its gradients in the forward pass', () => {
+    const [ROWS, CLASSES] = [[2, 2600], 136];
+    const productsOf = (fn) =>
+      ft
+        .profile(fn)
+        .rows()
+        .filter(({ name }) => /^(linear|matmul|addProduct)$/.test(name))
+        .reduce((sum, { calls }) => sum + calls, 0);
+
+    it('gives what the two ops do, in three products for each block', () => {
+      const weight = ft.rand([CLASSES], { device });
+      for (const options of [undefined, { reduction: 'sum', ignoreIndex: 1 }, { weight }]) {
+        const args = problem(ROWS, CLASSES, options?.ignoreIndex);
+        const [fused, plain] = [ft.linearCrossEntropy, apart].map((f) => bothPasses(f, options));
+        assertNear(fused(...args), plain(...args), 4e-6, 'eager');
+        assertNear(
+          ft.compile(fused, { fullgraph: true })(...args),
+          plain(...args),
+          4e-6,
+          'compiled',
+        );
+        assert.equal(
+          productsOf(() => fused(...args)),
+          3 * 5,
+        );
+      }
+    });
+
+    it('takes either operand frozen, a backward pass outside its graph, and only ignored targets', () => {
+      const [hidden, weight, targets] = problem(ROWS, CLASSES);
+      for (const pair of [
+        [hidden, weight.detach()],
+        [hidden.detach(), weight],
+        [hidden, weight],
+      ])
+        for (const wanted of [targets, ft.fullLike(targets, -100)]) {
+          const leaves = pair.filter(({ requiresGrad }) => requiresGrad);
+          const [expected, ...others] = [
+            apart,
+            ft.linearCrossEntropy,
+            ft.compile(ft.linearCrossEntropy),
+          ].map((lossOf) => ft.grad(lossOf(...pair, wanted).mul(3), leaves));
+          for (const actual of others) assertNear(actual, expected, 4e-6, 'gradients');
+        }
+    });
+
+    it('has a second backward pass, and second derivatives', () => {
+      const [hidden, weight, targets] = problem(ROWS, CLASSES);
+      const [fused, expected] = [ft.linearCrossEntropy, apart].map((lossOf) => {
+        const loss = lossOf(hidden, weight, targets);
+        const [first] = ft.grad(loss, weight, { createGraph: true });
+        return [
+          ...[2, 3].flatMap((factor) =>
+            ft.grad(loss.mul(factor), [hidden, weight], { retainGraph: true }),
+          ),
+          ...ft.grad(first.square().sum(), [hidden, weight]),
+        ];
+      });
+      assertNear(fused, expected, 1e-5, 'derivatives');
+    });
+
+    it("is as accurate as the two ops under autocast, and rounds a bfloat16 weight's gradient a little more", () => {
+      const [hidden, weight, targets] = problem(ROWS, CLASSES);
+      const leafIn = (dtype) => (x) =>
+        Object.assign(x.detach().to('bfloat16').to(dtype), { requiresGrad: true });
+      const exact = bothPasses(apart)(...[hidden, weight].map(leafIn('float32')), targets);
+      for (const [dtype, allowed] of [
+        ['float32', 1.2],
+        ['bfloat16', 2.5],
+      ]) {
+        const [fused, plain] = [ft.linearCrossEntropy, apart].map((lossOf) =>
+          ft.autocast('bfloat16', () =>
+            bothPasses(lossOf)(...[hidden, weight].map(leafIn(dtype)), targets),
+          ),
+        );
+        const errorOf = (all, i) => all[i].to('float32').sub(exact[i]).norm().item();
+        for (const i of [1, 2])
+          assert.ok(errorOf(fused, i) <= allowed * errorOf(plain, i), `${dtype} ${i}`);
+      }
+    });
+  });
 
   it('is as near to float32 under autocast as the two ops are', () => {
     const args = problem([64], 1000);

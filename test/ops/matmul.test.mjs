@@ -26,6 +26,30 @@ function checkProduct(out, x, y, bias, label) {
   assertClose(out, expected, { scale, ulps: 8, label });
 }
 
+onEachDevice('a product that is added to a total', (device) => {
+  it('is exact on small whole numbers, at any size and in either layout', () => {
+    const whole = (shape, dtype) => ft.randint(-1, 2, shape, { device }).to(dtype);
+    for (const [m, k, n] of [
+      [1, 64, 64],
+      [3, 0, 5],
+      [37, 19, 50],
+      [300, 130, 272],
+    ])
+      for (const [dtype, totalDtype] of [
+        ['float32', 'float32'],
+        ['bfloat16', 'bfloat16'],
+        ['bfloat16', 'float32'],
+      ]) {
+        const [total, x] = [whole([m, n], totalDtype), whole([m, k], dtype)];
+        for (const y of [whole([k, n], dtype), whole([n, k], dtype).transpose(0, 1)]) {
+          const expected = total.add(x.matmul(y));
+          ft.ops.addProduct({ total, x, y });
+          assert.ok(total.eq(expected).all().item(), `${[m, k, n, dtype, totalDtype]}`);
+        }
+      }
+  });
+});
+
 onEachDevice('matrix products', (device) => {
   for (const dtype of FLOATS) {
     it(`match float64 in ${dtype} for each pair of operand layouts`, () => {

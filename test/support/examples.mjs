@@ -169,6 +169,12 @@ export const DIFFERENTIABLE = {
     { x: m.float([2, 3]), y: m.float([3, 4]) },
     { x: m.float([2, 1, 2, 3]), y: m.float([2, 3, 2]) },
   ],
+  addProduct: (m) =>
+    [m.dense([2, 4]), m.single([2, 4])].map((total) => ({
+      total,
+      x: m.float([2, 3]),
+      y: m.float([3, 4]),
+    })),
   linear: (m) => [
     { x: m.float([2, 2, 3]), weight: m.float([4, 3]), bias: m.float([4]) },
     { x: m.float([3]), weight: m.float([2, 3]) },
@@ -263,6 +269,9 @@ export const WITHOUT_DERIVATIVE = {
       residuals: m.single([2]),
       ignoreIndex: -100,
     },
+  ],
+  crossEntropyInPlace: (m) => [
+    { logits: m.dense([2, 3]), targets: m.ints([2], 3), grad: m.single([2]), ignoreIndex: -100 },
   ],
   markOutside: (m) => [{ x: m.spaced(), least: 0, end: 2 }],
   unmarked: (m) => [{ x: m.ints([2, 3], 5), dtype: 'int32' }],

@@ -87,6 +87,7 @@ export const KERNELS = {
   Cumsum: { x: 'tensor', out: 'tensor', reverse: 'flag' },
   TopK: { x: 'tensor', values: 'tensor', indices: 'tensor', k: 'size' },
   Matmul: { a: 'tensor', b: 'tensor', bias: 'tensor?', out: 'tensor' },
+  AddMatmul: { product: 'Matmul' },
   GroupedMatmul: { a: 'tensor', b: 'tensor', bias: 'tensor?', ends: 'tensor', out: 'tensor' },
   Dequantize: { weight: 'Weight', out: 'tensor' },
   QuantizedMatmul: { weight: 'Weight', x: 'tensor', bias: 'tensor?', out: 'tensor' },
@@ -129,6 +130,7 @@ export const KERNELS = {
     dLogits: 'tensor',
     ignoreIndex: 'int',
   },
+  CrossEntropyAndGradient: { loss: 'CrossEntropy', dLosses: 'tensor', dLogits: 'tensor' },
   Rotary: {
     x: 'tensor',
     cos: 'tensor',

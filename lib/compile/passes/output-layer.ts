@@ -1,5 +1,6 @@
 // Runs an output layer, its cross-entropy and their gradients a block of rows at a time, so that the
-// whole logits never exist. Unlike `linearCrossEntropy`, it computes nothing twice.
+// whole logits never exist. Unlike `linearCrossEntropy`, it computes nothing twice. With or
+// without blocks, the losses and their gradient become one kernel.
 import type { Launch } from '../../backend/kernels/launch';
 import type { Storage } from '../../backend/storage';
 import { BYTES, viewOf, type DType, type Shape, type View } from '../../backend/view';
@@ -99,10 +100,19 @@ function blockRowsOf({ logits, ofWeight }: OutputLayer, limits: BlockLimits): nu
   const [, rows, width] = logits.a.shape;
   const blocks = Math.round(rows / Math.max(limits.rows, limits.elements / width));
   const size = Math.ceil(rows / blocks / limits.unit) * limits.unit;
-  // The weight's gradient is summed in float32, beside each block's term.
+  // The weight's gradient is summed in float32.
   const added = ofWeight ? countOf(ofWeight.out.shape) * BYTES.float32 : 0;
   const saved = logits.out.storage.bytes * (1 - size / rows) - added;
   return saved >= limits.savedBytes ? size : undefined;
+}
+
+function lossAndGradient(
+  loss: Launch<'CrossEntropy'>,
+  { dLosses, dLogits }: Pick<Launch<'CrossEntropyBackward'>, 'dLosses' | 'dLogits'>,
+): Task {
+  const launch: Launch = { kernel: 'CrossEntropyAndGradient', loss, dLosses, dLogits };
+  const writes = [loss.losses, loss.lse, loss.residuals, dLogits].map(({ storage }) => storage);
+  return taskOf('crossEntropy+crossEntropyBackward', dLogits.storage.device, [launch], writes);
 }
 
 function inBlocks(layer: OutputLayer, size: number, temporaries: Temporaries): Task[] {
@@ -123,10 +133,9 @@ function inBlocks(layer: OutputLayer, size: number, temporaries: Temporaries): T
         written.map(({ storage }) => storage),
       ),
     );
-  const assign = (fn: 'copy' | 'add', out: View, ...inputs: View[]): void =>
-    add(fn === 'copy' ? 'cast' : fn, { kernel: 'Pointwise', fn, exact: false, out, inputs }, out);
+  const cast = (out: View, x: View): void =>
+    add('cast', { kernel: 'Pointwise', fn: 'copy', exact: false, out, inputs: [x] }, out);
 
-  // The blocks share one term, or fusion would add them all at the end and keep each until then.
   const term = ofWeight && fresh(ofWeight.out.shape, ofWeight.out.dtype);
   const total =
     term &&
@@ -145,17 +154,10 @@ function inBlocks(layer: OutputLayer, size: number, temporaries: Temporaries): T
     };
     const byRow = (view: View): View => part(viewOf(view, { shape: [rows], strides: [1] }), 0);
     const [losses, lse, residuals] = [loss.losses, loss.lse, loss.residuals].map(byRow);
-    const shared = { logits: own, lse, residuals };
+    const [targets, dLosses] = [loss.targets, gradient.dLosses].map(byRow);
     add('linear', { ...logits, a: part(logits.a, 1), out: own }, own);
-    add(
-      'crossEntropy',
-      { ...loss, ...shared, targets: byRow(loss.targets), losses },
-      losses,
-      lse,
-      residuals,
-    );
-    const [targets, dLosses] = [gradient.targets, gradient.dLosses].map(byRow);
-    add('crossEntropyBackward', { ...gradient, ...shared, targets, dLosses, dLogits: dOwn }, dOwn);
+    const ofBlock = { ...loss, logits: own, targets, losses, lse, residuals };
+    tasks.push(lossAndGradient(ofBlock, { dLosses, dLogits: dOwn }));
     if (ofInput)
       add('matmul', { ...ofInput, a: part(ofInput.a, 1), out: part(ofInput.out, 1) }, ofInput.out);
     if (ofBias && biasTerms) {
@@ -167,11 +169,14 @@ function inBlocks(layer: OutputLayer, size: number, temporaries: Temporaries): T
       add('sum', { ...ofBias, x: dOwn, out, scale: 1 }, out);
     }
     if (!ofWeight || !term || !total) continue;
-    add('matmul', { ...ofWeight, a: part(ofWeight.a, 2), b: part(ofWeight.b, 1), out: term }, term);
-    if (first === 0) assign('copy', total, term);
-    else assign('add', total, total, term);
+    const product = { ...ofWeight, a: part(ofWeight.a, 2), b: part(ofWeight.b, 1), out: total };
+    if (first > 0) add('matmul+add', { kernel: 'AddMatmul', product }, total);
+    else {
+      add('matmul', { ...product, out: term }, term);
+      cast(total, term);
+    }
   }
-  if (ofWeight && total && !widened) assign('copy', ofWeight.out, total);
+  if (ofWeight && total && !widened) cast(ofWeight.out, total);
   if (ofBias && biasTerms) add('sum', { ...ofBias, x: biasTerms }, ofBias.out);
   return tasks;
 }
@@ -180,8 +185,11 @@ function inBlocks(layer: OutputLayer, size: number, temporaries: Temporaries): T
  * The tasks with `blocks` in the place of the layer's. Those between that need the losses follow them.
  * Undefined if the gradient depends on one of those, or an operand changes meanwhile.
  */
-function replaced(tasks: readonly Task[], layer: OutputLayer, blocks: Task[]): Task[] | undefined {
-  const { places } = layer;
+function replaced(
+  tasks: readonly Task[],
+  places: OutputLayer['places'],
+  blocks: Task[],
+): Task[] | undefined {
   const [first, turn, last] = [places[0], places[2], Math.max(...places)];
   const [upstream, later] = [new Footprint(), new Footprint()];
   const [before, after]: Task[][] = [[], []];
@@ -207,8 +215,12 @@ export function withBlockedOutputLayers(
   let [tasks, uses] = [given, usesByStorage(given)];
   for (const task of given.filter((each) => soleLaunch(each, 'CrossEntropyBackward'))) {
     const layer = layerAt(tasks, uses.get(task.writes[0])?.[0] as number, uses, isLocal);
-    const size = layer && blockRowsOf(layer, limits);
-    const changed = layer && size && replaced(tasks, layer, inBlocks(layer, size, temporaries));
+    if (!layer) continue;
+    const size = blockRowsOf(layer, limits);
+    const { loss, gradient, places } = layer;
+    const changed =
+      (size && replaced(tasks, places, inBlocks(layer, size, temporaries))) ||
+      replaced(tasks, places.slice(0, 3), [tasks[places[0]], lossAndGradient(loss, gradient)]);
     if (changed) [tasks, uses] = [changed, usesByStorage(changed)];
   }
   return tasks;

@@ -7,6 +7,8 @@ import { isWhole, pointwiseViews, soleLaunch, type StorageTest, type Task } from
 
 /** For the kernels that allow it: the output, and the inputs that it may be. */
 function overwritable(task: Task): readonly [View, ...View[]] | undefined {
+  const both = soleLaunch(task, 'CrossEntropyAndGradient');
+  if (both) return [both.dLogits, both.loss.logits];
   const gradient = soleLaunch(task, 'CrossEntropyBackward');
   return gradient ? [gradient.dLogits, gradient.logits] : pointwiseViews(task);
 }

@@ -60,26 +60,28 @@ function recordedGradient(
   return where(counts, shares.sub(isTarget.to('float32')).mul(grad.unsqueeze(-1)), 0);
 }
 
+function lossesOf({ logits, targets }: Record<'logits' | 'targets', Tensor>): Spec[] {
+  expectFloating('crossEntropy', 'logits', logits);
+  if (!logits.shape.at(-1))
+    throw badArgument('crossEntropy', 'logits', '[..., classes]', logits, 'SHAPE_MISMATCH');
+  expectDtype('crossEntropy', 'targets', targets, 'int32');
+  expectShape(
+    'crossEntropy',
+    'targets',
+    targets,
+    logits.shape.slice(0, -1),
+    "since the classes are on the logits' last dim",
+  );
+  const perRow: Spec = { shape: targets.shape, dtype: 'float32' };
+  return [perRow, perRow, perRow];
+}
+
 /** Gives each row's loss, and for the backward pass its log-sum-exp and what rounding took from that. */
 export const crossEntropyOp = register({
   name: 'crossEntropy',
   schema: { logits: 'tensor', targets: 'tensor', ignoreIndex: INT32 },
   prepare: ({ logits, targets }) => ({ logits: dense(logits), targets: dense(targets) }),
-  meta({ logits, targets }): Spec[] {
-    expectFloating('crossEntropy', 'logits', logits);
-    if (!logits.shape.at(-1))
-      throw badArgument('crossEntropy', 'logits', '[..., classes]', logits, 'SHAPE_MISMATCH');
-    expectDtype('crossEntropy', 'targets', targets, 'int32');
-    expectShape(
-      'crossEntropy',
-      'targets',
-      targets,
-      logits.shape.slice(0, -1),
-      "since the classes are on the logits' last dim",
-    );
-    const perRow: Spec = { shape: targets.shape, dtype: 'float32' };
-    return [perRow, perRow, perRow];
-  },
+  meta: lossesOf,
   sharding: byDims(({ targets }) => {
     const rows = numbered(targets.shape);
     return { args: { logits: rows, targets: rows }, out: rows };
@@ -97,6 +99,21 @@ export const crossEntropyOp = register({
     if (mode.grad) return { logits: recordedGradient(grad, logits, targets, ignoreIndex) };
     return { logits: crossEntropyBackward({ grad, logits, targets, lse, residuals, ignoreIndex }) };
   },
+});
+
+/** `crossEntropyOp`, which also overwrites the dense `logits` with their gradient. `grad` is the losses'. */
+export const crossEntropyInPlace = register({
+  name: 'crossEntropyInPlace',
+  schema: { logits: 'tensor', targets: 'tensor', grad: 'tensor', ignoreIndex: INT32 },
+  mutates: ['logits'],
+  prepare: ({ targets, grad }) => ({ targets: dense(targets), grad: dense(grad) }),
+  meta: lossesOf,
+  launches: ({ grad, ...args }, [losses, lse, residuals]) => ({
+    kernel: 'CrossEntropyAndGradient',
+    loss: { ...args, losses, lse, residuals },
+    dLosses: grad,
+    dLogits: args.logits,
+  }),
 });
 
 export interface ClassLossOptions extends LossOptions {

@@ -1,5 +1,6 @@
 // An output layer and its cross-entropy together, a block of classes at a time. The backward pass
-// computes each block's logits again, and so needs one product more than the two ops apart.
+// computes each block's logits again, and so needs one product more than the two ops apart. Most
+// large losses avoid that with loss-by-rows.ts.
 import { badArgument } from '../../backend/errors';
 import { recordFunction } from '../../core/autograd/custom-gradient';
 import { vjp } from '../../core/autograd/grad';
@@ -7,7 +8,7 @@ import { recomputing } from '../../core/autograd/recomputation';
 import { expectDtype, expectShape, KINDS, readOptions } from '../../core/checks';
 import { mode, withMode } from '../../core/mode';
 import { temporaries } from '../../core/scope';
-import type { Tensor } from '../../core/tensor';
+import type { Origin, Tensor } from '../../core/tensor';
 import { arange, empty, ones } from '../creation';
 import { stack } from '../layout/joins';
 import { where } from '../pointwise/binary';
@@ -23,6 +24,7 @@ import {
   weightsOf,
   type ClassLossOptions,
 } from './cross-entropy';
+import { blockRowsOf, lossAndGradients } from './loss-by-rows';
 
 export interface LinearCrossEntropyOptions extends ClassLossOptions {
   labelSmoothing?: number;
@@ -217,8 +219,15 @@ function expectOperands(hidden: Tensor, weight: Tensor, targets: Tensor, weights
 
 /**
  * `crossEntropy(linear(hidden, weight), targets, options)` for int32 targets, without ever holding
- * the whole logits. It holds a few blocks at a time, each a sixteenth of the classes and at most
- * 2²⁶ logits, but at least 128 classes. That costs one more matrix product in the backward pass.
+ * the whole logits. It works in one of two ways:
+ *
+ * - A plain sum or mean over about 5,000 rows or more takes blocks of up to a fifth of the rows and 896 MiB.
+ *   It computes the gradients in the forward pass and keeps them, so evaluate under `noGrad`. A
+ *   bfloat16 weight's gradient is rounded once for each block, at most eight times.
+ * - Otherwise it holds a few blocks of a sixteenth of the classes, each of at most 2²⁶ logits and at
+ *   least 128 classes. That costs one more matrix product in the backward pass. It is the way for
+ *   float16, `softcap`, `labelSmoothing`, and classes that are no multiple of 8.
+ *
  * Under `createGraph` and `jvp` it does hold them all.
  */
 export function linearCrossEntropy(
@@ -242,6 +251,15 @@ export function linearCrossEntropy(
       targets.reshape([rows]),
       given.weight?.to('float32') ?? ones([classes], { device: weight.device }),
     ] as const;
+    const isPlain = given.reduction !== 'none' && !labelSmoothing && !softcap;
+    const isTrained = mode.grad && (hidden.requiresGrad || weight.requiresGrad);
+    const size =
+      isPlain &&
+      isTrained &&
+      !mode.tape &&
+      !mode.batchInvariant &&
+      blockRowsOf(operands[0], weight);
+    if (size) return lossByRows(operands, settings, size, given.reduction !== 'sum');
     const [losses, ...lse] = withMode({ grad: false, autocast: undefined }, () =>
       forward(operands, settings),
     );
@@ -250,10 +268,52 @@ export function linearCrossEntropy(
   });
 }
 
+type Derivative = Parameters<typeof recordFunction>[3];
+
 // A function of its own, so that the closure holds no tensor.
-function derivativeOf(settings: Settings): Parameters<typeof recordFunction>[3] {
+function derivativeOf(settings: Settings): Derivative {
   return ([grad], saved, _, needed) =>
     recomputing(() =>
       (mode.grad ? recordedBackward : backward)(grad as Tensor, saved, needed, settings),
     );
+}
+
+/** The sum or the mean of the losses, with gradients that the backward pass only has to scale. */
+function lossByRows(operands: Operands, settings: Settings, size: number, isMean: boolean): Tensor {
+  const [hidden, weight, targets, classWeights] = operands;
+  const needed = [hidden.requiresGrad, weight.requiresGrad];
+  const [loss, ...saved] = withMode({ grad: false, autocast: undefined }, () => {
+    const weights = weightsOf(targets, settings.ignoreIndex, classWeights);
+    const divisor = isMean ? weights.sum() : weights.newFull([], 1);
+    const inputs = [hidden, weight, targets, weights.div(divisor)];
+    const { byRow, gradients } = lossAndGradients(inputs, needed, size, settings.ignoreIndex);
+    const [losses, ...lse] = byRow;
+    const ready = gradients.filter((gradient) => gradient !== undefined);
+    return [losses.mul(weights).sum().div(divisor), ...lse, divisor, ...ready];
+  });
+  recordFunction(NAME, [...operands, ...saved], [loss], scalingOnce(settings, needed), false);
+  for (const each of (loss.origin as Origin).node.saved.slice(FIRST_READY))
+    each.version = undefined;
+  return loss;
+}
+
+/** Where the gradients are among what `lossByRows` saves. */
+const FIRST_READY = 7;
+
+/** The first backward pass scales the gradients in place. Any other computes them by blocks of classes. */
+function scalingOnce(settings: Settings, isReady: readonly boolean[]): Derivative {
+  let isSpent = false;
+  return ([given], saved, outputs, needed) => {
+    const grad = given as Tensor;
+    if (isSpent || mode.grad) {
+      const byRow = grad.div(saved[FIRST_READY - 1]).expand(saved[2].shape);
+      return derivativeOf(settings)([byRow], saved, outputs, needed);
+    }
+    isSpent = true;
+    const ready = saved.slice(FIRST_READY);
+    return isReady.map((exists, i) => {
+      const gradient = exists ? ready.shift() : undefined;
+      return needed[i] ? gradient?.mul_(grad) : undefined;
+    });
+  };
 }

@@ -8,7 +8,7 @@ import { defineMethods, type Tensor } from '../../core/tensor';
 import { dense } from '../layout/copies';
 import { broadcasting, numbered } from '../sharding/labels';
 import { byDims } from '../sharding/rules';
-import { laidOutLike } from '../shared/operands';
+import { expectLayout, floatOperand, laidOutLike } from '../shared/operands';
 import { lowered } from '../shared/precision';
 import { float8Linear, multipliesInFloat8 } from './float8-linear';
 
@@ -81,6 +81,27 @@ const matmul = register({
     x: needs.x && grad.matmul(y.transpose(-1, -2)),
     y: needs.y && laidOutLike(y, x, grad, (a, b) => a.transpose(-1, -2).matmul(b)),
   }),
+});
+
+/** `total += x y` for matrices, with one rounding. `total` is dense, and may be float32 where they are not. */
+export const addProduct = register({
+  name: 'addProduct',
+  schema: { total: 'tensor', x: 'tensor', y: 'tensor' },
+  mutates: ['total'],
+  meta({ total, x, y }) {
+    const name = 'addProduct';
+    expectLayout(name, 'x', x, floatOperand(name, 'x', x).ndim === 2, 'a matrix');
+    expectLayout(name, 'y', y, y.ndim === 2 && y.shape[0] === x.shape[1], `[${x.shape[1]}, n]`);
+    expectDtype(name, 'y', y, x.dtype, 'x');
+    expectShape(name, 'total', total, [x.shape[0], y.shape[1]]);
+    expectLayout(name, 'total', total, isContiguous(total), 'contiguous');
+    if (total.dtype !== 'float32') expectDtype(name, 'total', total, x.dtype, 'x');
+    return [];
+  },
+  launches({ total, x, y }) {
+    const [out, a, b] = [total, x, y].map((matrix) => viewedAs(matrix, asBatch));
+    return { kernel: 'AddMatmul', product: { a, b, out } };
+  },
 });
 
 function expectInnerMatch(x: Tensor, y: Tensor): void {

@@ -40,4 +40,9 @@ inline void run(Context& context, const CrossEntropyBackward& loss) {
   });
 }
 
+inline void run(Context& context, const CrossEntropyAndGradient& both) {
+  run(context, both.loss);
+  run(context, both.gradient);
+}
+
 }  // namespace ft::cpu::FT_ISA

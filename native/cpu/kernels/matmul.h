@@ -65,6 +65,9 @@ class BlockedMatmul {
     if (matmul_.bias.data) {
       addend = {bias, 0};
       read_padded(addend, {advance(matmul_.bias, column), 0, 1}, 1, columns);
+    } else if (matmul_.adds) {
+      addend = sums;
+      if (!in_place) read_padded(sums, out, rows, columns);
     }
     int64_t step = 0;
     do {  // Once even when k is 0, to write the bias or zeros.
@@ -137,6 +140,10 @@ inline void run(Context& context, const Matmul& matmul) {
   const Team team(context, blocked.blocks(), blocked.block_cycles());
   const Scratch<float> scratch(context, blocked.scratch_floats(), team.size());
   team.for_each([&](int64_t block, int member) { blocked.compute(block, scratch.get(member)); });
+}
+
+inline void run(Context& context, const AddMatmul& sum) {
+  run(context, static_cast<const Matmul&>(sum));
 }
 
 inline void run(Context& context, const GroupedMatmul& all) {

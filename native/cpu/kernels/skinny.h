@@ -97,7 +97,7 @@ void multiply_rows(const Matmul& matmul, Tile<float> x, int64_t first, int64_t d
 
 inline bool takes(const Matmul& matmul) {
   return matmul.batch == 1 && matmul.m <= kMostTokens && matmul.n >= kRows && matmul.k > 0 &&
-         matmul.b.strides[1] == 1;
+         matmul.b.strides[1] == 1 && !matmul.adds;
 }
 
 // Each `depth` columns are summed by themselves.
