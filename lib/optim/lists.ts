@@ -5,8 +5,8 @@ import { register } from '../core/dispatch/dispatch';
 import { localOf } from '../core/shards';
 import type { Tensor } from '../core/tensor';
 import { dense } from '../ops/layout/copies';
+import { scaleAll } from '../ops/pointwise/scale-all';
 import { stacked, summed } from '../ops/sharding/moves';
-import { shardwise } from '../ops/sharding/rules';
 import { byDevice } from './optimizer';
 
 /** With `root` it gives the square root, which is right even where the sum is past float32's range. */
@@ -29,16 +29,6 @@ const sumSquares = register({
     return root ? sumSquares({ tensors: sums, root }) : sums.reduce((total, sum) => total.add(sum));
   },
   launches: ({ tensors, root = false }, out) => ({ kernel: 'SumSquares', tensors, out, root }),
-});
-
-/** The tensors must be contiguous. */
-const scaleAll = register({
-  name: 'scaleAll',
-  schema: { tensors: 'tensors', factor: 'tensor' },
-  mutates: ['tensors'],
-  meta: () => [],
-  sharding: shardwise,
-  launches: ({ tensors, factor }) => ({ kernel: 'ScaleAll', tensors, factor }),
 });
 
 /** A float32 scalar, on the first tensor's device. There must be one. */

@@ -97,6 +97,7 @@ FT_INLINE float exp(float x) {
 }
 
 FT_INLINE float sigmoid(float x) { return 1.f / (1.f + exp(-x)); }
+FT_INLINE float quick_exp(float x) { return exp(x); }
 FT_INLINE float quick_sigmoid(float x) { return sigmoid(x); }
 
 FT_INLINE float tanh(float x) {

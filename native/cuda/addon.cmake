@@ -12,14 +12,18 @@ include_directories(SYSTEM ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${CUBLASLT_
 set(FLASHTRACE_CHIPS "75;80;90;ptx" CACHE STRING
   "Of 75, 80 (which serves 86 and 89), 90, 100 and 120 (which need CUDA 12.8), and ptx for later chips")
 
-# Compiles `source` as compute_<virtual>, for those of the listed chips that are wanted. With none of
-# them it keeps the PTX alone, so that the addon still links.
+# Compiles `source`, which needs compute_<virtual>, for those of the listed chips that are wanted. With
+# none of them it keeps the PTX alone, so that the addon still links.
 function(compile_for source virtual)
   set(codes "")
   foreach(chip IN LISTS ARGN)
     if(chip IN_LIST FLASHTRACE_CHIPS)
-      string(REPLACE "sm_ptx" "compute_${virtual}" code "sm_${chip}")
       set(arch ${virtual})
+      # compute_75 takes a dozen instructions to round each number to bfloat16.
+      if(NOT chip STREQUAL "75" AND NOT source MATCHES "/turing")
+        set(arch 80)
+      endif()
+      string(REPLACE "sm_ptx" "compute_${arch}" code "sm_${chip}")
       # These kernels start early on Hopper, and only compute_90 has the instruction that they wait with,
       # or those that convert float8.
       if(chip STREQUAL "90" AND source MATCHES "/(tile_lists|rotary|reduce|float8_blocks|skinny/ampere|decode/ampere(_float8)?)\\.cu$")

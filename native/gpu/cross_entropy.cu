@@ -43,7 +43,8 @@ class RowGradient {
   FT_DEVICE void operator()(const Pack<Stored, kWidth>& stored, int64_t column,
                             int64_t index) const {
     auto pack = values::converted<float>(values::widened(stored));
-    for (float& value : pack.values) value = __expf((value - total.lse) - total.residual);
+    for (float& value : pack.values)
+      value = elementary::quick_exp((value - total.lse) - total.residual);
     if (const int64_t lane = target_ - column; uint64_t(lane) < kWidth) {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) pack[i] -= i == int(lane) ? 1.f : 0.f;

@@ -9,6 +9,7 @@
 #include "gpu/pack.cuh"
 #include "gpu/report.cuh"
 #include "gpu/squares.cuh"
+#include "gpu/values.cuh"
 
 namespace ft::gpu {
 
@@ -74,10 +75,13 @@ template <class T, int kWidth, bool kBytes = kIsInteger<T>>
 FT_DEVICE void store(const Array& array, int64_t index, const Pack<T, kWidth>& pack) {
   with_element<kBytes>(array.dtype, [&](auto element) {
     using Stored = decltype(element);
-    Pack<Stored, kWidth> stored;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) stored[i] = convert<Stored>(pack[i]);
-    *reinterpret_cast<Pack<Stored, kWidth>*>(static_cast<Stored*>(array.data) + index) = stored;
+    const auto stored = values::narrowed<Stored, kWidth>(pack);
+    Stored* const to = static_cast<Stored*>(array.data) + index;
+    if constexpr (sizeof(stored) >= 8) {
+      store_words(to, bit_cast<Pack<uint32_t, sizeof(stored) / 4>>(stored));
+    } else {
+      *reinterpret_cast<Pack<Stored, kWidth>*>(to) = stored;
+    }
   });
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "gpu/rows.cuh"
-#include "gpu/values.cuh"
 
 namespace ft::gpu {
 
@@ -19,8 +18,8 @@ FT_DEVICE Exponentials sum_exponentials(const Team& team, const Array& x) {
     const auto pack = values::converted<float>(values::widened(stored));
     const float earlier = peak;
     for (const float value : pack.values) peak = fmaxf(peak, value);
-    sum *= __expf(earlier - finite(peak));
-    for (const float value : pack.values) sum += __expf(value - finite(peak));
+    sum *= elementary::quick_exp(earlier - finite(peak));
+    for (const float value : pack.values) sum += elementary::quick_exp(value - finite(peak));
   });
   const float highest =
       across_team<Team::kTeam>(peak, [](float a, float b) { return fmaxf(a, b); });

@@ -71,7 +71,7 @@ struct Exponentials {
   FT_DEVICE float sum_below(float highest) const { return sum * weight(peak, highest); }
 
   static FT_DEVICE float weight(float value, float peak) {
-    return __expf(value - (peak == -kInfinity ? 0.f : peak));
+    return elementary::quick_exp(value - (peak == -kInfinity ? 0.f : peak));
   }
 };
 

@@ -4,7 +4,10 @@
 namespace ft::gpu {
 namespace {
 
-constexpr int kChunk = 2 * kThreads * kWide;  // The elements that one block takes.
+// The elements that one block takes. With one stream it needs more, to outweigh its start and end.
+template <class Tensor>
+constexpr int kChunkOf = (kIsSame<Tensor, Flat> ? 8 : 2) * kThreads * kWide;
+constexpr int kMerged = 16 * kThreads;
 
 FT_INLINE int64_t count_of(const Flat& tensor) { return tensor.count; }
 FT_INLINE int64_t count_of(const AdamTensor& tensor) { return tensor.weight.count; }
@@ -12,6 +15,7 @@ FT_INLINE int64_t count_of(const AdamTensor& tensor) { return tensor.weight.coun
 // Passed by value, so a graph holds it and nothing is uploaded.
 template <class Tensor>
 struct Batch {
+  static constexpr int kChunk = kChunkOf<Tensor>;
   static constexpr int kCapacity =
       3840 / (sizeof(Tensor) + sizeof(int32_t));  // Parameters may take 4 KB.
   Tensor tensors[kCapacity];
@@ -36,6 +40,7 @@ struct Batch {
     const int64_t begin = int64_t(blockIdx.x - first_block[slot]) * kChunk;
     const int64_t end = lesser(begin + kChunk, count_of(tensors[slot]));
     if (wide) {
+#pragma unroll(kChunk / (2 * kThreads * kWide))
       for (int64_t index = begin + threadIdx.x * kWide; index < end; index += kThreads * kWide)
         visit(Int<kWide>{}, index);
     } else {
@@ -53,7 +58,7 @@ std::vector<Batch<Tensor>> batches_of(const std::vector<Tensor>& tensors) {
     Batch<Tensor>& batch = batches.back();
     batch.tensors[batch.size] = tensor;
     batch.first_block[batch.size + 1] =
-        batch.blocks() + int32_t(ceil_div(count_of(tensor), kChunk));
+        batch.blocks() + int32_t(ceil_div(count_of(tensor), kChunkOf<Tensor>));
     ++batch.size;
   }
   return batches;
@@ -63,22 +68,28 @@ __global__ void __launch_bounds__(kThreads)
     sum_squares(const FT_GRID_CONSTANT Batch<Flat> batch, float* partial) {
   const int slot = batch.find();
   const Flat& x = batch.tensors[slot];
-  const float sum = team_squares<kThreads>(Squares::over([&](auto visit) {
-    batch.each(slot, is_wide(x.count, x.data), [&](auto width, int64_t index) {
-      const auto pack = load<decltype(width)::value>(x, index);
-      for (const float value : pack.values) visit(value);
+  float sum = Squares::kStart;
+  with_element_like<float>(x.dtype, [&](auto element) {
+    using Stored = decltype(element);
+    sum = Squares::over([&](auto visit) {
+      batch.each(slot, is_wide(x.count, x.data), [&](auto width, int64_t index) {
+        const auto pack = *reinterpret_cast<const Pack<Stored, decltype(width)::value>*>(
+            static_cast<const Stored*>(x.data) + index);
+        for (const Stored value : pack.values) visit(float(value));
+      });
     });
-  }));
+  });
+  sum = team_squares<kThreads>(sum);
   if (threadIdx.x == 0) partial[blockIdx.x] = sum;
 }
 
-// Each block merges kChunk of the partial sums into one. A single block gives the result.
+// Each block merges kMerged of the partial sums into one. A single block gives the result.
 __global__ void __launch_bounds__(kThreads)
     merge_squares(const float* partial, int64_t count, float* out, bool root) {
   float sum = Squares::kStart;
 #pragma unroll
-  for (int step = 0; step < kChunk; step += kThreads) {
-    const int64_t index = int64_t(blockIdx.x) * kChunk + step + threadIdx.x;
+  for (int step = 0; step < kMerged; step += kThreads) {
+    const int64_t index = int64_t(blockIdx.x) * kMerged + step + threadIdx.x;
     sum = Squares::of(sum, index < count ? partial[index] : Squares::kStart);
   }
   sum = team_squares<kThreads>(sum);
@@ -86,20 +97,18 @@ __global__ void __launch_bounds__(kThreads)
   out[blockIdx.x] = gridDim.x > 1 ? sum : root ? Squares::root(sum) : Squares::total(sum);
 }
 
-// Sets each element from `index` on to change(it, its lane, a value of its stored type). After
-// `load`, nvcc would split a `store` to the same place into one for each element.
-template <int kWidth, class Change>
-FT_DEVICE void change_in_place(const Array& x, int64_t index, Change change) {
-  with_element(x.dtype, [&](auto element) {
-    using Stored = decltype(element);
-    if constexpr (!kIsInteger<Stored>) {
-      auto& place = *reinterpret_cast<Pack<Stored, kWidth>*>(static_cast<Stored*>(x.data) + index);
-      Pack<Stored, kWidth> stored = place;
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) stored[i] = Stored(change(float(stored[i]), i, element));
-      place = stored;
-    }
+template <int kWidth>
+FT_DEVICE Pack<float, kWidth> rounded_to(DType dtype, Pack<float, kWidth> pack) {
+  with_element_like<float>(dtype, [&](auto element) {
+    pack = values::converted<float>(values::rounded<decltype(element)>(pack));
   });
+  return pack;
+}
+
+template <int kWidth>
+FT_DEVICE Pack<float, kWidth> scaled(Pack<float, kWidth> pack, float factor) {
+  for (float& value : pack.values) value = __fmul_rn(value, factor);
+  return pack;
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -109,8 +118,7 @@ __global__ void __launch_bounds__(kThreads)
   const int slot = batch.find();
   const Flat& x = batch.tensors[slot];
   batch.each(slot, is_wide(x.count, x.data), [&](auto width, int64_t index) {
-    change_in_place<decltype(width)::value>(x, index,
-                                            [&](float value, int, auto) { return value * factor; });
+    store(x, index, scaled(load<decltype(width)::value>(x, index), factor));
   });
 }
 
@@ -132,18 +140,26 @@ __global__ void __launch_bounds__(kThreads)
       is_wide(t.weight.count, t.weight.data, t.grad.data, t.mean, t.square, t.master, t.copy.data);
   batch.each(slot, wide, [&](auto width, int64_t index) {
     constexpr int kWidth = decltype(width)::value;
-    auto mean = load<kWidth>(means, index), square = load<kWidth>(squares, index),
-         master = load_or<kWidth>(masters, index, 0.f);
-    const auto grad = load<kWidth>(t.grad, index);
-    change_in_place<kWidth>(t.weight, index, [&](float weight, int i, auto element) {
-      if (!t.master || float(decltype(element)(master[i])) != weight) master[i] = weight;
-      update(master[i], float(decltype(element)(__fmul_rn(grad[i], factor))), mean[i], square[i]);
-      return master[i];
-    });
+    auto mean = load<kWidth>(means, index), square = load<kWidth>(squares, index);
+    // Most weights are float32, and this load of them waits for no test of a dtype.
+    const bool is_float = t.weight.dtype == DType::Float32;
+    auto weight =
+        load_or<kWidth>({is_float ? t.weight.data : t.master, DType::Float32}, index, 0.f);
+    auto grad = load<kWidth>(t.grad, index);
+    if (!is_float) {
+      const auto stored = load<kWidth>(t.weight, index),
+                 expected = rounded_to(t.weight.dtype, weight);
+      for (int i = 0; i < kWidth; ++i)
+        weight[i] = t.master && expected[i] == stored[i] ? weight[i] : stored[i];
+    }
+    if (factor != 1.f) grad = rounded_to(t.weight.dtype, scaled(grad, factor));
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) update(weight[i], grad[i], mean[i], square[i]);
+    store(t.weight, index, weight);
     store(means, index, mean);
     store(squares, index, square);
-    if (t.master) store(masters, index, master);
-    if (t.copy.data) store(t.copy, index, master);
+    if (t.master) store(masters, index, weight);
+    if (t.copy.data) store(t.copy, index, weight);
   });
 }
 
@@ -159,8 +175,8 @@ void run(const Context& context, const SumSquares& kernel) {
     launch(context, sum_squares, {batch.blocks(), kThreads}, batch, next);
     next += batch.blocks();
   }
-  while (blocks > kChunk) {
-    const int64_t fewer = ceil_div<int64_t>(blocks, kChunk);
+  while (blocks > kMerged) {
+    const int64_t fewer = ceil_div<int64_t>(blocks, kMerged);
     float* const merged = context.scratch.take<float>(fewer);
     launch(context, merge_squares, {fewer, kThreads}, partial, blocks, merged, kernel.root);
     partial = merged, blocks = fewer;

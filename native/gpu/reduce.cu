@@ -149,6 +149,7 @@ bool sums_dense_columns(const Reduce& kernel) {
 
 void launch_sum_columns(const Context& context, const Reduce& kernel) {
   constexpr int kLeastShare = 16;  // Of rows for each thread.
+  constexpr int kResident = 5;  // Blocks on a multiprocessor. A second wave would be partly empty.
   const int64_t strips = kernel.outer * ceil_div(kernel.inner, kStripColumns);
   // A fused kernel's partial sums are few, and a thread's eight floats are a whole sector.
   if (kernel.x.dtype == DType::Float32 && strips < context.multiprocessors &&
@@ -157,7 +158,7 @@ void launch_sum_columns(const Context& context, const Reduce& kernel) {
                         kernel, 1);
   const int pieces =
       int(std::clamp<int64_t>(kernel.length / (kThreads / kUsualAlong * kLeastShare), 1,
-                              ceil_div<int64_t>(8 * context.multiprocessors, strips)));
+                              greater<int64_t>(kResident * context.multiprocessors / strips, 1)));
   const auto sum = sum_columns<kUsualAlong>;
   if (pieces == 1) return launch_early(context, sum, {strips, kThreads}, kernel, 1);
   const int64_t count = pieces * kernel.inner;

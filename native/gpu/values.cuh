@@ -98,7 +98,7 @@ FT_DEVICE Pack<Stored, kCount> narrowed(const Value& value) {
   } else if constexpr (kIsSame<Value, Stored>) {
     return Pack<Stored, kCount>::of(value);
 #if __CUDA_ARCH__ >= 800
-  } else if constexpr (kIsHalf<Stored>) {
+  } else if constexpr (kIsHalf<Stored> && kCount % 2 == 0) {
     // The instruction for two floats is several times as fast as that for one.
     Pack<uint32_t, kCount / 2> pairs;
 #pragma unroll

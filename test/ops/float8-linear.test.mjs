@@ -223,10 +223,10 @@ onGpu('a product in float8', (device) => {
         .cat([x.flatten().narrow(0, 0, 1), x.flatten()])
         .narrow(0, 1, x.numel())
         .view(x.shape);
-    const rest = { squares, m: 48, n: 144, k: 272, dtype: 'float32' };
-    const [fast, widened] = [a, a.map(misaligned)].map((own) =>
-      ft.ops.float8Product({ lines: own, ...rest }),
-    );
+    const rest = { squares, m: 48, n: 144, k: 272 };
+    // The compiler has the product write float32 itself.
+    const product = ft.compile((lines) => ft.ops.float8Product({ lines, ...rest }).to('float32'));
+    const [fast, widened] = [a, a.map(misaligned)].map((lines) => product(lines));
     // The tensor cores keep 14 bits of a sum of float8 products.
     assertNear(fast, widened, 2 ** -11, 'the product');
   });

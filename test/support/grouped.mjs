@@ -67,6 +67,9 @@ export function groupedProducts(device, isLarge) {
       for (const dtype of ['float16', 'bfloat16'])
         for (const isTransposed of [false, true])
           assertExact({ dtype, sizes, spare: 9, k: 776, n: 1032, isTransposed, hasBias: true });
+      // Pairs of tiles that hold the last group and the rows after it, or only those, or one tile.
+      for (const spare of [0, 130, 300])
+        assertExact({ dtype: 'bfloat16', sizes: [2900, 0, 1030], spare, k: 136, n: 1288 });
     });
 
     it("gives a row the same bits alone as among others, and never reads another group's", () => {

@@ -12,6 +12,7 @@ import type { Origin, Tensor } from '../../core/tensor';
 import { arange, empty, ones } from '../creation';
 import { stack } from '../layout/joins';
 import { where } from '../pointwise/binary';
+import { scaleAll } from '../pointwise/scale-all';
 import { linear } from '../products/matmul';
 import { expectLayout, floatOperand, operand } from '../shared/operands';
 import { lowered } from '../shared/precision';
@@ -311,9 +312,8 @@ function scalingOnce(settings: Settings, isReady: readonly boolean[]): Derivativ
     }
     isSpent = true;
     const ready = saved.slice(FIRST_READY);
-    return isReady.map((exists, i) => {
-      const gradient = exists ? ready.shift() : undefined;
-      return needed[i] ? gradient?.mul_(grad) : undefined;
-    });
+    const gradients = isReady.map((exists) => (exists ? ready.shift() : undefined));
+    scaleAll({ tensors: gradients.flatMap((each, i) => (needed[i] && each) || []), factor: grad });
+    return gradients;
   };
 }

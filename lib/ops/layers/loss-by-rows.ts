@@ -47,19 +47,20 @@ export function lossAndGradients(
   const { shape, dtype, device } = hidden;
   const lowered = weight.to(dtype);
   const dHidden = needed[0] ? empty(shape, { dtype, device }) : undefined;
-  const dWeight = needed[1] ? zerosLike(weight) : undefined;
-  const parts = Array.from({ length: Math.ceil(shape[0] / size) }, (_, block) =>
-    temporaries(() => {
-      const partOf = (x: Tensor): Tensor =>
-        x.narrow(0, block * size, Math.min(size, shape[0] - block * size));
+  let dWeight = needed[1] && weight.dtype !== dtype ? zerosLike(weight) : undefined;
+  const parts: Tensor[][] = [];
+  for (let first = 0; first < shape[0]; first += size) {
+    const partOf = (x: Tensor): Tensor => x.narrow(0, first, Math.min(size, shape[0] - first));
+    [dWeight] = temporaries(() => {
       const logits = linear(partOf(hidden), lowered);
       const given = { logits, targets: partOf(targets), grad: partOf(factors), ignoreIndex };
-      const results = crossEntropyInPlace(given);
+      parts.push(crossEntropyInPlace(given));
       if (dHidden) partOf(dHidden).copy_(logits.matmul(lowered));
-      if (dWeight) addProduct({ total: dWeight, x: logits.transpose(0, 1), y: partOf(hidden) });
-      return results;
-    }),
-  );
+      const [x, y] = [logits.transpose(0, 1), partOf(hidden)];
+      if (dWeight) addProduct({ total: dWeight, x, y });
+      return [dWeight ?? (needed[1] ? x.matmul(y) : undefined), parts.at(-1)] as const;
+    });
+  }
   const byRow = parts[0].map((_, i) => cat(parts.map((part) => part[i])));
   return { byRow, gradients: [dHidden, dWeight] };
 }

@@ -15,7 +15,13 @@ FT_DEVICE void sync_cluster() {
 }
 
 // For wgmma's descriptors. In a cluster, the high bits of a shared address say which block's it is.
-FT_DEVICE uint32_t own_address(const void* pointer) { return shared_address(pointer) & 0x3FFFF; }
+FT_DEVICE uint32_t own_address(uint32_t address) { return address & 0x3FFFF; }
+FT_DEVICE uint32_t own_address(const void* pointer) { return own_address(shared_address(pointer)); }
+
+template <class Matrix>
+FT_DEVICE Matrix in_own_block(Matrix matrix) {
+  return {own_address(matrix.address)};
+}
 
 // At the same barrier of the cluster's `block`.
 FT_DEVICE void arrive_in_block(Barrier& barrier, int block) {

@@ -1,9 +1,10 @@
 // The grouped product on Hopper. Each block stays for many tiles, and each of its two warpgroups
-// takes 64 rows of one. The next tile's operands arrive while the last is stored.
+// takes 64 rows of one. The next tile is multiplied while TMA stores the last. Wide tiles go to
+// pairs of blocks, which share each load of b where their rows are of one group.
 #include "cuda/grouped/chips.h"
 #include "cuda/sm90/encode_map.h"
+#include "cuda/sm90/outbox.cuh"
 #include "cuda/sm90/pipeline.cuh"
-#include "cuda/sm90/tiles.cuh"
 
 namespace ft::sm90 {
 namespace {
@@ -15,7 +16,7 @@ using grouped::Layout;
 constexpr int kDepth = 64;
 
 struct GroupedParams {
-  CUtensorMap a, b;
+  CUtensorMap a, b, out;
   grouped::Problem problem;
 };
 
@@ -23,58 +24,94 @@ template <class T, Layout kLayout, int kColumns>
 struct Grouped : Roles {
   static constexpr bool kAlongDepth = kLayout == Layout::AlongDepth;
   static constexpr bool kByTransposed = kLayout == Layout::ByTransposed;
-  static constexpr int kStages = kColumns > 128 ? 4 : 8;
+  static constexpr bool kInPairs = kColumns > 128;
+  static constexpr int kStacked = kInPairs ? 2 : 1, kStages = kColumns > 128 ? 4 : 8;
+  // Of b, the columns of one load.
+  static constexpr int kBoxColumns = kByTransposed ? kColumns / kStacked : kPanelColumns<T>;
   using Params = GroupedParams;
-  using Jobs = grouped::Jobs<kLayout, kColumns>;
+  using Jobs = grouped::Jobs<kLayout, kColumns, kStacked>;
+
+  static FT_DEVICE int place() { return blockIdx.x % kStacked; }
+
+  // A block's job, beside what it has in common with the other block's.
+  struct Turn : Job {
+    bool shares;
+    int steps;
+
+    FT_DEVICE Turn(const Jobs& jobs, uint32_t index) : Job(jobs.at(index, place())) {
+      const Job other = jobs.at(index, kStacked - 1 - place());
+      shares = kInPairs && other.group == group;
+      steps = ceil_div(greater(end_depth, other.end_depth) - depth, kDepth);
+    }
+  };
 
   struct Stage {
     SharedTile<T, kAlongDepth ? kDepth : kTileRows, kAlongDepth ? kTileRows : kDepth> a;
     SharedTile<T, kByTransposed ? kColumns : kDepth, kByTransposed ? kDepth : kColumns> b;
 
     // A ragged box gives zeros past its group's end.
-    FT_DEVICE void load(const Params& params, const Job& job, int depth, Barrier& done) {
+    FT_DEVICE void load(const Params& params, const Turn& job, int depth, Barrier& done) {
+      const Box terms = kAlongDepth
+                            ? ragged_box(0, job.depth, job.end_depth - job.depth, depth - job.depth)
+                            : Box{depth, job.group, 0, 0};
       if constexpr (kAlongDepth) {
-        const Box terms = ragged_box(0, job.depth, job.end_depth - job.depth, depth - job.depth);
         a.load(params.a, terms, done, job.row);
-        b.load(params.b, terms, done, job.column);
       } else {
-        a.load(params.a, ragged_box(0, job.row, job.end_row - job.row, 0), done, depth);
-        b.load(params.b, {kByTransposed ? job.column : depth, job.group}, done,
-               kByTransposed ? depth : job.column);
+        a.load(params.a, rows_of(job), done, depth);
+      }
+#pragma unroll
+      for (int first = 0; first < kColumns; first += kBoxColumns) {
+        void* const to = reinterpret_cast<T*>(b.panels) + first * kDepth;
+        const int column = job.column + first, dim = kByTransposed ? depth : column;
+        const Box box = kByTransposed ? Box{column, job.group, 0, 0} : terms;
+        if (!job.shares) {
+          load_box(to, params.b, dim, box, done);
+        } else if (first * 2 / kColumns == place()) {
+          load_box_for_pair(to, params.b, dim, box, done);
+        }
       }
     }
 
     FT_DEVICE auto left(int group) const {
-      if constexpr (kAlongDepth) return transposed(a.panel(group));
-      if constexpr (!kAlongDepth) return a.template rows<kGroupRows>(group * kGroupRows);
+      if constexpr (kAlongDepth) return in_own_block(transposed(a.panel(group)));
+      if constexpr (!kAlongDepth)
+        return in_own_block(a.template rows<kGroupRows>(group * kGroupRows));
     }
 
     FT_DEVICE auto right() const {
-      if constexpr (kByTransposed) return transposed(b.all());
-      if constexpr (!kByTransposed) return b.all();
+      if constexpr (kByTransposed) return in_own_block(transposed(b.all()));
+      if constexpr (!kByTransposed) return in_own_block(b.all());
     }
   };
 
   struct Shared {
     Stage stages[kStages];
+    Outbox<T, kColumns / kStacked> outboxes[kConsumers];  // Half a wide tile is all that fits.
     Pipe<kStages> pipe;
 
-    FT_DEVICE void init() { pipe.init(1, kConsumers); }
+    FT_DEVICE void init() { pipe.init(1, kStacked * kConsumers); }
   };
+
+  static FT_DEVICE Box rows_of(const Job& job) {
+    return kAlongDepth ? Box{job.row, job.group, 0, 0}
+                       : ragged_box(0, job.row, job.end_row - job.row, 0);
+  }
 
   static FT_DEVICE void produce(const Params& params, Shared& shared) {
     prefetch_map(params.a);
     prefetch_map(params.b);
     Writer writer(shared.pipe);
     const Jobs jobs(params.problem);
-    for (uint32_t index = blockIdx.x; index < jobs.count(); index += gridDim.x) {
-      const Job job = jobs.at(index);
+    for (uint32_t index = blockIdx.x / kStacked; index < jobs.count();
+         index += gridDim.x / kStacked) {
+      const Turn job(jobs, index);
 #pragma unroll 1
-      for (int depth = job.depth; depth < job.end_depth; depth += kDepth) {
+      for (int step = 0; step < job.steps; ++step) {
         Stage& stage = shared.stages[writer.acquire()];
-        stage.load(params, job, depth, writer.commit(sizeof(Stage)));
+        stage.load(params, job, job.depth + step * kDepth, writer.commit(sizeof(Stage)));
       }
     }
+    if constexpr (kInPairs) writer.await_readers();
   }
 
   // `bias` starts at the thread's first column, from which on it has `columns`.
@@ -109,29 +146,31 @@ struct Grouped : Roles {
 
   static FT_DEVICE void consume(const Params& params, Shared& shared, int group) {
     const grouped::Problem& p = params.problem;
-    Lookahead<kStages> ahead(shared.pipe);
-    Reader behind(shared.pipe);
+    Lookahead<kStages> operands(shared.pipe);
+    const auto release = [&](int stage) { operands.template release_in_blocks<kStacked>(stage); };
     const Jobs jobs(p);
-    for (uint32_t index = blockIdx.x; index < warp_uniform(jobs.count()); index += gridDim.x) {
-      const Job job = jobs.at(index);
+    for (uint32_t index = blockIdx.x / kStacked; index < warp_uniform(jobs.count());
+         index += gridDim.x / kStacked) {
+      const Turn job(jobs, index);
       const int top = job.row + group * kGroupRows;
-      const int steps = warp_uniform(ceil_div(job.end_depth - job.depth, kDepth));
-      if (warp_uniform(int(top >= job.end_row))) {
-        for (int step = 0; step < steps; ++step) ahead.next(), behind.release();
-        continue;
-      }
+      const bool has_rows = warp_uniform(int(top < job.end_row));
+      const int steps = warp_uniform(has_rows && job.group >= 0 ? job.steps : 0);
+      for (int step = steps; step < warp_uniform(job.steps); ++step) release(operands.next());
+      if (!has_rows) continue;
 
       Accumulator<kColumns> sums;
       sums.clear();
+      int last = -1;
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
-        const Stage& stage = shared.stages[ahead.next()];
-        mma_async<Accumulate>(sums, stage.left(group), stage.right());
+        const int stage = operands.next();
+        mma_async<Accumulate>(sums, shared.stages[stage].left(group), shared.stages[stage].right());
         finish<1>();
-        if (step > 0) behind.release();
+        release(last);
+        last = stage;
       }
       finish(sums);
-      if (steps > 0) behind.release();
+      release(last);
 
       if (kAlongDepth && p.widens) {
         store_floats(p, job, top, sums);
@@ -140,13 +179,24 @@ struct Grouped : Roles {
       const int column = job.column + thread_column();
       if (!kAlongDepth && p.bias_of<T>(job))
         add_bias(sums, p.bias_of<T>(job) + column, p.n - column);
-      const HeadTensor out{static_cast<T*>(p.out.data) + job.column, p.out.group_stride,
-                           p.out.pitch};
-      store_rows<T>(out, {kAlongDepth ? job.group : 0, 0, top}, job.end_row, p.n - job.column, sums,
-                    {{1.f, 1.f}});
+      shared.outboxes[group].send(params.out, rows_of(job).moved(group * kGroupRows), sums,
+                                  {{1.f, 1.f}}, job.column);
     }
+    await_stored_boxes();
   }
 };
+
+template <class Kernel>
+__global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kBlockThreads<Kernel>, Kernel::kBlocks)
+    specialised_in_pairs(const __grid_constant__ typename Kernel::Params params) {
+  run_roles<Kernel>(params);
+}
+
+template <class Kernel>
+constexpr auto entry_of() {
+  if constexpr (Kernel::kInPairs) return specialised_in_pairs<Kernel>;
+  if constexpr (!Kernel::kInPairs) return specialised<Kernel>;
+}
 
 template <class T, Layout kLayout, int kColumns>
 void launch_grouped(const gpu::Context& context, const grouped::Problem& p) {
@@ -156,18 +206,23 @@ void launch_grouped(const gpu::Context& context, const grouped::Problem& p) {
                       ragged);
   };
   using Kernel = Grouped<T, kLayout, kColumns>;
-  GroupedParams params{{}, {}, p};
+  GroupedParams params{{}, {}, {}, p};
   if constexpr (Kernel::kAlongDepth) {
     params.a = map_of(p.a, 1, p.k, p.m, kDepth, true);
     params.b = map_of(p.b, 1, p.k, p.n, kDepth, true);
   } else {
     params.a = map_of(p.a, 1, p.m, p.k, kTileRows, true);
-    params.b = Kernel::kByTransposed ? map_of(p.b, p.groups, p.n, p.k, kColumns, false)
+    params.b = Kernel::kByTransposed ? map_of(p.b, p.groups, p.n, p.k, Kernel::kBoxColumns, false)
                                      : map_of(p.b, p.groups, p.k, p.n, kDepth, false);
   }
+  if (!p.widens)
+    params.out = map_of(p.out, Kernel::kAlongDepth ? p.groups : 1, p.m, p.n, kWarpRows,
+                        !Kernel::kAlongDepth);
   const int64_t blocks = lesser<int64_t>(p.most_jobs(kColumns), context.multiprocessors);
-  gpu::launch(context, specialised<Kernel>,
-              {blocks, kBlockThreads<Kernel>, sizeof(typename Kernel::Shared)}, params);
+  gpu::launch(context, entry_of<Kernel>(),
+              {blocks / Kernel::kStacked * Kernel::kStacked, kBlockThreads<Kernel>,
+               sizeof(typename Kernel::Shared)},
+              params);
 }
 
 // Narrow tiles spread a small product over more multiprocessors, and give the same bits.

@@ -12,9 +12,18 @@ template <class T, int kColumns>
 struct Outbox {
   SharedTile<T, kWarpRows, kColumns> of_warp[4];
 
-  // `box` is where the warpgroup's rows go.
-  FT_DEVICE void send(const CUtensorMap& map, Box box, const Accumulator<kColumns>& from,
-                      RowPair factors) {
+  // `box` and `first_column` are where the warpgroup's rows go. Wider ones go a part at a time.
+  template <int kAll>
+  FT_DEVICE void send(const CUtensorMap& map, Box box, const Accumulator<kAll>& from,
+                      RowPair factors, int first_column = 0) {
+#pragma unroll
+    for (int part = 0; part < kAll; part += kColumns)
+      send_part(map, box, from.values + part / 2, factors, first_column + part);
+  }
+
+ private:
+  FT_DEVICE void send_part(const CUtensorMap& map, Box box, const float* values, RowPair factors,
+                           int first_column) {
     const int warp = warp_uniform(warp_in_group()), lane = lane_index();
     auto& tile = of_warp[warp];
     await_stored_boxes();
@@ -24,7 +33,7 @@ struct Outbox {
       uint32_t words[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float* pair = from.values + column / 2 + 2 * i;
+        const float* pair = values + column / 2 + 2 * i;
         words[i] = pack<T>(pair[0] * factors.half[i % 2], pair[1] * factors.half[i % 2]);
       }
       store_matrices(shared_address(&tile.chunk(lane % 16, column + lane / 16 * 8)), words);
@@ -34,7 +43,8 @@ struct Outbox {
     if (elect_lane()) {
 #pragma unroll
       for (int panel = 0; panel < kColumns / kPanelColumns<T>; ++panel)
-        store_box(tile.panels[panel], map, panel * kPanelColumns<T>, box.moved(warp * kWarpRows));
+        store_box(tile.panels[panel], map, first_column + panel * kPanelColumns<T>,
+                  box.moved(warp * kWarpRows));
     }
     gpu::sync_warp();
   }

@@ -73,6 +73,11 @@ struct Writer : PipeEnd<kStages, kReadBy> {
     ++this->steps_;
   }
 
+  // A block of a pair must not end before this, since the other signals its barriers.
+  FT_DEVICE void await_readers() {
+    for (int stage = 0; stage < kStages; ++stage) acquire(), commit_stores();
+  }
+
   template <class Tile, class Source>
   FT_DEVICE void load(Tile (&stages)[kStages], const Source& source, Box box) {
     Tile& tile = stages[acquire()];
@@ -104,6 +109,15 @@ struct Lookahead : Reader<kStages, TensorCores> {
   FT_DEVICE int next() {
     const int stage = this->acquire();
     return ++this->steps_, stage;
+  }
+
+  // In place of that reader: releases `stage`, unless it is negative, in each of a cluster's
+  // blocks.
+  template <int kBlocks>
+  FT_DEVICE void release_in_blocks(int stage) {
+    if (stage < 0 || lane_index() >= kBlocks) return;
+    Barrier& drained = this->pipe_.drained[stage];
+    kBlocks > 1 ? arrive_in_block(drained, lane_index()) : drained.arrive();
   }
 };
 

@@ -115,8 +115,7 @@ struct Product : Roles {
         }
       });
     });
-    // The other block signals this one's barriers until it has read its last stage.
-    for (int stage = 0; stage < kStages; ++stage) writer.acquire(), writer.commit_stores();
+    writer.await_readers();
   }
 
   template <class ItsPass>
@@ -174,10 +173,6 @@ struct Product : Roles {
     Writer results(shared.results);
     each_tile(params, [&](int, int column) {
       int last = -1;
-      const auto release_last = [&] {
-        if (last >= 0 && lane_index() < 2)
-          arrive_in_block(shared.operands.drained[last], lane_index());
-      };
       const Biases biases(params, column);
       Accumulator<kTileColumns> sums;
       sums.clear();
@@ -187,12 +182,12 @@ struct Product : Roles {
           const int stage = operands.next();
           multiply<decltype(pass)>(sums, shared.stages[stage], group);
           finish<1>();
-          release_last();
+          operands.template release_in_blocks<2>(last);
           last = stage;
         }
       });
       finish(sums);
-      release_last();
+      operands.template release_in_blocks<2>(last);
       biases.add_to(sums);
       results.acquire();
       hand_over(shared, sums, group);

@@ -58,32 +58,38 @@ struct Problem {
 };
 
 // The tiles of kColumns, in bands of a few tiles of rows, so that those in flight share operands.
-template <Layout kLayout, int kColumns>
+// Each index has kStacked of them, one above the other, of which the last may have no rows.
+template <Layout kLayout, int kColumns, uint32_t kStacked = 1>
 class Jobs {
  public:
   FT_INLINE explicit Jobs(const Problem& p)
-      : p_(p), down_(*p.span_count * p.tiles_in_span()), across_(ceil_div(p.n, kColumns)) {}
+      : p_(p),
+        spans_(*p.span_count),
+        in_span_(ceil_div<uint32_t>(p.tiles_in_span(), kStacked)),
+        down_(kLayout == Layout::AlongDepth ? spans_ * in_span_ : ceil_div(spans_, kStacked)),
+        across_(ceil_div(p.n, kColumns)) {}
 
   FT_INLINE uint32_t count() const { return down_ * across_; }
 
-  FT_INLINE Job at(uint32_t index) const {
-    constexpr uint32_t kBand = 8;
+  FT_INLINE Job at(uint32_t index, uint32_t place = 0) const {
+    constexpr uint32_t kBand = 8 / kStacked;
     const uint32_t top = index / across_ / kBand * kBand, within = index - top * across_;
-    const uint32_t height = lesser(kBand, down_ - top), tile = top + within % height;
+    const uint32_t height = lesser(kBand, down_ - top), stack = top + within % height;
     const int32_t column = within / height * kColumns;
     if constexpr (kLayout == Layout::AlongDepth) {
-      const uint32_t tiles = p_.tiles_in_span();
-      const Span span = p_.spans[tile / tiles];
-      return {span.group, int32_t(tile % tiles * kTileRows), p_.m, column, span.first, span.end};
+      const Span span = p_.spans[stack / in_span_];
+      const int32_t row = (stack % in_span_ * kStacked + place) * kTileRows;
+      return {span.group, row, p_.m, column, span.first, span.end};
     } else {
-      const Span span = p_.spans[tile];
+      const uint32_t tile = stack * kStacked + place;
+      const Span span = kStacked == 1 || tile < spans_ ? p_.spans[tile] : Span{-1, 0, 0};
       return {span.group, span.first, span.end, column, 0, span.group < 0 ? 0 : p_.k};
     }
   }
 
  private:
   const Problem& p_;
-  const uint32_t down_, across_;
+  const uint32_t spans_, in_span_, down_, across_;
 };
 
 // Calls `visit` with the layout as a constant.
