@@ -183,3 +183,31 @@ onGpu("attention's choice of tiles", (device) => {
     assert.throws(run, /cuSeqlens/);
   });
 });
+
+onGpu('long rows, for which two blocks share the keys', (device) => {
+  // prettier-ignore
+  const CASES = [
+    { queries: 2040, keys: 2100, heads: 18, kvHeads: 18, dim: 128 },
+    { queries: 1930, keys: 2050, heads: 18, kvHeads: 6, dim: 192, valueDim: 128 },
+    { queries: 1990, keys: 2200, heads: 18, kvHeads: 18, dim: 256 },
+    { queries: 4200, keys: 4200, heads: 12, kvHeads: 2, dim: 96, causal: true },
+    { queries: 5000, keys: 4700, heads: 8, kvHeads: 4, dim: 256, causal: true },
+    { queries: 5000, keys: 5000, heads: 8, kvHeads: 2, dim: 128, window: [2300, 40] },
+  ];
+
+  CASES.forEach((description, i) =>
+    it(titleOf(description), () => {
+      const { queries, keys, heads, kvHeads, dim, valueDim = dim, ...options } = description;
+      const [q, k, v] = [
+        [queries, heads, dim],
+        [keys, kvHeads, dim],
+        [keys, kvHeads, valueDim],
+      ].map((shape) => ft.randn([2, ...shape], { device, dtype: dtypeAt(i) }));
+      const actual = ft.attention(q, k, v, options).to('float32');
+      const expected = ft.attention(...[q, k, v].map((x) => x.to('float32')), options);
+      const largest = (x) => x.abs().max(-1);
+      const isNear = largest(actual.sub(expected)).le(largest(expected).mul(2 ** -6));
+      assert.ok(isNear.all().item());
+    }),
+  );
+});

@@ -5,6 +5,8 @@
 
 namespace ft::sm90 {
 
+FT_DEVICE int place_in_pair() { return blockIdx.x % 2; }
+
 // Every thread of the cluster calls this. Barriers that were set up before it may then be used.
 FT_DEVICE void sync_cluster() {
   asm volatile(
@@ -29,6 +31,18 @@ FT_DEVICE void arrive_in_block(Barrier& barrier, int block) {
       "{.reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;\n"
       "mbarrier.arrive.shared::cluster.b64 _, [there];}" ::"r"(barrier.address()),
       "r"(block)
+      : "memory");
+}
+
+// Stores a word at the same place in the cluster's `block`, as a copy of 4 bytes that signals
+// `done` there.
+FT_DEVICE void send_to_block(uint32_t& place, uint32_t word, Barrier& done, int block) {
+  asm volatile(
+      "{.reg .b32 to, there; mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 there, "
+      "%2, %3;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %1, [there];}" ::"r"(
+          shared_address(&place)),
+      "r"(word), "r"(done.address()), "r"(block)
       : "memory");
 }
 

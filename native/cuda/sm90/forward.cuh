@@ -12,6 +12,7 @@ namespace ft::sm90 {
 template <class T, class Shape, class Variant>
 struct Forward : Roles {
   static constexpr int kBlocks = Shape::kBlocks, kConsumers = Shape::kConsumers;
+  static constexpr bool kInPairs = Shape::kInPairs;
   static constexpr int kHelpers = Variant::kRagged ? 2 : 0;
   // Pages take more, and so does a job that has both a plan and float8's scales.
   static constexpr int kProducerRegisters = Variant::kRagged                      ? 56
@@ -31,6 +32,8 @@ struct Forward : Roles {
     Variant variant;
     Schedule schedule;
     int group_size;
+    bool pairs_heads;  // Whether a pair's blocks take two heads of a group, or else two tiles of a
+                       // head.
   };
 
   // A job's share of its tile's keys, which the producer works out and posts beside it.
@@ -53,11 +56,13 @@ struct Forward : Roles {
     Pipe<Shape::kStages> keys, values;
     typename Bias::Signals terms;
     Barrier last_keys;  // From a helper, which is about to load them.
+    Claims<kInPairs> claims;
 
     FT_DEVICE void init() {
       work.init(1, kConsumers, kHelpers);
-      keys.init(1, kConsumers);
-      values.init(1, kConsumers);
+      keys.init(1, kConsumers << kInPairs);
+      values.init(1, kConsumers << kInPairs);
+      claims.init();
       if (Variant::kRagged) last_keys.init(32);
       terms.init(1, kConsumers);
     }
@@ -76,13 +81,27 @@ struct Forward : Roles {
     return {first + step, head, sequence.entry, 0};
   }
 
+  // Both parts of a pair's job must visit the same keys.
+  static FT_DEVICE void take_own_part(const Params& params, Job& job) {
+    if (params.pairs_heads) job.head = 2 * job.head + place_in_pair();
+    if (!params.pairs_heads) job.position += place_in_pair() * kQueries;
+  }
+
+  // In a pair, one block loads the keys and the other the values.
+  template <int kLoader, class Writer, class Stages, class Source>
+  static FT_DEVICE void load(Writer& writer, Stages& stages, const Source& source, Box box) {
+    if constexpr (kInPairs) writer.load_for_pair(stages, source, box, kLoader);
+    if constexpr (!kInPairs) writer.load(stages, source, box);
+  }
+
   static FT_DEVICE void produce(const Params& params, Shared& shared) {
     const Variant& variant = params.variant;
     Writer keys(shared.keys), values(shared.values);
     typename Bias::Filler bias(shared.bias, shared.terms);
     [[maybe_unused]] uint32_t jobs = 0;
-    for (JobWriter work(params.schedule, variant, shared.work); work.next();) {
-      const Job& job = work.job();
+    for (JobWriter work(params.schedule, variant, shared.work, &shared.claims); work.next();) {
+      Job& job = work.job();
+      if constexpr (kInPairs) take_own_part(params, job);
       const Span steps =
           (shared.shares[work.slot] = share_of(params, job, work.ticket.share)).steps;
       const Box queries = variant.template box<Axis::Queries>(job, job.head, job.position);
@@ -94,22 +113,23 @@ struct Forward : Roles {
       const Box origin = variant.template box<Axis::Keys>(job, job.head / params.group_size, 0);
       Box box = origin.moved(job.tile_at(steps.end - 1) * kKeys);
       // Keys run one tile ahead of values, as the consumers use them.
-      keys.load(shared.k, params.k, box);
+      load<0>(keys, shared.k, params.k, box);
       bias.load(variant, job, steps.end - 1, job.head, job.position, box.position);
 #pragma unroll 1
       for (int step = steps.end - 1; step >= steps.begin; --step) {
         const Box trailing = sizeof(T) == 2 ? box : transposed_box(params, job, box.head, step);
         if (step > steps.begin) {
           box = origin.moved(job.tile_at(step - 1) * kKeys);
-          keys.load(shared.k, params.k, box);
+          load<0>(keys, shared.k, params.k, box);
         } else {
           work.claim();
         }
-        values.load(shared.v, params.v, trailing);
+        load<1>(values, shared.v, params.v, trailing);
         if (step > steps.begin)
           bias.load(variant, job, step - 1, job.head, job.position, box.position);
       }
     }
+    if constexpr (kInPairs) keys.await_readers(), values.await_readers();
   }
 
   // Over pages, one helper loads the keys and the other the values.
@@ -242,7 +262,7 @@ struct Forward : Roles {
         if (step < steps_.end - 1) turns.wait(), turns.pass();
         ends_.bias.pass(variant_, job_, step);
         ends_.values.acquire();
-        ends_.values.release();
+        ends_.values.template release<kInPairs>();
       }
     }
 
@@ -270,23 +290,29 @@ struct Forward : Roles {
     }
 
    private:
+    template <class Matrix>
+    static FT_DEVICE Matrix own(Matrix matrix) {
+      return kInPairs ? in_own_block(matrix) : matrix;
+    }
+
     FT_DEVICE void start_scores(Scores& scores) {
-      mma_async<Overwrite>(scores, shared_.q[stage_].template rows<kGroupRows>(group_ * kGroupRows),
-                           transposed(shared_.k[ends_.keys.stage()].all()));
+      mma_async<Overwrite>(scores,
+                           own(shared_.q[stage_].template rows<kGroupRows>(group_ * kGroupRows)),
+                           own(transposed(shared_.k[ends_.keys.stage()].all())));
     }
 
     FT_DEVICE void release_keys(int step) {
-      ends_.keys.release();
+      ends_.keys.template release<kInPairs>();
       if (step == steps_.begin) ends_.work.release();
     }
 
     FT_DEVICE void start_output(int stage) {
-      mma_async<Accumulate>(output_, weights_, shared_.v[stage].all());
+      mma_async<Accumulate>(output_, weights_, own(shared_.v[stage].all()));
     }
 
     FT_DEVICE void finish_output() {
       finish(output_, weights_);
-      ends_.values.release();
+      ends_.values.template release<kInPairs>();
     }
 
     FT_DEVICE auto visit_at(int step) const {

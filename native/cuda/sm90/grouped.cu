@@ -186,18 +186,6 @@ struct Grouped : Roles {
   }
 };
 
-template <class Kernel>
-__global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kBlockThreads<Kernel>, Kernel::kBlocks)
-    specialised_in_pairs(const __grid_constant__ typename Kernel::Params params) {
-  run_roles<Kernel>(params);
-}
-
-template <class Kernel>
-constexpr auto entry_of() {
-  if constexpr (Kernel::kInPairs) return specialised_in_pairs<Kernel>;
-  if constexpr (!Kernel::kInPairs) return specialised<Kernel>;
-}
-
 template <class T, Layout kLayout, int kColumns>
 void launch_grouped(const gpu::Context& context, const grouped::Problem& p) {
   const auto map_of = [&](const grouped::Matrices& x, int groups, int rows, int columns, int box,

@@ -36,11 +36,12 @@ int64_t section_of(const Variant& variant, int64_t streamed, int sharing, int sh
 // Q and O push as much out of L2 as K and V bring in, so then they count too.
 template <class Variant>
 Schedule over_queries(const gpu::Context& context, const AttentionProblem& p,
-                      const Variant& variant, int shares = 1) {
+                      const Variant& variant, int shares = 1, int heads_in_job = 1) {
   const int64_t rows = p.keys + (Variant::kGenerated ? int64_t(p.queries) * p.group_size() : 0);
   const int64_t streamed = 2 * rows * (p.head_dim + p.value_dim);
-  Schedule schedule = make_schedule(context, variant, p.heads,
-                                    section_of(variant, streamed, p.group_size(), shares), shares);
+  Schedule schedule =
+      make_schedule(context, variant, p.heads / heads_in_job,
+                    section_of(variant, streamed, p.group_size() / heads_in_job, shares), shares);
   schedule.last_first = variant.uneven();
   return schedule;
 }
@@ -49,13 +50,13 @@ Schedule over_queries(const gpu::Context& context, const AttentionProblem& p,
 template <class Kernel>
 void launch_persistent(const gpu::Context& context, const typename Kernel::Params& params,
                        int which = 0) {
-  const int64_t blocks =
-      std::min<int64_t>(params.schedule.total, Kernel::kBlocks * context.multiprocessors);
+  const int64_t blocks = std::min<int64_t>(int64_t(params.schedule.total) << Kernel::kInPairs,
+                                           Kernel::kBlocks * context.multiprocessors);
   const gpu::Grid grid{blocks, kBlockThreads<Kernel>, sizeof(typename Kernel::Shared)};
   if constexpr (decltype(params.variant)::kGenerated) {
     gpu::launch_generated(context, params.problem, which, grid, &params, gpu::Start::Early);
   } else {
-    gpu::launch(context, specialised<Kernel>, grid, params);
+    gpu::launch(context, entry_of<Kernel>(), grid, params);
   }
 }
 

@@ -37,9 +37,10 @@ void launch_forward(const gpu::Context& context, const AttentionForward& whole) 
   const AttentionForward& problem = split.problem();
   // The job with idle warpgroups had best be the first, which under a causal mask is the shortest.
   const int spare = round_up(problem.queries, Kernel::kQueries) - problem.queries;
-  const Variant variant(
-      context, problem,
-      {Axis::Queries, Kernel::kQueries, Kernel::kKeys, spare / kGroupRows * kGroupRows});
+  const bool pairs_heads = Kernel::kInPairs && problem.group_size() % 2 == 0;
+  const Variant variant(context, problem,
+                        {Axis::Queries, Kernel::kQueries << (Kernel::kInPairs && !pairs_heads),
+                         Kernel::kKeys, spare / kGroupRows * kGroupRows});
   const TensorMaps maps{problem};
   const CUtensorMap out =
       Shape::kHasOutbox
@@ -50,8 +51,22 @@ void launch_forward(const gpu::Context& context, const AttentionForward& whole) 
       context,
       {maps.q(Kernel::kQueries), problem.pages.table ? CUtensorMap{} : maps.k(Kernel::kKeys), out,
        source_of_values<T, Shape>(context, problem), problem, variant,
-       over_queries(context, problem, variant, problem.shares.count), problem.group_size()});
+       over_queries(context, problem, variant, problem.shares.count, pairs_heads ? 2 : 1),
+       problem.group_size(), pairs_heads});
   split.merge();
+}
+
+// Sharing the loads saves energy, which shows once the card is at its power limit. A pair needs two
+// jobs with the same keys, enough of those to make up for keeping in step, and a full card.
+template <class Shape>
+bool gains_from_pairs(const gpu::Context& context, const AttentionForward& p) {
+  constexpr int kLeastKeys = 2048, kLeastWaves = 2;
+  const Band band = p.sequence(0).band;
+  const int tiles = ceil_div(p.queries, Shape::kConsumers * kGroupRows);
+  const bool has_pairs =
+      p.group_size() % 2 == 0 || (tiles % 2 == 0 && band.covers({0, p.queries}, {0, p.keys}));
+  return has_pairs && band.keys_of({p.queries / 2, p.queries / 2 + 1}).size() >= kLeastKeys &&
+         int64_t(p.batch) * p.heads * tiles >= kLeastWaves * context.multiprocessors;
 }
 
 template <class Variant>
@@ -66,6 +81,10 @@ void forward_as(const gpu::Context& context, const AttentionForward& problem) {
           gpu::is_faster(problem, forward_pace<Small>(), forward_pace<Large>(),
                          context.multiprocessors))
         return launch_forward<T, Small, Variant>(context, problem);
+    }
+    if constexpr (kIsSame<Variant, PlainVariant> && Large::kDim >= 128) {
+      if (gains_from_pairs<Large>(context, problem))
+        return launch_forward<T, InPairs<Large>, Variant>(context, problem);
     }
     launch_forward<T, Large, Variant>(context, problem);
   });

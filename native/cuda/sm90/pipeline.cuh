@@ -83,6 +83,18 @@ struct Writer : PipeEnd<kStages, kReadBy> {
     Tile& tile = stages[acquire()];
     tile.load(source, box, commit(sizeof(Tile)));
   }
+
+  // Both blocks of a pair call this, and the `loader` among them fills the stage of each.
+  template <class Tile>
+  FT_DEVICE void load_for_pair(Tile (&stages)[kStages], const CUtensorMap& map, Box box,
+                               int loader) {
+    Tile& tile = stages[acquire()];
+    Barrier& done = commit(sizeof(Tile));
+    if (place_in_pair() != loader) return;
+#pragma unroll
+    for (int index = 0; index < sizeof(Tile) / Tile::kPanelBytes; ++index)
+      load_box_for_pair(tile.panels[index], map, index * 64, box, done);
+  }
 };
 
 template <int kStages, ReadBy kReadBy>
@@ -95,8 +107,15 @@ struct Reader : PipeEnd<kStages, kReadBy> {
     return this->stage();
   }
 
+  // `kInPairs` releases it in both blocks.
+  template <bool kInPairs = false>
   FT_DEVICE void release() {
-    if (kReadBy == Threads || elect_lane()) this->pipe_.drained[this->stage()].arrive();
+    Barrier& drained = this->pipe_.drained[this->stage()];
+    if constexpr (kInPairs) {
+      if (lane_index() < 2) arrive_in_block(drained, lane_index());
+    } else if (kReadBy == Threads || elect_lane()) {
+      drained.arrive();
+    }
     ++this->steps_;
   }
 };
@@ -206,6 +225,18 @@ template <class Kernel>
 __global__ void __launch_bounds__(kBlockThreads<Kernel>, Kernel::kBlocks)
     specialised(const __grid_constant__ typename Kernel::Params params) {
   run_roles<Kernel>(params);
+}
+
+template <class Kernel>
+__global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kBlockThreads<Kernel>, Kernel::kBlocks)
+    specialised_in_pairs(const __grid_constant__ typename Kernel::Params params) {
+  run_roles<Kernel>(params);
+}
+
+template <class Kernel>
+constexpr auto entry_of() {
+  if constexpr (Kernel::kInPairs) return specialised_in_pairs<Kernel>;
+  if constexpr (!Kernel::kInPairs) return specialised<Kernel>;
 }
 
 }  // namespace ft::sm90

@@ -58,8 +58,6 @@ struct Product : Roles {
     }
   };
 
-  static FT_DEVICE int place_in_pair() { return blockIdx.x % 2; }
-
   // Calls visit(row, column) for each of the block's tiles. Pairs go down a band of rows and then
   // along it, so that those which run at once read few operands between them.
   template <class Visitor>

@@ -27,9 +27,9 @@ struct Schedule {
   bool is_chained = false;
 
   // Each block goes on until a claim fails, and the last claim of all wraps the counter back to 0.
-  FT_DEVICE uint32_t claim() const {
-    const uint32_t given = is_chained ? 0 : gridDim.x;
-    return given + atomicInc(counter, total - given + gridDim.x - 1);
+  FT_DEVICE uint32_t claim(uint32_t claimants) const {
+    const uint32_t given = is_chained ? 0 : claimants;
+    return given + atomicInc(counter, total - given + claimants - 1);
   }
 
   FT_DEVICE Ticket locate(uint32_t index) const {
@@ -53,8 +53,35 @@ struct WorkPipe : Pipe<kStages, Threads> {
   Job jobs[kSlots];
 };
 
+// A block on its own makes its own claims.
+template <bool kInPairs>
+struct Claims {
+  FT_DEVICE void init() {}
+};
+
+// The first block of a pair claims for both, and passes each claim on. The pipes keep it fewer than
+// kSlots ahead.
+template <>
+struct Claims<true> {
+  static constexpr int kSlots = 8;
+  Barrier sent[kSlots];
+  uint32_t claims[kSlots];
+
+  FT_DEVICE void init() {
+    for (Barrier& barrier : sent) barrier.init(1);
+  }
+
+  FT_DEVICE uint32_t share(uint32_t turn, uint32_t claim) {
+    const int slot = turn % kSlots;
+    if (place_in_pair() == 0) return send_to_block(claims[slot], claim, sent[slot], 1), claim;
+    sent[slot].arrive_expecting(sizeof(claim));
+    sent[slot].wait(turn / kSlots % 2);
+    return claims[slot];
+  }
+};
+
 // The producer's walk over its share of the jobs.
-template <class Variant, int kStages>
+template <class Variant, int kStages, bool kInPairs = false>
 class JobWriter : Writer<kStages, Threads> {
  public:
   using Job = typename Variant::Job;
@@ -63,11 +90,12 @@ class JobWriter : Writer<kStages, Threads> {
   Ticket ticket;
 
   FT_DEVICE JobWriter(const Schedule& schedule, const Variant& variant,
-                      WorkPipe<Job, kStages>& pipe)
+                      WorkPipe<Job, kStages>& pipe, Claims<kInPairs>* pair = nullptr)
       : Writer<kStages, Threads>(pipe),
         schedule_(schedule),
         variant_(variant),
         jobs_(pipe.jobs),
+        pair_(pair),
         has_claim_(!schedule.is_chained) {}
 
   // Tells the consumers of the next job, or that there is none.
@@ -75,6 +103,7 @@ class JobWriter : Writer<kStages, Threads> {
     do {
       claim();
       has_claim_ = false;
+      if constexpr (kInPairs) claimed_ = pair_->share(this->steps_, claimed_);
       ticket = schedule_.locate(claimed_);
     } while (claimed_ < schedule_.total && !variant_.has_work(ticket));
 
@@ -88,11 +117,12 @@ class JobWriter : Writer<kStages, Threads> {
     return false;
   }
 
-  FT_DEVICE const Job& job() const { return *job_; }
+  FT_DEVICE Job& job() const { return *job_; }
 
   // Call this near a job's end to hide the atomic's latency. Any sooner would cost balance.
   FT_DEVICE void claim() {
-    if (!has_claim_) claimed_ = schedule_.claim();
+    if (!has_claim_ && (!kInPairs || place_in_pair() == 0))
+      claimed_ = schedule_.claim(gridDim.x >> kInPairs);
     has_claim_ = true;
   }
 
@@ -100,7 +130,8 @@ class JobWriter : Writer<kStages, Threads> {
   const Schedule& schedule_;
   const Variant& variant_;
   Job *jobs_, *job_;
-  uint32_t claimed_ = blockIdx.x;
+  Claims<kInPairs>* pair_;
+  uint32_t claimed_ = blockIdx.x >> kInPairs;
   bool has_claim_;
 };
 

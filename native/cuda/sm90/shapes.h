@@ -12,7 +12,13 @@ struct Dims {
   static constexpr int kDim = kOfKeys, kValueDim = kOfValues;
   // Unless a shape says otherwise:
   static constexpr int kBlocks = 1, kConsumers = 2, kBiasPanels = 0;
-  static constexpr bool kHasOutbox = false;
+  static constexpr bool kHasOutbox = false, kInPairs = false;
+};
+
+// Two blocks share each load of keys and values.
+template <class Shape>
+struct InPairs : Shape {
+  static constexpr bool kInPairs = true;
 };
 
 // Options need registers of their own, so with them (kGeneral) the tiles of scores are smaller.
