@@ -77,9 +77,10 @@ function halfBudget(device, sizes) {
     // While `run` is held, no collection can free its block during the next count.
     return { run, ms, bytes: allocated() - before };
   };
-  ft.scope(() => void step(...args)); // The gradients and the optimizer's state are no temporaries.
-  const whole = timed();
-  const half = timed(Math.floor(whole.bytes / 2));
+  const runs = [timed()]; // This one's count includes the gradients and the optimizer's state.
+  runs.push(timed());
+  runs.push(timed(Math.floor(runs[1].bytes / 2)));
+  const [, whole, half] = runs;
   const [temporariesGib, wholeGib] = [half.bytes / GIB, whole.bytes / GIB];
   return { ms: half.ms, temporariesGib, unbounded: { ms: whole.ms, temporariesGib: wholeGib } };
 }

@@ -60,7 +60,8 @@ function combinedBackward(
   needed: readonly boolean[],
 ): (Tensor | undefined)[] {
   const byPlace = embedding(order, weights.reshape([-1, 1]));
-  const spread = embedding(tokens, grad as Tensor);
+  // Each row is read once for each slot. It is rounded first, as the gradient of a Linear's result is.
+  const spread = embedding(tokens, (grad as Tensor).to(results.dtype)).to((grad as Tensor).dtype);
   const ofResults = needed[0] ? spread.mul(byPlace).to(results.dtype) : undefined;
   const ofWeights = needed[1] ? spread.mul(results).sum(1, { keepdim: true }) : undefined;
   return [ofResults, ofWeights && embedding(places, ofWeights).squeeze(2)];

@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(kThreads)
         const int64_t start = first + i * kRun;
         if (kAdds && span && start + runs[start + (span >> 16)] % kRun < given) works = false;
 #pragma unroll 4
-        for (int place = span >> 16; works && place < (span & 0xFFFF); ++place) {
+        for (int place = span >> 16; (!kAdds || works) && place < (span & 0xFFFF); ++place) {
           const auto pack = *reinterpret_cast<const Pack<Stored, kWidth>*>(
               rows + (start + runs[start + place] % kRun) * kernel.width);
           for (int j = 0; j < kWidth; ++j) total[j] += convert<float>(pack[j]);

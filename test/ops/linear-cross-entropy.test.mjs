@@ -99,7 +99,7 @@ onEachDevice('linearCrossEntropy', (device) => {
         );
         assert.equal(
           productsOf(() => fused(...args)),
-          3 * 5,
+          3 * 4,
         );
       }
     });

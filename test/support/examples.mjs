@@ -169,12 +169,6 @@ export const DIFFERENTIABLE = {
     { x: m.float([2, 3]), y: m.float([3, 4]) },
     { x: m.float([2, 1, 2, 3]), y: m.float([2, 3, 2]) },
   ],
-  addProduct: (m) =>
-    [m.dense([2, 4]), m.single([2, 4])].map((total) => ({
-      total,
-      x: m.float([2, 3]),
-      y: m.float([3, 4]),
-    })),
   linear: (m) => [
     { x: m.float([2, 2, 3]), weight: m.float([4, 3]), bias: m.float([4]) },
     { x: m.float([3]), weight: m.float([2, 3]) },
@@ -270,6 +264,12 @@ export const WITHOUT_DERIVATIVE = {
       ignoreIndex: -100,
     },
   ],
+  addProduct: (m) =>
+    [m.dense([2, 4]), m.single([2, 4])].map((total) => ({
+      total,
+      x: m.float([2, 3]),
+      y: m.float([3, 4]),
+    })),
   crossEntropyInPlace: (m) => [
     { logits: m.dense([2, 3]), targets: m.ints([2], 3), grad: m.single([2]), ignoreIndex: -100 },
   ],

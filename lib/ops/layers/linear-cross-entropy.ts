@@ -222,7 +222,8 @@ function expectOperands(hidden: Tensor, weight: Tensor, targets: Tensor, weights
  * `crossEntropy(linear(hidden, weight), targets, options)` for int32 targets, without ever holding
  * the whole logits. It works in one of two ways:
  *
- * - A plain sum or mean over about 5,000 rows or more takes blocks of up to a fifth of the rows and 896 MiB.
+ * - A plain sum or mean over about 4,000 rows or more takes blocks of a quarter of the rows, or
+ *   fewer to stay under 1 GiB.
  *   It computes the gradients in the forward pass and keeps them, so evaluate under `noGrad`. A
  *   bfloat16 weight's gradient is rounded once for each block, at most eight times.
  * - Otherwise it holds a few blocks of a sixteenth of the classes, each of at most 2²⁶ logits and at

@@ -8,22 +8,22 @@ import { cat } from '../layout/joins';
 import { addProduct, linear } from '../products/matmul';
 import { crossEntropyInPlace } from './cross-entropy';
 
-/** For a block's logits and autocast's copy of the weight. With all else that stays under 1 GiB. */
-const MOST_BYTES = 896 * 2 ** 20;
+/** For a block's logits, its rows' gradient and autocast's copy of the weight. The rest of 1 GiB is for the values of each row. */
+const MOST_BYTES = 1012 * 2 ** 20;
 /** Each block passes over the weight and its gradient, which with fewer rows takes longer than its products. */
 const [LEAST_ROWS, ROW_UNIT] = [1024, 128];
 /** A 16-bit weight's gradient is rounded once for each block, so it has no more blocks than the second. */
-const [LEAST_BLOCKS, MOST_ROUNDINGS] = [5, 8];
+const [LEAST_BLOCKS, MOST_ROUNDINGS] = [4, 8];
 
 /** How many rows a block has. Undefined where blocks of classes are faster or more accurate. */
 export function blockRowsOf(hidden: Tensor, weight: Tensor): number | undefined {
-  const [[rows], [classes], bytes] = [hidden.shape, weight.shape, BYTES[hidden.dtype]];
+  const [[rows, width], [classes], bytes] = [hidden.shape, weight.shape, BYTES[hidden.dtype]];
   // In float16, gradients need the loss's scale, which comes only with the backward pass.
   if (classes % 8 !== 0 || [hidden, weight].some(({ dtype }) => dtype === 'float16')) return;
   const room = MOST_BYTES - (weight.dtype === hidden.dtype ? 0 : weight.numel() * bytes);
   const units = Math.min(
     Math.ceil(rows / LEAST_BLOCKS / ROW_UNIT),
-    Math.floor(room / (classes * bytes) / ROW_UNIT),
+    Math.floor(room / ((classes + width) * bytes) / ROW_UNIT),
   );
   const size = units * ROW_UNIT;
   const isRounded = weight.requiresGrad && weight.dtype !== 'float32';
