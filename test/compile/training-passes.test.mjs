@@ -6,8 +6,6 @@ import { inBlocksOf, inFusedOrder, planOf } from '../support/fusion.mjs';
 import { assertSame, relativeError } from '../support/numbers.mjs';
 import { kernelsOf } from './support.mjs';
 
-const countOf = (name, kernels) => kernels.filter((kernel) => kernel === name).length;
-
 function leavesOf(shapes, options) {
   ft.manualSeed(1);
   return shapes.map((shape) => ft.randn(shape, { ...options, requiresGrad: true }));

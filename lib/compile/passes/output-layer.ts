@@ -1,6 +1,6 @@
 // Runs an output layer, its cross-entropy and their gradients a block of rows at a time, so that the
-// whole logits never exist. Unlike `linearCrossEntropy`, it computes nothing twice. With or
-// without blocks, the losses and their gradient become one kernel.
+// whole logits never exist. It computes nothing twice. With or without blocks, the losses and their
+// gradient become one kernel.
 import type { Launch } from '../../backend/kernels/launch';
 import type { Storage } from '../../backend/storage';
 import { BYTES, viewOf, type DType, type Shape, type View } from '../../backend/view';

@@ -32,8 +32,7 @@ struct Forward : Roles {
     Variant variant;
     Schedule schedule;
     int group_size;
-    bool pairs_heads;  // Whether a pair's blocks take two heads of a group, or else two tiles of a
-                       // head.
+    bool pairs_heads;  // Or else a pair's blocks take two tiles of one head.
   };
 
   // A job's share of its tile's keys, which the producer works out and posts beside it.

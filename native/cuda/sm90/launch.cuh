@@ -50,8 +50,10 @@ Schedule over_queries(const gpu::Context& context, const AttentionProblem& p,
 template <class Kernel>
 void launch_persistent(const gpu::Context& context, const typename Kernel::Params& params,
                        int which = 0) {
-  const int64_t blocks = std::min<int64_t>(int64_t(params.schedule.total) << Kernel::kInPairs,
-                                           Kernel::kBlocks * context.multiprocessors);
+  constexpr int kInJob = Kernel::kInPairs ? 2 : 1;
+  const int64_t blocks =
+      kInJob *
+      std::min<int64_t>(params.schedule.total, Kernel::kBlocks * context.multiprocessors / kInJob);
   const gpu::Grid grid{blocks, kBlockThreads<Kernel>, sizeof(typename Kernel::Shared)};
   if constexpr (decltype(params.variant)::kGenerated) {
     gpu::launch_generated(context, params.problem, which, grid, &params, gpu::Start::Early);

@@ -91,9 +91,10 @@ struct Writer : PipeEnd<kStages, kReadBy> {
     Tile& tile = stages[acquire()];
     Barrier& done = commit(sizeof(Tile));
     if (place_in_pair() != loader) return;
+    constexpr int kPanelColumns = 64;  // Of 16-bit elements.
 #pragma unroll
     for (int index = 0; index < sizeof(Tile) / Tile::kPanelBytes; ++index)
-      load_box_for_pair(tile.panels[index], map, index * 64, box, done);
+      load_box_for_pair(tile.panels[index], map, index * kPanelColumns, box, done);
   }
 };
 
@@ -130,8 +131,7 @@ struct Lookahead : Reader<kStages, TensorCores> {
     return ++this->steps_, stage;
   }
 
-  // In place of that reader: releases `stage`, unless it is negative, in each of a cluster's
-  // blocks.
+  // Or this does, in each of a cluster's blocks. A negative stage is none.
   template <int kBlocks>
   FT_DEVICE void release_in_blocks(int stage) {
     if (stage < 0 || lane_index() >= kBlocks) return;
