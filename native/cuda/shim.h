@@ -18,6 +18,10 @@ inline std::string architecture_of(const Properties& properties) {
   return "sm_" + std::to_string(properties.major * 10 + properties.minor);
 }
 
+inline size_t most_shared_bytes(const Properties& properties) {
+  return properties.sharedMemPerBlockOptin;
+}
+
 inline constexpr int64_t most_blocks(int /* threads */) { return INT32_MAX; }
 
 // Host memory that kernels can write.

@@ -47,7 +47,7 @@ class GpuDevice final : public Device {
         gpu_{stream_.get(),
              properties.major * 10 + properties.minor,
              properties.multiProcessorCount,
-             std::max(properties.sharedMemPerBlock, properties.sharedMemPerBlockOptin),
+             most_shared_bytes(properties),
              fault_.get(),
              counter_.get(),
              &blas_,

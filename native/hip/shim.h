@@ -19,6 +19,10 @@ using Properties = hipDeviceProp_t;
 // Throws for a chip that has no kernels here.
 std::string architecture_of(const Properties& properties);
 
+inline size_t most_shared_bytes(const Properties& properties) {
+  return properties.sharedMemPerBlock;
+}
+
 // A dispatch counts its threads, not its blocks, in 32 bits.
 inline constexpr int64_t most_blocks(int threads) { return UINT32_MAX / threads; }
 

@@ -24,7 +24,7 @@ struct cudaDeviceProp {
   const char* name = "emulated GPU";
   int major = emulator::capability() / 10, minor = emulator::capability() % 10;
   int multiProcessorCount = emulator::kMultiprocessors;
-  size_t sharedMemPerBlock = 48 << 10, sharedMemPerBlockOptin = 64 << 10;
+  size_t sharedMemPerBlockOptin = 64 << 10;
   size_t totalGlobalMem = emulator::kMemoryBytes;
 };
 DOES(GetDeviceProperties, (cudaDeviceProp * properties, int), *properties = {})

@@ -7,7 +7,7 @@
 struct hipDeviceProp_t {
   const char *name = "emulated MI300", *gcnArchName = "gfx942:sramecc+:xnack-";
   int major = 9, minor = 4, multiProcessorCount = emulator::kMultiprocessors;
-  size_t sharedMemPerBlock = 64 << 10, sharedMemPerBlockOptin = 0;
+  size_t sharedMemPerBlock = 64 << 10;
   size_t totalGlobalMem = emulator::kMemoryBytes;
 };
 DOES(GetDeviceProperties, (hipDeviceProp_t * properties, int), *properties = {})
