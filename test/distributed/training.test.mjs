@@ -17,9 +17,10 @@ function matchesOneProcess(device, engine, start) {
     it(`${name}: has the losses and weights of one process, eager and compiled`, () => {
       const alone = train(name, device, {});
       for (const [eager, compiled] of ranks.map(({ runs }) => runs[name])) {
-        for (const { losses, weights } of [eager, compiled]) {
+        for (const { losses, weights, clipped } of [eager, compiled]) {
           assertClose(losses, alone.losses, 'a loss', WITHIN_1E_5);
           assertClose(weights, alone.weights);
+          assertClose(clipped, alone.clipped);
         }
         if (!name.startsWith('experts'))
           assert.deepEqual(compiled.stats, { calls: 10, traces: 1, compiles: 1 });

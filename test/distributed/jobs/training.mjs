@@ -219,7 +219,15 @@ export function train(name, device, { size, compiled }) {
   const fullgraph = !run.readsToHost;
   const step = compiled ? ft.compile(stepOf(run), { fullgraph }) : stepOf(run);
   const losses = Array.from({ length: STEPS }, () => step(...run.draw()).item());
-  return { losses, weights: weightsOf(run.model), stats: fullgraph ? step.stats : undefined };
+  const clipped = run.clip
+    ? run.model.parameters().flatMap(({ grad }) => [...grad.dataSync()])
+    : [];
+  return {
+    losses,
+    weights: weightsOf(run.model),
+    clipped,
+    stats: fullgraph ? step.stats : undefined,
+  };
 }
 
 /** The buckets are small, so that there are several. */
