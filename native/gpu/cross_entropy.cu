@@ -2,7 +2,7 @@
 #include "gpu/exponentials.cuh"
 
 namespace ft::gpu {
-namespace {
+namespace cross_entropy {
 
 struct LogSum {
   float lse, residual;
@@ -139,7 +139,9 @@ void launch_holding(const Context& context, const CrossEntropyAndGradient& kerne
          held, context.fault);
 }
 
-}  // namespace
+}  // namespace cross_entropy
+
+using namespace cross_entropy;
 
 void run(const Context& context, const CrossEntropy& kernel) {
   launch_over_rows(context, CrossEntropyBody{kernel}, is_wide(kernel.columns, kernel.x.data),

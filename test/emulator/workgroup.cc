@@ -25,6 +25,9 @@ extern thread_local char memory[] __attribute__((alias("shared_memory")));
 namespace ft::grouped {
 extern thread_local char memory[] __attribute__((alias("shared_memory")));
 }
+namespace ft::gpu::cross_entropy {
+extern thread_local char memory[] __attribute__((alias("shared_memory")));
+}
 namespace ft::skinny {
 extern thread_local char memory[] __attribute__((alias("shared_memory")));
 }
@@ -34,6 +37,7 @@ extern thread_local char memory[] __attribute__((alias("shared_memory")));
 
 // In a template, g++ calls such a variable's initialiser without asking whether it has one.
 extern "C" void _ZTHN2ft8portable6memoryE() {}
+extern "C" void _ZTHN2ft3gpu13cross_entropy6memoryE() {}
 extern "C" void _ZTHN2ft8portable8decoding6memoryE() {}
 extern "C" void _ZTHN2ft3mma6memoryE() {}
 extern "C" void _ZTHN2ft7grouped6memoryE() {}
