@@ -223,9 +223,9 @@ function expectOperands(hidden: Tensor, weight: Tensor, targets: Tensor, weights
  * the whole logits. It works in one of two ways:
  *
  * - A plain sum or mean over about 4,000 rows or more takes blocks of a quarter of the rows, or
- *   fewer to stay under 1 GiB.
- *   It computes the gradients in the forward pass and keeps them, so evaluate under `noGrad`. A
- *   bfloat16 weight's gradient is rounded once for each block, at most eight times.
+ *   fewer to stay under 1 GiB. It computes the gradients in the forward pass and keeps them, so
+ *   evaluate under `noGrad`. A bfloat16 weight's gradient is rounded once for each block, at most
+ *   eight times.
  * - Otherwise it holds a few blocks of a sixteenth of the classes, each of at most 2²⁶ logits and at
  *   least 128 classes. That costs one more matrix product in the backward pass. It is the way for
  *   float16, `softcap`, `labelSmoothing`, and classes that are no multiple of 8.

@@ -47,19 +47,22 @@ export function lossAndGradients(
   const { shape, dtype, device } = hidden;
   const lowered = weight.to(dtype);
   const dHidden = needed[0] ? empty(shape, { dtype, device }) : undefined;
+  // In the operands' dtype, the first block's term starts the sum.
   let dWeight = needed[1] && weight.dtype !== dtype ? zerosLike(weight) : undefined;
   const parts: Tensor[][] = [];
   for (let first = 0; first < shape[0]; first += size) {
     const partOf = (x: Tensor): Tensor => x.narrow(0, first, Math.min(size, shape[0] - first));
-    [dWeight] = temporaries(() => {
+    const block = temporaries(() => {
       const logits = linear(partOf(hidden), lowered);
       const given = { logits, targets: partOf(targets), grad: partOf(factors), ignoreIndex };
-      parts.push(crossEntropyInPlace(given));
+      const results = crossEntropyInPlace(given);
       if (dHidden) partOf(dHidden).copy_(logits.matmul(lowered));
       const [x, y] = [logits.transpose(0, 1), partOf(hidden)];
       if (dWeight) addProduct({ total: dWeight, x, y });
-      return [dWeight ?? (needed[1] ? x.matmul(y) : undefined), parts.at(-1)] as const;
+      return { results, firstTerm: needed[1] && !dWeight ? x.matmul(y) : undefined };
     });
+    parts.push(block.results);
+    dWeight ??= block.firstTerm;
   }
   const byRow = parts[0].map((_, i) => cat(parts.map((part) => part[i])));
   return { byRow, gradients: [dHidden, dWeight] };
