@@ -41,10 +41,11 @@ export type RowOperation =
   | { readonly kind: 'gatherRow'; readonly tensor: number }
   | { readonly kind: 'accumulate'; readonly of: 'columns' | 'all' };
 
-/** What only a product's epilogue has. The functions of ./rotation.ts say what these do. */
+/** What only a product's epilogue has. The functions of ./rotation.ts and ./statistic.ts say what these do. */
 export type ProductOperation =
   | { readonly kind: 'rotateHalf'; readonly pairs: number }
-  | { readonly kind: 'readTiled'; readonly tensor: number };
+  | { readonly kind: 'readTiled'; readonly tensor: number }
+  | { readonly kind: 'measure' };
 
 /** What only a mod has, whose points are attention's scores. */
 export type ModOperation =
@@ -117,7 +118,7 @@ export const viewsBy = (
 
 /** Whether it changes memory, or may report a fault. */
 export const hasEffect = (step: Step): boolean =>
-  ['write', 'accumulate', 'check'].includes(step.kind) || isFallible(step);
+  ['write', 'accumulate', 'measure', 'check'].includes(step.kind) || isFallible(step);
 
 export function noForm({ kind }: Step): Error {
   return new Error(`a step of the kind ${kind} cannot be part of this kernel`);

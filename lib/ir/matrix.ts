@@ -16,13 +16,14 @@ const KINDS = [
   'round',
   'multiplyAdd',
   'accumulate',
+  'measure',
   'column',
 ];
 
 /** The same expression with a point for each element of a matrix, if such a kernel can run it. */
 export function overMatrix(expression: Expression, shape: Shape): Expression | undefined {
   const { steps } = expression;
-  const hasColumns = steps.some(({ kind }) => kind === 'accumulate' || kind === 'column');
+  const hasColumns = steps.some(({ kind }) => ['accumulate', 'measure', 'column'].includes(kind));
   if (hasColumns && expression.shape.at(-1) !== shape[1]) return undefined;
   const tensors = expression.tensors.flatMap((view) => {
     const strides = countOf(view.shape) === countOf(shape) && viewStrides(view, shape);
@@ -46,12 +47,11 @@ export const bytesAtPoint = (views: readonly View[]): number =>
   views.reduce((sum, { dtype, strides }) => sum + (strides[1] && BYTES[dtype]), 0);
 
 export abstract class MatrixEmitter extends Emitter {
-  protected readonly parameters = new Parameters();
-
   /** `isAligned` says which storages are sure to start at a multiple of 16 bytes. */
   constructor(
     { steps, tensors }: Expression,
     private readonly isAligned: (storage: Storage) => boolean,
+    protected readonly parameters = new Parameters(),
   ) {
     super(steps, tensors);
   }

@@ -10,6 +10,7 @@ import type { Expression } from './expr';
 export const [TILE_ROWS, TILE_COLUMNS, SIDE] = [128, 256, 64];
 /** Each has up to three tensor maps of 128 bytes, and a kernel's parameters may take 4 KB. */
 const MAX_PASSES = 6;
+const MAX_MAPS = 3 * MAX_PASSES;
 
 /** A matrix with dense rows. It is `across` if the summed dim is its first. */
 export interface Factor {
@@ -28,6 +29,8 @@ export interface ProductSum {
   readonly shape: readonly [rows: number, columns: number];
   readonly dtype: DType;
   readonly terms: readonly Term[];
+  /** Float32, one for each row. They multiply the sum before its bias is added. */
+  readonly scales?: View;
   readonly bias?: View;
 }
 
@@ -54,9 +57,9 @@ export function sumOf({ a, b, bias, out }: Launch<'Matmul'>): ProductSum | undef
 export const areAlike = (a: ProductSum, b: ProductSum): boolean =>
   a.dtype === b.dtype && sameShape(a.shape, b.shape);
 
-export const operandsOf = ({ terms, bias }: ProductSum): View[] => [
+export const operandsOf = ({ terms, scales, bias }: ProductSum): View[] => [
   ...terms.flatMap(({ left, right }) => [left.view, right.view]),
-  ...(bias ? [bias] : []),
+  ...[scales, bias].filter((view) => view !== undefined),
 ];
 
 /** One left operand, and a right operand for each sum that has a term with it. */
@@ -109,8 +112,11 @@ const FUNCTIONS: readonly (readonly [RegExp, number])[] = [
 ];
 const OTHER_FUNCTIONS = 32;
 
+const MEASURE = 8;
+
 function instructionsOf({ steps }: Expression): number {
   const counts = steps.map((step): number => {
+    if (step.kind === 'measure') return MEASURE;
     if (step.kind !== 'apply') return step.kind === 'constant' ? 0 : 0.75;
     return FUNCTIONS.find(([names]) => names.test(step.fn))?.[1] ?? OTHER_FUNCTIONS;
   });
@@ -120,14 +126,21 @@ function instructionsOf({ steps }: Expression): number {
 const bytesOf = (views: readonly View[]): number =>
   views.reduce((sum, { shape, strides, dtype }) => sum + spanOf(shape, strides) * BYTES[dtype], 0);
 
+/** Sums of one shape, and what follows them, which moves `moved`. With no `expression` the one sum is stored. */
+export interface Work {
+  readonly sums: readonly ProductSum[];
+  readonly expression?: Expression;
+  readonly moved?: readonly View[];
+}
+
 export class Hopper {
   constructor(readonly processors: number) {}
 
   /** A smaller product would leave most multiprocessors idle, and one of few rows most of each tile. */
-  isFilledBy({ shape }: ProductSum): boolean {
-    return (
-      shape[0] >= TILE_ROWS && 2 * countOf(shape) >= this.processors * TILE_ROWS * TILE_COLUMNS
-    );
+  isFilledBy(...beside: readonly Pick<ProductSum, 'shape'>[]): boolean {
+    const points = beside.reduce((sum, { shape }) => sum + countOf(shape), 0);
+    const isTall = beside.every(({ shape: [rows] }) => rows >= TILE_ROWS);
+    return isTall && 2 * points >= this.processors * TILE_ROWS * TILE_COLUMNS;
   }
 
   /** Of a kernel that only moves this many bytes. */
@@ -153,22 +166,33 @@ export class Hopper {
     return times.reduce((sum, time) => sum + time, adding);
   }
 
-  /** Of the sums in one kernel, whose `epilogue` moves `moved`. With none it stores the one sum. */
-  ownTimeOf(sums: readonly ProductSum[], epilogue?: Expression, moved?: readonly View[]): number {
+  /** Of a sum that is only stored, by whichever kernel would then compute it. */
+  timeAlone(sum: ProductSum): number {
+    const needsOwn = sum.terms.length > 1 || sum.scales;
+    return needsOwn ? this.ownTimeOf({ sums: [sum] }) : this.libraryTimeOf(sum);
+  }
+
+  /** Of one kernel that has these side by side. They have like passes. */
+  ownTimeOf(...parts: readonly Work[]): number {
+    const [{ sums }] = parts;
     const passes = passesOf(sums);
-    if (passes.length > MAX_PASSES) return Infinity;
-    const [tile, tiles] = [TILE_ROWS * TILE_COLUMNS, countOf(tilesOf(sums))];
+    const maps = parts.length * passes.length * (1 + sums.length);
+    if (passes.length > MAX_PASSES || maps > MAX_MAPS) return Infinity;
+    const tile = TILE_ROWS * TILE_COLUMNS;
     const multiplying = passes.reduce((sum, pass) => {
       const step = Math.max((tile * stepDepthOf(pass)) / MULTIPLY_ADDS, SHORTEST_STEP);
       return sum + Math.ceil(pass.depth / SIDE) * step;
     }, BETWEEN_TILES);
-    const instructions = epilogue ? instructionsOf(epilogue) : 2;
-    const bytes = moved ? bytesOf(moved) / tiles : 2 * tile;
-    const finishing = Math.max(
-      (tile * instructions) / sums.length / INSTRUCTIONS,
-      bytes / MEMORY_BYTES,
-    );
-    const waves = Math.ceil(tiles / this.processors);
+    let [tiles, allFinishing] = [0, 0];
+    for (const { sums: own, expression, moved } of parts) {
+      const count = countOf(tilesOf(own));
+      const instructions = expression ? instructionsOf(expression) : 2;
+      const bytes = moved ? bytesOf(moved) / count : 2 * tile;
+      tiles += count;
+      allFinishing +=
+        count * Math.max((tile * instructions) / sums.length / INSTRUCTIONS, bytes / MEMORY_BYTES);
+    }
+    const [waves, finishing] = [Math.ceil(tiles / this.processors), allFinishing / tiles];
     return LAUNCH + multiplying + (waves - 1) * Math.max(multiplying, finishing) + finishing;
   }
 }

@@ -66,6 +66,14 @@ const PROGRAMS = {
     ({ x, y, w, v }) => [linear(x, w).maximum(linear(y, v))],
     ['linear+linear+maximum'],
   ],
+  'products of one input, each with its own width and epilogue': [
+    ({ x, w, v, bias, other }) => [
+      linear(x, w, bias).mul(other).to('float32').sum(0),
+      linear(x, v.narrow(0, 0, 8)),
+      linear(x, v).neg(),
+    ],
+    ['linear+mul+cast+sum+linear+linear+neg'],
+  ],
   'operands that are not aligned': [
     ({ shifted, w, odd }) => [linear(shifted, w).mul(odd)],
     ['linear+mul'],
@@ -100,6 +108,24 @@ const ROTATIONS = [
 const rotationPlan = (shape, isShared, options) =>
   withOwnProducts(() => planOf(ft.compile(rotation(shape, isShared, 'cpu', options)), 2));
 
+/** A residual sum after a product, its RMS norm, and products of that. */
+function normed([rows, depth, columns], device, { dtype = 'bfloat16', gain = 1 } = {}) {
+  ft.manualSeed(rows);
+  const draw = (...shape) => ft.randn(shape, { device });
+  const [x, w, gains, bias] = [draw(rows, depth), draw(columns, depth), draw(columns), draw(48)];
+  const residual = draw(rows, columns).mul(draw(rows, 1).exp()).mul(gain);
+  const [gate, up, other] = [48, 48, 264].map((width) => draw(width, columns).mul(columns ** -0.5));
+  return (as = dtype) =>
+    ft.autocast(as, () => {
+      const sum = residual.add(linear(x, w));
+      const y = ft.rmsNorm(sum, columns, { weight: gains });
+      return [sum, ft.silu(linear(y, gate, bias)).mul(linear(y, up)), linear(y, other)];
+    });
+}
+
+const normedPlan = (options) =>
+  withOwnProducts(() => planOf(ft.compile(normed([136, 16, 32], 'cpu', options)), 2));
+
 describe("the plan for Hopper's own product", () => {
   it('takes on a rotary embedding where each tile has whole heads of one sequence', () => {
     for (const each of ROTATIONS)
@@ -114,6 +140,24 @@ describe("the plan for Hopper's own product", () => {
 
   for (const [name, [fn, kernels]] of Object.entries(PROGRAMS))
     it(`is one kernel for ${name}`, () => assert.deepEqual(planFor(fn).names, kernels));
+
+  it('leaves products apart if one needs the result of another, or their input changes between them', () => {
+    const chained = ({ x, w, v }) => linear(x, v, linear(x, w).neg().select(0, 0)).neg();
+    assert.deepEqual(planFor(chained).names, ['linear+neg', 'linear+neg']);
+    const changing = ({ x, w, v }) => [linear(x, w).neg(), linear(x.copy_(x.cumsum(1)), v).neg()];
+    assert.equal(planFor(changing).names[0], 'linear+neg');
+  });
+
+  it("takes on an RMS norm's statistic in bfloat16, where only products read the norm", () => {
+    const kernels = (options) => normedPlan(options).names.filter((name) => name !== 'cast');
+    assert.deepEqual(kernels(), ['linear+add+rmsNorm+mul', 'linear+linear+silu+mul', 'linear']);
+    assert.ok(kernels({ dtype: 'float16' }).includes('add+rmsNorm+cast'));
+    const kept = ({ x, w, other }) => {
+      const y = ft.rmsNorm(other.add(linear(x, w)));
+      return [y, y.matmul(w)];
+    };
+    assert.deepEqual(planFor(kept).names, ['linear', 'add+rmsNorm', 'matmul']);
+  });
 
   it('adds up the casts of products only in bfloat16, which cannot overflow sooner', () => {
     const fn = ({ x, y, w, v }) => linear(x, w).to('float32').add(linear(y, v).to('float32'));
@@ -146,6 +190,9 @@ describe("the plan for Hopper's own product", () => {
     assert.deepEqual(names(light, [512, 512, 512], 2), ['linear+mul+neg']);
     assert.deepEqual(names(light, [512, 512, 512], 132), ['linear', 'mul+neg']);
     assert.deepEqual(names(light, [4, 512, 32768], 2), ['linear', 'mul+neg']);
+    const three = ({ x, w, v }) => [w, v, w.narrow(0, 0, 128)].map((weight) => linear(x, weight));
+    assert.deepEqual(names(three, [128, 64, 256], 132), ['linear', 'linear', 'linear']);
+    assert.deepEqual(names(three, [256, 512, 256], 6), ['linear+linear+linear']);
     assert.equal(names(heavy, [512, 512, 512], 2)[0], 'linear');
   });
 });
@@ -153,7 +200,7 @@ describe("the plan for Hopper's own product", () => {
 withCompiler("Hopper's own product, with NVRTC", () => {
   it('compiles', () => {
     const sources = Object.values(PROGRAMS).flatMap(([fn]) => planFor(fn).sources);
-    sources.push(...rotationPlan(...ROTATIONS[0]).sources);
+    sources.push(...rotationPlan(...ROTATIONS[0]).sources, ...normedPlan().sources);
     for (const { image } of modulesOf(sources, { backend: 'cuda', architecture: 'sm_90' }))
       assert.equal(Buffer.from(image).toString('latin1', 1, 4), 'ELF');
   });
@@ -190,6 +237,16 @@ const isHopper = gpu && ft.deviceInfo(gpu).architecture === 'sm_90';
   it("has eager mode's bits for a rotary embedding", () => {
     for (const fn of ROTATIONS.map((each) => rotation(...each, gpu)))
       assert.ok(ft.equal(withOwnProducts(ft.compile(fn)), fn()));
+  });
+
+  it('is as accurate as eager mode around an RMS norm, even where the squares overflow', () => {
+    for (const [i, sizes] of SIZES.slice(1).entries()) {
+      const fn = normed(sizes, gpu, { gain: i === 1 ? 1e22 : 1 });
+      const [exact, eager, actual] = [fn('float32'), fn(), withOwnProducts(ft.compile(fn))];
+      for (const j of [1, 2])
+        assert.ok(relativeError(actual[j], exact[j]) < 1.1 * relativeError(eager[j], exact[j]));
+      assert.ok(relativeError(actual[0].div(1e11), eager[0].div(1e11)) < 1e-3);
+    }
   });
 
   it('takes either operand in either layout', () => {

@@ -2,18 +2,21 @@
 // input, as a SwiGLU's do, become one.
 import type { Launch } from '../../backend/kernels/launch';
 import type { Storage } from '../../backend/storage';
-import { viewOf, type Shape, type View } from '../../backend/view';
-import { canFollowProducts, movedBy, ProductEmitter, type Epilogue } from '../../ir/emit-product';
+import type { Shape, View } from '../../backend/view';
+import { canFollowProducts, type Epilogue } from '../../ir/emit-epilogue';
+import { ProductEmitter } from '../../ir/emit-product';
 import { viewsBy, type Expression, type Step } from '../../ir/expr';
 import { overMatrix } from '../../ir/matrix';
-import { areAlike, operandsOf, type Hopper, type ProductSum } from '../../ir/product';
+import { areAlike, operandsOf, type Hopper } from '../../ir/product';
 import { rotationOver } from '../../ir/rotation';
-import { read, traceElements, write } from '../../ir/trace';
+import { measuring, type Statistic } from '../../ir/statistic';
 import { usesByStorage } from '../../memory/uses';
 import { FURTHEST_MOVE, isSumTask, summingOf, type Summing } from '../passes/product-sums';
 import { isWhole, soleLaunch, type StorageTest } from '../passes/task';
 import { touchesOf, type Planned } from './expressions';
-import { GeneratedKernel, writtenBy, type Kernels } from './kernel';
+import { GeneratedKernel, type Kernels } from './kernel';
+import { storing, workOf, writtenByPart, type NamedPart, type Products } from './product-parts';
+import { setSideBySide } from './side-by-side';
 
 /** A product, and the place of its unit. */
 type Source = Summing & { readonly place: number };
@@ -30,14 +33,8 @@ function keeping(expression: Expression, kept: readonly Storage[]): Expression {
   return { ...expression, steps: [...steps, ...stores] };
 }
 
-function storing({ sum: { shape }, out }: Summing): Epilogue {
-  const view = viewOf(out, { shape, strides: [shape[1], 1] });
-  const expression = traceElements(shape, () => write(view, read(view)));
-  return { expression, results: [out.storage], totals: [] };
-}
-
 class Joiner {
-  readonly kernels: Kernels = new Map();
+  readonly products: Products = new Map();
   private readonly uses: Map<Storage, number[]>;
   /** By serial, the place of the last writer so far. */
   private readonly writers = new Map<number, number>();
@@ -52,19 +49,10 @@ class Joiner {
     plan.forEach(({ unit: { tasks }, expression }, place) => {
       for (const { serial } of touches[place].writes) this.writers.set(serial, place);
       const [task] = tasks;
-      if (isSumTask(task)) this.add(place, task.name, [task.summing], storing(task.summing));
+      if (isSumTask(task)) this.products.set(place, [storing(task.name, task.summing)]);
       else if (expression) this.join(place, expression);
       else this.rotate(place, soleLaunch(task, 'Rotary'));
     });
-  }
-
-  private add(place: number, name: string, of: readonly Summing[], epilogue: Epilogue): void {
-    const sums = of.map(({ sum }) => sum);
-    const code = new ProductEmitter(sums, epilogue, this.isLocal);
-    this.kernels.set(
-      place,
-      new GeneratedKernel(name, code, writtenBy(epilogue.expression, epilogue.totals)),
-    );
   }
 
   /** The product that filled `storage`, if it could wait until `place`. */
@@ -80,7 +68,7 @@ class Joiner {
     const isReadWhole = tensors.every(
       (view) => view.storage !== storage || (isWhole(view) && view.dtype === summing.out.dtype),
     );
-    return isIntact && isReadWhole && this.kernels.get(place) !== null
+    return isIntact && isReadWhole && this.products.get(place)?.length !== 0
       ? { ...summing, place }
       : undefined;
   }
@@ -98,11 +86,12 @@ class Joiner {
     place: number,
     expression: Expression,
     sources: Source[],
+    statistic?: Statistic,
   ): Epilogue | undefined {
     const results = sources.map(({ out }) => out.storage);
     const kept = results.filter((storage) => this.isWantedAfter(storage, place));
     const totals = this.plan[place].unit.group?.sums ?? [];
-    const epilogue = { expression: keeping(expression, kept), results, totals };
+    const epilogue = { expression: keeping(expression, kept), results, totals, statistic };
     return canFollowProducts(epilogue) ? epilogue : undefined;
   }
 
@@ -117,8 +106,9 @@ class Joiner {
         .slice(i + 1)
         .flatMap((other) => (areAlike(first.sum, other.sum) ? [[first, other]] : [])),
     ]);
-    const over = (shape: Shape): Expression | undefined => overMatrix(expression, shape);
-    this.choose(place, choices, over, this.chip.timeOf(expression));
+    const [measured, statistic] = measuring(expression);
+    const over = (shape: Shape): Expression | undefined => overMatrix(measured, shape);
+    this.choose(place, choices, over, this.chip.timeOf(expression), statistic);
   }
 
   private rotate(place: number, rotary: Launch<'Rotary'> | undefined): void {
@@ -134,25 +124,25 @@ class Joiner {
     choices: readonly Source[][],
     over: (shape: Shape) => Expression | undefined,
     time: number,
+    statistic?: Statistic,
   ): void {
     const { chip, plan } = this;
-    const timeAlone = (sum: ProductSum): number =>
-      sum.terms.length > 1 ? chip.ownTimeOf([sum]) : chip.libraryTimeOf(sum);
     let best: { gain: number; chosen: Source[]; epilogue: Epilogue } | undefined;
     for (const chosen of choices) {
       const sums = chosen.map(({ sum }) => sum);
       const expression = over(sums[0].shape);
-      const epilogue = expression && this.epilogueOf(place, expression, chosen);
+      const epilogue = expression && this.epilogueOf(place, expression, chosen, statistic);
       if (!epilogue) continue;
-      const apart = sums.reduce((total, sum) => total + timeAlone(sum), time);
-      const gain = apart - chip.ownTimeOf(sums, epilogue.expression, movedBy(epilogue));
+      const apart = sums.reduce((total, sum) => total + chip.timeAlone(sum), time);
+      const gain = apart - chip.ownTimeOf(workOf({ sums, epilogue }));
       if (gain > (best?.gain ?? 0)) best = { gain, chosen, epilogue };
     }
     if (!best) return;
     const places = [...best.chosen.map((source) => source.place), place];
     const names = places.flatMap((each) => plan[each].unit.tasks.map(({ name }) => name));
-    for (const each of places) this.kernels.set(each, null);
-    this.add(place, names.join('+'), best.chosen, best.epilogue);
+    for (const each of places) this.products.set(each, []);
+    const sums = best.chosen.map(({ sum }) => sum);
+    this.products.set(place, [{ name: names.join('+'), sums, epilogue: best.epilogue }]);
   }
 }
 
@@ -162,5 +152,15 @@ export function productKernels(
   isLocal: StorageTest,
   chip: Hopper,
 ): Kernels {
-  return new Joiner(plan, isLocal, chip).kernels;
+  const { products } = new Joiner(plan, isLocal, chip);
+  setSideBySide(products, plan, chip);
+  const kernelOf = (parts: readonly NamedPart[]): GeneratedKernel =>
+    new GeneratedKernel(
+      parts.map(({ name }) => name).join('+'),
+      new ProductEmitter(parts, isLocal),
+      parts.flatMap(writtenByPart),
+    );
+  return new Map(
+    [...products].map(([place, parts]) => [place, parts.length > 0 ? kernelOf(parts) : null]),
+  );
 }

@@ -23,12 +23,26 @@ type SumTask = Task & { readonly summing: Summing };
 
 export const isSumTask = (task: Task): task is SumTask => 'summing' in task;
 
-/** For a task that is a sum, or one product that could be. */
-export function summingOf(task: Task, chip: Hopper): Summing | undefined {
+export function sumTask(name: string, summing: Summing): Task {
+  const { storage } = summing.out;
+  const uses = [...operandsOf(summing.sum).map((view) => view.storage), storage];
+  const task: SumTask = {
+    name,
+    device: storage.device,
+    launches: [],
+    summing,
+    uses,
+    writes: [storage],
+  };
+  return task;
+}
+
+/** For a task that is a sum, or one product that could be. With a `chip`, such a product must fill that. */
+export function summingOf(task: Task, chip?: Hopper): Summing | undefined {
   if (isSumTask(task)) return task.summing;
   const launch = soleLaunch(task, 'Matmul');
   const sum = launch && isWhole(launch.out) ? sumOf(launch) : undefined;
-  return launch && sum && chip.isFilledBy(sum) ? { sum, out: launch.out } : undefined;
+  return launch && sum && (!chip || chip.isFilledBy(sum)) ? { sum, out: launch.out } : undefined;
 }
 
 /** A sum that the tasks at `places` compute, in order. Its `out` may be float32. */
@@ -78,7 +92,7 @@ class Finder {
     const keepsType = inputs.every(({ dtype }) => dtype === out.dtype);
     if (!keepsType || !areAlike(a, b) || (a.bias && b.bias)) return undefined;
     const sum = { ...a, terms: [...a.terms, ...b.terms], bias: a.bias ?? b.bias };
-    if (this.chip.ownTimeOf([sum]) >= this.chip.libraryTimeOf(sum)) return undefined;
+    if (this.chip.ownTimeOf({ sums: [sum] }) >= this.chip.libraryTimeOf(sum)) return undefined;
     const places = [...first.places, ...second.places, place].sort((x, y) => x - y);
     const found = { sum, out, places, reads: [...first.reads, ...second.reads] };
     for (const earlier of places) this.sums.delete(earlier);
@@ -118,11 +132,7 @@ export function withProductSums(
         : temporaries.add(new Storage(device, 2 * countOf(shape)));
     const out = { ...viewOf(wanted), storage, dtype: sum.dtype };
     const names = places.map((place) => given[place].name).filter((name) => name !== 'cast');
-    const task: SumTask = {
-      ...{ name: names.join('+'), device, launches: [], summing: { sum, out } },
-      uses: [...operandsOf(sum).map((view) => view.storage), storage],
-      writes: [storage],
-    };
+    const task = sumTask(names.join('+'), { sum, out });
     const cast: Launch = {
       kernel: 'Pointwise',
       fn: 'copy',

@@ -6,6 +6,9 @@
 // registers for a wgmma of 256 columns.
 //
 // Two blocks, one above the other, share each load of the right operands.
+//
+// Products that share an input may stand side by side, as the parts of one. Each part has its own
+// operands, columns and epilogue.
 #pragma once
 
 #include "cuda/sm90/pipeline.cuh"
@@ -30,16 +33,20 @@ template <class T, int kSums, int kPasses>
 struct Operands {
   CUtensorMap maps[kPasses][1 + kSums];
   const T* biases[kSums];
+  const float* row_scales[kSums];  // They apply before the biases.
   int32_t rows, columns, depths[kPasses];
 };
 
-// `Epilogue` has these `operands`, and `finish(tile, await_sums)`.
-template <class T, class Epilogue, int kSums, bool kHasBias, class... Passes>
+// `Epilogue` has an array of such `operands`, one for each part, and `finish(part, tile,
+// await_sums)`.
+template <class T, class Epilogue, int kSums, bool kHasBias, bool kHasScales, class... Passes>
 struct Product : Roles {
   static constexpr int kHelpers = kFinishingWarps, kProducerRegisters = 168, kStages = 3;
   static constexpr bool kInPairs = true;
   static constexpr int kSumColumns = kTileColumns / kSums;
+  static constexpr int kParts = sizeof(Epilogue::operands) / sizeof(Epilogue::operands[0]);
   using Params = Epilogue;
+  using Part = Operands<T, kSums, sizeof...(Passes)>;
   using Square = SharedTile<T, kSide, kSide>;
 
   struct Stage {
@@ -58,19 +65,28 @@ struct Product : Roles {
     }
   };
 
-  // Calls visit(row, column) for each of the block's tiles. Pairs go down a band of rows and then
-  // along it, so that those which run at once read few operands between them.
+  // Calls visit(part, row, column) for each of the block's tiles. Pairs go down a band of rows and
+  // then along it, so that those which run at once read few operands between them.
   template <class Visitor>
   static FT_DEVICE void each_tile(const Params& params, Visitor visit) {
     constexpr uint32_t kBand = 8;
-    const uint32_t down = ceil_div(params.operands.rows, 2 * kTileRows);
-    const uint32_t along = ceil_div(params.operands.columns, kSumColumns);
+    const uint32_t down = ceil_div(params.operands[0].rows, 2 * kTileRows);
+    uint32_t starts[kParts + 1] = {0};
+#pragma unroll
+    for (int part = 0; part < kParts; ++part)
+      starts[part + 1] = starts[part] + ceil_div(params.operands[part].columns, kSumColumns);
+    const uint32_t along = starts[kParts];
 #pragma unroll 1
     for (uint32_t index = blockIdx.x / 2; index < down * along; index += gridDim.x / 2) {
       const uint32_t top = index / (kBand * along) * kBand, rest = index - top * along;
-      const uint32_t height = lesser(kBand, down - top);
-      visit(int(2 * (top + rest % height) + place_in_pair()) * kTileRows,
-            int(rest / height) * kSumColumns);
+      const uint32_t height = lesser(kBand, down - top), place = rest / height;
+      uint32_t part = 0, start = 0;
+#pragma unroll
+      for (int later = 1; later < kParts; ++later) {
+        if (place >= starts[later]) part = later, start = starts[later];
+      }
+      visit(part, int(2 * (top + rest % height) + place_in_pair()) * kTileRows,
+            int(place - start) * kSumColumns);
     }
   }
 
@@ -102,14 +118,14 @@ struct Product : Roles {
 
   static FT_DEVICE void produce(const Params& params, Shared& shared) {
     Writer writer(shared.operands);
-    each_tile(params, [&](int row, int column) {
+    each_tile(params, [&](int part, int row, int column) {
+      const Part& own = params.operands[part];
       each_pass([&](auto pass, int place) {
 #pragma unroll 1
-        for (int depth = 0; depth < params.operands.depths[place]; depth += kSide) {
+        for (int depth = 0; depth < own.depths[place]; depth += kSide) {
           Stage& stage = shared.stages[writer.acquire()];
-          load<decltype(pass)>(stage, params.operands.maps[place], row, column,
-                               round_up(params.operands.columns, kSide), depth,
-                               writer.commit(sizeof(Stage)));
+          load<decltype(pass)>(stage, own.maps[place], row, column, round_up(own.columns, kSide),
+                               depth, writer.commit(sizeof(Stage)));
         }
       });
     });
@@ -130,14 +146,13 @@ struct Product : Roles {
   struct Biases {
     uint32_t pairs[kTileColumns / 64];
 
-    FT_DEVICE Biases(const Params& params, int first) {
+    FT_DEVICE Biases(const Part& part, int first) {
 #pragma unroll
       for (int i = 0; kHasBias && i < kTileColumns / 64; ++i) {
         const auto* const bias =
-            reinterpret_cast<const uint16_t*>(params.operands.biases[64 * i / kSumColumns]);
+            reinterpret_cast<const uint16_t*>(part.biases[64 * i / kSumColumns]);
         const int column = first + 64 * i % kSumColumns + 2 * lane_index();
-        pairs[i] =
-            bias && column < params.operands.columns ? bias[column] | bias[column + 1] << 16 : 0;
+        pairs[i] = bias && column < part.columns ? bias[column] | bias[column + 1] << 16 : 0;
       }
     }
 
@@ -149,6 +164,26 @@ struct Product : Roles {
         float* const values = sums.values + column / 2;
         values[0] += pair.x, values[1] += pair.y, values[2] += pair.x, values[3] += pair.y;
       }
+    }
+  };
+
+  // Those of a thread's two rows, in each sum.
+  struct Scales {
+    float factors[kSums][2];
+
+    FT_DEVICE Scales(const Part& part, int top) {
+#pragma unroll
+      for (int i = 0; kHasScales && i < 2 * kSums; ++i) {
+        const float* const scales = part.row_scales[i / 2];
+        const int row = top + thread_row() + 8 * (i % 2);
+        factors[i / 2][i % 2] = scales && row < part.rows ? scales[row] : 1.f;
+      }
+    }
+
+    FT_DEVICE void apply_to(Accumulator<kTileColumns>& sums) const {
+#pragma unroll
+      for (int i = 0; kHasScales && i < kTileColumns / 2; ++i)
+        sums.values[i] *= factors[2 * i / kSumColumns][i / 2 % 2];
     }
   };
 
@@ -169,14 +204,16 @@ struct Product : Roles {
   static FT_DEVICE void consume(const Params& params, Shared& shared, int group) {
     Lookahead<kStages> operands(shared.operands);
     Writer results(shared.results);
-    each_tile(params, [&](int, int column) {
+    each_tile(params, [&](int part, int row, int column) {
       int last = -1;
-      const Biases biases(params, column);
+      const Part& own = params.operands[part];
+      const Scales scales(own, row + group * kGroupRows);
+      const Biases biases(own, column);
       Accumulator<kTileColumns> sums;
       sums.clear();
       each_pass([&](auto pass, int place) {
 #pragma unroll 1
-        for (int depth = 0; depth < params.operands.depths[place]; depth += kSide) {
+        for (int depth = 0; depth < own.depths[place]; depth += kSide) {
           const int stage = operands.next();
           multiply<decltype(pass)>(sums, shared.stages[stage], group);
           finish<1>();
@@ -186,6 +223,7 @@ struct Product : Roles {
       });
       finish(sums);
       operands.template release_in_blocks<2>(last);
+      scales.apply_to(sums);
       biases.add_to(sums);
       results.acquire();
       hand_over(shared, sums, group);
@@ -195,8 +233,9 @@ struct Product : Roles {
 
   static FT_DEVICE void help(const Params& params, Shared& shared, int) {
     Reader results(shared.results);
-    each_tile(params, [&](int row, int column) {
-      params.finish({shared.result, row, column, params.operands.rows, params.operands.columns},
+    each_tile(params, [&](int part, int row, int column) {
+      const Part& own = params.operands[part];
+      params.finish(part, {shared.result, row, column, own.rows, own.columns},
                     [&] { results.acquire(); });
       results.release();
     });

@@ -4,6 +4,7 @@
 
 #include "cuda/sm90/tiles.cuh"
 #include "gpu/matrix.cuh"
+#include "gpu/squares.cuh"
 
 namespace ft::sm90::product {
 
@@ -15,6 +16,12 @@ inline constexpr int kTileRows = 128, kTileColumns = 256, kFinishingWarps = 3;
 
 // Each team's share of each column's sum, as a dense matrix with a row for each team of each tile.
 struct ColumnSums {
+  float* partial;
+};
+
+// For each row, each tile's share of its root mean square: a dense matrix whose rows have the same
+// root mean square as the whole ones.
+struct RowNorms {
   float* partial;
 };
 
@@ -36,6 +43,7 @@ class Tile {
       : sums_(sums),
         top_(top),
         column_(left + own_column()),
+        rows_(rows),
         columns_(columns),
         held_(column_ < columns ? lesser(rows - top, kTileRows) - team() : 0) {}
 
@@ -109,6 +117,12 @@ class Tile {
     return Cursor<Element, kByRow, kAligned>(*this, matrix);
   }
 
+  // The thread's elements of a matrix whose rows are all the same.
+  template <class Element, bool kByRow, bool kAligned>
+  FT_DEVICE auto constant(const Matrix<Element, kByRow, kAligned>& matrix) const {
+    return matrix.load(matrix.at(0, column_ < columns_ ? column_ : 0)).value();
+  }
+
   // The matrix, moved so that the thread finds its part of the repeat that the tile is in.
   template <bool kAligned>
   FT_DEVICE auto repeated(Matrix<float, false, kAligned> matrix, const Repeats& size) const {
@@ -161,6 +175,33 @@ class Tile {
                        bit_cast<Pack<uint32_t, kWide>>(totals));
   }
 
+  // All of a warp's lanes call this.
+  template <class Value>
+  FT_DEVICE void measure(const RowNorms& to, int slot, const Value& value) const {
+    using gpu::Squares;
+    const auto walk = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < kWide; ++i) visit(lane(value, i));
+    };
+    const auto across_team = [&](float own, auto combine) {
+      float sum = holds(slot) ? own : 0.f;
+#pragma unroll
+      for (int lanes = 1; lanes < kTeamSize; lanes *= 2)
+        sum = combine(sum, gpu::shuffle_xor(sum, lanes));
+      return sum;
+    };
+    // Plain sums are several times faster, and nearly always fit.
+    float sum = 0.f;
+    walk([&](float each) { sum += each * each; });
+    sum = across_team(sum, [](float a, float b) { return a + b; });
+    if (__builtin_expect(__any_sync(~0u, !(sum < kInfinity)), 0))
+      sum = across_team(Squares::over(walk), Squares::of);
+    const int along = ceil_div(columns_, kColumns);
+    const int64_t row = lesser(rows_, top_ + kTileRows) - held_ + slot * kTeams;
+    if (own_column() == 0 && holds(slot))
+      to.partial[row * along + column_ / kColumns] = Squares::root(sum * (float(along) / columns_));
+  }
+
  private:
   static FT_DEVICE int thread() { return threadIdx.x - 32; }
   static FT_DEVICE int team() { return thread() / kTeamSize; }
@@ -168,7 +209,7 @@ class Tile {
   FT_DEVICE bool holds(int slot) const { return slot * kTeams < held_; }
 
   SharedTile<T, kTileRows, kTileColumns>& sums_;
-  const int top_, column_, columns_;
+  const int top_, column_, rows_, columns_;
   int held_;  // How far the matrix goes on within the tile, from the thread's first row of the
               // batch.
   uint4 chunks_[kBatch * kSums];
