@@ -46,9 +46,29 @@ function dispatchedBackward([grad]: Grads, [, places]: readonly Tensor[]): Tenso
 }
 
 /** The row of `x` for each place. */
-export function dispatched(x: Tensor, { tokens, places }: Slots): Tensor {
+export function dispatched(
+  x: Tensor,
+  { tokens, places }: Pick<Slots, 'tokens' | 'places'>,
+): Tensor {
   const out = embedding(tokens, x.detach());
   recordFunction(WHERE, [x, places], [out], dispatchedBackward, false);
+  return out;
+}
+
+/** Multiplies the row for each place by its slot's weight. */
+export function weighed(rows: Tensor, weights: Tensor, slots: Slots): Tensor {
+  const bySlot = { tokens: slots.order, places: slots.places.view([-1, 1]) };
+  return rows.mul(dispatched(weights.reshape([-1, 1]), bySlot)).to(rows.dtype);
+}
+
+function collectedBackward([grad]: Grads, [results, tokens]: readonly Tensor[]): Tensor[] {
+  return [embedding(tokens, (grad as Tensor).to(results.dtype))];
+}
+
+/** Each token's float32 sum of `results`, which has a row for each place. */
+export function collected(results: Tensor, { places, tokens }: Slots): Tensor {
+  const out = embedding(places, results.detach()).sum(1, { dtype: 'float32' });
+  recordFunction(WHERE, [results, tokens], [out], collectedBackward, false);
   return out;
 }
 

@@ -1,5 +1,5 @@
 // Mixtures of experts, on one device or with the experts split over an axis of a mesh.
-import { badArgument } from '../backend/errors';
+import { badArgument, FlashtraceError } from '../backend/errors';
 import { axesOf, describeSplit, meshOf, shardingOf, type Split } from '../backend/world/mesh';
 import { expect, expectDtype, expectFloating, expectShape, expectTensor } from '../core/checks';
 import { check, KINDS, readOptions } from '../core/checks';
@@ -14,7 +14,7 @@ import { tensor } from '../ops/host/data';
 import { embedding } from '../ops/indexing/lookup';
 import { noRule } from '../ops/sharding/labels';
 import { shardAs, summed } from '../ops/sharding/moves';
-import { combined, dispatched, slotsOf, weightedSum } from './expert-slots';
+import { collected, combined, dispatched, slotsOf, weighed, weightedSum } from './expert-slots';
 
 /** Each token's experts, as int32, and their weights. Both are `[tokens, chosen]`. */
 export interface Routing {
@@ -31,16 +31,19 @@ export interface MixOptions {
    * of their experts, and `offsets` has the row at which each expert's end. It runs in place of `expert`
    * where nothing is sharded. Nothing is then read to the host, and `compile` makes one graph of it.
    * Under autocast, the rows come in its dtype.
+   *
+   * `weigh` multiplies each row of a matrix by its routing weight. A function that calls it, once, applies
+   * the weights itself. If the experts end in a product without a bias, weighing that product's input is
+   * faster than leaving the weights to `mixExperts`, and takes less memory.
    */
-  grouped?: (rows: Tensor, offsets: Tensor) => Tensor;
+  grouped?: (rows: Tensor, offsets: Tensor, weigh: (rows: Tensor) => Tensor) => Tensor;
 }
+
+type Grouped = Required<MixOptions>['grouped'];
 
 const WHERE = 'mixExperts';
 const OPTIONS = {
-  grouped: check<Required<MixOptions>['grouped']>(
-    'a function',
-    (value) => typeof value === 'function',
-  ),
+  grouped: check<Grouped>('a function', (value) => typeof value === 'function'),
 };
 
 /** For a slot that no expert of this rank is to fill. */
@@ -187,6 +190,25 @@ function mixShards(x: Tensor, routing: Routing, parameters: readonly Tensor[], a
   return wholeOf(sums, shardingOf([byToken, undefined]));
 }
 
+function mixGroups(
+  x: Tensor,
+  { indices, weights }: Routing,
+  count: number,
+  grouped: Grouped,
+): Tensor {
+  const slots = slotsOf(indices, count);
+  const use = { hasWeighed: false };
+  const weigh = (rows: Tensor): Tensor => {
+    if (use.hasWeighed)
+      throw new FlashtraceError('INVALID_ARGUMENT', `${WHERE}: grouped may call weigh only once`);
+    use.hasWeighed = true;
+    return weighed(expectRows("weigh's argument", rows, indices.numel()), weights, slots);
+  };
+  const results = grouped(dispatched(lowered(x), slots), slots.ends, weigh);
+  expectRows("grouped's result", results, indices.numel());
+  return use.hasWeighed ? collected(results, slots) : combined(results, weights, slots);
+}
+
 /**
  * A mixture of experts: sends each row of `x`, `[tokens, width]`, through the experts that `routing`
  * chose for it, and gives the weighted sum of their results. No token is dropped. Each of `parameters`
@@ -213,12 +235,7 @@ export function mixExperts(
     if ([x, indices, weights, ...parameters].some(({ sharding }) => sharding))
       return mixShards(x, routing, parameters, expert).to(x.dtype);
     const [count] = parameters[0].shape;
-    if (grouped) {
-      const slots = slotsOf(indices, count);
-      const results = grouped(dispatched(lowered(x), slots), slots.ends);
-      expectRows("grouped's result", results, indices.numel());
-      return combined(results, weights, slots).to(x.dtype);
-    }
+    if (grouped) return mixGroups(x, routing, count, grouped).to(x.dtype);
     const results = applyExperts(
       x,
       indices.shape[1],

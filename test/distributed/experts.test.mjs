@@ -30,6 +30,7 @@ onEachDevice('mixExperts', (device) => {
     const routing = { indices: ft.randint(1, 4, [70, 2], { device }), weights };
     const grouped = (rows, offsets) =>
       ft.groupedMatmul(rows, matrices.transpose(1, 2), offsets, biases);
+    const weighing = (rows, offsets, weigh) => weigh(grouped(rows, offsets));
     const step = (options) => {
       const out = ft.mixExperts(x, routing, [matrices, biases], ft.linear, options);
       const grads = ft.grad(out.square().mean(), leaves, { createGraph: true });
@@ -38,10 +39,12 @@ onEachDevice('mixExperts', (device) => {
     };
     const compiled = ft.compile(() => step({ grouped }), { fullgraph: true });
     const expected = step();
-    for (const results of [step({ grouped }), compiled()])
+    for (const results of [step({ grouped }), step({ grouped: weighing }), compiled()])
       results.forEach((result, i) =>
         ft.assertClose(result, expected[i], { rtol: 1e-4, atol: 1e-4 }),
       );
+    const twice = (rows, offsets, weigh) => weighing(weigh(rows), offsets, weigh);
+    assertFails(() => step({ grouped: twice }), 'INVALID_ARGUMENT', /only once/);
     routing.indices.add_(2);
     assertFails(() => step({ grouped })[0].toArray(), 'INDEX_OUT_OF_RANGE');
   });

@@ -21,15 +21,15 @@ export function mixMlps(
   stacked: readonly ft.Tensor[],
   activate: Activation,
 ): ft.Tensor {
-  const mlp = (rows: ft.Tensor, layer: (input: ft.Tensor, i: number) => ft.Tensor): ft.Tensor =>
-    layer(activate(layer(rows, 0)), 1);
   const expert: ft.Expert = (rows, ...own) =>
-    mlp(rows, (input, i) => ft.linear(input, own[i], own.at(i + 2)));
+    ft.linear(activate(ft.linear(rows, own[0], own.at(2))), own[1], own.at(3));
   return ft.mixExperts(x, routing, stacked, expert, {
-    grouped: (rows, offsets) =>
-      mlp(rows, (input, i) =>
-        ft.groupedMatmul(input, stacked[i].transpose(1, 2), offsets, stacked.at(i + 2)),
-      ),
+    grouped(rows, offsets, weigh) {
+      const layer = (input: ft.Tensor, i: number): ft.Tensor =>
+        ft.groupedMatmul(input, stacked[i].transpose(1, 2), offsets, stacked.at(i + 2));
+      const hidden = activate(layer(rows, 0));
+      return layer(stacked.length > 2 ? hidden : weigh(hidden), 1);
+    },
   });
 }
 
