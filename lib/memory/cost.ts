@@ -10,8 +10,11 @@ function multiplyAddsOf(launch: Launch): number {
   switch (launch.kernel) {
     case 'Matmul':
       return countOf(launch.out.shape) * launch.a.shape[2];
-    case 'GroupedMatmul':
-      return countOf(launch.a.shape) * launch.b.shape[2];
+    case 'GroupedMatmul': {
+      const { a, rowsOfA, out } = launch;
+      const depth = out.shape.length === 3 && rowsOfA ? countOf(rowsOfA.shape) : a.shape[2];
+      return countOf(out.shape.slice(-2)) * depth;
+    }
     case 'AddMatmul':
     case 'FusedMatmul':
       return multiplyAddsOf({ ...launch.product, kernel: 'Matmul' });

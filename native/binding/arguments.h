@@ -179,6 +179,8 @@ struct GroupedMatmul {
   Reader& reader;
   TensorView a = reader.read<TensorView>();
   TensorView b = reader.read<TensorView>();
+  OptionalTensor rows_of_a = reader.read<OptionalTensor>();
+  OptionalTensor rows_of_b = reader.read<OptionalTensor>();
   OptionalTensor bias = reader.read<OptionalTensor>();
   TensorView ends = reader.read<TensorView>();
   TensorView out = reader.read<TensorView>();

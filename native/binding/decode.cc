@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "binding/operands.h"
 
@@ -181,6 +182,26 @@ void decode(const args::AddMatmul& given, AddMatmul& kernel) {
   kernel.adds = true;
 }
 
+// Gives b's depth, and corrects a's sizes, as they are once the rows have been looked up.
+int64_t decode_lookup(const args::GroupedMatmul& given, GroupedMatmul& kernel) {
+  int64_t b_depth = given.b.sizes[1];
+  kernel.indices = nullptr, kernel.looks_up_b = bool(given.rows_of_b);
+  if (!given.rows_of_a && !given.rows_of_b) return b_depth;
+  require(!given.rows_of_b || (kernel.along_depth && !given.rows_of_a),
+          "one lookup, of grouped rows");
+  const TensorView& indices = kernel.looks_up_b ? given.rows_of_b : given.rows_of_a;
+  const TensorView& table = kernel.looks_up_b ? given.b : given.a;
+  int64_t& places = kernel.looks_up_b ? b_depth : kernel.along_depth ? kernel.k : kernel.m;
+  kernel.table_rows = std::exchange(places, indices.count());
+  kernel.indices = ints(indices, places);
+  const int64_t pitch = std::max({table.strides[1], table.strides[2],
+                                  table.count() / std::max<int64_t>(kernel.table_rows, 1) + 8});
+  require(table.count() > 0 && kernel.table_rows <= 1 << 30 &&
+              pitch < (int64_t(1) << 34) / kernel.table_rows,
+          "a table of fewer than 2^34 elements, and not empty");
+  return b_depth;
+}
+
 void decode(const args::GroupedMatmul& given, GroupedMatmul& kernel) {
   const TensorView &a = given.a, &b = given.b, &out = given.out;
   kernel.a = strided3(a);
@@ -188,12 +209,13 @@ void decode(const args::GroupedMatmul& given, GroupedMatmul& kernel) {
   kernel.along_depth = out.rank == 3;
   kernel.batch = given.ends.count();
   kernel.m = a.sizes[1], kernel.k = a.sizes[2], kernel.n = b.sizes[2];
+  const int64_t b_depth = decode_lookup(given, kernel);
   require(is_floating(a.dtype) && b.dtype == a.dtype &&
               (out.dtype == a.dtype || (kernel.along_depth && out.dtype == kFloat)),
           "floating tensors of one dtype");
   require(std::max({kernel.batch, kernel.m, kernel.k, kernel.n}) <= 1 << 30, "dims of up to 2^30");
   require(
-      a.sizes[0] == 1 && b.sizes[1] == kernel.k &&
+      a.sizes[0] == 1 && b_depth == kernel.k &&
           (kernel.along_depth
                ? b.sizes[0] == 1 && !given.bias && out.has_shape({kernel.batch, kernel.m, kernel.n})
                : b.sizes[0] == kernel.batch && out.has_shape({kernel.m, kernel.n})),

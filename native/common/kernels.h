@@ -101,6 +101,11 @@ struct AddMatmul : Matmul {};
 struct GroupedMatmul : Matmul {
   const int32_t* ends;
   bool along_depth;
+  // If these are set, a is a table of `table_rows`, or along the depth b may be. They give its row
+  // for each place.
+  const int32_t* indices;
+  int64_t table_rows;
+  bool looks_up_b;
 
   FT_INLINE int64_t places() const { return along_depth ? k : m; }
 };

@@ -26,7 +26,7 @@ function(compile_for source virtual)
       string(REPLACE "sm_ptx" "compute_${arch}" code "sm_${chip}")
       # These kernels start early on Hopper, and only compute_90 has the instruction that they wait with,
       # or those that convert float8.
-      if(chip STREQUAL "90" AND source MATCHES "/(tile_lists|rotary|reduce|float8_blocks|skinny/ampere|decode/ampere(_float8)?)\\.cu$")
+      if(chip STREQUAL "90" AND source MATCHES "/(tile_lists|rotary|reduce|float8_blocks|grouped/launch|skinny/ampere|decode/ampere(_float8)?)\\.cu$")
         set(arch 90)
       endif()
       list(APPEND codes "-gencode=arch=compute_${arch},code=${code}")

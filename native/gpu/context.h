@@ -28,13 +28,15 @@ class Scratch {
   virtual char* take_bytes(size_t bytes) = 0;
 };
 
+inline constexpr int kWorkCounters = 1024;
+
 struct Gpu {
   Stream stream;
   int capability;  // 90 for sm_90.
   int multiprocessors;
-  size_t shared_bytes;     // The most that a block can ask for.
-  Fault* fault;            // Host memory that kernels can write.
-  uint32_t* work_counter;  // For persistent kernels, which find it 0 and leave it 0.
+  size_t shared_bytes;      // The most that a block can ask for.
+  Fault* fault;             // Host memory that kernels can write.
+  uint32_t* work_counters;  // Kernels find them 0 and leave them 0.
   Blas* blas;
   Modules* modules;
   // Whether a row's result must have the same bits whatever other rows there are.

@@ -17,11 +17,12 @@ Shared<Fault*> make_fault_record() {
   return {memory, new (memory.get()) Fault{}};
 }
 
-Shared<uint32_t*> make_counter(Stream stream) {
-  void* counter;
-  check(GPU(Malloc)(&counter, sizeof(uint32_t)), "allocating memory");
-  const Shared<uint32_t*> owned(static_cast<uint32_t*>(counter), GPU(Free));
-  check(GPU(MemsetAsync)(counter, 0, sizeof(uint32_t), stream), "clearing memory");
+Shared<uint32_t*> make_counters(Stream stream) {
+  constexpr size_t kBytes = kWorkCounters * sizeof(uint32_t);
+  void* counters;
+  check(GPU(Malloc)(&counters, kBytes), "allocating memory");
+  const Shared<uint32_t*> owned(static_cast<uint32_t*>(counters), GPU(Free));
+  check(GPU(MemsetAsync)(counters, 0, kBytes, stream), "clearing memory");
   return owned;
 }
 
@@ -49,7 +50,7 @@ class GpuDevice final : public Device {
              properties.multiProcessorCount,
              most_shared_bytes(properties),
              fault_.get(),
-             counter_.get(),
+             counters_.get(),
              &blas_,
              &modules_},
         info_{properties.name, architecture_of(properties), gpu_.multiprocessors,
@@ -148,7 +149,7 @@ class GpuDevice final : public Device {
   const int ordinal_;
   const Shared<Stream> stream_ = make_stream(), reading_stream_ = make_stream();
   const Shared<Fault*> fault_ = make_fault_record();
-  const Shared<uint32_t*> counter_ = make_counter(stream_.get());
+  const Shared<uint32_t*> counters_ = make_counters(stream_.get());
   std::mutex fault_mutex_;
   Blas blas_;
   Modules modules_;

@@ -88,7 +88,16 @@ export const KERNELS = {
   TopK: { x: 'tensor', values: 'tensor', indices: 'tensor', k: 'size' },
   Matmul: { a: 'tensor', b: 'tensor', bias: 'tensor?', out: 'tensor' },
   AddMatmul: { product: 'Matmul' },
-  GroupedMatmul: { a: 'tensor', b: 'tensor', bias: 'tensor?', ends: 'tensor', out: 'tensor' },
+  /** On Hopper an operand may be a table, in which `rowsOfA` or `rowsOfB` has each grouped row. */
+  GroupedMatmul: {
+    a: 'tensor',
+    b: 'tensor',
+    rowsOfA: 'tensor?',
+    rowsOfB: 'tensor?',
+    bias: 'tensor?',
+    ends: 'tensor',
+    out: 'tensor',
+  },
   Dequantize: { weight: 'Weight', out: 'tensor' },
   QuantizedMatmul: { weight: 'Weight', x: 'tensor', bias: 'tensor?', out: 'tensor' },
   ToFloat8Blocks: { x: 'tensor', byRow: 'Float8Blocks?', byColumn: 'Float8Blocks?' },

@@ -8,7 +8,9 @@ import type { Expression } from '../../ir/expr';
 import { rowLaunches } from '../../ir/launch-rows';
 import { Hopper } from '../../ir/product';
 import { withEpilogues } from '../passes/epilogues';
+import { withGroupedLookups } from '../passes/grouped-lookups';
 import { withoutJoins } from '../passes/joins';
+import { withLateNorms } from '../passes/late-norms';
 import { withBlockedOutputLayers } from '../passes/output-layer';
 import { withProductSums } from '../passes/product-sums';
 import { withRecomputation } from '../passes/recompute';
@@ -37,8 +39,11 @@ export function planFusion(
   chip: Hopper | undefined,
 ): (Task | GeneratedKernel)[] {
   const blocked = withBlockedOutputLayers(given, temporaries, isLocal);
-  let tasks = withRecomputation(withoutJoins(blocked, isLocal), temporaries, isLocal);
+  let tasks = withoutJoins(blocked, isLocal);
+  if (chip) tasks = withGroupedLookups(tasks, isLocal, chip);
+  tasks = withRecomputation(tasks, temporaries, isLocal);
   if (chip) tasks = withProductSums(tasks, temporaries, isLocal, chip);
+  if (chip) tasks = withLateNorms(tasks, temporaries, isLocal, chip);
   const units = schedule(withSkinnyRuns(withEpilogues(tasks, isLocal, chip)));
   const plan = expressionsOf(units, temporaries, isLocal);
   const kernels = chip ? productKernels(plan, isLocal, chip) : (new Map() as Kernels);

@@ -147,6 +147,7 @@ inline void run(Context& context, const AddMatmul& sum) {
 }
 
 inline void run(Context& context, const GroupedMatmul& all) {
+  require(!all.indices, "a GPU, for a product with a lookup");
   int64_t first = 0;
   for (int64_t group = 0; group < all.batch; ++group) {
     const int32_t end = all.ends[group];

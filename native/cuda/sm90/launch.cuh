@@ -18,7 +18,7 @@ Schedule make_schedule(const gpu::Context& context, const Variant& variant, int 
   const int64_t all_heads = int64_t(shares) * variant.batch * heads;
   require(all_heads * variant.tiles <= INT32_MAX, "fewer than 2^31 attention tiles");
   section = std::min(section, all_heads);
-  return {context.work_counter,         uint32_t(all_heads * variant.tiles),
+  return {context.work_counters,        uint32_t(all_heads * variant.tiles),
           uint32_t(variant.batch),      uint32_t(heads),
           uint32_t(variant.tiles),      uint32_t(section),
           uint32_t(all_heads % section)};

@@ -73,6 +73,16 @@ struct Writer : PipeEnd<kStages, kReadBy> {
     ++this->steps_;
   }
 
+  // The same once the warp's `copy_chunk`s have arrived, for the tensor cores to read.
+  FT_DEVICE void commit_chunks() {
+    await_chunks();
+    publish_to_async();
+    commit_for_warp();
+  }
+
+  // For a writer that has no part in the stage.
+  FT_DEVICE void skip() { ++this->steps_; }
+
   // A block of a pair must not end before this, since the other signals its barriers.
   FT_DEVICE void await_readers() {
     for (int stage = 0; stage < kStages; ++stage) acquire(), commit_stores();
@@ -111,17 +121,25 @@ struct Reader : PipeEnd<kStages, kReadBy> {
   // `kInPairs` releases it in both blocks.
   template <bool kInPairs = false>
   FT_DEVICE void release() {
-    Barrier& drained = this->pipe_.drained[this->stage()];
     if constexpr (kInPairs) {
-      if (lane_index() < 2) arrive_in_block(drained, lane_index());
+      release_in_blocks<2>(this->stage());
     } else if (kReadBy == Threads || elect_lane()) {
-      drained.arrive();
+      this->pipe_.drained[this->stage()].arrive();
     }
     ++this->steps_;
   }
+
+  // Releases a stage in each of a cluster's blocks, and stays where it is. A negative one is none.
+  template <int kBlocks>
+  FT_DEVICE void release_in_blocks(int stage) {
+    if (stage < 0 || lane_index() >= kBlocks) return;
+    Barrier& drained = this->pipe_.drained[stage];
+    kBlocks > 1 ? arrive_in_block(drained, lane_index()) : drained.arrive();
+  }
 };
 
-// Acquires a stage while the one before it is still being read. Another reader releases them.
+// Acquires a stage while the one before it is still being read. Another reader releases them, or
+// `release_in_blocks` does.
 template <int kStages>
 struct Lookahead : Reader<kStages, TensorCores> {
   using Reader<kStages, TensorCores>::Reader;
@@ -129,14 +147,6 @@ struct Lookahead : Reader<kStages, TensorCores> {
   FT_DEVICE int next() {
     const int stage = this->acquire();
     return ++this->steps_, stage;
-  }
-
-  // Or this does, in each of a cluster's blocks. A negative stage is none.
-  template <int kBlocks>
-  FT_DEVICE void release_in_blocks(int stage) {
-    if (stage < 0 || lane_index() >= kBlocks) return;
-    Barrier& drained = this->pipe_.drained[stage];
-    kBlocks > 1 ? arrive_in_block(drained, lane_index()) : drained.arrive();
   }
 };
 

@@ -6,10 +6,14 @@ namespace ft::gpu {
 namespace {
 
 using grouped::Layout;
+using grouped::Operand;
 
 // One warp, whose lanes take a group each. Bad ends give spans that overlap, of which it keeps as
-// many as there is room for.
+// many as there is room for. Along the depth, the longest of each warpful of groups go first, which
+// leaves short ones to even out the end.
 __global__ void list_spans(const grouped::Problem p, const int32_t* ends, Fault* fault) {
+  admit_next_kernel();
+  await_last_kernel();
   const bool along_depth = p.layout == Layout::AlongDepth;
   const int32_t places = along_depth ? p.k : p.m, last = p.groups - along_depth;
   const auto clamped = [&](int32_t place) { return lesser(greater(place, 0), places); };
@@ -28,6 +32,13 @@ __global__ void list_spans(const grouped::Problem p, const int32_t* ends, Fault*
       const int32_t other = shuffle_xor(total, lanes);
       if (threadIdx.x & lanes) before += other;
       total += other;
+    }
+    if (along_depth) {
+      before = 0;
+      for (int lane = 0; lane < kWarpSize; ++lane) {
+        const int32_t other = shuffle(end - first, lane);
+        before += other > end - first || (other == end - first && lane < int(threadIdx.x));
+      }
     }
     for (int32_t i = 0; i < count && listed + before + i < p.most_spans; ++i) {
       const int32_t start = first + i * grouped::kTileRows;
@@ -85,12 +96,22 @@ void run(const Context& context, const GroupedMatmul& kernel) {
   p.layout = kernel.along_depth         ? Layout::AlongDepth
              : kernel.b.strides[1] == 1 ? Layout::ByTransposed
                                         : Layout::ByPlain;
+  if (kernel.indices) {
+    require(context.capability == 90 && size_of(p.dtype) == 2, "Hopper and 16 bits, for a lookup");
+    p.lookup = {kernel.looks_up_b ? Operand::B : Operand::A, kernel.indices,
+                int32_t(kernel.table_rows)};
+  }
   if (const int64_t k = kernel.k; k > 0) {
-    p.a = kernel.along_depth ? operand(context, transposed(kernel.a), {1, k, m})
-                             : operand(context, kernel.a, {1, m, k});
+    const auto places_in = [&](Operand of) {
+      return of == p.lookup.operand ? p.lookup.rows : kernel.places();
+    };
+    p.a = kernel.along_depth ? operand(context, transposed(kernel.a), {1, places_in(Operand::A), m})
+                             : operand(context, kernel.a, {1, places_in(Operand::A), k});
     p.b = p.layout == Layout::ByTransposed
               ? operand(context, transposed(kernel.b), {groups, n, k})
-              : operand(context, kernel.b, {kernel.along_depth ? 1 : groups, k, n});
+              : operand(context, kernel.b,
+                        {kernel.along_depth ? 1 : groups,
+                         kernel.along_depth ? places_in(Operand::B) : k, n});
   }
   const Strided<3> out{kernel.out, {m * n, n, 1}}, placed = in_chunks(context, out, out_sizes);
   p.out = matrices_of(placed, out_sizes);
@@ -100,7 +121,7 @@ void run(const Context& context, const GroupedMatmul& kernel) {
   require(p.most_jobs(64) <= INT32_MAX, "fewer than 2^31 tiles");
   p.spans = context.scratch.take<grouped::Span>(p.most_spans);
   p.span_count = context.scratch.take<int32_t>(1);
-  launch(context, list_spans, {1, kWarpSize}, p, kernel.ends, context.fault);
+  launch_early(context, list_spans, {1, kWarpSize}, p, kernel.ends, context.fault);
   grouped::multiply(context, p);
   if (placed.data != out.data) copy(context, out_sizes, out, placed);
 }

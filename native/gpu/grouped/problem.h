@@ -32,6 +32,16 @@ struct Job {
   int32_t group, row, end_row, column, depth, end_depth;
 };
 
+enum class Operand { None, A, B };
+
+// That operand is a table of `rows`, which has the row for each of the places that the groups share
+// out. Only Hopper's kernel takes one.
+struct Lookup {
+  Operand operand;
+  const int32_t* indices;
+  int32_t rows;
+};
+
 struct Problem {
   DType dtype;
   Layout layout;
@@ -41,6 +51,7 @@ struct Problem {
   int32_t* span_count;
   int32_t most_spans;
   bool widens;  // Only along the depth: `out` is float32, whatever `dtype` is.
+  Lookup lookup;
 
   FT_INLINE int32_t tiles_in_span() const {
     return layout == Layout::AlongDepth ? ceil_div(m, kTileRows) : 1;
