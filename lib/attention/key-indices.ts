@@ -17,7 +17,9 @@ import { cat } from '../ops/layout/joins';
 import { lowered } from '../ops/shared/precision';
 import { checkpoint } from '../recompute';
 import { attend } from './forward';
+import { pathFor } from './paths';
 import { expectProblem, MAX_FUSED_DIM, widestDim, type Problem } from './problem';
+import { hasWideKernel } from './wide-kernel';
 
 type Chosen = Problem & { readonly keyIndices: Tensor };
 
@@ -157,7 +159,7 @@ export function attendToChosen(
     const { q, k, v, keyIndices, layout } = problem;
     const learns = mode.grad && [q, k, v].some((x) => x.requiresGrad);
     const fitsPages =
-      widestDim(problem) <= MAX_FUSED_DIM &&
+      (widestDim(problem) <= MAX_FUSED_DIM || hasWideKernel(problem, pathFor(q.device))) &&
       keyIndices.numel() * k.numel() > 0 &&
       !q.sharding &&
       !k.sharding;

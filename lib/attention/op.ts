@@ -94,7 +94,7 @@ export const attentionBackward = register({
     lseResidual: 'tensor?',
   },
   prepare(args) {
-    const prepared = prepareProblem(args);
+    const prepared = prepareProblem(args, 'backward');
     expectResults(args);
     return {
       ...prepared,
@@ -182,7 +182,7 @@ export const attentionForward = register({
       (mode.grad && tensorsOf(args).some(({ tensor }) => tensor.requiresGrad));
     return {
       ...inputs,
-      ...prepareProblem({ ...args, ...inputs }),
+      ...prepareProblem({ ...args, ...inputs }, 'forward'),
       generator,
       outputOnly: !needsRest || undefined,
     };

@@ -28,6 +28,7 @@ import {
 } from './layout';
 import { MODS_SCHEMA } from './mods/schema';
 import { pathFor, PATHS, type AttentionPath } from './paths';
+import { hasWideKernel } from './wide-kernel';
 
 export const MAX_HEAD_DIM = 576;
 /** As `kMaxHeadDim` in native/common/attention.h. */
@@ -290,9 +291,9 @@ export function lengthsInPages({ blockTable, cuSeqlensKv, kvLengths }: Problem):
 }
 
 /** Checks a problem, and gives its options in the form that the kernels read. */
-export function prepareProblem(problem: Problem): Partial<Problem> {
+export function prepareProblem(problem: Problem, pass: 'forward' | 'backward'): Partial<Problem> {
   const path = expectProblem(problem);
-  if (widestDim(problem) > MAX_FUSED_DIM) {
+  if (widestDim(problem) > MAX_FUSED_DIM && !(pass === 'forward' && hasWideKernel(problem, path))) {
     const expected = `at most ${MAX_FUSED_DIM} in the raw ops`;
     throw badArgument('attention', 'the head dim', expected, widestDim(problem), 'SHAPE_MISMATCH');
   }

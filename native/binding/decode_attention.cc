@@ -82,8 +82,8 @@ void decode_problem(const args::Attention& given, AttentionProblem& p, bool forw
   p.heads = bounded(q.sizes[2], 1, INT32_MAX);
   p.kv_heads = bounded(k.sizes[2], 1, p.heads);
   require(p.heads % p.kv_heads == 0, "whole groups of heads");
-  p.head_dim = bounded(q.sizes[3], 1, kMaxHeadDim);
-  p.value_dim = bounded(v.sizes[3], 1, kMaxHeadDim);
+  p.head_dim = bounded(q.sizes[3], 1, kMaxWideHeadDim);
+  p.value_dim = bounded(v.sizes[3], 1, kMaxWideValueDim);
   p.q = head_tensor(q, p.dtype, {p.batch, p.queries, p.heads, p.head_dim});
   p.k = head_tensor(k, p.key_dtype(), {k.sizes[0], k.sizes[1], p.kv_heads, p.head_dim});
   p.v = head_tensor(v, p.key_dtype(), {k.sizes[0], k.sizes[1], p.kv_heads, p.value_dim});
@@ -99,6 +99,10 @@ void decode_problem(const args::Attention& given, AttentionProblem& p, bool forw
   require(forward || (!p.pages.table && p.key_dtype() != DType::Float8),
           "pages and float8 only in the forward pass");
   decode_options(given, p);
+  require(
+      !p.is_wide() || (forward && p.path == AttentionPath::Sm90 && size_of(p.key_dtype()) == 2 &&
+                       !p.has_score_terms() && !p.query_segments && !p.dropout.state),
+      "head dims of up to 256, but in Hopper's plain forward pass");
 }
 
 }  // namespace
@@ -106,6 +110,7 @@ void decode_problem(const args::Attention& given, AttentionProblem& p, bool forw
 void decode(const args::AttentionForward& given, AttentionForward& p) {
   decode_problem(given.problem, p, true);
   if (given.mods) decode_mods(*given.mods, p, false);
+  require(!p.is_wide() || !p.mods, "head dims of up to 256, for mods");
   if (p.key_dtype() != DType::Float8) return;
   const int64_t factors = int64_t(p.sequences) * p.kv_heads;
   p.descale = {floats(given.descale_q, factors), floats(given.descale_k, factors),

@@ -13,6 +13,8 @@
 namespace ft {
 
 inline constexpr int kMaxHeadDim = 256;
+// Of the forward pass on Hopper, in 16 bits, with no option but the band, sinks, lengths and pages.
+inline constexpr int kMaxWideHeadDim = 576, kMaxWideValueDim = 512;
 
 // A tensor seen as [batch, position, head, dim]. Strides count elements and may be 0 in an input.
 // An output's `dim_stride` is 1.
@@ -86,7 +88,7 @@ struct AttentionProblem {
       keys;           // The tensors' sizes. Packed: 1 and the totals. Paged: all that a row spans.
   int32_t sequences;  // `batch`, unless packed.
   int32_t heads, kv_heads;
-  int32_t head_dim, value_dim;  // From 1 to kMaxHeadDim.
+  int32_t head_dim, value_dim;  // From 1 to kMaxHeadDim, unless `is_wide`.
   Reach reach;
   float scale;    // Any finite number.
   float softcap;  // Positive, or 0 for none.
@@ -116,6 +118,8 @@ struct AttentionProblem {
   FT_INLINE DType out_dtype() const { return dtype == DType::Float8 ? DType::BFloat16 : dtype; }
 
   FT_INLINE int32_t group_size() const { return heads / kv_heads; }
+
+  FT_INLINE bool is_wide() const { return greater(head_dim, value_dim) > kMaxHeadDim; }
 
   // A query's place in `lse`.
   FT_INLINE int64_t row_index(int64_t entry, int64_t head, int64_t query) const {

@@ -10,7 +10,7 @@ namespace {
 // The shortest sequences would leave three quarters of even one wgmma's rows empty.
 bool takes_wgmma(const AttentionProblem& p) {
   if (p.path != AttentionPath::Sm90 || p.dtype == DType::Float32) return false;
-  return p.mods || p.dtype == DType::Float8 || !mma::fits_one_warp(p, 1);
+  return p.mods || p.is_wide() || p.dtype == DType::Float8 || !mma::fits_one_warp(p, 1);
 }
 
 template <class Problem>
@@ -40,7 +40,7 @@ bool needs_packed_keys(const AttentionProblem& p) {
 }
 
 bool reads_pages(const AttentionProblem& p) {
-  return takes_wgmma(p) && sm90::is_only_ragged(p) && sm90::reaches_pages(p);
+  return takes_wgmma(p) && sm90::is_only_ragged(p) && sm90::reaches_pages(p, p.pages);
 }
 
 bool has_tall_tiles(const AttentionProblem& p) { return takes_wgmma(p); }

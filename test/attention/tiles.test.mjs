@@ -109,6 +109,26 @@ onGpu("attention's choice of tiles", (device) => {
     }
   });
 
+  it('decodes alike however the lengths make it split the keys, and leaves no count behind', () => {
+    const [batch, keys] = [40, 4200];
+    const draw = (length, heads) =>
+      ft.randn([batch, length, heads, 64], { dtype: 'float16', device });
+    const inputs = [draw(2, 14), draw(keys, 2), draw(keys, 2)];
+    const place = ft.arange(batch, { device });
+    for (const kvLengths of [
+      place.mul(-3).add(keys),
+      place.mul(107),
+      ft.where(place.eq(7), keys, place.remainder(3)),
+    ]) {
+      const options = { kvLengths, causal: true, sinks: ft.randn([14], { device }) };
+      const [first, second] = [0, 1].map(() => ft.attention(...inputs, options));
+      // A bias takes the kernels that do not decode.
+      const expected = ft.attention(...inputs, { ...options, bias: ft.zeros([keys], { device }) });
+      assert.ok(ft.equal(first, second));
+      ft.assertClose(first, expected, { rtol: 2e-3, atol: 2e-3 });
+    }
+  });
+
   it('gives the same bits on each run, with more jobs than the GPU holds', () => {
     for (const [dim, causal] of [
       [64, true],

@@ -20,6 +20,14 @@ const CASES = {
   float16: { dim: 16, valueDim: 300, queries: 270, keys: 11, layout: 'bhsd', kvLengths: [11, 4], softcap: 2, bias: [-1, -1] },
 };
 
+// prettier-ignore
+const WITHOUT_GRADIENTS = {
+  'a lone query with many heads': { queries: 1, keys: 208, heads: 72, kvLengths: [208, 65], pageSize: 16 },
+  'keys that are split': { batch: 1, queries: 2, keys: 1300, heads: 3, causal: true, sinks: true, pageSize: 100 },
+  'a window over pages of one key': { queries: 30, keys: 150, heads: 6, kvHeads: 2, dim: 264, valueDim: 328, window: [70, 3], kvLengths: [150, 0], pageSize: 1 },
+  'packed queries': { packed: [[1, 0, 40, 3], [140, 5, 40, 0]], heads: 2, dim: 300, valueDim: 20, causal: true, pageSize: 7 },
+};
+
 onEachDevice('attention at head dims above 256', (device) => {
   const ints = (values) => ft.tensor(values, { dtype: 'int32', device });
   const leaves = (...shapes) =>
@@ -52,6 +60,47 @@ onEachDevice('attention at head dims above 256', (device) => {
       'float32',
       device,
     );
+  });
+
+  for (const [name, description] of Object.entries(WITHOUT_GRADIENTS))
+    it(`decodes ${name}`, () => {
+      const dtype = name.includes('window') ? 'float16' : 'bfloat16';
+      const [fastest] = ft.attentionPaths(device);
+      verifyPaged({ dim: 576, valueDim: 512, kvHeads: 1, ...description }, dtype, device, [
+        fastest,
+      ]);
+    });
+
+  it('gives the same without gradients, and whether or not the values are a view of the keys', () => {
+    const draw = (shape, seed) => sampler(device, seed)(shape).to('bfloat16');
+    const [q, k] = [draw([2, 40, 2, 576], 1), draw([2, 200, 1, 576], 2)];
+    const packed = { layout: 'thd', cuSeqlens: { q: ints([0, 1, 70]), kv: ints([0, 333, 390]) } };
+    const keyIndices = draw([2, 40, 200], 3).topk(70).indices;
+    for (const options of [
+      { causal: true, scale: -0.02 },
+      { kvLengths: ints([129, 7]), scale: 30 },
+      { keyIndices, causal: true },
+      packed,
+    ]) {
+      const [queries, keys] = [q, k].map((x) => (options.layout ? x.flatten(0, 1) : x));
+      const attend = (...xs) => {
+        const { out, lse } = ft.attentionWithLse(...xs, options);
+        return [out.to('float32'), ft.where(lse.eq(-Infinity), 7, lse)];
+      };
+      const values = keys.narrow(-1, 0, 512);
+      const viewed = attend(queries, keys, values);
+      assertNear(viewed, attend(queries, keys, values.clone()), 'a copy', 2 ** -20);
+      const exact = attend(...[queries, keys, values].map((x) => x.to('float32')));
+      assertNear(viewed, exact, 'float32', 2 ** -7);
+    }
+  });
+
+  it('decodes a latent cache in one op on Hopper, and reports a bad page', function () {
+    if (!ft.attentionPaths(device).includes('sm90')) this.skip();
+    const [q, k] = [1, 64].map((rows) => ft.ones([1, rows, 1, 576], { dtype: 'float16', device }));
+    const decode = (blockTable) => ft.attention(q, k, k.narrow(3, 0, 512), { blockTable });
+    assert.deepEqual(ft.explain(decode)(ints([[0]])).kernelsPerGraph, [['attentionForward']]);
+    assertFails(() => decode(ints([[1]])).toArray(), 'INDEX_OUT_OF_RANGE');
   });
 
   it('appends to a latent cache whose values are a view of its keys', () => {

@@ -18,6 +18,7 @@ import {
   widestDim,
   type Problem,
 } from '../problem';
+import { hasWideKernel } from '../wide-kernel';
 import { attendBlock, blocksOf, type Dropping } from './block';
 
 /** So many dims fill the 16 bytes that the kernels read in place. */
@@ -100,7 +101,7 @@ function attendInBlocks(problem: Problem): Tensor[] {
 export function attendWidely(given: Problem & { readonly returnSDmask?: boolean }): Tensor[] {
   return temporaries(() => {
     const problem = { ...given, q: lowered(given.q), k: lowered(given.k), v: lowered(given.v) };
-    expectProblem(problem);
+    if (hasWideKernel(problem, expectProblem(problem))) return attentionForward(problem);
     if (given.returnSDmask || problem.q.sharding || problem.k.sharding) {
       const what = given.returnSDmask ? 'for the probabilities' : 'where it is sharded';
       throw badArgument(

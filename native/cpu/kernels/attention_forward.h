@@ -153,6 +153,7 @@ class ForwardBlock {
 };
 
 inline void run(Context& context, const AttentionForward& problem) {
+  require(!problem.is_wide(), "head dims of up to 256, on the CPU");
   if (problem.key_dtype() == DType::Float8) return attend_widened(context, problem, run);
   check_sequences(problem);
   for_padding_queries(problem, [&](Span rows) {

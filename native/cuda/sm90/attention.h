@@ -15,9 +15,9 @@ inline bool is_only_ragged(const AttentionProblem& p) {
 }
 
 // It counts a cache's 16-byte chunks in 32 bits, which is 64 GiB.
-inline bool reaches_pages(const AttentionProblem& p) {
+inline bool reaches_pages(const AttentionProblem& p, const Pages& pages) {
   const auto reaches = [&](const HeadTensor& cache) {
-    return cache.offset(p.pages.count - 1, p.pages.size - 1, 0) / 8 < UINT32_MAX;
+    return cache.offset(pages.count - 1, pages.size - 1, 0) / 8 < UINT32_MAX;
   };
   return reaches(p.k) && reaches(p.v);
 }
@@ -33,10 +33,12 @@ void bias_backward(const gpu::Context& context, const AttentionBackward& problem
 void ragged_forward(const gpu::Context& context, const AttentionForward& problem);
 void general_forward(const gpu::Context& context, const AttentionForward& problem);
 void general_backward(const gpu::Context& context, const AttentionBackward& problem);
+void wide_forward(const gpu::Context& context, const AttentionForward& problem);
 void modded_forward(const gpu::Context& context, const AttentionForward& problem);
 void modded_backward(const gpu::Context& context, const AttentionBackward& problem);
 
 inline void forward(const gpu::Context& context, const AttentionForward& problem) {
+  if (problem.is_wide()) return wide_forward(context, problem);
   if (problem.mods) return modded_forward(context, problem);
   if (problem.dtype == DType::Float8) return float8_forward(context, problem);
   if (streams_bias(problem)) return bias_forward(context, problem);

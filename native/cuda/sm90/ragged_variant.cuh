@@ -39,16 +39,15 @@ struct RaggedVariant : GeneralVariant {
                             SharedTile<T, kRows, kColumns>* stages, bool of_keys, const Job& job,
                             int key_head, Span steps, Signal before_last) const {
     PageReader<T, kRows, kColumns> reader(p.pages, reciprocal, of_keys ? p.k : p.v,
-                                          of_keys ? p.head_dim : p.value_dim, job, key_head);
-    reader.look_up(steps.end - 1);
+                                          of_keys ? p.head_dim : p.value_dim, job.sequence,
+                                          job.visible, key_head);
+    reader.look_up((steps.end - 1) * kRows);
 #pragma unroll 1
     for (int step = steps.end - 1; step >= steps.begin; --step) {
       if (step == steps.begin) before_last();
       reader.copy(stages[writer.acquire()], fault);
-      if (step > steps.begin) reader.look_up(step - 1);
-      await_chunks();
-      publish_to_async();
-      writer.commit_for_warp();
+      if (step > steps.begin) reader.look_up((step - 1) * kRows);
+      writer.commit_chunks();
     }
   }
 };

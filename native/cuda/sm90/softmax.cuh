@@ -138,7 +138,10 @@ class OnlineSoftmax {
     return normaliser;
   }
 
-  // After that.
+  // After that. The sum is of weights against the reference, and has the lift.
+  FT_DEVICE float reference(int half) const { return reference_.half[half]; }
+  FT_DEVICE float sum(int half) const { return sum_.half[half]; }
+
   FT_DEVICE Lse lse(bool second_half) const {
     const auto pick = [&](RowPair pair) { return second_half ? pair.half[1] : pair.half[0]; };
     return Lse::of(pick(reference_), (__log2f(pick(sum_)) - kLift) * kLn2);

@@ -56,7 +56,7 @@ bool is_decoding(const Context& context, const AttentionProblem& p) {
 // group can stand as the queries of one head, and fill a tall tile; `lse` lies the same either way.
 // That takes more launches than decoding does, which only long caches repay.
 bool take_group_as_queries(const Context& context, AttentionForward& p) {
-  constexpr double kLeastGroup = 16, kLeastBytesOfAllHeads = 2e9;
+  constexpr double kLeastGroup = 17, kLeastBytesOfAllHeads = 2e9;
   const int group = p.group_size();
   const bool has_like_heads = p.queries == 1 && !p.query_offsets && !p.reach.top_left &&
                               p.reach.left >= p.keys && !p.slopes && !p.sinks && !p.mods;
@@ -90,9 +90,10 @@ void run(const Context& context, const AttentionForward& given) {
     p.lse = context.scratch.take<float>(2 * rows);
     p.lse_residual = p.lse + rows;
   }
+  // The kernel for wide heads reads its keys and reports its faults as the decoding ones do.
   const bool decoding =
-      has_scores(p) &&
-      (p.has_float8_cache || (!take_group_as_queries(context, p) && is_decoding(context, p)));
+      has_scores(p) && (p.is_wide() || p.has_float8_cache ||
+                        (!take_group_as_queries(context, p) && is_decoding(context, p)));
   require(!p.has_float8_cache || (can_decode(p) && !context.batch_invariant),
           "a float8 cache only where it can be decoded");
   Repacker repacker(context, dim_step(p));
@@ -109,7 +110,7 @@ void run(const Context& context, const AttentionForward& given) {
   }
   pad_dims(p);
   if (decoding) {
-    portable::decode(context, p);
+    p.is_wide() ? vendor::forward(context, p) : portable::decode(context, p);
     if (p.query_offsets) fill_outside(context, p);
   } else {
     fill_outside(context, p);

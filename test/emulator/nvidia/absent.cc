@@ -54,6 +54,7 @@ void sm90::bias_backward(const gpu::Context&, const AttentionBackward&) { lack("
 void sm90::ragged_forward(const gpu::Context&, const AttentionForward&) { lack("wgmma"); }
 void sm90::general_forward(const gpu::Context&, const AttentionForward&) { lack("wgmma"); }
 void sm90::general_backward(const gpu::Context&, const AttentionBackward&) { lack("wgmma"); }
+void sm90::wide_forward(const gpu::Context&, const AttentionForward&) { lack("wgmma"); }
 void sm90::modded_forward(const gpu::Context&, const AttentionForward&) { lack("wgmma"); }
 void sm90::modded_backward(const gpu::Context&, const AttentionBackward&) { lack("wgmma"); }
 

@@ -7,7 +7,6 @@ namespace ft::portable::decoding {
 
 // A panel is as much of a row as one warp covers.
 inline constexpr int kPanelDims = kPartDims * gpu::kWarpSize;
-static_assert(kMaxHeadDim <= 2 * kPanelDims, "a row has one panel or two");
 
 FT_INLINE int64_t count_panels(const AttentionProblem& p) {
   return p.row_index(p.batch, 0, 0) * ceil_div(p.value_dim, kPanelDims);
@@ -19,9 +18,9 @@ template <class Mma, int kWarps>
 class Combiner {
  public:
   FT_DEVICE void finish(const AttentionProblem& p, const Partials<Mma>& partials, uint32_t panel) {
-    const bool has_two = p.value_dim > kPanelDims;
-    const uint32_t row = has_two ? panel / 2 : panel;
-    const int dim = (has_two ? panel % 2 * kPanelDims : 0) + lane_index() * kPartDims;
+    const uint32_t in_row = ceil_div(p.value_dim, kPanelDims);
+    const uint32_t row = in_row > 1 ? panel / in_row : panel;
+    const int dim = (panel - row * in_row) * kPanelDims + lane_index() * kPartDims;
     const auto parts = partials.parts(p, row, dim);
 
     auto own = Part<Mma>::none();

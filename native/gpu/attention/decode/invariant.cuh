@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   extern __shared__ __align__(128) uint4 memory[];
   Task<Shape> task(p, plan.row_tiles, 1, plan.arguments);
   Span left = task.queries;
-  if (left.empty()) task.report_sequence(p, plan.fault);
+  if (left.empty() && threadIdx.x == 0) task.report_sequence(p, plan.fault);
   for (; !left.empty(); left.begin = task.variant.run_end()) {
     task.keys = task.variant.template take_run<Shape::kKeys>(p, task.sequence, left,
                                                              *reinterpret_cast<Span*>(memory));

@@ -5,6 +5,7 @@
 #include "gpu/attention/decode/combine.cuh"
 #include "gpu/attention/decode/loading.cuh"
 #include "gpu/attention/decode/merge.cuh"
+#include "gpu/attention/decode/shares.cuh"
 
 namespace ft::portable::decoding {
 
@@ -19,6 +20,7 @@ struct Plan {
   typename Shape::Variant::Arguments arguments;
   // Whether no kernel that may still be running writes the lengths, offsets or block table.
   bool has_constant_places = false;
+  Shares shares = {};
 };
 
 template <class Shape>
@@ -36,6 +38,7 @@ union SharedMemory {
   Merger<Shape> merger;
   struct {
     int32_t panel;
+    bool is_last;
     Combiner<typename Shape::Mma, Shape::kWarps> combiner;
   } ending;
 };
@@ -49,7 +52,7 @@ FT_DEVICE void attend_task(const AttentionForward& p, const Plan<Shape>& plan,
   TileRing<Shape> ring(shared.tiles.ring, p, task, plan.evict_first,
                        [&] { load_queries(shared.tiles.queries, p, task); });
   WarpRows<Shape> rows(p, task);
-  task.report_sequence(p, plan.fault);
+  if (threadIdx.x == 0) task.report_sequence(p, plan.fault);
 
   const auto queries = shared.tiles.queries.view().from(Shape::first_warp_row(), 0);
   const int own_key = Shape::first_warp_key();
@@ -74,6 +77,8 @@ FT_DEVICE void attend_task(const AttentionForward& p, const Plan<Shape>& plan,
     plan.partials.splits > 1 ? rows.write_partials(plan.partials) : rows.write_results();
   } else {
     shared.merger.finish(p, task, rows, plan.partials);
+    if (!Shape::Variant::kGenerated && plan.shares.count > 0 && task.splits.size() > 1)
+      return merge_if_last(p, task, plan.partials, plan.shares.counters, shared.ending.is_last);
     if (plan.last_blocks.count == 0) return;
     __syncthreads();
     if (threadIdx.x == 0)
@@ -90,15 +95,22 @@ FT_DEVICE void attend(const AttentionForward& p, const Plan<Shape>& plan) {
 }
 
 template <class Shape>
-__global__ void __launch_bounds__(Shape::kThreads, 1)
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     attend_split(const FT_GRID_CONSTANT AttentionForward p,
                  const FT_GRID_CONSTANT Plan<Shape> plan) {
   gpu::admit_next_kernel();
   if (!plan.has_constant_places) gpu::await_last_kernel();
-  const Task<Shape> task(p, plan.row_tiles, plan.partials.splits, plan.arguments);
-  if (plan.has_constant_places) prefetch_keys(p, task);
-  gpu::await_last_kernel();
-  attend_task(p, plan, task);
+  const bool has_shares = Shape::kSharesKeys && plan.shares.count > 0;
+  ShareWalk<Shape> walk(p, has_shares ? plan.shares.count : 0);
+#pragma unroll 1
+  for (bool is_first = true; has_shares ? walk.has_more() : is_first; is_first = false) {
+    const Task<Shape> task =
+        has_shares ? walk.next()
+                   : Task<Shape>(p, plan.row_tiles, plan.partials.splits, plan.arguments);
+    if (is_first && plan.has_constant_places) prefetch_keys(p, task);
+    is_first ? gpu::await_last_kernel() : __syncthreads();
+    attend_task(p, plan, task);
+  }
 }
 
 }  // namespace ft::portable::decoding

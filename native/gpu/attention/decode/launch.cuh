@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "gpu/attention/decode/kernel.cuh"
+#include "gpu/attention/decode/launch_combine.cuh"
 #include "gpu/attention/decode/splits.h"
 #include "gpu/attention/mods/arguments.h"
 #include "gpu/context.h"
@@ -30,18 +31,16 @@ inline bool has_constant_places(const gpu::Context& context, const AttentionProb
 template <class Shape>
 void launch_splits(const gpu::Context& context, const AttentionForward& p, int32_t row_tiles,
                    int32_t splits, size_t shared_bytes) {
-  using Mma = typename Shape::Mma;
   const int64_t blocks = int64_t(p.batch) * p.kv_heads * row_tiles * splits;
-  const int64_t parts = p.row_index(p.batch, 0, 0) * splits, panels = count_panels(p);
-  Plan<Shape> plan{
-      row_tiles, {splits, nullptr, nullptr}, {}, should_evict_first(p, row_tiles), context.fault};
-  if (splits > 1) {
-    plan.partials.masses = context.scratch.take<Mass<Mma>>(parts);
-    plan.partials.sums = context.scratch.take<float>(parts * p.value_dim);
-    if (Shape::kSharesKeys && panels <= lesser<int64_t>(blocks, context.multiprocessors / 2)) {
-      plan.last_blocks = {uint32_t(panels), context.work_counter};
-    }
-  }
+  const int64_t panels = count_panels(p);
+  Plan<Shape> plan{row_tiles,
+                   take_partials<typename Shape::Mma>(context, p, p.batch, splits),
+                   {},
+                   should_evict_first(p, row_tiles),
+                   context.fault};
+  if (splits > 1 && Shape::kSharesKeys &&
+      panels <= lesser<int64_t>(blocks, context.multiprocessors / 2))
+    plan.last_blocks = {uint32_t(panels), context.work_counters};
   const gpu::Grid grid{blocks, Shape::kThreads, shared_bytes};
   if constexpr (Shape::Variant::kGenerated) {
     // One tile list serves all of a sequence's queries, which are at most a block of them.
@@ -54,9 +53,38 @@ void launch_splits(const gpu::Context& context, const AttentionForward& p, int32
     plan.has_constant_places = has_constant_places(context, p);
     gpu::launch_early(context, attend_split<Shape>, grid, p, plan);
   }
-  if (splits == 1 || plan.last_blocks.count > 0) return;
-  gpu::launch_early(context, combine_splits<Mma>, {panels, kCombineWarps * gpu::kWarpSize}, p,
-                    plan.partials);
+  if (splits > 1 && plan.last_blocks.count == 0) launch_combine(context, p, plan.partials);
+}
+
+// Shared memory that no block uses keeps more than `resident` blocks from a multiprocessor.
+template <class Chip, class Shape>
+size_t padded_bytes(Residency residency, int resident) {
+  return lesser<size_t>(sizeof(SharedMemory<Shape>) * residency.most / resident,
+                        Chip::kSharedBytes);
+}
+
+// Gives false where the batch does not suit shares.
+template <class Chip, class Shape>
+bool launch_shares(const gpu::Context& context, const AttentionForward& p, Residency residency) {
+  const int32_t count = count_shares(p, context.multiprocessors, residency);
+  const int64_t blocks = int64_t(count) * p.kv_heads;
+  // The kernel finds its place in 32 bits.
+  const int64_t room = p.sequences * (most_visible(p) / Shape::kKeys + 1 + 2 * kMargin);
+  if (count == 0 || blocks > gpu::kWorkCounters || room * greater(count, kMostParts) > INT32_MAX)
+    return false;
+  const Plan<Shape> plan{1,
+                         take_partials<typename Shape::Mma>(context, p, 1, p.sequences + count),
+                         {},
+                         should_evict_first(p, 1),
+                         context.fault,
+                         {},
+                         has_constant_places(context, p),
+                         {count, context.work_counters}};
+  const int resident = int(ceil_div<int64_t>(blocks, context.multiprocessors));
+  gpu::launch_early(context, attend_split<Shape>,
+                    {blocks, Shape::kThreads, padded_bytes<Chip, Shape>(residency, resident)}, p,
+                    plan);
+  return true;
 }
 
 template <class Chip, class Shape>
@@ -96,11 +124,13 @@ void launch_shape(const gpu::Context& context, const AttentionForward& p) {
   const int32_t row_tiles = count_row_tiles_of<Chip, Shape>(p);
   const int64_t blocks = int64_t(row_tiles) * p.batch * p.kv_heads;
   const Residency residency = residency_of<Shape>(context, p);
-  const Waves waves = plan_waves(p, blocks, context.multiprocessors, residency);
-  // Shared memory that no block uses keeps further ones out.
-  const size_t padded = sizeof(SharedMemory<Shape>) * residency.most / waves.resident;
+  if constexpr (Shape::kSharesKeys && !Shape::Variant::kGenerated) {
+    if (launch_shares<Chip, Shape>(context, p, residency)) return;
+  }
+  const int32_t least = splits_for_uneven(p, blocks, context.multiprocessors);
+  const Waves waves = plan_waves(p, blocks, context.multiprocessors, residency, least);
   launch_splits<Shape>(context, p, row_tiles, waves.splits,
-                       lesser<size_t>(padded, Chip::kSharedBytes));
+                       padded_bytes<Chip, Shape>(residency, waves.resident));
 }
 
 // Calls `visit` with a value of the elements' type, and with the padded head dim as a constant.

@@ -34,11 +34,11 @@ class Merger {
           return read(i + 1, slot, dim);
         });
         const Row row = task.row(first + slot);
-        const int32_t entry = task.sequence.entry;
-        if (partials.splits > 1) {
-          partials.write(p, p.row_index(entry, row.head, row.query), task.split, dim, part);
+        if (task.splits.size() > 1) {
+          partials.write(p, p.row_index(task.parts_entry, row.head, row.query), task.split, dim,
+                         part);
         } else {
-          part.write_result(p, entry, row.head, row.query, dim);
+          part.write_result(p, task.sequence.entry, row.head, row.query, dim);
         }
       }
     }

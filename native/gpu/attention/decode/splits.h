@@ -1,5 +1,5 @@
-// How many blocks share each sequence's keys. Lengths play no part, so that the host reads nothing
-// and a captured graph serves them all.
+// How many blocks share each sequence's keys. Lengths play no part here, so that the host reads
+// nothing and a captured graph serves them all.
 #pragma once
 
 #include "common/attention.h"
@@ -27,35 +27,61 @@ struct Waves {
   int resident;  // From `busy` to `most`. Fewer than fit may leave a fuller last wave.
 };
 
-// `blocks` is the count without splits. The time goes in reading the cache, where a wave that is
-// not busy takes as long as one that just is, and in starting each wave and merging the splits.
+// In keys. A kernel whose blocks take longer to start and end asks for some `length` times these.
+inline constexpr int64_t kShortSplit = 64, kMiddleSplit = 320, kLongSplit = 1024, kMostSplits = 256;
+
+// Where lengths may differ, a single wave would end with the longest sequence working alone.
+// `blocks` is the count without splits.
+inline int32_t splits_for_uneven(const AttentionProblem& p, int64_t blocks, int multiprocessors,
+                                 int length = 1) {
+  constexpr int64_t kBlocksOfEach = 6;
+  if (!p.is_ragged() || p.sequences < 2) return 1;
+  const int64_t long_splits = lesser(most_visible(p) / length / kLongSplit, kMostSplits);
+  return int32_t(
+      greater<int64_t>(lesser(kBlocksOfEach * multiprocessors / blocks, long_splits), 1));
+}
+
+// How many shares shares.cuh is to cut a batch into, where a block holds all of a key head's rows.
+// It gives 0 for sequences so few that each needs many splits, or so many that they even out.
+inline int32_t count_shares(const AttentionProblem& p, int multiprocessors, Residency residency) {
+  constexpr int64_t kMostToSequence = 8, kMostSequences = 512, kMostToShare = 8;
+  const int64_t busy = int64_t(residency.busy) * multiprocessors / p.kv_heads;
+  if (p.sequences < 2 || p.sequences > lesser(kMostSequences, kMostToShare * busy) ||
+      busy > kMostToSequence * p.sequences)
+    return 0;
+  // Sequences of one length are cut least by a multiple of their count, or a factor of it.
+  const int64_t most = int64_t(residency.most) * multiprocessors / p.kv_heads;
+  const auto is_aligned = [&](int64_t n) { return n % p.sequences == 0 || p.sequences % n == 0; };
+  for (int64_t count = busy; 8 * count >= 7 * busy; --count) {
+    if (is_aligned(count)) return int32_t(count);
+  }
+  const bool is_busy = 8 * busy * p.kv_heads >= 7 * residency.busy * multiprocessors;
+  return int32_t(is_busy ? busy : lesser(busy + 1, most));
+}
+
+// The best of the plans with `least` splits or more. The time goes in reading the cache, where a
+// wave that is not busy takes as long as one that just is, and in starting each wave and merging
+// the splits.
 inline Waves plan_waves(const AttentionProblem& p, int64_t blocks, int multiprocessors,
-                        Residency residency) {
-  constexpr int64_t kShortSplit = 64, kMiddleSplit = 320, kLongSplit = 1024;
-  constexpr int64_t kMostSplits = 256, kRaggedWaves = 3;
+                        Residency residency, int32_t least, int length = 1) {
   constexpr double kBytesInMicrosecond = 34e3, kWaveMicroseconds = 2;
   constexpr double kMergeMicroseconds = 1.5, kPartMicroseconds = 0.01;
   const int64_t busy = int64_t(residency.busy) * multiprocessors;
-  const int64_t visible = most_visible(p), long_splits = visible / kLongSplit;
+  const int64_t visible = most_visible(p), units = visible / length;
 
   // Short splits pay only where they wake idle multiprocessors, or fill a last wave.
-  const int64_t useful =
-      greater(lesser(busy / blocks, visible / kShortSplit), visible / kMiddleSplit);
-  const int64_t most = lesser(useful, kMostSplits);
-  // Where lengths may differ, a single wave would end with the longest sequence working alone.
-  const bool is_uneven = p.is_ragged() && p.sequences > 1;
-  const int64_t for_uneven = lesser(kRaggedWaves * 2 * multiprocessors / blocks, long_splits);
-  const int64_t least = is_uneven ? greater<int64_t>(lesser(for_uneven, most), 1) : 1;
+  const int64_t useful = greater(lesser(busy / blocks, units / kShortSplit), units / kMiddleSplit);
+  const int64_t most = greater<int64_t>(lesser(useful, kMostSplits), least);
 
   const double whole = visible * key_bytes(p) / (kBytesInMicrosecond * multiprocessors);
-  Waves best{int32_t(least), residency.most};
+  Waves best{least, residency.most};
   double shortest = kInfinity;
-  for (int64_t splits = least; splits <= greater(most, least); ++splits) {
+  for (int64_t splits = least; splits <= most; ++splits) {
     for (int resident = residency.most; resident >= residency.busy; --resident) {
       const int64_t count = blocks * splits, wave = int64_t(resident) * multiprocessors;
       const int64_t waves = ceil_div(count, wave), before = (waves - 1) * wave;
       const double time = whole / splits * (before + greater(count - before, busy)) +
-                          waves * kWaveMicroseconds + (splits > 1) * kMergeMicroseconds +
+                          waves * length * kWaveMicroseconds + (splits > 1) * kMergeMicroseconds +
                           splits * kPartMicroseconds;
       if (time < shortest) best = {int32_t(splits), resident}, shortest = time;
     }

@@ -1,7 +1,7 @@
 // Which rows and which keys a decoding block takes.
 #pragma once
 
-#include "common/attention.h"
+#include "common/score.h"
 #include "gpu/report.cuh"
 
 namespace ft::portable::decoding {
@@ -65,24 +65,26 @@ struct Task {
   typename Shape::Variant variant;
   Sequence sequence;
   int32_t kv_head, split;
+  Span splits;          // Those of its rows, as the partials number them.
+  int32_t parts_entry;  // And the entry that its rows have there.
   Span queries, keys;
 
   // Key heads run fastest, since theirs are neighbours in a cache's rows; then the row tiles that
   // read the same keys, the longest under a causal mask first.
-  FT_DEVICE Task(const AttentionProblem& p, int32_t row_tiles, int32_t splits,
+  FT_DEVICE Task(const AttentionProblem& p, int32_t row_tiles, int32_t count,
                  const typename Shape::Variant::Arguments& arguments)
-      : variant(arguments), group_(p.group_size()) {
+      : variant(arguments), splits{0, count}, group_(p.group_size()) {
     uint32_t index = blockIdx.x;
-    const auto take = [&](uint32_t count) {
-      const int32_t digit = index % count;
-      index /= count;
+    const auto take = [&](uint32_t base) {
+      const int32_t digit = index % base;
+      index /= base;
       return digit;
     };
     kv_head = take(p.kv_heads);
     // Warps share out keys only where there is one tile, which spares the first loads some
     // divisions.
     int32_t tile = Shape::kSharesKeys ? 0 : row_tiles - 1 - take(row_tiles);
-    split = take(splits);
+    split = take(count);
     if (!Shape::kSharesKeys && p.query_offsets) {
       sequence = p.last_sequence_by(tile, [&](const Sequence& of) { return first_tile(of); });
       tile = tile < first_tile(sequence) ? row_tiles : tile - first_tile(sequence);
@@ -99,11 +101,27 @@ struct Task {
                                sequence.band.queries);
     const Span visible =
         !Shape::kSharesKeys && queries.empty() ? Span{0, 0} : sequence.band.keys_of(queries);
-    keys = share_of(variant.template start<Shape::kKeys>(sequence, kv_head, visible), splits);
+    keys = share_of(variant.template start<Shape::kKeys>(sequence, kv_head, visible), count);
+    parts_entry = sequence.entry;
   }
 
+  // For all of a key head's rows, which fit one tile.
+  FT_DEVICE Task(const AttentionProblem& p, const Sequence& sequence, int32_t kv_head, Span keys,
+                 int32_t split, Span splits)
+      : variant(typename Shape::Variant::Arguments{}),
+        sequence(sequence),
+        kv_head(kv_head),
+        split(split),
+        splits(splits),
+        parts_entry(0),
+        queries{0, p.queries},
+        keys(keys),
+        group_(p.group_size()),
+        first_member_(0) {}
+
+  // For one of the block's threads.
   FT_DEVICE void report_sequence(const AttentionProblem& p, Fault* record) const {
-    if (threadIdx.x > 0 || split > 0) return;
+    if (split > splits.begin) return;
     const Fault fault = sequence_fault(p, sequence.index);
     if (fault.kind != Fault::None) gpu::report(record, fault);
   }
@@ -130,10 +148,10 @@ struct Task {
   }
 
   // Whole tiles, counted from the first visible key so that none before it is ever read.
-  FT_DEVICE Span share_of(Span visible, uint32_t splits) const {
+  FT_DEVICE Span share_of(Span visible, uint32_t count) const {
     const uint32_t tiles = ceil_div(visible.size(), Shape::kKeys);
     const auto start = [&](uint32_t of) {
-      return int32_t(tiles / splits * of + lesser(of, tiles % splits)) * Shape::kKeys;
+      return int32_t(tiles / count * of + lesser(of, tiles % count)) * Shape::kKeys;
     };
     return visible.part(start(split), start(split + 1));
   }
