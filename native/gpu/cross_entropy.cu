@@ -49,14 +49,8 @@ class RowGradient {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) pack[i] -= i == int(lane) ? 1.f : 0.f;
     }
-    for (float& value : pack.values) value *= grad_;
-    Stored* const to = static_cast<Stored*>(dx_) + index;
-    if constexpr (kWidth == 1) {
-      *to = convert<Stored>(counts_ ? pack[0] : 0.f);
-    } else {
-      using Words = Pack<uint32_t, sizeof(stored) / 4>;
-      store_words(to, counts_ ? bit_cast<Words>(values::narrowed<Stored, kWide>(pack)) : Words{});
-    }
+    for (float& value : pack.values) value = counts_ ? value * grad_ : 0.f;
+    store_as(static_cast<Stored*>(dx_) + index, pack);
   }
 
  private:

@@ -71,17 +71,20 @@ FT_DEVICE Pack<float, kWidth> load_or(const Array& optional, int64_t index, floa
   return optional.data ? load<kWidth>(optional, index) : Pack<float, kWidth>::of(otherwise);
 }
 
+template <class Stored, class T, int kWidth>
+FT_DEVICE void store_as(Stored* to, const Pack<T, kWidth>& pack) {
+  const auto stored = values::narrowed<Stored, kWidth>(pack);
+  if constexpr (sizeof(stored) >= 8) {
+    store_words(to, bit_cast<Pack<uint32_t, sizeof(stored) / 4>>(stored));
+  } else {
+    *reinterpret_cast<Pack<Stored, kWidth>*>(to) = stored;
+  }
+}
+
 template <class T, int kWidth, bool kBytes = kIsInteger<T>>
 FT_DEVICE void store(const Array& array, int64_t index, const Pack<T, kWidth>& pack) {
   with_element<kBytes>(array.dtype, [&](auto element) {
-    using Stored = decltype(element);
-    const auto stored = values::narrowed<Stored, kWidth>(pack);
-    Stored* const to = static_cast<Stored*>(array.data) + index;
-    if constexpr (sizeof(stored) >= 8) {
-      store_words(to, bit_cast<Pack<uint32_t, sizeof(stored) / 4>>(stored));
-    } else {
-      *reinterpret_cast<Pack<Stored, kWidth>*>(to) = stored;
-    }
+    store_as(static_cast<decltype(element)*>(array.data) + index, pack);
   });
 }
 
