@@ -26,7 +26,7 @@ async function measureGpu(suites, withPeers, runs) {
     : undefined;
   const rows = [];
   for (const workload of WORKLOADS.filter(({ suite }) => suites.includes(suite))) {
-    const { suite, name, flops } = workload;
+    const { suite, name, flops, bytes } = workload;
     if (process.stderr.isTTY) console.error(`${suite}: ${name}`);
     const eachRun = Array.from({ length: runs }, () => ({}));
     let errors;
@@ -36,7 +36,7 @@ async function measureGpu(suites, withPeers, runs) {
       for (const peer of peers ? workload.peers : [])
         times[peer] = await peers.ask({ workload, peer });
     }
-    rows.push({ suite, name, flops, times: medianTimes(eachRun), errors });
+    rows.push({ suite, name, flops, bytes, times: medianTimes(eachRun), errors });
   }
   peers?.stop();
   return { gpu: ft.deviceInfo(device).name, ...peers?.greeting, rows };

@@ -3,6 +3,7 @@ import * as ft from 'flashtrace';
 import { measureFloat8 } from './float8.mjs';
 import { measureDocuments, modOptions } from './mods.mjs';
 import { check } from './plain.mjs';
+import { measureCacheReads } from './cache-reads.mjs';
 import { measureSparse } from './sparse.mjs';
 import { medianMilliseconds, sustainedMilliseconds } from './timing.mjs';
 
@@ -70,6 +71,7 @@ export function measure(w, setting, device) {
   ft.setAttentionPath(setting === 'portable' ? 'portable' : 'auto');
   if (w.suite === 'documents') return { times: measureDocuments(w, device) };
   if (w.suite === 'sparse') return ft.scope(() => measureSparse(w, setting, device));
+  if (w.suite === 'bandwidth') return ft.scope(() => measureCacheReads(w, setting, device));
   if (w.suite === 'float8') return ft.scope(() => measureFloat8(w, device));
   return ft.scope(() => {
     const draw = (length, heads, dim) =>

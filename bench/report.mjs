@@ -6,6 +6,7 @@ const OURS = {
   deterministic: 'deterministic',
   dense: 'dense',
   float8: 'float8 cache',
+  layers: 'in a run of layers',
   unpaged: 'without pages',
 };
 const PEERS = { cudnn: 'cuDNN', fa2: 'FA2', efficient: 'memory-efficient', flex: 'FlexAttention' };
@@ -67,6 +68,14 @@ function section(suite, rows) {
     const { each, summary } = overFastest(rows, peers);
     const lines = rows.map((row, i) => [...cells(row), each[i]]);
     return `${suite}: milliseconds, forward / backward\n\n${table([...header, 'over the fastest'], lines)}\n\n${table(['geometric mean', 'worst row'], [summary])}`;
+  }
+  if (rows[0].bytes) {
+    const rate = ({ bytes, times }, column) => (bytes / times[column].forward / 1e9).toFixed(2);
+    const lines = rows.map((row) => [
+      row.name,
+      ...columns.map((column) => `${figure(row, column)}, ${rate(row, column)}`),
+    ]);
+    return `${suite}: milliseconds, and TB/s of the cache\n\n${table(header, lines)}`;
   }
   if (!rows[0].flops) {
     const ratios = (row) =>

@@ -1,4 +1,5 @@
 // What is timed. bench/peers.py gets these same workloads, as JSON.
+import { cacheBytes } from './cache-reads.mjs';
 import { DRAWN, MODELS } from './model-shapes.mjs';
 
 const grid = (lengths) =>
@@ -52,6 +53,23 @@ const prefill = (pageSize) => ({
   ours: ['auto', 'unpaged'],
   peers: [],
 });
+
+function cacheReads([batch, keys, heads, kvHeads, dim, valueDim]) {
+  const sizes = {
+    batch,
+    length: 1,
+    keys,
+    heads,
+    kvHeads,
+    dim,
+    valueDim: valueDim ?? dim,
+    isLatent: !!valueDim,
+  };
+  const dims = valueDim ? `${dim}/${valueDim}, latent` : dim;
+  const bytes = cacheBytes(sizes);
+  const name = `${batch} × ${keys}, ${heads} heads over ${kvHeads} of ${dims}, ${bytes / 2 ** 20} MiB`;
+  return { name, ...sizes, bytes, pageSize: 16, decode: true, ours: ['auto', 'layers'], peers: [] };
+}
 
 const GALLERY = 'document prefix sliding dilated neighbourhood table alibi softcap'.split(' ');
 const modded = (name, mod) =>
@@ -122,6 +140,15 @@ const GPU_SUITES = {
     }),
   ],
   prefill: [16, 64, 256].map(prefill),
+  bandwidth: [
+    [128, 4096, 14, 2, 64],
+    [32, 2048, 32, 8, 128],
+    [64, 8192, 16, 1, 128],
+    [64, 2048, 32, 8, 128],
+    [32, 8192, 32, 8, 128],
+    [128, 4096, 16, 1, 576, 512],
+    [64, 4096, 128, 1, 576, 512],
+  ].map(cacheReads),
   decode: [false, true].flatMap((withLengths) => [
     decode(1, 32768, withLengths),
     decode(32, 8192, withLengths),
