@@ -2,9 +2,18 @@
 // Its compilers come from conda-forge, and it rebuilds only what has changed.
 //
 //   --lenient  only warn if ptxas serialises wgmma, or spills in a Hopper kernel
-import { cpSync, readFileSync, rmSync, statSync, symlinkSync, writeFileSync } from 'node:fs';
+import {
+  cpSync,
+  readFileSync,
+  renameSync,
+  rmSync,
+  statSync,
+  symlinkSync,
+  writeFileSync,
+} from 'node:fs';
 import { join, relative, resolve } from 'node:path';
 import { parseArgs } from 'node:util';
+import { gunzipSync } from 'node:zlib';
 import { buildCuda, buildHip, CPU_REMEDY, SOURCES } from './support/addons.mjs';
 import { auditAddon } from './support/audit.mjs';
 import { nodeHeaders } from './support/headers.mjs';
@@ -154,11 +163,21 @@ function stageAddon(backend, arch) {
   audit(second, hipRuntime(7));
 }
 
+/** libdeflate's gzip is 4% smaller than npm's. */
+function recompress(tarball) {
+  const gzip = join(provide('libdeflate'), 'bin/libdeflate-gzip');
+  const archive = tarball.replace(/tgz$/, 'tar');
+  writeFileSync(archive, gunzipSync(readFileSync(tarball)));
+  run(gzip, ['-12', '-f', archive]);
+  renameSync(`${archive}.gz`, tarball);
+}
+
 function pack() {
   const { stdout } = run('npm', ['pack', '--json', '--pack-destination', '..'], undefined, {
     cwd: PACKAGE,
   });
   const tarball = join(OUT, JSON.parse(stdout)[0].filename);
+  recompress(tarball);
   const size = megabytes(tarball);
   if (statSync(tarball).size <= MAX_BYTES) return console.log(`${tarball}: ${size}`);
   rmSync(tarball);

@@ -60,6 +60,7 @@ const TOOLCHAINS = {
     finish: addArmRuntime,
   },
   qemu: { packages: ['qemu-execve-aarch64=10'], finish: addArmNode },
+  libdeflate: { packages: ['libdeflate=1'] },
   cmake: { packages: ['cmake'] },
   cuda: {
     packages: ['cuda-version=12.9', 'cuda-nvcc-impl', 'cuda-cudart-static', 'cuda-nvrtc-dev'],
