@@ -1,6 +1,7 @@
 // Drawing classes, with a block for each row. The passes after the first come from L2.
 #include "common/sampling.h"
 #include "gpu/elements.cuh"
+#include "gpu/warp.cuh"
 
 namespace ft::gpu {
 namespace {
@@ -90,12 +91,7 @@ class SamplingBlock {
       total += amounts[i] = bit_cast<uint64_t>(own_bins()[i]);
       own_bins()[i] = {};
     }
-    for (int lanes = 1; lanes < kWarpSize; lanes *= 2) {
-      const uint64_t other = uint64_t(shuffle_xor(uint32_t(total >> 32), lanes)) << 32 |
-                             shuffle_xor(uint32_t(total), lanes);
-      if (threadIdx.x & lanes) before += other;
-      total += other;
-    }
+    scan_warp(before, total);
     const int warp = threadIdx.x / kWarpSize;
     if (threadIdx.x % kWarpSize == 0) shared_.totals[warp] = total;
     __syncthreads();

@@ -1,6 +1,7 @@
 // From a grouped product's tensors to a problem that the kernels can read.
 #include "gpu/elements.cuh"
 #include "gpu/grouped/problem.h"
+#include "gpu/warp.cuh"
 
 namespace ft::gpu {
 namespace {
@@ -28,11 +29,7 @@ __global__ void list_spans(const grouped::Problem p, const int32_t* ends, Fault*
       count = along_depth ? 1 : ceil_div(end - first, grouped::kTileRows);
     }
     int32_t before = 0, total = count;
-    for (int lanes = 1; lanes < kWarpSize; lanes *= 2) {
-      const int32_t other = shuffle_xor(total, lanes);
-      if (threadIdx.x & lanes) before += other;
-      total += other;
-    }
+    scan_warp(before, total);
     if (along_depth) {
       before = 0;
       for (int lane = 0; lane < kWarpSize; ++lane) {

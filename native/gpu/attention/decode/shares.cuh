@@ -6,6 +6,7 @@
 
 #include "gpu/attention/decode/partial.cuh"
 #include "gpu/attention/decode/task.cuh"
+#include "gpu/warp.cuh"
 
 namespace ft::portable::decoding {
 
@@ -86,12 +87,7 @@ class ShareWalk {
     for (index_ = 0; index_ < p_.sequences;) {
       const int32_t index = index_ + lane_index();
       int32_t before = index < p_.sequences ? room_of(index) : 0, all = before;
-#pragma unroll
-      for (int lanes = 1; lanes < gpu::kWarpSize; lanes *= 2) {
-        const int32_t other = gpu::shuffle_xor(all, lanes);
-        if (lane_index() & lanes) before += other;
-        all += other;
-      }
+      gpu::scan_warp(before, all);
       const int passed =
           gpu::count_lanes(gpu::lanes_where(start_ + before - kMargin <= own_.begin));
       const int32_t room = gpu::shuffle(before, greater(passed - 1, 0));
