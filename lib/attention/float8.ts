@@ -6,6 +6,7 @@ import type { ArgumentsOf } from '../core/dispatch/registry';
 import { refuseGradient } from '../core/float8';
 import { mode } from '../core/mode';
 import { Tensor } from '../core/tensor';
+import { usesAny } from './demands';
 import type { AttentionPath } from './paths';
 
 /**
@@ -113,10 +114,12 @@ const DECODING_PATHS: AttentionPath[] = ['sm90', 'portable-sm80', 'portable-sm86
 
 /** Whether a kernel reads a problem's float8 tensors as they are. */
 export function readsFloat8(problem: Inputs, path: AttentionPath): boolean {
-  const has = (names: readonly string[]): boolean =>
-    Object.entries(problem).some(([name, value]) => Boolean(value) && names.includes(name));
   if (problem.q.dtype === FLOAT8)
-    return !has(['blockTable']) && (path === 'sm90' || (path === 'cpu' && !has(RAGGED)));
-  const decodes = DECODING_PATHS.includes(path) && !mode.batchInvariant && !has(UNDECODED);
+    return (
+      !usesAny(problem, ['blockTable']) &&
+      (path === 'sm90' || (path === 'cpu' && !usesAny(problem, RAGGED)))
+    );
+  const decodes =
+    DECODING_PATHS.includes(path) && !mode.batchInvariant && !usesAny(problem, UNDECODED);
   return decodes && BYTES[problem.q.dtype] === 2;
 }

@@ -6,7 +6,6 @@ import { expectDtype, expectTensor } from '../core/checks';
 import { register } from '../core/dispatch/dispatch';
 import type { Spec } from '../core/dispatch/registry';
 import { refuseFloat8 } from '../core/float8';
-import { mode } from '../core/mode';
 import { temporaries } from '../core/scope';
 import { sameShape } from '../core/shape';
 import type { Tensor } from '../core/tensor';
@@ -16,6 +15,7 @@ import { dense } from '../ops/layout/copies';
 import { cat } from '../ops/layout/joins';
 import { lowered } from '../ops/shared/precision';
 import { checkpoint } from '../recompute';
+import { needsGradient } from './demands';
 import { attend } from './forward';
 import { pathFor } from './paths';
 import { expectProblem, MAX_FUSED_DIM, widestDim, type Problem } from './problem';
@@ -129,9 +129,7 @@ function attendBlock(problem: Chosen, bounds: Tensor[], q: Tensor, start: number
 function attendInBlocks(problem: Chosen): Tensor[] {
   const { q, keyIndices } = problem;
   // The blocks' gradients are then summed in float32.
-  const [k, v] = [problem.k, problem.v].map((x) =>
-    mode.grad && x.requiresGrad ? x.to('float32') : x,
-  );
+  const [k, v] = [problem.k, problem.v].map((x) => (needsGradient(x) ? x.to('float32') : x));
   const perQuery = q.shape[0] * k.shape[2] * keyIndices.shape[3] * (k.shape[3] + v.shape[3]);
   const fitting = BLOCK_ELEMENTS[q.device === 'cpu' ? 'cpu' : 'gpu'] / Math.max(perQuery, 1);
   const rows = Math.ceil(fitting);
@@ -157,7 +155,7 @@ export function attendToChosen(
   return temporaries(() => {
     const problem = readProblem(tensors, options);
     const { q, k, v, keyIndices, layout } = problem;
-    const learns = mode.grad && [q, k, v].some((x) => x.requiresGrad);
+    const learns = needsGradient(q, k, v);
     const fitsPages =
       (widestDim(problem) <= MAX_FUSED_DIM || hasWideKernel(problem, pathFor(q.device))) &&
       keyIndices.numel() * k.numel() > 0 &&

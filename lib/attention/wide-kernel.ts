@@ -3,6 +3,7 @@ import { BYTES } from '../backend/view';
 import { mode } from '../core/mode';
 import { spanOf } from '../core/shape';
 import type { Tensor } from '../core/tensor';
+import { needsGradient, usesAny } from './demands';
 import type { AttentionPath } from './paths';
 
 /** As in native/common/attention.h. */
@@ -23,9 +24,8 @@ export function hasWideKernel(
   const { q, k, v, sinks } = problem;
   const suits = (x: Tensor): boolean =>
     BYTES[x.dtype] === 2 && !x.sharding && spanOf(x.shape, x.strides) < MOST_ELEMENTS;
-  const learns = mode.grad && [q, k, v, sinks].some((x) => x?.requiresGrad);
-  const lacks = Object.entries(problem).some(([name, value]) => LACKED.includes(name) && value);
+  const asksMore = needsGradient(q, k, v, sinks) || usesAny(problem, LACKED);
   const isNarrowEnough = v.shape[v.ndim - 1] <= MAX_VALUE_DIM;
   const isOffered = path === 'sm90' && !mode.batchInvariant;
-  return isOffered && [q, k, v].every(suits) && isNarrowEnough && !learns && !lacks;
+  return isOffered && [q, k, v].every(suits) && isNarrowEnough && !asksMore;
 }

@@ -1,13 +1,13 @@
 // Attention on float8 tensors that no kernel reads as they are. Ordinary ops convert them, and so
 // also carry their gradients.
 import { FLOAT8, type DType } from '../backend/view';
-import { mode } from '../core/mode';
 import type { Tensor } from '../core/tensor';
 import { arange } from '../ops/creation';
 import { gather } from '../ops/indexing/lookup';
 import { searchsorted } from '../ops/indexing/sorting';
 import { where } from '../ops/pointwise/binary';
 import { lowered } from '../ops/shared/precision';
+import { needsGradient } from './demands';
 import { readsFloat8 } from './float8';
 import { keyLayout, type AttentionLayout } from './layout';
 import { expectProblem, MAX_FUSED_DIM, sizesOf, widestDim, type Problem } from './problem';
@@ -20,7 +20,7 @@ export function needsWidening(problem: Problem): boolean {
   const path = expectProblem(problem);
   const { q, k, v, sinks, blockTable } = problem;
   const { batch, queries, sequences } = sizesOf(problem);
-  const learns = mode.grad && !blockTable && [q, k, v, sinks].some((x) => x?.requiresGrad);
+  const learns = !blockTable && needsGradient(q, k, v, sinks);
   const isLong = q.dtype !== FLOAT8 && batch * queries >= MANY_QUERIES * sequences;
   if (learns || isLong || widestDim(problem) > MAX_FUSED_DIM) return true;
   return !readsFloat8({ ...problem, q: lowered(q) }, path);
