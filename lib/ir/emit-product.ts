@@ -10,7 +10,6 @@ import { countOf, newView } from '../core/shape';
 import { batchOf, EpilogueEmitter, type Epilogue } from './emit-epilogue';
 import { Parameters, STORED } from './emitter';
 import { passesOf, stepDepthOf, tilesOf, type Factor, type ProductSum } from './product';
-import { finishing } from './statistic';
 
 const [THREADS, FINISHING_WARPS] = [384, 3];
 /** Three stages and a tile of results, then their barriers. The source checks it. */
@@ -30,7 +29,7 @@ export const passTypesOf = (sums: readonly ProductSum[]): string[] =>
   });
 
 /** The fields of `Operands`, and the padding that its tensor maps bring. */
-function operandsOf({ sums }: Part): Parameter[] {
+function fieldsOf({ sums }: Part): Parameter[] {
   const passes = passesOf(sums);
   const factors = passes.flatMap(({ left, rights }) => [
     left,
@@ -60,7 +59,9 @@ function finishesOf({ sums, epilogue }: Part, device: Device): Launch<'Reduce' |
     return { kernel: 'Reduce', kind: 'sum', x, out, scale };
   });
   if (!epilogue.statistic) return finishes;
-  return [...finishes, finishing(epilogue.statistic, newView(device, [rows, along], 'float32'))];
+  // Only the norm's statistic is wanted, so its result overwrites the tiles' measures.
+  const x = newView(device, [rows, along], 'float32');
+  return [...finishes, { kernel: 'Norm', x, out: x, ...epilogue.statistic }];
 }
 
 export class ProductEmitter {
@@ -118,7 +119,7 @@ export class ProductEmitter {
       sharedBytes: SHARED_BYTES,
       startsEarly: true,
       parameters: [
-        ...this.parts.flatMap(operandsOf),
+        ...this.parts.flatMap(fieldsOf),
         ...this.parameters.values,
         ...partials.map((x): Parameter => ['pointer', x]),
       ],

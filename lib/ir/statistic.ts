@@ -1,9 +1,8 @@
 // An RMS norm's statistic as part of a product's epilogue. No tile has whole rows, so each measures its
 // own part of them, and a small kernel finishes the statistic.
-import type { Launch } from '../backend/kernels/launch';
 import { viewOf, type View } from '../backend/view';
-import { denseStrides, sameShape } from '../core/shape';
-import { type Expression, type Step } from './expr';
+import { countOf, denseStrides, sameShape } from '../core/shape';
+import type { Expression, Step } from './expr';
 import { pruned } from './recompute';
 
 export interface Statistic {
@@ -34,14 +33,5 @@ export function measuring(from: Expression): [Expression, Statistic?] {
   const isUsed = rest.steps.some(({ operands }) => operands.includes(measure));
   const isDense = view.dtype === 'float32' && sameShape(view.strides, [...denseStrides(rows), 0]);
   if (isUsed || !isDense) return [from];
-  return [
-    rest,
-    { rstd: viewOf(view, { shape: rows, strides: denseStrides(rows) }), eps: step.eps },
-  ];
-}
-
-/** `measures` is `[rows, tiles]`. The norm's result overwrites it. */
-export function finishing({ rstd, eps }: Statistic, measures: View): Launch<'Norm'> {
-  const rows = viewOf(rstd, { shape: [measures.shape[0]], strides: [1] });
-  return { kernel: 'Norm', x: measures, out: measures, rstd: rows, eps };
+  return [rest, { rstd: viewOf(view, { shape: [countOf(rows)], strides: [1] }), eps: step.eps }];
 }

@@ -100,6 +100,7 @@ class Joiner {
     const sources = [...storages].flatMap(
       (each) => this.sourceOf(each, expression.tensors, place) ?? [],
     );
+    if (sources.length === 0) return;
     const choices = sources.flatMap((first, i) => [
       [first],
       ...sources

@@ -7,7 +7,7 @@ import type { Hopper } from '../../ir/product';
 import { usesByStorage } from '../../memory/uses';
 import { Footprint, isWhole, soleLaunch, taskOf, type StorageTest, type Task } from './task';
 
-/** As native/binding/decode.cc has it. */
+/** Within the limit of native/binding/decode.cc, which counts the rows' padding too. */
 const MOST_TABLE_ELEMENTS = 2 ** 33;
 
 /** The same product on the table, if it reads the looked-up rows as the rows that it groups. */

@@ -32,17 +32,17 @@ class Splitter {
     return first === place && this.isLocal(view.storage) && isWhole(view) ? readers : [];
   }
 
-  private writerOf({ storage }: View, before: number): number | undefined {
+  private lastUseOf({ storage }: View, before: number): number | undefined {
     return this.uses.get(storage)?.findLast((place) => place < before);
   }
 
   /** Whether `x` is a product and a residual, and that product is long enough to hide moving them. */
   private followsProduct(x: View, place: number): boolean {
     const { given, chip } = this;
-    const adding = this.writerOf(x, place);
+    const adding = this.lastUseOf(x, place);
     if (adding === undefined || soleLaunch(given[adding], 'Pointwise')?.fn !== 'add') return false;
     return (pointwiseViews(given[adding]) ?? []).slice(1).some((term) => {
-      const source = this.writerOf(term, adding);
+      const source = this.lastUseOf(term, adding);
       const sum = source === undefined ? undefined : summingOf(given[source], chip)?.sum;
       if (!sum || countOf(sum.shape) !== countOf(x.shape)) return false;
       const moved = [x, x, term];
@@ -53,8 +53,8 @@ class Splitter {
 
   /** The task as a product whose rows are those of `normed`. */
   private productOf(place: number, normed: View): Summing | undefined {
-    const summing = summingOf(this.tasks[place][0]);
-    if (summing?.sum.terms.length !== 1 || summing.sum.scales) return undefined;
+    const summing = summingOf(this.given[place]);
+    if (summing?.sum.terms.length !== 1) return undefined;
     const [{ left, right }] = summing.sum.terms;
     const columns = normed.shape[normed.shape.length - 1];
     const hasRows = isWhole(left.view) && !left.across && left.view.shape[1] === columns;
