@@ -33,8 +33,8 @@ export interface MixOptions {
    * Under autocast, the rows come in its dtype.
    *
    * `weigh` multiplies each row of a matrix by its routing weight. A function that calls it, once, applies
-   * the weights itself. If the experts end in a product without a bias, weighing that product's input is
-   * faster than leaving the weights to `mixExperts`, and takes less memory.
+   * the weights itself. If the experts end in a product without a bias, a compiled step that weighs that
+   * product's input is faster than one that leaves the weights to `mixExperts`, and takes less memory.
    */
   grouped?: (rows: Tensor, offsets: Tensor, weigh: (rows: Tensor) => Tensor) => Tensor;
 }
