@@ -24,7 +24,7 @@ const CASES = {
 const WITHOUT_GRADIENTS = {
   'a lone query with many heads': { queries: 1, keys: 208, heads: 72, kvLengths: [208, 65], pageSize: 16 },
   'keys that are split': { batch: 1, queries: 2, keys: 1300, heads: 3, causal: true, sinks: true, pageSize: 100 },
-  'a window over pages of one key': { queries: 30, keys: 150, heads: 6, kvHeads: 2, dim: 264, valueDim: 328, window: [70, 3], kvLengths: [150, 0], pageSize: 1 },
+  'a window over pages of one key': { dtype: 'float16', queries: 30, keys: 150, heads: 6, kvHeads: 2, dim: 264, valueDim: 328, window: [70, 3], kvLengths: [150, 0], pageSize: 1 },
   'packed queries': { packed: [[1, 0, 40, 3], [140, 5, 40, 0]], heads: 2, dim: 300, valueDim: 20, causal: true, pageSize: 7 },
 };
 
@@ -62,9 +62,8 @@ onEachDevice('attention at head dims above 256', (device) => {
     );
   });
 
-  for (const [name, description] of Object.entries(WITHOUT_GRADIENTS))
+  for (const [name, { dtype = 'bfloat16', ...description }] of Object.entries(WITHOUT_GRADIENTS))
     it(`decodes ${name}`, () => {
-      const dtype = name.includes('window') ? 'float16' : 'bfloat16';
       const [fastest] = ft.attentionPaths(device);
       verifyPaged({ dim: 576, valueDim: 512, kvHeads: 1, ...description }, dtype, device, [
         fastest,

@@ -1,7 +1,7 @@
 // Grouped products that look up their own rows, as a compiled mixture of experts has on Hopper.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { gpu } from '../support/devices.mjs';
+import { onHopper } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { planOf, withOwnProducts } from '../support/fusion.mjs';
 
@@ -56,9 +56,7 @@ describe('the plan for a lookup ahead of grouped products', () => {
   });
 });
 
-const isHopper = gpu && ft.deviceInfo(gpu).architecture === 'sm_90';
-
-(isHopper ? describe : describe.skip)('grouped products with a lookup [gpu]', () => {
+onHopper('grouped products with a lookup', (gpu) => {
   it("have eager mode's bits", () => {
     [
       [8, 8, 8],

@@ -1,7 +1,7 @@
 // Hopper's own matrix product: which ops become its sums and epilogues, and what it computes.
 import assert from 'node:assert/strict';
 import * as ft from 'flashtrace';
-import { gpu } from '../support/devices.mjs';
+import { onHopper } from '../support/devices.mjs';
 import { modulesOf, planOf, withCompiler, withOwnProducts } from '../support/fusion.mjs';
 import { relativeError } from '../support/numbers.mjs';
 
@@ -206,9 +206,7 @@ withCompiler("Hopper's own product, with NVRTC", () => {
   });
 });
 
-const isHopper = gpu && ft.deviceInfo(gpu).architecture === 'sm_90';
-
-(isHopper ? describe : describe.skip)("Hopper's own product [gpu]", () => {
+onHopper("Hopper's own product", (gpu) => {
   const SIZES = [
     [8, 8, 8],
     [136, 40, 264],

@@ -18,6 +18,12 @@ export function onGpu(title, suite) {
   (gpu ? describe : describe.skip)(`${title} [gpu]`, () => suite(gpu ?? 'cuda:0'));
 }
 
+/** The same for a suite that needs Hopper. */
+export function onHopper(title, suite) {
+  const isHopper = gpu && ft.deviceInfo(gpu).architecture === 'sm_90';
+  (isHopper ? describe : describe.skip)(`${title} [gpu]`, () => suite(gpu));
+}
+
 export function onEachDevice(title, suite) {
   describe(`${title} [cpu]`, () => suite('cpu'));
   onGpu(title, suite);
