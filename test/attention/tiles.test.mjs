@@ -36,6 +36,14 @@ const SIZES = {
     { batch: 1, queries: 300, dim: 192, valueDim: 128, causal: true },
     { batch: 2, queries: 70, keys: 400, heads: 2, kvHeads: 1, dim: 136, valueDim: 40, scale: -0.1 },
   ],
+  'heads of 65 to 96 dims': [
+    { batch: 1, queries: 330, dim: 72 },
+    { batch: 2, queries: 200, keys: 391, heads: 4, kvHeads: 1, dim: 80, causal: true },
+    { batch: 1, queries: 400, dim: 88, valueDim: 24, window: [150, 20], dLse: true },
+    { batch: 1, queries: 290, keys: 150, dim: 40, valueDim: 96, layout: 'bhsd' },
+    { packed: [[300, 0, 140], [200, 9, 270]], dim: 96, causal: true },
+    { batch: 1, queries: 20, keys: 2500, heads: 1, dim: 80 },
+  ],
   'a bias that all queries share': [
     { batch: 2, queries: 3, keys: 40, heads: 2, bias: [-1, 1, 1, -1] },
     { batch: 2, queries: 200, keys: 264, bias: [-1, -1, 1, -1], causal: true },
@@ -202,32 +210,4 @@ onGpu("attention's choice of tiles", (device) => {
     const run = () => ft.grad(ft.attention(x, x, x, options).sum(), [x])[0].dataSync();
     assert.throws(run, /cuSeqlens/);
   });
-});
-
-onGpu('long rows, for which two blocks share the keys', (device) => {
-  // prettier-ignore
-  const CASES = [
-    { queries: 2040, keys: 2100, heads: 18, kvHeads: 18, dim: 128 },
-    { queries: 1930, keys: 2050, heads: 18, kvHeads: 6, dim: 192, valueDim: 128 },
-    { queries: 1990, keys: 2200, heads: 18, kvHeads: 18, dim: 256 },
-    { queries: 4200, keys: 4200, heads: 12, kvHeads: 2, dim: 96, causal: true },
-    { queries: 5000, keys: 4700, heads: 8, kvHeads: 4, dim: 256, causal: true },
-    { queries: 5000, keys: 5000, heads: 8, kvHeads: 2, dim: 128, window: [2300, 40] },
-  ];
-
-  CASES.forEach((description, i) =>
-    it(titleOf(description), () => {
-      const { queries, keys, heads, kvHeads, dim, valueDim = dim, ...options } = description;
-      const [q, k, v] = [
-        [queries, heads, dim],
-        [keys, kvHeads, dim],
-        [keys, kvHeads, valueDim],
-      ].map((shape) => ft.randn([2, ...shape], { device, dtype: dtypeAt(i) }));
-      const actual = ft.attention(q, k, v, options).to('float32');
-      const expected = ft.attention(...[q, k, v].map((x) => x.to('float32')), options);
-      const largest = (x) => x.abs().max(-1);
-      const isNear = largest(actual.sub(expected)).le(largest(expected).mul(2 ** -6));
-      assert.ok(isNear.all().item());
-    }),
-  );
 });

@@ -43,6 +43,7 @@ struct BackwardWithDq : BackwardOverKeys<T, Shape, Variant, DqSignals<Shape, Var
   using Base::kHelpers, Base::kKeys, Base::kQueries;
   using typename Base::Job, typename Base::Params, typename Base::Shared;
   using Dq = DqTile<Shape>;
+  static constexpr int kAssistantRegisters = Dq::kDims > 80 ? 80 : 72;
 
   // A warpgroup's way through the steps. Each is `open`, then `start` and `add` for a part at a
   // time, and `close`.
@@ -66,8 +67,9 @@ struct BackwardWithDq : BackwardOverKeys<T, Shape, Variant, DqSignals<Shape, Var
                          Await await_d_scores) {
       turn_.is_last && !turn_.is_first ? sums(job).get(part, dq) : dq.clear();
       const auto& d_scores = shared_.d_scores.at[await_d_scores()];
-      mma_async<Accumulate>(dq, d_scores.template rows<kGroupRows>(Dq::first_query(part)),
-                            shared_.k[key_stage].panel(Dq::first_dim(part) / Dq::kSide));
+      mma_async<Accumulate>(
+          dq, d_scores.template rows<kGroupRows>(Dq::first_query(part)),
+          shared_.k[key_stage].template panel<Dq::kDims>(Dq::first_dim(part) / Dq::kPanel));
     }
 
     FT_DEVICE void add(typename Dq::Part& dq, int part, const Job& job) {

@@ -79,7 +79,8 @@ template <class T, class Shape, class Variant>
 __global__ void __launch_bounds__(kEdgeThreads)
     prepare_backward(const __grid_constant__ EdgeParams<Shape, Variant> params) {
   constexpr int kQueries = Shape::kQueries;
-  constexpr int kRowLanes = Shape::kValueDim / 8, kRowsAtOnce = kEdgeThreads / kRowLanes;
+  constexpr int kRowLanes = round_up(Shape::kValueDim, 64) / 8,
+                kRowsAtOnce = kEdgeThreads / kRowLanes;
   constexpr int kRounds = (kQueries + kRowsAtOnce - 1) / kRowsAtOnce;
   const AttentionBackward& problem = params.problem;
   const EdgeTile tile(params);

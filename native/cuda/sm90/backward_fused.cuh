@@ -20,7 +20,8 @@ struct BackwardFused : FusedBase<T, Shape, Variant, kWithDq> {
   enum DpStart { WithScores, AfterOptions, AfterWeights };
   static constexpr int kFloats = (kDim + kValueDim) / 2;
   static constexpr DpStart kDpStart =
-      kFloats + kQueries > Registers<Base>::kOfConsumer - Registers<Base>::kBesideProducts
+      Shape::kStartsDpLate ||
+              kFloats + kQueries > Registers<Base>::kOfConsumer - Registers<Base>::kBesideProducts
           ? AfterWeights
       : kDefersDp<Variant, kFloats> ? AfterOptions
                                     : WithScores;

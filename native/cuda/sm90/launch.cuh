@@ -67,8 +67,7 @@ template <class Shape>
 gpu::Pace pace_of(int queries, double steps_around_job) {
   constexpr double kSharedShare = 0.91;
   const double operations = gpu::Pace::kWarpgroupProducts * (Shape::kBlocks > 1 ? kSharedShare : 1);
-  return {queries,    Shape::kKeys,   (Shape::kDim + Shape::kValueDim) / 2,
-          operations, Shape::kBlocks, steps_around_job};
+  return {queries, Shape::kKeys, Shape::kPacedDim, operations, Shape::kBlocks, steps_around_job};
 }
 
 // Calls visit(element, shapes) with the problem's types. TMA pads a narrower head with zeros.
@@ -81,6 +80,10 @@ void with_types(const AttentionProblem& problem, Visitor visit) {
       dim <= 64 ? visit(element, BiasedShapes<64>{}) : visit(element, BiasedShapes<128>{});
     } else {
       if (dim <= 64) return visit(element, Shapes<64, kWithOptions>{});
+      if constexpr (kIsSame<Variant, PlainVariant>) {
+        if (dim <= 80) return visit(element, NarrowShapes<80>{});
+        if (dim <= 96) return visit(element, NarrowShapes<96>{});
+      }
       if (dim <= 128) return visit(element, Shapes<128, kWithOptions>{});
       if constexpr (!kWithOptions) {
         if (dim <= 192 && problem.value_dim <= 128) return visit(element, UnequalShapes{});

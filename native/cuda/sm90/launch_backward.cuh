@@ -104,6 +104,11 @@ void backward_as(const gpu::Context& context, const AttentionBackward& problem) 
       if (problem.keys <= Small::kKeys)
         return launch_over_keys<T, Small, Variant, true>(context, problem);
     }
+    if constexpr (OverKeys::kDim == 128 && kIsSame<Variant, PlainVariant>) {
+      using Short = ForShortRows<OverKeys>;
+      if (problem.queries <= Short::kMostQueries)
+        return launch_over_keys<T, Short, Variant, true>(context, problem);
+    }
     if constexpr (OverKeys::kDim <= 128) {
       if (!problem.deterministic || can_take_turns<Variant>(problem))
         return launch_over_keys<T, OverKeys, Variant, true>(context, problem);

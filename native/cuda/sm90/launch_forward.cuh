@@ -75,11 +75,19 @@ void forward_as(const gpu::Context& context, const AttentionForward& problem) {
     using T = decltype(element);
     using Large = typename decltype(shapes)::Forward;
     if constexpr ((kHasSmallShapes<Variant> || Variant::kRagged) && Large::kDim <= 128) {
-      using Small = typename SmallShapes<Large::kDim, Variant::kBiased, Variant::kGeneral>::Forward;
+      constexpr int kPaddedDim = round_up(Large::kDim, kPanelColumns<T>);
+      using Small = typename SmallShapes<kPaddedDim, Variant::kBiased, Variant::kGeneral>::Forward;
+      const auto is_faster = [&](auto other, auto usual) {
+        return gpu::is_faster(problem, forward_pace<decltype(other)>(),
+                              forward_pace<decltype(usual)>(), context.multiprocessors);
+      };
+      if constexpr (Large::kDim < kPaddedDim) {
+        using Tall = typename decltype(shapes)::TallForward;
+        if (!is_faster(Large{}, Tall{}) && !is_faster(Small{}, Tall{}))
+          return launch_forward<T, Tall, Variant>(context, problem);
+      }
       // Over pages, more blocks also bring more warps to gather with.
-      if ((problem.pages.table && problem.queries <= kGroupRows) ||
-          gpu::is_faster(problem, forward_pace<Small>(), forward_pace<Large>(),
-                         context.multiprocessors))
+      if ((problem.pages.table && problem.queries <= kGroupRows) || is_faster(Small{}, Large{}))
         return launch_forward<T, Small, Variant>(context, problem);
     }
     if constexpr (kIsSame<Variant, PlainVariant> && Large::kDim >= 128) {

@@ -42,7 +42,7 @@ struct Outbox {
     gpu::sync_warp();
     if (elect_lane()) {
 #pragma unroll
-      for (int panel = 0; panel < kColumns / kPanelColumns<T>; ++panel)
+      for (int panel = 0; panel < tile.kPanels; ++panel)
         store_box(tile.panels[panel], map, first_column + panel * kPanelColumns<T>,
                   box.moved(warp * kWarpRows));
     }

@@ -40,16 +40,21 @@ class PageReader {
     }
   }
 
-  // Starts to copy those rows.
-  FT_DEVICE void copy(SharedTile<T, kRows, kColumns>& tile, Fault* fault) const {
+  // Starts to copy those rows. Loads return in order, so a `look_up` that is not to wait for these
+  // goes in `first`.
+  template <class First>
+  FT_DEVICE void copy(SharedTile<T, kRows, kColumns>& tile, Fault* fault, First first) {
+    uint32_t own[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const bool is_real = uint32_t(found_[i]) < uint32_t(pages_.count);
       if (!is_real) gpu::report(fault, {Fault::Page, found_[i], pages_.count});
-      const uint32_t own =
+      own[i] =
           is_real && offsets_[i] != kNowhere ? found_[i] * page_stride_ + offsets_[i] : kNowhere;
-      rows_.copy(tile, 32 * i, own);
     }
+    first();
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) rows_.copy(tile, 32 * i, own[i]);
   }
 
  private:

@@ -73,9 +73,11 @@ struct Writer : PipeEnd<kStages, kReadBy> {
     ++this->steps_;
   }
 
-  // The same once the warp's `copy_chunk`s have arrived, for the tensor cores to read.
+  // The same once the warp's `copy_chunk`s have arrived, for the tensor cores to read. Those
+  // of the next kLater stages may be on their way.
+  template <int kLater = 0>
   FT_DEVICE void commit_chunks() {
-    await_chunks();
+    await_chunks<kLater>();
     publish_to_async();
     commit_for_warp();
   }
@@ -100,11 +102,7 @@ struct Writer : PipeEnd<kStages, kReadBy> {
                                int loader) {
     Tile& tile = stages[acquire()];
     Barrier& done = commit(sizeof(Tile));
-    if (place_in_pair() != loader) return;
-    constexpr int kPanelColumns = 64;  // Of 16-bit elements.
-#pragma unroll
-    for (int index = 0; index < sizeof(Tile) / Tile::kPanelBytes; ++index)
-      load_box_for_pair(tile.panels[index], map, index * kPanelColumns, box, done);
+    if (place_in_pair() == loader) tile.load_for_pair(map, box, done);
   }
 };
 
@@ -178,7 +176,8 @@ struct Roles {
   static constexpr int kAssistants = 0;  // A warpgroup with few registers, which runs `assist`.
   static constexpr int kHelpers = 0;     // Warps beside the one in `produce`, which run `help`.
   static constexpr int kProducerRegisters = 24;  // The least that those two need.
-  static constexpr bool kInPairs = false;        // Whether two blocks form a cluster.
+  static constexpr int kAssistantRegisters = 72;
+  static constexpr bool kInPairs = false;  // Whether two blocks form a cluster.
 };
 
 template <class Kernel>
@@ -190,7 +189,7 @@ inline constexpr int kBlockThreads =
 template <class Kernel>
 struct Registers {
   static constexpr int kGroups = kBlockThreads<Kernel> / kWarpgroupThreads, kStep = 8;
-  static constexpr int kOfAssistant = 72, kBesideProducts = 26;
+  static constexpr int kOfAssistant = Kernel::kAssistantRegisters, kBesideProducts = 26;
   static constexpr int kShared = 512 / Kernel::kBlocks / kGroups / kStep * kStep * kGroups -
                                  Kernel::kAssistants * kOfAssistant;
   static constexpr int kOfConsumer =

@@ -175,7 +175,11 @@ FT_DEVICE void copy_chunk(uint32_t shared, const void* global, bool wanted) {
       : "memory");
 }
 
-FT_DEVICE void await_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// Closes a group of the thread's chunks, and waits for all but its latest kLater groups.
+template <int kLater = 0>
+FT_DEVICE void await_chunks() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kLater) : "memory");
+}
 
 // Written as a branch, each store may take all the work on its address in with it.
 FT_DEVICE void store_if(bool wanted, void* global, uint2 words) {

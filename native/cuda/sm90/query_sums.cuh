@@ -26,18 +26,19 @@ struct QuerySlots {
   }
 };
 
-// A tile of dQ is made in parts of 64 queries by 64 dims. Each is stored in the order of the
-// registers, so that a warp moves whole lines.
+// A tile of dQ is made in parts of 64 queries by a panel of dims, or by all of them where they are
+// not whole panels. Each is stored in the order of the registers, so that a warp moves whole lines.
 template <class Shape>
 struct DqTile {
-  static constexpr int kSide = kGroupRows, kAlong = Shape::kDim / kSide;
-  static constexpr int kParts = Shape::kQueries / kSide * kAlong;
-  using Part = Accumulator<kSide>;
+  static constexpr int kPanel = kPanelColumns<gpu::Float16>;
+  static constexpr int kDims = Shape::kDim % kPanel ? Shape::kDim : kPanel;
+  static constexpr int kAlong = Shape::kDim / kDims, kParts = Shape::kQueries / kGroupRows * kAlong;
+  using Part = Accumulator<kDims>;
 
   float4 quads[kParts][4][Part::kCount / 4][32];
 
-  static FT_DEVICE int first_query(uint32_t part) { return part / kAlong * kSide; }
-  static FT_DEVICE int first_dim(uint32_t part) { return part % kAlong * kSide; }
+  static FT_DEVICE int first_query(uint32_t part) { return part / kAlong * kGroupRows; }
+  static FT_DEVICE int first_dim(uint32_t part) { return part % kAlong * kDims; }
 
   FT_DEVICE void put(int part, Part& from) {
     each_quad(part, from,

@@ -42,13 +42,19 @@ struct RaggedVariant : GeneralVariant {
                                           of_keys ? p.head_dim : p.value_dim, job.sequence,
                                           job.visible, key_head);
     reader.look_up((steps.end - 1) * kRows);
+    // Where the stages allow, a tile is requested before the one ahead of it has arrived.
+    constexpr int kAhead = kStages > 2;
+    auto requests = writer;
 #pragma unroll 1
     for (int step = steps.end - 1; step >= steps.begin; --step) {
       if (step == steps.begin) before_last();
-      reader.copy(stages[writer.acquire()], fault);
-      if (step > steps.begin) reader.look_up((step - 1) * kRows);
-      writer.commit_chunks();
+      reader.copy(stages[requests.acquire()], fault, [&] {
+        if (step > steps.begin) reader.look_up((step - 1) * kRows);
+      });
+      requests.skip();
+      step < steps.end - kAhead ? writer.template commit_chunks<kAhead>() : await_chunks<kAhead>();
     }
+    if (kAhead) writer.commit_chunks();
   }
 };
 

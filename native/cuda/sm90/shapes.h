@@ -12,13 +12,20 @@ struct Dims {
   static constexpr int kDim = kOfKeys, kValueDim = kOfValues;
   // Unless a shape says otherwise:
   static constexpr int kBlocks = 1, kConsumers = 2, kBiasPanels = 0;
-  static constexpr bool kHasOutbox = false, kInPairs = false;
+  static constexpr int kPacedDim = (kDim + kValueDim) / 2;  // What a step's time goes by.
+  static constexpr bool kHasOutbox = false, kInPairs = false, kStartsDpLate = false;
 };
 
 // Two blocks share each load of keys and values.
 template <class Shape>
 struct InPairs : Shape {
   static constexpr bool kInPairs = true;
+};
+
+// On short rows, a stage is better spent on the next job's keys and values.
+template <class Shape>
+struct ForShortRows : Shape {
+  static constexpr int kResidentStages = 2, kStages = 2, kMostQueries = 2048;
 };
 
 // Options need registers of their own, so with them (kGeneral) the tiles of scores are smaller.
@@ -81,6 +88,29 @@ struct UnequalShapes {
   };
   struct OverQueries : Dims<192, 128> {
     static constexpr int kKeys = 64, kResidentStages = 1, kKeyStages = 3, kValueStages = 3;
+  };
+};
+
+// For heads between one panel and two. Their tiles take the room of 128 dims, but their products
+// stop at kUsedDim. The exponentials take as long as ever, so a step gains less than its products
+// do.
+template <int kUsedDim>
+struct NarrowShapes {
+  struct Forward : Dims<kUsedDim> {
+    static constexpr int kKeys = 128, kResidentStages = 2, kStages = 2, kPacedDim = 116;
+    static constexpr bool kHasOutbox = true;
+  };
+  // A third consumer helps to cover softmax, where the sequences can fill its tiles.
+  struct TallForward : Dims<kUsedDim> {
+    static constexpr int kConsumers = 3, kKeys = 96, kResidentStages = 1, kStages = 2;
+    static constexpr int kPacedDim = 108;
+    static constexpr bool kHasOutbox = true;
+  };
+  // There are registers to start dP with S, but that is a tenth slower.
+  struct OverKeys : Dims<kUsedDim> {
+    static constexpr int kQueries = 64, kKeys = 128, kResidentStages = 2, kStages = 2;
+    static constexpr int kPacedDim = kUsedDim + 16;
+    static constexpr bool kStartsDpLate = true;
   };
 };
 

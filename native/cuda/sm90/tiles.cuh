@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/attention.h"
+#include "cuda/sm90/cluster.cuh"
 #include "cuda/sm90/wgmma.cuh"
 #include "gpu/float8.cuh"
 
@@ -51,11 +52,13 @@ struct Corner {
 
 template <class T, int kRows, int kColumns>
 struct alignas(1024) SharedTile {
-  static_assert(kColumns % kPanelColumns<T> == 0, "a tile is made of whole panels");
+  static_assert(kColumns % kStepDepth<T> == 0, "wgmma sums whole steps");
   static_assert(kRows % 8 == 0 && kRows <= 256, "the swizzle spans 8 rows and a TMA box 256");
+  // The last panel may have columns to spare, which TMA fills and no product reads.
+  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns<T>);
   static constexpr int kPanelBytes = kRows * kPanelRowBytes;
 
-  uint4 panels[kColumns / kPanelColumns<T>][kRows][kPanelRowBytes / 16];
+  uint4 panels[kPanels][kRows][kPanelRowBytes / 16];
 
   // The 16 bytes that start at `column`.
   FT_DEVICE uint4& chunk(int row, int column) {
@@ -68,17 +71,26 @@ struct alignas(1024) SharedTile {
                                                                  first * kPanelRowBytes};
   }
 
+  // The columns from the start of a panel on.
+  template <int kCount = kPanelColumns<T>>
   FT_DEVICE auto panel(int index) const {
-    return SharedMatrix<T, kRows, kPanelColumns<T>, kPanelBytes, false>{shared_address(panels) +
-                                                                        index * kPanelBytes};
+    return SharedMatrix<T, kRows, kCount, kPanelBytes, false>{shared_address(panels) +
+                                                              index * kPanelBytes};
   }
 
   FT_DEVICE auto all() const { return rows<kRows>(0); }
 
   FT_DEVICE void load(const CUtensorMap& map, Box box, Barrier& done, int first_column = 0) {
 #pragma unroll
-    for (int index = 0; index < kColumns / kPanelColumns<T>; ++index)
+    for (int index = 0; index < kPanels; ++index)
       load_box(panels[index], map, first_column + index * kPanelColumns<T>, box, done);
+  }
+
+  // Fills this tile in both blocks of a pair.
+  FT_DEVICE void load_for_pair(const CUtensorMap& map, Box box, Barrier& done) {
+#pragma unroll
+    for (int index = 0; index < kPanels; ++index)
+      load_box_for_pair(panels[index], map, index * kPanelColumns<T>, box, done);
   }
 };
 

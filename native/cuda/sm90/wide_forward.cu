@@ -101,8 +101,8 @@ struct WideForward : Roles {
     reader.look_up(key);
 #pragma unroll 1
     for (; key < task.keys.end; key += step) {
-      reader.copy(shared.stages[writer.acquire()], params.fault);
-      reader.look_up(key + step);
+      reader.copy(shared.stages[writer.acquire()], params.fault,
+                  [&] { reader.look_up(key + step); });
       writer.commit_chunks();
       writer.skip();
     }

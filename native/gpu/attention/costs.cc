@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "gpu/attention/plan.h"
 
@@ -130,13 +131,13 @@ int count_key_shares(const AttentionForward& p, const Pace& pace, int multiproce
   return best_forward_cut(p, pace, multiprocessors).parts;
 }
 
-// Rows are shared out in groups of the smaller tile's, and a group with none costs half as much.
+// Rows are shared out in groups that divide both tiles, and a group with none costs half as much.
 bool is_faster(const AttentionForward& p, const Pace& other, const Pace& usual,
                int multiprocessors) {
   constexpr double kClearly = 0.95;
   const double least =
       microseconds_to_move(key_and_value_bytes(p) + 2 * out_bytes(p), multiprocessors);
-  const double used = round_up(p.queries, lesser(other.queries, usual.queries));
+  const double used = round_up(p.queries, std::gcd(other.queries, usual.queries));
   const auto time = [&](const Pace& pace) {
     const double busy = (1 + used / round_up(p.queries, pace.queries)) / 2;
     return std::max(busy * best_forward_cut(p, pace, multiprocessors).microseconds, least);
