@@ -12,6 +12,16 @@ FT_INLINE int64_t count_panels(const AttentionProblem& p) {
   return p.row_index(p.batch, 0, 0) * ceil_div(p.value_dim, kPanelDims);
 }
 
+// How many splits a thread reads at once.
+inline constexpr int kInFlight = 8;
+
+// `row` is a place in `lse`.
+template <class Mma>
+FT_DEVICE void write_row(const AttentionProblem& p, uint32_t row, int dim, const Part<Mma>& whole) {
+  const uint32_t heads_before = row / p.queries;
+  whole.write_result(p, heads_before / p.heads, heads_before % p.heads, row % p.queries, dim);
+}
+
 // Lies in the shared memory of a block that finishes one panel. The work is all latency, so the
 // warps share out the splits and each has several loads in flight.
 template <class Mma, int kWarps>
@@ -21,27 +31,16 @@ class Combiner {
     const uint32_t in_row = ceil_div(p.value_dim, kPanelDims);
     const uint32_t row = in_row > 1 ? panel / in_row : panel;
     const int dim = (panel - row * in_row) * kPanelDims + lane_index() * kPartDims;
-    const auto parts = partials.parts(p, row, dim);
-
-    auto own = Part<Mma>::none();
-#pragma unroll 1
-    for (int32_t first = warp_index(); first < partials.splits; first += kInFlight * kWarps) {
-      own = own.template plus<kInFlight>([&](int i) {
-        const int32_t split = first + i * kWarps;
-        return split < partials.splits && dim < p.value_dim ? parts.read(split) : Part<Mma>::none();
-      });
-    }
+    const Part<Mma> own = partials.template sum<Part<Mma>, kInFlight>(
+        p, row, dim, {warp_index(), partials.splits}, kWarps);
     parts_[warp_index()][lane_index()] = own;
     __syncthreads();
     if (warp_index() > 0 || dim >= p.value_dim) return;
-    const uint32_t heads_before = row / p.queries;
-    own.template plus<kWarps - 1>([&](int i) { return parts_[i + 1][lane_index()]; })
-        .write_result(p, heads_before / p.heads, heads_before % p.heads, row % p.queries, dim);
+    write_row(p, row, dim,
+              own.template plus<kWarps - 1>([&](int i) { return parts_[i + 1][lane_index()]; }));
   }
 
  private:
-  static constexpr int kInFlight = 8;
-
   Part<Mma> parts_[kWarps][gpu::kWarpSize];
 };
 
@@ -54,6 +53,20 @@ __global__ void __launch_bounds__(kCombineWarps* gpu::kWarpSize)
   gpu::admit_next_kernel();
   gpu::await_last_kernel();
   combiner.finish(p, partials, blockIdx.x);
+}
+
+// For splits so few that a thread can add up all of them.
+template <class Mma>
+__global__ void __launch_bounds__(kCombineWarps* gpu::kWarpSize)
+    combine_few_splits(const FT_GRID_CONSTANT AttentionForward p, Partials<Mma> partials) {
+  const uint32_t along = p.value_dim / kPartDims;
+  const int64_t index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, row = index / along;
+  const int dim = int(index - row * along) * kPartDims;
+  gpu::admit_next_kernel();
+  gpu::await_last_kernel();
+  if (row < p.row_index(p.batch, 0, 0))
+    write_row(p, row, dim,
+              partials.template sum<Part<Mma>, kInFlight>(p, row, dim, {0, partials.splits}));
 }
 
 // With few panels, a second launch would take longer than they do. So the last blocks to write

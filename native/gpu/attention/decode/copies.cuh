@@ -20,7 +20,8 @@ struct WarpShare {
   template <class Copier, class View>
   static FT_DEVICE void copy(const Copier& copier, View&& to, const Element* own, int dims) {
     constexpr int kChunk = kChunkBytes / sizeof(Element), kChunks = Shape::kDim / kChunk;
-    constexpr int kAlong = lesser(128 / kChunkBytes, kChunks), kDown = gpu::kWarpSize / kAlong;
+    // The lanes take whole lines of 128 bytes, or else halves.
+    constexpr int kAlong = kChunks % 8 == 0 ? 8 : 4, kDown = gpu::kWarpSize / kAlong;
     unrolled<greater(kRows / kDown, 1)>([&](int pass) {
       const int row = pass * kDown + lane_index() / kAlong;
       const auto from = bit_cast<const Element*>(gpu::shuffle(bit_cast<uint64_t>(own), row));

@@ -5,6 +5,7 @@
 #include "gpu/attention/decode/combine.cuh"
 #include "gpu/attention/decode/loading.cuh"
 #include "gpu/attention/decode/merge.cuh"
+#include "gpu/attention/decode/prefetch.cuh"
 #include "gpu/attention/decode/shares.cuh"
 
 namespace ft::portable::decoding {
@@ -20,6 +21,7 @@ struct Plan {
   typename Shape::Variant::Arguments arguments;
   // Whether no kernel that may still be running writes the lengths, offsets or block table.
   bool has_constant_places = false;
+  bool is_one_wave = false;  // Whether all blocks run at once.
   Shares shares = {};
 };
 
@@ -59,12 +61,12 @@ FT_DEVICE void attend_task(const AttentionForward& p, const Plan<Shape>& plan,
   // A warp with no rows only helps to copy.
   const bool has_rows = Shape::kSharesKeys || task.has_rows_from(Shape::first_warp_row());
   ring.await_start();
-  for (int32_t key = task.keys.begin; key < task.keys.end; key += Shape::kKeys) {
+  for (int32_t key = task.keys.begin; key < task.keys.end; key += task.count_keys()) {
     typename WarpRows<Shape>::Scores scores{};
     const auto keys = ring.template next<Half::Keys>().from(own_key, 0);
     if (has_rows) {
       add_product<Shape::kDim>(scores, queries, keys.transposed());
-      rows.score(scores, task.keys_at({key, task.keys.end}).begin + own_key);
+      rows.score(scores, task.keys_at({key, task.keys.end}).begin + task.place_in_tile(own_key));
       rows.absorb(scores);
     }
     const auto values = ring.template next<Half::Values>().from(own_key, 0);
@@ -101,13 +103,17 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
   gpu::admit_next_kernel();
   if (!plan.has_constant_places) gpu::await_last_kernel();
   const bool has_shares = Shape::kSharesKeys && plan.shares.count > 0;
-  ShareWalk<Shape> walk(p, has_shares ? plan.shares.count : 0);
+  if (Shape::kSharesKeys && !plan.has_constant_places && plan.is_one_wave) {
+    const int32_t count = has_shares ? plan.shares.count : p.sequences * plan.partials.splits;
+    prefetch_first_keys<Shape>(p, count, plan.shares.head_bits);
+  }
+  ShareWalk<Shape> walk(p, plan.shares);
 #pragma unroll 1
   for (bool is_first = true; has_shares ? walk.has_more() : is_first; is_first = false) {
-    const Task<Shape> task =
-        has_shares ? walk.next()
-                   : Task<Shape>(p, plan.row_tiles, plan.partials.splits, plan.arguments);
-    if (is_first && plan.has_constant_places) prefetch_keys(p, task);
+    const Task<Shape> task = has_shares ? walk.next()
+                                        : Task<Shape>(p, plan.row_tiles, plan.partials.splits,
+                                                      plan.arguments, plan.is_one_wave);
+    if (is_first && plan.has_constant_places) prefetch_own_keys(p, task);
     is_first ? gpu::await_last_kernel() : __syncthreads();
     attend_task(p, plan, task);
   }

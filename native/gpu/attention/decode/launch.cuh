@@ -18,8 +18,7 @@ namespace ft::portable::decoding {
 // are better off without it.
 inline bool should_evict_first(const AttentionProblem& p, int32_t row_tiles) {
   constexpr double kLongReadBytes = 256 << 20;
-  return row_tiles == 1 &&
-         key_bytes(p) * p.kv_heads * p.sequences * most_visible(p) < kLongReadBytes;
+  return row_tiles == 1 && cache_bytes(p) < kLongReadBytes;
 }
 
 inline bool has_constant_places(const gpu::Context& context, const AttentionProblem& p) {
@@ -30,7 +29,8 @@ inline bool has_constant_places(const gpu::Context& context, const AttentionProb
 
 template <class Shape>
 void launch_splits(const gpu::Context& context, const AttentionForward& p, int32_t row_tiles,
-                   int32_t splits, size_t shared_bytes) {
+                   Waves waves, size_t shared_bytes) {
+  const int32_t splits = waves.splits;
   const int64_t blocks = int64_t(p.batch) * p.kv_heads * row_tiles * splits;
   const int64_t panels = count_panels(p);
   Plan<Shape> plan{row_tiles,
@@ -51,6 +51,7 @@ void launch_splits(const gpu::Context& context, const AttentionForward& p, int32
     gpu::launch_generated(context, p, 0, grid, &params);
   } else {
     plan.has_constant_places = has_constant_places(context, p);
+    plan.is_one_wave = blocks <= int64_t(waves.resident) * context.multiprocessors;
     gpu::launch_early(context, attend_split<Shape>, grid, p, plan);
   }
   if (splits > 1 && plan.last_blocks.count == 0) launch_combine(context, p, plan.partials);
@@ -66,10 +67,13 @@ size_t padded_bytes(Residency residency, int resident) {
 // Gives false where the batch does not suit shares.
 template <class Chip, class Shape>
 bool launch_shares(const gpu::Context& context, const AttentionForward& p, Residency residency) {
-  const int32_t count = count_shares(p, context.multiprocessors, residency);
-  const int64_t blocks = int64_t(count) * p.kv_heads;
+  const int head_bits = count_head_bits(p, Shape::kWarps, context.multiprocessors, residency);
+  const int32_t count =
+      count_shares(p, p.kv_heads >> head_bits, context.multiprocessors, residency);
+  const int64_t blocks = int64_t(count) * (p.kv_heads >> head_bits);
   // The kernel finds its place in 32 bits.
-  const int64_t room = p.sequences * (most_visible(p) / Shape::kKeys + 1 + 2 * kMargin);
+  const int64_t room =
+      p.sequences * ((most_visible(p) << head_bits) / Shape::kKeys + 1 + 2 * kMargin);
   if (count == 0 || blocks > gpu::kWorkCounters || room * greater(count, kMostParts) > INT32_MAX)
     return false;
   const Plan<Shape> plan{1,
@@ -79,7 +83,8 @@ bool launch_shares(const gpu::Context& context, const AttentionForward& p, Resid
                          context.fault,
                          {},
                          has_constant_places(context, p),
-                         {count, context.work_counters}};
+                         true,
+                         {count, head_bits, context.work_counters}};
   const int resident = int(ceil_div<int64_t>(blocks, context.multiprocessors));
   gpu::launch_early(context, attend_split<Shape>,
                     {blocks, Shape::kThreads, padded_bytes<Chip, Shape>(residency, resident)}, p,
@@ -112,7 +117,7 @@ int count_resident(const gpu::Context& context) {
 // enough.
 template <class Shape>
 Residency residency_of(const gpu::Context& context, const AttentionProblem& p) {
-  constexpr double kBytesInFlight = 64 << 10;
+  constexpr double kBytesInFlight = 40 << 10;
   const double own = greater(Shape::kSlots - 1, 1) * Shape::kKeys * key_bytes(p) / 2;
   const int most = greater(count_resident<Shape>(context), 1);
   const int busy = greater(int(std::ceil(kBytesInFlight / own)), 2);
@@ -129,7 +134,7 @@ void launch_shape(const gpu::Context& context, const AttentionForward& p) {
   }
   const int32_t least = splits_for_uneven(p, blocks, context.multiprocessors);
   const Waves waves = plan_waves(p, blocks, context.multiprocessors, residency, least);
-  launch_splits<Shape>(context, p, row_tiles, waves.splits,
+  launch_splits<Shape>(context, p, row_tiles, waves,
                        padded_bytes<Chip, Shape>(residency, waves.resident));
 }
 
@@ -153,8 +158,15 @@ void launch(const gpu::Context& context, const AttentionForward& p) {
   with_element_and_dim(p, [&](auto element, auto dim) {
     using T = decltype(element);
     constexpr int kDim = decltype(dim)::value;
+    const bool has_few_rows = packed_rows(p) <= kBlock && !p.query_offsets;
+    // Head dims of up to 96 and 192, whose padding would take time and room from the reads.
+    if constexpr (sizeof(T) == 2 && !Variant::kHasFloat8Cache && Chip::kMaxSlots > 2 && kDim > 64) {
+      constexpr int kNarrow = kDim / 4 * 3;
+      if (has_few_rows && greater(p.head_dim, p.value_dim) <= kNarrow)
+        return launch_shape<Chip, Shape<Chip, T, kNarrow, WarpsShare::Keys, Variant>>(context, p);
+    }
     if constexpr (sizeof(T) == 2 || !Variant::kHasFloat8Cache) {
-      if (packed_rows(p) <= kBlock && !p.query_offsets)
+      if (has_few_rows)
         return launch_shape<Chip, Shape<Chip, T, kDim, WarpsShare::Keys, Variant>>(context, p);
       launch_shape<Chip, Shape<Chip, T, kDim, WarpsShare::Rows, Variant>>(context, p);
     }

@@ -19,8 +19,13 @@ Partials<Mma> take_partials(const gpu::Context& context, const AttentionProblem&
 template <class Mma>
 void launch_combine(const gpu::Context& context, const AttentionForward& p,
                     const Partials<Mma>& partials) {
-  gpu::launch_early(context, combine_splits<Mma>, {count_panels(p), kCombineWarps * gpu::kWarpSize},
-                    p, partials);
+  constexpr int kThreads = kCombineWarps * gpu::kWarpSize;
+  if (partials.splits > 2 * kInFlight)
+    return gpu::launch_early(context, combine_splits<Mma>, {count_panels(p), kThreads}, p,
+                             partials);
+  const int64_t threads = p.row_index(p.batch, 0, 0) * (p.value_dim / kPartDims);
+  gpu::launch_early(context, combine_few_splits<Mma>, {ceil_div(threads, kThreads), kThreads}, p,
+                    partials);
 }
 
 }  // namespace ft::portable::decoding

@@ -16,31 +16,6 @@ FT_DEVICE void load_queries(Tile& tile, const AttentionProblem& p, const Task<Sh
   Share::copy(typename Shape::Mma{}, tile.view(), row.exists ? from : nullptr, p.head_dim);
 }
 
-// Asks L2 for a key and a value for each thread, while the kernel before is still running. With a
-// short cache that is all of a block's share.
-template <class Shape>
-FT_DEVICE void prefetch_keys(const AttentionProblem& p, const Task<Shape>& task) {
-  using T = typename Shape::Cached;
-  const int32_t key = task.keys.begin + threadIdx.x;
-  if (key >= task.keys.end) return;
-  uint32_t page = task.sequence.entry, position = task.sequence.first_key + key;
-  if (p.pages.table) {
-    page =
-        p.pages
-            .table[int64_t(task.sequence.index) * p.pages.per_sequence + position / p.pages.size];
-    position %= p.pages.size;
-    if (page >= uint32_t(p.pages.count)) return;
-  }
-  const auto ask = [&](const HeadTensor& tensor, int dims) {
-    const T* const row =
-        static_cast<const T*>(tensor.data) + tensor.offset(page, position, task.kv_head);
-#pragma unroll 1
-    for (int dim = 0; dim < dims; dim += 64 / sizeof(T)) gpu::prefetch(row + dim);
-  };
-  ask(p.k, p.head_dim);
-  ask(p.v, p.value_dim);
-}
-
 enum class Half { Keys, Values };
 
 // Streams a task's tiles, keys and values in turn, through one ring of slots. All but the slot in
@@ -136,12 +111,12 @@ class TileRing {
     const bool is_real = uint32_t(page_) < uint32_t(p_.pages.table ? p_.pages.count : p_.batch);
     if (exists_ && !is_real) has_bad_page_ = true, bad_page_ = page_;
     const auto row_in = [&](const HeadTensor& tensor) {
-      const int64_t offset = tensor.offset(page_, position_, task_.kv_head);
+      const int64_t offset = tensor.offset(page_, position_, task_.own_kv_head());
       return exists_ && is_real ? static_cast<const Cached*>(tensor.data) + offset : nullptr;
     };
     const Cached* const key = row_in(p_.k);
     value_ = row_in(p_.v), owes_values_ = true;
-    unfetched_.begin += Shape::kKeys;
+    unfetched_.begin += task_.count_keys();
     look_up();
     Share::copy(copier_, memory_.slots[free_slot_].view(), key, p_.head_dim);
   }
@@ -151,7 +126,7 @@ class TileRing {
     const Pages& pages = p_.pages;
     const Sequence& sequence = task_.sequence;
     const Span keys = task_.keys_at(unfetched_);
-    const int32_t key = keys.begin + Share::own_row();
+    const int32_t key = keys.begin + task_.place_in_tile(Share::own_row());
     exists_ = key < keys.end && task_.variant.reads_key(key);
     page_ = sequence.entry, position_ = sequence.first_key + key;
     if (!pages.table || !exists_) return;

@@ -15,7 +15,7 @@ class Merger {
   // Writes the block's partials, or with one split its results.
   FT_DEVICE void finish(const AttentionProblem& p, const Task<Shape>& task,
                         const WarpRows<Shape>& rows, const Partials<Mma>& partials) {
-    const int total = int(packed_rows(p));
+    const int total = task.count_rows(), dim = Threads::first_dim();
 #pragma unroll 1
     for (int first = 0; first < total; first += kRows) {
       const Span round{first, lesser(first + kRows, total)};
@@ -26,13 +26,16 @@ class Merger {
       });
       __syncthreads();
 
-      const int dim = threadIdx.x % kAlong * kPartDims;
-      if (dim >= p.value_dim) continue;
-#pragma unroll 1
-      for (int slot = threadIdx.x / kAlong; slot < round.size(); slot += Shape::kThreads / kAlong) {
-        const Part<Mma> part = read(0, slot, dim).template plus<Shape::kWarps - 1>([&](int i) {
-          return read(i + 1, slot, dim);
-        });
+      const int slot = Threads::first_row();
+      if (slot < round.size()) {
+        const Span warps = task.warps_of(first + slot);
+        const auto read = [&](int i) {
+          const int warp = warps.begin + i;
+          if (warp >= warps.end) return Own::none();
+          return Own::read(masses_[warp][slot], sums_[warp][slot] + dim, Shape::kDim);
+        };
+        const Own part =
+            read(0).template plus<Shape::kWarps - 1>([&](int i) { return read(i + 1); });
         const Row row = task.row(first + slot);
         if (task.splits.size() > 1) {
           partials.write(p, p.row_index(task.parts_entry, row.head, row.query), task.split, dim,
@@ -45,14 +48,10 @@ class Merger {
   }
 
  private:
-  // All of a warp's rows at once would take more memory than Turing's tiles do.
-  static constexpr int kRows = kBlock / 2, kAlong = Shape::kDim / kPartDims;
-  static_assert(Shape::kThreads % kAlong == 0, "the threads cover whole rows");
-
-  FT_DEVICE Part<Mma> read(int warp, int slot, int dim) const {
-    return {masses_[warp][slot],
-            *reinterpret_cast<const typename Part<Mma>::Sums*>(sums_[warp][slot] + dim)};
-  }
+  using Threads = RowShares<Shape>;
+  using Own = typename Threads::Own;
+  // All of a warp's rows at once would take more memory than a short ring of tiles does.
+  static constexpr int kRows = lesser(Shape::kStreams ? kBlock : kBlock / 2, Threads::kAtOnce);
 
   // The padding puts the rows of half a warp in different banks.
   alignas(16) float sums_[Shape::kKeyWarps][kRows][Shape::kDim + 8];

@@ -21,7 +21,7 @@ class WarpRows {
 
   FT_DEVICE WarpRows(const AttentionProblem& p, const Task<Shape>& task) : p_(p), task_(task) {
     if constexpr (kHasDescales) {
-      const int64_t index = int64_t(task.sequence.index) * p.kv_heads + task.kv_head;
+      const int64_t index = int64_t(task.sequence.index) * p.kv_heads + task.own_kv_head();
       if (p.descale.k) of_keys_ = p.descale.k[index];
       if (p.descale.v) of_values_ = p.descale.v[index];
     }

@@ -42,14 +42,15 @@ struct Shape {
   static constexpr int kRows = kWarps / kKeyWarps * kBlock;
 
   // With a full ring, a multiprocessor's share of the memory is busy once two blocks have tiles of
-  // 256-byte rows in flight. Narrower rows take twice as many, and a third block must still fit.
+  // 192-byte rows in flight. Narrower rows take twice as many, and a third block must still fit.
   static constexpr bool kStreams = kSharesKeys && Chip::kMaxSlots > 2;
   static constexpr int kRowBytes = kDim * sizeof(T), kBlocks = kStreams && kRowBytes <= 256 ? 3 : 1;
 
-  // A warp that takes whole tiles gets 16 KiB of keys, and at most 64 scores to a row.
-  static constexpr int kWarpKeys = kStreams && kRowBytes < 256 ? 2 * kBlock
-                                   : kSharesKeys               ? kBlock
-                                                               : lesser<int>(64, 16384 / kRowBytes);
+  // A warp that takes whole tiles gets 16 KiB of keys, as far as its registers hold their scores.
+  static constexpr int kWarpKeys =
+      kStreams && kRowBytes <= 128 ? 2 * kBlock
+      : kSharesKeys                ? kBlock
+                                   : lesser<int>(Chip::kMaxSlots > 2 ? 128 : 64, 16384 / kRowBytes);
   static constexpr int kKeys = kKeyWarps * kWarpKeys;
   static constexpr int kSlots = lesser(Chip::kMaxSlots, (kRoom - kRows) / kKeys);
   static_assert(kSlots >= kMinSlots, "the queries and the least of rings fit in shared memory");

@@ -1,7 +1,7 @@
 // Equal shares of a batch's keys, however its lengths differ. The sequences' tiles are laid end to
 // end and cut into as many shares as one wave of blocks can take, with a block for each key head of
-// each share. A block works through the sequences in its share, and the last to finish a sequence
-// that was cut merges its parts.
+// each share, or for a few neighbouring ones. A block works through the sequences in its share, and
+// the last to finish a sequence that was cut merges its parts.
 #pragma once
 
 #include "gpu/attention/decode/partial.cuh"
@@ -19,6 +19,7 @@ inline constexpr int kMostParts = 32;
 // Part `share + sequence` of the partials is that share's of that sequence, since no two are alike.
 struct Shares {
   int32_t count;       // 0 where each sequence has a fixed count of splits.
+  int32_t head_bits;   // A block takes 2^head_bits neighbouring key heads.
   uint32_t* counters;  // One for each block, which is 0 before and after.
 };
 
@@ -26,8 +27,9 @@ struct Shares {
 template <class Shape>
 class ShareWalk {
  public:
-  FT_DEVICE ShareWalk(const AttentionProblem& p, uint32_t most_shares)
-      : p_(p), share_(blockIdx.x / p.kv_heads) {
+  FT_DEVICE ShareWalk(const AttentionProblem& p, const Shares& shares)
+      : p_(p), head_bits_(shares.head_bits), share_(blockIdx.x / (p.kv_heads >> head_bits_)) {
+    const uint32_t most_shares = Shape::kSharesKeys ? shares.count : 0;
     if (most_shares == 0) return;
     uint32_t longest = 0;
 #pragma unroll 4
@@ -58,8 +60,10 @@ class ShareWalk {
     start_ += tiles + 2 * kMargin;
     return {p_,
             sequence,
-            int32_t(blockIdx.x - share_ * p_.kv_heads),
-            visible.part(taken.begin * Shape::kKeys, taken.end * Shape::kKeys),
+            int32_t(blockIdx.x << head_bits_) - int32_t(share_) * p_.kv_heads,
+            head_bits_,
+            visible.part(taken.begin * (Shape::kKeys >> head_bits_),
+                         taken.end * (Shape::kKeys >> head_bits_)),
             int32_t(index_++ + share_),
             parts};
   }
@@ -73,7 +77,8 @@ class ShareWalk {
 
   // Even a sequence with no keys has one, so that some block writes its results.
   FT_DEVICE int32_t tiles_of(const Sequence& sequence) const {
-    return greater(ceil_div(sequence.band.keys_of({0, p_.queries}).size(), Shape::kKeys), 1);
+    const uint32_t keys = sequence.band.keys_of({0, p_.queries}).size();
+    return greater<int32_t>(ceil_div(keys << head_bits_, Shape::kKeys), 1);
   }
 
   FT_DEVICE uint32_t room_of(int32_t index) const {
@@ -97,6 +102,7 @@ class ShareWalk {
   }
 
   const AttentionProblem& p_;
+  const int32_t head_bits_;
   const uint32_t share_;
   uint32_t total_ = 0, count_ = 0;  // Of tiles with their margins, and of shares.
   Span own_{0, 0};
@@ -108,29 +114,24 @@ class ShareWalk {
 template <class Shape, class Mma>
 FT_DEVICE void merge_if_last(const AttentionProblem& p, const Task<Shape>& task,
                              const Partials<Mma>& partials, uint32_t* counters, bool& is_last) {
-  constexpr int kAlong = Shape::kDim / kPartDims, kInFlight = 4;
+  using Threads = RowShares<Shape>;
   const uint32_t highest = task.splits.size() - 1;
   const int32_t first_share = task.splits.begin - task.sequence.index;
   __syncthreads();
   if (threadIdx.x == 0) {
-    uint32_t* const counter = counters + first_share * p.kv_heads + task.kv_head;
+    uint32_t* const counter =
+        counters + ((first_share * p.kv_heads + task.kv_head) >> task.head_bits);
     is_last = Shape::Counter::increment(counter, highest) == highest;
   }
   __syncthreads();
-  const int dim = threadIdx.x % kAlong * kPartDims;
-  if (!is_last || dim >= p.value_dim) return;
+  if (!is_last) return;
+  const int dim = Threads::first_dim();
 #pragma unroll 1
-  for (int i = threadIdx.x / kAlong; i < packed_rows(p); i += Shape::kThreads / kAlong) {
+  for (int i = Threads::first_row(); i < task.count_rows(); i += Threads::kAtOnce) {
     const Row row = task.row(i);
-    const auto parts = partials.parts(p, p.row_index(task.parts_entry, row.head, row.query), dim);
-    auto whole = Part<Mma>::none();
-#pragma unroll 1
-    for (int32_t first = task.splits.begin; first < task.splits.end; first += kInFlight) {
-      whole = whole.template plus<kInFlight>([&](int j) {
-        return first + j < task.splits.end ? parts.read(first + j) : Part<Mma>::none();
-      });
-    }
-    whole.write_result(p, task.sequence.entry, row.head, row.query, dim);
+    const int64_t place = p.row_index(task.parts_entry, row.head, row.query);
+    partials.template sum<typename Threads::Own, 4>(p, place, dim, task.splits)
+        .write_result(p, task.sequence.entry, row.head, row.query, dim);
   }
 }
 

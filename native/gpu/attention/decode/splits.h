@@ -6,6 +6,9 @@
 
 namespace ft::portable::decoding {
 
+// A multiprocessor's share of the memory's bandwidth.
+inline constexpr double kBytesInMicrosecond = 34e3;
+
 // The most keys that one sequence's queries can see.
 inline int64_t most_visible(const AttentionProblem& p) {
   return lesser<int64_t>(p.keys, int64_t(p.reach.left) + p.reach.right + p.queries);
@@ -14,6 +17,17 @@ inline int64_t most_visible(const AttentionProblem& p) {
 // Of one key head's key and value.
 inline double key_bytes(const AttentionProblem& p) {
   return double(p.head_dim + p.value_dim) * size_of(p.key_dtype());
+}
+
+// Of all that the batch can see.
+inline double cache_bytes(const AttentionProblem& p) {
+  return key_bytes(p) * p.kv_heads * p.sequences * most_visible(p);
+}
+
+// Whether a few percent of the memory's bandwidth matter more than a merge does.
+inline bool is_long_read(const AttentionProblem& p, int multiprocessors) {
+  constexpr double kMicroseconds = 80;
+  return cache_bytes(p) > kMicroseconds * kBytesInMicrosecond * multiprocessors;
 }
 
 // Counts of blocks on one multiprocessor.
@@ -41,21 +55,44 @@ inline int32_t splits_for_uneven(const AttentionProblem& p, int64_t blocks, int 
       greater<int64_t>(lesser(kBlocksOfEach * multiprocessors / blocks, long_splits), 1));
 }
 
-// How many shares shares.cuh is to cut a batch into, where a block holds all of a key head's rows.
-// It gives 0 for sequences so few that each needs many splits, or so many that they even out.
-inline int32_t count_shares(const AttentionProblem& p, int multiprocessors, Residency residency) {
+// How many neighbouring key heads a block of shares.cuh is to take, as a power of two. Each needs a
+// warp, and their rows must fit one tile. More heads leave a block fewer sequences to start and
+// end, until it has only one. They also leave fewer cache lines that another block reads too.
+inline int count_head_bits(const AttentionProblem& p, int warps, int multiprocessors,
+                           Residency residency) {
+  constexpr int kRows = 16, kLineBytes = 128;
+  const int64_t wave = 7 * residency.busy * multiprocessors / 8;
+  const int64_t row_bytes = p.head_dim * size_of(p.key_dtype());
+  int bits = 0;
+  for (int heads = 2; heads <= warps && p.kv_heads % heads == 0; heads *= 2, ++bits) {
+    const bool fits = int64_t(p.queries) * p.group_size() * heads <= kRows &&
+                      most_visible(p) * heads <= kMaxSequence;
+    const bool fills_wave = int64_t(p.sequences) * p.kv_heads / heads >= wave;
+    const bool shares_lines = (row_bytes << bits) % kLineBytes != 0;
+    if (!fits || !(fills_wave || (shares_lines && is_long_read(p, multiprocessors)))) break;
+  }
+  return bits;
+}
+
+// How many shares shares.cuh is to cut a batch into, with `across` blocks for each. It gives 0 for
+// sequences so few that each needs many splits, or so many that they even out.
+inline int32_t count_shares(const AttentionProblem& p, int32_t across, int multiprocessors,
+                            Residency residency) {
   constexpr int64_t kMostToSequence = 8, kMostSequences = 512, kMostToShare = 8;
-  const int64_t busy = int64_t(residency.busy) * multiprocessors / p.kv_heads;
+  const int64_t busy = int64_t(residency.busy) * multiprocessors / across;
   if (p.sequences < 2 || p.sequences > lesser(kMostSequences, kMostToShare * busy) ||
       busy > kMostToSequence * p.sequences)
     return 0;
   // Sequences of one length are cut least by a multiple of their count, or a factor of it.
-  const int64_t most = int64_t(residency.most) * multiprocessors / p.kv_heads;
+  const int64_t most = int64_t(residency.most) * multiprocessors / across;
   const auto is_aligned = [&](int64_t n) { return n % p.sequences == 0 || p.sequences % n == 0; };
   for (int64_t count = busy; 8 * count >= 7 * busy; --count) {
     if (is_aligned(count)) return int32_t(count);
   }
-  const bool is_busy = 8 * busy * p.kv_heads >= 7 * residency.busy * multiprocessors;
+  // On a short read, a merge costs more than somewhat too few or too many blocks do.
+  if (!is_long_read(p, multiprocessors) && 2 * busy <= 3 * p.sequences && p.sequences <= most)
+    return p.sequences;
+  const bool is_busy = 8 * busy * across >= 7 * residency.busy * multiprocessors;
   return int32_t(is_busy ? busy : lesser(busy + 1, most));
 }
 
@@ -64,13 +101,16 @@ inline int32_t count_shares(const AttentionProblem& p, int multiprocessors, Resi
 // the splits.
 inline Waves plan_waves(const AttentionProblem& p, int64_t blocks, int multiprocessors,
                         Residency residency, int32_t least, int length = 1) {
-  constexpr double kBytesInMicrosecond = 34e3, kWaveMicroseconds = 2;
-  constexpr double kMergeMicroseconds = 1.5, kPartMicroseconds = 0.01;
+  constexpr double kWaveMicroseconds = 2;
+  constexpr double kMergeMicroseconds = 1.5, kPartMicroseconds = 0.01, kNarrowKeyBytes = 512;
   const int64_t busy = int64_t(residency.busy) * multiprocessors;
+  const int64_t nearly_busy = busy * 31 / 32;  // As good, and often a rounder count.
   const int64_t visible = most_visible(p), units = visible / length;
 
   // Short splits pay only where they wake idle multiprocessors, or fill a last wave.
-  const int64_t useful = greater(lesser(busy / blocks, units / kShortSplit), units / kMiddleSplit);
+  const int64_t shortest_split = key_bytes(p) > kNarrowKeyBytes ? kShortSplit : 2 * kShortSplit;
+  const int64_t useful =
+      greater(lesser(busy / blocks, units / shortest_split), units / kMiddleSplit);
   const int64_t most = greater<int64_t>(lesser(useful, kMostSplits), least);
 
   const double whole = visible * key_bytes(p) / (kBytesInMicrosecond * multiprocessors);
@@ -80,7 +120,7 @@ inline Waves plan_waves(const AttentionProblem& p, int64_t blocks, int multiproc
     for (int resident = residency.most; resident >= residency.busy; --resident) {
       const int64_t count = blocks * splits, wave = int64_t(resident) * multiprocessors;
       const int64_t waves = ceil_div(count, wave), before = (waves - 1) * wave;
-      const double time = whole / splits * (before + greater(count - before, busy)) +
+      const double time = whole / splits * (before + greater(count - before, nearly_busy)) +
                           waves * length * kWaveMicroseconds + (splits > 1) * kMergeMicroseconds +
                           splits * kPartMicroseconds;
       if (time < shortest) best = {int32_t(splits), resident}, shortest = time;

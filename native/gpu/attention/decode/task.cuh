@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/score.h"
+#include "gpu/attention/portable/tiles.cuh"
 #include "gpu/report.cuh"
 
 namespace ft::portable::decoding {
@@ -68,11 +69,15 @@ struct Task {
   Span splits;          // Those of its rows, as the partials number them.
   int32_t parts_entry;  // And the entry that its rows have there.
   Span queries, keys;
+  // Where warps share out the keys, a block may take 2^head_bits key heads from `kv_head` on. Their
+  // rows stand in one tile, and each head has an equal run of the warps.
+  int32_t head_bits = 0;
 
   // Key heads run fastest, since theirs are neighbours in a cache's rows; then the row tiles that
-  // read the same keys, the longest under a causal mask first.
+  // read the same keys, the longest under a causal mask first. Where all blocks run at once, the
+  // row tiles run slowest, which spreads the full ones evenly over the multiprocessors.
   FT_DEVICE Task(const AttentionProblem& p, int32_t row_tiles, int32_t count,
-                 const typename Shape::Variant::Arguments& arguments)
+                 const typename Shape::Variant::Arguments& arguments, bool is_one_wave = false)
       : variant(arguments), splits{0, count}, group_(p.group_size()) {
     uint32_t index = blockIdx.x;
     const auto take = [&](uint32_t base) {
@@ -83,8 +88,12 @@ struct Task {
     kv_head = take(p.kv_heads);
     // Warps share out keys only where there is one tile, which spares the first loads some
     // divisions.
-    int32_t tile = Shape::kSharesKeys ? 0 : row_tiles - 1 - take(row_tiles);
+    int32_t tile = Shape::kSharesKeys || is_one_wave ? 0 : row_tiles - 1 - take(row_tiles);
     split = take(count);
+    if (!Shape::kSharesKeys && is_one_wave) {
+      const int32_t entry = take(p.batch);
+      tile = index, index = entry;
+    }
     if (!Shape::kSharesKeys && p.query_offsets) {
       sequence = p.last_sequence_by(tile, [&](const Sequence& of) { return first_tile(of); });
       tile = tile < first_tile(sequence) ? row_tiles : tile - first_tile(sequence);
@@ -105,9 +114,9 @@ struct Task {
     parts_entry = sequence.entry;
   }
 
-  // For all of a key head's rows, which fit one tile.
-  FT_DEVICE Task(const AttentionProblem& p, const Sequence& sequence, int32_t kv_head, Span keys,
-                 int32_t split, Span splits)
+  // For all of its key heads' rows, which fit one tile.
+  FT_DEVICE Task(const AttentionProblem& p, const Sequence& sequence, int32_t kv_head,
+                 int32_t head_bits, Span keys, int32_t split, Span splits)
       : variant(typename Shape::Variant::Arguments{}),
         sequence(sequence),
         kv_head(kv_head),
@@ -116,7 +125,8 @@ struct Task {
         parts_entry(0),
         queries{0, p.queries},
         keys(keys),
-        group_(p.group_size()),
+        head_bits(head_bits),
+        group_(p.group_size() << head_bits),
         first_member_(0) {}
 
   // For one of the block's threads.
@@ -131,8 +141,30 @@ struct Task {
   FT_DEVICE Row row(int index) const {
     const uint32_t member = first_member_ + index;
     const int32_t query = queries.begin + member / group_;
-    return {query, kv_head * group_ + int32_t(member % group_),
+    return {query, kv_head * (group_ >> head_bits) + int32_t(member % group_),
             query < queries.end && variant.has_query(query)};
+  }
+
+  // Of a tile.
+  FT_DEVICE int32_t count_keys() const { return Shape::kKeys >> head_bits; }
+
+  // Of the key that a row of the ring's slots holds.
+  FT_DEVICE int place_in_tile(int row) const {
+    return Shape::kSharesKeys ? row & (count_keys() - 1) : row;
+  }
+
+  // The one whose keys the warp reads.
+  FT_DEVICE int32_t own_kv_head() const {
+    return kv_head + (warp_index() << head_bits) / Shape::kWarps;
+  }
+
+  // The next two are for a block whose warps share out the keys.
+  FT_DEVICE int count_rows() const { return queries.end * group_; }
+
+  FT_DEVICE Span warps_of(uint32_t row) const {
+    const int count = Shape::kWarps >> head_bits;
+    const int first = (row % group_ << head_bits) / group_ * count;
+    return {first, first + count};
   }
 
   FT_DEVICE bool has_rows_from(int index) const { return row(index).query < queries.end; }
