@@ -1,6 +1,7 @@
 // Moves rows to their experts and back, with the indices left on the device. A slot is one token's
 // choice of one expert. Each move's gradient is a lookup too, where `embedding`'s would have to sort.
-import { recordFunction } from '../core/autograd/custom-gradient';
+import type { DType } from '../backend/view';
+import { recordFunction, recordLinearMap } from '../core/autograd/custom-gradient';
 import { withMode } from '../core/mode';
 import type { Tensor } from '../core/tensor';
 import { arange } from '../ops/creation';
@@ -39,11 +40,7 @@ export function weightedSum(results: Tensor, weights: Tensor): Tensor {
     .sum(1);
 }
 
-type Grads = readonly (Tensor | null)[];
-
-function dispatchedBackward([grad]: Grads, [, places]: readonly Tensor[]): Tensor[] {
-  return [embedding(places, grad as Tensor).sum(1)];
-}
+const dispatchedBackward = (grad: Tensor, places: Tensor): Tensor => embedding(places, grad).sum(1);
 
 /** The row of `x` for each place. */
 export function dispatched(
@@ -51,7 +48,7 @@ export function dispatched(
   { tokens, places }: Pick<Slots, 'tokens' | 'places'>,
 ): Tensor {
   const out = embedding(tokens, x.detach());
-  recordFunction(WHERE, [x, places], [out], dispatchedBackward, false);
+  recordLinearMap(WHERE, x, places, out, dispatchedBackward);
   return out;
 }
 
@@ -61,20 +58,21 @@ export function weighed(rows: Tensor, weights: Tensor, slots: Slots): Tensor {
   return rows.mul(dispatched(weights.reshape([-1, 1]), bySlot)).to(rows.dtype);
 }
 
-function collectedBackward([grad]: Grads, [results, tokens]: readonly Tensor[]): Tensor[] {
-  return [embedding(tokens, (grad as Tensor).to(results.dtype))];
-}
+const collectedBackward =
+  (dtype: DType) =>
+  (grad: Tensor, tokens: Tensor): Tensor =>
+    embedding(tokens, grad.to(dtype));
 
 /** Each token's float32 sum of `results`, which has a row for each place. */
 export function collected(results: Tensor, { places, tokens }: Slots): Tensor {
   const out = embedding(places, results.detach()).sum(1, { dtype: 'float32' });
-  recordFunction(WHERE, [results, tokens], [out], collectedBackward, false);
+  recordLinearMap(WHERE, results, tokens, out, collectedBackward(results.dtype));
   return out;
 }
 
 /** It works in the experts' order, so that neither pass has to keep the results in the tokens'. */
 function combinedBackward(
-  [grad]: Grads,
+  [grad]: readonly (Tensor | null)[],
   [results, weights, places, order, tokens]: readonly Tensor[],
   _: readonly Tensor[],
   needed: readonly boolean[],

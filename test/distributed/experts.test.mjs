@@ -49,6 +49,17 @@ onEachDevice('mixExperts', (device) => {
     assertFails(() => step({ grouped })[0].toArray(), 'INDEX_OUT_OF_RANGE');
   });
 
+  it("keeps none of the experts' results if they apply the weights themselves", () => {
+    const [x, weights, matrices] = [draw(64, 4), draw(64, 2), draw(3, 4, 1024)];
+    const routing = { indices: ft.randint(0, 3, [64, 2], { device }), weights };
+    const grouped = (rows, offsets, weigh) => ft.groupedMatmul(weigh(rows), matrices, offsets);
+    const allocated = () => ft.memoryStats(device).allocatedBytes;
+    const before = allocated();
+    const out = ft.mixExperts(x, routing, [matrices], (rows, w) => rows.matmul(w), { grouped });
+    assert.ok(allocated() - before < 2 * 4 * out.numel());
+    assert.ok(ft.grad(out.sum(), [x])[0].abs().sum().item() > 0);
+  });
+
   it('takes no tokens, and refuses bad arguments by name', () => {
     const mix = (tokens, index, parameters = [draw(2, 3, 4)], expert = ft.linear) => {
       const indices = ft.full([tokens, 1], index, { dtype: 'int32', device });

@@ -62,6 +62,24 @@ function derivativeOf(backward: Backward, count: number, tracked: readonly numbe
   };
 }
 
+/** Records `out`, which has no history, as a linear function of `x`. It saves only `indices`. */
+export function recordLinearMap(
+  name: string,
+  x: Tensor,
+  indices: Tensor,
+  out: Tensor,
+  backward: (grad: Tensor, indices: Tensor) => Tensor,
+): void {
+  if (!mode.grad || !x.requiresGrad) return;
+  expectCurrentHistory(name, 'an argument', x);
+  const saved = [save('an argument', indices)];
+  out.setOrigin(new Node(name, [inputOf(x)], 1, saved, linearDerivative(backward)).outputs[0]);
+}
+
+const linearDerivative =
+  (backward: (grad: Tensor, indices: Tensor) => Tensor): Derivative =>
+  ([grad], _, { saved }) => [backward(grad as Tensor, saved[0].tensor)];
+
 const WHERE = 'customGradient';
 
 function expectFollowed(arg: unknown, place: number): void {
