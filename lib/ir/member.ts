@@ -17,6 +17,8 @@ export interface Member {
   readonly reducesRows?: boolean;
   /** Whether it needs so little of what it reads that it may only follow work that reads the rest. */
   readonly isSparse?: boolean;
+  /** Whether its launches would store what it does not, so that it gains even alone. */
+  readonly isSeveralKernels?: boolean;
   /** Whether it depends on each element's position. */
   readonly positional?: boolean;
   /** All of `shape`. One with a last stride of 0 has a value for each row. */

@@ -4,10 +4,13 @@ import { onGpu } from '../support/devices.mjs';
 import { modulesOf, planOf, withCompiler } from '../support/fusion.mjs';
 import {
   assertLossAgrees,
+  assertNormAgrees,
   assertRoundingAgrees,
   lossStep,
+  normStep,
   ROUNDINGS,
   roundingStep,
+  roundsNorm,
 } from '../support/roundings.mjs';
 
 const planFor = (name, sizes = [256, 256]) => planOf(ft.compile(roundingStep(name, sizes, 'cpu')));
@@ -18,6 +21,13 @@ describe('a rounding to float8', () => {
       const { names } = planFor(name);
       for (const kernel of kernels) assert.ok(names.includes(kernel), `${names}`);
     });
+
+  it('takes on a norm but for its statistics, unless that would move as many bytes', () => {
+    for (const norm of ['rmsNorm', 'layerNorm']) {
+      const namesIn = (dtype) => planOf(ft.compile(normStep(norm, [256, 256], dtype, 'cpu'))).names;
+      assert.deepEqual(['bfloat16', 'float32'].map(namesIn).map(roundsNorm), [true, false]);
+    }
+  });
 
   it('stays a kernel of its own where the rows are not multiples of 8', () => {
     assert.ok(
@@ -44,6 +54,11 @@ onGpu('a fused rounding to float8', (device) => {
       [600, 5000],
     ])
       assertLossAgrees(sizes, device);
+  });
+
+  it('takes on a norm', () => {
+    assertNormAgrees('rmsNorm', [259, 264], device);
+    assertNormAgrees('layerNorm', [1030, 648], device);
   });
 
   for (const name of Object.keys(ROUNDINGS))

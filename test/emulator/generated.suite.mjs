@@ -4,10 +4,16 @@ import * as ft from 'flashtrace';
 import { verifyMods } from '../support/attention-mods.mjs';
 import { codeCounts } from '../support/fusion.mjs';
 import { relativeError } from '../support/numbers.mjs';
+import { assertLookupSumAgrees, LOOKUP_SUMS } from '../support/lookup-sums.mjs';
 import { assertPairsAgree } from '../support/pairs.mjs';
 import { assertPatternAgrees } from '../support/patterns.mjs';
 import { CASES, verify } from '../support/pytorch-ops.mjs';
-import { assertLossAgrees, assertRoundingAgrees, ROUNDINGS } from '../support/roundings.mjs';
+import {
+  assertLossAgrees,
+  assertNormAgrees,
+  assertRoundingAgrees,
+  ROUNDINGS,
+} from '../support/roundings.mjs';
 import { sampler } from '../support/tensors.mjs';
 
 describe("generated kernels on the emulated 'hip'", () => {
@@ -53,6 +59,8 @@ describe("generated kernels on the emulated 'hip'", () => {
 
   it("round cross-entropy's gradient to float8", () => assertLossAgrees([259, 264], 'hip'));
 
+  it('round a norm to float8', () => assertNormAgrees('rmsNorm', [259, 264], 'hip'));
+
   it("keep eager's bits in 16-bit arithmetic", () => {
     for (const dtype of ['float16', 'bfloat16']) assertPairsAgree(16, dtype, 'hip');
   });
@@ -65,6 +73,10 @@ describe("generated kernels on the emulated 'hip'", () => {
       assert.throws(() => ft.compile(fn)(ids.add(5)).toArray(), { code: 'INDEX_OUT_OF_RANGE' });
     }
   });
+
+  for (const name of Object.keys(LOOKUP_SUMS))
+    it(`look up the rows of ${name}`, () =>
+      assertLookupSumAgrees(name, [9, 3, 24], 'bfloat16', 'hip'));
 
   it('fuse a chain with sums over part of a wavefront, a whole one and several', () => {
     const chain = (x) => {

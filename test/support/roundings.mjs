@@ -78,3 +78,26 @@ export function assertLossAgrees(sizes, device) {
   const kernels = ft.explain(step)().kernelsPerGraph.flat();
   assert.ok(kernels.includes('crossEntropyBackward+float8Blocks'), `${kernels}`);
 }
+
+/** A layer on the norm of a residual sum in `dtype`, forward and backward. */
+export function normStep(norm, [rows, width], dtype, device) {
+  ft.manualSeed(rows);
+  const draw = (...shape) => ft.randn(shape, { dtype, device });
+  const [x, y, weight, w] = [draw(rows, width), draw(rows, width), draw(width), draw(width, width)];
+  x.requiresGrad = w.requiresGrad = true;
+  return () => {
+    const sum = x.add(y).add_(0.5);
+    const out = ft.autocast('float8_e4m3', () => linear(ft[norm](sum, width, { weight }), w));
+    return [out, sum, ...ft.grad(out, [x, w], { gradOutputs: y.to(out.dtype) })];
+  };
+}
+
+export const roundsNorm = (kernels) => kernels.some((name) => /Norm\b.*\+float8Blocks/.test(name));
+
+/** The statistics are summed in another order, so a few codes may be the next ones. */
+export function assertNormAgrees(norm, sizes, device) {
+  const step = normStep(norm, sizes, 'bfloat16', device);
+  const expected = step();
+  ft.compile(step)().forEach((x, i) => assert.ok(relativeError(x, expected[i]) < 2 ** -8));
+  assert.ok(roundsNorm(ft.explain(step)().kernelsPerGraph.flat()));
+}

@@ -19,7 +19,9 @@ function gains({ tasks, group }: Unit): boolean {
   const reduces = member.reducesRows
     ? !member.isSparse
     : member.sums?.some(({ batches }) => batches > 1);
-  return tasks.length > 1 || (!!reduces && countOf(member.shape) >= LARGE);
+  return (
+    tasks.length > 1 || !!member.isSeveralKernels || (!!reduces && countOf(member.shape) >= LARGE)
+  );
 }
 
 export interface Planned {

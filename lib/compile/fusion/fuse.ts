@@ -3,14 +3,12 @@ import { modulesOf, targetOf } from '../../backend/code';
 import { runtimeOf, type Device } from '../../backend/device';
 import { FlashtraceError, warnOnce } from '../../backend/errors';
 import { bundled } from '../../ir/bundle';
-import { RowKernel } from '../../ir/emit-rows';
-import type { Expression } from '../../ir/expr';
-import { rowLaunches } from '../../ir/launch-rows';
 import { Hopper } from '../../ir/product';
 import { withEpilogues } from '../passes/epilogues';
 import { withGroupedLookups } from '../passes/grouped-lookups';
 import { withoutJoins } from '../passes/joins';
 import { withLateNorms } from '../passes/late-norms';
+import { withLookupSums } from '../passes/lookup-sums';
 import { withBlockedOutputLayers } from '../passes/output-layer';
 import { withProductSums } from '../passes/product-sums';
 import { withRecomputation } from '../passes/recompute';
@@ -18,17 +16,10 @@ import { withSkinnyRuns } from '../passes/skinny';
 import { joinedTask, type StorageTest, type Task } from '../passes/task';
 import type { Temporaries } from '../passes/temporaries';
 import { expressionsOf } from './expressions';
-import type { Group } from './group';
-import { GeneratedKernel, writtenBy, type Kernels } from './kernel';
+import { GeneratedKernel, rowKernel, type Kernels } from './kernel';
 import { productKernels } from './products';
 import { addRoundingKernels } from './roundings';
 import { schedule } from './schedule';
-
-function rowKernel(group: Group, expression: Expression, specialised: boolean): GeneratedKernel {
-  const rows = new RowKernel(expression, group.sums, specialised);
-  const code = { source: rows.source, launches: rowLaunches.bind(undefined, rows) };
-  return new GeneratedKernel(group.name, code, writtenBy(expression, group.sums));
-}
 
 /** In the order to run them: the generated kernels, and the tasks that stay as they are. */
 export function planFusion(
@@ -44,10 +35,11 @@ export function planFusion(
   tasks = withRecomputation(tasks, temporaries, isLocal);
   if (chip) tasks = withProductSums(tasks, temporaries, isLocal, chip);
   if (chip) tasks = withLateNorms(tasks, temporaries, isLocal, chip);
-  const units = schedule(withSkinnyRuns(withEpilogues(tasks, isLocal, chip)));
+  tasks = withSkinnyRuns(withEpilogues(tasks, isLocal, chip));
+  const units = schedule(withLookupSums(tasks, isLocal));
   const plan = expressionsOf(units, temporaries, isLocal);
   const kernels = chip ? productKernels(plan, isLocal, chip) : (new Map() as Kernels);
-  addRoundingKernels(kernels, plan, isLocal);
+  addRoundingKernels(kernels, plan, temporaries, isLocal, specialised);
   return plan.flatMap<Task | GeneratedKernel>(({ unit, expression, keepsTask }, place) => {
     if (kernels.has(place)) return kernels.get(place) ?? [];
     if (keepsTask || !expression || !unit.group) return unit.tasks;

@@ -4,10 +4,13 @@ import type { Module } from '../../backend/code';
 import type { Device } from '../../backend/device';
 import type { Launch } from '../../backend/kernels/launch';
 import type { View } from '../../backend/view';
+import { RowKernel } from '../../ir/emit-rows';
 import { viewsBy, type Expression } from '../../ir/expr';
+import { rowLaunches } from '../../ir/launch-rows';
 import type { Sum } from '../../ir/rows';
 import { taskOf, type Task } from '../passes/task';
 import type { Temporaries } from '../passes/temporaries';
+import type { Group } from './group';
 
 interface Code {
   readonly source: SourceFile;
@@ -15,8 +18,8 @@ interface Code {
   launches(module: Module, device: Device): { launches: Launch[]; partials: View[] };
 }
 
-/** By a unit's place: the kernel in its stead, or null if another kernel has taken it on. */
-export type Kernels = Map<number, GeneratedKernel | null>;
+/** By a unit's place: the kernels in its stead, or null if another kernel has taken it on. */
+export type Kernels = Map<number, GeneratedKernel | GeneratedKernel[] | null>;
 
 export const writtenBy = (expression: Expression, sums: readonly Sum[]): View[] => [
   ...viewsBy(expression, 'write'),
@@ -45,4 +48,14 @@ export class GeneratedKernel {
       written.map(({ storage }) => storage),
     );
   }
+}
+
+export function rowKernel(
+  { name, sums }: Group,
+  expression: Expression,
+  specialised: boolean,
+): GeneratedKernel {
+  const rows = new RowKernel(expression, sums, specialised);
+  const code = { source: rows.source, launches: rowLaunches.bind(undefined, rows) };
+  return new GeneratedKernel(name, code, writtenBy(expression, sums));
 }

@@ -1,21 +1,56 @@
 // Lets a pointwise kernel round its results to float8 itself, so that they need never be stored whole.
 import { viewsOf } from '../../backend/kernels/launch';
-import type { Storage } from '../../backend/storage';
+import { Storage } from '../../backend/storage';
 import { sameShape } from '../../core/shape';
 import { crossEntropyGradient } from '../../ir/cross-entropy';
 import { BlocksEmitter, canPrecedeRoundings, type Rounding } from '../../ir/emit-blocks';
-import { viewsBy, type Expression } from '../../ir/expr';
+import { reducesRow, viewsBy, type Expression } from '../../ir/expr';
 import { overMatrix } from '../../ir/matrix';
+import { pruned, withRecomputed } from '../../ir/recompute';
+import { read, traceElements, write } from '../../ir/trace';
 import { usesByStorage } from '../../memory/uses';
 import { isWhole, soleLaunch, type StorageTest } from '../passes/task';
+import type { Temporaries } from '../passes/temporaries';
 import { touchesOf, type Planned } from './expressions';
-import { GeneratedKernel, type Kernels } from './kernel';
+import { GeneratedKernel, rowKernel, type Kernels } from './kernel';
+
+/**
+ * A tile of a rounding does not hold whole rows. So work along rows, such as a norm, is cut in two where
+ * that moves fewer bytes: its statistics, and a pointwise rest that gives the matrices to be rounded.
+ */
+function cutAfterStatistics(
+  whole: Expression,
+  roundings: readonly Rounding[],
+  temporaries: Temporaries,
+  isWanted: StorageTest,
+): [statistics: Expression, rest: Expression] | undefined {
+  const stored = viewsBy(whole, 'write');
+  const results = stored.filter(({ storage }) => roundings.some(({ x }) => x.storage === storage));
+  const copying = traceElements(whole.shape, () => results.forEach((x) => write(x, read(x))));
+  const cut = withRecomputed(whole, copying, {
+    isKept: ({ storage: { serial } }, access) =>
+      access === 'write' || !stored.some(({ storage }) => storage.serial === serial),
+    isWanted,
+    temporary: (bytes) => temporaries.add(new Storage(results[0].storage.device, bytes)),
+  });
+  if (!cut) return undefined;
+  const [statistics, rest] = cut;
+  const isRead: StorageTest = (wanted) =>
+    viewsBy(rest, 'read').some(({ storage }) => storage === wanted);
+  const isResult: StorageTest = (wanted) => results.some(({ storage }) => storage === wanted);
+  return [
+    pruned(statistics, (storage) => isRead(storage) || (isWanted(storage) && !isResult(storage))),
+    rest,
+  ];
+}
 
 /** Adds to `kernels`, and leaves the units that it has. `isLocal` says which storages nothing but these units looks at. */
 export function addRoundingKernels(
   kernels: Kernels,
   plan: readonly Planned[],
+  temporaries: Temporaries,
   isLocal: StorageTest,
+  specialised: boolean,
 ): void {
   const roundingAt = (place: number): Rounding | undefined =>
     soleLaunch(plan[place].unit.tasks[0], 'ToFloat8Blocks');
@@ -43,11 +78,14 @@ export function addRoundingKernels(
     const places = roundingsOf(given, place);
     const roundings = places.map((at) => roundingAt(at) as Rounding);
     const shape = roundings.at(0)?.x.shape;
-    const expression = shape && overMatrix(given, shape);
-    if (!expression || !roundings.every(({ x }) => sameShape(x.shape, shape))) return;
-    if (!canPrecedeRoundings(expression, roundings)) return;
+    if (!shape || !roundings.every(({ x }) => sameShape(x.shape, shape))) return;
     const isWanted: StorageTest = (storage) =>
       !isLocal(storage) || usesAfter(storage, place).some((at) => !places.includes(at));
+    const needsRows = unit.group && given.steps.some(reducesRow);
+    const [statistics, rest = given] =
+      (needsRows && cutAfterStatistics(given, roundings, temporaries, isWanted)) || [];
+    const expression = overMatrix(rest, shape);
+    if (!expression || !canPrecedeRoundings(expression, roundings)) return;
     const written = [
       ...viewsBy(expression, 'write').filter(({ storage }) => isWanted(storage)),
       ...roundings.flatMap((rounding) => viewsOf([rounding]).slice(1)),
@@ -55,6 +93,7 @@ export function addRoundingKernels(
     const names = [place, ...places].flatMap((at) => plan[at].unit.tasks.map(({ name }) => name));
     const code = new BlocksEmitter(expression, roundings, isWanted, isLocal);
     for (const at of places) kernels.set(at, null);
-    kernels.set(place, new GeneratedKernel(names.join('+'), code, written));
+    const before = statistics && unit.group ? [rowKernel(unit.group, statistics, specialised)] : [];
+    kernels.set(place, [...before, new GeneratedKernel(names.join('+'), code, written)]);
   });
 }
