@@ -72,7 +72,7 @@ function drawn(name, { pick }) {
   );
 }
 
-const random = seeded(2028);
+const random = seeded(20270103);
 const names = Object.keys({ ...DECODERS, ...ENCODERS });
 
 /** Twenty of those models. No kernel was tuned on these rows. */

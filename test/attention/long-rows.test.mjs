@@ -50,10 +50,12 @@ onGpu('long rows', (device) => {
         const [exactOut, ...exactGradients] = resultsIn('float32');
         const isNear = largest(out.sub(exactOut)).le(largest(exactOut).mul(2 ** -6));
         assert.ok(isNear.all().item());
-        // A row of a gradient can cancel to nothing, so its bound also has the usual row's size.
+        // A row of a gradient can cancel to nothing, so its bound also has the size of its terms. Those
+        // of dq follow the row's result, which is larger where the row sees few keys.
         exactGradients.forEach((exact, j) => {
+          const terms = j === 0 ? largest(exactOut) : largest(exact).mean();
           const bound = largest(exact)
-            .add(largest(exact).mean())
+            .add(terms)
             .mul(2 ** -5);
           assert.ok(largest(gradients[j].sub(exact)).le(bound).all().item(), `d${'qkv'[j]}`);
         });
