@@ -1,5 +1,7 @@
 # What CMakeLists.txt needs to know of CUDA.
 set_target_properties(${addon} PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Static)
+# nvcc's own compression of PTX leaves the release's tarball larger than plain text does.
+target_compile_options(${addon} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--no-compress>)
 
 # Only the headers: the libraries are opened at run time.
 find_path(CUBLASLT_INCLUDE cublasLt.h REQUIRED
