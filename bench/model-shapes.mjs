@@ -75,7 +75,7 @@ function drawn(name, { pick }) {
 const random = seeded(20270103);
 const names = Object.keys({ ...DECODERS, ...ENCODERS });
 
-/** Twenty of those models. No kernel was tuned on these rows. */
+/** Twenty of those models. Change the seed after tuning a kernel on any of these rows. */
 export const DRAWN = Array.from({ length: 20 }, () =>
   drawn(names.splice(random.int(0, names.length), 1)[0], random),
 );
