@@ -1,7 +1,7 @@
 // Moves rows to their experts and back, with the indices left on the device. A slot is one token's
 // choice of one expert. Each move's gradient is a lookup too, where `embedding`'s would have to sort.
 import type { DType } from '../backend/view';
-import { recordFunction, recordLinearMap } from '../core/autograd/custom-gradient';
+import { recordLinearMap, recordPureFunction } from '../core/autograd/custom-gradient';
 import { withMode } from '../core/mode';
 import type { Tensor } from '../core/tensor';
 import { arange } from '../ops/creation';
@@ -58,15 +58,13 @@ export function weighed(rows: Tensor, weights: Tensor, slots: Slots): Tensor {
   return rows.mul(dispatched(weights.reshape([-1, 1]), bySlot)).to(rows.dtype);
 }
 
-const collectedBackward =
-  (dtype: DType) =>
-  (grad: Tensor, tokens: Tensor): Tensor =>
-    embedding(tokens, grad.to(dtype));
+const collectedBackward = (grad: Tensor, tokens: Tensor, dtype: DType): Tensor =>
+  embedding(tokens, grad.to(dtype));
 
 /** Each token's float32 sum of `results`, which has a row for each place. */
 export function collected(results: Tensor, { places, tokens }: Slots): Tensor {
   const out = embedding(places, results.detach()).sum(1, { dtype: 'float32' });
-  recordLinearMap(WHERE, results, tokens, out, collectedBackward(results.dtype));
+  recordLinearMap(WHERE, results, tokens, out, collectedBackward);
   return out;
 }
 
@@ -91,6 +89,6 @@ export function combined(results: Tensor, weights: Tensor, slots: Slots): Tensor
   const out = withMode({ grad: false }, () =>
     weightedSum(embedding(places.flatten(), results), weights),
   );
-  recordFunction(WHERE, [results, weights, places, order, tokens], [out], combinedBackward, false);
+  recordPureFunction(WHERE, [results, weights, places, order, tokens], out, combinedBackward);
   return out;
 }

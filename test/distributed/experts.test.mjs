@@ -1,5 +1,7 @@
 import assert from 'node:assert/strict';
+import { mock } from 'node:test';
 import * as ft from 'flashtrace';
+import { CachedBackward } from '../../dist/compile/trace/backward-cache.js';
 import { onEachDevice } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
 import { assertClose } from '../support/ranks.mjs';
@@ -48,6 +50,46 @@ onEachDevice('mixExperts', (device) => {
     routing.indices.add_(2);
     assertFails(() => step({ grouped })[0].toArray(), 'INDEX_OUT_OF_RANGE');
   });
+
+  for (const weighs of [false, true]) {
+    it(`skips the derivatives of a compiled call like an earlier one${weighs ? ', with weigh' : ''}`, () => {
+      const loss = (x, weights, matrices, indices) => {
+        const grouped = (rows, offsets, weigh) =>
+          ft.groupedMatmul(weighs ? weigh(rows) : rows, matrices, offsets);
+        const expert = (rows, matrix) => rows.matmul(matrix);
+        const out = ft.mixExperts(x, { indices, weights }, [matrices], expert, { grouped });
+        return out.square().sum();
+      };
+      const gradients = (of, args) =>
+        ft.grad(
+          of(...args),
+          args.filter(({ requiresGrad }) => requiresGrad),
+        );
+      const inside = ft.compile((...args) => gradients(loss, args), { fullgraph: true });
+      const outside = ft.compile(loss, { fullgraph: true });
+      // Each case differs from the others in something that the derivatives depend on.
+      const cases = [
+        [12, 2, [true, true, true]],
+        [12, 2, [true, false, false]],
+        [12, 2, [false, true, false]],
+        [9, 2, [true, true, true]],
+      ];
+      const replay = mock.method(CachedBackward.prototype, 'replay');
+      try {
+        for (const [tokens, chosen, learns] of [...cases, ...cases]) {
+          const args = [draw(tokens, 8), draw(tokens, chosen), draw(4, 8, 16)];
+          learns.forEach((requiresGrad, i) => (args[i].requiresGrad = requiresGrad));
+          args.push(ft.randint(0, 4, [tokens, chosen], { device }));
+          const expected = gradients(loss, args);
+          for (const results of [inside(...args), gradients(outside, args)])
+            results.forEach((result, i) => ft.assertClose(result, expected[i]));
+        }
+        assert.equal(replay.mock.callCount(), 2 * cases.length);
+      } finally {
+        mock.reset();
+      }
+    });
+  }
 
   it("keeps none of the experts' results if they apply the weights themselves", () => {
     const [x, weights, matrices] = [draw(64, 4), draw(64, 2), draw(3, 4, 1024)];

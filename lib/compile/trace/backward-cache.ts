@@ -46,7 +46,8 @@ export function describePass(
   key.add(mode.revision);
   key.add(exactness());
   for (const { node, needed } of steps) {
-    key.add(node.signature);
+    if (Array.isArray(node.signature)) for (const token of node.signature) key.add(token);
+    else key.add(node.signature);
     for (const { tensor } of node.saved) addPlace(tensor);
     for (const origin of node.outputs) addSource(origin);
     for (let i = 0; i < needed.length; i++) {

@@ -1,5 +1,6 @@
 // A function of tensors whose derivative is given, and not traced.
 import { badArgument, FlashtraceError } from '../../backend/errors';
+import type { DType } from '../../backend/view';
 import { expect, expectTensor, KINDS } from '../checks';
 import { listOf } from '../dispatch/arguments';
 import { holdsFloats } from '../dtype';
@@ -62,23 +63,45 @@ function derivativeOf(backward: Backward, count: number, tracked: readonly numbe
   };
 }
 
+/** A pure `backward` depends on its arguments alone, so a compiled call that repeats another can skip it. */
+const signatureOf = (backward: Backward | LinearBackward, inputs: readonly Tensor[]): unknown[] => [
+  backward,
+  ...inputs.flatMap(({ type, requiresGrad }) => [type, requiresGrad]),
+];
+
+/** `recordFunction`, for a pure `backward`. */
+export function recordPureFunction(
+  name: string,
+  inputs: readonly Tensor[],
+  out: Tensor,
+  backward: Backward,
+): void {
+  recordFunction(name, inputs, [out], backward, false);
+  if (out.origin) out.origin.node.signature = signatureOf(backward, inputs);
+}
+
+/** It must be pure. `dtype` is that of the gradient to give. */
+type LinearBackward = (grad: Tensor, indices: Tensor, dtype: DType) => Tensor;
+
 /** Records `out`, which has no history, as a linear function of `x`. It saves only `indices`. */
 export function recordLinearMap(
   name: string,
   x: Tensor,
   indices: Tensor,
   out: Tensor,
-  backward: (grad: Tensor, indices: Tensor) => Tensor,
+  backward: LinearBackward,
 ): void {
   if (!mode.grad || !x.requiresGrad) return;
   expectCurrentHistory(name, 'an argument', x);
   const saved = [save('an argument', indices)];
-  out.setOrigin(new Node(name, [inputOf(x)], 1, saved, linearDerivative(backward)).outputs[0]);
+  const node = new Node(name, [inputOf(x)], 1, saved, linearDerivative(backward));
+  node.signature = signatureOf(backward, [x, indices]);
+  out.setOrigin(node.outputs[0]);
 }
 
 const linearDerivative =
-  (backward: (grad: Tensor, indices: Tensor) => Tensor): Derivative =>
-  ([grad], _, { saved }) => [backward(grad as Tensor, saved[0].tensor)];
+  (backward: LinearBackward): Derivative =>
+  ([grad], _, { saved, inputs }) => [backward(grad as Tensor, saved[0].tensor, inputs[0].dtype)];
 
 const WHERE = 'customGradient';
 

@@ -60,8 +60,8 @@ export class Node {
   isFreed = false;
   /** The call of a compiled function that recorded it. */
   compiled = mode.tracer?.call;
-  /** Set where the derivative is a built-in op's, and so depends only on this and on what it saved. */
-  signature: Signature | undefined;
+  /** Set where the derivative depends only on this and on what it saved: a built-in op's, or a list of values. */
+  signature: Signature | readonly unknown[] | undefined;
   /** Gathers the weights that the derivative reads, ahead of it. */
   prefetch: (() => void) | undefined;
   /** The latest search that has reached it. */
