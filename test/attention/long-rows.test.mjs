@@ -22,6 +22,12 @@ const SIZES = {
     { queries: 3000, keys: 3100, heads: 16, kvHeads: 16, dim: 80, valueDim: 48, window: [900, 70] },
     { queries: 1530, keys: 1300, heads: 33, kvHeads: 11, dim: 88, deterministic: true },
   ],
+  'the keys end at the middle of a tile, or just after it': [64, 128].flatMap((dim) => [
+    { queries: 1152, keys: 1216, heads: 66, kvHeads: 22, dim },
+    { queries: 1152, keys: 1217, heads: 66, kvHeads: 22, dim },
+    { queries: 2304, keys: 2304, heads: 33, kvHeads: 11, dim, causal: true },
+    { queries: 2304, keys: 2305, heads: 33, kvHeads: 11, dim, causal: true },
+  ]),
 };
 
 const largest = (x) => x.abs().max(-1);

@@ -173,6 +173,8 @@ struct Forward : Roles {
   // too short to hide every draw.
   static constexpr bool kDrawsEarly =
       Variant::kDrops && !Variant::kGeneral && !Variant::kBiased && kDim > 64;
+  // On a causal mask's diagonal, the second half of a tile is hidden from the first warpgroup.
+  static constexpr bool kHalvesOpening = kIsSame<Variant, PlainVariant> && kKeys == 2 * kGroupRows;
 
   struct Ends {
     JobReader<Job, Shape::kResidentStages> work;
@@ -202,21 +204,12 @@ struct Forward : Roles {
 
     // The weights trail the scores by a tile, so each softmax runs under the last tile's product.
     FT_DEVICE void overlap(const Turns<kConsumers>& turns) {
-      Scores opening;
-      auto first_visit = start_with_visit(steps_.end - 1, [&] {
-        ends_.keys.acquire();
-        start_scores(opening);
-        output_.clear();
-      });
-      finish(opening);
-      release_keys(steps_.end - 1);
-      add_bias(opening, steps_.end - 1);
-      modify(opening, first_visit);
-      softmax_.follow(opening);
-      weigh(opening, first_visit);
-      if (steps_.size() > 1) ends_.keys.acquire();
-      narrow(weights_, opening);
-
+      if constexpr (kHalvesOpening) {
+        const int end = variant_.band.keys_of({first_query_, first_query_ + kGroupRows}).end;
+        warp_uniform(end <= steps_.end * kKeys - kKeys / 2) ? open<kKeys / 2>() : open<kKeys>();
+      } else {
+        open<kKeys>();
+      }
 #pragma unroll 1
       for (int step = steps_.end - 2; step >= steps_.begin; --step) {
         Scores scores;
@@ -294,10 +287,30 @@ struct Forward : Roles {
       return kInPairs ? in_own_block(matrix) : matrix;
     }
 
-    FT_DEVICE void start_scores(Scores& scores) {
+    // Finds the first step's weights, of which all but the first kCount are known to be 0.
+    template <int kCount>
+    FT_DEVICE void open() {
+      Accumulator<kCount> scores;
+      auto visit = start_with_visit(steps_.end - 1, [&] {
+        ends_.keys.acquire();
+        start_scores(scores);
+        output_.clear();
+      });
+      finish(scores);
+      release_keys(steps_.end - 1);
+      add_bias(scores, steps_.end - 1);
+      modify(scores, visit);
+      softmax_.follow(scores);
+      weigh(scores, visit);
+      if (steps_.size() > 1) ends_.keys.acquire();
+      narrow(weights_, scores);
+    }
+
+    template <int kCount>
+    FT_DEVICE void start_scores(Accumulator<kCount>& scores) {
       mma_async<Overwrite>(scores,
                            own(shared_.q[stage_].template rows<kGroupRows>(group_ * kGroupRows)),
-                           own(transposed(shared_.k[ends_.keys.stage()].all())));
+                           own(transposed(shared_.k[ends_.keys.stage()].template rows<kCount>(0))));
     }
 
     FT_DEVICE void release_keys(int step) {
@@ -331,13 +344,14 @@ struct Forward : Roles {
 
     FT_DEVICE Patch patch_of(int tile) const { return {job_.head, first_query_, tile * kKeys}; }
 
-    FT_DEVICE void add_bias(Scores& scores, int step) {
+    template <int kCount>
+    FT_DEVICE void add_bias(Accumulator<kCount>& scores, int step) {
       ends_.bias.template add<Axis::Queries>(scores, variant_, job_, step, group_);
     }
 
     // From products to scores.
-    template <class Visit>
-    FT_DEVICE void modify(Scores& scores, Visit& visit) const {
+    template <int kCount, class Visit>
+    FT_DEVICE void modify(Accumulator<kCount>& scores, Visit& visit) const {
       variant_.template modify<Axis::Queries>(scores, job_, patch_of(visit.tile), visit);
       scores.pin();
     }
@@ -356,8 +370,8 @@ struct Forward : Roles {
     }
 
     // From scores to weights.
-    template <class Visit>
-    FT_DEVICE void weigh(Scores& scores, const Visit& visit) {
+    template <int kCount, class Visit>
+    FT_DEVICE void weigh(Accumulator<kCount>& scores, const Visit& visit) {
       softmax_.absorb(scores);
       if constexpr (Variant::kDrops) {
         variant_.template each_dropped<Axis::Queries>(scores, job_, patch_of(visit.tile), visit,

@@ -178,11 +178,12 @@ struct Fragments {
   }
 };
 
-template <class T, int kColumns>
-FT_DEVICE void narrow(Fragments<T, kColumns>& to, const Accumulator<kColumns>& from) {
+// Columns that `from` lacks become 0.
+template <class T, int kColumns, int kGiven>
+FT_DEVICE void narrow(Fragments<T, kColumns>& to, const Accumulator<kGiven>& from) {
 #pragma unroll
   for (int i = 0; i < to.kCount; ++i)
-    to.words[i] = pack<T>(from.values[2 * i], from.values[2 * i + 1]);
+    to.words[i] = 2 * i < from.kCount ? pack<T>(from.values[2 * i], from.values[2 * i + 1]) : 0;
 }
 
 // In float8 wgmma wants four neighbours of a row from each thread, which has two pairs 8 apart.
