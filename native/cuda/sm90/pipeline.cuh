@@ -35,6 +35,9 @@ class PipeEnd {
 
   FT_DEVICE int stage() const { return steps_ % kStages; }
 
+  // Passes a stage that others see to.
+  FT_DEVICE void skip() { ++steps_; }
+
  protected:
   FT_DEVICE uint32_t parity() const { return steps_ / kStages % 2; }
 
@@ -82,8 +85,12 @@ struct Writer : PipeEnd<kStages, kReadBy> {
     commit_for_warp();
   }
 
-  // For a writer that has no part in the stage.
-  FT_DEVICE void skip() { ++this->steps_; }
+  // For each thread whose `copy_chunk`s are still on their way. It does not wait for them, so the
+  // readers must call `publish_to_async`.
+  FT_DEVICE void commit_on_arrival() {
+    this->pipe_.filled[this->stage()].arrive_after_chunks();
+    ++this->steps_;
+  }
 
   // A block of a pair must not end before this, since the other signals its barriers.
   FT_DEVICE void await_readers() {

@@ -112,6 +112,12 @@ class Barrier {
                  : "memory");
   }
 
+  // Arrives later, once the thread's `copy_chunk`s so far have.
+  FT_DEVICE void arrive_after_chunks() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
   FT_DEVICE void wait(uint32_t parity) {
     asm volatile(
         "{.reg .pred done;\n"

@@ -21,14 +21,15 @@ namespace decoding = portable::decoding;
 
 template <class T>
 struct WideForward : Roles {
-  static constexpr int kHelpers = 3, kProducerRegisters = 56, kStages = 2;
-  static constexpr int kRows = kGroupRows, kKeys = 64, kOwnDims = kMaxWideValueDim / kConsumers;
+  static constexpr int kHelpers = 3, kProducerRegisters = 56, kStages = 4, kLoaders = 2;
+  static constexpr int kRows = kGroupRows, kKeys = 32, kOwnDims = kMaxWideValueDim / kConsumers;
   static constexpr bool kSharesKeys = false;
   using Variant = decoding::BuiltInVariant;
   using Task = decoding::Task<WideForward>;
   using Mma = mma::Ampere<T>;
   using Mass = decoding::Mass<Mma>;
   using Tile = SharedTile<T, kKeys, kMaxWideHeadDim>;
+  using Scores = Accumulator<kKeys>;
   using Weights = Fragments<T, kKeys>;
   using Sums = Accumulator<kOwnDims>;
 
@@ -48,10 +49,32 @@ struct WideForward : Roles {
   struct Handover {
     uint4 weights[Weights::kCount / 4][kWarpgroupThreads];
     RowPair decays[kWarpgroupThreads];
+
+    FT_DEVICE void put(const Weights& given, RowPair decay) {
+      const int thread = threadIdx.x % kWarpgroupThreads;
+#pragma unroll
+      for (int i = 0; i < Weights::kCount / 4; ++i) {
+        const uint32_t* const words = given.words + 4 * i;
+        weights[i][thread] = {words[0], words[1], words[2], words[3]};
+      }
+      decays[thread] = decay;
+    }
+
+    FT_DEVICE RowPair get(Weights& taken) const {
+      const int thread = threadIdx.x % kWarpgroupThreads;
+#pragma unroll
+      for (int i = 0; i < Weights::kCount / 4; ++i) {
+        const uint4 four = weights[i][thread];
+        uint32_t* const words = taken.words + 4 * i;
+        words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
+      }
+      return decays[thread];
+    }
   };
 
   struct Shared {
-    Tile queries, stages[kStages];
+    SharedTile<T, kRows, kMaxWideHeadDim> queries;
+    Tile stages[kStages];
     Handover handover;
     Mass masses[kRows];
     Pipe<1> query_pipe;
@@ -60,7 +83,7 @@ struct WideForward : Roles {
 
     FT_DEVICE void init() {
       query_pipe.init(1, 1);
-      tile_pipe.init(1, kConsumers);
+      tile_pipe.init(32, kConsumers);
       handover_pipe.init(kWarpgroupThreads, 1);
     }
   };
@@ -85,49 +108,87 @@ struct WideForward : Roles {
     writer.commit_chunks();
   }
 
-  // Each of two warps fills one stage: with every other tile, or one with the keys and one with the
-  // values.
+  // Each of two warps fills every other stage: with every other tile, or one with the keys and one
+  // with the values.
   static FT_DEVICE void load_tiles(const Params& params, Shared& shared, const Task& task,
-                                   int stage) {
+                                   int loader) {
     const AttentionForward& p = params.problem;
-    const bool of_values = stage == 1 && !params.keys_hold_values;
-    const int step = params.keys_hold_values ? kStages * kKeys : kKeys;
+    const bool of_values = loader == 1 && !params.keys_hold_values;
+    const int step = params.keys_hold_values ? kLoaders * kKeys : kKeys;
     PageReader<T, kKeys, kMaxWideHeadDim, PageTable::Optional> reader(
         params.pages, params.reciprocal, of_values ? p.v : p.k,
         of_values ? p.value_dim : p.head_dim, task.sequence, task.keys, task.kv_head);
     Writer writer(shared.tile_pipe);
-    if (stage == 1) writer.skip();
-    int key = task.keys.begin + (params.keys_hold_values ? stage * kKeys : 0);
+    if (loader == 1) writer.skip();
+    int key = task.keys.begin + (params.keys_hold_values ? loader * kKeys : 0);
     reader.look_up(key);
 #pragma unroll 1
     for (; key < task.keys.end; key += step) {
       reader.copy(shared.stages[writer.acquire()], params.fault,
                   [&] { reader.look_up(key + step); });
-      writer.commit_chunks();
+      writer.commit_on_arrival();
       writer.skip();
     }
+    await_chunks();
   }
 
   static FT_DEVICE void help(const Params& params, Shared& shared, int warp) {
     const Task task = params.task();
     if (task.keys.empty()) return;
-    warp < kStages ? load_tiles(params, shared, task, warp)
-                   : load_queries(params.problem, shared, task);
+    warp < kLoaders ? load_tiles(params, shared, task, warp)
+                    : load_queries(params.problem, shared, task);
   }
 
-  // Adds a tile's values to a warpgroup's sums, and releases it.
-  static FT_DEVICE void add_values(Shared& shared, Reader<kStages, TensorCores>& tiles, int group,
-                                   Sums& sums, Weights& weights, RowPair decay) {
+  // A warpgroup's places in the pipe of tiles. Values that are not a view of their keys have the
+  // stage after them.
+  class Tiles {
+   public:
+    FT_DEVICE Tiles(const Params& params, Shared& shared)
+        : stages_(shared.stages),
+          keys_(shared.tile_pipe),
+          values_(shared.tile_pipe),
+          are_apart_(!params.keys_hold_values) {
+      if (are_apart_) values_.skip();
+    }
+
+    FT_DEVICE const Tile& keys() { return arrived(keys_); }
+
+    // After their keys.
+    FT_DEVICE const Tile& values() {
+      return are_apart_ ? arrived(values_) : stages_[values_.stage()];
+    }
+
+    FT_DEVICE void release_keys() {
+      if (are_apart_) keys_.release();
+      keys_.skip();
+    }
+
+    FT_DEVICE void release_values() {
+      values_.release();
+      if (are_apart_) values_.skip();
+    }
+
+   private:
+    FT_DEVICE const Tile& arrived(Reader<kStages, TensorCores>& reader) {
+      const Tile& tile = stages_[reader.acquire()];
+      publish_to_async();
+      return tile;
+    }
+
+    const Tile* stages_;
+    Reader<kStages, TensorCores> keys_, values_;
+    const bool are_apart_;
+  };
+
+  // Starts to add a tile's values to a warpgroup's sums.
+  static FT_DEVICE void start_sums(Sums& sums, int group, Weights& weights, RowPair decay,
+                                   const Tile& values) {
     if (__any_sync(~0u, decay.half[0] != 1.f || decay.half[1] != 1.f)) scale_rows(sums, decay);
-    const uint32_t values =
-        shared_address(shared.stages[tiles.acquire()].panels[group * kOwnDims / kPanelColumns<T>]);
     mma_async<Accumulate>(sums, weights,
-                          SharedMatrix<T, kKeys, kOwnDims, Tile::kPanelBytes, false>{values});
-    finish(sums, weights);
-    tiles.release();
+                          values.template panel<kOwnDims>(group * kOwnDims / kPanelColumns<T>));
   }
 
-  static FT_DEVICE void mask(Accumulator<kKeys>& scores, const Task& task, int first_key) {
+  static FT_DEVICE void mask(Scores& scores, const Task& task, int first_key) {
     const Band& band = task.sequence.band;
     if (band.covers(task.queries, {first_key, first_key + kKeys})) return;
     Span visible[2];
@@ -141,62 +202,70 @@ struct WideForward : Roles {
     });
   }
 
-  static FT_DEVICE void lead(const Params& params, Shared& shared, const Task& task, Sums& sums) {
-    const int thread = threadIdx.x % kWarpgroupThreads, end = warp_uniform(task.keys.end);
-    OnlineSoftmax<T> softmax(FoldedScale::of(1.f), -kInfinity);
-    Reader tiles(shared.tile_pipe);
+  // The weights trail the scores by a tile, so each softmax runs under both warpgroups' sums.
+  static FT_DEVICE void lead(const Params& params, Shared& shared, const Task& task,
+                             OnlineSoftmax<T>& softmax, Sums& sums) {
+    const int begin = warp_uniform(task.keys.begin), end = warp_uniform(task.keys.end);
+    Tiles tiles(params, shared);
+    Reader queries(shared.query_pipe);
     Writer handovers(shared.handover_pipe);
-    if (!task.keys.empty()) Reader(shared.query_pipe).acquire();
-#pragma unroll 1
-    for (int key = warp_uniform(task.keys.begin); key < end; key += kKeys) {
-      Accumulator<kKeys> scores;
-      mma_async<Overwrite>(scores, shared.queries.all(),
-                           transposed(shared.stages[tiles.acquire()].all()));
-      finish(scores);
-      if (!params.keys_hold_values) tiles.release();
+    Weights weights;
+    RowPair decay;
+    const auto start_scores = [&](Scores& scores, int first_key) {
+      mma_async<Overwrite>(scores, shared.queries.all().after(uint32_t(first_key) >> 31),
+                           transposed(tiles.keys().all()));
+    };
+    const auto weigh = [&](Scores& scores, int first_key) {
+      tiles.release_keys();
       scores.each([&](float& score, int, int) { score = __fmul_rn(score, params.problem.scale); });
-      mask(scores, task, key);
-      const RowPair decay = softmax.follow(scores);
+      mask(scores, task, first_key);
+      decay = softmax.follow(scores);
       softmax.absorb(scores);
-      Weights weights;
-      narrow(weights, scores);
-
+    };
+    const auto start_both_sums = [&] {
       handovers.acquire();
-#pragma unroll
-      for (int i = 0; i < Weights::kCount / 4; ++i) {
-        const uint32_t* const words = weights.words + 4 * i;
-        shared.handover.weights[i][thread] = {words[0], words[1], words[2], words[3]};
-      }
-      shared.handover.decays[thread] = decay;
+      shared.handover.put(weights, decay);
       handovers.commit_stores();
-      add_values(shared, tiles, 0, sums, weights, decay);
+      start_sums(sums, 0, weights, decay, tiles.values());
+    };
+
+    Scores opening;
+    queries.acquire();
+    start_scores(opening, begin);
+    finish(opening);
+    weigh(opening, begin);
+    narrow(weights, opening);
+#pragma unroll 1
+    for (int key = begin + kKeys; key < end; key += kKeys) {
+      Scores scores;
+      start_scores(scores, key);
+      start_both_sums();
+      finish<1>(scores);
+      weigh(scores, key);
+      // This wait is over at once. Without it, ptxas would wait for the sums ahead of the softmax.
+      queries.acquire(softmax.zero_when_summed());
+      finish(sums, weights);
+      tiles.release_values();
+      narrow(weights, scores);
     }
-    softmax.conclude(1.f);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (thread_column() == 0)
-        shared.masses[thread_row() + 8 * half] = {softmax.reference(half), softmax.sum(half)};
-    }
+    start_both_sums();
+    finish(sums, weights);
   }
 
   static FT_DEVICE void follow(const Params& params, Shared& shared, const Task& task, Sums& sums) {
-    const int thread = threadIdx.x % kWarpgroupThreads, end = warp_uniform(task.keys.end);
-    Reader tiles(shared.tile_pipe);
+    const int end = warp_uniform(task.keys.end);
+    Tiles tiles(params, shared);
     Reader handovers(shared.handover_pipe);
 #pragma unroll 1
     for (int key = warp_uniform(task.keys.begin); key < end; key += kKeys) {
-      if (!params.keys_hold_values) tiles.acquire(), tiles.release();
-      handovers.acquire();
+      tiles.keys(), tiles.release_keys();
       Weights weights;
-#pragma unroll
-      for (int i = 0; i < Weights::kCount / 4; ++i) {
-        const uint4 four = shared.handover.weights[i][thread];
-        uint32_t* const words = weights.words + 4 * i;
-        words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
-      }
-      const RowPair decay = shared.handover.decays[thread];
+      handovers.acquire();
+      const RowPair decay = shared.handover.get(weights);
       handovers.release();
-      add_values(shared, tiles, 1, sums, weights, decay);
+      start_sums(sums, 1, weights, decay, tiles.values());
+      finish(sums, weights);
+      tiles.release_values();
     }
   }
 
@@ -236,7 +305,18 @@ struct WideForward : Roles {
     const Task task = params.task();
     Sums sums;
     sums.clear();
-    group == 0 ? lead(params, shared, task, sums) : follow(params, shared, task, sums);
+    if (group == 0) {
+      OnlineSoftmax<T> softmax(FoldedScale::of(1.f), -kInfinity);
+      if (warp_uniform(!task.keys.empty())) lead(params, shared, task, softmax, sums);
+      softmax.conclude(1.f);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (thread_column() == 0)
+          shared.masses[thread_row() + 8 * half] = {softmax.reference(half), softmax.sum(half)};
+      }
+    } else {
+      follow(params, shared, task, sums);
+    }
     barrier_sync(1, kConsumers * kWarpgroupThreads);
 #pragma unroll
     for (int half = 0; half < 2; ++half)
@@ -255,7 +335,7 @@ void launch_wide(const gpu::Context& context, const AttentionForward& p) {
   const bool keys_hold_values =
       p.v.data == p.k.data && p.value_dim <= p.head_dim && p.v.batch_stride == p.k.batch_stride &&
       p.v.position_stride == p.k.position_stride && p.v.head_stride == p.k.head_stride;
-  // A block's queries and its part of the results take as many bytes as three tiles of keys.
+  // A block's queries and its part of the results take as many bytes as three short splits of keys.
   constexpr int kSplitLength = 3;
   const int64_t blocks = row_tiles * p.batch * p.kv_heads;
   const int32_t least =
