@@ -72,7 +72,7 @@ function drawn(name, { pick }) {
   );
 }
 
-const random = seeded(20270103);
+const random = seeded(20270104);
 const names = Object.keys({ ...DECODERS, ...ENCODERS });
 
 /** Twenty of those models. Change the seed after tuning a kernel on any of these rows. */
