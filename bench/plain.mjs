@@ -41,6 +41,30 @@ export function plainAttention(w, inputs, { options, kept } = {}) {
   return weights.matmul(v).transpose(0, 1);
 }
 
+/** About how many scores are stored at once, unless an option differs between heads. */
+const SCORES_AT_ONCE = 2 ** 29;
+
+/** `out` and the three gradients, a few heads at a time, since a large group's scores fill the card. */
+function plainResults(w, [q, k, v, dOut], settings) {
+  const [length, heads] = q.shape;
+  const canSplit = !w.bias && !w.mod && !w.dropout;
+  const atOnce = canSplit ? Math.ceil(SCORES_AT_ONCE / (length * k.shape[0])) : heads;
+  const parts = [];
+  for (let first = 0; first < heads; first += atOnce) {
+    const part = ft.scope(() => {
+      const [queries, gradOutputs] = [q, dOut].map((x) =>
+        x.narrow(1, first, Math.min(atOnce, heads - first)),
+      );
+      const out = plainAttention(w, [queries, k, v], settings);
+      return [out.detach(), ...ft.grad(out, [queries, k, v], { gradOutputs })];
+    });
+    parts.push(part);
+  }
+  const [outs, dqs, dks, dvs] = [0, 1, 2, 3].map((i) => parts.map((part) => part[i]));
+  const sum = (terms) => terms.reduce((total, term) => total.add(term));
+  return [ft.cat(outs, 1), ft.cat(dqs, 1), sum(dks), sum(dvs)];
+}
+
 /** The error's norm over the expected one's, which must be under `bound`. */
 export function checkedError(what, actual, expected, bound) {
   const norm = (x) => x.detach().pow(2).sum().sqrt().item();
@@ -53,8 +77,7 @@ export function checkedError(what, actual, expected, bound) {
 export function check(w, tensors, results, settings) {
   const [q, k, v, dOut] = tensors.map((x) => sliceOf(w, x).to('float32').detach());
   for (const leaf of [q, k, v]) leaf.requiresGrad = true;
-  const out = plainAttention(w, [q, k, v], settings);
-  const expected = [out, ...ft.grad(out, [q, k, v], { gradOutputs: dOut })];
+  const expected = plainResults(w, [q, k, v, dOut], settings);
   results.forEach((result, i) => {
     const what = `${w.name}: ${['out', 'dq', 'dk', 'dv'][i]}`;
     checkedError(what, sliceOf(w, result), expected[i], w.dtype === 'float32' ? 2e-5 : 6e-3);
