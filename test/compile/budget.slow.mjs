@@ -43,10 +43,10 @@ onEachDevice('memoryBudget', (device) => {
 
   /** A deep network's gradients. `layer` takes the activation, a weight and the layer's number. */
   const network =
-    (layer, width = 8) =>
+    (layer, width = 8, depth = 12) =>
     () => {
       ft.manualSeed(0);
-      const weights = Array.from({ length: 12 }, () =>
+      const weights = Array.from({ length: depth }, () =>
         ft.randn([width, width], { device, requiresGrad: true }),
       );
       const step = (x) => ft.grad(weights.reduce(layer, x).square().mean(), weights);
@@ -72,7 +72,8 @@ onEachDevice('memoryBudget', (device) => {
   }
 
   it('keeps the temporaries within it', () => {
-    const make = network((x, weight) => ft.gelu(x.matmul(weight)).tanh());
+    // A GPU recomputes the activations even with no budget, so only a deep network can halve the rest.
+    const make = network((x, weight) => ft.gelu(x.matmul(weight)).tanh(), 8, 24);
     const [whole, least] = [peakOf(make), leastBudgetOf(make)];
     assert.ok(least < whole / 2, `${least} of ${whole}`);
     for (const budget of [least, Math.floor((least + whole) / 2), whole]) {
