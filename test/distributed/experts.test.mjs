@@ -65,8 +65,6 @@ onEachDevice('mixExperts', (device) => {
           of(...args),
           args.filter(({ requiresGrad }) => requiresGrad),
         );
-      const inside = ft.compile((...args) => gradients(loss, args), { fullgraph: true });
-      const outside = ft.compile(loss, { fullgraph: true });
       // Each case differs from the others in something that the derivatives depend on.
       const cases = [
         [12, 2, [true, true, true]],
@@ -75,7 +73,10 @@ onEachDevice('mixExperts', (device) => {
         [9, 2, [true, true, true]],
       ];
       const replay = mock.method(CachedBackward.prototype, 'replay');
-      try {
+      const countReplays = () => {
+        const inside = ft.compile((...args) => gradients(loss, args), { fullgraph: true });
+        const outside = ft.compile(loss, { fullgraph: true });
+        replay.mock.resetCalls();
         for (const [tokens, chosen, learns] of [...cases, ...cases]) {
           const args = [draw(tokens, 8), draw(tokens, chosen), draw(4, 8, 16)];
           learns.forEach((requiresGrad, i) => (args[i].requiresGrad = requiresGrad));
@@ -84,7 +85,11 @@ onEachDevice('mixExperts', (device) => {
           for (const results of [inside(...args), gradients(outside, args)])
             results.forEach((result, i) => ft.assertClose(result, expected[i]));
         }
-        assert.equal(replay.mock.callCount(), 2 * cases.length);
+        return replay.mock.callCount();
+      };
+      try {
+        // Earlier tests can leave an op's cache of signatures nearly full, and emptying it costs replays.
+        assert.equal(Math.max(countReplays(), countReplays()), 2 * cases.length);
       } finally {
         mock.reset();
       }
