@@ -1,9 +1,8 @@
 import assert from 'node:assert/strict';
-import { mock } from 'node:test';
 import * as ft from 'flashtrace';
-import { CachedBackward } from '../../dist/compile/trace/backward-cache.js';
 import { onEachDevice } from '../support/devices.mjs';
 import { assertFails } from '../support/errors.mjs';
+import { inChild } from '../support/process.mjs';
 import { assertClose } from '../support/ranks.mjs';
 
 onEachDevice('mixExperts', (device) => {
@@ -51,48 +50,47 @@ onEachDevice('mixExperts', (device) => {
     assertFails(() => step({ grouped })[0].toArray(), 'INDEX_OUT_OF_RANGE');
   });
 
+  // Each case differs from the others in something that the derivatives depend on.
+  const cases = [
+    [12, 2, [true, true, true]],
+    [12, 2, [true, false, false]],
+    [12, 2, [false, true, false]],
+    [9, 2, [true, true, true]],
+  ];
+
+  /** For a new process, since an op's cache of signatures that fills up on the way costs replays. */
+  const countReplays = (ft, device, cases, weighs) => {
+    const { CachedBackward } = require('./dist/compile/trace/backward-cache.js');
+    const replay = require('node:test').mock.method(CachedBackward.prototype, 'replay');
+    const draw = (...shape) => ft.randn(shape, { device });
+    const loss = (x, weights, matrices, indices) => {
+      const grouped = (rows, offsets, weigh) =>
+        ft.groupedMatmul(weighs ? weigh(rows) : rows, matrices, offsets);
+      const expert = (rows, matrix) => rows.matmul(matrix);
+      const out = ft.mixExperts(x, { indices, weights }, [matrices], expert, { grouped });
+      return out.square().sum();
+    };
+    const gradients = (of, args) =>
+      ft.grad(
+        of(...args),
+        args.filter(({ requiresGrad }) => requiresGrad),
+      );
+    const inside = ft.compile((...args) => gradients(loss, args), { fullgraph: true });
+    const outside = ft.compile(loss, { fullgraph: true });
+    for (const [tokens, chosen, learns] of [...cases, ...cases]) {
+      const args = [draw(tokens, 8), draw(tokens, chosen), draw(4, 8, 16)];
+      learns.forEach((requiresGrad, i) => (args[i].requiresGrad = requiresGrad));
+      args.push(ft.randint(0, 4, [tokens, chosen], { device }));
+      const expected = gradients(loss, args);
+      for (const results of [inside(...args), gradients(outside, args)])
+        results.forEach((result, i) => ft.assertClose(result, expected[i]));
+    }
+    return replay.mock.callCount();
+  };
+
   for (const weighs of [false, true]) {
     it(`skips the derivatives of a compiled call like an earlier one${weighs ? ', with weigh' : ''}`, () => {
-      const loss = (x, weights, matrices, indices) => {
-        const grouped = (rows, offsets, weigh) =>
-          ft.groupedMatmul(weighs ? weigh(rows) : rows, matrices, offsets);
-        const expert = (rows, matrix) => rows.matmul(matrix);
-        const out = ft.mixExperts(x, { indices, weights }, [matrices], expert, { grouped });
-        return out.square().sum();
-      };
-      const gradients = (of, args) =>
-        ft.grad(
-          of(...args),
-          args.filter(({ requiresGrad }) => requiresGrad),
-        );
-      // Each case differs from the others in something that the derivatives depend on.
-      const cases = [
-        [12, 2, [true, true, true]],
-        [12, 2, [true, false, false]],
-        [12, 2, [false, true, false]],
-        [9, 2, [true, true, true]],
-      ];
-      const replay = mock.method(CachedBackward.prototype, 'replay');
-      const countReplays = () => {
-        const inside = ft.compile((...args) => gradients(loss, args), { fullgraph: true });
-        const outside = ft.compile(loss, { fullgraph: true });
-        replay.mock.resetCalls();
-        for (const [tokens, chosen, learns] of [...cases, ...cases]) {
-          const args = [draw(tokens, 8), draw(tokens, chosen), draw(4, 8, 16)];
-          learns.forEach((requiresGrad, i) => (args[i].requiresGrad = requiresGrad));
-          args.push(ft.randint(0, 4, [tokens, chosen], { device }));
-          const expected = gradients(loss, args);
-          for (const results of [inside(...args), gradients(outside, args)])
-            results.forEach((result, i) => ft.assertClose(result, expected[i]));
-        }
-        return replay.mock.callCount();
-      };
-      try {
-        // Earlier tests can leave an op's cache of signatures nearly full, and emptying it costs replays.
-        assert.equal(Math.max(countReplays(), countReplays()), 2 * cases.length);
-      } finally {
-        mock.reset();
-      }
+      assert.equal(inChild(countReplays, [device, cases, weighs]), 2 * cases.length);
     });
   }
 

@@ -2,6 +2,7 @@
 import assert from 'node:assert/strict';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import * as ft from 'flashtrace';
+import { collect } from '../../dist/backend/collector.js';
 import { launch } from '../../dist/backend/launch.js';
 import { viewOf } from '../../dist/backend/view.js';
 import { copy } from '../../dist/ops/shared/elementwise.js';
@@ -38,8 +39,8 @@ export function backlog(device) {
   });
 
   it('frees what it held, and gives a refused launch to its own caller alone', async () => {
-    // The collector may free what earlier tests left, so a leak must be larger than that.
-    const x = ft.ones([1 << 16], { device });
+    const x = ft.ones([4], { device });
+    collect(true); // Otherwise what earlier tests left could be freed between the two counts.
     const before = ft.memoryStats(device).allocatedBytes;
     const failing = ft.inBackground(() =>
       ft.scope(() => {
@@ -50,9 +51,9 @@ export function backlog(device) {
     );
     assert.equal(
       ft.scope(() => x.sum().item()),
-      x.numel(),
+      4,
     );
     await assert.rejects(failing, { name: 'FlashtraceError' });
-    assert.ok(ft.memoryStats(device).allocatedBytes <= before);
+    assert.equal(ft.memoryStats(device).allocatedBytes, before);
   });
 }
